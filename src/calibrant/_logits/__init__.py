@@ -1,0 +1,171 @@
+"""Scores from a conditional model's whole output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from calibrant._arrays import Array, as_array, as_labels, is_tensor, log
+from calibrant._errors import CalibrantError, first_line, quote
+from calibrant._grid import Grid, blocks_of
+from calibrant._lattice import EDGES
+from calibrant._logits import plain
+from calibrant._losses import LossLike, exponents
+from calibrant._scores import Origin, Scores
+from calibrant._spectrum import Spectrum
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_INDEPENDENT = (
+    "The logits came in sequences, but without documents= every position counts as independent, which can make "
+    "intervals too narrow. Pass one document label per sequence."
+)
+
+
+def from_logits(
+    logits: Any,
+    targets: Any,
+    *,
+    documents: Any = None,
+    ignore_index: int | None = -100,
+    spectrum: bool = True,
+    losses: LossLike | Iterable[LossLike] = (),
+) -> Scores:
+    """Score `targets` under the softmax of `logits`, and count the whole vocabulary into a spectrum.
+
+    `logits` is a NumPy array or a torch tensor of shape `(..., outcomes)`, and is not copied. `targets` has the
+    leading shape; for a causal language model pass `logits[:, :-1]` and `tokens[:, 1:]`. `documents` has that shape
+    too, or one label per sequence. Name in `losses` any non-local loss that you will evaluate: those take another
+    pass. Threads follow `torch.set_num_threads` for tensors and `NUMBA_NUM_THREADS` for arrays.
+
+    >>> from_logits(np.zeros((2, 4)), [0, 3]).logprob.round(4).tolist()
+    [-1.3863, -1.3863]
+    """
+    logits, rows, chosen = positions(logits, targets, ignore_index)
+    columns: dict[str, Array] = {"text": chosen}
+    if documents is not None:
+        columns["documents"] = _spread(documents, tuple(logits.shape[:-1]))[rows]
+    origin = Origin(notes=(_INDEPENDENT,) if documents is None and logits.ndim > 2 else ())
+    keys, block, folded = blocks_of(columns.get("documents") if len(rows) else None, len(rows))
+    if (is_tensor(logits) and logits.device.type != "cpu") or not len(rows):
+        scan = plain.scan
+    else:
+        from calibrant._logits.host import scan
+    logprob, count, mass = scan(logits, rows, chosen, block * spectrum, len(keys) * spectrum)
+    refuse_bad_rows(np.isnan(logprob), rows, logits)
+    columns.update(plain.power_sums(logits, rows, exponents(losses)), logprob=logprob)
+    if not spectrum:
+        return Scores._of(columns, None, origin)
+    cells = np.flatnonzero(count.any(axis=0))
+    values = log(np.stack((count[:, cells], mass[:, cells])))
+    values[1] -= EDGES[cells]
+    folded = folded and (documents is None or len(rows) > 0)
+    return Scores._of(columns, Spectrum(Grid(keys, cells, values, folded, logs=True), _conditional=True), origin)
+
+
+def from_probabilities(
+    probabilities: Any,
+    targets: Any,
+    *,
+    classes: Any = None,
+    documents: Any = None,
+    losses: LossLike | Iterable[LossLike] = (),
+) -> Scores:
+    """Score `targets` under rows of probabilities, such as scikit-learn's `predict_proba` returns.
+
+    With `classes` (the estimator's `classes_`), targets are labels; without it they are column numbers.
+
+    >>> from_probabilities([[0.2, 0.8]], ["cat"], classes=["dog", "cat"]).logprob.round(4).tolist()
+    [-0.2231]
+    """
+    table = _numbers(probabilities, "probabilities")
+    table = as_array(table).astype(np.float64, copy=False)
+    if table.ndim < 2 or not table.size:
+        raise CalibrantError(f"probabilities has shape {table.shape}; give one column per class, even for two classes")
+    flat = table.reshape(-1, table.shape[-1])
+    bad = ~(flat >= 0).all(axis=1) | ~(np.abs(flat.sum(axis=1) - 1) <= 1e-3)
+    if bad.any():
+        row = int(np.argmax(bad))
+        raise CalibrantError(
+            f"row {row} of probabilities adds up to {flat[row].sum():.6g} with least entry {flat[row].min():.6g}; "
+            "each row must be a distribution. For scores before the softmax use from_logits"
+        )
+    labels = None
+    if classes is not None:
+        column = {label: index for index, label in enumerate(as_labels(classes, "classes").tolist())}
+        if len(column) != table.shape[-1]:
+            raise CalibrantError(
+                f"classes has {len(column)} distinct labels for {table.shape[-1]} columns; give one each"
+            )
+        labels = as_labels(targets, "targets")
+        targets = [column.get(label, -1) for label in labels.tolist()]
+        if -1 in targets:
+            row = targets.index(-1)
+            raise CalibrantError(
+                f"targets[{row}] is {quote(labels[row])}, which is not among classes; add a column for it"
+            )
+    scores = from_logits(log(table), targets, documents=documents, losses=losses)
+    if labels is not None:
+        scores._columns["text"] = labels
+    return scores
+
+
+def _numbers(values: Any, name: str) -> Any:
+    try:
+        array = values if is_tensor(values) else as_array(values)
+        if str(array.dtype).removeprefix("torch.") in _FLOATS:
+            return array
+        return array.double() if is_tensor(array) else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise CalibrantError(f"{name} must be a rectangular array of numbers ({first_line(error)})") from error
+
+
+def positions(logits: Any, targets: Any, ignore_index: int | None) -> tuple[Any, Array, Array]:
+    """The checked logits, the flat numbers of the rows that count, and those rows' targets."""
+    logits, labels = _numbers(logits, "logits"), as_array(targets)
+    shape = tuple(logits.shape)
+    if not shape or 0 in shape:
+        raise CalibrantError(f"logits has shape {shape}; give at least one position and one outcome")
+    if labels.shape != shape[:-1]:
+        raise CalibrantError(
+            f"logits has shape {shape}, so targets must have shape {shape[:-1]}, not {labels.shape}; "
+            "outcomes go on the last axis"
+        )
+    if labels.dtype.kind not in "iub":
+        raise CalibrantError(f"targets has type {labels.dtype}; give each outcome's index as an integer")
+    flat = labels.reshape(-1).astype(np.int64)
+    rows = np.arange(len(flat)) if ignore_index is None else np.flatnonzero(flat != ignore_index)
+    chosen = flat[rows]
+    bad = (chosen < 0) | (chosen >= shape[-1])
+    if bad.any():
+        row = rows[np.argmax(bad)]
+        raise CalibrantError(
+            f"targets[{_where(row, shape)}] is {flat[row]}, but ids run from 0 to {shape[-1] - 1}; "
+            "use this model's own tokenizer or labels, and ignore_index for padding"
+        )
+    return logits, rows, chosen
+
+
+def refuse_bad_rows(bad: Array, rows: Array, logits: Any) -> None:
+    """Raise for the first row whose softmax is undefined."""
+    if bad.any():
+        raise CalibrantError(
+            f"logits[{_where(rows[np.argmax(bad)], tuple(logits.shape))}] holds NaN or +inf, or only -inf, so it is "
+            "no distribution; if the model overflowed, run it in float32 or bfloat16"
+        )
+
+
+def _where(row: int, shape: tuple[int, ...]) -> str:
+    return ", ".join(map(str, np.unravel_index(row, shape[:-1] or (1,))))
+
+
+def _spread(documents: Any, shape: tuple[int, ...]) -> Array:
+    """One document label for each position."""
+    given = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
+    if given.shape != shape[: given.ndim] and given.shape != (*shape[:-1], 1):
+        raise CalibrantError(
+            f"documents has shape {given.shape}; give one label per position, {shape}, or per sequence"
+        )
+    labels = as_labels(given.reshape(-1), "documents")
+    return np.repeat(labels, int(np.prod(shape)) // len(labels))

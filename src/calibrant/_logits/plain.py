@@ -1,0 +1,70 @@
+"""The kernel's plain twin, a chunk of rows at a time in NumPy or torch.
+
+It is the reference that the kernel is tested against, and the path for tensors on another device.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from calibrant._arrays import Array, as_array, is_tensor
+from calibrant._lattice import BEYOND, CELLS, EDGES
+
+_CHUNK_LOGITS = 1 << 19
+_DEVICE_CHUNK_LOGITS = 1 << 24
+
+
+def _namespace(logits: Any) -> tuple[Any, dict[str, Any]]:
+    if not is_tensor(logits):
+        return np, {}
+    # Apple's GPUs have no float64, so their chunks come to the host.
+    return sys.modules["torch"], {"device": "cpu" if logits.device.type == "mps" else logits.device}
+
+
+def surprisals(logits: Any, rows: Array) -> Iterator[tuple[slice, Any]]:
+    """Every outcome's float64 surprisal for the chosen rows, in chunks. A bad row is all NaN."""
+    xp, place = _namespace(logits)
+    logits = logits.detach() if place else logits
+    logits = logits[None] if logits.ndim == 1 else logits
+    on_device = str(place.get("device", "cpu")) != "cpu"
+    step = max(1, (_DEVICE_CHUNK_LOGITS if on_device else _CHUNK_LOGITS) // logits.shape[-1])
+    for start in range(0, len(rows), step):
+        chunk = logits[np.unravel_index(rows[start : start + step], tuple(logits.shape[:-1]))]
+        chunk = xp.asarray(xp.asarray(chunk, **place), dtype=xp.float64)
+        with np.errstate(all="ignore"):
+            gaps = xp.amax(chunk, axis=1, keepdims=True) - chunk
+            terms = xp.exp(-gaps)
+            terms[xp.arange(len(chunk), **place), xp.argmax(chunk, axis=1)] -= 1
+            found = gaps + xp.log1p(terms.sum(axis=1, keepdims=True))
+        yield slice(start, start + step), found
+
+
+def scan(logits: Any, rows: Array, targets: Array, block: Array, blocks: int) -> tuple[Array, Array, Array]:
+    """Log-probabilities of the chosen rows, and count and relative mass by block and cell."""
+    xp, place = _namespace(logits)
+    edges, chosen, owner = (xp.asarray(values, **place) for values in (EDGES, targets, block))
+    logprob = xp.zeros(len(rows), dtype=xp.float64, **place)
+    count, mass = xp.zeros((2, blocks * CELLS), dtype=xp.float64, **place)
+    for part, surprisal in surprisals(logits, rows):
+        logprob[part] = 0.0 - surprisal[xp.arange(len(surprisal), **place), chosen[part]]
+        if blocks:
+            cell = xp.searchsorted(edges, xp.ravel(surprisal), side="right").reshape(surprisal.shape) - 1
+            slot = xp.ravel(cell + CELLS * owner[part, None])
+            shares = xp.exp(edges[xp.clip(cell, 0, BEYOND)] - surprisal)
+            count += xp.bincount(slot, minlength=len(count))
+            mass += xp.bincount(slot, xp.ravel(shares), minlength=len(mass))
+    return as_array(logprob), as_array(count).reshape(blocks, CELLS), as_array(mass).reshape(blocks, CELLS)
+
+
+def power_sums(logits: Any, rows: Array, exponents: list[float]) -> dict[str, Array]:
+    """For the non-local losses: each row's sum of q ** k, as columns."""
+    xp, _ = _namespace(logits)
+    sums = np.empty((len(exponents), len(rows)))
+    for part, surprisal in surprisals(logits, rows) if exponents else ():
+        for out, k in zip(sums, exponents, strict=True):
+            out[part] = as_array(xp.exp(-k * surprisal).sum(axis=1))
+    return {f"power:{k}": out for out, k in zip(sums, exponents, strict=True)}

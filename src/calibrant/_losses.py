@@ -1,0 +1,287 @@
+"""Every loss, written once as a function g of the surprisal s = ln(1/q), with the constants of its guarantees."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from calibrant._arrays import as_array, is_tensor, refuse_where
+from calibrant._errors import CalibrantError, quote
+
+DEFAULT_LOSSES = ("log", "shifted-loglog", "linear")
+Curve: TypeAlias = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Constants:
+    """What the bounds need to know of f(z) = g(ln z). Each function takes L = ln z, so that z may be astronomical."""
+
+    curvature: Curve  # C: non-increasing, and at most -z^2 f''(z)
+    sharp: Curve | None  # C*: such a C whose reciprocal is concave in z
+    slope: Callable[[float, float], float]  # D at L, valid from the model's least surprisal (the second argument) on
+    growth: float  # c: the least constant with f(z) + offset <= c sqrt(z)
+    offset: float = 0.0  # added to make the loss non-negative
+
+
+class Loss:
+    """A loss of one natural-log probability, elementwise on NumPy arrays and torch tensors.
+
+    `function` maps a log-probability to its loss. `derivative` is its derivative with respect to that
+    log-probability, found by central differences if left out. Built-in losses come from `calibrant.loss`.
+
+    >>> cubic = Loss("cube-root", lambda logprob: -np.exp(logprob / 3))
+    >>> float(cubic(0.0))
+    -1.0
+    """
+
+    def __init__(self, name: str, function: Curve, derivative: Curve | None = None) -> None:
+        self.name = name
+        self._function = function
+        self._derivative = derivative
+        self._constants: Constants | None = None
+        self._proper = False
+        self._pooled: tuple[float, float] | None = None  # (a, k) of a non-local term a * sum(q ** k)
+        self._advice = ""
+
+    def __repr__(self) -> str:
+        return f"Loss({self.name!r})"
+
+    def __call__(self, logprob: Any) -> Any:
+        """The loss of each log-probability."""
+        return self._value(0.0 - self._checked(logprob))
+
+    def derivative(self, logprob: Any) -> Any:
+        """The derivative of the loss with respect to each log-probability."""
+        return 0.0 - self._slope(0.0 - self._checked(logprob))
+
+    def _checked(self, logprob: Any) -> Any:
+        self._require_local("be computed from one log-probability; evaluate it on a table or on logits")
+        if is_tensor(logprob):
+            return logprob
+        values = as_array(logprob).astype(np.float64, copy=False)
+        refuse_where(~(values.ravel() <= 0), values.ravel(), "logprob", "a natural-log probability is at most 0")
+        return values
+
+    def _require_local(self, purpose: str) -> None:
+        if self._pooled:
+            raise CalibrantError(f"{self.name} depends on every outcome's probability, so it cannot {purpose}")
+
+    def _value(self, surprisal: Any) -> Any:
+        """g(s); for a non-local loss, its local part."""
+        return _quietly(self._function, 0.0 - surprisal)
+
+    def _slope(self, surprisal: Any) -> Any:
+        """g'(s)."""
+        if self._derivative is not None:
+            return 0.0 - _quietly(self._derivative, 0.0 - surprisal)
+        step = 1e-5 * (_xp(surprisal).clip(surprisal, 1e-4, 1.0) + 1e-4 * surprisal)
+        below = _xp(surprisal).clip(surprisal - step, 0.0, None)
+        return _quietly(lambda s: (self._value(s + step) - self._value(below)) / (s + step - below), surprisal)
+
+    def _never_rises(self, values: Any) -> bool:
+        usable = values[np.isfinite(values)]
+        return bool((np.diff(usable) <= 1e-4 * np.abs(usable[:-1]) + 1e-9).all())
+
+    def _concave_in_surprisal(self) -> bool:
+        """Whether g rises ever more slowly, on a grid. Majorise-minimise needs it."""
+        slope = self._slope(_GRID)
+        return bool((slope >= 0).all()) and self._never_rises(slope)
+
+    def _calibrated_proper(self) -> bool:
+        """Whether f is non-decreasing and concave, on a grid: f'(z) is g'(s) exp(-s)."""
+        slope = self._slope(_GRID)
+        return bool((slope >= 0).all()) and self._never_rises(slope * np.exp(-_GRID))
+
+
+LossLike: TypeAlias = str | Loss
+_GRID = np.geomspace(1e-4, 200, 600)
+
+
+def _xp(values: Any) -> Any:
+    return sys.modules["torch"] if is_tensor(values) else np
+
+
+def _quietly(function: Curve, values: Any) -> Any:
+    """Infinite losses are results, so NumPy is not to warn of them."""
+    if is_tensor(values):
+        return function(values)
+    with np.errstate(all="ignore"):
+        return function(np.asarray(values, np.float64))
+
+
+def _define(
+    name: str,
+    g: Callable[[Any, Any], Any],
+    slope: Callable[[Any, Any], Any],
+    advice: str,
+    constants: Constants | None = None,
+    *,
+    proper: bool = False,
+    pooled: tuple[float, float] | None = None,
+) -> Loss:
+    made = Loss(name, lambda lp: g(0.0 - lp, _xp(lp)), lambda lp: 0.0 - slope(0.0 - lp, _xp(lp)))
+    made._constants, made._proper, made._pooled, made._advice = constants, proper or bool(pooled), pooled, advice
+    return made
+
+
+def _log(name: str) -> Loss:
+    advice = "The default: proper without calibration, and most sensitive to the tail."
+    constants = Constants(lambda _: 1.0, lambda _: 1.0, lambda *_: 1.0, 2 / math.e)
+    return _define(name, lambda s, _: s, lambda s, xp: xp.ones_like(s), advice, constants, proper=True)
+
+
+def _log_power(name: str, p: float) -> Loss:
+    if p == 1:
+        return _log(name)
+    constants = Constants(
+        lambda L: p * L ** (p - 1) + p * (1 - p) * L ** (p - 2),
+        lambda L: p * L ** (p - 1),
+        lambda _, least: p * least ** (p - 1) if least else math.inf,
+        (2 * p / math.e) ** p,
+    )
+    advice = "A dial from log loss (P = 1) towards the head."
+    return _define(name, lambda s, _: s**p, lambda s, _: p * s ** (p - 1), advice, constants)
+
+
+def _loglog(name: str) -> Loss:
+    constants = Constants(
+        lambda L: (1 + L) / L**2, lambda L: 1 / L, lambda _, least: 1 / least if least else math.inf, 0.2638607706336345
+    )
+    advice = "To reproduce the paper; only where no probability exceeds 1/e."
+    return _define(name, lambda s, xp: xp.log(s), lambda s, _: 1 / s, advice, constants)
+
+
+def _shifted_loglog(name: str) -> Loss:
+    def curvature(L: float) -> float:
+        return (2 + L) / (1 + L) ** 2
+
+    constants = Constants(curvature, curvature, lambda *_: 1.0, 0.4350328650470009)
+    advice = "When the head matters most and outliers should not decide; needs few samples."
+    return _define(name, lambda s, xp: xp.log1p(s), lambda s, _: 1 / (1 + s), advice, constants)
+
+
+def _squared_log(name: str) -> Loss:
+    constants = Constants(lambda _: 2.0, lambda _: 2.0, lambda L, _: 4 + 2 * L, 16 / math.e)
+    advice = "When missing a rare outcome is worse than log loss says."
+    return _define(name, lambda s, _: (2 + s) ** 2, lambda s, _: 4 + 2 * s, advice, constants)
+
+
+def _power_constants(a: float, scale: float, offset: float) -> Constants:
+    """For scale * (1 - q^a) / a, which is `linear`, `root` and `box-cox` up to a shift."""
+
+    def curvature(L: float) -> float:
+        return scale * (1 + a) * math.exp(-max(a, 0) * L)
+
+    def slope(L: float, _: float) -> float:
+        return scale * float(_quietly(np.exp, -min(a, 0) * L))
+
+    growth = 2 * (1 + 2 * a) ** (-1 - 1 / (2 * a)) if a >= -0.5 else math.inf
+    return Constants(curvature, curvature if a <= 1 else None, slope, scale * growth, offset)
+
+
+def _linear(name: str) -> Loss:
+    advice = "The chance that one sample is right; bounded, and blind to the tail."
+    return _define(name, lambda s, xp: -xp.exp(-s), lambda s, xp: xp.exp(-s), advice, _power_constants(1, 1, 1))
+
+
+def _root(name: str) -> Loss:
+    advice = "Bounded like linear, but sees further into the tail."
+    constants = _power_constants(0.5, 0.5, 1)
+    return _define(name, lambda s, xp: -xp.exp(-s / 2), lambda s, xp: xp.exp(-s / 2) / 2, advice, constants)
+
+
+def _inverse_sqrt(name: str) -> Loss:
+    constants = Constants(lambda _: 0.25, lambda _: 0.25, lambda L, _: float(_quietly(np.exp, L / 2)) / 2, 1.0)
+    advice = "Small domains only: a few rare outcomes decide it."
+    return _define(name, lambda s, xp: xp.exp(s / 2), lambda s, xp: xp.exp(s / 2) / 2, advice, constants)
+
+
+def _box_cox(name: str, a: float) -> Loss:
+    if a == 0:
+        return _log(name)
+    advice = "A dial from log (A = 0) to linear (A = 1); for training on noisy labels."
+    return _define(
+        name, lambda s, xp: -xp.expm1(-a * s) / a, lambda s, xp: xp.exp(-a * s), advice, _power_constants(a, 1, 0)
+    )
+
+
+def _quadratic(name: str) -> Loss:
+    advice = "Half the Brier score: proper and bounded, but weak on large domains."
+    return _define(name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, pooled=(0.5, 2.0))
+
+
+def _power(name: str, a: float, scale: float = 1.0) -> Loss:
+    return _define(
+        name,
+        lambda s, xp: scale * (1 - a) * xp.exp(a * s),
+        lambda s, xp: scale * (1 - a) * a * xp.exp(a * s),
+        "Strongly proper on any domain without calibration; noisy in the tail.",
+        pooled=(scale * a, 1 - a),
+    )
+
+
+_PLAIN: dict[str, Callable[[str], Loss]] = {
+    "log": _log,
+    "loglog": _loglog,
+    "shifted-loglog": _shifted_loglog,
+    "squared-log": _squared_log,
+    "linear": _linear,
+    "root": _root,
+    "inverse-sqrt": _inverse_sqrt,
+    "quadratic": _quadratic,
+    "inverse-root": lambda name: _power(name, 0.5, 2.0),
+}
+# For each family: its maker, the parameter's range as a test and in words, and a typical value.
+_FAMILIES: dict[str, tuple[Callable[[str, float], Loss], Callable[[float], bool], str, float]] = {
+    "log-power": (_log_power, lambda p: 0 < p <= 1, "above 0 and at most 1", 0.5),
+    "box-cox": (_box_cox, lambda a: -1 < a < math.inf, "above -1", 0.25),
+    "power": (_power, lambda a: 0 < a < 1, "strictly between 0 and 1", 0.25),
+}
+
+
+def catalogue() -> list[str]:
+    """One name for every built-in loss, with a typical parameter for each family."""
+    return [*_PLAIN, *(f"{family}:{entry[3]}" for family, entry in _FAMILIES.items())]
+
+
+def loss(name: LossLike) -> Loss:
+    """The built-in loss of this name, such as `log`, `shifted-loglog` or `box-cox:0.7`.
+
+    >>> float(loss("linear")(np.log(0.25)))
+    -0.25
+    """
+    if isinstance(name, Loss):
+        return name
+    family, colon, parameter = str(name).strip().lower().replace("_", "-").partition(":")
+    if not colon and family in _PLAIN:
+        return _PLAIN[family](family)
+    if family not in _FAMILIES:
+        raise CalibrantError(f"unknown loss {quote(name)}; choose from {', '.join(catalogue())}")
+    make, allowed, wanted, typical = _FAMILIES[family]
+    try:
+        value = float(parameter)
+    except ValueError:
+        value = math.nan
+    if not allowed(value):
+        raise CalibrantError(f"loss {quote(name)} needs a number {wanted} after the colon, as in {family}:{typical}")
+    return make(f"{family}:{parameter.strip()}", value)
+
+
+def resolve(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
+    """Names or losses as a list without repeats."""
+    found: dict[str, Loss] = {}
+    for item in [losses] if isinstance(losses, str | Loss) else losses:
+        made = loss(item)
+        if found.setdefault(made.name, made) is not made and isinstance(item, Loss) and not made._advice:
+            raise CalibrantError(f"two different losses are named {quote(made.name)}; rename one")
+    return list(found.values())
+
+
+def exponents(losses: LossLike | Iterable[LossLike]) -> list[float]:
+    """The k for which these losses need the sum of q ** k over all outcomes."""
+    return sorted({item._pooled[1] for item in resolve(losses) if item._pooled})
