@@ -1,0 +1,56 @@
+"""The spectrum of a model that can only sample and score, by importance sampling."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from calibrant._arrays import Array, Seed
+from calibrant._errors import CalibrantError, check_whole, quote
+from calibrant._models.protocol import log_probs
+from calibrant._spectrum import Spectrum, tally
+
+ESTIMATES = 32
+DEFAULT_SAMPLES = 100_000
+_TEMPERATURES = (1.3, 1.8)
+
+
+def draw(model: Any, n: int, rng: np.random.Generator) -> tuple[Any, Array]:
+    """Samples of a model, with their log-probabilities."""
+    outcomes = model.sample(n, rng=rng)
+    logprob = log_probs(model, outcomes)
+    if len(logprob) != n:
+        raise CalibrantError(f"{type(model).__name__}.sample({n}) gave {len(logprob)} outcomes; it must give {n}")
+    if logprob.min() == -np.inf:
+        odd = quote(outcomes[int(np.argmin(logprob))])
+        raise CalibrantError(f"the model sampled {odd} but gives it probability 0; sample and log_prob must agree")
+    return outcomes, logprob
+
+
+def sampled_spectrum(model: Any, samples: int = DEFAULT_SAMPLES, rng: Seed = 0) -> Spectrum:
+    """Estimate each cell's size as the mean of 1 / m(x) over draws from a proposal m, in independent batches.
+
+    The proposal is the model itself or, where it has `tempered`, an even mixture of it and flatter versions. The
+    model's own share keeps every weight bounded.
+    """
+    check_whole("samples", samples, 4 * ESTIMATES)
+    generator = np.random.default_rng(rng)
+    parts = [model, *(map(model.tempered, _TEMPERATURES) if hasattr(model, "tempered") else ())]
+    each = samples // (len(parts) * ESTIMATES) * ESTIMATES
+    scores = []
+    for part in parts:
+        outcomes, own = draw(part, each, generator)
+        scores.append([own if other is part else log_probs(other, outcomes) for other in parts])
+    logprob = np.concatenate(scores, axis=1)
+    return weighted_spectrum(logprob[0], np.logaddexp.reduce(logprob, axis=0) - math.log(len(parts)), each, generator)
+
+
+def weighted_spectrum(logprob: Array, proposal: Array, own_draws: int, rng: np.random.Generator) -> Spectrum:
+    """From draws' log-probabilities under the model and the proposal, each component's draws being consecutive."""
+    # A sampler may return its draws sorted, so each component's are dealt to the batches at random.
+    deals = [rng.permutation(own_draws) % ESTIMATES for _ in range(len(logprob) // own_draws)]
+    grid = tally(logprob, -proposal - math.log(len(logprob) / ESTIMATES), np.concatenate(deals), ESTIMATES)
+    return Spectrum(replace(grid, folded=True), _bounded=False, _draws=own_draws)
