@@ -1,0 +1,46 @@
+"""The command line. Commands import what they need when they run, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from calibrant import __version__
+from calibrant._cli import evaluating
+from calibrant._cli.flags import grouped
+from calibrant._errors import CalibrantError
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+for _command in (evaluating.evaluate, evaluating.score):
+    app.command()(grouped(_command))
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Evaluate, audit, calibrate and fit probability models over huge discrete domains."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Bad input exits with status 2 and one message."""
+    from calibrant._cli.output import tell
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tell("warning", message)
+        try:
+            app(arguments, prog_name="calibrant")
+        except CalibrantError as error:
+            tell("error", "; ".join([str(error), *getattr(error, "__notes__", ())]))
+            sys.exit(2)

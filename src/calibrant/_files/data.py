@@ -1,0 +1,157 @@
+"""Held-out or training data, and tables that are models: outcomes, with weights or documents where there are any."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+
+import numpy as np
+
+from calibrant._arrays import Array, factorise
+from calibrant._errors import CalibrantError, quote
+from calibrant._files import names
+from calibrant._files.frames import Frame, TotalRow, frames, weights
+from calibrant._files.layout import UNLABELLED, detect
+from calibrant._files.numbers import Numbers
+from calibrant._files.options import Reading
+from calibrant._files.scores import expand
+from calibrant._files.streams import File, opened
+
+_BATCH_CHARACTERS = 4 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Outcomes as text. `weights` are draws, or if `exact` the shares of a target that is known."""
+
+    outcomes: Array
+    weights: Array | None = None
+    exact: bool = False
+    documents: Array | None = None
+    ids: Array | None = None  # what names each row, if a model treats rows as documents
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.outcomes)
+
+    def __getitem__(self, rows: Array | slice) -> Data:
+        columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
+        return replace(self, **columns)  # type: ignore[arg-type]
+
+    @property
+    def weighting(self) -> dict[str, Array | None]:
+        """The weights as the keyword argument that the library takes."""
+        return {"probs" if self.exact else "counts": self.weights}
+
+    @classmethod
+    def concat(cls, batches: Iterable[Data]) -> Data:
+        """All of it in memory. Where there are weights and no documents, repeated outcomes add up."""
+        parts = list(batches)
+        if len({(part.weights is None, part.exact, part.documents is None) for part in parts}) > 1:
+            raise CalibrantError("the files of the data have different columns; give them all the same ones")
+        names_ = [name for name, column in vars(parts[0]).items() if isinstance(column, np.ndarray)]
+        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names_}
+        whole = replace(parts[0], notes=tuple(dict.fromkeys(chain(*(part.notes for part in parts)))), **columns)  # type: ignore[arg-type]
+        if whole.weights is None or whole.documents is not None:
+            return whole
+        outcomes, codes = factorise(whole.outcomes)
+        return replace(whole, outcomes=outcomes, weights=np.bincount(codes, whole.weights), ids=None)
+
+
+def read_data(pattern: str, how: Reading, *, draws: bool = True) -> Iterator[Data]:
+    """Batches of data. If the weights are `draws`, counts must be whole."""
+    done = 0
+    for name in expand(pattern):
+        with opened(name, how) as file:
+            for batch in _read(file, draws):
+                if len(batch):
+                    yield batch if batch.ids is not None else replace(batch, ids=np.arange(done, done + len(batch)))
+                done += len(batch)
+
+
+def _read(file: File, draws: bool) -> Iterator[Data]:
+    if file.kind in ("npy", "zip"):
+        raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
+    if file.how.format == "lines":
+        return _lines(file)
+    if file.kind == "parquet" or file.is_json:
+        return _table(file, frames(file, None), ".", draws)
+    tabular = file.suffix in (".csv", ".tsv") or file.how.format == "table"
+    layout = detect(file, needs_values=not tabular)
+    if layout and len(layout.columns) > (0 if layout.skip else 1):
+        return _table(file, frames(file, layout), "," if layout.delimiter == ";" else ".", draws)
+    if tabular:
+        raise CalibrantError(
+            f"it starts with {quote(file.head(0)[-1])}, and no header names the columns (such as word and count); "
+            "name them with --text-column and --column, or pass --format lines if each line is one outcome"
+        )
+    return _lines(file)
+
+
+def _lines(file: File) -> Iterator[Data]:
+    file.head(0)
+    lines = (line for line in file.lines() if line.strip())
+    for first in lines:
+        batch = [first, *islice(lines, max(_BATCH_CHARACTERS // max(len(first), 32), 16))]
+        yield Data(np.array(batch, object))
+
+
+def _columns(how: Reading, present: list[str]) -> tuple[str, str | None]:
+    """The column of outcomes, and that of weights if there is one."""
+    usual = (*names.COUNT, *names.TARGET_PROB, *names.SCORES, "unlabelled")
+    found = names.find(present, usual, how.column)
+    if len(found) > 1:
+        raise CalibrantError(f"columns {names.listing(found)} could each hold the weights; choose one with --column")
+    others = [name for name in present if name not in found and not name.startswith("(column")]
+    text = names.first(others, names.TEXT, how.text_column) or (others[0] if len(others) == 1 else None)
+    if text is None:
+        raise CalibrantError(
+            f"none of the columns {names.listing(present)} is named text, word or outcome; pass --text-column"
+        )
+    return text, found[0] if found else None
+
+
+def _table(file: File, source: Iterator[Frame], decimal: str, draws: bool) -> Iterator[Data]:
+    how, head = file.how, next(source)
+    text, weight = _columns(how, list(head.columns))
+    rest = [name for name in head.columns if name not in (text, weight)]
+    document, label = names.first(rest, names.DOCUMENT, how.document_column), names.first(rest, names.ID)
+    notes = [f"{file.name} has no header, and was read as outcomes with weights (else pass --format lines)."] * (
+        weight == UNLABELLED
+    )
+    if not weight and (unused := [name for name in rest if name not in (document, label)]):
+        notes.append(f"Columns not used: {names.listing(unused)}. If one holds counts, pass --column.")
+    key = names.plain(weight or "")
+    kind, base = names.SCORES.get(
+        key, ("prob" if key in names.TARGET_PROB else "count" if key in names.COUNT else None, None)
+    )
+    kind = how.values or kind
+    reader, total = Numbers(how.decimal, None if kind in ("count", None) else decimal), TotalRow(file)
+    for frame in chain([head], source):
+        values = None
+        if weight:
+            frame, values = total.trimmed(frame, weight, reader)
+            if kind in ("logprob", "nll"):
+                with np.errstate(over="ignore"):
+                    values = np.exp(
+                        values
+                        * (1 if kind == "logprob" else -1)
+                        * math.log(float((how.log_base or base or "e").replace("e", str(math.e))))
+                    )
+            if kind is None and frame.last and not frame.start and abs(values.sum() - 1) < 1e-3 and (values % 1).any():
+                kind = "prob"
+            if draws and kind in ("count", None):
+                frame.refuse(
+                    weight,
+                    np.isfinite(values) & (np.floor(values) != values),
+                    "is not a whole number of draws; if these are shares of a known target, pass --values prob",
+                )
+            weights(frame, weight, values, whole=draws and kind in ("count", None))
+        outcomes = frame.labels(text, trim=False)
+        outcomes = outcomes if outcomes.dtype == object else outcomes.astype(str).astype(object)
+        if weight and (padded := next((item for item in outcomes if item != item.strip()), None)):
+            notes = [*notes[:1], f"Spaces around an outcome, as in {quote(padded, 30)} in {file.name}, are part of it."]
+        columns = [frame.labels(name) if name else None for name in (document, label)]
+        yield Data(outcomes, values, kind not in ("count", None), columns[0], columns[1], tuple(notes))

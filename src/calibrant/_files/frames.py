@@ -1,0 +1,231 @@
+"""Any table, whether delimited text, JSON Lines or Parquet, as batches of Arrow columns."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as pa_csv
+import pyarrow.parquet as pq
+
+from calibrant import _storage
+from calibrant._arrays import Array
+from calibrant._errors import CalibrantError, first_line, quote
+from calibrant._files.layout import SPACES, UNLABELLED, Layout, is_blank
+from calibrant._files.numbers import BadValue, Numbers, is_text
+from calibrant._files.streams import File
+from calibrant._parquet import to_numpy
+from calibrant._scores import CHUNK_ROWS
+
+MAX_ROW = 4 << 20  # bytes of one row of delimited text
+_BATCH = 1 << 14
+_TOTAL = re.compile(r"\W*(grand |sub)?(totals?|sum|summe|gesamt|somme|mean|average|avg|all|overall)\W*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Consecutive rows of a table."""
+
+    columns: dict[str, Any]
+    start: int = 0  # rows before it
+    last: bool = False
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def refusal(self, name: str, row: int, why: str) -> CalibrantError:
+        """The error for one cell."""
+        return CalibrantError(
+            f"row {self.start + row + 1}, column {quote(name)}: {quote(self.columns[name][row].as_py())} {why}"
+        )
+
+    def refuse(self, name: str, bad: Array, why: str) -> None:
+        """Raise for the first bad cell of a column, if there is one."""
+        if bad.any():
+            raise self.refusal(name, int(np.argmax(bad)), why)
+
+    def numbers(self, name: str, reader: Numbers) -> Array:
+        """A column as float64."""
+        try:
+            return reader(self.columns[name])
+        except BadValue as error:
+            raise self.refusal(name, *error.args) from None
+
+    def labels(self, name: str, *, trim: bool = True) -> Array:
+        """A column as integers if it is stored so, and otherwise as text. With `trim`, a label may not be blank."""
+        column = self.columns[name]
+        if column.null_count:
+            raise self.refusal(
+                name, pc.index(column.is_null(), True).as_py(), "is missing; fill it in or remove the row"
+            )
+        if pa.types.is_integer(column.type):
+            return to_numpy(column).astype(np.int64, copy=False)
+        if pa.types.is_nested(column.type):
+            raise self.refusal(
+                name, 0, "is not a single value; choose columns with --text-column and --document-column"
+            )
+        column = column if is_text(column) else column.cast(pa.string())
+        if trim:
+            column = pc.utf8_trim_whitespace(column)
+            self.refuse(name, to_numpy(pc.equal(column, "")), "is blank; fill it in or remove the row")
+        return to_numpy(column)
+
+
+def frames(file: File, layout: Layout | None) -> Iterator[Frame]:
+    """The file's rows. `layout` is needed for delimited text."""
+    if layout:
+        batches = _spaced(file, layout) if layout.delimiter == SPACES else _delimited(file, layout)
+    else:
+        batches = _parquet(file) if file.kind == "parquet" else from_records(file.records())
+    return numbered(batches)
+
+
+def numbered(batches: Iterable[dict[str, Any]]) -> Iterator[Frame]:
+    """Batches of columns as frames that know their place."""
+    held: Frame | None = None
+    for columns in batches:
+        if columns and len(frame := Frame(columns, 0 if held is None else held.start + len(held))):
+            if held is not None:
+                yield held
+            held = frame
+    if held is None:
+        raise CalibrantError("it has no rows; check that whatever wrote it has finished")
+    yield replace(held, last=True)
+
+
+def _parquet(file: File) -> Iterator[dict[str, Any]]:
+    with _storage.opening(file.name), file.path.open("rb") as stream:
+        for batch in pq.ParquetFile(stream).iter_batches(CHUNK_ROWS, use_threads=False):
+            columns = (
+                item.dictionary_decode() if pa.types.is_dictionary(item.type) else item for item in batch.columns
+            )
+            yield dict(zip(batch.schema.names, columns, strict=True))
+
+
+def _delimited(file: File, layout: Layout) -> Iterator[dict[str, Any]]:
+    odd: list[str] = []
+
+    def uneven(row: Any) -> str:
+        if is_blank(row.text):
+            return "skip"
+        odd.append(f"the row {quote(row.text)} has {row.actual_columns} fields, not {row.expected_columns}")
+        return "error"
+
+    reading = pa_csv.ReadOptions(
+        column_names=layout.columns,
+        skip_rows=layout.skip,
+        block_size=MAX_ROW,
+        encoding=file.how.encoding or "utf8",
+        use_threads=False,
+    )
+    # Tab-separated files are usually written without quoting, and a token may well be a quotation mark.
+    quoting = layout.delimiter != "\t" or any(re.search(r'(^|\t)"[^\t]+"(\t|$)', line) for line in file.head())
+    parsing = pa_csv.ParseOptions(
+        layout.delimiter, '"' if quoting else False, newlines_in_values=True, invalid_row_handler=uneven
+    )
+    converting = pa_csv.ConvertOptions(column_types=dict.fromkeys(layout.columns, pa.string()))
+    try:
+        with file.binary() as stream, pa_csv.open_csv(stream, reading, parsing, converting) as reader:
+            for batch in reader:
+                filled = np.zeros(len(batch), bool)
+                for column in batch.columns:
+                    if not filled.all():
+                        filled |= to_numpy(pc.and_not(pc.not_equal(column, ""), pc.ascii_is_space(column)))
+                yield dict(zip(layout.columns, (batch if filled.all() else batch.filter(filled)).columns, strict=True))
+    except pa.ArrowException as error:
+        if "UTF8" in str(error):
+            raise UnicodeError("a row holds other bytes") from error
+        if "Empty CSV" in str(error) or "Could not skip" in str(error):
+            return
+        why = (
+            f"a row is past the limit of {MAX_ROW >> 20} MiB, or a quote is not closed"
+            if "straddl" in str(error)
+            else first_line(error)
+        )
+        raise CalibrantError(
+            f"{odd[0] if odd else why}; mend or remove it, and quote text that holds the delimiter"
+        ) from error
+
+
+def _spaced(file: File, layout: Layout) -> Iterator[dict[str, Any]]:
+    lines = ((number, line) for number, line in enumerate(file.lines(), 1) if number > layout.skip and line.strip())
+    while batch := list(islice(lines, _BATCH)):
+        for number, line in batch:
+            if len(line.split()) != len(layout.columns):
+                raise CalibrantError(
+                    f"line {number}, {quote(line)}, does not have {len(layout.columns)} fields as the first lines do; "
+                    "mend it, or pass --format lines if each line is one text"
+                )
+        yield dict(
+            zip(layout.columns, map(pa.array, zip(*(line.split() for _, line in batch), strict=True)), strict=True)
+        )
+
+
+def from_records(records: Iterator[tuple[str, Any]]) -> Iterator[dict[str, Any]]:
+    """JSON objects as columns. Bare values make one unlabelled column."""
+    keys: list[str] = []
+    for head in records:
+        rows, size = [], 0
+        for _, item in chain([head], islice(records, _BATCH)):
+            rows.append(item if isinstance(item, dict) else {"text" if isinstance(item, str) else UNLABELLED: item})
+            size += sum(len(value) for value in rows[-1].values() if isinstance(value, str | list))
+            if size > MAX_ROW:
+                break
+        keys = list(dict.fromkeys(chain(keys, *rows)))
+        if len(keys) > 1000:
+            raise CalibrantError("its objects have more than 1,000 different keys; give one object for each row")
+        yield {key: _column([row.get(key) for row in rows]) for key in keys}
+
+
+def _column(values: Sequence[Any]) -> Any:
+    kinds = set(map(type, values)) - {type(None)}
+    try:
+        if dict not in kinds and not (bool in kinds and len(kinds) > 1):
+            return pa.array(values)
+    except (pa.ArrowException, UnicodeError, OverflowError):
+        pass
+    texts = (item if item is None or isinstance(item, str) else json.dumps(item) for item in values)
+    return pa.array([text and text.encode("utf-8", "replace").decode() for text in texts], pa.large_string())
+
+
+class TotalRow:
+    """Watches a column of values for a last row that only sums or averages the others."""
+
+    def __init__(self, file: File) -> None:
+        self._choice, self._sum = file.how.total_row, 0.0
+
+    def trimmed(self, frame: Frame, name: str, reader: Numbers) -> tuple[Frame, Array]:
+        """The frame and the column's values, without such a row if the user said to drop it."""
+        values = frame.numbers(name, reader)
+        with np.errstate(all="ignore"):
+            others, rows = self._sum + values[:-1].sum(), frame.start + len(values) - 1
+            self._sum = others + values[-1]
+        if not frame.last or self._choice == "keep" or rows < 2 or not np.isfinite(self._sum):
+            return frame, values
+        cells = [column[-1].as_py() for key, column in frame.columns.items() if key != name]
+        named = any(isinstance(cell, str) and _TOTAL.fullmatch(cell) for cell in cells)
+        unnamed = any(cell is None or not str(cell).strip() for cell in cells) or (not cells and rows > 5)
+        near = [abs(values[-1] - total) <= (2e-3 if named else 1e-9) * abs(total) for total in (others, others / rows)]
+        if not others or not ((near[0] and (named or unnamed)) or (near[1] and named and values[0] != values[-1])):
+            return frame, values
+        if self._choice is None:
+            why = "is the total or mean of the rows above it; pass --total-row drop, or --total-row keep if it is data"
+            raise frame.refusal(name, len(values) - 1, why)
+        return replace(frame, columns={key: column[:-1] for key, column in frame.columns.items()}), values[:-1]
+
+
+def weights(frame: Frame, name: str, values: Array, *, whole: bool) -> Array:
+    """A column of counts or shares, once checked."""
+    frame.refuse(name, ~np.isfinite(values) | (values < 0), "must be finite and not negative")
+    if whole:
+        why = "is not a whole number of draws; if these are shares of a known target, name the column target_prob"
+        frame.refuse(name, values % 1 != 0, why)
+        frame.refuse(name, values > 2**53, "is too large to be a count")
+    return values

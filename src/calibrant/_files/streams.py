@@ -1,0 +1,153 @@
+"""Opening a file, whatever it is wrapped in, and reading its lines and JSON values within limits."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any, cast
+
+from calibrant._errors import CalibrantError, first_line
+from calibrant._files.options import Reading
+
+MAX_LINE = 64 << 20  # characters
+MAX_JSON = 512 << 20  # characters of a JSON value that spans lines
+_MAGIC = {b"PAR1": "parquet", b"PK\x03\x04": "zip", b"\x93NUM": "npy"}
+
+
+@dataclass(frozen=True)
+class File:
+    """A file that can be read more than once."""
+
+    name: str  # as the user gave it
+    path: Path
+    how: Reading
+
+    @property
+    def suffix(self) -> str:
+        """The ending of the name, past any `.gz`."""
+        return Path(self.name.lower().removesuffix(".gz")).suffix
+
+    @property
+    def compressed(self) -> bool:
+        """Whether it is gzip."""
+        with self.path.open("rb") as stream:
+            return stream.read(2) == b"\x1f\x8b"
+
+    @property
+    def kind(self) -> str:
+        """`parquet`, `zip`, `npy` or `text`."""
+        with self.binary() as stream:
+            return _MAGIC.get(stream.read(4), "text")
+
+    def binary(self) -> IO[bytes]:
+        """The bytes, decompressed."""
+        return cast(IO[bytes], gzip.open(self.path)) if self.compressed else self.path.open("rb")
+
+    def lines(self) -> Iterator[str]:
+        """The lines without their ends, which may be of any kind."""
+        with io.TextIOWrapper(self.binary(), self.how.encoding or "utf-8") as text:
+            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+                if len(line) > MAX_LINE:
+                    raise CalibrantError(f"line {number} is past the limit of {MAX_LINE >> 20} Mi characters; split it")
+                if number < 3 and "\0" in line:
+                    raise UnicodeError("it holds NUL characters")
+                yield line.removeprefix("\ufeff").removesuffix("\n")
+
+    def head(self, count: int = 60) -> list[str]:
+        """The first lines, through the first that is not blank and `count` more."""
+        lines, blank = self.lines(), 0
+        for line in lines:
+            if line.strip():
+                return [*[""] * blank, line, *islice(lines, count)]
+            blank += 1
+        raise CalibrantError("it is empty; check that whatever wrote it has finished")
+
+    @property
+    def is_json(self) -> bool:
+        """Whether it is JSON or JSON Lines, by its name or else by how it starts."""
+        start = self.head(0)[-1].lstrip()
+        return self.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', "[{")) or start.rstrip() in "[{"
+
+    def records(self) -> Iterator[tuple[str, Any]]:
+        """The values of JSON Lines, of a JSON array or of one JSON document, each with words for where it is."""
+        lines = ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
+        first = next(lines)
+        try:
+            value = _parse(first[1])
+        except json.JSONDecodeError:
+            value = self._document()
+            lines = (item for item in ())
+        if isinstance(value, list) and (following := next(lines, None)) is None:
+            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+            return
+        yield f"line {first[0]}", value
+        for number, line in chain([following] if isinstance(value, list) and following else [], lines):
+            try:
+                yield f"line {number}", _parse(line)
+            except json.JSONDecodeError as error:
+                raise CalibrantError(f"line {number} is not JSON ({error.msg}); mend or remove that line") from error
+
+    def _document(self) -> Any:
+        whole = io.StringIO()
+        for line in self.lines():
+            if whole.write(line + "\n") and whole.tell() > MAX_JSON:
+                raise CalibrantError(f"this JSON is past the limit of {MAX_JSON >> 20} Mi characters; use JSON Lines")
+        try:
+            return _parse(whole.getvalue())
+        except json.JSONDecodeError as error:
+            raise CalibrantError(f"line {error.lineno} is not JSON ({error.msg}); was the file cut short?") from error
+
+
+def _parse(text: str) -> Any:
+    try:
+        # Longer integers than any count or id stay text, as converting them takes quadratic time.
+        return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 19 else digits)
+    except RecursionError:
+        raise CalibrantError("its JSON is nested past the limit of about 1,000 levels; flatten it") from None
+
+
+@contextmanager
+def opened(name: str, how: Reading) -> Iterator[File]:
+    """Open a path, or `-` for standard input. Whatever goes wrong inside is reported with the file's name."""
+    shown = "standard input" if name == "-" else name
+    try:
+        "".encode(how.encoding or "utf-8")
+    except (LookupError, UnicodeError):
+        raise CalibrantError(f"unknown --encoding {how.encoding!r}; try utf-16, cp1252 or latin-1") from None
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            file = File(shown, Path(name), how)
+            if name == "-" or not file.path.is_file():
+                file = _copied(file, sys.stdin.buffer if name == "-" else file.path.open("rb"), Path(folder, "piped"))
+            if file.compressed and file.kind != "text":
+                file = _copied(file, file.binary(), Path(folder, "unpacked"))
+            yield file
+    except CalibrantError as error:
+        raise (
+            error if str(error).startswith((shown + ":", shown + " ")) else CalibrantError(f"{shown}: {error}")
+        ) from None
+    except UnicodeError as error:
+        raise CalibrantError(
+            f"{shown} is not {how.encoding or 'UTF-8'} text ({first_line(error)}); "
+            "name its encoding, as in --encoding cp1252 or --encoding utf-16"
+        ) from error
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise CalibrantError(f"{shown} is damaged ({first_line(error)}); compress or fetch it again") from error
+    except OSError as error:
+        raise CalibrantError(f"cannot read {shown}: {error.strerror or first_line(error)}; check the path") from error
+
+
+def _copied(file: File, source: IO[bytes], path: Path) -> File:
+    with source, path.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+    return File(file.name, path, file.how)

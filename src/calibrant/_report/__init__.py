@@ -1,0 +1,1 @@
+"""Views of a result. None of them computes a statistic."""

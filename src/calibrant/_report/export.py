@@ -1,0 +1,141 @@
+"""A result as Markdown, LaTeX, CSV and records, and as a file of whichever kind its name asks for."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from calibrant._analysis.result import BITS_PER_BYTE, Estimate, Result
+from calibrant._errors import CalibrantError
+from calibrant._report import tables, words
+from calibrant._storage import PathLike, write_text
+
+_LATEX = {
+    **{char: "\\" + char for char in "#$%&_{}"},
+    **{char: f"{{{char}}}" for char in "[]*"},  # after \\ these would be read as its arguments
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+}
+
+
+def records(result: Result) -> list[dict[str, Any]]:
+    """One row for each estimate. A row with `minus` is the difference between two models."""
+    rows: list[tuple[str, str | None, str, str, Estimate | None, str | None]] = []
+    for name, model in result.models.items():
+        rows += [
+            (name, None, loss, basis, value, None)
+            for loss, item in model.losses.items()
+            for basis, value in vars(item).items()
+        ]
+        rows += [
+            (name, None, "perplexity", "raw", model.perplexity, None),
+            (name, None, BITS_PER_BYTE, "raw", model.bits_per_byte, None),
+        ]
+    for pair in result.comparisons:
+        if pair.basis != "raw":
+            rows.append((pair.a, pair.b, pair.loss, "raw", pair.raw_difference, None))
+        rows.append((pair.a, pair.b, pair.loss, pair.basis, pair.difference, pair.winner))
+    return [
+        {"model": model, "minus": minus, "loss": loss, "basis": basis, **vars(estimate), "winner": winner}
+        for model, minus, loss, basis, estimate, winner in rows
+        if estimate is not None
+    ]
+
+
+def as_csv(result: Result) -> str:
+    """The records as CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            return re.sub(r"^(?=\s*[-=+@])", "'", words.safe(value))
+        return "" if value is None or math.isnan(value) else value
+
+    rows, buffer = records(result), io.StringIO()
+    writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerows([list(rows[0]), *([cell(value) for value in row.values()] for row in rows)])
+    return buffer.getvalue()
+
+
+def all_tables(result: Result) -> list[tables.TextTable]:
+    """The summary tables, then each audit."""
+    return tables.summary(result) + [table for item in result.models.items() if (table := tables.audit(*item))]
+
+
+def markdown(result: Result) -> str:
+    """The verdict, the tables and the warnings."""
+
+    def text(value: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", value)
+
+    lines = [
+        "## Verdict",
+        "",
+        *(f"- **{text(label)}**: {text(sentence)}" for label, sentence in words.verdicts(result)),
+    ]
+    lines += ["", words.levels(result)]
+    for table in all_tables(result):
+        rule = ["---" if index < table.labels else "--:" for index in range(len(table.header))]
+        rows = [table.header, rule, *(map(text, row) for row in table.rows)]
+        lines += ["", f"## {text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]
+    if result.warnings:
+        lines += ["", "## Warnings", "", *(f"- {text(words.safe(warning))}" for warning in result.warnings)]
+    return "\n".join(lines) + "\n"
+
+
+def latex(result: Result) -> str:
+    """One `table` environment for each table."""
+
+    def text(value: str) -> str:
+        return "".join(_LATEX.get(char, char) for char in value)
+
+    def row(cells: tuple[str, ...]) -> str:
+        return " & ".join(re.sub(r"^-(?=\d|inf)", "$-$", text(cell)) for cell in cells) + r" \\"
+
+    lines = [f"% {text(words.safe(line))}" for line in (words.levels(result), *result.warnings)]
+    for table in all_tables(result):
+        columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
+        lines += [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{text(table.title)}}}",
+            rf"\begin{{tabular}}{{{columns}}}",
+        ]
+        lines += [r"\toprule", row(table.header), r"\midrule", *map(row, table.rows), r"\bottomrule"]
+        lines += [r"\end{tabular}", r"\end{table}", ""]
+    return "\n".join(lines)
+
+
+def _html(result: Result) -> str:
+    from calibrant._report.page import page
+
+    return page(result)
+
+
+def renderer(path: PathLike) -> Callable[[Result], str]:
+    """The view that a file's ending asks for."""
+    views: dict[str, Callable[[Result], str]] = {
+        ".html": _html,
+        ".md": markdown,
+        ".tex": latex,
+        ".csv": as_csv,
+        ".json": lambda result: json.dumps(result.to_dict(), indent=2, allow_nan=False),
+    }
+    if (suffix := Path(path).suffix.lower()) not in views:
+        raise CalibrantError(f"cannot tell what kind of report {path} should be; end its name with {', '.join(views)}")
+    return views[suffix]
+
+
+def save(result: Result, path: PathLike) -> None:
+    """Write the view that the file's ending asks for."""
+    write_text(path, renderer(path)(result))

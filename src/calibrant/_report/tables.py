@@ -1,0 +1,100 @@
+"""A result as tables of text, which the terminal, the page, Markdown and LaTeX each lay out in their own way."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from calibrant._analysis.result import Bucket, Comparison, ModelResult, Result
+from calibrant._report.words import bounds, number, percent, plus_minus, safe, span
+
+
+@dataclass(frozen=True)
+class TextTable:
+    """A titled table. The first `labels` columns hold words, and the others hold figures."""
+
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    labels: int = 1
+
+    def without_empty_columns(self) -> TextTable:
+        """The table without the columns that have nothing to show."""
+        kept = [
+            i for i in range(len(self.header)) if i < self.labels or any(row[i] not in ("", "n/a") for row in self.rows)
+        ]
+        return replace(
+            self, header=tuple(self.header[i] for i in kept), rows=[tuple(row[i] for i in kept) for row in self.rows]
+        )
+
+
+def _outcome(item: Comparison) -> str:
+    if item.better_after_recalibration and not item.winner:
+        return f"{item.better_after_recalibration}, if recalibrated"
+    return item.winner or "none"
+
+
+def summary(result: Result) -> list[TextTable]:
+    """The losses, the models' totals and, if there are several models, their differences."""
+    losses = [
+        (safe(loss), safe(name), plus_minus(item.raw), plus_minus(item.calibrated), plus_minus(item.certified))
+        for loss in result.settings["losses"]
+        for name, model in result.models.items()
+        for item in [model.losses[loss]]
+    ]
+    totals = [
+        (
+            safe(name),
+            f"{model.observations:,}",
+            f"{model.documents:,}" if model.documents != model.observations else "",
+            bounds(model.perplexity),
+            plus_minus(model.bits_per_byte),
+        )
+        for name, model in result.models.items()
+    ]
+    pairs = [
+        (
+            safe(item.loss),
+            safe(f"{item.a} - {item.b}"),
+            safe(_outcome(item)),
+            plus_minus(item.raw_difference),
+            plus_minus(item.difference) if item.basis == "calibrated" else "",
+        )
+        for item in sorted(
+            result.comparisons, key=lambda item: [other.loss for other in result.comparisons].index(item.loss)
+        )
+        if item.difference is not None
+    ]
+    tables = [
+        TextTable("Losses", ("loss", "model", "raw", "calibrated", "certified"), losses, 2),
+        TextTable("Models", ("model", "observations", "documents", "perplexity", "bits per byte"), totals),
+        TextTable("Differences", ("loss", "pair", "winner", "raw", "calibrated"), pairs, 3),
+    ]
+    return [table.without_empty_columns() for table in tables if table.rows]
+
+
+def _bucket_row(bucket: Bucket) -> tuple[str, ...]:
+    mark = {"inside": "ok", "unclear": "", "unsampled": "no samples"}.get(bucket.status)
+    mark = mark if mark is not None else "too common" if bucket.observed > bucket.expected else "too rare"
+    count = "" if math.isnan(bucket.count) else f"{bucket.count:,.0f}"
+    return span(bucket), count, percent(bucket.observed), percent(bucket.expected), bounds(bucket.ratio), mark
+
+
+def audit(name: str, model: ModelResult, most: int = 1000) -> TextTable | None:
+    """One model's buckets: at most `most` of them, the flagged and the heaviest, with a row for the others."""
+    if model.calibration is None:
+        return None
+    buckets = model.calibration.buckets
+    ranked = sorted(buckets, key=lambda b: -max(b.observed, b.expected) * (100 if b.status == "outside" else 1))
+    shown = [b for b in buckets if b in ranked[:most] and (b.observed or b.expected > 1e-6 or b.status == "outside")]
+    rows = [_bucket_row(bucket) for bucket in shown]
+    if rest := [bucket for bucket in buckets if bucket not in shown]:
+        outside = sum(bucket.status == "outside" for bucket in rest)
+        masses = (percent(sum(b.observed for b in rest)), percent(sum(b.expected for b in rest)))
+        rows.append((f"{len(rest)} more", "", *masses, "", f"{outside} flagged" if outside else ""))
+    title = (
+        f"Audit of {name}: {model.calibration.verdict}, total variation {number(model.calibration.total_variation, 3)}"
+    )
+    return TextTable(
+        safe(title), ("probability", "count", "observed", "expected", "ratio", ""), rows
+    ).without_empty_columns()

@@ -1,0 +1,72 @@
+"""The terminal view: the verdict in words, then the losses, then the audit."""
+
+from __future__ import annotations
+
+import io
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from calibrant._analysis.result import Result
+from calibrant._report import tables, words
+
+_AUDIT_ROWS = 14
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that takes no text for markup."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def show_table(out: Console, table: tables.TextTable) -> None:
+    """Print a table under its title. Words wrap; figures are never cut."""
+    grid = Table(box=None, pad_edge=False, header_style="dim")
+    for index, name in enumerate(table.header):
+        grid.add_column(name, justify="left" if index < table.labels or not name else "right", overflow="fold")
+    figures = sum(max(len(row[i]) for row in table.rows) + 2 for i in range(table.labels, len(table.header)))
+    for column in grid.columns[table.labels :]:
+        column.no_wrap = figures + 10 * table.labels < out.width
+    for row in table.rows:
+        grid.add_row(
+            *map(Text, row), style="red" if row[-1] in ("too common", "too rare") and not table.header[-1] else None
+        )
+    out.print(Text("\n" + table.title, "bold"))
+    out.print(Padding.indent(grid, 1))
+
+
+def show_sentences(out: Console, rows: list[tuple[str, str]]) -> None:
+    """Print sentences beside their labels."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="cyan", overflow="fold", max_width=24)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(*map(Text, row))
+    out.print(Padding.indent(grid, 1))
+
+
+def show(result: Result, out: Console) -> None:
+    """Print the whole result, but for its warnings."""
+    out.print(Text("Verdict", "bold"))
+    show_sentences(out, list(words.verdicts(result)))
+    for table in tables.summary(result):
+        show_table(out, table)
+    out.print(Text("\n" + words.levels(result), "dim"))
+    for name, model in result.models.items():
+        if audit := tables.audit(name, model, _AUDIT_ROWS):
+            show_table(out, audit)
+        rows = [(words.span(bucket), named) for bucket in words.flagged(model)[:3] if (named := words.behind(bucket))]
+        if rows:
+            out.print(Text(" Behind the worst buckets:", "dim"))
+            show_sentences(out, rows)
+
+
+def as_text(result: Result) -> str:
+    """The same view as plain text in 80 columns, with the warnings."""
+    buffer = io.StringIO()
+    out = Console(file=buffer, width=80, color_system=None, force_jupyter=False)
+    show(result, out)
+    for warning in result.warnings:
+        out.print(Text(f"\nWarning: {words.safe(warning)}"))
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -1,0 +1,10 @@
+"""Hugging Face causal language models. Needs the `hf` extra."""
+
+from calibrant._errors import require
+
+require("torch", "hf")
+require("transformers", "hf")
+
+from calibrant.hf._model import LanguageModel  # noqa: E402
+
+__all__ = ["LanguageModel"]
