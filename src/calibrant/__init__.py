@@ -9,11 +9,15 @@ if TYPE_CHECKING:
     from calibrant._errors import CalibrantError as CalibrantError
     from calibrant._evaluation import Evaluation as Evaluation
     from calibrant._evaluation import evaluate as evaluate
-    from calibrant._files.saved import load as load
+    from calibrant._loading import load as load
     from calibrant._logits import from_logits as from_logits
     from calibrant._logits import from_probabilities as from_probabilities
     from calibrant._losses import Loss as Loss
     from calibrant._losses import loss as loss
+    from calibrant._models.calibration import calibrate as calibrate
+    from calibrant._models.fitting import fit as fit
+    from calibrant._models.logit_map import LogitMap as LogitMap
+    from calibrant._models.ngram import NGram as NGram
     from calibrant._models.protocol import Model as Model
     from calibrant._models.scoring import score as score
     from calibrant._models.table import Table as Table
@@ -27,14 +31,18 @@ _HOMES = {
     "CalibrantError": "_errors",
     "Evaluation": "_evaluation",
     "Loss": "_losses",
+    "LogitMap": "_models.logit_map",
     "Model": "_models.protocol",
+    "NGram": "_models.ngram",
     "Scores": "_scores",
     "Spectrum": "_spectrum",
     "Table": "_models.table",
+    "calibrate": "_models.calibration",
     "evaluate": "_evaluation",
+    "fit": "_models.fitting",
     "from_logits": "_logits",
     "from_probabilities": "_logits",
-    "load": "_files.saved",
+    "load": "_loading",
     "loss": "_losses",
     "score": "_models.scoring",
 }

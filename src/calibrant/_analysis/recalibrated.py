@@ -66,6 +66,8 @@ class Recalibration:
         cells, self._hits = grid.cells[occupied], grid.values[0][:, occupied]
         mass, positive = self._hits.sum(axis=0), cells != ZERO
         cuts = equal_mass_cuts(mass[positive], buckets) if positive.any() else np.empty(0, int)
+        if not spectrum._bounded and not spectrum._draws:
+            cuts = cuts[cells[cuts] < spectrum._grid.cells[-1]]
         starts = np.concatenate(([0], cells[cuts] + 1, [ZERO]))
         self._bucket = np.searchsorted(starts, cells, side="right") - 1
         self._observed = grid.by_bucket(starts)[0]
@@ -89,7 +91,7 @@ class Recalibration:
         self.outside_guarantee = 0.0 if spectrum._bounded else float(self._observed[:, -2].sum() / mass.sum())
 
     def _shift(self, observed: Array, total: Array | float, kept: Array | float) -> Array:
-        """What a bucket adds to its base surprisal, given its observed weight and the share of its size that is kept."""
+        """What a bucket adds to its base surprisal, given its observed weight and the kept share of its size."""
         if self._exact:
             return np.asarray(self._log_size - log(observed / total))
         if self._spectrum._conditional:
@@ -120,10 +122,9 @@ class Recalibration:
             return Recalibrated(value + rounding, None, None, sampling, estimates)
 
         # A block moves the loss directly, through the fitted masses, and through the sizes if those are random.
-        even = weights[:, None] / total
-        sized = self._shares if self._spectrum._conditional else even
+        sized = self._shares @ slopes if self._spectrum._conditional else weights / total * slopes.sum()
         influence = values - (slopes / np.where(observed > 0, observed, 1))[bucket] - value
-        residuals = hits @ influence + sized @ slopes
+        residuals = hits @ influence + sized
         kept = np.maximum(1 - self._shares, 0.0) if self._spectrum._conditional else 1.0
         shifts = self._shift(observed - self._observed, total - weights[:, None], kept)
         block, cell = np.nonzero(hits)

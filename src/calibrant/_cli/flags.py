@@ -31,6 +31,7 @@ _HELP = {
     "total_row": "Files: what to do with a last row that looks like a total.",
     "encoding": "Files: the text encoding, if not UTF-8.",
     "targets": "Files: an .npy of targets, for an .npy of logits.",
+    "map": "Files: a saved map to apply to logits. For one source only, write FILE,map=MAP.",
     "renormalise": "Files: score lm-eval's gold choice among the choices, and audit it.",
     "device": "hf: cpu, cuda, cuda:1, mps. By default a CUDA GPU if there is one.",
     "dtype": "hf: float32, bfloat16, float16 or float64.",

@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 
 from calibrant import _storage
-from calibrant._arrays import Array
+from calibrant._arrays import Array, log
 from calibrant._errors import CalibrantError
 from calibrant._files import names, plain
 from calibrant._files.frames import numbered
 from calibrant._files.layout import UNLABELLED
 from calibrant._files.streams import File, opened
 from calibrant._logits import from_logits, from_probabilities
+from calibrant._models.logit_map import LogitMap
 from calibrant._scores import CHUNK_ROWS, Scores
 
 _WHOLE = ("logits", "logprobs", "logprob", *names.PROB, "proba", "unlabelled")
@@ -94,6 +95,7 @@ def read_scores(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scor
     arrays = read_arrays(file)
     whole = whole_output(file, arrays)
     if whole is None:
+        refuse_map(file)
         shapes = {array.shape for array in arrays.values()}
         if (
             len(shapes) != 1
@@ -123,13 +125,31 @@ def read_scores(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scor
     )
     if documents is not None and documents.shape[:1] != output.shape[:1]:
         raise CalibrantError(f"its documents have shape {documents.shape}; give one for each of the {len(output)} rows")
-    step = max(1, _CHUNK_LOGITS // output[0].size // (8 if probabilities else 1))
-    read = from_probabilities if probabilities else from_logits
-    for at in range(0, len(output), step):
-        part = slice(at, at + step)
+    mapping = _logit_map(file.how.map) if file.how.map else None
+    read = from_probabilities if probabilities and not mapping else from_logits
+    for part in chunks(output, small=bool(probabilities or mapping)):
+        values = mapping(log(output[part]) if probabilities else output[part]) if mapping else output[part]
         try:
-            yield read(
-                output[part], targets[part], documents=None if documents is None else documents[part], losses=losses
-            )
+            yield read(values, targets[part], documents=None if documents is None else documents[part], losses=losses)
         except CalibrantError as error:
-            raise CalibrantError(f"counting from row {at}, {error}" if at else str(error)) from None
+            raise CalibrantError(f"counting from row {part.start}, {error}" if part.start else str(error)) from None
+
+
+def refuse_map(file: File) -> None:
+    """For a file without logits."""
+    if file.how.map:
+        raise CalibrantError("it holds no logits, so --map cannot apply to it")
+
+
+def chunks(output: Array, *, small: bool) -> list[slice]:
+    """Slices of the first axis. They are `small` where they will be copied."""
+    step = max(1, _CHUNK_LOGITS // output[0].size // (32 if small else 1))
+    return [slice(at, at + step) for at in range(0, len(output), step)]
+
+
+def _logit_map(path: str) -> LogitMap:
+    with _storage.opening(path):
+        header, arrays = _storage.unpack(path)
+        if header["kind"] != "logit-map":
+            raise CalibrantError("it is not a map of logits; make one with `calibrant calibrate LOGITS.npz`")
+        return LogitMap._restore(header, arrays)

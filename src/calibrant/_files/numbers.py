@@ -76,7 +76,8 @@ class Numbers:
     def _shown(self, text: Any) -> str | None:
         for mark, other in (".,", ",."):
             # Not followed by exactly three digits, after a lone 0 or four digits, or beside the other mark's groups.
-            sure = rf"^[^{mark}]*[{mark}](?:\d{{0,2}}|\d{{4,}}|\d+[eE].*)%?$|^[-+]?(?:0?|\d{{4,}})[{mark}]\d|[{other}]\d{{3}}[{mark}{other}]\d"
+            sure = rf"^[^{mark}]*[{mark}](?:\d{{0,2}}|\d{{4,}}|\d+[eE].*)%?$|^[-+]?(?:0?|\d{{4,}})[{mark}]\d"
+            sure += rf"|[{other}]\d{{3}}[{mark}{other}]\d"
             if (_where(text, sure) & ~_where(text, rf"[{mark}].*[{mark}{other}]")).any():
                 return mark
         unsure = _where(text, r"\d[.,]\d{3}")

@@ -26,4 +26,5 @@ class Reading:
     total_row: TotalRow | None = None
     encoding: str | None = None
     targets: str | None = None
+    map: str | None = None
     renormalise: bool = False

@@ -36,6 +36,7 @@ def read_scores(name: str, how: Reading, index: int = 0, losses: Sequence[str] =
 def _read(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scores]:
     if file.kind in ("npy", "zip"):
         return arrays.read_scores(file, prefix, losses)
+    arrays.refuse_map(file)
     if file.kind == "parquet":
         if _parquet.is_saved_scores(file.path):
             return (Scores._of(*part) for part in _parquet.read_scores(file.path))

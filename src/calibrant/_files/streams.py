@@ -65,11 +65,10 @@ class File:
 
     def head(self, count: int = 60) -> list[str]:
         """The first lines, through the first that is not blank and `count` more."""
-        lines, blank = self.lines(), 0
-        for line in lines:
+        lines = self.lines()
+        for blank, line in enumerate(lines):
             if line.strip():
                 return [*[""] * blank, line, *islice(lines, count)]
-            blank += 1
         raise CalibrantError("it is empty; check that whatever wrote it has finished")
 
     @property

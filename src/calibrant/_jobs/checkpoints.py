@@ -11,7 +11,7 @@ from typing import Any
 
 from calibrant import _storage
 from calibrant._errors import CalibrantError
-from calibrant._files.saved import load
+from calibrant._loading import load
 from calibrant._scores import Scores
 
 _MANIFEST = "manifest.json"

@@ -20,6 +20,7 @@ from calibrant._files.scores import expand
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.sources import Source
+from calibrant._models.logit_map import LogitMap
 from calibrant._models.scoring import score
 from calibrant._models.table import Table
 from calibrant._scores import Origin, Scores
@@ -63,6 +64,10 @@ class Scorer:
 
     def __init__(self, source: Source) -> None:
         self.model, self._samples, self._spectrum = source.model(), source.running.samples, None
+        if isinstance(self.model, LogitMap):
+            raise CalibrantError(
+                f"{source.where} is a map of logits, not a model; evaluate a file of logits with --map"
+            )
         if source.running.first_tokens is not None:
             if not hasattr(self.model, "first_tokens"):
                 raise CalibrantError(f"--first-tokens is for hf: models, and {source.name} is not one")

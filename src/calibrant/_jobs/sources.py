@@ -12,12 +12,13 @@ from calibrant import _parquet
 from calibrant._errors import CalibrantError, quote, require
 from calibrant._files.data import Data, read_data
 from calibrant._files.options import Reading
-from calibrant._files.saved import load
 from calibrant._files.streams import opened
 from calibrant._jobs.options import Running
+from calibrant._loading import read_saved
 from calibrant._models.table import Table
 
 HUB = "hf:"
+_MAP = ",map="
 _SETTINGS = {
     "device": str,
     "dtype": str,
@@ -45,7 +46,10 @@ class Source:
         cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.find("="))
         name, where = text[: max(cut, 0)], text[cut + 1 :]
         if not where.startswith(HUB):
+            where, _, mapping = where.partition(_MAP)
+            how = replace(how, map=mapping or how.map)
             stem = "stdin" if where == "-" else Path(where.removesuffix(".gz")).stem
+            stem += f"+{Path(mapping).stem}" if mapping else ""
             return cls(name or stem, os.path.expanduser(where), running, how)
         model, *settings = where.split(",")
         for setting in settings:
@@ -77,7 +81,7 @@ class Source:
                 if file.kind == "parquet" and _parquet.is_saved_scores(file.path):
                     raise CalibrantError("it holds scores, not a model; evaluate it without --data")
                 if file.kind == "zip":
-                    return load(file.path)
+                    return read_saved(file.path, None, self._language_model)
         data = Data.concat(read_data(self.where, self.how, draws=False))
         if data.weights is None:
             raise CalibrantError(
@@ -85,7 +89,7 @@ class Source:
             )
         return Table(data.outcomes, data.weights)
 
-    def _language_model(self, name: str) -> Any:
+    def _language_model(self, name: str, **saved: Any) -> Any:
         logging = require("transformers", "hf").utils.logging
         logging.disable_progress_bar()
         logging.set_verbosity_error()
@@ -94,11 +98,14 @@ class Source:
         settings = {key: getattr(self.running, key) for key in (*_SETTINGS, "trust_remote_code")}
         if settings["start_token"].lower() == "none":
             settings["start_token"] = None
-        return LanguageModel(name, **settings)
+        # What a saved model was fitted with holds, unless a flag says otherwise.
+        return LanguageModel(
+            name, **settings | {key: saved[key] for key in saved if getattr(self.running, key) == getattr(Running, key)}
+        )
 
 
 def _is_source(text: str) -> bool:
-    text = os.path.expanduser(text)
+    text = os.path.expanduser(text.partition(_MAP)[0])
     return (
         text == "-"
         or text.startswith(HUB)

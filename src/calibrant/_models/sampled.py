@@ -30,22 +30,27 @@ def draw(model: Any, n: int, rng: np.random.Generator) -> tuple[Any, Array]:
     return outcomes, logprob
 
 
-def sampled_spectrum(model: Any, samples: int = DEFAULT_SAMPLES, rng: Seed = 0) -> Spectrum:
+def sampled_spectrum(
+    model: Any, samples: int = DEFAULT_SAMPLES, rng: Seed = 0, *, tempered: bool = True, base: Any = None
+) -> Spectrum:
     """Estimate each cell's size as the mean of 1 / m(x) over draws from a proposal m, in independent batches.
 
     The proposal is the model itself or, where it has `tempered`, an even mixture of it and flatter versions. The
-    model's own share keeps every weight bounded.
+    model's own share keeps every weight bounded. A model that is slow to sample may draw from its `base` instead.
     """
     check_whole("samples", samples, 4 * ESTIMATES)
     generator = np.random.default_rng(rng)
-    parts = [model, *(map(model.tempered, _TEMPERATURES) if hasattr(model, "tempered") else ())]
+    base = model if base is None else base
+    parts = [base, *(map(base.tempered, _TEMPERATURES) if tempered and hasattr(base, "tempered") else ())]
     each = samples // (len(parts) * ESTIMATES) * ESTIMATES
     scores = []
     for part in parts:
         outcomes, own = draw(part, each, generator)
-        scores.append([own if other is part else log_probs(other, outcomes) for other in parts])
+        scores.append([own if other is part else log_probs(other, outcomes) for other in (model, *parts)])
     logprob = np.concatenate(scores, axis=1)
-    return weighted_spectrum(logprob[0], np.logaddexp.reduce(logprob, axis=0) - math.log(len(parts)), each, generator)
+    return weighted_spectrum(
+        logprob[0], np.logaddexp.reduce(logprob[1:], axis=0) - math.log(len(parts)), each, generator
+    )
 
 
 def weighted_spectrum(logprob: Array, proposal: Array, own_draws: int, rng: np.random.Generator) -> Spectrum:

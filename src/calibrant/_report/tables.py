@@ -86,7 +86,7 @@ def audit(name: str, model: ModelResult, most: int = 1000) -> TextTable | None:
         return None
     buckets = model.calibration.buckets
     ranked = sorted(buckets, key=lambda b: -max(b.observed, b.expected) * (100 if b.status == "outside" else 1))
-    shown = [b for b in buckets if b in ranked[:most] and (b.observed or b.expected > 1e-6 or b.status == "outside")]
+    shown = [b for b in buckets if b in ranked[:most] and (b.observed or b.expected > 1e-4 or b.status == "outside")]
     rows = [_bucket_row(bucket) for bucket in shown]
     if rest := [bucket for bucket in buckets if bucket not in shown]:
         outside = sum(bucket.status == "outside" for bucket in rest)

@@ -12,7 +12,7 @@ from rich.text import Text
 from calibrant._analysis.result import Result
 from calibrant._report import tables, words
 
-_AUDIT_ROWS = 14
+_AUDIT_ROWS = 18
 
 
 def console(*, stderr: bool = False) -> Console:

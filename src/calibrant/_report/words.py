@@ -37,16 +37,28 @@ def plus_minus(estimate: Estimate | None) -> str:
     return f"{number(estimate.mean, decimals)} ± {number(half, decimals)}"
 
 
-def bounds(estimate: Estimate, decimals: int = 2) -> str:
-    """An interval by its ends."""
+def _short(value: float) -> str:
+    if 0.01 <= value < 100 or value in (0, math.inf):
+        return f"{value:.2f}"
+    return (
+        MISSING
+        if math.isnan(value)
+        else f"{value:.0f}"
+        if 100 <= value < 1e5
+        else f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")
+    )
+
+
+def bounds(estimate: Estimate) -> str:
+    """A ratio or a perplexity, with the ends of its interval."""
     if math.isnan(estimate.low) or estimate.low == estimate.high:
-        return number(estimate.mean, decimals)
-    return f"{number(estimate.mean, decimals)} ({number(estimate.low, decimals)} to {number(estimate.high, decimals)})"
+        return _short(estimate.mean)
+    return f"{_short(estimate.mean)} ({_short(estimate.low)} to {_short(estimate.high)})"
 
 
 def percent(share: float) -> str:
     """A share of the mass."""
-    return f"{100 * share:.3g}%"
+    return f"{100 * share:.3g}%" if share >= 1e-4 else f"{100 * share:.1g}%".replace("-0", "-")
 
 
 def span(bucket: Bucket) -> str:

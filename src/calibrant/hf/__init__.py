@@ -5,6 +5,7 @@ from calibrant._errors import require
 require("torch", "hf")
 require("transformers", "hf")
 
+from calibrant.hf._generation import LogitMapProcessor  # noqa: E402
 from calibrant.hf._model import LanguageModel  # noqa: E402
 
-__all__ = ["LanguageModel"]
+__all__ = ["LanguageModel", "LogitMapProcessor"]

@@ -14,18 +14,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from calibrant._arrays import Array, as_labels, check_length, digest, encode
+from calibrant._arrays import Array, Seed, as_labels, check_length, digest, encode
 from calibrant._errors import CalibrantError, check_whole, first_line, quote
 from calibrant._logits import from_logits
 from calibrant._losses import LossLike, resolve
+from calibrant._models.logit_map import LogitMap
+from calibrant._models.table import Saved
 from calibrant._scores import Origin, Scores
+from calibrant._storage import State
 from calibrant.hf import _network
+from calibrant.hf._sequences import FirstTokens
 from calibrant.hf._windows import batches, windows
 
 _LONGEST_DEFAULT_WINDOW = 2048
 
 
-class LanguageModel:
+class LanguageModel(Saved):
     """A causal language model for `calibrant.score`, which takes each text as a document and scores its tokens.
 
     `model` is a hub id, a folder, or a loaded network together with its `tokenizer`. `device` defaults to a CUDA GPU
@@ -65,7 +69,7 @@ class LanguageModel:
         except (RuntimeError, AssertionError) as error:
             raise CalibrantError(f"cannot use the device {quote(device)} ({first_line(error)}); try cpu") from error
         self._tokenizer, self._batch_size, self._temperature = tokenizer, batch_size, temperature
-        self._maps: tuple[Any, ...] = ()
+        self._maps: tuple[LogitMap, ...] = ()
         self._advance: Callable[[float], object] = lambda characters: None
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._window = window or int(min(context, _LONGEST_DEFAULT_WINDOW))
@@ -79,6 +83,10 @@ class LanguageModel:
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._name!r})"
+
+    def first_tokens(self, k: int) -> FirstTokens:
+        """The model of a text's first `k` tokens as one outcome. It scores and samples, and is audited by its samples."""
+        return FirstTokens(self, k)
 
     def _start_id(self, token: str | int | None) -> int | None:
         tokenizer = self._tokenizer
@@ -121,10 +129,24 @@ class LanguageModel:
             logits = mapping(logits)
         return logits
 
-    def _with_map(self, mapping: Any) -> LanguageModel:
+    def _with_map(self, mapping: LogitMap) -> LanguageModel:
         mapped = copy.copy(self)
         mapped._maps = (*self._maps, mapping)
         return mapped
+
+    @property
+    def logit_map(self) -> LogitMap | None:
+        """The map that `calibrate` fitted, if it made this model."""
+        return self._maps[-1] if self._maps else None
+
+    def _calibrated(self, texts: Array, temperature_only: bool, rng: Seed) -> LanguageModel:
+        pairs = ((logits, targets) for logits, targets, _ in self._chunks(self._encode(texts)[0]))
+        return self._with_map(LogitMap.fit(pairs, temperature_only=temperature_only, rng=rng))
+
+    def _state(self) -> State:
+        name = os.path.abspath(self._name) if os.path.isdir(self._name) else self._name
+        maps = [mapping._state()[0] for mapping in self._maps]
+        return {"kind": "language-model", "settings": {**self._settings(), "model": name}, "maps": maps}, {}
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -45,7 +45,7 @@ def load(name: str, dtype: str, trust_remote_code: bool) -> tuple[Any, Any]:
 
 
 def fingerprint(network: Any, tokenizer: Any) -> str:
-    """A checksum of a spread of values from every tensor, and of the vocabulary, which tells one checkpoint from another."""
+    """A checksum of the vocabulary and of a spread of values from every tensor, to tell checkpoints apart."""
     checksum = hashlib.blake2b(repr(sorted(tokenizer.get_vocab().items())).encode(), digest_size=8)
     for tensor in network.state_dict().values():
         if isinstance(tensor, torch.Tensor) and tensor.numel() and not tensor.is_meta:

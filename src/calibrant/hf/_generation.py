@@ -1,0 +1,23 @@
+"""Generating from a calibrated language model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from transformers import LogitsProcessor
+
+from calibrant._models.logit_map import LogitMap
+
+
+class LogitMapProcessor(LogitsProcessor):  # type: ignore[misc]
+    """Applies a `LogitMap` in `generate`: pass `logits_processor=[LogitMapProcessor(logit_map)]`.
+
+    For samples of the calibrated model itself, also pass `do_sample=True, top_k=0`.
+    """
+
+    def __init__(self, logit_map: LogitMap) -> None:
+        self.logit_map = logit_map
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        """The calibrated log-probabilities of the next token."""
+        return self.logit_map(scores)
