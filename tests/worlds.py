@@ -1,6 +1,7 @@
 """Made-up targets whose truth is known, shared by the statistical tests."""
 
 import numpy as np
+import pytest
 from scipy.special import log_softmax
 
 import calibrant as cb
@@ -36,3 +37,38 @@ def corpus(rng, documents=40, length=100, vocabulary=60, uneven=0.3, repeats=2):
 
 def covers(estimate, truth):
     return estimate.low <= truth <= estimate.high
+
+
+def sentences(rng, count, words=12):
+    """Lines of made-up words."""
+    vocabulary = ["".join(rng.choice(list("aeioustnrl"), rng.integers(2, 7))) for _ in range(200)]
+    return [" ".join(rng.choice(vocabulary, rng.integers(2, words), p=zipf(200))) for _ in range(count)]
+
+
+def only(evaluation):
+    """The result of an evaluation's one model."""
+    (model,) = evaluation.models.values()
+    return model
+
+
+def flat(value, path=()):
+    """The leaves of a JSON result by path, for comparison within a tolerance."""
+    if isinstance(value, dict | list):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        skipped = ("settings", "outcomes", "excerpts", "warnings")
+        kept = (
+            (key, item)
+            for key, item in items
+            if key not in skipped and not (key == "documents" and isinstance(item, list))
+        )
+        return {leaf: found for key, item in kept for leaf, found in flat(item, (*path, key)).items()}
+    return {path: value}
+
+
+def assert_same(found, wanted, rel=1e-6):
+    """Two JSON results have the same figures and verdicts."""
+    near = {
+        path: pytest.approx(value, rel=rel) if isinstance(value, float) else value
+        for path, value in flat(wanted).items()
+    }
+    assert flat(found) == near

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from calibrant._models.protocol import Model as Model
     from calibrant._models.scoring import score as score
     from calibrant._models.table import Table as Table
+    from calibrant._report.plots import plot as plot
     from calibrant._scores import Scores as Scores
     from calibrant._spectrum import Spectrum as Spectrum
 
@@ -44,6 +45,7 @@ _HOMES = {
     "from_probabilities": "_logits",
     "load": "_loading",
     "loss": "_losses",
+    "plot": "_report.plots",
     "score": "_models.scoring",
 }
 __all__ = list(_HOMES)

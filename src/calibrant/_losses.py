@@ -51,6 +51,10 @@ class Loss:
     def __repr__(self) -> str:
         return f"Loss({self.name!r})"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # Built-in losses hold lambdas, so they are pickled by name.
+        return (loss, (self.name,)) if self._advice else super().__reduce_ex__(protocol)
+
     def __call__(self, logprob: Any) -> Any:
         """The loss of each log-probability."""
         return self._value(0.0 - self._checked(logprob))
@@ -210,6 +214,16 @@ def _box_cox(name: str, a: float) -> Loss:
     )
 
 
+def _tailr(name: str, gamma: float) -> Loss:
+    """The loss whose gradient is log loss's times TaiLr's weight, q / (gamma + (1 - gamma) q)."""
+    return _define(
+        name,
+        lambda s, xp: -xp.log1p((1 - gamma) * xp.expm1(-s)) / (1 - gamma),
+        lambda s, xp: xp.exp(-s) / (gamma + (1 - gamma) * xp.exp(-s)),
+        "A training preset.",
+    )
+
+
 def _quadratic(name: str) -> Loss:
     advice = "Half the Brier score: proper and bounded, but weak on large domains."
     return _define(name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, pooled=(0.5, 2.0))
@@ -231,6 +245,7 @@ _PLAIN: dict[str, Callable[[str], Loss]] = {
     "shifted-loglog": _shifted_loglog,
     "squared-log": _squared_log,
     "linear": _linear,
+    "dft": _linear,
     "root": _root,
     "inverse-sqrt": _inverse_sqrt,
     "quadratic": _quadratic,
@@ -241,12 +256,17 @@ _FAMILIES: dict[str, tuple[Callable[[str, float], Loss], Callable[[float], bool]
     "log-power": (_log_power, lambda p: 0 < p <= 1, "above 0 and at most 1", 0.5),
     "box-cox": (_box_cox, lambda a: -1 < a < math.inf, "above -1", 0.25),
     "power": (_power, lambda a: 0 < a < 1, "strictly between 0 and 1", 0.25),
+    "gce": (_box_cox, lambda a: 0 < a <= 1, "above 0 and at most 1", 0.7),
+    "tailr": (_tailr, lambda gamma: 1e-12 <= gamma < 1, "from 1e-12 to below 1", 0.1),
 }
+# Names from the literature on fine-tuning. Each has the gradient of the method that it is named after.
+_PRESETS = ("dft", "gce", "tailr")
 
 
 def catalogue() -> list[str]:
-    """One name for every built-in loss, with a typical parameter for each family."""
-    return [*_PLAIN, *(f"{family}:{entry[3]}" for family, entry in _FAMILIES.items())]
+    """One name for every built-in loss but the presets, with a typical parameter for each family."""
+    names = [*_PLAIN, *(f"{family}:{entry[3]}" for family, entry in _FAMILIES.items())]
+    return [name for name in names if name.partition(":")[0] not in _PRESETS]
 
 
 def loss(name: LossLike) -> Loss:
@@ -264,12 +284,12 @@ def loss(name: LossLike) -> Loss:
         raise CalibrantError(f"unknown loss {quote(name)}; choose from {', '.join(catalogue())}")
     make, allowed, wanted, typical = _FAMILIES[family]
     try:
-        value = float(parameter)
+        value = typical if family == "gce" and not colon else float(parameter)
     except ValueError:
         value = math.nan
     if not allowed(value):
         raise CalibrantError(f"loss {quote(name)} needs a number {wanted} after the colon, as in {family}:{typical}")
-    return make(f"{family}:{parameter.strip()}", value)
+    return make(f"{family}:{parameter.strip() or value}", value)
 
 
 def resolve(losses: LossLike | Iterable[LossLike]) -> list[Loss]:

@@ -14,11 +14,12 @@ from calibrant._analysis.audit import audit
 from calibrant._analysis.intervals import Level
 from calibrant._analysis.pairing import same_outcomes
 from calibrant._analysis.result import Comparison, Estimate, Frozen, LossResult, ModelResult, Result
-from calibrant._analysis.summary import BYTES, NATS, WEIGHT, Summary, column_of
+from calibrant._analysis.summary import BYTES, NATS, WEIGHT, ModelSummary, Summary, column_of
 from calibrant._analysis.totals import COUNTED_DOCUMENTS
 from calibrant._analysis.verdicts import Judge, in_bits
 from calibrant._errors import CalibrantError, check_fraction, check_whole, quote
 from calibrant._losses import Loss
+from calibrant.theory._bounds import Inapplicable, Setting
 
 _DRAWS_PER_BUCKET = 20
 _FEW_UNITS = 20
@@ -94,7 +95,7 @@ def _model(name: str, judge: Judge, options: Options) -> ModelResult:
     for loss in options.losses:
         raw = level.interval(summary.mean(column_of(loss), WEIGHT, name))
         after = judge.recalibrated(name, loss, judge.buckets)
-        losses[loss.name] = LossResult(raw, after and level.interval(after.mean))
+        losses[loss.name] = LossResult(raw, after and level.interval(after.mean), _certified(model, loss, raw, level))
     nats = level.interval(summary.mean(NATS, WEIGHT, name))
     with np.errstate(over="ignore"):
         perplexity = Estimate(*np.exp([nats.mean, nats.low, nats.high]).tolist())
@@ -112,6 +113,20 @@ def _model(name: str, judge: Judge, options: Options) -> ModelResult:
         outside_guarantee=fit.outside_guarantee if fit else 0.0,
         settings=Frozen(model.origin.settings),
     )
+
+
+def _certified(model: ModelSummary, loss: Loss, raw: Estimate, level: Level) -> Estimate | None:
+    """The interval that a certificate earns for independent draws, with no appeal to normality."""
+    claim = model.origin.certificate
+    if claim is None or model.exact or model.sums or level.anytime or not math.isfinite(raw.mean):
+        return None
+    try:
+        radius = Setting(loss, claim["log_domain_size"], claim["shortfall"]).radius(
+            model.tallies["observations"], level.alpha
+        )
+    except Inapplicable:
+        return None
+    return Estimate(raw.mean, raw.mean - radius, raw.mean + radius)
 
 
 def _warnings(name: str, result: ModelResult, judge: Judge, options: Options) -> Iterator[str]:
@@ -137,6 +152,11 @@ def _warnings(name: str, result: ModelResult, judge: Judge, options: Options) ->
         yield (
             f"The data is worth only {units:.3g} independent {unit}s. The t intervals then hold only if "
             f"{unit}s' mean losses are close to normal; no method holds without some such assumption."
+        )
+    if model.origin.certificate and any(item.certified for item in result.losses.values()):
+        yield (
+            "Certified intervals need new draws from the source that the model was calibrated on, and also fail if "
+            f"its certificate does (a chance of {model.origin.certificate['delta']:g})."
         )
     if model.sums and result.documents >= COUNTED_DOCUMENTS:
         yield "The number of documents is an estimate, good to about 0.1%."

@@ -54,7 +54,7 @@ class Judge:
         for name in (a, b):
             if self.summary.models[name].origin.generated:
                 return f"the scores of {name} are of its own output, not of held-out data"
-        if round(self.summary.units(a)) < UNITS_FOR_WINNER:
+        if self.summary.units(a) < UNITS_FOR_WINNER - 0.5:
             return f"a winner needs data worth at least {UNITS_FOR_WINNER} independent documents or draws"
         return None
 

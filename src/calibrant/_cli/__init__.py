@@ -9,12 +9,21 @@ from typing import Annotated
 import typer
 
 from calibrant import __version__
-from calibrant._cli import evaluating
+from calibrant._cli import demo, evaluating, modelling, planning
 from calibrant._cli.flags import grouped
 from calibrant._errors import CalibrantError
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-for _command in (evaluating.evaluate, evaluating.score):
+for _command in (
+    evaluating.evaluate,
+    evaluating.score,
+    modelling.fit,
+    modelling.calibrate,
+    modelling.sample,
+    planning.plan,
+    planning.losses,
+    demo.demo,
+):
     app.command()(grouped(_command))
 
 

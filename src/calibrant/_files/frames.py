@@ -128,7 +128,10 @@ def _delimited(file: File, layout: Layout) -> Iterator[dict[str, Any]]:
     # Tab-separated files are usually written without quoting, and a token may well be a quotation mark.
     quoting = layout.delimiter != "\t" or any(re.search(r'(^|\t)"[^\t]+"(\t|$)', line) for line in file.head())
     parsing = pa_csv.ParseOptions(
-        layout.delimiter, '"' if quoting else False, newlines_in_values=True, invalid_row_handler=uneven
+        delimiter=layout.delimiter,
+        quote_char='"' if quoting else False,
+        newlines_in_values=True,
+        invalid_row_handler=uneven,
     )
     converting = pa_csv.ConvertOptions(column_types=dict.fromkeys(layout.columns, pa.string()))
     try:

@@ -127,8 +127,7 @@ def _actual_tokens(maps: list[dict[str, Any]]) -> list[str]:
         for entry, key in zip(maps, last, strict=True)
     ]
     firsts = [next(iter(entry)) for entry in maps]
-    orders = (str, int, lambda key: -int(key))
-    as_written = not any(all(list(entry) == sorted(entry, key=order) for entry in maps) for order in orders)
+    as_written = not any(all(list(entry) == sorted(entry, key=order) for entry in maps) for order in (str, int))
     if all(sure):
         return last
     if as_written and all(first == key for first, key, known in zip(firsts, last, sure, strict=True) if known):

@@ -134,7 +134,7 @@ def runner_for(where: Workers) -> Iterator[Runner]:
                 )
             )
         try:
-            client = stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False))
+            client = stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS))
         except (OSError, ValueError) as error:
             raise CalibrantError(
                 f"cannot reach a Dask scheduler at {where.scheduler}; "

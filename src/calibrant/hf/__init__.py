@@ -7,5 +7,6 @@ require("transformers", "hf")
 
 from calibrant.hf._generation import LogitMapProcessor  # noqa: E402
 from calibrant.hf._model import LanguageModel  # noqa: E402
+from calibrant.hf._training import AuditCallback, use_loss  # noqa: E402
 
-__all__ = ["LanguageModel", "LogitMapProcessor"]
+__all__ = ["AuditCallback", "LanguageModel", "LogitMapProcessor", "use_loss"]

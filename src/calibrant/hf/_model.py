@@ -85,7 +85,7 @@ class LanguageModel(Saved):
         return f"LanguageModel({self._name!r})"
 
     def first_tokens(self, k: int) -> FirstTokens:
-        """The model of a text's first `k` tokens as one outcome. It scores and samples, and is audited by its samples."""
+        """The model of a text's first `k` tokens as one outcome, which is audited against its own samples."""
         return FirstTokens(self, k)
 
     def _start_id(self, token: str | int | None) -> int | None:

@@ -113,7 +113,7 @@ class Setting:
         return float(bound - self.alpha1 * slope)
 
     def radius(self, samples: float, delta: float) -> float:
-        """With probability 1 - delta, half for each side, the mean of this many samples is this near its expectation."""
+        """With probability 1 - delta, half for each side, the samples' mean is this near its expectation."""
         constants, log_moment = self.constants, self.log_size - math.log1p(-self.alpha1)
         floor = self.f(self.least)
         if math.isinf(floor):

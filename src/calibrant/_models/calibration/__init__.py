@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,17 +12,16 @@ import numpy as np
 from calibrant._arrays import Array, Seed, as_labels, log
 from calibrant._errors import CalibrantError, check_fraction, check_whole, quote
 from calibrant._models.calibration import partitions
-from calibrant._models.calibration.certificate import Certificate, Limits
-from calibrant._models.calibration.groups import Pilot, draws_needed
+from calibrant._models.calibration.certificate import Certificate
 from calibrant._models.calibration.model import CalibratedModel, Grouping, Repair
 from calibrant._models.calibration.paper import paper_levels
-from calibrant._models.calibration.partitions import Counted, group_of
+from calibrant._models.calibration.partitions import Counted
 from calibrant._models.calibration.practical import Request, by_counting, distance_moved
 from calibrant._models.protocol import log_probs
 from calibrant._models.table import Table
 from calibrant._scores import weight_columns
 
-_DEFAULT_SAMPLES = 200_000
+DEFAULT_SAMPLES = 200_000
 
 
 def calibrate(
@@ -38,7 +37,7 @@ def calibrate(
     max_length: int | None = None,
     domain_size: int | None = None,
     method: Literal["default", "paper", "temperature"] = "default",
-    samples: int = _DEFAULT_SAMPLES,
+    samples: int = DEFAULT_SAMPLES,
     rng: Seed = 0,
 ) -> Any:
     """A new model that gives each group of `model`'s outcomes the mass that independent held-out draws show it has.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -79,7 +80,7 @@ def _parted(levels: Array) -> Array:
     """Groups of equal value would merge into one level, so ties are lowered by a hair."""
     levels = levels.copy()
     order = [j for j in np.argsort(-levels) if np.isfinite(levels[j])]
-    for above, below in zip(order, order[1:], strict=False):
+    for above, below in pairwise(order):
         levels[below] = min(levels[below], levels[above] - _NUDGE * max(abs(levels[above]), 1))
     return levels
 

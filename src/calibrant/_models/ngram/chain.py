@@ -17,7 +17,7 @@ _MOST_SYMBOLS = 200_000_000
 
 @dataclass(frozen=True, eq=False)
 class Automaton:
-    """The chain as states. State i's moves are rows `offsets[i]` to `offsets[i + 1]`; a target of -1 ends the string."""
+    """State i's moves are rows `offsets[i]` to `offsets[i + 1]`. A target of -1 ends the string."""
 
     start: int
     offsets: Array

@@ -1,0 +1,40 @@
+"""What the benchmarks share. Peers take turns within one run, so that their ratio survives a noisy machine."""
+
+import subprocess
+import sys
+import time
+
+
+def best(rounds=5, **peers):
+    """Each function's least time in seconds, after one warm-up call."""
+    times = {name: [] for name in peers}
+    for _ in range(rounds + 1):
+        for name, function in peers.items():
+            start = time.perf_counter()
+            function()
+            times[name].append(time.perf_counter() - start)
+    return {name: min(found[1:] or found) for name, found in times.items()}
+
+
+def _megabytes(field):
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
+
+
+def peak_megabytes():
+    """The most that this process has had resident. Linux only."""
+    return _megabytes("VmHWM")
+
+
+def extra_megabytes(function):
+    """How far resident memory rises during a call. Linux only."""
+    with open("/proc/self/clear_refs", "w") as control:
+        control.write("5")
+    before = _megabytes("VmRSS")
+    function()
+    return peak_megabytes() - before
+
+
+def apart(script, *arguments, **options):
+    """The numbers that a script prints when run in a new process."""
+    return list(map(float, subprocess.check_output([sys.executable, script, *map(str, arguments)], **options).split()))

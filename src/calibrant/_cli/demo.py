@@ -1,0 +1,125 @@
+"""`calibrant demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from calibrant._cli.flags import AsJson, Seed
+from calibrant._cli.output import check_output, print_json, tell
+from calibrant._files.options import Reading
+
+if TYPE_CHECKING:
+    from calibrant._jobs.experiment import Experiment
+
+
+def demo(
+    *,
+    words: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="A table of words with counts or probabilities, in place of wordfreq's."),
+    ] = None,
+    english: Annotated[
+        str | None, typer.Option(metavar="FILE", help="With --words: the clean words. By default all of them.")
+    ] = None,
+    picture: Annotated[
+        Path, typer.Option("-o", "--output", metavar="FILE", help="The picture to write, as PNG.")
+    ] = Path("calibrant-demo.png"),
+    seed: Seed = 0,
+    as_json: AsJson = False,
+    how: Reading,
+) -> None:
+    """Rerun the paper's experiment: trigram models of English words with foreign noise."""
+    from matplotlib.figure import Figure
+
+    from calibrant._evaluation import evaluate
+    from calibrant._files.data import Data, read_data
+    from calibrant._jobs import experiment
+    from calibrant._models.table import Table
+    from calibrant._report.plots import plot
+    from calibrant._storage import replacing
+
+    check_output(picture, words, english)
+    if words is None:
+        target, clean = experiment.noisy_words()
+    else:
+        data = Data.concat(read_data(words, how, draws=False))
+        target = Table(data.outcomes, [1] * len(data) if data.weights is None else data.weights)
+        clean = set(target.outcomes)
+    clean = set(Data.concat(read_data(english, how, draws=False)).outcomes) if english else clean
+    found = experiment.run(target, clean, seed)
+    figure = Figure(figsize=(10.4, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    plot("cumulative", {name: scores for name, scores in found.scores.items() if name != "p"}, ax=left)
+    plot("reliability", evaluate({name: found.scores[name] for name in ("q1", "q2", "direct")}), ax=right)
+    with replacing(picture) as stream:
+        figure.savefig(stream, format="png", dpi=130)
+    if as_json:
+        print_json(
+            {
+                **found.evaluation.to_dict(),
+                "clean_mass": found.clean_mass,
+                "distinct": found.distinct,
+                "samples": found.samples,
+            }
+        )
+    else:
+        _show(found, len(target), "English" if english or not words else "listed")
+    tell("saved", picture)
+
+
+def _show(found: Experiment, size: int, clean: str) -> None:
+    from calibrant._report import tables, terminal, words
+
+    out, models = terminal.console(), found.evaluation.models
+    out.print(f"Character trigrams fitted to {size:,} words")
+    legend = [
+        ("p", "the target itself"),
+        ("q1", "maximum likelihood"),
+        ("q2", "the paper's heuristic: maximum likelihood on p^1.4"),
+    ]
+    terminal.show_sentences(out, [*legend, ("direct", f"{found.fitted_under} loss, minimised")])
+    losses = [
+        (
+            name,
+            *(
+                words.plus_minus(getattr(item, basis))
+                for basis in ("raw", "calibrated")
+                for item in model.losses.values()
+            ),
+        )
+        for name, model in models.items()
+    ]
+    terminal.show_table(
+        out, tables.TextTable("Losses", ("model", "log", "loglog", "calibrated log", "calibrated loglog"), losses)
+    )
+    audits = {name: model.calibration for name, model in models.items() if model.calibration}
+    rows = [
+        (
+            name,
+            audit.verdict,
+            f"{audit.total_variation:.3f}",
+            f"{found.clean_mass[name]:.1%}",
+            f"{found.distinct[name]:,}",
+        )
+        for name, audit in audits.items()
+    ]
+    terminal.show_table(
+        out,
+        tables.TextTable(
+            "Audit, and words", ("model", "audit", "total variation", f"{clean} mass", "distinct in 10,000"), rows, 2
+        ),
+    )
+    out.print("\nSamples", style="bold")
+    terminal.show_sentences(out, [(name, words.safe(" ".join(drawn))) for name, drawn in found.samples.items()])
+    pair = next(item for item in found.evaluation.comparisons if (item.a, item.b, item.loss) == ("q1", "q2", "loglog"))
+    assert pair.raw_difference is not None
+    out.print(
+        f"\nUnder loglog, q1 minus q2 is {words.plus_minus(pair.raw_difference)} as they stand and "
+        f"{words.plus_minus(pair.difference)} after "
+        f"recalibration. q2 is {audits['q2'].verdict}: "
+        f"it misplaces {audits['q2'].total_variation:.0%} of its mass between buckets, "
+        f"where q1 misplaces {audits['q1'].total_variation:.0%}. Winner between the two: {pair.winner or 'none'}."
+    )

@@ -1,0 +1,77 @@
+"""The paper's experiment (Figure 1 and Appendix E): trigrams on English words mixed with French and German ones."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from calibrant._errors import CalibrantError, require
+from calibrant._evaluation import Evaluation, evaluate
+from calibrant._models.ngram import NGram
+from calibrant._models.scoring import score
+from calibrant._models.table import Table
+from calibrant._scores import Scores
+
+NOISE = 0.1223
+DRAWS = 10_000
+LOSSES = ("log", "loglog")
+
+
+def _frequencies(language: str, count: int) -> Counter[str]:
+    """The commonest words in lower case and without accents, leaving out any with a character beyond a to z."""
+    wordfreq, found = require("wordfreq", "demo"), Counter[str]()
+    shares = wordfreq.get_frequency_dict(language, "small" if count <= 10_000 else "best")
+    for word, share in Counter(shares).most_common(count):
+        plain = "".join(char for char in unicodedata.normalize("NFKD", word) if not unicodedata.combining(char))
+        if plain.isascii() and plain.isalpha():
+            found[plain] += share
+    return found
+
+
+def noisy_words() -> tuple[Table, set[str]]:
+    """The target, built from wordfreq's lists, and the English words."""
+    english = _frequencies("en", 36_663)
+    foreign = sorted(_frequencies("fr", 10_000) | _frequencies("de", 10_000))
+    weights = np.array(list(english.values()))
+    shares = np.append((1 - NOISE) * weights / weights.sum(), np.full(len(foreign), NOISE / len(foreign)))
+    return Table([*english, *foreign], shares), set(english)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """The models' scores and evaluation, and for each its mass on the clean words, its distinct ones, and samples."""
+
+    scores: dict[str, Scores]
+    evaluation: Evaluation
+    clean_mass: dict[str, float]
+    distinct: dict[str, int]
+    samples: dict[str, list[str]]
+    fitted_under: str
+
+
+def run(target: Table, clean: set[str], seed: int) -> Experiment:
+    """Fit the paper's two models and the direct one, and judge them against the target, which is known exactly."""
+    words, shares = target.outcomes, np.exp(target._logprob)
+    models: dict[str, Any] = {
+        "p": target,
+        "q1": NGram.fit(words, shares, smoothing=0),
+        "q2": NGram.fit(words, shares, smoothing=0, alpha=1.4),
+    }
+    try:
+        models["direct"] = NGram.fit(words, shares, smoothing=0, loss="loglog")
+    except CalibrantError:  # it collapsed onto the top word
+        models["direct"] = NGram.fit(words, shares, smoothing=0, loss="shifted-loglog")
+    scores = {name: score(model, words, probs=shares) for name, model in models.items()}
+    draws = {name: model.sample(DRAWS, rng=seed) for name, model in models.items()}
+    return Experiment(
+        scores,
+        evaluate(scores, losses=LOSSES),
+        {name: float(np.exp(model.log_prob(sorted(clean))).sum()) for name, model in models.items()},
+        {name: len(clean.intersection(drawn)) for name, drawn in draws.items()},
+        {name: drawn[:8] for name, drawn in draws.items()},
+        models["direct"].fit_report.loss,
+    )

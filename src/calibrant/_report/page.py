@@ -1,0 +1,90 @@
+"""The HTML views: a self-contained page, and tables for notebooks. Jinja escapes every piece of text."""
+
+from __future__ import annotations
+
+import base64
+import io
+import platform
+import warnings
+from collections.abc import Iterator
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import jinja2
+
+from calibrant._analysis.result import Result
+from calibrant._report import tables, words
+
+_SHOWN_BUCKETS = 6
+
+
+@cache
+def _template(name: str) -> jinja2.Template:
+    loader = jinja2.PackageLoader("calibrant._report", "templates")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(shown=words.safe, percent=words.percent, span=words.span, number=words.number)
+    return environment.get_template(name)
+
+
+def _shared(result: Result) -> dict[str, Any]:
+    return {
+        "result": result,
+        "verdicts": list(words.verdicts(result)),
+        "levels": words.levels(result),
+        "summary": tables.summary(result),
+        "audits": {name: table for name, model in result.models.items() if (table := tables.audit(name, model, 40))},
+    }
+
+
+def fragment(result: Result) -> str:
+    """The verdict and the tables, for Jupyter."""
+    return _template("fragment.html").render(_shared(result))
+
+
+def _picture(kind: Any, result: Result, **which: str) -> str:
+    """A plot as an SVG data address. Inside an image, nothing in it can run or be fetched."""
+    from calibrant._report.plots import plot
+
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        plot(kind, result, **which).savefig(
+            buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+        )  # type: ignore[arg-type]
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "python", platform.python_version()
+    for package in ("numpy", "scipy", "numba", "pyarrow", "torch", "transformers"):
+        for found in list(metadata.distributions(name=package))[:1]:
+            yield package, found.version
+
+
+def page(result: Result) -> str:
+    """The whole report."""
+    shared = _shared(result)
+    compared = dict.fromkeys(item.loss for item in result.comparisons if item.difference)
+    figures = [(f"Paired differences in {loss}", _picture("differences", result, loss=loss)) for loss in compared]
+    figures += [
+        (f"Raw and calibrated {loss} loss", _picture("losses", result, loss=loss)) for loss in result.settings["losses"]
+    ]
+    audited = {
+        name: {
+            "table": table,
+            "figures": [
+                (f"Reliability of {name}: observed over expected mass", _picture("reliability", result, model=name)),
+                (f"Surprisal under {name}, observed and expected", _picture("surprisal", result, model=name)),
+            ],
+        }
+        for name, table in shared["audits"].items()
+    }
+    flagged = {
+        name: buckets[:_SHOWN_BUCKETS] for name, model in result.models.items() if (buckets := words.flagged(model))
+    }
+    return _template("page.html").render(
+        shared, figures=figures, audited=audited, flagged=flagged, versions=dict(_versions())
+    )
