@@ -19,11 +19,12 @@ def runs(cli, rng):
 
 
 def test_nothing_heavy_loads_at_import_or_for_help():
-    code = (
-        "import sys, calibrant._cli as c; "
-        "print([m for m in ('numpy', 'torch', 'numba', 'matplotlib') if m in sys.modules], end='');"
-    )
-    code += "import calibrant; calibrant.evaluate(calibrant.Scores([-1])); print([m for m in ('torch', 'numba', 'matplotlib') if m in sys.modules])"
+    code = """
+import sys, calibrant, calibrant._cli
+print([name for name in ("numpy", "torch", "numba", "matplotlib") if name in sys.modules], end="")
+calibrant.evaluate(calibrant.Scores([-1]))
+print([name for name in ("torch", "numba", "matplotlib") if name in sys.modules])
+"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[][]"
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -197,9 +198,7 @@ def test_batches_give_the_result_of_the_whole(grouped, rng):
         return cb.from_logits(logits[part] * scale, targets[part], documents=documents[part] if grouped else None)
 
     whole = cb.evaluate({scale: scores(scale, slice(None)) for scale in (1, 2)})
-    streamed = cb.evaluate(
-        {scale: iter([scores(scale, slice(*ends)) for ends in zip(cuts, cuts[1:], strict=False)]) for scale in (1, 2)}
-    )
+    streamed = cb.evaluate({scale: iter([scores(scale, slice(*ends)) for ends in pairwise(cuts)]) for scale in (1, 2)})
     assert_same(streamed.to_dict(), whole.to_dict())
 
 

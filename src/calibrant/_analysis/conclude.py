@@ -95,7 +95,9 @@ def _model(name: str, judge: Judge, options: Options) -> ModelResult:
     for loss in options.losses:
         raw = level.interval(summary.mean(column_of(loss), WEIGHT, name))
         after = judge.recalibrated(name, loss, judge.buckets)
-        losses[loss.name] = LossResult(raw, after and level.interval(after.mean), _certified(model, loss, raw, level))
+        losses[loss.name] = LossResult(
+            raw, level.interval(after.mean) if after else None, _certified(model, loss, raw, level)
+        )
     nats = level.interval(summary.mean(NATS, WEIGHT, name))
     with np.errstate(over="ignore"):
         perplexity = Estimate(*np.exp([nats.mean, nats.low, nats.high]).tolist())
@@ -109,7 +111,7 @@ def _model(name: str, judge: Judge, options: Options) -> ModelResult:
         perplexity=perplexity,
         bits_per_byte=level.interval(in_bits(summary.mean(NATS, BYTES, name))) if "nbytes" in model.layout else None,
         losses=Frozen(losses),
-        calibration=model.observed and audit(model, model.observed, level, options.tolerance),
+        calibration=audit(model, model.observed, level, options.tolerance) if model.observed else None,
         outside_guarantee=fit.outside_guarantee if fit else 0.0,
         settings=Frozen(model.origin.settings),
     )

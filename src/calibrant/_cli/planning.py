@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -45,7 +46,7 @@ def _cell(bound: Bound) -> str:
 
 
 def _show(
-    title: str, header: tuple[str, ...], rows: list[tuple[str, ...]], notes: list[tuple[str, str]], labels: int = 1
+    title: str, header: tuple[str, ...], rows: Sequence[tuple[str, ...]], notes: list[tuple[str, str]], labels: int = 1
 ) -> None:
     from calibrant._report import tables, terminal
 

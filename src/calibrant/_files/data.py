@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class Data:
         return replace(self, **columns)  # type: ignore[arg-type]
 
     @property
-    def weighting(self) -> dict[str, Array | None]:
+    def weighting(self) -> dict[str, Any]:
         """The weights as the keyword argument that the library takes."""
         return {"probs" if self.exact else "counts": self.weights}
 

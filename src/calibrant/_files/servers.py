@@ -140,7 +140,7 @@ def _actual_tokens(maps: list[dict[str, Any]]) -> list[str]:
 
 def read_scores(file: File, prefix: str) -> Iterator[Scores]:
     """Batches of scores. Each request is a document, labelled by its `custom_id` or else by its place."""
-    reader, held = _Reader(file.how.format), []
+    reader, held = _Reader(file.how.format), list[Scores]()
     for index, (where, record) in enumerate(file.records()):
         with expecting(where, file.how.format or "OpenAI, vLLM or llama.cpp"):
             reader.record(record, f"{prefix}{index}")

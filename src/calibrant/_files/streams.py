@@ -80,17 +80,16 @@ class File:
     def records(self) -> Iterator[tuple[str, Any]]:
         """The values of JSON Lines, of a JSON array or of one JSON document, each with words for where it is."""
         lines = ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
-        first = next(lines)
+        head = list(islice(lines, 2))
         try:
-            value = _parse(first[1])
+            value, whole = _parse(head[0][1]), len(head) == 1
         except json.JSONDecodeError:
-            value = self._document()
-            lines = (item for item in ())
-        if isinstance(value, list) and (following := next(lines, None)) is None:
-            yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
+            value, whole = self._document(), True
+        if whole:
+            items = enumerate(value, 1) if isinstance(value, list) else [(1, value)]
+            yield from ((f"item {number}", item) for number, item in items)
             return
-        yield f"line {first[0]}", value
-        for number, line in chain([following] if isinstance(value, list) and following else [], lines):
+        for number, line in chain(head, lines):
             try:
                 yield f"line {number}", _parse(line)
             except json.JSONDecodeError as error:

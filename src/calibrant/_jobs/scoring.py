@@ -24,6 +24,7 @@ from calibrant._models.logit_map import LogitMap
 from calibrant._models.scoring import score
 from calibrant._models.table import Table
 from calibrant._scores import Origin, Scores
+from calibrant._spectrum import Spectrum
 
 SHARD_CHARACTERS = 1 << 14  # for a language model on a CPU
 _OTHER_CHARACTERS = 1 << 22
@@ -63,7 +64,8 @@ class Scorer:
     """A loaded model. Its spectrum, if it has one for the whole domain, is found once."""
 
     def __init__(self, source: Source) -> None:
-        self.model, self._samples, self._spectrum = source.model(), source.running.samples, None
+        self.model, self._samples = source.model(), source.running.samples
+        self._spectrum: Spectrum | None = None
         if isinstance(self.model, LogitMap):
             raise CalibrantError(
                 f"{source.where} is a map of logits, not a model; evaluate a file of logits with --map"

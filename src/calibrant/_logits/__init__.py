@@ -113,7 +113,7 @@ def from_probabilities(
 
 def _numbers(values: Any, name: str) -> Any:
     try:
-        array = values if is_tensor(values) else as_array(values)
+        array: Any = values if is_tensor(values) else as_array(values)
         if str(array.dtype).removeprefix("torch.") in _FLOATS:
             return array
         return array.double() if is_tensor(array) else array.astype(np.float64)

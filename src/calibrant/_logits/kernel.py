@@ -11,9 +11,9 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from calibrant._arrays import Array
+from calibrant._compiling import compiled, helper
 from calibrant._lattice import BEYOND, BODY, BODY_CELLS, EDGES, FAR, FAR_RATE, WIDTH, ZERO
 from calibrant._logits.simd import add_in_any_order, decode, exp
 
@@ -28,11 +28,8 @@ LACK = WIDTH / 65535
 SQUARE = 2 * (math.expm1(-WIDTH) - 2 * math.expm1(-WIDTH / 2)) / LACK
 LINEAR = SQUARE - math.expm1(-WIDTH) / LACK
 
-_compiled: Any = njit(nogil=True, cache=True, error_model="numpy")
-_helper: Any = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 
-
-@_helper
+@helper
 def _sum_exp(row: Array, start: int, stop: int, reference: Any) -> float:
     total = decode(row.dtype.type(0))
     for i in range(np.uint64(start), np.uint64(stop)):
@@ -40,7 +37,7 @@ def _sum_exp(row: Array, start: int, stop: int, reference: Any) -> float:
     return float(np.float64(total))
 
 
-@_helper
+@helper
 def _argmax(row: Array, start: int, stop: int) -> int:
     best, top = start, decode(row[start])
     for i in range(np.uint64(start), np.uint64(stop)):
@@ -49,7 +46,7 @@ def _argmax(row: Array, start: int, stop: int) -> int:
     return best
 
 
-@_helper
+@helper
 def _exact_normaliser(row: Array) -> tuple[float, float]:
     best = _argmax(row, 0, len(row))
     top, rest = np.float64(decode(row[best])), 0.0
@@ -59,7 +56,7 @@ def _exact_normaliser(row: Array) -> tuple[float, float]:
     return top, (math.log1p(rest) if math.isfinite(top) else math.nan)
 
 
-@_helper
+@helper
 def _normaliser(row: Array, target: int, sums: Array) -> tuple[float, float]:
     """(a, b) such that the surprisal of logit x is (a - x) + b. Leaves each span's share of the mass in `sums`."""
     size = len(row)
@@ -94,7 +91,7 @@ def _normaliser(row: Array, target: int, sums: Array) -> tuple[float, float]:
     return (anchor, offset) if math.isfinite(anchor + offset) else _exact_normaliser(row)
 
 
-@_helper
+@helper
 def _cell(surprisal: float) -> int:
     if surprisal >= EDGES[BEYOND]:
         return ZERO if surprisal == math.inf else BEYOND
@@ -111,7 +108,7 @@ def _cell(surprisal: float) -> int:
     return int(cell + (surprisal >= EDGES[cell + 1]) - (surprisal < EDGES[cell]))
 
 
-@_helper
+@helper
 def _place(surprisal: float, count: Array, mass: Array) -> None:
     cell = _cell(surprisal)
     count[cell] += 1
@@ -119,7 +116,7 @@ def _place(surprisal: float, count: Array, mass: Array) -> None:
         mass[cell] += math.exp(EDGES[cell] - surprisal)
 
 
-@_helper
+@helper
 def _position(logit: Any, origin: Any, shift: Any) -> Any:
     """The slot of a logit, with the fraction of the way through it."""
     position = (np.float32(origin - logit) + shift) * np.float32(1 / WIDTH)
@@ -127,7 +124,7 @@ def _position(logit: Any, origin: Any, shift: Any) -> Any:
     return position if position < np.float32(SLOTS - 1) else np.float32(SLOTS - 1)
 
 
-@_helper
+@helper
 def _histogram(row: Array, origin: Any, shift: Any, packed: Array, slots: Array, terms: Array) -> None:
     for start in range(0, len(row), len(slots)):
         part = row[start : start + len(slots)]
@@ -147,7 +144,7 @@ def _histogram(row: Array, origin: Any, shift: Any, packed: Array, slots: Array,
             packed[slots[i]] += terms[i]
 
 
-@_helper
+@helper
 def _flush(packed: Array, count: Array, mass: Array) -> None:
     for slot in range(1, SLOTS - 1):
         total = np.uint64(0)
@@ -160,7 +157,7 @@ def _flush(packed: Array, count: Array, mass: Array) -> None:
         packed[i] = 0
 
 
-@_compiled
+@compiled
 def scan(
     flat: Array,
     offsets: Array,

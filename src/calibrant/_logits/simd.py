@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic, overload
+
+from calibrant._compiling import intrinsic, overload
 
 LOG2E = 1 / math.log(2)
 # Least-squares fits of 2**r on [-1/2, 1/2], at Chebyshev nodes. Relative errors: 2e-7 and 2e-15.
@@ -68,7 +69,7 @@ def exp(x: Any) -> Any:
     raise NotImplementedError("only for compiled code")
 
 
-@overload(exp, jit_options={"fastmath": {"contract"}, "forceinline": True})
+@overload(exp, fastmath={"contract"}, forceinline=True)
 def _exp(x: Any) -> Any:
     # Adding the magic number rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
     def single(x: Any) -> Any:

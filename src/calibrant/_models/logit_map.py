@@ -173,7 +173,7 @@ class _Rows:
             slopes = np.exp(np.append(np.zeros(fixed), free))
             value, gradient = self.loss(knots, slopes)
             change, weight = np.diff(free), _ROUGHNESS / len(self.chosen)
-            return value + weight * change @ change, (gradient * slopes)[fixed:] - 2 * weight * np.diff(
+            return value + weight * float(change @ change), (gradient * slopes)[fixed:] - 2 * weight * np.diff(
                 change, prepend=0, append=0
             )
 

@@ -47,7 +47,7 @@ def sampled_spectrum(
     for part in parts:
         outcomes, own = draw(part, each, generator)
         scores.append([own if other is part else log_probs(other, outcomes) for other in (model, *parts)])
-    logprob = np.concatenate(scores, axis=1)
+    logprob: Array = np.concatenate(scores, axis=1)
     return weighted_spectrum(
         logprob[0], np.logaddexp.reduce(logprob[1:], axis=0) - math.log(len(parts)), each, generator
     )

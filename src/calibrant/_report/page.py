@@ -44,7 +44,7 @@ def fragment(result: Result) -> str:
     return _template("fragment.html").render(_shared(result))
 
 
-def _picture(kind: Any, result: Result, **which: str) -> str:
+def _picture(kind: Any, result: Result, **which: Any) -> str:
     """A plot as an SVG data address. Inside an image, nothing in it can run or be fetched."""
     from calibrant._report.plots import plot
 
@@ -53,7 +53,7 @@ def _picture(kind: Any, result: Result, **which: str) -> str:
         warnings.filterwarnings("ignore", "Glyph .* missing")
         plot(kind, result, **which).savefig(
             buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )  # type: ignore[arg-type]
+        )
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 

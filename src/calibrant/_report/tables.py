@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from calibrant._analysis.result import Bucket, Comparison, ModelResult, Result
@@ -15,7 +16,7 @@ class TextTable:
 
     title: str
     header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
     labels: int = 1
 
     def without_empty_columns(self) -> TextTable:

@@ -116,7 +116,7 @@ def coarsen(p: Any, partition: Iterable[Iterable[int]]) -> Array:
     q = p.copy()
     for group in filter(None, groups):
         q[group] = math.fsum(p[group]) / len(group)
-    return q
+    return np.asarray(q)
 
 
 def _partitions(size: int) -> Iterator[list[list[int]]]:

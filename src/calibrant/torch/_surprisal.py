@@ -74,6 +74,6 @@ def surprisal(logits: Tensor, targets: Tensor) -> Tensor:
         total = (others - (top := _top(others))).exp().sum(1, keepdim=True)
         margin = _margin(logits, index, top, torch.where(total > 0, total, 1.0))
     else:
-        margin = _Margin.apply(logits, index)
+        margin = _Margin.apply(logits, index)  # type: ignore[no-untyped-call]
     margin = margin.squeeze(1).clamp_min(-600 if margin.dtype == torch.float64 else -60)
     return torch.logaddexp(margin, torch.zeros_like(margin))

@@ -74,7 +74,7 @@ class Counted:
 
     @staticmethod
     def _size(edges: Array) -> int:
-        return math.ceil(edges.max(initial=0) / STEP) + 1
+        return math.ceil(float(edges.max(initial=0)) / STEP) + 1
 
     @classmethod
     def fits(cls, model: Any, max_length: int | None, deepest: float) -> bool:

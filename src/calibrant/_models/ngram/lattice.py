@@ -8,12 +8,11 @@ prefix that meets no other stays exact.
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
-from numba import njit
 
 from calibrant._arrays import Array, log
+from calibrant._compiling import compiled
 from calibrant._grid import Grid
 from calibrant._lattice import CELLS, EDGES, WIDTH, cell_of
 from calibrant._models.ngram.chain import Automaton
@@ -21,7 +20,6 @@ from calibrant._spectrum import Spectrum
 
 _REACH = 3000.0  # nats
 _NEGLIGIBLE = 1e-13
-_compiled: Any = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
 def _steps(reach: float) -> tuple[Array, Array]:
@@ -35,7 +33,7 @@ def _steps(reach: float) -> tuple[Array, Array]:
     return starts * WIDTH, np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
 
 
-@_compiled
+@compiled
 def _advance(
     start: int,
     offsets: Array,
@@ -96,7 +94,7 @@ def lattice_spectrum(machine: Automaton) -> Spectrum:
     return Spectrum(Grid(np.zeros(1, np.uint64), cells, values[:, None], logs=True), _bounded=not rest)
 
 
-@_compiled
+@compiled
 def count_endings(offsets: Array, targets: Array, cost: Array, weight: Array, ways: Array) -> None:
     """Fill ways[r, state, t]: the weight of the endings from a state that have at most r symbols and whole cost t."""
     size = ways.shape[2]
@@ -112,7 +110,7 @@ def count_endings(offsets: Array, targets: Array, cost: Array, weight: Array, wa
                         into[t] += factor * shorter[t]
 
 
-@_compiled
+@compiled
 def walk_endings(
     start: int, offsets: Array, targets: Array, cost: Array, weight: Array, ways: Array, totals: Array, chances: Array
 ) -> Array:
