@@ -27,7 +27,7 @@ def compare(rows, vocabulary, dtype):
     targets, documents = torch.randint(vocabulary, (rows,)), np.arange(rows) * 8 // rows
 
     def chunked(size):
-        pairs = zip(logits.split(size), targets.split(size), strict=True)
+        pairs = list(zip(logits.split(size), targets.split(size), strict=True))
         return lambda: [cross_entropy(part.float(), wanted, reduction="none") for part, wanted in pairs]
 
     def histogram():

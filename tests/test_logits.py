@@ -138,3 +138,10 @@ def test_predict_proba():
     )
     with pytest.raises(cb.CalibrantError, match="row 0"):
         cb.from_probabilities(table * 2, iris.target)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(1, 3_000_001), (70_000, 19)])
+def test_a_cell_that_takes_millions_of_outcomes_does_not_overflow(rows, size):
+    spectrum = cb.from_logits(np.zeros((rows, size), np.float32), [0] * rows, documents=[0] * rows).spectrum
+    assert np.exp(spectrum.log_count).round().tolist() == [rows * size]
+    assert spectrum.mass.sum() == pytest.approx(rows, rel=1e-5)

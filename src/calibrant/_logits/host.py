@@ -55,7 +55,9 @@ def scan(logits: Any, rows: Array, targets: Array, block: Array, blocks: int) ->
             (share[block[share] != first], tables, 0),
         ):
             found = np.empty(len(part))
-            kernel.scan(flat, offsets[part], int(steps[-1]), targets[part], block[part] - base, found, *out, scratch)
+            count, mass = out
+            stride, owners = int(steps[-1]), block[part] - base
+            kernel.scan(flat, offsets[part], stride, targets[part], owners, found, count, mass, scratch)
             logprob[part] = found
         return apart
 

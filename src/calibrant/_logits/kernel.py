@@ -1,7 +1,7 @@
 """The compiled kernel: each row's target log-probability and spectrum, from one read of the logits.
 
 The first pass sums exp over spans of a row against a running reference, so no pass is spent on the maximum. The
-second finds the row in cache and makes one packed integer add per logit, count in the high bits and mass in the low,
+second finds the row in cache and makes one packed integer add per logit, which carries both its count and its mass,
 into four interleaved histograms. Outcomes in the head and the far tail, which are few, are then placed one by one.
 """
 
@@ -15,22 +15,35 @@ import numpy as np
 from calibrant._arrays import Array
 from calibrant._compiling import compiled, helper
 from calibrant._lattice import BEYOND, BODY, BODY_CELLS, EDGES, FAR, FAR_RATE, WIDTH, ZERO
-from calibrant._logits.simd import add_in_any_order, decode, exp
+from calibrant._logits.simd import (
+    add_in_any_order,
+    decode,
+    exp,
+    multiply_add,
+    prefetch_to_l1,
+    prefetch_to_l2,
+    rank,
+    use_widest_vectors,
+)
 
-SPAN = 1024
+SPAN = 2048
+PIECE = 512
 LANES = 4
 SLOTS = BODY_CELLS + 2  # the body's cells, between one slot for the head and one for the far tail
-COUNT_SHIFT = 40
-CAPACITY = 1 << (64 - COUNT_SHIFT)
+# An outcome's word is (BIAS + slot) << LACK_BITS, plus its lack. The word both names its slot and is added to it. While
+# a lane's slot has had at most BIAS words, one division of their sum gives their number and their lack.
+LACK_BITS = 14
+BIAS = (1 << (32 - LACK_BITS)) - (1 << SLOTS.bit_length())
 # The share of a cell's top probability that an outcome lacks, 1 - exp(-WIDTH f) at the fraction f of the way through
-# the cell, as the quadratic f (LINEAR - SQUARE f) in units of LACK. Its error is below 1e-6.
-LACK = WIDTH / 65535
+# the cell, as the quadratic f (LINEAR - SQUARE f) in units of LACK. With rounding, it is good to 2e-6.
+LACK = WIDTH / ((1 << LACK_BITS) - 1)
 SQUARE = 2 * (math.expm1(-WIDTH) - 2 * math.expm1(-WIDTH / 2)) / LACK
 LINEAR = SQUARE - math.expm1(-WIDTH) / LACK
 
 
 @helper
 def _sum_exp(row: Array, start: int, stop: int, reference: Any) -> float:
+    use_widest_vectors()
     total = decode(row.dtype.type(0))
     for i in range(np.uint64(start), np.uint64(stop)):
         total = add_in_any_order(total, exp(decode(row[i]) - reference))
@@ -39,11 +52,13 @@ def _sum_exp(row: Array, start: int, stop: int, reference: Any) -> float:
 
 @helper
 def _argmax(row: Array, start: int, stop: int) -> int:
-    best, top = start, decode(row[start])
+    use_widest_vectors()
+    top, best = rank(decode(row[start])), np.int32(0)
     for i in range(np.uint64(start), np.uint64(stop)):
-        if decode(row[i]) > top:
-            best, top = np.int64(i), decode(row[i])  # type: ignore[assignment]
-    return best
+        top = max(top, rank(decode(row[i])))
+    for i in range(np.uint64(stop - start)):
+        best = max(best, np.int32(i) if rank(decode(row[np.uint64(start) + i])) == top else np.int32(0))
+    return start + int(best)
 
 
 @helper
@@ -58,9 +73,9 @@ def _exact_normaliser(row: Array) -> tuple[float, float]:
 
 @helper
 def _normaliser(row: Array, target: int, sums: Array) -> tuple[float, float]:
-    """(a, b) such that the surprisal of logit x is (a - x) + b. Leaves each span's share of the mass in `sums`."""
+    """(a, b) such that the surprisal of logit x is (a - x) + b. `sums` is scratch, one entry for each span."""
     size = len(row)
-    reference = max(decode(row[target]), decode(row[_argmax(row, 0, min(size, 16))]))
+    reference = max(decode(row[target]), decode(row[0]))
     total, heaviest = 0.0, 0
     for span in range(len(sums)):
         start, stop = span * SPAN, min(span * SPAN + SPAN, size)
@@ -76,17 +91,15 @@ def _normaliser(row: Array, target: int, sums: Array) -> tuple[float, float]:
         if part > sums[heaviest]:
             heaviest = span
     anchor, offset = np.float64(reference), math.log(total)
-    if sums[heaviest] > 0.5 * total:
+    start, stop = heaviest * SPAN, min(heaviest * SPAN + SPAN, size)
+    best = _argmax(row, start, stop) if sums[heaviest] > 0.5 * total else target
+    if (anchor - decode(row[best])) + offset < 0.7:
         # One outcome may hold nearly everything. Summing the others apart keeps its tiny surprisal exact.
-        start, stop = heaviest * SPAN, min(heaviest * SPAN + SPAN, size)
-        best = _argmax(row, start, stop)
         rest = _sum_exp(row, start, best, reference) + _sum_exp(row, best + 1, stop, reference)
         for span in range(len(sums)):
             rest += sums[span] if span != heaviest else 0.0
         anchor = np.float64(decode(row[best]))
         offset = math.log1p(rest * math.exp(reference - anchor)) if rest > 1e-16 else math.nan
-    for span in range(len(sums)):
-        sums[span] /= total
     # `exp` clamps, so an outcome that holds all but 1e-16 of the mass takes the slow way, as do infinities.
     return (anchor, offset) if math.isfinite(anchor + offset) else _exact_normaliser(row)
 
@@ -119,42 +132,56 @@ def _place(surprisal: float, count: Array, mass: Array) -> None:
 @helper
 def _position(logit: Any, origin: Any, shift: Any) -> Any:
     """The slot of a logit, with the fraction of the way through it."""
-    position = (np.float32(origin - logit) + shift) * np.float32(1 / WIDTH)
+    position = multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), shift)
     position = position if position > np.float32(0) else np.float32(0)
     return position if position < np.float32(SLOTS - 1) else np.float32(SLOTS - 1)
 
 
 @helper
-def _histogram(row: Array, origin: Any, shift: Any, packed: Array, slots: Array, terms: Array) -> None:
-    for start in range(0, len(row), len(slots)):
-        part = row[start : start + len(slots)]
-        for i in range(len(part)):
-            position = _position(decode(part[i]), origin, shift)
-            slot = np.int32(position)
-            fraction = position - np.float32(slot)
-            slots[i] = slot
-            lack = np.int32(fraction * (np.float32(LINEAR) - np.float32(SQUARE) * fraction))
-            terms[i] = np.uint64(np.uint32(lack)) | np.uint64(1 << COUNT_SHIFT)
-        whole = len(part) // LANES
-        for group in range(whole):
-            for lane in range(LANES):
-                at = np.uint64(LANES * group + lane)
-                packed[np.uint64(lane * SLOTS) + slots[at]] += terms[at]
-        for i in range(LANES * whole, len(part)):
-            packed[slots[i]] += terms[i]
+def _slot(word: Any) -> Any:
+    return (np.int64(word) >> LACK_BITS) - BIAS
+
+
+@helper
+def _histogram(row: Array, start: int, origin: Any, shift: Any, packed: Array, words: Array, ahead: int) -> bool:
+    """Add one piece of a row, leaving its slots in `words`. Returns whether any of them is the head or the far tail.
+
+    The adds leave the memory bus idle, so the next piece, and the next row, which lies `ahead`, are fetched meanwhile.
+    """
+    use_widest_vectors()
+    size = min(len(row) - start, PIECE)
+    for i in range(np.uint64(size)):
+        position = _position(decode(row[np.uint64(start) + i]), origin, shift)
+        slot = np.int32(position)
+        fraction = position - np.float32(slot)
+        slope = multiply_add(np.float32(-SQUARE), fraction, np.float32(LINEAR))
+        lack = np.int32(multiply_add(fraction, slope, np.float32(0.5)))
+        words[i] = np.uint32(BIAS << LACK_BITS) | np.uint32(slot << LACK_BITS) | np.uint32(lack)
+    for group in range(size // 16):
+        prefetch_to_l1(row, start + size + 16 * group)
+        prefetch_to_l2(row, start + ahead + 16 * group)
+        for i in range(16):
+            word = words[np.uint64(16 * group + i)]
+            packed[np.uint64(i % LANES * SLOTS + _slot(word))] += word
+    for i in range(size // 16 * 16, size):
+        packed[np.uint64(i % LANES * SLOTS + _slot(words[i]))] += words[i]
+    odd = False
+    for lane in range(LANES):
+        odd |= (packed[lane * SLOTS] | packed[lane * SLOTS + SLOTS - 1]) != 0
+        packed[lane * SLOTS] = packed[lane * SLOTS + SLOTS - 1] = 0
+    return odd
 
 
 @helper
 def _flush(packed: Array, count: Array, mass: Array) -> None:
-    for slot in range(1, SLOTS - 1):
-        total = np.uint64(0)
-        for lane in range(LANES):
-            total += packed[lane * SLOTS + slot]
-        number = np.int64(total >> np.uint64(COUNT_SHIFT))
-        count[BODY + slot - 1] += number
-        mass[BODY + slot - 1] += number - LACK * np.int64(total & np.uint64((1 << COUNT_SHIFT) - 1))
-    for i in range(len(packed)):
-        packed[i] = 0
+    for lane in range(LANES):
+        for slot in range(1, SLOTS - 1):
+            total, unit = np.int64(packed[lane * SLOTS + slot]), (BIAS + slot) << LACK_BITS
+            if total:
+                number = total // unit
+                count[BODY + slot - 1] += number
+                mass[BODY + slot - 1] += number - LACK * (total - number * unit)
+                packed[lane * SLOTS + slot] = 0
 
 
 @compiled
@@ -167,13 +194,13 @@ def scan(
     logprob: Array,
     count: Array,
     mass: Array,
-    scratch: tuple[Array, Array, Array, Array, Array],
+    scratch: tuple[Array, Array, Array, Array],
 ) -> None:
     """Fill `logprob`, and add to `count` and `mass` by block unless they are empty. A bad row gives NaN.
 
     Row r starts at `flat[offsets[r]]`, and rows of one block are adjacent. `mass` is relative to each cell's top.
     """
-    gathered, sums, packed, slots, terms = scratch
+    gathered, sums, packed, words = scratch
     size, pending = len(gathered), 0
     for r in range(len(offsets)):
         if stride == 1:
@@ -190,37 +217,33 @@ def scan(
             continue
         counts, masses = count[blocks[r]], mass[blocks[r]]
         origin = type(chosen)(anchor + offset)
-        shift = np.float32((anchor - origin) + offset - EDGES[BODY] + WIDTH)
+        shift = np.float32(((anchor - origin) + offset - EDGES[BODY]) / WIDTH + 1)
         slot = int(_position(chosen, origin, shift))
         # In float32 the target could round into the cell next to the one where it is observed. Such rows are rare.
-        if (0 < slot < SLOTS - 1 and BODY + slot - 1 != _cell(surprisal)) or size >= CAPACITY or abs(shift) > 100:
+        if (0 < slot < SLOTS - 1 and BODY + slot - 1 != _cell(surprisal)) or abs(shift) > SLOTS:
             for i in range(size):
                 _place((anchor - decode(row[i])) + offset, counts, masses)
         else:
-            _histogram(row, origin, shift, packed, slots, terms)
-            pending += size
-            far = False
-            for lane in range(LANES):
-                far |= packed[lane * SLOTS + SLOTS - 1] != 0
-                packed[lane * SLOTS + SLOTS - 1] = 0
-            lowest_head = type(chosen)(anchor + offset - EDGES[BODY] - 0.5)
-            for span in range(len(sums)):
-                if far or not sums[span] < 0.09:
-                    for i in range(np.uint64(span * SPAN), np.uint64(min(span * SPAN + SPAN, size))):
-                        logit = decode(row[i])
-                        if (far or logit >= lowest_head) and not 1 <= _position(logit, origin, shift) < SLOTS - 1:
-                            _place((anchor - logit) + offset, counts, masses)
-        if r + 1 == len(offsets) or blocks[r + 1] != blocks[r] or pending + size >= CAPACITY:
+            ahead = offsets[min(r + 1, len(offsets) - 1)] - offsets[r] if stride == 1 else 0
+            for start in range(0, size, PIECE):
+                if _histogram(row, start, origin, shift, packed, words, ahead):
+                    for i in range(np.uint64(min(size - start, PIECE))):
+                        if not 0 < _slot(words[i]) < SLOTS - 1:
+                            _place((anchor - decode(row[np.uint64(start) + i])) + offset, counts, masses)
+                pending += PIECE // LANES
+                if pending + PIECE // LANES > BIAS:
+                    _flush(packed, counts, masses)
+                    pending = 0
+        if r + 1 == len(offsets) or blocks[r + 1] != blocks[r]:
             _flush(packed, counts, masses)
             pending = 0
 
 
-def scratch_for(size: int, dtype: np.dtype[Any]) -> tuple[Array, Array, Array, Array, Array]:
+def scratch_for(size: int, dtype: np.dtype[Any]) -> tuple[Array, Array, Array, Array]:
     """Working memory for one thread."""
     return (
         np.empty(size, dtype),
         np.empty(-(-size // SPAN)),
         np.zeros(LANES * SLOTS, np.uint64),
-        np.empty(256, np.uint32),
-        np.empty(256, np.uint64),
+        np.empty(PIECE, np.uint32),
     )

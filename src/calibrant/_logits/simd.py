@@ -6,12 +6,13 @@ import math
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
 
 from calibrant._compiling import intrinsic, overload
 
 LOG2E = 1 / math.log(2)
-# Least-squares fits of 2**r on [-1/2, 1/2], at Chebyshev nodes. Relative errors: 2e-7 and 2e-15.
+# 2**r on [-1/2, 1/2]: a least-squares fit at Chebyshev nodes, good to 2e-7, and the Taylor series, good to 2e-15.
 _nodes = np.cos(np.pi * (np.arange(64) + 0.5) / 64) / 2
 _SINGLE = tuple(np.polynomial.Polynomial.fit(_nodes, np.exp2(_nodes), 5).convert().coef.astype(np.float32))
 _DOUBLE = tuple(math.log(2) ** k / math.factorial(k) for k in range(13))
@@ -38,9 +39,63 @@ def add_in_any_order(_context: Any, total: Any, term: Any) -> Any:
     """total + term, free to be reordered. Allowing that for a whole loop would undo the rounding trick in `exp`."""
 
     def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        return builder.fadd(*arguments, flags=("reassoc", "nsz"))
+        return builder.fadd(*arguments, flags=("reassoc", "nsz", "contract"))
 
     return term(term, term), generate
+
+
+@intrinsic
+def multiply_add(_context: Any, factor: Any, other: Any, term: Any) -> Any:
+    """factor * other + term, in one instruction where there is one."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        return builder.fadd(builder.fmul(*arguments[:2], flags=("contract",)), arguments[2], flags=("contract",))
+
+    return term(term, term, term), generate
+
+
+@intrinsic
+def rank(_context: Any, value: Any) -> Any:
+    """An integer that sorts as the float does. A maximum of integers vectorises, where one of floats may not."""
+    whole = types.int32 if value == types.float32 else types.int64
+
+    def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        kind = context.get_value_type(whole)
+        bits = builder.bitcast(arguments[0], kind)
+        return builder.xor(bits, builder.lshr(builder.ashr(bits, kind(kind.width - 1)), kind(1)))
+
+    return whole(value), generate
+
+
+@intrinsic
+def use_widest_vectors(_context: Any) -> Any:
+    """Let the calling function use 512-bit vectors, which LLVM otherwise avoids on Intel's processors."""
+
+    def generate(context: Any, builder: Any, _signature: Any, _arguments: Any) -> Any:
+        # llvmlite's own `add` takes only the attributes that have no value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    return types.none(), generate
+
+
+def _prefetcher(locality: int) -> Any:
+    def typer(_context: Any, array: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+            address = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+            pointer, whole = ir.IntType(8).as_pointer(), ir.IntType(32)
+            signature = ir.FunctionType(ir.VoidType(), [pointer, whole, whole, whole])
+            function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+            builder.call(function, [builder.bitcast(address, pointer), whole(0), whole(locality), whole(1)])
+            return context.get_dummy_value()
+
+        return types.none(array, index), generate
+
+    return intrinsic(typer)
+
+
+# Each starts bringing array[index] into a cache. An index out of range is harmless.
+prefetch_to_l1, prefetch_to_l2 = _prefetcher(3), _prefetcher(2)
 
 
 def decode(raw: Any) -> Any:
@@ -72,22 +127,23 @@ def exp(x: Any) -> Any:
 @overload(exp, fastmath={"contract"}, forceinline=True)
 def _exp(x: Any) -> Any:
     # Adding the magic number rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
+    # With the product between them, each clamp compiles to one instruction.
     def single(x: Any) -> Any:
-        x = np.float32(-80) if x < np.float32(-80) else x
-        x = np.float32(80) if x > np.float32(80) else x
+        x = (np.float32(80) if x > np.float32(80) else x) * np.float32(LOG2E)
+        x = np.float32(-80 * LOG2E) if x < np.float32(-80 * LOG2E) else x
         magic = np.float32(1.5 * 2**23 + 127)
-        rounded = x * np.float32(LOG2E) + magic
-        r = x * np.float32(LOG2E) - (rounded - magic)
+        rounded = x + magic
+        r = x - (rounded - magic)
         c = _SINGLE
         power = ((((c[5] * r + c[4]) * r + c[3]) * r + c[2]) * r + c[1]) * r + c[0]
         return power * _single_from_bits(np.uint32(_bits_of_single(rounded) << 23))
 
     def double(x: Any) -> Any:
-        x = -80.0 if x < -80.0 else x
-        x = 80.0 if x > 80.0 else x
+        x = (80.0 if x > 80.0 else x) * LOG2E
+        x = -80 * LOG2E if x < -80 * LOG2E else x
         magic = 1.5 * 2**52 + 1023
-        rounded = x * LOG2E + magic
-        r = x * LOG2E - (rounded - magic)
+        rounded = x + magic
+        r = x - (rounded - magic)
         c = _DOUBLE
         power = (((((c[12] * r + c[11]) * r + c[10]) * r + c[9]) * r + c[8]) * r + c[7]) * r + c[6]
         power = (((((power * r + c[5]) * r + c[4]) * r + c[3]) * r + c[2]) * r + c[1]) * r + c[0]
