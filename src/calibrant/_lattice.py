@@ -35,7 +35,7 @@ ZERO = len(EDGES) - 1
 BEYOND = ZERO - 1  # the cell with no upper end
 CELLS = ZERO + 1
 
-# The first cell of each audit bucket, and the largest surprisal's counterpart as a round probability.
+# The first cell of each audit bucket, and log10 of the probability at each bucket's top, without the nudge.
 AUDIT_STARTS = np.concatenate(
     ([0], np.searchsorted(EDGES, _mark_edges), np.arange(BODY, FAR, 64), np.arange(FAR, ZERO, 32), [ZERO])
 )

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from calibrant._analysis.result import Audit, Bucket, Estimate, Result
 from calibrant._errors import CalibrantError, quote
 from calibrant._losses import DEFAULT_LOSSES, resolve
-from calibrant._report.words import safe
+from calibrant._report.words import safe, short_names
 from calibrant._scores import Scores
 
 Kind: TypeAlias = Literal["reliability", "surprisal", "losses", "differences", "cumulative", "curves"]
@@ -23,6 +23,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#
 _MARKERS = "os^DvPX*"
 _DASHES = ("-", "--", "-.", ":")
 _RATIO_LIMIT = 100.0
+_LEAST_MASS = 1e-4
 WIDTH = 5.2
 
 
@@ -60,11 +61,9 @@ def _middle(bucket: Bucket) -> float:
 
 
 def _drawn(audit: Audit) -> list[Bucket]:
-    return [
-        b
-        for b in audit.buckets
-        if b.log10_high > -math.inf and (b.observed or b.expected > 1e-4 or b.status == "outside")
-    ]
+    """The buckets that hold a draw, or enough mass to matter. A known target flags every one, however light."""
+    finite = [b for b in audit.buckets if b.log10_high > -math.inf]
+    return [b for b in finite if b.count > 0 or max(b.observed, b.expected) > _LEAST_MASS]
 
 
 def _logit(bucket: Bucket) -> float:
@@ -113,7 +112,8 @@ def reliability(ax: Axes, result: Result, model: str | None = None, loss: str | 
         FuncFormatter(lambda x, _: f"1e{x:.0f}" if x < -2 else f"{1 / (1 + 10**-x):.{1 if x == -1 else 2 + (x > 2)}g}")
     )
     narrow = max(ratios) / max(min(ratios), 0.01) < 20
-    ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{'≥ ' if y == _RATIO_LIMIT else ''}{y:g}"))
+    limits = {_RATIO_LIMIT: "≥ ", 1 / _RATIO_LIMIT: "≤ "}
+    ax.yaxis.set_major_formatter(FuncFormatter(lambda y, _: f"{limits.get(round(y, 6), '')}{y:g}"))
     ax.yaxis.set_minor_formatter(
         FuncFormatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "") if narrow else NullFormatter()
     )
@@ -189,7 +189,7 @@ def losses(ax: Axes, result: Result, model: str | None = None, loss: str | None 
     items = [item.losses[loss] for item in result.models.values()]
     _intervals(
         ax,
-        list(map(_text, result.models)),
+        list(map(_text, short_names(result.models).values())),
         {"raw": [item.raw for item in items], "calibrated": [item.calibrated for item in items]},
     )
     ax.set_xlabel(f"{_text(loss)} loss (lower is better)")
@@ -204,9 +204,10 @@ def differences(ax: Axes, result: Result, model: str | None = None, loss: str | 
     items = [item for item in judged if item.loss == loss]
     calibrated = [item.difference if item.basis == "calibrated" else None for item in items]
     ax.axvline(0, color="#555555", lw=0.8)
+    short = short_names(result.models)
     _intervals(
         ax,
-        [f"{_text(item.a, 16)} − {_text(item.b, 16)}" for item in items],
+        [f"{_text(short[item.a], 16)} − {_text(short[item.b], 16)}" for item in items],
         {"raw": [item.raw_difference for item in items], "calibrated": calibrated},
     )
     ax.set_xlabel(f"difference in {_text(loss)}\n(below 0 favours the first)")

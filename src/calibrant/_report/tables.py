@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from calibrant._analysis.result import Bucket, Comparison, ModelResult, Result
@@ -19,6 +19,11 @@ class TextTable:
     rows: Sequence[tuple[str, ...]]
     labels: int = 1
 
+    @property
+    def widths(self) -> list[int]:
+        """The characters in each column's longest cell."""
+        return [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+
     def without_empty_columns(self) -> TextTable:
         """The table without the columns that have nothing to show."""
         kept = [
@@ -29,23 +34,24 @@ class TextTable:
         )
 
 
-def _outcome(item: Comparison) -> str:
+def _outcome(item: Comparison, labels: Mapping[str, str]) -> str:
     if item.better_after_recalibration and not item.winner:
-        return f"{item.better_after_recalibration}, if recalibrated"
-    return item.winner or "none"
+        return f"{labels[item.better_after_recalibration]}, if recalibrated"
+    return labels[item.winner] if item.winner else "none"
 
 
-def summary(result: Result) -> list[TextTable]:
-    """The losses, the models' totals and, if there are several models, their differences."""
+def summary(result: Result, labels: Mapping[str, str] | None = None) -> list[TextTable]:
+    """The losses, the models' totals and, if there are several models, their differences. `labels` stand for names."""
+    labels = labels or {name: name for name in result.models}
     losses = [
-        (safe(loss), safe(name), plus_minus(item.raw), plus_minus(item.calibrated), plus_minus(item.certified))
+        (safe(loss), safe(labels[name]), *map(plus_minus, (item.raw, item.calibrated, item.certified)))
         for loss in result.settings["losses"]
         for name, model in result.models.items()
         for item in [model.losses[loss]]
     ]
     totals = [
         (
-            safe(name),
+            safe(labels[name]),
             f"{model.observations:,}",
             f"{model.documents:,}" if model.documents != model.observations else "",
             bounds(model.perplexity),
@@ -56,8 +62,8 @@ def summary(result: Result) -> list[TextTable]:
     pairs = [
         (
             safe(item.loss),
-            safe(f"{item.a} - {item.b}"),
-            safe(_outcome(item)),
+            safe(f"{labels[item.a]} - {labels[item.b]}"),
+            safe(_outcome(item, labels)),
             plus_minus(item.raw_difference),
             plus_minus(item.difference) if item.basis == "calibrated" else "",
         )

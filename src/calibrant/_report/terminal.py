@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from string import ascii_uppercase
 
 from rich.console import Console
 from rich.padding import Padding
@@ -50,7 +51,13 @@ def show(result: Result, out: Console) -> None:
     """Print the whole result, but for its warnings."""
     out.print(Text("Verdict", "bold"))
     show_sentences(out, list(words.verdicts(result)))
-    for table in tables.summary(result):
+    labels = words.short_names(result.models)
+    too_wide = any(sum(table.widths) + 2 * len(table.header) > out.width for table in tables.summary(result, labels))
+    if too_wide and len(labels) <= len(ascii_uppercase) and max(map(len, labels.values())) > 6:
+        labels = dict(zip(labels, ascii_uppercase, strict=False))
+        out.print(Text("\nIn the tables", "bold"))
+        show_sentences(out, [(letter, words.safe(name)) for name, letter in labels.items()])
+    for table in tables.summary(result, labels):
         show_table(out, table)
     out.print(Text("\n" + words.levels(result), "dim"))
     for name, model in result.models.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from calibrant._analysis.result import Bucket, Comparison, Estimate, ModelResult, Result
 
@@ -15,6 +15,12 @@ def safe(text: object) -> str:
     """Users' text with control, direction and surrogate characters spelled out, so that no view acts on them."""
     unsafe = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in unsafe else char for char in str(text))
+
+
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Names without the owner or folder before their last slash, if that keeps them apart."""
+    short = {name: name.rpartition("/")[2] or name for name in names}
+    return short if len(set(short.values())) == len(short) else {name: name for name in short}
 
 
 def number(value: float, decimals: int = 4) -> str:
