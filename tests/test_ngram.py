@@ -198,3 +198,33 @@ def test_loglog_collapses_where_shifted_loglog_does_not(noisy_words):
 def test_bad_input(arguments, options, message):
     with pytest.raises(cb.CalibrantError, match=message):
         cb.NGram.fit(*arguments, **options)
+
+
+@pytest.mark.filterwarnings("ignore:calibration raised")
+def test_the_constrained_fit_beats_the_recalibrated_plain_fit(noisy_words, rng):
+    words, probs = noisy_words
+    valid, test = rng.multinomial(100_000, probs, 2)
+    models = {
+        "plain": cb.NGram.fit(words, probs, smoothing=0),
+        "constrained": cb.NGram.fit(words, probs, smoothing=0, loss="loglog", recalibrated=True, iterations=100),
+    }
+    found = cb.evaluate({name: cb.score(model, words, counts=test) for name, model in models.items()}, losses="loglog")
+    assert found.comparisons[0].better_after_recalibration == "constrained"
+    mended = (cb.calibrate(model, words, counts=valid, buckets=32, max_length=27) for model in models.values())
+    scores = {name: cb.score(model, words, counts=test) for name, model in zip(models, mended, strict=True)}
+    assert cb.evaluate(scores, losses="loglog").comparisons[0].raw_difference.low > 0
+
+
+@pytest.mark.parametrize(("unit", "smoothing"), [("char", 1), ("word", 0)])
+def test_the_constrained_fit_reports_the_loss_that_evaluate_finds(unit, smoothing, rng):
+    lines = sentences(rng, 400, words=4)
+    rows = lines if unit == "word" else " ".join(lines).split()
+    data = cb.Table(rows, np.ones(len(rows)))
+    outcomes, probs = data.outcomes, np.exp(data.log_prob(data.outcomes))
+    options = {"order": 2, "unit": unit, "smoothing": smoothing, "loss": "shifted-loglog", "recalibrated": True}
+    model = cb.NGram.fit(outcomes, probs, iterations=15, **options)
+    before, after = model.fit_report.objective
+    found = only(cb.evaluate(cb.score(model, outcomes, probs=probs))).losses["shifted-loglog"].calibrated
+    assert found.mean == pytest.approx(after) and after < before
+    with pytest.warns(UserWarning, match="the plain fit"):
+        assert cb.NGram.fit(outcomes, probs, iterations=0, **options).fit_report.objective == (before,)

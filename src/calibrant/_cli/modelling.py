@@ -25,6 +25,9 @@ def fit(
     smoothing: Annotated[float, typer.Option(help="The strength of Witten-Bell smoothing; 0 is none.")] = 1.0,
     alpha: Annotated[float, typer.Option(help="Raise each weight to this power, as the paper does.")] = 1.0,
     iterations: Annotated[int, typer.Option(help="The most refits.")] = 200,
+    recalibrated: Annotated[
+        bool, typer.Option("--recalibrated", help="Minimise the loss that remains after `calibrant calibrate`.")
+    ] = False,
     as_json: AsJson = False,
     how: Reading,
 ) -> None:
@@ -45,6 +48,7 @@ def fit(
         smoothing=smoothing,
         alpha=alpha,
         iterations=iterations,
+        recalibrated=recalibrated,
     )
     model.save(output)
     report = model.fit_report
@@ -52,9 +56,8 @@ def fit(
         print_json(report)
     else:
         state = "converged" if report.converged else "not converged"
-        progress = f", from {report.objective[0]:.4f}; {state} after {len(report.objective) - 1} refits" * (
-            len(report.objective) > 1
-        )
+        state = "calibrate it before use" if recalibrated else f"{state} after {len(report.objective) - 1} refits"
+        progress = f", from {report.objective[0]:.4f}; {state}" if len(report.objective) > 1 else ""
         print(f"{model!r}\nTraining {report.loss} loss: {report.objective[-1]:.4f}{progress}")
     tell("saved", output)
 

@@ -78,8 +78,8 @@ def calibrate(
     if how == "listed" and request.log_domain is not None:
         raise CalibrantError("a table's domain is the outcomes that it lists; leave out max_length and domain_size")
     grouping = Grouping(model, how, np.empty(0), max_length, rescaled=how == "sampled" and request.log_domain is None)
-    if Counted.fits(model, max_length, 60.0):
-        grouping = replace(grouping, how="counted")
+    if step := Counted.finest_step(model, max_length):
+        grouping = replace(grouping, how="counted", step=step)
     surprisal = grouping.surprisal(data)
     _check_coverage(grouping, data, weights, surprisal)
     if method == "paper":

@@ -42,19 +42,24 @@ class Grouping:
     edges: Array
     max_length: int | None = None
     rescaled: bool = False  # whether the last group has no known size, and so keeps its shape
+    step: float | None = None  # of the lattice on which strings are counted
 
     def surprisal(self, outcomes: Any) -> Array:
         """What decides each outcome's group, with NaN outside the domain."""
         if self.how == "listed":
             return listed_surprisal(self.base, outcomes)
         if self.how == "counted":
-            return Counted.rounded(self.base, outcomes, self.max_length or 0)
+            return Counted.rounded(self.base, outcomes, self.max_length or 0, self.step or 0)
         return surprisal_within(self.base, outcomes, self.max_length)
+
+    def fits(self, edges: Array) -> bool:
+        """Whether groups with these edges can be sized in reasonable memory."""
+        return self.how != "counted" or Counted.fits(self.base, self.max_length, self.step or 0, edges.max(initial=0))
 
     @cached_property
     def counted(self) -> Counted:
         """An n-gram's exact counts."""
-        return Counted(self.base, self.max_length or 0, self.edges)
+        return Counted(self.base, self.max_length or 0, self.edges, self.step or 0)
 
     @cached_property
     def members(self) -> Array:
@@ -153,6 +158,7 @@ class CalibratedModel(Saved):
             "how": grouping.how,
             "max_length": grouping.max_length,
             "rescaled": grouping.rescaled,
+            "step": grouping.step,
         }
         arrays = {"edges": grouping.edges, "levels": self._levels, "log_sizes": self._log_sizes}
         header |= {"certificate": asdict(self.certificate), "repair": asdict(self.repair)}
@@ -160,9 +166,10 @@ class CalibratedModel(Saved):
 
     @classmethod
     def _restore(cls, header: dict[str, Any], arrays: dict[str, Array], base: Any) -> CalibratedModel:
-        grouping = Grouping(base, header["how"], arrays["edges"], header["max_length"], header["rescaled"])
+        grouping = Grouping(
+            base, header["how"], arrays["edges"], header["max_length"], header["rescaled"], header["step"]
+        )
         levels, sizes = (check_length(arrays[name], name, len(grouping.edges) + 1) for name in ("levels", "log_sizes"))
-        counted = grouping.how != "counted" or Counted.fits(base, grouping.max_length, grouping.edges.max(initial=0))
-        if not counted or log(np.exp(levels + sizes).sum()) > 1e-6 or np.isnan(levels).any():
+        if not grouping.fits(grouping.edges) or log(np.exp(levels + sizes).sum()) > 1e-6 or np.isnan(levels).any():
             raise ValueError("the calibrated model is not a distribution")
         return cls(grouping, levels, sizes, Certificate(**header["certificate"]), Repair(**header["repair"]))

@@ -16,7 +16,8 @@ from calibrant._models.protocol import log_probs
 from calibrant._models.sampled import draw
 from calibrant._models.table import Table
 
-STEP = 0.1  # nats in one step of the counting lattice
+_STEPS = (0.025, 0.05, 0.1)  # nats in one step of the counting lattice; rounding blurs the model's order
+_USUAL_DEPTH = 60.0  # nats
 _MOST_COUNTS = 60_000_000
 _SCALAR_VALUES = 0x110000 - 0x800
 
@@ -44,61 +45,54 @@ def listed_surprisal(table: Table, outcomes: Any) -> Array:
 
 
 class Counted:
-    """The strings of an n-gram up to a length, grouped by the sum of their symbols' surprisals rounded to STEP.
+    """The strings of an n-gram up to a length, grouped by the sum of their symbols' surprisals rounded to a step.
 
     Any partition will do for a certificate. Rounding makes the sums whole, so dynamic programming counts each group
     exactly, and walking back through the counts samples it uniformly.
     """
 
-    def __init__(self, model: NGram, max_length: int, edges: Array) -> None:
-        self.model, self.max_length, self.edges = model, max_length, edges
+    def __init__(self, model: NGram, max_length: int, edges: Array, step: float) -> None:
+        self.model, self.max_length, self.edges, self.step = model, max_length, edges, step
         machine = model._automaton
         assert machine is not None
-        self._machine, self._cost = machine, self._whole(machine.cost).astype(np.int64)
+        self._machine, self._cost = machine, np.rint(machine.cost / step).astype(np.int64)
         self._many = np.where(
             machine.symbols == model._chain.unseen, math.exp(getattr(model._alphabet, "log_unseen", 0)), 1.0
         )
-        size = self._size(edges)
+        size = math.ceil(edges.max(initial=0) / step) + 1
         # ways[r, state, t]: the endings from that state with at most r more symbols and a rounded surprisal of t.
-        # Each is scaled by exp(-t STEP), which makes it about a probability, so it cannot overflow.
+        # Each is scaled by exp(-t step), which makes it about a probability, so it cannot overflow.
         self._ways = np.zeros((max_length + 1, len(machine.offsets) - 1, size))
         from calibrant._models.ngram.lattice import count_endings
 
-        self._weight = self._many * np.exp(-STEP * self._cost)
+        self._weight = self._many * np.exp(-step * self._cost)
         count_endings(machine.offsets, machine.targets, self._cost, self._weight, self._ways)
-        self._log_counts = log(self._ways[-1, machine.start]) + STEP * np.arange(size)
-        self._groups = group_of(edges, STEP * np.arange(size))
+        self._log_counts = log(self._ways[-1, machine.start]) + step * np.arange(size)
+        self._groups = group_of(edges, step * np.arange(size))
         sizes = [np.logaddexp.reduce(self._log_counts[self._groups == j], initial=-np.inf) for j in range(len(edges))]
         total = log_strings(max_length)
         self.log_sizes = np.append(sizes, total + log(max(1 - np.exp(np.array(sizes) - total).sum(), 0.0)))
 
     @staticmethod
-    def _size(edges: Array) -> int:
-        return math.ceil(float(edges.max(initial=0)) / STEP) + 1
-
-    @classmethod
-    def fits(cls, model: Any, max_length: int | None, deepest: float) -> bool:
+    def fits(model: Any, max_length: int | None, step: float, deepest: float) -> bool:
         """Whether this model's strings can be counted in reasonable memory."""
         if not (
             max_length and isinstance(model, NGram) and isinstance(model._alphabet, Characters) and model._automaton
         ):
             return False
-        return (max_length + 1) * len(model._automaton.offsets) * cls._size(np.array([deepest])) <= _MOST_COUNTS
-
-    @staticmethod
-    def _whole(cost: Array) -> Array:
-        return np.asarray(np.rint(cost / STEP))
+        return (max_length + 1) * len(model._automaton.offsets) * (deepest / step + 2) <= _MOST_COUNTS
 
     @classmethod
-    def rounded(cls, model: NGram, outcomes: Any, max_length: int) -> Array:
+    def finest_step(cls, model: Any, max_length: int | None) -> float | None:
+        """The step to count with, or None if this model's strings cannot be counted."""
+        return next((step for step in _STEPS if cls.fits(model, max_length, step, _USUAL_DEPTH)), None)
+
+    @staticmethod
+    def rounded(model: NGram, outcomes: Any, max_length: int, step: float) -> Array:
         """Each string's rounded surprisal, with NaN past the length."""
         labels = as_labels(outcomes, "outcomes")
-        found = STEP * model._sum_over(labels, lambda logprob: cls._whole(np.abs(logprob)))
+        found = step * model._sum_over(labels, lambda logprob: np.rint(np.abs(logprob) / step))
         return np.where(np.fromiter(map(len, labels), int, len(labels)) > max_length, np.nan, found)
-
-    def surprisal(self, outcomes: Any) -> Array:
-        """What decides each string's group."""
-        return self.rounded(self.model, outcomes, self.max_length)
 
     def sample(self, groups: Array, rng: np.random.Generator) -> list[str]:
         """One uniform string from each of these groups."""
@@ -127,7 +121,9 @@ class Counted:
         while len(todo):
             lengths = rng.choice(len(shares), len(todo), p=shares / shares.sum())
             strings[todo] = anything.decode(np.ones(lengths.sum(), np.int64), lengths, rng)
-            todo = todo[group_of(self.edges, self.surprisal(strings[todo])) < last]
+            todo = todo[
+                group_of(self.edges, self.rounded(self.model, strings[todo], self.max_length, self.step)) < last
+            ]
         return list(strings)
 
 

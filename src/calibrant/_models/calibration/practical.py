@@ -14,7 +14,7 @@ from calibrant._models.calibration import partitions
 from calibrant._models.calibration.certificate import Certificate, Limits
 from calibrant._models.calibration.groups import Pilot, draws_needed
 from calibrant._models.calibration.model import CalibratedModel, Grouping, Repair
-from calibrant._models.calibration.partitions import Counted, group_of
+from calibrant._models.calibration.partitions import group_of
 
 PILOT_SHARE = 0.1
 _DRAWS_PER_BUCKET = 50
@@ -97,7 +97,7 @@ def by_counting(
     )
     delta = request.delta / (2 if grouping.how == "sampled" and not exact else 1)
     edges = _design(Pilot.of(surprisal, design, deepest), math.inf if exact else weights.sum(), total, request, delta)
-    while grouping.how == "counted" and not Counted.fits(base, grouping.max_length, edges.max(initial=0)):
+    while not grouping.fits(edges):
         edges = edges[:-1]
     if grouping.how == "listed" and base._logprob.min() == -np.inf:
         edges = np.append(edges, np.inf)

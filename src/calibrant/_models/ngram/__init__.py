@@ -16,6 +16,7 @@ from calibrant._losses import LossLike
 from calibrant._models.fitting import FitReport, fittable, minimise, training_data
 from calibrant._models.ngram.alphabet import CODE_POINTS, Characters, Words
 from calibrant._models.ngram.chain import Automaton, Chain
+from calibrant._models.ngram.sorting import fit_recalibrated
 from calibrant._models.ngram.trie import Events, Keys, Trie
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_spectrum
 from calibrant._models.table import Saved
@@ -54,9 +55,9 @@ class NGram(Saved):
         raise TypeError("make an NGram with NGram.fit(outcomes) or calibrant.load(path)")
 
     @classmethod
-    def _of(cls, alphabet: Characters | Words, chain: Chain, mean_length: float, report: FitReport) -> NGram:
+    def _of(cls, alphabet: Characters | Words, chain: Chain, mean_length: float) -> NGram:
         made = cls.__new__(cls)
-        made._alphabet, made._chain, made._mean_length, made.fit_report = alphabet, chain, mean_length, report
+        made._alphabet, made._chain, made._mean_length = alphabet, chain, mean_length
         return made
 
     @classmethod
@@ -71,12 +72,16 @@ class NGram(Saved):
         smoothing: float = 1.0,
         alpha: float = 1.0,
         iterations: int = 200,
+        recalibrated: bool = False,
     ) -> NGram:
         """Fit to strings under any loss that is concave in the surprisal.
 
         `smoothing` scales Witten-Bell interpolation, and 0 is none. Weights act as counts; if their mean is below 1,
         as with probabilities, they are first scaled to a mean of 1. `alpha` raises each distinct outcome's weight to
         that power, which is the paper's heuristic. Words are split at white space.
+
+        With `recalibrated`, `iterations` gradient steps lower the loss that the model will have after `calibrate`.
+        Until then it only sorts strings well, and is worse than the plain fit.
         """
         if isinstance(order, bool) or order not in range(1, MAX_ORDER + 1):
             raise CalibrantError(f"order is {quote(order)}; give a whole number from 1 to {MAX_ORDER}")
@@ -85,6 +90,7 @@ class NGram(Saved):
         for name, value in (("smoothing", smoothing), ("alpha", alpha)):
             if not 0 <= value < 1e100:
                 raise CalibrantError(f"{name} is {value}; give a finite number that is not negative")
+        check_whole("iterations", iterations, 0)
         objective, (labels, mass) = fittable(loss), training_data(outcomes, weights)
         mass = mass / min(mass.mean(), 1)
         if alpha != 1:
@@ -97,23 +103,22 @@ class NGram(Saved):
         symbols, lengths, _ = alphabet.encode(texts)
         events = Events.of(symbols, lengths, int(order), len(alphabet) + 2)
         trie, gram = Trie.of(events, len(alphabet) + 3)
+        uses, mean_length = trie.uses(gram, events.starts), float(np.average(lengths, weights=mass))
 
-        from scipy.sparse import csr_array
+        def model_of(counts: Array) -> NGram:
+            return cls._of(alphabet, Chain.estimate(trie, counts, smoothing), mean_length)
 
-        uses = csr_array(
-            (
-                np.ones(len(gram)),
-                gram.astype(np.int32 if len(gram) < 2**31 else np.int64),
-                np.append(events.starts, len(gram)),
-            )
-        )
+        def refit(reweighted: Array) -> tuple[NGram, Array]:
+            model = model_of(reweighted @ uses)
+            return model, uses @ log(model._chain.of_longest())
 
-        def refit(reweighted: Array) -> tuple[Chain, Array]:
-            chain = Chain.estimate(trie, reweighted @ uses, smoothing)
-            return chain, uses @ log(chain.of_longest())
-
-        chain, report = minimise(refit, labels, mass, objective, iterations)
-        return cls._of(alphabet, chain, float(np.average(lengths, weights=mass)), report)
+        model: NGram
+        if recalibrated:
+            model, report = fit_recalibrated(model_of, uses, labels, mass, objective, iterations)
+        else:
+            model, report = minimise(refit, labels, mass, objective, iterations)
+        model.fit_report = report
+        return model
 
     def __repr__(self) -> str:
         unit = "characters" if isinstance(self._alphabet, Characters) else "words"
@@ -134,6 +139,13 @@ class NGram(Saved):
             sums.append(np.add.reduceat(term(logprob), events.starts))
         return np.concatenate(sums)
 
+    def _uses(self, texts: list[str]) -> Any:
+        """How often each string has each of the longest n-grams."""
+        trie = self._chain.trie
+        events = Events.of(*self._alphabet.encode(texts)[:2], len(trie.grams), self._chain.start)
+        context = trie.locate(events.history, len(events.symbols))[-1]
+        return trie.uses(trie.grams[-1].find(context * trie.size + events.symbols), events.starts)
+
     def log_prob(self, outcomes: Any) -> Array:
         """The natural-log probability of each string."""
         # A certain symbol's probability can round to just above 1.
@@ -149,7 +161,9 @@ class NGram(Saved):
         """A flatter model (above 1) or a sharper one, with the same strings possible."""
         if not 0.05 <= temperature <= 20:
             raise CalibrantError(f"temperature is {temperature}; give a number from 0.05 to 20")
-        return self._of(self._alphabet, self._chain.tempered(temperature), self._mean_length, self.fit_report)
+        made = self._of(self._alphabet, self._chain.tempered(temperature), self._mean_length)
+        made.fit_report = self.fit_report
+        return made
 
     @cached_property
     def _automaton(self) -> Automaton | None:
@@ -203,5 +217,6 @@ class NGram(Saved):
             and math.isfinite(header["mean_length"])
         ):
             raise ValueError("the n-gram is not a distribution")
-        report = FitReport(**{**header["fit"], "objective": tuple(header["fit"]["objective"])})
-        return cls._of(alphabet, chain, header["mean_length"], report)
+        made = cls._of(alphabet, chain, header["mean_length"])
+        made.fit_report = FitReport(**{**header["fit"], "objective": tuple(header["fit"]["objective"])})
+        return made

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -109,6 +110,14 @@ class Trie:
         for keys, earlier in zip(self.contexts[1:], history, strict=True):
             found.append(keys.find(found[-1] * self.size + earlier))
         return found
+
+    def uses(self, gram: Array, starts: Array) -> Any:
+        """A sparse matrix of strings by longest n-grams, from each event's n-gram, or -1, and where strings start."""
+        from scipy.sparse import csr_array
+
+        index = np.maximum(gram, 0).astype(np.int32 if len(gram) < 2**31 else np.int64)
+        shape = (len(starts), len(self.grams[-1].values))
+        return csr_array(((gram >= 0).astype(np.float64), index, np.append(starts, len(gram))), shape)
 
     def histories(self, level: int, filler: int) -> Array:
         """A level's contexts as rows of symbols, nearest first, filled up to the longest length."""
