@@ -79,6 +79,14 @@ def test_the_wanted_alphas_from_30000_draws(rng):
     assert found.certified.high - found.raw.mean == pytest.approx(radius)
 
 
+@pytest.mark.parametrize("seed", [lambda: 0, lambda: np.random.default_rng(0)])
+def test_the_seed_that_drew_the_data_does_not_bias_the_split(seed):
+    p, outcomes = zipf(5000), np.arange(5000)
+    mended = cb.calibrate(table(p**1.4), table(p).sample(30_000, rng=seed()), rng=seed())
+    claim = mended.certificate
+    assert cb.theory.is_calibrated(p, np.exp(mended.log_prob(outcomes)), claim.alpha1, claim.alpha2)
+
+
 def test_too_few_samples_get_a_number_that_is_enough(rng):
     p, outcomes = zipf(5000), np.arange(5000)
     with pytest.raises(cb.CalibrantError, match="cannot certify") as error:

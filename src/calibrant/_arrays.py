@@ -16,6 +16,14 @@ Array: TypeAlias = NDArray[Any]
 Seed: TypeAlias = int | np.random.Generator | None
 
 
+def own_stream(rng: Seed) -> np.random.Generator:
+    """A generator that follows from this seed, but does not repeat the numbers that the seed itself gives.
+
+    Users draw their data with the same small seeds. A split made from those very numbers would depend on the data.
+    """
+    return np.random.default_rng(np.random.default_rng(rng).integers(1 << 62, size=4))
+
+
 def is_tensor(value: object) -> bool:
     """Whether this is a torch tensor, without importing torch."""
     torch = sys.modules.get("torch")

@@ -14,7 +14,7 @@ from calibrant import _lattice
 from calibrant._analysis.evidence import Evidence, gather
 from calibrant._analysis.intervals import Mean, effective_number
 from calibrant._analysis.totals import DocumentSums, Moments, document_ratio
-from calibrant._arrays import Array, keys_of
+from calibrant._arrays import Array, keys_of, own_stream
 from calibrant._errors import CalibrantError, quote
 from calibrant._grid import BLOCKS, Grid, blocks_of
 from calibrant._losses import Loss
@@ -248,7 +248,7 @@ def _observe(scores: Scores) -> Observed | None:
 
 def _deal(slot: Array, cells: int, counts: Array | None) -> Array:
     """Draws by block and cell."""
-    rng = np.random.default_rng(len(slot) if counts is None else zlib.crc32(counts.tobytes()))
+    rng = own_stream(len(slot) if counts is None else zlib.crc32(counts.tobytes()))
     table = np.zeros((cells, BLOCKS))
     if counts is not None:
         many = np.flatnonzero(counts > 64)

@@ -14,7 +14,7 @@ from calibrant._analysis.result import Result
 from calibrant._analysis.sequential import LEAST_DOCUMENTS, settled
 from calibrant._analysis.stream import summarise_all
 from calibrant._analysis.summary import Summary
-from calibrant._arrays import factorise
+from calibrant._arrays import factorise, own_stream
 from calibrant._errors import CalibrantError
 from calibrant._files.data import Data
 from calibrant._jobs.runners import in_order
@@ -28,7 +28,7 @@ def _steps(data: Data, seed: int) -> Iterator[Data]:
     labels = data.ids if data.documents is None else data.documents
     assert labels is not None
     distinct, codes = factorise(labels)
-    rank = np.random.default_rng(seed).permutation(len(distinct))[codes]
+    rank = own_stream(seed).permutation(len(distinct))[codes]
     order, ends = np.argsort(rank, kind="stable"), [0, LEAST_DOCUMENTS]
     while ends[-1] < len(distinct):
         ends.append(ends[-1] + min(math.ceil(ends[-1] / 10), 1000))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from calibrant import _storage
-from calibrant._arrays import Array, Seed, as_array, is_tensor, log
+from calibrant._arrays import Array, Seed, as_array, is_tensor, log, own_stream
 from calibrant._errors import CalibrantError, check_fraction
 from calibrant._logits import plain, positions, refuse_bad_rows
 from calibrant._models.table import Saved
@@ -81,7 +81,7 @@ class LogitMap(Saved):
         With `below`, the slope stays 1 for probabilities above about that, so only the tail is mended. Memory is
         bounded: beyond 32,768 positions, a random sample of that many is used.
         """
-        generator = np.random.default_rng(rng)
+        generator = own_stream(rng)
         if below is not None:
             check_fraction("below", below)
         rows = _Rows.of([(logits, targets)] if targets is not None else logits, ignore_index, generator)

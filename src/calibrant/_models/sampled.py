@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant._arrays import Array, Seed
+from calibrant._arrays import Array, Seed, own_stream
 from calibrant._errors import CalibrantError, check_whole, quote
 from calibrant._models.protocol import log_probs
 from calibrant._spectrum import Spectrum, tally
@@ -39,7 +39,7 @@ def sampled_spectrum(
     model's own share keeps every weight bounded. A model that is slow to sample may draw from its `base` instead.
     """
     check_whole("samples", samples, 4 * ESTIMATES)
-    generator = np.random.default_rng(rng)
+    generator = own_stream(rng)
     base = model if base is None else base
     parts = [base, *(map(base.tempered, _TEMPERATURES) if tempered and hasattr(base, "tempered") else ())]
     each = samples // (len(parts) * ESTIMATES) * ESTIMATES

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from calibrant._arrays import Array, Seed, as_labels
+from calibrant._arrays import Array, Seed, as_labels, own_stream
 from calibrant._errors import CalibrantError, check_whole
 from calibrant._logits import from_logits
 from calibrant._models.sampled import ESTIMATES, weighted_spectrum
@@ -107,6 +107,6 @@ class FirstTokens:
     def _sampled_spectrum(self, samples: int | None, rng: Seed) -> Spectrum:
         """Half the draws come from a flatter model. Generating gives each draw's probabilities, so none is rescored."""
         check_whole("samples", samples or DEFAULT_SAMPLES, 4 * ESTIMATES)
-        generator, each = np.random.default_rng(rng), (samples or DEFAULT_SAMPLES) // (2 * ESTIMATES) * ESTIMATES
+        generator, each = own_stream(rng), (samples or DEFAULT_SAMPLES) // (2 * ESTIMATES) * ESTIMATES
         logprob = np.concatenate([self._generate(each, which, _TEMPERATURES, generator)[1] for which in (0, 1)], axis=1)
         return weighted_spectrum(logprob[0], np.logaddexp(*logprob) - math.log(2), each, generator)

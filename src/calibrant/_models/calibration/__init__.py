@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from calibrant._arrays import Array, Seed, as_labels, log
+from calibrant._arrays import Array, Seed, as_labels, log, own_stream
 from calibrant._errors import CalibrantError, check_fraction, check_whole, quote
 from calibrant._models.calibration import partitions
 from calibrant._models.calibration.certificate import Certificate
@@ -127,7 +127,7 @@ def _checked(
         raise CalibrantError("give either a max_length of at most 100,000 or a domain_size")
     log_domain = partitions.log_strings(max_length) if max_length else math.log(domain_size) if domain_size else None
     return Request(
-        buckets, (alpha1, alpha2) if alpha1 and alpha2 else None, delta, log_domain, samples, np.random.default_rng(rng)
+        buckets, (alpha1, alpha2) if alpha1 and alpha2 else None, delta, log_domain, samples, own_stream(rng)
     )
 
 
