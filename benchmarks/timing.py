@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 
 
@@ -27,12 +28,18 @@ def peak_megabytes():
 
 
 def extra_megabytes(function):
-    """How far resident memory rises during a call. Linux only."""
-    with open("/proc/self/clear_refs", "w") as control:
-        control.write("5")
-    before = _megabytes("VmRSS")
+    """How far resident memory rises during a call, read every millisecond. Linux only."""
+    readings, done = [_megabytes("VmRSS")], threading.Event()
+
+    def watch():
+        while not done.wait(0.001):
+            readings.append(_megabytes("VmRSS"))
+
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     function()
-    return peak_megabytes() - before
+    done.set()
+    watcher.join()
+    return max(readings) - readings[0]
 
 
 def apart(script, *arguments, **options):

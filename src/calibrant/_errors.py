@@ -9,6 +9,8 @@ from types import ModuleType
 class CalibrantError(ValueError):
     """Input that Calibrant refuses. The message says where, why and what to do."""
 
+    __module__ = "calibrant"
+
 
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
