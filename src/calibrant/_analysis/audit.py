@@ -149,7 +149,8 @@ def _explained(bucket: Bucket, members: range, model: ModelSummary, seen: Observ
         ]
         outcomes = sorted(found, key=lambda row: row["observed"] - row["expected"])[:_SHOWN] or outcomes
     if model.sums and not seen.grid.folded:
-        worst = np.argsort(due - hits if excess else hits - due, kind="stable")[:_SHOWN]
+        blame = hits - due if excess else due - hits
+        worst = np.argsort(-blame, kind="stable")[: min(np.count_nonzero(blame > 0), _SHOWN)]
         names = [model.sums.labels[int(key)] for key in seen.grid.keys[worst]]
         documents = [
             _row("document", name, hits[b] / total, due[b] / total) for name, b in zip(names, worst, strict=True)

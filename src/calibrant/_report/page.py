@@ -34,7 +34,7 @@ def _shared(result: Result) -> dict[str, Any]:
         "result": result,
         "verdicts": list(words.verdicts(result)),
         "levels": words.levels(result),
-        "summary": tables.summary(result),
+        "summary": tables.summary(result, words.short_names(result.models)),
         "audits": {name: table for name, model in result.models.items() if (table := tables.audit(name, model, 40))},
     }
 
