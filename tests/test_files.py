@@ -252,6 +252,14 @@ def test_ambiguous_or_bad_scores(cli, content, message):
     assert message in cli("evaluate", write("scores.txt", content), status=2).err
 
 
+@pytest.mark.parametrize(
+    ("content", "warning"), [("the \nend\n", "Spaces around"), ("word,count\n,3\nend,4\n", "empty outcome")]
+)
+def test_outcomes_that_may_be_slips_are_warned_of(cli, content, warning):
+    Path("words.txt").write_text(content)
+    assert warning in cli("fit", "words.txt", "-o", "model").err
+
+
 def test_limits_and_pickles(cli, monkeypatch):
     np.save("objects.npy", np.array([{}], object))
     assert "could run code" in cli("evaluate", "objects.npy", status=2).err

@@ -94,9 +94,21 @@ def _read(file: File, draws: bool) -> Iterator[Data]:
 def _lines(file: File) -> Iterator[Data]:
     file.head(0)
     lines = (line for line in file.lines() if line.strip())
+    odd: tuple[str, ...] = ()
     for first in lines:
         batch = [first, *islice(lines, max(_BATCH_CHARACTERS // max(len(first), 32), 16))]
-        yield Data(np.array(batch, object))
+        odd = odd or _oddities(file, batch)
+        yield Data(np.array(batch, object), notes=odd)
+
+
+def _oddities(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
+    """A note on the first outcome that may be a slip: an empty one, or a word with spaces around it."""
+    for item in outcomes:
+        if not item:
+            return (f"An empty outcome in {file.name} was read as the empty string.",)
+        if item != item.strip() and len(item.split(None, 1)) < 2:
+            return (f"Spaces around an outcome, as in {quote(item, 30)} in {file.name}, are part of it.",)
+    return ()
 
 
 def _columns(how: Reading, present: list[str]) -> tuple[str, str | None]:
@@ -130,6 +142,7 @@ def _table(file: File, source: Iterator[Frame], decimal: str, draws: bool) -> It
     )
     kind = how.values or kind
     reader, total = Numbers(how.decimal, None if kind in ("count", None) else decimal), TotalRow(file)
+    odd: tuple[str, ...] = ()
     for frame in chain([head], source):
         values = None
         if weight:
@@ -152,7 +165,6 @@ def _table(file: File, source: Iterator[Frame], decimal: str, draws: bool) -> It
             weights(frame, weight, values, whole=draws and kind in ("count", None))
         outcomes = frame.labels(text, trim=False)
         outcomes = outcomes if outcomes.dtype == object else outcomes.astype(str).astype(object)
-        if weight and (padded := next((item for item in outcomes if item != item.strip()), None)):
-            notes = [*notes[:1], f"Spaces around an outcome, as in {quote(padded, 30)} in {file.name}, are part of it."]
+        odd = odd or _oddities(file, outcomes)
         columns = [frame.labels(name) if name else None for name in (document, label)]
-        yield Data(outcomes, values, kind not in ("count", None), columns[0], columns[1], tuple(notes))
+        yield Data(outcomes, values, kind not in ("count", None), columns[0], columns[1], (*notes, *odd))

@@ -45,7 +45,7 @@ class _Reader:
         body = record
         if "custom_id" in record:
             label, response = str(record["custom_id"]), record.get("response")
-            if record.get("error") or not response or response.get("status_code", 200) != 200:
+            if record.get("error") or not response or int(response.get("status_code", 200)) != 200:
                 self.failed += 1
                 return
             if label in self.seen:

@@ -103,7 +103,9 @@ class File:
         try:
             return _parse(whole.getvalue())
         except json.JSONDecodeError as error:
-            raise CalibrantError(f"line {error.lineno} is not JSON ({error.msg}); was the file cut short?") from error
+            raise CalibrantError(
+                f"line {error.lineno} is not JSON ({error.msg}); mend it, or write the file again if it was cut short"
+            ) from error
 
 
 def _parse(text: str) -> Any:

@@ -109,7 +109,9 @@ def reliability(ax: Axes, result: Result, model: str | None = None, loss: str | 
     ax.set_xlabel("probability given (filled marks are flagged" + ("; figures are counts)" if ax.texts else ")"))
     ax.xaxis.set_major_locator(MaxNLocator(7, integer=True))
     ax.xaxis.set_major_formatter(
-        FuncFormatter(lambda x, _: f"1e{x:.0f}" if x < -2 else f"{1 / (1 + 10**-x):.{1 if x < 0 else max(round(x), 1)}g}")
+        FuncFormatter(
+            lambda x, _: f"1e{x:.0f}" if x < -2 else f"{1 / (1 + 10**-x):.{1 if x < 0 else max(round(x), 1)}g}"
+        )
     )
     narrow = max(ratios) / max(min(ratios), 0.01) < 20
     limits = {_RATIO_LIMIT: "≥ ", 1 / _RATIO_LIMIT: "≤ "}
