@@ -260,6 +260,16 @@ def test_outcomes_that_may_be_slips_are_warned_of(cli, content, warning):
     assert warning in cli("fit", "words.txt", "-o", "model").err
 
 
+@pytest.mark.parametrize("size", ["4", "4.0", '"4"'])
+def test_a_rows_bytes_count_once_for_its_list_of_scores(cli, size):
+    found = figures(cli("evaluate", write("s.jsonl", f'{{"logprobs": [-1, -3], "nbytes": {size}}}'), "--json"))
+    assert found["bits_per_byte"]["mean"] == pytest.approx(1 / np.log(2))
+
+
+def test_a_file_of_empty_lists(cli):
+    assert "no scores" in cli("evaluate", write("s.jsonl", '{"logprobs": []}'), status=2).err
+
+
 def test_limits_and_pickles(cli, monkeypatch):
     np.save("objects.npy", np.array([{}], object))
     assert "could run code" in cli("evaluate", "objects.npy", status=2).err

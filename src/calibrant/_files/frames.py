@@ -231,4 +231,5 @@ def weights(frame: Frame, name: str, values: Array, *, whole: bool) -> Array:
         why = "is not a whole number of draws; if these are shares of a known target, name the column target_prob"
         frame.refuse(name, values % 1 != 0, why)
         frame.refuse(name, values > 2**53, "is too large to be a count")
+    frame.refuse(name, values > 1e290, "is too large to be added up; scale the column down")
     return values

@@ -78,8 +78,9 @@ def _exploded(frame: Frame, name: str, prefix: str) -> Frame:
         if hasattr(column, "value_lengths"):
             if pc.list_value_length(column).equals(lengths):
                 columns[key] = column.flatten()
-        elif names.plain(key) in names.BYTES and pa.types.is_integer(column.type):
-            columns[key] = pc.multiply(column.take(owner), np.diff(owner, prepend=-1).astype(bool).astype(int))
+        elif names.plain(key) in names.BYTES:
+            sizes = weights(frame, key, frame.numbers(key, Numbers(None, None)), whole=False)
+            columns[key] = pa.array(sizes[owner] * (np.diff(owner, prepend=-1) > 0))
         elif names.plain(key) not in names.TEXT:
             columns[key] = column.take(owner)
     return replace(frame, columns=columns, last=False)

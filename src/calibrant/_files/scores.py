@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from calibrant import _parquet
@@ -28,9 +29,10 @@ def expand(pattern: str) -> list[str]:
 def read_scores(name: str, how: Reading, index: int = 0, losses: Sequence[str] = ()) -> Iterator[Scores]:
     """The batches of one file, the `index`th of its source. Documents that only have a place are labelled with it."""
     with opened(name, how) as file:
-        for batch in _read(file, f"{index}:" if index else "", losses):
-            if len(batch):
-                yield batch
+        batches = filter(len, _read(file, f"{index}:" if index else "", losses))
+        if (first := next(batches, None)) is None:
+            raise CalibrantError("it holds no scores; check that its lists are not empty and its targets not all -100")
+        yield from chain([first], batches)
 
 
 def _read(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scores]:
