@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -77,15 +78,14 @@ class FirstTokens:
         """Draws at one of the temperatures, -1 after their end, and their log-probabilities at each of them."""
         model, tokens = self._model, np.full((n, self._k), -1)
         logprob = np.zeros((len(temperatures), n))
+        key = "cache" if "cache" in inspect.signature(model._network.forward).parameters else "past_key_values"
         with model._running():
             for at in range(0, n, _BATCH):
                 rows = np.arange(at, min(at + _BATCH, n))
                 last, cache, alive = torch.full((len(rows), 1), model._start or 0), None, np.ones(len(rows), bool)
                 for step in range(self._k):
-                    output = model._network(
-                        input_ids=last.to(model._network.device), past_key_values=cache, use_cache=True
-                    )
-                    logits, cache = model._adjusted(output.logits[:, -1]).float().cpu(), output.past_key_values
+                    output = model._network(input_ids=last.to(model._network.device), use_cache=True, **{key: cache})
+                    logits, cache = model._adjusted(output.logits[:, -1]).float().cpu(), getattr(output, key)
                     running = torch.softmax(logits / temperatures[which], -1).cumsum(-1, dtype=torch.float64)
                     last = torch.searchsorted(
                         running, torch.from_numpy(1 - rng.random((len(rows), 1))) * running[:, -1:]
