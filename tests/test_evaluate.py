@@ -167,6 +167,42 @@ def test_sharpening_wins_raw_and_nothing_else_while_real_gains_are_found(rng):
     assert {pair.winner for pair in found.comparisons if (pair.a, pair.b) == ("true", "noisy")} == {"true"}
 
 
+@pytest.mark.parametrize("temperature", [0.05, 0.1, 0.5])
+def test_a_sharpened_last_bucket_wins_nothing(temperature):
+    truth = cb.NGram.fit(["a", "a", "a", "b", "c", ""], order=1, smoothing=0)
+    for data in (truth.sample(20_000, rng=seed) for seed in range(3)):
+        found = cb.evaluate({"truth": cb.score(truth, data), "cheat": cb.score(truth.tempered(temperature), data)})
+        assert "cheat" not in [pair.winner or pair.better_after_recalibration for pair in found.comparisons]
+
+
+@pytest.mark.parametrize("rows", [100, 5000])
+def test_a_classifier_is_paired_with_a_table(rows, rng):
+    p = zipf(3)
+    labels = rng.choice(3, rows, p=p)
+    scores = {"net": cb.from_logits(np.log(np.tile(p, (rows, 1))), labels), "prior": cb.score(table(p), labels)}
+    for pair in cb.evaluate(scores).comparisons:
+        assert pair.difference.high - pair.difference.low < 1 / rows and pair.difference.mean == pytest.approx(
+            0, abs=0.02
+        )
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_a_finite_mask_acts_as_an_infinite_one(mask, rng):
+    logits, targets, documents = corpus(rng)
+    found, wanted = (
+        cb.evaluate(cb.from_logits(np.pad(logits, ((0, 0), (0, 500)), constant_values=v), targets, documents=documents))
+        for v in (mask, -np.inf)
+    )
+    assert_same(found.to_dict(), wanted.to_dict())
+
+
+def test_repeated_ids_are_not_taken_for_independent_rows_in_silence():
+    scores = cb.Scores([-1, -2, -3], ids=[1, 1, 2])
+    assert "Ids repeat" in cb.evaluate(scores).warnings[0]
+    with pytest.raises(cb.CalibrantError, match="repeats an id"):
+        cb.evaluate({"a": scores, "b": scores})
+
+
 def test_different_tokenizers_are_paired_in_bits_per_byte(rng):
     coarse = cb.Scores(-rng.uniform(3, 4, 100), documents=np.arange(100) // 5, nbytes=[4] * 100)
     fine = cb.Scores(-rng.uniform(2, 3, 200), documents=np.arange(200) // 10, nbytes=[2] * 200)

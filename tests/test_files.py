@@ -270,6 +270,27 @@ def test_a_file_of_empty_lists(cli):
     assert "no scores" in cli("evaluate", write("s.jsonl", '{"logprobs": []}'), status=2).err
 
 
+def test_rows_of_one_example_are_one_document(cli):
+    assert figures(cli("evaluate", write("s.csv", "example_id,logprob\n1,-1\n1,-2\n2,-3"), "--json"))["documents"] == 2
+
+
+def test_masks_and_probabilities_in_numpy_files(cli):
+    rows, targets = np.tile([0.25, 0.75], (3, 1)), np.array([1, 1, 0], np.uint8)
+    np.savez("padded.npz", logits=np.log(rows), labels=targets, attention_mask=[1, 1, 0], extra=[0])
+    run = cli("evaluate", "padded.npz", "--json")
+    assert figures(run)["log"] == pytest.approx(-np.log(0.75)) and "not used: 'extra'" in run.err
+    np.savez("scores.npz", out=rows, y=targets)
+    assert "--values prob" in cli("evaluate", "scores.npz", "--column", "out", status=2).err
+
+
+def test_quotation_marks_as_tokens_swallow_no_rows(cli):
+    text = 'token,logprob\nHe,-1\n",-9\nhi,-9\n",-1\n"ok",-1\n'
+    assert figures(cli("evaluate", write("s.tsv", text.replace(",", "\t")), "--json"))["log"] == pytest.approx(4.2)
+    assert "looks like rows" in cli("evaluate", write("s.csv", text), status=2).err
+    proper = 'token,logprob\n"""",-1\n",\n",-2\n"a\nb",-3\n'
+    assert figures(cli("evaluate", write("s.csv", proper), "--json"))["log"] == 2
+
+
 def test_limits_and_pickles(cli, monkeypatch):
     np.save("objects.npy", np.array([{}], object))
     assert "could run code" in cli("evaluate", "objects.npy", status=2).err

@@ -143,6 +143,11 @@ def test_the_sampled_spectrum_agrees_with_the_lattice_within_its_error_bars(rng)
     assert min(audits, losses) >= 52
 
 
+def test_strings_that_hardly_ever_end_are_refused():
+    with pytest.raises(cb.CalibrantError, match="loop"):
+        cb.NGram.fit(["aaab"], order=1, smoothing=0).tempered(0.05).spectrum()
+
+
 def test_a_bucket_that_the_samples_miss_is_reported():
     class Own:
         table = cb.Table(["common", "rare"], [1, 1e-12])

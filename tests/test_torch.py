@@ -71,6 +71,11 @@ def test_gradients_are_finite_at_both_ends(name, dtype):
     )
 
 
+def test_bytes_as_targets():
+    logits, targets = torch.randn(256, 256), torch.arange(256).byte()
+    assert torch.allclose(local_loss(logits, targets, "log"), torch.nn.functional.cross_entropy(logits, targets))
+
+
 def test_loglog_near_one():
     value, gradient = value_and_gradient(
         lambda x: local_loss(x, torch.tensor(0), "loglog"), torch.tensor([20.0, 0], requires_grad=True)

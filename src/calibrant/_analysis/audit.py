@@ -20,6 +20,7 @@ from calibrant._spectrum import COUNT, MASS, Spectrum
 MASS_FOR_CALIBRATED = 0.9
 _DENSE_BLOCKS = 10  # a bucket hit by fewer documents cannot show its own clustering
 _SHOWN = 5
+_LEAST_LOG_MASS = -700  # an empty bucket with less is left out, as float64 cannot hold its mass
 
 
 def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float) -> Audit:
@@ -31,7 +32,7 @@ def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float) -
     edges = AUDIT_LOG10[np.append(index, -1)]
     hits = seen.grid.by_bucket(AUDIT_STARTS[index])[0]
     logs = spectrum._grid.by_bucket(AUDIT_STARTS[index])
-    used = np.flatnonzero(hits.any(axis=0) | (logs[MASS] > -np.inf).any(axis=0))
+    used = np.flatnonzero(hits.any(axis=0) | (logs[MASS] > _LEAST_LOG_MASS).any(axis=0))
     hits, logs, total = hits[:, used], logs[..., used], hits.sum()
     masses = np.exp(logs[MASS])
     observed = hits.sum(axis=0) / total

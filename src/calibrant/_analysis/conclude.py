@@ -139,6 +139,8 @@ def _warnings(name: str, result: ModelResult, judge: Judge, options: Options) ->
         yield "These are scores of the model's own output, not of held-out data: they show confidence, not quality."
     if model.exact and abs(model.total_weight - 1) > 1e-4:
         yield f"The target's probabilities add up to {model.total_weight:.6g}, and were normalised."
+    if model.tallies["repeated ids"]:
+        yield "Ids repeat, yet each row counts as independent. If they label groups of rows, give them as documents."
     if result.failed:
         yield f"{result.failed} line(s) failed and hold no scores; the figures leave them out."
     if result.censored:
@@ -170,7 +172,8 @@ def _warnings(name: str, result: ModelResult, judge: Judge, options: Options) ->
     elif fit and judge.buckets < options.buckets:
         yield f"Calibrated losses use {judge.buckets} buckets, not {options.buckets}, as there are few observations."
     if fit and not fit.missed and fit.outside_guarantee:
-        yield "The last bucket is unbounded, so it is rescaled, not flattened, and lies outside the guarantee."
+        share = f", with {fit.outside_guarantee:.0%} of the data," * (fit.outside_guarantee > 2 / judge.buckets)
+        yield f"The last bucket{share} is unbounded, so it is rescaled, not flattened, and lies outside the guarantee."
     if result.calibration and (missed := [b for b in result.calibration.buckets if math.isnan(b.ratio.mean)]):
         yield (
             f"{len(missed)} bucket(s), with {sum(b.observed for b in missed):.2%} of the data, were reached by none of "

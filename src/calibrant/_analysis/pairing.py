@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from calibrant._analysis.summary import BYTES, WEIGHT, ModelSummary
+from calibrant._analysis.summary import BYTES, REPEATED_IDS, WEIGHT, ModelSummary
 from calibrant._arrays import Array, keys_of
 from calibrant._errors import CalibrantError, quote
 from calibrant._scores import Scores
@@ -39,10 +39,7 @@ def order_by_id(models: Mapping[str, Scores]) -> dict[str, Scores]:
             if missing.any():
                 raise _different(a, b, f"id {quote(labels[np.argmax(missing)])} is only in {quote(name)}")
             if len(np.unique(keys)) < len(keys):
-                raise CalibrantError(
-                    f"{quote(name)} repeats an id, so its rows cannot be paired; "
-                    "if ids label groups of rows, give them as documents"
-                )
+                raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         order = np.argsort(own)
         ordered[b] = models[b]._rows(order[np.searchsorted(own[order], first)])
     return ordered

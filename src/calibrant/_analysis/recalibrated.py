@@ -10,9 +10,12 @@ import numpy as np
 from calibrant._analysis.intervals import Mean, clustered
 from calibrant._analysis.summary import ModelSummary, Observed
 from calibrant._arrays import Array, log
-from calibrant._lattice import ZERO
+from calibrant._lattice import ZERO, cell_of
 from calibrant._losses import Loss
 from calibrant._spectrum import COUNT, MASS
+
+# Logits are often masked with -1e4 or -1e9. Unless the data reaches them, such outcomes swell no bucket.
+_MASKED = int(cell_of(np.array(-1000.0)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +71,8 @@ class Recalibration:
         cuts = equal_mass_cuts(mass[positive], buckets) if positive.any() else np.empty(0, int)
         if not spectrum._bounded and not spectrum._draws:
             cuts = cuts[cells[cuts] < spectrum._grid.cells[-1]]
-        starts = np.concatenate(([0], cells[cuts] + 1, [ZERO]))
+        masked = spectrum._conditional and (cells[positive] < _MASKED).all()
+        starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED, ZERO] if masked else [ZERO]))
         self._bucket = np.searchsorted(starts, cells, side="right") - 1
         self._observed = grid.by_bucket(starts)[0]
         self._surprisal = np.where(positive, seen.surprisal[cells] / mass, np.inf)
@@ -98,6 +102,15 @@ class Recalibration:
             size = np.exp(self._log_size) * kept
             return np.asarray(np.log((size + self._smoothing) / (observed + 0.5)))
         return np.asarray(self._log_size - np.log((observed + 0.5) / (total + 0.5 * (len(self._log_size) - 1))))
+
+    def uplift(self, loss: Loss) -> float:
+        """What the loss gains from scaling up an unbounded last bucket. Its shape is kept, so that may be a cheat."""
+        observed, last = self._observed.sum(axis=0), self._bucket == len(self._log_size) - 2
+        if self._spectrum._bounded or not last.any():
+            return 0.0
+        before, shift = self._surprisal[last], self._shift(observed, observed.sum(), 1.0)[-2]
+        gains = loss._value(before) - loss._value(np.maximum(before + min(shift, 0.0), 0.0))
+        return float(gains @ self._hits.sum(axis=0)[last] / observed.sum())
 
     def loss(self, loss: Loss, raw: float) -> Recalibrated:
         """The loss after recalibration. `raw`, the loss before, removes the rounding of rescaled values to cells."""

@@ -14,7 +14,7 @@ from calibrant import _lattice
 from calibrant._analysis.evidence import Evidence, gather
 from calibrant._analysis.intervals import Mean, effective_number
 from calibrant._analysis.totals import DocumentSums, Moments, document_ratio
-from calibrant._arrays import Array, keys_of, own_stream
+from calibrant._arrays import Array, factorise, keys_of, own_stream
 from calibrant._errors import CalibrantError, quote
 from calibrant._grid import BLOCKS, Grid, blocks_of
 from calibrant._losses import Loss
@@ -22,6 +22,10 @@ from calibrant._scores import Origin, Scores
 from calibrant._spectrum import Spectrum
 
 NATS, WEIGHT, BYTES = "nats", "weight", "bytes"
+REPEATED_IDS = (
+    "repeats an id, so its rows cannot be paired; if ids label groups of rows, give them as documents "
+    "(--document-column), and otherwise leave them out"
+)
 _EXAMPLES = 5
 
 
@@ -129,6 +133,7 @@ class Summary:
 def summarise(chunk: Mapping[str, Scores], losses: Sequence[Loss], *, compared: bool = False) -> Summary:
     """Summarise one chunk of each model. If they will be `compared`, documents get checksums of their outcomes."""
     models, joint = {}, {}
+    in_turn = any(scores._spectrum and scores._spectrum._conditional for scores in chunk.values())
     for name, scores in chunk.items():
         weights, known = scores._weights, scores.logprob
         censored = np.isnan(known) if math.isnan(known.min()) else None
@@ -140,11 +145,16 @@ def summarise(chunk: Mapping[str, Scores], losses: Sequence[Loss], *, compared: 
             )
         else:
             joint.update({(name, column): values for column, values in columns.items()})
+            ids = scores._columns.get("ids")
+            tallies["repeated ids"] = 0 if ids is None else len(ids) - len(factorise(ids)[0])
+            if tallies["repeated ids"] and compared:
+                raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         layout = frozenset(scores._columns) | ({"a spectrum"} if scores._spectrum else set())
         top = np.fmax.reduce(known if weights is None else known[weights > 0], initial=-np.inf)
         zeros = _zeros(scores) if tallies["zero"] else ()
         total = float(len(scores) if weights is None else weights.sum())
-        models[name] = ModelSummary(layout, tallies, float(top), total, zeros, scores._origin, sums, _observe(scores))
+        observed = _observe(scores, in_turn)
+        models[name] = ModelSummary(layout, tallies, float(top), total, zeros, scores._origin, sums, observed)
     return Summary(models, Moments.of(joint, weights, len(scores)) if joint else None)
 
 
@@ -225,14 +235,15 @@ def _zeros(scores: Scores) -> tuple[str, ...]:
     )
 
 
-def _observe(scores: Scores) -> Observed | None:
+def _observe(scores: Scores, in_turn: bool) -> Observed | None:
+    """A conditional model's spectrum has its rows dealt `in_turn`, and so must any model that is paired with it."""
     spectrum, columns, weights = scores._spectrum, scores._columns, scores._weights
     if spectrum is None:
         return None
     cell = _lattice.cell_of(scores.logprob)
     occupied = np.bincount(cell, minlength=_lattice.CELLS) > 0
     cells, slot = np.flatnonzero(occupied), (np.cumsum(occupied) - 1)[cell]
-    if "documents" in columns or spectrum._conditional or "probs" in columns:
+    if "documents" in columns or in_turn or "probs" in columns:
         keys, block, folded = blocks_of(columns.get("documents"), len(scores))
         table = np.bincount(block * len(cells) + slot, weights, len(keys) * len(cells)).reshape(len(keys), -1)
     else:

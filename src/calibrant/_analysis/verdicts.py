@@ -106,10 +106,13 @@ class Judge:
     def _beats(self, name: str, rival: str, loss: Loss) -> bool:
         """Flattening costs the truth more than it costs a coarse rival, so the rescaled rival must be beaten too."""
         for buckets in (self.buckets, max(self.buckets // 2, 1), 2 * self.buckets):
-            own = self.recalibrated(name, loss, buckets)
+            own, fit = self.recalibrated(name, loss, buckets), self.fit(name, buckets)
+            if own is None or fit is None:
+                return False
+            own = replace(own, value=own.value + fit.uplift(loss))
             for flatten in (True, False):
                 theirs = self.recalibrated(rival, loss, buckets, flatten)
-                if own is None or theirs is None:
+                if theirs is None:
                     return False
                 if self._favoured(self.level.interval((own - theirs).mean), name, rival, own.value) != name:
                     return False

@@ -177,7 +177,9 @@ def _map_of_logits(path: str, how: Reading, temperature_only: bool, seed: int) -
         whole = arrays.whole_output(file, arrays.read_arrays(file)) if file.kind in ("zip", "npy") else None
         if whole is None:
             raise refusal
-        values, targets, probabilities = whole
+        values, targets, probabilities, notes = whole
+        for note in notes:
+            tell("warning", note)
         pairs = (
             (log(values[part]) if probabilities else values[part], targets[part])
             for part in arrays.chunks(values, small=True)

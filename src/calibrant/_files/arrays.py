@@ -7,7 +7,7 @@ import struct
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +21,12 @@ from calibrant._files.layout import UNLABELLED
 from calibrant._files.streams import File, opened
 from calibrant._logits import from_logits, from_probabilities
 from calibrant._models.logit_map import LogitMap
-from calibrant._scores import CHUNK_ROWS, Scores
+from calibrant._scores import CHUNK_ROWS, Origin, Scores
 
-_WHOLE = ("logits", "logprobs", "logprob", *names.PROB, "proba", "unlabelled")
+_LOGITS = ("logits", "logprobs", "logprob")
+_PROBABILITIES = (*names.PROB, "proba", "yprob", "yproba")
+_WHOLE = (*_LOGITS, *_PROBABILITIES, "unlabelled")
+_MASKS = ("lossmask", "attentionmask")
 _TARGETS = ("targets", "target", "labels", "label", "y", "ytrue")
 _CHUNK_LOGITS = 1 << 26
 
@@ -57,8 +60,17 @@ def read_arrays(file: File) -> dict[str, Array]:
         return arrays
 
 
-def whole_output(file: File, arrays: dict[str, Array]) -> tuple[Array, Array, bool] | None:
-    """The model's whole output, the targets, and whether that output is probabilities. None if there is none."""
+class Whole(NamedTuple):
+    """A model's whole output, with its targets."""
+
+    output: Array
+    targets: Array
+    probabilities: bool  # rather than logits
+    notes: tuple[str, ...]
+
+
+def whole_output(file: File, arrays: dict[str, Array]) -> Whole | None:
+    """The model's whole output, if the file has it."""
     name = (
         names.first([key for key in arrays if arrays[key].ndim > 1], _WHOLE)
         if not file.how.column
@@ -84,10 +96,18 @@ def whole_output(file: File, arrays: dict[str, Array]) -> tuple[Array, Array, bo
             f"its output is {output.dtype} of shape {output.shape}, and its targets have shape {targets.shape}; "
             "give numbers, with one target for each row"
         )
-    first = output[(0,) * (output.ndim - 1)].astype(np.float64)
-    if name == UNLABELLED and not file.how.values and first.min() >= 0 and abs(first.sum() - 1) < 1e-3:
+    if mask := names.first(arrays, _MASKS):
+        if arrays[mask].shape != targets.shape or not np.isin(arrays[mask], (0, 1)).all():
+            raise CalibrantError(f"its {mask} must hold a 1 or a 0 for each target; mend it, or leave it out")
+        targets = np.where(arrays[mask], targets.astype(np.int64) if targets.dtype.kind in "ub" else targets, -100)
+    first, named = output[(0,) * (output.ndim - 1)].astype(np.float64), names.plain(name) in (*_LOGITS, *_PROBABILITIES)
+    if not named and not file.how.values and first.min() >= 0 and abs(first.sum() - 1) < 1e-2:
         raise CalibrantError("its rows could be probabilities or logits; pass --values prob or --values logits")
-    return output, targets, file.how.values == "prob" if file.how.values else names.plain(name).startswith(("p", "q"))
+    used = (name, key, mask, names.first(arrays, names.DOCUMENT, file.how.document_column))
+    unused = [other for other in arrays if other not in used]
+    notes = (f"Arrays not used: {names.listing(unused)}. Padding needs a target of -100, or an attention_mask.",)
+    probabilities = file.how.values == "prob" if file.how.values else names.plain(name) in _PROBABILITIES
+    return Whole(output, targets, probabilities, notes * bool(unused))
 
 
 def read_scores(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scores]:
@@ -118,7 +138,7 @@ def read_scores(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scor
         )
         yield from plain.read_scores(file, numbered(batches), ".", prefix)
         return
-    output, targets, probabilities = whole
+    output, targets, probabilities, notes = whole
     key = names.first(arrays, names.DOCUMENT, file.how.document_column)
     documents = (
         arrays[key] if key else np.char.add(prefix, np.arange(len(output)).astype(str)) if output.ndim > 2 else None
@@ -130,9 +150,13 @@ def read_scores(file: File, prefix: str, losses: Sequence[str]) -> Iterator[Scor
     for part in chunks(output, small=bool(probabilities or mapping)):
         values = mapping(log(output[part]) if probabilities else output[part]) if mapping else output[part]
         try:
-            yield read(values, targets[part], documents=None if documents is None else documents[part], losses=losses)
+            scores = read(
+                values, targets[part], documents=None if documents is None else documents[part], losses=losses
+            )
         except CalibrantError as error:
             raise CalibrantError(f"counting from row {part.start}, {error}" if part.start else str(error)) from None
+        scores._origin += Origin(notes)
+        yield scores
 
 
 def refuse_map(file: File) -> None:

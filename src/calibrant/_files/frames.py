@@ -19,7 +19,7 @@ from calibrant import _storage
 from calibrant._arrays import Array
 from calibrant._errors import CalibrantError, first_line, quote
 from calibrant._files.layout import SPACES, UNLABELLED, Layout, is_blank
-from calibrant._files.numbers import BadValue, Numbers, is_text
+from calibrant._files.numbers import BadValue, Numbers, is_text, looks_numeric
 from calibrant._files.streams import File
 from calibrant._parquet import to_numpy
 from calibrant._scores import CHUNK_ROWS
@@ -126,7 +126,9 @@ def _delimited(file: File, layout: Layout) -> Iterator[dict[str, Any]]:
         use_threads=False,
     )
     # Tab-separated files are usually written without quoting, and a token may well be a quotation mark.
-    quoting = layout.delimiter != "\t" or any(re.search(r'(^|\t)"[^\t]+"(\t|$)', line) for line in file.head())
+    rows = [line.split("\t") for line in file.head()]
+    bare = any('"' in row for row in rows if len(row) == len(layout.columns))
+    quoting = layout.delimiter != "\t" or (not bare and any(re.fullmatch('".+"', cell) for cell in chain(*rows)))
     parsing = pa_csv.ParseOptions(
         delimiter=layout.delimiter,
         quote_char='"' if quoting else False,
@@ -139,6 +141,7 @@ def _delimited(file: File, layout: Layout) -> Iterator[dict[str, Any]]:
             for batch in reader:
                 filled = np.zeros(len(batch), bool)
                 for column in batch.columns:
+                    _refuse_swallowed_rows(column, layout)
                     if not filled.all():
                         filled |= to_numpy(pc.and_not(pc.not_equal(column, ""), pc.ascii_is_space(column)))
                 yield dict(zip(layout.columns, (batch if filled.all() else batch.filter(filled)).columns, strict=True))
@@ -155,6 +158,19 @@ def _delimited(file: File, layout: Layout) -> Iterator[dict[str, Any]]:
         raise CalibrantError(
             f"{odd[0] if odd else why}; mend or remove it, and quote text that holds the delimiter"
         ) from error
+
+
+def _refuse_swallowed_rows(column: Any, layout: Layout) -> None:
+    """Between two unescaped quotation marks in one column, whole rows would pass for a single cell."""
+    gaps = len(layout.columns) - 1
+    for cell in column.filter(pc.match_substring(column, "\n")).to_pylist() if gaps else ():
+        fields = [line.split(layout.delimiter) for line in cell.split("\n")]
+        numeric = sum(any(map(looks_numeric, row)) for row in fields if len(row) > 1)
+        if sum(len(row) - 1 for row in fields) == gaps * (len(fields) - 1) and numeric >= len(fields) - 1:
+            raise CalibrantError(
+                f"the quoted text {quote(cell)} looks like rows; write a quotation mark that is data as "
+                '"""", or save the table as JSON Lines'
+            )
 
 
 def _spaced(file: File, layout: Layout) -> Iterator[dict[str, Any]]:

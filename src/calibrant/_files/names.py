@@ -41,7 +41,8 @@ DOCUMENT = (
     "group",
     "groupid",
 )
-ID = ("id", "ids", "rowid", "exampleid", "sampleid")
+EXAMPLE = ("exampleid", "sampleid")
+ID = ("id", "ids", "rowid", *EXAMPLE)
 BYTES = ("nbytes", "numbytes", "bytecount", "bytes")
 
 

@@ -102,6 +102,10 @@ def read_scores(file: File, source: Iterator[Frame], decimal: str, prefix: str) 
     }
     if nested:
         roles.update(documents=roles["documents"] or roles["ids"] or _ROW, ids=None)
+    elif names.plain(roles["ids"] or "") in names.EXAMPLE and not any(map(roles.get, ("documents", "counts", "probs"))):
+        roles["documents"] = roles["ids"]
+    if roles["ids"] == roles["documents"]:
+        roles["ids"] = None
     if roles["counts"] and roles["probs"]:
         raise CalibrantError(f"it has both {quote(roles['counts'])} and {quote(roles['probs'])} as weights; remove one")
     readers = {

@@ -109,7 +109,7 @@ def local_loss(
     precision, wide = torch.promote_types(logits.dtype, torch.float32), widest(logits)
     if targets.is_floating_point():
         return _of_soft_targets(logits, targets, found, weight, reduction, per, log_share).to(precision)
-    kept = targets != ignore_index
+    kept = targets.long() != ignore_index
     chosen = torch.where(kept, targets, 0).long()
     if not torch.compiler.is_compiling() and (bad := (chosen < 0) | (chosen >= logits.shape[1])).any():
         where = bad.nonzero()[0].tolist()

@@ -13,6 +13,7 @@ import numpy as np
 
 from calibrant._arrays import Array, log
 from calibrant._compiling import compiled
+from calibrant._errors import CalibrantError
 from calibrant._grid import Grid
 from calibrant._lattice import CELLS, EDGES, WIDTH, cell_of
 from calibrant._models.ngram.chain import Automaton
@@ -20,6 +21,7 @@ from calibrant._spectrum import Spectrum
 
 _REACH = 3000.0  # nats
 _NEGLIGIBLE = 1e-13
+_MOST_LOOPS = 2000  # within one step
 
 
 def _steps(reach: float) -> tuple[Array, Array]:
@@ -45,15 +47,17 @@ def _advance(
     ring: Array,
     out: Array,
 ) -> float:
-    """Fill `out` with each cell's mass and scaled count. Returns the surprisal at which it stopped."""
+    """Fill `out` with each cell's mass and scaled count. Returns the surprisal at which it stopped, or NaN if stuck."""
     wrap, states = len(ring) - 1, ring.shape[1]
     ring[0, start] = 1.0
     for step in range(len(edges)):
         if step % 32 == 0 and (edges[step] > _REACH - 10 or ring[:, :, 0].sum() < _NEGLIGIBLE):
             break
-        here, again = ring[step & wrap], True
+        here, again, passes = ring[step & wrap], True, 0
         while again:  # a nearly certain move stays within the step
-            again = False
+            again, passes = False, passes + 1
+            if passes > states + _MOST_LOOPS:
+                return math.nan
             for state in range(states):
                 held = here[state, 0]
                 if held == 0:
@@ -84,6 +88,11 @@ def lattice_spectrum(machine: Automaton) -> Spectrum:
     reached = _advance(
         machine.start, machine.offsets, machine.targets, machine.mass, machine.cost, edges, step_of, ring, out
     )
+    if math.isnan(reached):
+        raise CalibrantError(
+            "this n-gram can enter a loop that it almost never leaves, so its strings cannot be counted; "
+            "sharpen it less, or score it with spectrum=False"
+        )
     rest = float(ring[..., 0].sum())
     if rest:
         last = int(cell_of(np.array(-reached)))
