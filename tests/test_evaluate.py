@@ -196,6 +196,13 @@ def test_a_finite_mask_acts_as_an_infinite_one(mask, rng):
     assert_same(found.to_dict(), wanted.to_dict())
 
 
+def test_a_counter_and_probabilities_as_logits_are_caught(rng):
+    with pytest.raises(cb.CalibrantError, match="mapping"):
+        cb.score(table(zipf(3)), {0: 5, 1: 2})
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        cb.from_logits(rng.dirichlet(np.ones(5), 20), [0] * 20)
+
+
 def test_repeated_ids_are_not_taken_for_independent_rows_in_silence():
     scores = cb.Scores([-1, -2, -3], ids=[1, 1, 2])
     assert "Ids repeat" in cb.evaluate(scores).warnings[0]

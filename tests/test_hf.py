@@ -171,6 +171,26 @@ def test_until_settled_and_non_local_losses(cli, tiny_models, rng, monkeypatch):
     assert found["settings"]["stopping"]["rows_scored"] == found["models"]["a"]["documents"] < 100
 
 
+def test_a_map_that_was_fitted_to_other_weights_is_warned_of(tiny_models, tmp_path, rng):
+    model, texts = LanguageModel(tiny_models[0]), sentences(rng, 20)
+    cb.calibrate(model, texts).save(tmp_path / "same")
+    assert "other weights" not in str(cb.evaluate(cb.score(cb.load(tmp_path / "same"), texts)).warnings)
+    for weight in model._network.parameters():
+        weight.data = weight.data.round(decimals=1)
+    cb.calibrate(LanguageModel(model._network, model._tokenizer), texts).save(tmp_path / "rounded")
+    with pytest.warns(UserWarning, match="other weights"):
+        assert "other weights" in cb.evaluate(cb.score(cb.load(tmp_path / "rounded"), texts)).warnings[0]
+
+
+def test_a_folder_without_a_tokenizer_and_a_type_that_would_be_ignored(tiny_models, tmp_path):
+    model = LanguageModel(tiny_models[0])
+    model._network.save_pretrained(tmp_path)
+    with pytest.raises(cb.CalibrantError, match="tokenizer"):
+        LanguageModel(tmp_path)
+    with pytest.raises(cb.CalibrantError, match="keeps its type"):
+        LanguageModel(model._network, model._tokenizer, dtype="bfloat16")
+
+
 def test_an_unknown_model(cli, tmp_path):
     Path("text.txt").write_text("some text")
     assert "cannot load the model" in cli("evaluate", f"hf:{tmp_path}", "--data", "text.txt", status=2).err

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -90,6 +90,8 @@ def as_labels(values: Any, name: str) -> Array:
     """Labels as int64 or, if they are not all integers, as an array of Python objects."""
     if isinstance(values, str | bytes):
         raise CalibrantError(f"{name} is a single string; give a list of them")
+    if isinstance(values, Mapping):
+        raise CalibrantError(f"{name} is a mapping; give its keys as a list, and its values as counts or weights")
     if hasattr(values, "__array__"):
         array = as_array(values)
         if array.ndim == 2:

@@ -48,6 +48,8 @@ def read_saved(path: _storage.PathLike, model: Any, language_model: Callable[...
             return _restore(header, arrays, model)
         settings = {key: header["settings"][key] for key in ("dtype", "window", "stride", "start_token", "temperature")}
         made = language_model(header["settings"]["model"], **settings)
+        if model is None:
+            made._expect(header["settings"])
         for state in header["maps"]:
             made = made._with_map(LogitMap._restore(state, {}))
         return made

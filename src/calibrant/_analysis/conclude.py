@@ -162,6 +162,13 @@ def _warnings(name: str, result: ModelResult, judge: Judge, options: Options) ->
             "Certified intervals need new draws from the source that the model was calibrated on, and also fail if "
             f"its certificate does (a chance of {model.origin.certificate['delta']:g})."
         )
+    if (claim := model.origin.certificate) and result.calibration:
+        flagged = [b for b in result.calibration.buckets if b.status == "outside"]
+        if flagged and all(b.observed < b.expected for b in flagged):
+            yield (
+                f"The flagged buckets are too rare, and hold {sum(b.expected for b in flagged):.2%} of the model's "
+                f"mass. Its certificate lets {claim['alpha2']:.2%} be overestimated; the audit allows none."
+            )
     if model.sums and result.documents >= COUNTED_DOCUMENTS:
         yield "The number of documents is an estimate, good to about 0.1%."
     fit = judge.fit(name, judge.buckets)

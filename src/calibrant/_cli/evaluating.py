@@ -128,6 +128,10 @@ def evaluate(
     if failed := failures(result, fail_if_worse, fail_if_miscalibrated):
         tell("failed", "; ".join(failed))
         raise typer.Exit(1)
+    if fail_if_worse is not None:
+        tell("passed", f"no source is clearly worse than {parsed[0].name} by more than {fail_if_worse:g}")
+    if fail_if_miscalibrated:
+        tell("passed", "no candidate is audited as miscalibrated")
 
 
 def _summarise_models(

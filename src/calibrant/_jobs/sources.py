@@ -66,7 +66,7 @@ class Source:
 
     def check(self) -> None:
         """Refuse a model file that is not there, before time goes into other models."""
-        if not _is_source(self.where):
+        if not _is_source(self.where) or os.path.isdir(self.where):
             raise CalibrantError(
                 f"there is no file {quote(self.where, 200)}; for a Hugging Face model write hf:{self.where}"
             )

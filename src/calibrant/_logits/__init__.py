@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,6 +18,7 @@ from calibrant._scores import Origin, Scores
 from calibrant._spectrum import Spectrum
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+_PROBED = 8  # rows that are looked at for being probabilities
 _INDEPENDENT = (
     "The logits came in sequences, but without documents= every position counts as independent, which can make "
     "intervals too narrow. Pass one document label per sequence."
@@ -103,7 +105,8 @@ def from_probabilities(
         if -1 in targets:
             row = targets.index(-1)
             raise CalibrantError(
-                f"targets[{row}] is {quote(labels[row])}, which is not among classes; add a column for it"
+                f"targets[{row}] is {quote(labels[row])}, which is not among classes, so its probability is 0; "
+                "add a column for it, with zeros or with the share that you allow for unseen classes"
             )
     scores = from_logits(log(table), targets, documents=documents, losses=losses)
     if labels is not None:
@@ -144,7 +147,14 @@ def positions(logits: Any, targets: Any, ignore_index: int | None) -> tuple[Any,
             f"targets[{_where(row, shape)}] is {flat[row]}, but ids run from 0 to {shape[-1] - 1}; "
             "use this model's own tokenizer or labels, and ignore_index for padding"
         )
+    if len(rows) >= _PROBED and all(_is_distribution(logits, row) for row in rows[:_PROBED]):
+        warnings.warn("the logits look like probabilities, as their rows add up to 1; pass their logs", stacklevel=3)
     return logits, rows, chosen
+
+
+def _is_distribution(logits: Any, row: int) -> bool:
+    values = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))]
+    return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
 
 
 def refuse_bad_rows(bad: Array, rows: Array, logits: Any) -> None:

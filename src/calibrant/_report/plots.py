@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from calibrant._analysis.result import Audit, Bucket, Estimate, Result
 from calibrant._errors import CalibrantError, quote
 from calibrant._losses import DEFAULT_LOSSES, resolve
-from calibrant._report.words import safe, short_names
+from calibrant._report.words import safe, short_names, shortened
 from calibrant._scores import Scores
 
 Kind: TypeAlias = Literal["reliability", "surprisal", "losses", "differences", "cumulative", "curves"]
@@ -29,8 +29,7 @@ WIDTH = 5.2
 
 def _text(label: object, most: int = 30) -> str:
     """A user's text, short, and with nothing in it read as mathematics or as a hidden legend entry."""
-    text = safe(label)
-    text = text if len(text) <= most else text[: most // 2 - 1] + "…" + text[-(most // 2) :]
+    text = shortened(safe(label), most)
     return " " * text.startswith("_") + text.replace("$", r"\$")
 
 

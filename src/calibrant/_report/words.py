@@ -17,6 +17,11 @@ def safe(text: object) -> str:
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in unsafe else char for char in str(text))
 
 
+def shortened(text: str, most: int) -> str:
+    """Text with its middle left out, if it is too long."""
+    return text if len(text) <= most else text[: most // 2 - 1] + "…" + text[-(most // 2) :]
+
+
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """Names without the owner or folder before their last slash, if that keeps them apart."""
     short = {name: name.rpartition("/")[2] or name for name in names}
@@ -86,8 +91,8 @@ def flagged(model: ModelResult) -> list[Bucket]:
 
 def behind(bucket: Bucket) -> str:
     """The outcomes and the documents behind a flagged bucket."""
-    outcomes = ", ".join(repr(row["outcome"][:24]) for row in bucket.outcomes)
-    documents = ", ".join(row["document"][:24] for row in bucket.documents[:3])
+    outcomes = ", ".join(repr(shortened(row["outcome"], 40)) for row in bucket.outcomes)
+    documents = ", ".join(shortened(row["document"], 24) for row in bucket.documents[:3])
     return safe("; ".join(filter(None, (outcomes, documents and f"documents {documents}"))))
 
 
@@ -126,7 +131,8 @@ def _field(items: list[Comparison]) -> str:
     unbeaten = [name for name in names if name not in beaten]
     if len(unbeaten) == 1 and wins[unbeaten[0]] == sum(unbeaten[0] in (item.a, item.b) for item in judged):
         return f"{unbeaten[0]} is better than every other model{rest}."
-    return f"no single winner. Unbeaten: {', '.join(unbeaten) or 'none'}."
+    losers = ", ".join(name for name in names if name in beaten)
+    return f"no single winner. Unbeaten: {', '.join(unbeaten) or 'none'}. Beaten: {losers}."
 
 
 def _audit(name: str, model: ModelResult, tolerance: float) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -32,11 +33,13 @@ _LONGEST_DEFAULT_WINDOW = 2048
 class LanguageModel(Saved):
     """A causal language model for `calibrant.score`, which takes each text as a document and scores its tokens.
 
-    `model` is a hub id, a folder, or a loaded network together with its `tokenizer`. `device` defaults to a CUDA GPU
-    if there is one. `window` is the most tokens that the network sees at once, by default its context length up to
-    2,048; longer documents move on by `stride`, by default half a window. `start_token` begins every window: "auto" is
-    the tokenizer's beginning or else end token, and with None a document's first token is not scored. Logits are
-    divided by `temperature`. Code from a model's repository runs only with `trust_remote_code`.
+    `model` is a hub id, a folder, or a loaded network together with its `tokenizer`. A loaded network keeps its type
+    and, by default, its device. Others are loaded in `dtype`, by default onto a CUDA GPU if there is one.
+
+    `window` is the most tokens that the network sees at once, by default its context length up to 2,048; longer
+    documents move on by `stride`, by default half a window. `start_token` begins every window: "auto" is the
+    tokenizer's beginning or else end token, and with None a document's first token is not scored. Logits are divided
+    by `temperature`. Code from a model's repository runs only with `trust_remote_code`.
     """
 
     def __init__(
@@ -64,12 +67,15 @@ class LanguageModel(Saved):
             device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         elif tokenizer is None:
             raise CalibrantError("a loaded network needs its tokenizer: LanguageModel(network, tokenizer)")
+        elif dtype not in ("float32", str(model.dtype).removeprefix("torch.")):
+            raise CalibrantError(f"a loaded network keeps its type, {model.dtype}; convert it with network.to(...)")
         try:
             self._network = model.to(device) if device else model
         except (RuntimeError, AssertionError) as error:
             raise CalibrantError(f"cannot use the device {quote(device)} ({first_line(error)}); try cpu") from error
         self._tokenizer, self._batch_size, self._temperature = tokenizer, batch_size, temperature
         self._maps: tuple[LogitMap, ...] = ()
+        self._notes: tuple[str, ...] = ()
         self._advance: Callable[[float], object] = lambda characters: None
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._window = window or int(min(context, _LONGEST_DEFAULT_WINDOW))
@@ -152,6 +158,16 @@ class LanguageModel(Saved):
     def _fingerprint(self) -> str:
         return _network.fingerprint(self._network, self._tokenizer)
 
+    def _expect(self, saved: dict[str, Any]) -> None:
+        """Warn, now and with every result, if these are not the weights that a saved map was fitted to."""
+        own = self._settings()
+        if own["dtype"] == saved["dtype"] and own["weights"] != saved["weights"]:
+            self._notes = (
+                f"The map was fitted to other weights than {self._name} has now. If you changed them in memory, "
+                "save them to a folder and calibrate that, or pass the model: load(path, model=...).",
+            )
+            warnings.warn(self._notes[0], stacklevel=4)
+
     def _settings(self) -> dict[str, Any]:
         """All that decides the scores."""
         return {
@@ -233,6 +249,6 @@ class LanguageModel(Saved):
         checks = np.zeros(len(text))
         checks[(np.cumsum(lengths) - lengths)[lengths > 0]] = [digest(item) for item in texts[lengths > 0]]
         sizes = np.fromiter(map(len, map(encode, text)), np.float64, len(text))
-        notes = () if lengths.all() else ("Some texts have no token to score, and are left out.",)
+        notes = self._notes + ("Some texts have no token to score, and are left out.",) * (not lengths.all())
         columns = {**scores._columns, "text": text, "nbytes": sizes, "digest:text": checks}
         return Scores._of(columns, scores._spectrum, Origin(notes, settings=self._settings()))

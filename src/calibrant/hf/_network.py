@@ -41,6 +41,8 @@ def load(name: str, dtype: str, trust_remote_code: bool) -> tuple[Any, Any]:
             f"{quote(name, 200)} lacks weights such as {min(report['missing_keys'])}, which would be random; "
             "give a complete causal language model"
         )
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise CalibrantError(f"{quote(name, 200)} has no tokenizer; save one there with tokenizer.save_pretrained")
     return network, tokenizer
 
 

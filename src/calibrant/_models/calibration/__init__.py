@@ -65,6 +65,11 @@ def calibrate(
                 "a language model gets a map of its logits, without buckets, weights or a certificate; give only texts"
             )
         return model._calibrated(labels, method == "temperature", rng)
+    if not hasattr(model, "log_prob"):
+        raise CalibrantError(
+            f"a {type(model).__name__} has no method log_prob(outcomes); for a classifier or any other conditional "
+            "model, use LogitMap.fit(logits, targets)"
+        )
     if method not in ("default", "paper"):
         raise CalibrantError(f"method is {quote(method)}; for a model of whole outcomes give 'default' or 'paper'")
     request = _checked(buckets, alpha1, alpha2, delta, max_length, domain_size, samples, rng)
