@@ -17,6 +17,7 @@ from calibrant._compiling import compiled, helper
 from calibrant._lattice import BEYOND, BODY, BODY_CELLS, EDGES, FAR, FAR_RATE, WIDTH, ZERO
 from calibrant._logits.simd import (
     add_in_any_order,
+    clamp,
     decode,
     exp,
     multiply_add,
@@ -132,9 +133,7 @@ def _place(surprisal: float, count: Array, mass: Array) -> None:
 @helper
 def _position(logit: Any, origin: Any, shift: Any) -> Any:
     """The slot of a logit, with the fraction of the way through it."""
-    position = multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), shift)
-    position = position if position > np.float32(0) else np.float32(0)
-    return position if position < np.float32(SLOTS - 1) else np.float32(SLOTS - 1)
+    return clamp(multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), shift), np.float32(SLOTS - 1))
 
 
 @helper

@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from calibrant._compiling import intrinsic, overload
+from calibrant._compiling import helper, intrinsic, overload
 
 LOG2E = 1 / math.log(2)
 # 2**r on [-1/2, 1/2]: a least-squares fit at Chebyshev nodes, good to 2e-7, and the Taylor series, good to 2e-15.
@@ -65,6 +65,13 @@ def rank(_context: Any, value: Any) -> Any:
         return builder.xor(bits, builder.lshr(builder.ashr(bits, kind(kind.width - 1)), kind(1)))
 
     return whole(value), generate
+
+
+@helper
+def clamp(value: Any, top: Any) -> Any:
+    """A float32 brought within 0 and `top`. Comparing its bits as integers takes half the instructions."""
+    bits = max(np.int32(_bits_of_single(value)), np.int32(0))
+    return _single_from_bits(np.uint32(min(bits, np.int32(_bits_of_single(top)))))
 
 
 @intrinsic
