@@ -13,6 +13,7 @@ from worlds import assert_same, corpus, draw_rows, only, table, zipf
 import calibrant as cb
 from calibrant import theory
 from calibrant._analysis import totals
+from calibrant._analysis.intervals import clopper_pearson
 
 
 def log_loss(scores):
@@ -320,3 +321,10 @@ def test_a_result_is_frozen_and_pickles():
 def test_bad_input(make, message):
     with pytest.raises(cb.CalibrantError, match=message):
         make()
+
+
+def test_a_limit_too_small_for_a_float_is_zero():
+    # Half of this beta distribution lies below 0.5 ** 1e6.
+    low, high = clopper_pearson(np.array([1e-6, 5.0]), np.array([1e-5, 10.0]), 0.025)
+    assert (low[0], high[0]) == (0, 1)
+    assert low[1] == pytest.approx(stats.binomtest(5, 10).proportion_ci().low)

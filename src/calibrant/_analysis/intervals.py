@@ -93,4 +93,5 @@ def clopper_pearson(hits: Array, trials: Array | float, tail: float) -> tuple[Ar
     misses = np.maximum(trials - hits, 0)
     low = special.betaincinv(np.where(hits > 0, hits, 1), misses + 1, tail)
     high = special.betainccinv(hits + 1, np.where(misses > 0, misses, 1), tail)
-    return np.where(hits > 0, low, 0.0), np.where(misses > 0, high, 1.0)
+    underflow = low < 1e-300  # SciPy then returns about the least normal float, which is above the true limit
+    return np.where((hits > 0) & ~underflow, low, 0.0), np.where(misses > 0, high, 1.0)
