@@ -244,8 +244,8 @@ def test_ambiguous_or_bad_data(cli, content, message):
         ("a,b\n1,2\n", "--column"),
         ("", "empty"),
         ('{"logprob": -1}\n{"logprob"', "line 2"),
-        ('{"a":' * 5000, "nested"),
-        (gzip.compress(b"logprob\n-1\n" * 99)[:-9], "damaged"),
+        pytest.param('{"a":' * 100_000, "nested", id="nested"),
+        (gzip.compress(b"logprob\n-1\n" * 99, mtime=0)[:-9], "damaged"),
     ],
 )
 def test_ambiguous_or_bad_scores(cli, content, message):
