@@ -125,12 +125,13 @@ def test_completion_and_no_color(cli, runs):
     program = [sys.executable, "-m", "calibrant"]
     asked = {"_CALIBRANT_COMPLETE": "complete_bash", "COMP_WORDS": "calibrant evaluate --tol", "COMP_CWORD": "2"}
     assert subprocess.check_output(program, env=os.environ | asked, text=True).strip() == "--tolerance"
+    terminal = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     plain, coloured = (
         subprocess.check_output(
             [*program, "evaluate", "sharp.parquet"],
-            env=os.environ | {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": value},
+            env=terminal | {"FORCE_COLOR": "1", "TERM": "xterm"} | wish,
             text=True,
         )
-        for value in ("1", "")
+        for wish in ({"NO_COLOR": "1"}, {})
     )
     assert "\x1b[31m" in coloured and "\x1b[3" not in plain
