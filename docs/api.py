@@ -10,7 +10,7 @@ from pathlib import Path
 from calibrant._base.options import flag_of
 from calibrant._jobs.plan import Plan
 
-MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf")
+MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf")
 RECORDS = (
     *("Evaluation", "ModelResult", "LossResult", "Estimate", "Audit", "Bucket", "OutcomeShare", "DocumentShare"),
     *("Excerpt", "Comparison", "Gate", "Check"),

@@ -34,10 +34,10 @@ _NAMES = {
     "_report.plots": "plot",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_EDGES = ("hf", "theory", "torch")
+_EDGES = ("gguf", "hf", "theory", "torch")
 
 if TYPE_CHECKING:
-    from calibrant import hf as hf, theory as theory, torch as torch
+    from calibrant import gguf as gguf, hf as hf, theory as theory, torch as torch
     from calibrant._base.errors import CalibrantError as CalibrantError
     from calibrant._calibration.calibrate import calibrate as calibrate
     from calibrant._calibration.logit_map import LogitMap as LogitMap

@@ -157,6 +157,7 @@ def test_the_run_says_how_it_read_a_file(cli):
         "weights": "count",
         "left_out": {},
         "data": None,
+        "name": None,
     }
     for text in (cli("evaluate", "s.csv").err, Path("r.html").read_text(), Path("r.md").read_text()):
         assert "surprisals in bits; outcomes from word; documents from doc; weighted by count" in text

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from calibrant._analysis.quantities import BYTES
+import numpy as np
+
+from calibrant._analysis.quantities import BYTES, NATS, WEIGHT
 from calibrant._analysis.summary import ModelSummary
 from calibrant._analysis.verdicts import Judge
 from calibrant._core.batch import Certificate
@@ -18,7 +20,11 @@ def cautions(name: str, result: ModelResult, judge: Judge, losses: list[Formula]
     """The warnings for one model."""
     model = judge.summary.models[name]
     yield from model.origin.notes
-    if lost := model.origin.lost_bytes:
+    if words := model.origin.words:
+        yield _per_word(model, judge.summary.mean(NATS, WEIGHT, name).value, words)
+    if (lost := model.origin.lost_bytes) and words:
+        yield f"Unknown words have {lost:,} byte(s). Bits per byte count them as predicted, so are too low."
+    elif lost:
         share = f", {lost / model.sums[BYTES].sum():.2%} of the text" if model.sums and model.sums[BYTES].any() else ""
         yield (
             f"The tokenizer loses {lost:,} byte(s){share}. Bits per byte count them as if they were predicted, "
@@ -35,6 +41,16 @@ def cautions(name: str, result: ModelResult, judge: Judge, losses: list[Formula]
             yield f"{loss.name} is negative and unstable where q exceeds 1/e, as it does here; use shifted-loglog."
         if result.losses[loss.name].raw.mean == math.inf and not result.zero_probability:
             yield f"{loss.name} is shown as inf because some values are too large for float64."
+
+
+def _per_word(model: ModelSummary, nats: float, words: float) -> str:
+    sentences = model.tallies.target_mass if model.exact else model.tallies.observations
+    with np.errstate(over="ignore"):
+        perplexity = np.exp(nats * sentences / words)
+    return (
+        "Each sentence is one observation, so the losses and the perplexity are those of whole sentences. "
+        f"For each word, counting </s> as KenLM does, the perplexity is {perplexity:.7g}."
+    )
 
 
 def _of_data(model: ModelSummary, units: float) -> Iterator[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant._analysis.audit import audit
 from calibrant._analysis.cautions import cautions
-from calibrant._analysis.pairing import same_outcomes
+from calibrant._analysis.pairing import Match, match_of
 from calibrant._analysis.quantities import BYTES, NATS, WEIGHT, quantity_of
 from calibrant._analysis.summary import ModelSummary, Summary
 from calibrant._analysis.verdicts import DRAWS_PER_BUCKET, Judge, Verdict, in_bits
@@ -16,6 +16,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import Judging
 from calibrant._core.formula import Formula
 from calibrant._core.provenance import Provenance
+from calibrant._core.reasons import Code, Reason
 from calibrant._core.results import Estimate, Frozen, LossResult, ModelResult
 from calibrant._stats.guarantees import Inapplicable, Setting
 from calibrant._stats.intervals import Level
@@ -62,7 +63,11 @@ def compare(summary: Summary, criteria: Criteria) -> tuple[Judge, list[Verdict]]
     judge = Judge(summary, buckets, criteria.judging.buckets, criteria.level.shared(len(pairs)))
     verdicts = []
     for a, b in pairs:
-        if same_outcomes(a, summary.models[a], b, summary.models[b]):
+        match = match_of(a, summary.models[a], b, summary.models[b])
+        if match is Match.NOTHING:
+            reason = Reason(Code.DIFFERENT_TEXT)
+            verdicts += [Verdict(a, b, loss.name, "raw", None, None, withheld=reason) for loss in criteria.losses]
+        elif match is Match.OUTCOMES:
             verdicts += [judge.by_outcome(a, b, loss) for loss in criteria.losses]
         else:
             verdicts += judge.by_document(a, b, criteria.losses)

@@ -1,6 +1,7 @@
 """Making sure that models are compared on the same data."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 
 import numpy as np
 
@@ -8,7 +9,18 @@ from calibrant._analysis.quantities import BYTES, Kind
 from calibrant._analysis.summary import REPEATED_IDS, ModelSummary
 from calibrant._base.arrays import Array, keys_of
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._base.options import DOCUMENTS
 from calibrant._core.batch import Batch, Columns
+
+_MOST_UNSHARED = 0.01  # of the bytes
+
+
+class Match(Enum):
+    """What two models' scores of the same data have in common."""
+
+    OUTCOMES = auto()
+    TEXT = auto()  # which they cut into different tokens
+    NOTHING = auto()  # as they cover different parts of it
 
 
 def _different(a: str, b: str, how: str) -> CalibrantError:
@@ -78,17 +90,37 @@ def _check_rows(chunk: Mapping[str, Columns], names: list[str], done: int) -> No
                 raise _different(a, b, how)
 
 
-def same_outcomes(a: str, first: ModelSummary, b: str, second: ModelSummary) -> bool:
-    """True if two models scored the same outcomes, False if they cut the same documents into different tokens."""
+def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[str, object]) -> None:
+    """Refuse language models whose settings show that they were not given the same task."""
+    for key, usual in (("protocol", DOCUMENTS), ("score", "all")):
+        one, two = first.get(key, usual), second.get(key, usual)
+        if one != two and ("window" in first or key in first) and ("window" in second or key in second):
+            raise CalibrantError(
+                f"{quote(a)} has --{key} {one} and {quote(b)} has --{key} {two}, so their scores cannot be paired; "
+                "score both in the same way"
+            )
+
+
+def match_of(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match:
+    """How two models can be compared. Those that are not over the same data are refused."""
     one, two = first.sums, second.sums
+    settings = first.origin.settings, second.origin.settings
+    check_method(a, settings[0], b, settings[1])
     if one is None or two is None:
-        return True
+        return Match.OUTCOMES
     labels = {**one.labels, **two.labels}
+    # Windows over joined texts, and chat templates, decide which bytes of the same data are scored.
+    joined = all("text_checksum" in own for own in settings)
+    loose = joined or all("score" in own for own in settings)
+    if joined and settings[0]["text_checksum"] != settings[1]["text_checksum"]:
+        raise _different(a, b, "their texts differ")
 
     def document(key: np.uint64) -> str:
         return f"document {quote(labels[int(key)])}" if int(key) in labels else "a document"
 
     odd = np.setxor1d(one.grid.keys, two.grid.keys)
+    if len(odd) and joined:
+        return Match.NOTHING
     if len(odd):
         key = next((key for key in odd if int(key) in labels), odd[0])
         raise _different(a, b, f"they have {one.count} and {two.count} documents, and {document(key)} is in only one")
@@ -108,9 +140,12 @@ def same_outcomes(a: str, first: ModelSummary, b: str, second: ModelSummary) -> 
     if where is None and not censored:
         where = mismatch(Kind.WEIGHT)
     if where is None:
-        return True
+        return Match.OUTCOMES
     if BYTES not in one.names or BYTES not in two.names:
         raise _different(a, b, f"the outcomes of {where} differ (to compare different tokenizers, give nbytes)")
+    if loose:
+        unshared = np.abs(one[BYTES] - two[BYTES]).sum()
+        return Match.TEXT if unshared <= _MOST_UNSHARED * one[BYTES].sum() else Match.NOTHING
     if not censored and (where := mismatch(Kind.BYTES)):
         raise _different(a, b, f"the length in bytes of {where} differs")
-    return False
+    return Match.TEXT

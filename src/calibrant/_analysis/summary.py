@@ -84,7 +84,10 @@ class Summary:
             found = self.joint.ratio({(name, quantity): sign for name, sign in signs.items()}, (a, per))
         else:
             sums = {name: model.sums for name in signs if (model := self.models[name]).sums}
-            found = document_ratio(np.sum([signs[name] * sums[name][quantity] for name in sums], axis=0), sums[a][per])
+            totals, sizes = sums[a][quantity], sums[a][per]
+            if b is not None:
+                totals = totals - _as_if_of(sizes, sums[b][quantity], sums[b][per])
+            found = document_ratio(totals, sizes)
         return Mean(found.value) if self.models[a].exact else found
 
     def units(self, name: str) -> float:
@@ -95,6 +98,14 @@ class Summary:
         if model.sums is not None:
             return effective_number(model.sums[WEIGHT]) if model.sums[WEIGHT].any() else 0.0
         return model.tallies.observations - model.tallies.censored
+
+
+def _as_if_of(wanted: Array, totals: Array, sizes: Array) -> Array:
+    """Totals for documents of the `wanted` sizes, with the ratio and the relative residuals that they have now."""
+    if np.array_equal(wanted, sizes) or not sizes.sum():
+        return totals
+    ratio = totals.sum() / sizes.sum()
+    return np.asarray(ratio * wanted + (totals - ratio * sizes) * wanted.sum() / sizes.sum())
 
 
 def summarise(chunk: Mapping[str, Batch], losses: Sequence[Formula], *, compared: bool = False) -> Summary:

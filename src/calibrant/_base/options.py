@@ -14,6 +14,9 @@ from calibrant._base.errors import CalibrantError, check_fraction, check_whole
 
 PathLike: TypeAlias = str | os.PathLike[str]
 G = TypeVar("G", bound="Group")
+TextProtocol: TypeAlias = Literal["documents", "joined", "llama.cpp"]
+PROTOCOLS: tuple[TextProtocol, ...] = get_args(TextProtocol)
+DOCUMENTS = PROTOCOLS[0]
 
 
 class Unset(enum.Enum):
@@ -30,7 +33,7 @@ class Flag:
     metavar: str | None = None
     name: str | None = None
     typed: object = None
-    per_model: bool = False  # whether `hf:ID,key=value` may set it
+    per_model: bool = False  # whether `MODEL,key=value` may set it
 
 
 def flag_of(field: Field[Any]) -> Flag:
@@ -99,28 +102,50 @@ class Stopping(Group):
 class Running(Group):
     """How to run a model. What is not given is as a saved model was fitted, and otherwise as in `USUAL`."""
 
-    device: Annotated[
-        str | None, Flag("hf: cpu, cuda, cuda:1, mps. By default a CUDA GPU if there is one.", per_model=True)
+    protocol: Annotated[
+        TextProtocol | None,
+        Flag("Language models: each text apart (the default), the transformers guide's way, or llama-perplexity's."),
     ] = None
-    dtype: Annotated[str | None, Flag("hf: float32 (default), bfloat16, float16 or float64.", per_model=True)] = None
-    batch_size: Annotated[int | None, Flag("hf: windows in a batch.", per_model=True)] = None
+    score: Annotated[
+        Literal["replies", "all"] | None,
+        Flag("Language models: of conversations and completions, score only the replies (the default), or all."),
+    ] = None
+    chat_template: Annotated[
+        PathLike | None, Flag("Language models: a Jinja file, in place of the model's own.", "FILE", per_model=True)
+    ] = None
+    batch_size: Annotated[int | None, Flag("Language models: windows in a batch.", per_model=True)] = None
     window: Annotated[
-        int | None, Flag("hf: the most tokens seen at once. By default the context, up to 2048.", per_model=True)
+        int | None,
+        Flag("Language models: the most tokens seen at once. By default the context, up to 2048.", per_model=True),
     ] = None
     stride: Annotated[
-        int | None, Flag("hf: new tokens in each later window. By default half a window.", per_model=True)
+        int | None, Flag("Language models: new tokens in each later window. By default half a window.", per_model=True)
     ] = None
     start_token: Annotated[
         str | int | Unset | None,
-        Flag("hf: what begins each window; auto (the default), none or a token.", per_model=True),
+        Flag("Language models: what begins each window; auto (the default), none or a token.", per_model=True),
     ] = Unset.NOT_GIVEN
+    temperature: Annotated[
+        float | None, Flag("Language models: divide the logits by this. By default 1.", per_model=True)
+    ] = None
+    first_tokens: Annotated[
+        int | None, Flag("Language models: judge each document's first so many tokens as one outcome.")
+    ] = None
+    device: Annotated[
+        str | None,
+        Flag("hf: cpu, cuda, cuda:1, mps, or auto for all there are. By default a CUDA GPU if any.", per_model=True),
+    ] = None
+    dtype: Annotated[str | None, Flag("hf: float32 (default), bfloat16, float16 or float64.", per_model=True)] = None
+    revision: Annotated[str | None, Flag("hf: a branch, tag or commit on the hub.", per_model=True)] = None
     trust_remote_code: Annotated[bool, Flag("hf: run code from the model's repository.")] = False
-    temperature: Annotated[float | None, Flag("hf: divide the logits by this. By default 1.", per_model=True)] = None
-    first_tokens: Annotated[int | None, Flag("hf: judge each document's first so many tokens as one outcome.")] = None
+    threads: Annotated[int | None, Flag("GGUF: CPU threads. By default one for each processor.", per_model=True)] = None
+    gpu_layers: Annotated[
+        int | None, Flag("GGUF: layers on the GPU. By default all, if llama.cpp was built for one.", per_model=True)
+    ] = None
     samples: Annotated[int | None, Flag("Draws from the model, where its spectrum is estimated.")] = None
 
 
-USUAL = Running(dtype="float32", start_token="auto", temperature=1.0)
+USUAL = Running(protocol=DOCUMENTS, score="replies", dtype="float32", start_token="auto", temperature=1.0)
 
 
 @dataclass(frozen=True, kw_only=True)

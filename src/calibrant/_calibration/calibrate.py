@@ -18,6 +18,7 @@ from calibrant._calibration.practical import Request, by_counting, distance_move
 from calibrant._core.batch import Certificate
 from calibrant._core.scores import checked_weights
 from calibrant._models.abilities import Model, Outcomes, behind, listing_of, log_probs
+from calibrant._models.arpa import Sentences
 from calibrant._models.table import Table
 
 DEFAULT_SAMPLES = 200_000
@@ -68,7 +69,7 @@ def calibrate(
     (characters) or `domain_size`, or its last group stays uncovered. A model that can only sample and score has its
     groups sized from `samples` of its own draws. `method="paper"` is Theorem 5's algorithm, for tables.
 
-    A language model from `calibrant.hf` gets a `LogitMap` instead, which has no certificate; there `method` may be
+    A language model gets a `LogitMap` instead, which has no certificate; there `method` may be
     "temperature".
 
     >>> model = calibrate(Table(["a", "b"], [9, 1]), ["a", "b"], counts=[6000, 4000])
@@ -91,6 +92,10 @@ def calibrate(
         raise CalibrantError(
             f"a {type(model).__name__} has no method log_prob(outcomes); for a classifier or any other conditional "
             "model, use LogitMap.fit(logits, targets)"
+        )
+    if isinstance(sentences := behind(model), Sentences) and sentences.improper:
+        raise CalibrantError(
+            f"a certificate needs a distribution, and this model's {sentences.improper}; renormalise it"
         )
     if method not in ("default", "paper"):
         raise CalibrantError(f"method is {quote(method)}; for a model of whole outcomes give 'default' or 'paper'")

@@ -16,7 +16,7 @@ from calibrant._calibration.counting import group_of
 from calibrant._calibration.groupings import Counted, Grouping, Listed, Sampled, grouping_of
 from calibrant._core.batch import Certificate, Origin
 from calibrant._core.spectrum import Census, Spectrum, tally
-from calibrant._models.abilities import Model, Outcomes, Samples, Saved, Saves, behind
+from calibrant._models.abilities import CountsWords, Model, Outcomes, Samples, Saved, Saves, behind
 from calibrant._models.listing import Listing
 from calibrant._models.sampled import sampled_census
 from calibrant._models.table import Table
@@ -53,6 +53,10 @@ class Levels:
         claim = self.certificate
         padding = f"About {claim.padding:.1%} of the model's mass is padding, which no outcome has."
         return Origin((padding,) if claim.padding else (), certificate=None if claim.uncovered else claim)
+
+    def counted(self, texts: Array, weights: Array) -> Origin:
+        original = behind(self.grouping.base)
+        return original.counted(texts, weights) if isinstance(original, CountsWords) else Origin()
 
     def log_prob(self, outcomes: Outcomes) -> Array:
         """The natural-log probability of each outcome."""

@@ -39,7 +39,7 @@ def demo(
     from calibrant._files.data_columns import Use
     from calibrant._jobs import experiment
     from calibrant._jobs.evaluate import evaluate
-    from calibrant._jobs.sources import inputs_of
+    from calibrant._jobs.inputs import inputs_of
     from calibrant._models.table import Table
     from calibrant._report.plots import plot
 

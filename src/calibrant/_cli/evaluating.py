@@ -23,9 +23,9 @@ if TYPE_CHECKING:
 def evaluate(plan: Plan, *, as_json: AsJson = False) -> None:
     """Say which model is better, how sure that is, and whether each is calibrated.
 
-    With --data, a source is a model: hf:ID[,key=value], a saved model, or a table of outcomes with counts or
-    probabilities. Without it, a source is a file or a quoted glob of scores, or - for standard input. A gate that
-    fails makes the exit status 1.
+    With --data, a source is a model: hf:ID[,key=value], FILE.gguf, FILE.arpa, a saved model, or a table of outcomes
+    with counts or probabilities. Without it, a source is a file or a quoted glob of scores, or - for standard input.
+    A gate that fails makes the exit status 1.
     """
     from calibrant._jobs.run import carry_out
 
@@ -76,12 +76,13 @@ def score(
     from calibrant._base.outputs import claimed
     from calibrant._core.losses import resolve
     from calibrant._jobs.checkpoints import Checkpoint
+    from calibrant._jobs.inputs import data_for, inputs_of
     from calibrant._jobs.runners import runner_for
     from calibrant._jobs.scoring import save_scores
-    from calibrant._jobs.sources import Source, data_for, inputs_of
+    from calibrant._jobs.sources import one_source
     from calibrant._report.words import how_read
 
-    source, losses = Source.parse(model, running, how), resolve(under.losses or ())
+    source, losses = one_source(model, running, how), resolve(under.losses or ())
     checkpoint = Checkpoint(Path(f"{output}.parts"))
     with claimed(output, inputs_of([source], data)), checkpoint.held():
         dataset = data_for([source], data, how)

@@ -13,12 +13,16 @@ from calibrant._base.options import Group, Unset, flag_of
 from calibrant._cli.output import tell
 from calibrant._files.formats import formats
 
-_DATA = typer.Option("--data", metavar="FILE", help="Held-out data: lines, a table, or JSON Lines. Repeat for more.")
+_DATA = typer.Option(
+    "--data", metavar="[NAME=]FILE", help="Held-out data: lines, a table, JSON Lines or a folder. Repeat for more."
+)
 DataFiles = Annotated[list[str], _DATA]
 MaybeData = Annotated[list[str] | None, _DATA]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-ModelSource = Annotated[str, typer.Argument(metavar="MODEL", help="hf:ID, a saved model, or a table of outcomes.")]
+ModelSource = Annotated[
+    str, typer.Argument(metavar="MODEL", help="hf:ID, a GGUF or ARPA file, a saved model, or a table.")
+]
 Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 
 

@@ -48,7 +48,7 @@ def fit(
     from calibrant._base.outputs import claimed
     from calibrant._files.data import Data, read_data
     from calibrant._files.data_columns import Use
-    from calibrant._jobs.sources import inputs_of
+    from calibrant._jobs.inputs import inputs_of
     from calibrant._models.ngram.model import NGram
 
     with claimed(output, inputs_of([], [file])):
@@ -76,7 +76,7 @@ def sample(
     as_json: AsJson = False,
     how: Reading,
 ) -> None:
-    """Print samples from a saved model or a table, one a line."""
+    """Print samples from a saved model, an ARPA file or a table, one a line."""
     from calibrant._jobs.sources import Source
     from calibrant._models.abilities import can_sample
     from calibrant._report.words import safe
@@ -85,7 +85,7 @@ def sample(
     found = None if source.is_language_model() else source.load()
     if found is None or not can_sample(found.model):
         raise CalibrantError(
-            f"{model} is not a model of whole outcomes; generate from a language model with transformers"
+            f"{model} is not a model of whole outcomes; generate from a language model in its own runtime"
         )
     outcomes = found.model.sample(count, rng=seed)
     _say_how_read(source.name, found.source, found.notes)
@@ -97,7 +97,10 @@ def sample(
 
 def calibrate(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A saved model, a table, hf:ID or, without --data, .npz logits.")
+        str,
+        typer.Argument(
+            metavar="MODEL", help="hf:ID, a GGUF or ARPA file, a saved model, a table or, without --data, .npz logits."
+        ),
     ],
     *,
     output: Output,
@@ -121,10 +124,11 @@ def calibrate(
     from calibrant._calibration import calibrate as repair
     from calibrant._calibration.model import CalibratedModel
     from calibrant._files.data import Data
-    from calibrant._jobs.sources import Source, data_for, inputs_of
+    from calibrant._jobs.inputs import data_for, inputs_of
+    from calibrant._jobs.sources import one_source
     from calibrant._text.model import TokenModel
 
-    source = Source.parse(model, running, how)
+    source = one_source(model, running, how)
     if running.first_tokens:
         raise CalibrantError("a model of first tokens cannot be saved; calibrate it in Python")
     made: LogitMap | CalibratedModel | TokenModel

@@ -100,6 +100,7 @@ class Origin:
     certificate: Certificate | None = None
     source: Provenance | None = None
     lost_bytes: int = 0  # of the text, which its tokens do not decode to
+    words: float = 0.0  # the weighted number in sentences that are each one observation, counting their ends
 
     def __add__(self, other: Origin) -> Origin:
         return replace(
@@ -109,12 +110,13 @@ class Origin:
             generated=self.generated or other.generated,
             source=merged(self.source, other.source),
             lost_bytes=self.lost_bytes + other.lost_bytes,
+            words=self.words + other.words,
         )
 
     def uncounted(self) -> Origin:
         """Without its counts, for rows that follow those that carry them."""
         source = None if self.source is None else replace(self.source, left_out={})
-        return replace(self, failed=0, lost_bytes=0, source=source)
+        return replace(self, failed=0, lost_bytes=0, words=0.0, source=source)
 
 
 @dataclass(frozen=True, eq=False)

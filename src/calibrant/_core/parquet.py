@@ -56,7 +56,7 @@ def write_scores(path: PathLike, batches: Iterable[Batch]) -> Origin:
         flags, arrays = joiner.census.state() if joiner.census else (None, {})
         origin, packed = asdict(joiner.origin), io.BytesIO()
         # The first release refuses other keys in `origin`, and ignores them beside it.
-        header = {"kind": "scores", "source": origin.pop("source"), "lost_bytes": origin.pop("lost_bytes")}
+        header = {"kind": "scores", **{key: origin.pop(key) for key in ("source", "lost_bytes", "words")}}
         header |= {"spectrum": flags, "origin": origin}
         storage.pack(packed, storage.State(header, arrays))
         writer.add_key_value_metadata({_KEY: base64.b64encode(packed.getvalue())})
@@ -72,7 +72,8 @@ def _origin(header: storage.Header) -> Origin:
     saved = header["origin"]
     certificate = Certificate(**saved["certificate"]) if saved["certificate"] else None
     origin = Origin(tuple(saved["notes"]), saved["failed"], saved["generated"], saved["settings"], certificate)
-    return replace(origin, source=restored(header.get("source")), lost_bytes=header.get("lost_bytes", 0))
+    counts = {key: header.get(key, 0) for key in ("lost_bytes", "words")}
+    return replace(origin, source=restored(header.get("source")), **counts)
 
 
 def read_scores(path: PathLike) -> Iterator[Batch]:

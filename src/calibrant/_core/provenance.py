@@ -15,7 +15,7 @@ class Provenance:
     format: str
     """The kind of file, or of model."""
     columns: Mapping[str, str] = field(default_factory=dict)
-    """What was read as the `scores`, `outcomes`, `documents`, `ids` and `bytes`, where there are any."""
+    """What was read as the `scores`, `outcomes`, `messages`, `documents`, `ids` and so on, where there are any."""
     unit: str | None = None
     """What the scores were taken to be, or for a model what one observation is."""
     weights: str | None = None
@@ -24,6 +24,8 @@ class Provenance:
     """The number of each kind of thing that is not in the figures."""
     data: Provenance | None = None
     """For a model, how the held-out data was read."""
+    name: str | None = None
+    """What the data was called, as in `--data NAME=FILE`."""
 
 
 def merged(first: Provenance | None, more: Provenance | None) -> Provenance | None:
@@ -43,6 +45,7 @@ def merged(first: Provenance | None, more: Provenance | None) -> Provenance | No
             role: both(first.columns.get(role), more.columns.get(role)) for role in {**first.columns, **more.columns}
         },
         unit=both(first.unit, more.unit) or None,
+        name=both(first.name, more.name) or None,
         weights=both(first.weights, more.weights) or None,
         left_out=dict(Counter(first.left_out) + Counter(more.left_out)),
     )

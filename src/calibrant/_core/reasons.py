@@ -10,6 +10,7 @@ UNITS_FOR_WINNER = 6
 class Code(Enum):
     # No amount of data gives a winner.
     DIFFERENT_TOKENS = auto()
+    DIFFERENT_TEXT = auto()
     CENSORED = auto()
     BOTH_INFINITE = auto()
     OWN_OUTPUT = auto()

@@ -6,6 +6,7 @@ import lzma
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
@@ -34,6 +35,8 @@ _STARTS = {
     "safetensors": rb"(?s).{4}\0\0\0\0\{",
     "pickle": rb"\x80[\x02-\x05]",
     "tar": rb"(?s).{257}ustar( {2}\0|\x0000)",
+    "gguf": rb"GGUF[\x01-\x09]\0\0\0",
+    "kenlm": rb"mmap lm http",
     "xls": rb"\xd0\xcf\x11\xe0",
 }
 UNPACKERS: dict[str, Callable[[Path], IO[bytes] | gzip.GzipFile]] = {
@@ -45,6 +48,8 @@ UNPACKERS: dict[str, Callable[[Path], IO[bytes] | gzip.GzipFile]] = {
 _REFUSALS = {
     "pickle": "it is a pickle, as torch.save writes, and opening one can run code; "
     "write the arrays with safetensors.torch.save_file or numpy.savez, or a table with to_parquet",
+    "gguf": "it is a GGUF model; unless its name ends in .gguf, write gguf:FILE, and give the text with --data",
+    "kenlm": "it is in KenLM's binary format; give the ARPA file that it was built from, or the output of `query`",
     "tar": "it is a tar archive; unpack it",
     "xls": "it is an old or encrypted workbook; save it as .xlsx without a password, or as CSV",
 }
@@ -58,6 +63,19 @@ def unpacked_name(name: str) -> str:
 
 def kind_by_start(start: bytes) -> str:
     return next((kind for kind, pattern in _STARTS.items() if re.match(pattern, start)), "text")
+
+
+def starts_as_archive(path: str) -> bool:
+    """Whether a file is a zip archive, compressed or not, without unpacking more than its start."""
+    try:
+        with open(path, "rb") as stream:
+            kind = kind_by_start(stream.read(START_BYTES))
+        if kind in UNPACKERS:
+            with UNPACKERS[kind](Path(path)) as inner:
+                kind = kind_by_start(inner.read(START_BYTES))
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException):
+        return False  # whatever opens it next will say why
+    return kind == "zip"
 
 
 def kind_of(path: Path) -> str:

@@ -1,36 +1,39 @@
 """Held-out or training data, and tables that are models: outcomes, with weights or documents where there are any."""
 
-import hashlib
-import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import chain, islice
+from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from calibrant._base.arrays import Array, encode, factorise
+from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import PathLike, Reading
 from calibrant._core.provenance import Provenance, merged
-from calibrant._files import counts, names
+from calibrant._files import conversations, counts, names
 from calibrant._files.data_columns import Use, choose
 from calibrant._files.frames import Table, TotalRow, is_structured, table_of, weights
 from calibrant._files.layout import detect
 from calibrant._files.numbers import Numbers
-from calibrant._files.streams import File, expand, opened
+from calibrant._files.places import Place, places
+from calibrant._files.streams import File, opened
 from calibrant._files.tables import NATS, unit_of
 from calibrant._models.abilities import listing_of
+from calibrant._text.rows import MESSAGES
 
 _BATCH_CHARACTERS = 4 << 20
 _LINES = Provenance("lines")
+_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
+BLANK_LINES = "blank lines"
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Outcomes as text. `weights` are draws, or if `exact` the shares of a target that is known."""
+    """Outcomes: text, or any `Row` for a language model. `weights` are draws or, if `exact`, a known target's."""
 
     outcomes: Array
     weights: Array | None = None
@@ -46,6 +49,13 @@ class Data:
     def __getitem__(self, rows: Array | slice) -> Self:
         columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
         return replace(self, **columns)  # type: ignore[arg-type]
+
+    @property
+    def labels(self) -> Array:
+        """Each row's document, for a model that treats rows as documents where there are no others."""
+        labels = self.ids if self.documents is None else self.documents
+        assert labels is not None
+        return labels
 
     @property
     def counts(self) -> Array | None:
@@ -84,39 +94,65 @@ def _source_of(parts: Iterable[Data]) -> Provenance:
     return reduce(merged, (part.source for part in parts), None) or _LINES
 
 
-def _files(patterns: Sequence[PathLike]) -> list[str]:
-    found: dict[str, str] = {}
-    for pattern in patterns:
-        for name in expand(os.path.expanduser(pattern)):
-            if (place := os.path.abspath(name)) in found:
-                raise CalibrantError(
-                    f"{name} is in the data twice, which would make intervals too narrow; give it once"
-                )
-            found[place] = name
-    return list(found.values())
-
-
 def read_data(patterns: Sequence[PathLike], how: Reading, use: Use) -> Iterator[Data]:
-    """Batches from these paths or globs, in order."""
-    done = 0
-    for name in _files(patterns):
-        with opened(name, how) as file:
-            for batch in _read(file, use):
-                if len(batch):
-                    yield batch if batch.ids is not None else replace(batch, ids=np.arange(done, done + len(batch)))
-                done += len(batch)
+    """Batches from these files, globs or folders, in order."""
+    done, found = 0, places(patterns)
+    several = len({place.folder for place in found} - {None}) > 1
+    for (name, folder), group in groupby(found, key=lambda place: place[1:]):
+        for batch in _files(group, how, use) if folder is None else _documents(group, how, "" if several else folder):
+            if len(batch):
+                ids = np.arange(done, done + len(batch)) if batch.ids is None else batch.ids
+                yield replace(batch, ids=ids, source=replace(batch.source, name=name))
+            done += len(batch)
+
+
+def _files(files: Iterable[Place], how: Reading, use: Use) -> Iterator[Data]:
+    for place in files:
+        with opened(place.path, how) as file:
+            yield from _read(file, use)
+
+
+def _documents(files: Iterable[Place], how: Reading, folder: str) -> Iterator[Data]:
+    """The whole text of each file, named by its path from `folder`."""
+    texts: dict[str, str] = {}
+    size = empty = 0
+
+    def batch() -> Data:
+        source = Provenance("folder of text files", left_out={"empty files": empty} if empty else {})
+        return Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
+
+    for place in files:
+        with opened(place.path, how) as file:
+            if file.kind != "text" or file.sheet or file.suffix in _TABLES:
+                raise CalibrantError(
+                    "it is not plain text, and each file of a folder is read as one document; name the files that "
+                    f"you want with a quoted pattern, such as '{os.path.join(str(place.folder), '*' + file.suffix)}'"
+                )
+            text = file.text()
+        if not text.strip():
+            empty += 1
+            continue
+        if size > _BATCH_CHARACTERS:
+            yield batch()
+            texts, size, empty = {}, 0, 0
+        texts[Path(os.path.relpath(place.path, folder or ".")).as_posix()] = text
+        size += len(text)
+    if not texts:
+        raise CalibrantError(f"the files in {place.folder} are all empty; check that whatever wrote them has finished")
+    yield batch()
 
 
 def _read(file: File, use: Use) -> Iterator[Data]:
     if file.kind in ("npy", "zip", "safetensors"):
         raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
     if file.how.format == "lines":
-        return _lines(file, ())
+        return _lines(file, use, ())
     if is_structured(file):
         return _table(table_of(file, None, scores=False), use, ())
     tabular = file.suffix in (".csv", ".tsv") or file.how.format == "table"
     of_counts = use in (Use.MODEL, Use.TRAINING)
-    layout = detect(file, needs_values=not tabular, row_names=tabular or of_counts, also=names.PROSE)
+    also = (*names.PROSE, *MESSAGES) if use.is_prose else names.PROSE
+    layout = detect(file, needs_values=not tabular, row_names=tabular or of_counts, also=also)
     layout = layout if layout and len(layout.columns) > (0 if layout.skip else 1) else None
     if of_counts:
         layout = counts.listed(file, layout)
@@ -129,17 +165,17 @@ def _read(file: File, use: Use) -> Iterator[Data]:
             f"it starts with {quote(file.head(0)[-1])}, and no header names the columns (such as word and count); "
             "name them with --text-column and --column, or pass --format lines if each line is one outcome"
         )
-    return _lines(file, counts.nearly_listed(file) if of_counts else ())
+    return _lines(file, use, counts.nearly_listed(file) if of_counts else ())
 
 
-def _lines(file: File, notes: tuple[str, ...]) -> Iterator[Data]:
+def _lines(file: File, use: Use, notes: tuple[str, ...]) -> Iterator[Data]:
     file.head(0)
     blank = 0
 
     def filled() -> Iterator[str]:
         nonlocal blank
         for line in file.lines():
-            if line.strip():
+            if line.strip() or use is Use.VERBATIM:
                 yield line
             else:
                 blank += 1
@@ -148,8 +184,8 @@ def _lines(file: File, notes: tuple[str, ...]) -> Iterator[Data]:
     lines = filled()
     for first in lines:
         batch = [first, *islice(lines, max(_BATCH_CHARACTERS // max(len(first), 32), 16))]
-        odd = odd or _oddities(file, batch)
-        source = Provenance(file.described("lines"), left_out={"blank lines": blank} if blank else {})
+        odd = odd or (() if use is Use.VERBATIM else _oddities(file, batch))
+        source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank} if blank else {})
         blank = 0
         yield Data(np.array(batch, object), notes=notes + odd, source=source)
 
@@ -164,9 +200,27 @@ def _oddities(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
     return ()
 
 
+def _with_prompts(table: Table, fields: dict[str, str], notes: tuple[str, ...]) -> Iterator[Data]:
+    how, rest = table.file.how, [name for name in table.head.columns if name not in fields.values()]
+    if how.weight_column not in (None, "none"):
+        raise CalibrantError("conversations and completions cannot be weighted; leave out --weight-column")
+    groups = {"documents": names.first(rest, names.DOCUMENT, how.document_column), "ids": names.first(rest, names.ID)}
+    roles = {"messages" if field in MESSAGES else field: name for field, name in reversed(fields.items())}
+    roles = {role: roles[role] for role in (["messages"] if "messages" in roles else ["prompt", "completion"])}
+    source = Provenance(table.format, roles | {role: name for role, name in groups.items() if name})
+    for frame in chain([table.head], table.rest):
+        documents, ids = (frame.labels(name) if name else None for name in groups.values())
+        yield Data(conversations.rows_in(frame, fields), documents=documents, ids=ids, notes=notes, source=source)
+
+
 def _table(table: Table, use: Use, notes: tuple[str, ...]) -> Iterator[Data]:
+    fields = conversations.fields_of(table) if use.is_prose else {}
+    if fields and not conversations.has_other_text(table, fields):
+        yield from _with_prompts(table, fields, notes)
+        return
     file, how, chosen = table.file, table.file.how, choose(table, use)
-    weight, kind, draws = chosen.weight, chosen.kind, use in (Use.DRAWS, Use.PROSE)
+    weight, kind, draws = chosen.weight, chosen.kind, use is Use.DRAWS or use.is_prose
+    notes += conversations.unseen_prompts(table, fields, chosen.text) if use.is_prose else ()
     reader, total = Numbers(how.decimal, None if kind in ("count", None) else table.decimal), TotalRow(file)
     odd: tuple[str, ...] = ()
     mass = 0.0
@@ -192,41 +246,8 @@ def _table(table: Table, use: Use, notes: tuple[str, ...]) -> Iterator[Data]:
                 )
         outcomes = frame.labels(chosen.text, trim=False)
         outcomes = outcomes if outcomes.dtype == object else outcomes.astype(str).astype(object)
-        odd = odd or _oddities(file, outcomes)
+        odd = odd or (() if use is Use.VERBATIM else _oddities(file, outcomes))
         documents, ids = (frame.labels(name) if name else None for name in (chosen.documents, chosen.ids))
         unit = unit_of(kind or "count", chosen.base) if weight else None
         source = Provenance(table.format, chosen.roles(), unit, weight, total.left_out)
         yield Data(outcomes, values, kind not in ("count", None), documents, ids, notes + chosen.notes + odd, source)
-
-
-_HELD_BYTES = 64 << 20
-
-
-class Dataset:
-    """Data that is read through once first, so that a fault in it shows before any model runs."""
-
-    def __init__(self, patterns: Sequence[PathLike], how: Reading, use: Use) -> None:
-        self._patterns, self._how, self._use = patterns, how, use
-        given = [os.fspath(pattern) for pattern in patterns]
-        self.name = given[0] if len(given) == 1 else given
-        files = _files(patterns)
-        large = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) > _HELD_BYTES
-        self._held = None if large else Data.concat(read_data(patterns, how, use))
-        read: Provenance | None = None
-        self.characters, checksum = 0, hashlib.sha256()
-        for batch in self:
-            self.characters += int(batch.sizes().sum())
-            read = merged(read, batch.source)
-            # Checkpoints keep this checksum, so what goes into it never changes.
-            content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
-            checksum.update(encode(json.dumps([np.asarray(column).tolist() for column in content])))
-        self.checksum, self.source = checksum.hexdigest()[:16], read
-
-    def __iter__(self) -> Iterator[Data]:
-        return read_data(self._patterns, self._how, self._use) if self._held is None else iter([self._held])
-
-    def shards(self, characters: int) -> Iterator[Data]:
-        for batch in self:
-            sizes = batch.sizes()
-            starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // characters, prepend=-1))
-            yield from (batch[start:stop] for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True))

@@ -21,6 +21,11 @@ class Use(Enum):
     TRAINING = auto()
     DRAWS = auto()  # held out, for models of whole outcomes
     PROSE = auto()  # held out, for a language model
+    VERBATIM = auto()  # the same, but blank lines are kept
+
+    @property
+    def is_prose(self) -> bool:
+        return self in (Use.PROSE, Use.VERBATIM)
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ def _weight(table: Table, use: Use) -> tuple[str | None, bool]:
     unexplained = any(names.plain(name) not in (*names.TEXT, *names.DOCUMENT, *names.ID) for name in present)
     if named := _flag(given, present, use is Use.TRAINING or (use is not Use.MODEL and unexplained)):
         return named, True
-    if use is Use.PROSE:
+    if use.is_prose:
         usual = [name for name in usual if names.SCORES.get(name, ("",))[0] not in ("logprob", "nll")]
     found = names.find(present, usual, how.column)
     if len(found) > 1:
@@ -103,7 +108,7 @@ def _text(table: Table, use: Use, weight: str | None) -> tuple[str, list[str]]:
         return INDEX, [name for name in others if name != INDEX and not _are_numbers(head, name)]
     prose = _prose(head, others)
     rivals = [name for name in prose if name != usual]
-    if (use is Use.PROSE or usual is None) and usual not in prose:
+    if (use.is_prose or usual is None) and usual not in prose:
         if len(prose) == 1:
             return prose[0], []
         worded = [name for name in others if name != usual and not _are_numbers(head, name)]

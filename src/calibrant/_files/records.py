@@ -11,6 +11,7 @@ from calibrant._files import names
 from calibrant._files.layout import INDEX, UNLABELLED
 from calibrant._files.numbers import looks_numeric
 from calibrant._files.streams import File
+from calibrant._text.rows import FIELDS
 
 _BATCH_ROWS, _BATCH_SIZE = 1 << 14, 4 << 20
 
@@ -63,7 +64,15 @@ def _row(item: object) -> dict[str, object]:
         return item
     if isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and type(item[1]) in (int, float):
         return {INDEX: item[0], UNLABELLED: item[1]}
+    if isinstance(item, list) and item and isinstance(item[0], dict) and "role" in item[0]:
+        return {"messages": item}
     return {"text" if isinstance(item, str) else UNLABELLED: item}
+
+
+def _size(value: object) -> int:
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return len(str(value))
+    return len(value) if isinstance(value, str | list) else 0
 
 
 def _columns(items: Iterator[object]) -> Iterator[dict[str, pa.Array]]:
@@ -72,19 +81,20 @@ def _columns(items: Iterator[object]) -> Iterator[dict[str, pa.Array]]:
         rows, size = [], 0
         for item in chain([first], islice(items, _BATCH_ROWS)):
             rows.append(_row(item))
-            size += sum(len(value) for value in rows[-1].values() if isinstance(value, str | list))
+            size += sum(map(_size, rows[-1].values()))
             if size > _BATCH_SIZE:
                 break
         keys = list(dict.fromkeys(chain(keys, *rows)))
         if len(keys) > 1000:
             raise CalibrantError("its objects have more than 1,000 different keys; give one object for each row")
-        yield {key: _column([row.get(key) for row in rows]) for key in keys}
+        yield {key: _column([row.get(key) for row in rows], as_json=key in FIELDS) for key in keys}
 
 
-def _column(values: Sequence[object]) -> pa.Array:
+def _column(values: Sequence[object], *, as_json: bool) -> pa.Array:
+    """Lists stay `as_json` where Arrow would give all their objects the same keys and types."""
     kinds = set(map(type, values)) - {type(None)}
     try:
-        if dict not in kinds and not (bool in kinds and len(kinds) > 1):
+        if dict not in kinds and not (as_json and list in kinds) and not (bool in kinds and len(kinds) > 1):
             return pa.array(values)
     except (pa.ArrowException, UnicodeError, OverflowError):
         pass

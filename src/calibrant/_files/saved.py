@@ -1,21 +1,24 @@
 """Reading back what `.save(path)` wrote."""
 
+import os
 import warnings
 from dataclasses import replace
 from typing import Any
 
-from calibrant._backends.language_model import LanguageModel
 from calibrant._backends.registry import open_language_model
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import PathLike, Running
+from calibrant._base.options import DOCUMENTS, PathLike, Reading, Running
 from calibrant._base.public import ours, record_of, rewrap, wrap
 from calibrant._calibration.logit_map import LogitMap, restore_map
 from calibrant._calibration.model import CalibratedModel, Levels
 from calibrant._core import parquet
 from calibrant._core.batch import Batch
 from calibrant._core.scores import Scores
+from calibrant._files import arpa
+from calibrant._files.streams import opened
 from calibrant._models.abilities import Model
+from calibrant._models.arpa import Arpa, Sentences
 from calibrant._models.listing import Listing
 from calibrant._models.ngram.grams import Grams
 from calibrant._models.ngram.model import NGram
@@ -25,11 +28,11 @@ from calibrant._text.model import TokenModel
 LANGUAGE_MODEL, LOGIT_MAP = "language-model", "logit-map"
 
 
-def load(path: PathLike, *, model: Model | LanguageModel | None = None) -> Any:
-    """The Scores, model or map that `.save(path)` wrote. No file can make this run code.
+def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
+    """The Scores, model or map that `.save(path)` wrote, or the model in an ARPA file. No file can make this run code.
 
     A calibration of a model of your own is saved without that model; pass it as `model`. A calibrated language model
-    is saved by name, and is loaded by that name unless you pass it too.
+    is saved by name, and is loaded by that name unless you pass it too. An ARPA model scores and samples sentences.
     """
     with storage.opening(path):
         with open(path, "rb") as stream:
@@ -37,6 +40,9 @@ def load(path: PathLike, *, model: Model | LanguageModel | None = None) -> Any:
         if magic == b"PAR1" and parquet.is_saved_scores(path):
             return wrap(Scores, Batch.concat(parquet.read_scores(path)))
         if magic != b"PK\x03\x04":
+            with opened(os.fspath(path), Reading()) as file:
+                if arpa.recognises(file):
+                    return arpa.read(file)
             raise CalibrantError(
                 "it is damaged, or Calibrant did not save it; `calibrant evaluate` reads other tools' files"
             )
@@ -56,14 +62,24 @@ def read_archive(
         return _of_whole_outcomes(state, model)
 
 
+def as_fitted(header: storage.Header, running: Running) -> Running:
+    """How to run a saved language model. Its stride and start token go with the protocol that it was fitted under."""
+    saved = {"protocol": DOCUMENTS, "revision": None, "score": header.get("score"), **header["settings"]}
+    kept = ["dtype", "temperature", "revision", "protocol", "score"]
+    if running.protocol in (None, saved["protocol"]):
+        kept += ["window", "stride", "start_token"]
+    return running.over(Running(**{key: saved[key] for key in kept}))
+
+
 def _language_model(header: storage.Header, running: Running, model: Model | TokenModel | None) -> TokenModel:
     saved = header["settings"]
-    fitted = Running(**{key: saved[key] for key in ("dtype", "window", "stride", "start_token", "temperature")})
     source = header.get("source", f"hf:{saved['model']}")
-    made = open_language_model(source, running.over(fitted)) if model is None else ours(model) or model
+    made = open_language_model(source, as_fitted(header, running)) if model is None else ours(model) or model
     if not isinstance(made, TokenModel):
         raise CalibrantError(f"it calibrates a language model, not a {type(made).__name__}; pass a LanguageModel")
     scorer = record_of(made)
+    if model is None and scorer.template is None:
+        scorer = replace(scorer, template=header.get("chat_template"))
     if model is None and (own := scorer.backend.weights()).dtype == saved["dtype"] and own.checksum != saved["weights"]:
         note = (
             f"The map was fitted to other weights than {scorer.backend.name} has now. If you changed them in memory, "
@@ -80,6 +96,8 @@ def _of_whole_outcomes(state: storage.State, model: Model | TokenModel | None) -
         return wrap(Table, Listing.restore(state))
     if header["kind"] == "ngram":
         return wrap(NGram, Grams.restore(state))
+    if header["kind"] == "arpa":
+        return wrap(Arpa, Sentences.restore(state))
     if header["kind"] != "calibrated":
         raise CalibrantError(
             f"it holds a model of kind {quote(header['kind'])}, unknown to this release; upgrade Calibrant"

@@ -68,6 +68,16 @@ class File:
                     raise UnicodeError("it holds NUL characters")
                 yield line.removeprefix("\ufeff").removesuffix("\n")
 
+    def text(self) -> str:
+        """All of it, with its line ends as newlines."""
+        with io.TextIOWrapper(self.binary(), self.how.encoding or "utf-8") as stream:
+            text = stream.read(MAX_LINE + 1)
+        if len(text) > MAX_LINE:
+            raise CalibrantError(f"it is past the limit of {MAX_LINE >> 20} Mi characters for one document; split it")
+        if "\0" in text[:1000]:
+            raise UnicodeError("it holds NUL characters")
+        return text.removeprefix("\ufeff")
+
     def head(self, count: int = 60) -> list[str]:
         """The first lines, through the first that is not blank and `count` more."""
         lines = self.lines()

@@ -15,7 +15,7 @@ from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import SENTINELS, Batch, Columns, Origin
 from calibrant._core.provenance import Provenance
-from calibrant._files import class_columns, classes, first_rows, names
+from calibrant._files import arpa, class_columns, classes, first_rows, names
 from calibrant._files.frames import Frame, Table, TotalRow, is_structured, table_of, weights
 from calibrant._files.layout import UNLABELLED, detect
 from calibrant._files.numbers import Numbers, is_list, is_text
@@ -34,6 +34,8 @@ def recognises(file: File) -> bool:
 
 def read(file: File, request: Request) -> Iterator[Batch]:
     """Parquet, Arrow, JSON or delimited text."""
+    if arpa.recognises(file):
+        raise CalibrantError("it is an ARPA model; give the held-out sentences with --data FILE")
     layout = None if is_structured(file) else detect(file, needs_values=False, also=names.TRUTH)
     if layout is None and not is_structured(file):
         raise CalibrantError(

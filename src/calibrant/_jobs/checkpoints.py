@@ -8,6 +8,7 @@ from pathlib import Path
 
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError
+from calibrant._base.options import DOCUMENTS
 from calibrant._base.outputs import locked
 from calibrant._core import parquet
 from calibrant._core.batch import Batch
@@ -44,6 +45,8 @@ class Checkpoint:
         with storage.opening(manifest):
             found = json.loads(manifest.read_bytes())
             storage.check_format(found)
+            if "protocol" in wanted:  # which the first release had no choice of
+                found.setdefault("protocol", DOCUMENTS)
             # Format 1 may name local losses here too.
             kept = [loss for loss in resolve(found["losses"]) if loss.pooled]
         if set(exponents(losses)) <= set(exponents(kept)):

@@ -34,7 +34,11 @@ class Plan(options.Workers, options.Reading, Running, options.Stopping, options.
     sources: Annotated[Sources, Flag("Files of scores or, with --data, models.", "[NAME=]SOURCE...", typed=list[str])]
     data: Annotated[
         PathLike | Sequence[PathLike] | None,
-        Flag("Held-out data: lines, a table, or JSON Lines. Repeat for more files.", "FILE", typed=list[str] | None),
+        Flag(
+            "Held-out data: lines, a table, JSON Lines or a folder. Repeat for more.",
+            "[NAME=]FILE",
+            typed=list[str] | None,
+        ),
     ] = None
 
     def __post_init__(self) -> None:

@@ -15,12 +15,13 @@ from calibrant._base.options import Judging, Reading, Running, Workers
 from calibrant._base.outputs import claimed
 from calibrant._core.losses import DEFAULT_LOSSES, resolve
 from calibrant._jobs.checkpoints import Checkpoint
+from calibrant._jobs.inputs import data_for, inputs_of
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.reading import summarise_files
 from calibrant._jobs.runners import runner_for
 from calibrant._jobs.scoring import summarise_models
 from calibrant._jobs.settle import until_settled
-from calibrant._jobs.sources import Source, data_for, inputs_of, sources_of
+from calibrant._jobs.sources import Source, sources_of
 from calibrant._report import export
 from calibrant._report.evaluation import Evaluation, evaluation_of
 

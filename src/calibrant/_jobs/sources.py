@@ -2,22 +2,24 @@
 
 import glob
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
-from calibrant._backends.registry import backend_of, open_language_model
+from calibrant._backends.registry import backend_of, open_language_model, prefix_of
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import PathLike, Reading, Running, flag_of
+from calibrant._base.options import DOCUMENTS, PathLike, Reading, Running, flag_of
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.provenance import Provenance
-from calibrant._files import saved_scores
-from calibrant._files.containers import unpacked_name
-from calibrant._files.data import Data, Dataset, read_data
+from calibrant._files import arpa, saved_scores
+from calibrant._files.containers import starts_as_archive, unpacked_name
+from calibrant._files.data import Data, read_data
 from calibrant._files.data_columns import Use
-from calibrant._files.saved import LANGUAGE_MODEL, read_archive
+from calibrant._files.places import naturally
+from calibrant._files.saved import LANGUAGE_MODEL, as_fitted, read_archive
 from calibrant._files.streams import opened
 from calibrant._jobs.plan import Sources
 from calibrant._models.abilities import Model
@@ -26,6 +28,7 @@ from calibrant._text.model import TokenModel
 
 _MAP = ",map="
 _PER_MODEL = {field.name: get_args(flag_of(field).typed)[0] for field in fields(Running) if flag_of(field).per_model}
+_ONLY_HF, _ONLY_GGUF = ("device", "dtype", "revision", "batch_size"), ("threads", "gpu_layers")
 
 
 class Loaded(NamedTuple):
@@ -49,7 +52,7 @@ class Source:
     def parse(cls, text: str, running: Running, how: Reading) -> Self:
         """`[NAME=]SOURCE`. After a language model, `,key=value` sets an option for it alone."""
         cuts = [-1, *(at for at, char in enumerate(text) if char == "=")]
-        cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.find("="))
+        cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.partition(",")[0].find("="))
         source = cls.unnamed(text[cut + 1 :], running, how)
         return replace(source, name=text[:cut]) if cut > 0 else source
 
@@ -58,7 +61,9 @@ class Source:
         """`SOURCE`, under the name that it has by default."""
         model, *settings = text.split(",")
         if backend_of(model):
-            return cls(text.partition(":")[2] or Path(model).stem, model, _with_settings(running, settings), how)
+            _refuse_others(model, settings)
+            name = ",".join([_name_of(model), *settings])
+            return cls(name, model, _with_settings(running, settings), how)
         where, _, mapping = text.partition(_MAP)
         name = "stdin" if where == "-" else Path(unpacked_name(where)).stem
         if mapping:
@@ -70,8 +75,34 @@ class Source:
         """Whether it names a language model itself, not a file that Calibrant reads."""
         return backend_of(self.where) is not None
 
+    @property
+    def place(self) -> str:
+        """Its path, glob or id on the hub."""
+        return os.path.expanduser(self.where.removeprefix(prefix_of(self.where)))
+
+    def expanded(self) -> list[Self]:
+        """One source for each language model that a glob matches, in the order of their numbers."""
+        if not self.has_backend or not glob.has_magic(self.place) or os.path.exists(self.place):
+            return [self]
+        prefix, found = prefix_of(self.where), sorted(glob.glob(self.place, recursive=True), key=naturally)
+        found = [path.rstrip("/") for path in found if os.path.isdir(path) == (prefix == "hf:")]
+        if not found:
+            kind = "folder" if prefix == "hf:" else "file"
+            raise CalibrantError(f"no {kind} matches {quote(self.place, 200)}; check the pattern")
+        usual = _name_of(self.where)
+
+        def name(path: str) -> str:
+            if self.name.startswith(usual):
+                return _name_of(prefix + path) + self.name.removeprefix(usual)
+            return f"{self.name}/{Path(path).name}"
+
+        alike = len(set(map(name, found))) < len(found)
+        return [replace(self, name=path if alike else name(path), where=prefix + path) for path in found]
+
     def check(self) -> None:
         """Refuse a model file that is not there, before time goes into other models."""
+        if self.has_backend and not _is_source(self.where):
+            raise CalibrantError(f"there is no file {quote(self.where, 200)}; check the path")
         if not _is_source(self.where) or os.path.isdir(self.where):
             raise CalibrantError(
                 f"there is no file {quote(self.where, 200)}; for a Hugging Face model write hf:{self.where}"
@@ -79,10 +110,21 @@ class Source:
 
     def is_language_model(self) -> bool:
         """Without loading it."""
-        if self.has_backend or not os.path.isfile(self.where):
-            return self.has_backend
+        return self.has_backend or self._saved_language_model is not None
+
+    @cached_property
+    def _saved_language_model(self) -> storage.Header | None:
+        if self.has_backend or not os.path.isfile(self.where) or not starts_as_archive(self.where):
+            return None
         with opened(self.where, self.how) as file, storage.opening(self.where):
-            return file.kind == "zip" and storage.header_of(file.path)["kind"] == LANGUAGE_MODEL
+            header = storage.header_of(file.path) if file.kind == "zip" else None
+        return header if header and header["kind"] == LANGUAGE_MODEL else None
+
+    def method(self) -> dict[str, object]:
+        """A language model's protocol and what it scores, without loading it."""
+        saved = self._saved_language_model
+        running = self.running if saved is None else as_fitted(saved, self.running)
+        return {"protocol": running.protocol or DOCUMENTS, "score": running.score or "replies"}
 
     def scores_tokens(self) -> bool:
         return self.running.first_tokens is None and self.is_language_model()
@@ -98,6 +140,8 @@ class Source:
                 if file.kind == "zip":
                     model = read_archive(file.path, self.running)
                     return Loaded(model, Provenance(f"saved {type(model).__name__}"))
+                if arpa.recognises(file):
+                    return Loaded(arpa.read(file), Provenance(file.described("ARPA"), unit="scored by the sentence"))
         data = Data.concat(read_data([self.where], self.how, Use.MODEL))
         if data.weights is None:
             raise CalibrantError(
@@ -106,21 +150,19 @@ class Source:
         return Loaded(Table(data.outcomes, data.weights), data.source, data.notes)
 
 
-def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
-    """Every file and model folder that a run reads."""
-    names = list(data)
-    for source in sources:
-        where = source.where.partition(":")[2] if source.has_backend else ""
-        names += [name for name in (where or source.where, source.how.targets, source.how.map) if name]
-    patterns = [os.path.expanduser(name) for name in names]
-    return [*patterns, *(name for pattern in patterns for name in glob.glob(pattern, recursive=True))]
+def _name_of(model: str) -> str:
+    return model.removeprefix("hf:") if model.startswith("hf:") else _stem(model.removeprefix(prefix_of(model)))
 
 
-def data_for(sources: Sequence[Source], files: Sequence[PathLike], how: Reading) -> Dataset:
-    """The held-out data, as these models take it."""
-    for source in sources:
-        source.check()
-    return Dataset(files, how, Use.PROSE if any(source.is_language_model() for source in sources) else Use.DRAWS)
+def _stem(place: str) -> str:
+    return Path(place).stem if place.lower().endswith(".gguf") else place
+
+
+def _refuse_others(model: str, settings: list[str]) -> None:
+    """A setting for one model that would change nothing is a slip."""
+    for setting in settings:
+        if setting.partition("=")[0].replace("-", "_") in (_ONLY_GGUF if model.startswith("hf:") else _ONLY_HF):
+            raise CalibrantError(f"{quote(setting)} does not apply to {quote(model, 200)}; leave it out")
 
 
 def _with_settings(running: Running, settings: list[str]) -> Running:
@@ -138,9 +180,19 @@ def _with_settings(running: Running, settings: list[str]) -> Running:
 
 def _is_source(text: str) -> bool:
     text = os.path.expanduser(text.partition(_MAP)[0])
-    if text == "-" or os.path.exists(text) or backend_of(text.partition(",")[0]):
+    if backend_of(model := text.partition(",")[0]):
+        text = model
+    if text == "-" or os.path.exists(text) or prefix_of(text):
         return True
     return glob.has_magic(text) and bool(glob.glob(text, recursive=True))
+
+
+def one_source(text: str, running: Running, how: Reading) -> Source:
+    """For a command that takes a single model."""
+    first, *others = Source.parse(text, running, how).expanded()
+    if others:
+        raise CalibrantError(f"{quote(text, 200)} matches {len(others) + 1} models; give one at a time")
+    return first
 
 
 def _text_of(source: PathLike) -> str:
@@ -172,6 +224,7 @@ def sources_of(given: Sources, running: Running, how: Reading) -> list[Source]:
             replace(source, name=text) if stems.count(source.name) > 1 else source
             for source, text in zip(sources, texts, strict=True)
         ]
+    sources = [each for source in sources for each in source.expanded()]
     if not sources:
         raise CalibrantError("there is no source to evaluate; give at least one")
     if len({source.name for source in sources}) < len(sources):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.batch import Batch, Origin
@@ -16,6 +17,10 @@ from calibrant._jobs.sources import Loaded, Source
 from calibrant._models.abilities import Explains, Progress, Saves, ScoresTokens, Tokenises, behind
 from calibrant._models.scoring import Scorer
 from calibrant._text.model import TokenModel
+from calibrant._text.rows import Row
+from calibrant._text.scorer import TokenScorer
+from calibrant._text.streams import Stream
+from calibrant._text.windows import Script
 
 SHARD_CHARACTERS = 1 << 22  # for a model of whole outcomes
 
@@ -46,7 +51,7 @@ def _load(source: Source) -> tuple[Scorer, Loaded]:
         raise CalibrantError(f"{source.where} is a map of logits, not a model; evaluate a file of logits with --map")
     if source.running.first_tokens is not None:
         if not isinstance(model, TokenModel):
-            raise CalibrantError(f"--first-tokens is for hf: models, and {source.name} is not one")
+            raise CalibrantError(f"--first-tokens is for language models, and {source.name} is not one")
         model = model.first_tokens(source.running.first_tokens)
     return Scorer(model, samples=source.running.samples), found
 
@@ -65,11 +70,29 @@ def release(turn: Turn) -> None:
             del _loaded[key]
 
 
-def describe(turn: Turn, source: Source) -> Description:
-    """Load a model, and say what it is."""
+def _tokens(turn: Turn, source: Source) -> TokenScorer:
+    record = behind(_scorer(turn, source)[0].model)
+    assert isinstance(record, TokenScorer)
+    return record
+
+
+def check(turn: Turn, source: Source, data: Data) -> None:
+    """Refuse a language model that cannot be opened, or rows that it cannot score, without loading its weights."""
+    with _lock:
+        record = behind(_scorer(turn, source)[0].model)
+        if isinstance(record, TokenScorer):
+            record.check(list(data.outcomes), data.labels)
+
+
+def describe(turn: Turn, source: Source, kinds: Sequence[Row]) -> Description:
+    """Load a model, and say what it is, for rows of these kinds."""
     with _lock:
         scorer, found = _scorer(turn, source)
-    record = behind(scorer.model)
+        record = behind(scorer.model)
+        if isinstance(record, TokenScorer):
+            settings = record.origin(kinds).settings
+            settings |= {"samples": source.running.samples} if source.running.samples else {}
+            return Description(settings, record.shard_characters(), replace(found.source, unit=record.unit(kinds)))
     settings = record.origin().settings if isinstance(record, Explains) else {}
     if not settings:
         assert isinstance(record, Saves)
@@ -80,8 +103,6 @@ def describe(turn: Turn, source: Source) -> Description:
         settings = {"model": source.where, "weights": checksum.hexdigest()[:16]}
     if source.running.samples:
         settings["samples"] = source.running.samples
-    if isinstance(record, ScoresTokens):
-        return Description(settings, record.shard_characters(), replace(found.source, unit="scored token by token"))
     first = source.running.first_tokens
     unit = f"scored on the first {first} token(s) of each text" if first else found.source.unit
     return Description(settings, SHARD_CHARACTERS, replace(found.source, unit=unit))
@@ -94,11 +115,23 @@ def tokenising(turn: Turn, source: Source, data: Data) -> Origin:
         return record.tokenising(data.outcomes) if isinstance(record, Tokenises) and by_token else Origin()
 
 
+def join(turn: Turn, source: Source, texts: Array, labels: Array) -> Stream:
+    with _lock:
+        return _tokens(turn, source).stream(list(texts), labels)
+
+
+def score_script(
+    turn: Turn, source: Source, script: Script, powers: Sequence[float], progress: Progress | None
+) -> Batch:
+    with _lock:
+        return _tokens(turn, source).perform(script, True, powers, progress, ())
+
+
 def score_shard(turn: Turn, source: Source, data: Data, powers: Sequence[float], progress: Progress | None) -> Batch:
     """One shard's scores. For a language model each row is a document, unless the data has its own."""
     with _lock:
         scorer, found = _scorer(turn, source)
         by_token = isinstance(behind(scorer.model), ScoresTokens)
-        documents = data.ids if by_token and data.documents is None else data.documents
+        documents = data.labels if by_token else data.documents
         batch = scorer(data.outcomes_for(scorer.model), data.counts, data.probs, documents, powers, progress)
     return batch.noting(Origin(found.notes + data.notes))

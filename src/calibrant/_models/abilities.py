@@ -100,6 +100,12 @@ class Tokenises(Protocol):
 
 
 @runtime_checkable
+class CountsWords(Protocol):
+    def counted(self, texts: Array, weights: Array) -> Origin:
+        """The words in these sentences, and those that it does not know."""
+
+
+@runtime_checkable
 class ScoresTokens(Protocol):
     def score_tokens(
         self, texts: Array, documents: Column | None, spectrum: bool, powers: Sequence[float], progress: Progress | None

@@ -35,8 +35,9 @@ def score(
 
     `counts`, `probs` and `documents` are as in `Scores`. A model that has `sample` but no `spectrum` has its spectrum
     estimated from `samples` draws, seeded by `rng`; giving `samples` asks for that of any model. For a language model
-    from `calibrant.hf`, each outcome is a text and each of its tokens is an observation. Name in `losses` any
-    non-local loss that you will evaluate on a language model, or on a table's saved scores.
+    each token is an observation, and each outcome is a text, or a dictionary with `messages` or with `prompt` and
+    `completion`. Name in `losses` any non-local loss that you will evaluate on a language model, or on a table's saved
+    scores.
 
     >>> from calibrant import Table
     >>> score(Table(["a", "b"], [3, 1]), ["a", "b"], counts=[70, 30])
@@ -87,6 +88,9 @@ class Scorer:
         sums = {k: census.power_sum(k) for k in powers} if census and census.listed is not None else {}
         columns = replace(checked.columns, powers={k: np.full(len(labels), total) for k, total in sums.items()})
         batch = Batch(columns, census, record.origin() if isinstance(record, abilities.Explains) else Origin())
+        if isinstance(record, abilities.CountsWords):
+            weights = np.ones(len(labels)) if columns.weights is None else columns.weights
+            batch = batch.noting(record.counted(labels, weights))
         return batch.noting(record.tokenising(labels)) if isinstance(record, abilities.Tokenises) else batch
 
     @cached_property

@@ -169,7 +169,8 @@ def verdicts(result: Result) -> Iterator[tuple[str, str]]:
 
 def how_read(source: Provenance) -> str:
     """One line."""
-    parts = [source.format, *(f"{role} from {column}" for role, column in source.columns.items())]
+    format = f"{source.name}, as {source.format}" if source.name else source.format
+    parts = [format, *(f"{role} from {column}" for role, column in source.columns.items())]
     if source.unit:
         parts.insert(2 if "scores" in source.columns else 1, source.unit)
     if source.weights or source.columns:
@@ -193,6 +194,10 @@ def levels(result: Result) -> str:
 
 _SENTENCES = {
     Code.DIFFERENT_TOKENS: "not comparable: the models cut the text into different tokens",
+    Code.DIFFERENT_TEXT: (
+        "not comparable: the models were scored on different parts of the text, as their windows, tokenizers or chat "
+        "templates differ"
+    ),
     Code.CENSORED: "censored values hide the largest losses",
     Code.BOTH_INFINITE: "both losses are infinite",
     Code.OWN_OUTPUT: "the scores of {model} are of its own output, not of held-out data",

@@ -2,13 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Logits, as_array
+from calibrant._text.templates import rendered
+
+NOT_UNICODE = "a text is not valid Unicode (it holds a lone surrogate); mend it"
 
 
 class Vocabulary(NamedTuple):
@@ -18,13 +21,15 @@ class Vocabulary(NamedTuple):
     beginning: int | None = None
     end: int | None = None
     controls: frozenset[int] = frozenset()
+    adds_beginning: bool = False  # whether the tokenizer, left to itself, puts that token before a text
+    separator: int | None = None  # what the network's configuration begins a text with, if that is not the end token
 
 
 class Tokens(NamedTuple):
-    """One text's ids, and for each the number of characters up to its end."""
+    """One text's ids, and for each the number of characters up to its end, if the tokenizer tells."""
 
     ids: list[int]
-    ends: list[int]
+    ends: list[int] | None
 
 
 class Weights(NamedTuple):
@@ -35,7 +40,11 @@ class Weights(NamedTuple):
 
 
 class Backend(ABC):
-    """A causal language model in some runtime. Windows, start tokens, bytes and maps are the scorer's business."""
+    """A causal language model in some runtime. Windows, start tokens, bytes and maps are the scorer's business.
+
+    A run checks its data against every model's tokenizer before it scores any. So a large network is best loaded when
+    it is first needed, which is not before `weights` or `running`.
+    """
 
     name: str  # in messages and settings
     source: str  # what opens it again from any folder, as written on the command line
@@ -49,6 +58,21 @@ class Backend(ABC):
     def encode(self, texts: list[str]) -> list[Tokens]:
         """Each text's tokens, with no special one added or recognised."""
 
+    def encode_with_controls(self, texts: list[str]) -> list[Tokens]:
+        """The same, but a control token that a text spells out is read as that token."""
+        return self.encode(texts)
+
+    def chat_template(self) -> str | None:
+        """Its own, in Jinja."""
+        return None
+
+    def render(self, template: str | None, variables: Mapping[str, object]) -> str:
+        """What this chat template writes, or else its own. The variables lack the tokenizer's special tokens."""
+        vocabulary = self.vocabulary()
+        tokens = {"bos_token": vocabulary.beginning, "eos_token": vocabulary.end}
+        spelled = {name: "".join(self.decode([[token]]) or ()) for name, token in tokens.items() if token is not None}
+        return rendered(template or self.chat_template() or "", {**spelled, **variables})
+
     @abstractmethod
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
         """The rows of logits at the `wanted` positions of right-padded `tokens`, in order and in any chunks.
@@ -59,6 +83,10 @@ class Backend(ABC):
     @abstractmethod
     def weights(self) -> Weights:
         """A resumed run and a saved map check these."""
+
+    def settings(self) -> dict[str, object]:
+        """Whatever else decides its logits, such as the runtime's version."""
+        return {}
 
     def decode(self, sequences: list[list[int]]) -> list[str] | None:
         """The text that each sequence gives back, less unknown tokens. None only if no text can ever be lost."""
@@ -80,7 +108,7 @@ class Backend(ABC):
         """The most tokens in a batch, unless the user sets its size."""
         return 1024
 
-    def running(self) -> AbstractContextManager[object]:
+    def running(self, window: int) -> AbstractContextManager[object]:
         """Entered around every use of `batch_matters`, `batch_tokens`, `logits` and `decoder`."""
         return nullcontext()
 
@@ -99,3 +127,15 @@ class Backend(ABC):
             return np.concatenate([as_array(chunk).copy() for chunk in self.logits(tokens, wanted)])
 
         return step
+
+
+class EncoderDecoder(Backend):
+    """A model that predicts a completion from a prompt that it has read whole, and so scores nothing else."""
+
+    @abstractmethod
+    def encode_pair(self, prompt: str, completion: str) -> tuple[list[int], Tokens]:
+        """The encoder's input, and the decoder's: the token that starts it, and then all that it is to predict."""
+
+    @abstractmethod
+    def logits_given(self, prompts: list[Array], tokens: Array, wanted: Array) -> Iterator[Logits]:
+        """As `logits`, with one prompt for each row of the decoder's `tokens`."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column, Seed, as_labels, own_stream
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole
+from calibrant._base.options import DOCUMENTS
 from calibrant._base.public import Public
 from calibrant._core.batch import Origin
 from calibrant._core.spectrum import Census
@@ -14,6 +15,7 @@ from calibrant._logits import sampling
 from calibrant._logits.scoring import from_logits
 from calibrant._models.sampled import ESTIMATES, weighted_census
 from calibrant._text.scorer import TokenScorer
+from calibrant._text.windows import Window
 
 DEFAULT_SAMPLES = 1024
 _BATCH = 128
@@ -25,6 +27,8 @@ class Openings:
 
     def __init__(self, scorer: TokenScorer, k: int) -> None:
         check_whole("the number of first tokens", k)
+        if scorer.protocol != DOCUMENTS:
+            raise CalibrantError(f"first tokens are those of documents, which the {scorer.protocol} protocol joins")
         if scorer.start is None or k > scorer.window:
             raise CalibrantError(
                 f"judging first tokens needs a start token, and at most {scorer.window} of them, the window"
@@ -41,7 +45,9 @@ class Openings:
         return np.array(["".join(row[: self.k]) for row in self.scorer.encode(outcomes)[1]], object)
 
     def tokenising(self, judged: Array) -> Origin:
-        return replace(self.scorer.tokenising(judged), source=None) if isinstance(judged[0], str) else Origin()
+        marker = self.scorer.marker()
+        marker.encode([text for text in judged if isinstance(text, str)])
+        return replace(marker.origin(), source=None)
 
     def fitted(self, ids: list[int]) -> list[int]:
         """A sequence cut after k tokens or its end token, or closed with one if it is shorter."""
@@ -62,7 +68,7 @@ class Openings:
         """Draws at one temperature, -1 after their end, and their log-probabilities at each of some others."""
         scorer, tokens, logprob = self.scorer, np.full((n, self.k), -1), np.zeros((len(scored_at), n))
         size = 1 if scorer.runs_alone() else _BATCH
-        with scorer.backend.running():
+        with scorer.backend.running(scorer.window):
             for at in range(0, n, size):
                 rows, following = np.arange(at, min(at + size, n)), scorer.backend.decoder()
                 last, alive = np.full(len(rows), scorer.start), np.ones(len(rows), bool)
@@ -99,8 +105,14 @@ class FirstTokens(Public[Openings]):
         labels, scorer = as_labels(outcomes, "outcomes"), self._record.scorer
         sequences = list(map(list, labels)) if isinstance(labels[0], tuple) else scorer.encode(labels)[0]
         rows = list(map(self._record.fitted, sequences))
-        owner, total = np.repeat(np.arange(len(rows)), list(map(len, rows))), np.zeros(len(rows))
-        for logits, targets, places in scorer.chunks(rows):
+        lengths = np.array(list(map(len, rows)))
+        owner, total = np.repeat(np.arange(len(rows)), lengths), np.zeros(len(rows))
+        windows = [
+            Window(np.array([scorer.start, *ids[:-1]]), np.arange(len(ids)), np.array(ids), first)
+            for ids, first in zip(rows, np.cumsum(lengths) - lengths, strict=True)
+            if ids
+        ]
+        for logits, targets, places in scorer.chunks(windows):
             np.add.at(total, owner[places], from_logits(logits, targets, spectrum=False).logprob)
         return total
 

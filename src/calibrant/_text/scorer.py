@@ -1,62 +1,31 @@
-"""The one token scorer: windows, the start token, bytes, temperature and maps, over any back end."""
+"""The one token scorer: protocols, the start token, temperature and maps, over any back end."""
 
-import math
-from collections import Counter
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Column, Logits, as_labels, check_length, digest, encode
-from calibrant._base.errors import CalibrantError, check_whole, quote
-from calibrant._base.options import Running, Unset
-from calibrant._base.storage import State
+from calibrant._base.errors import CalibrantError, quote
+from calibrant._base.options import DOCUMENTS, Running
+from calibrant._base.storage import Header, State
 from calibrant._calibration.logit_map import LogitMap, map_header
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
 from calibrant._logits.sampling import tempered
 from calibrant._logits.scoring import score_logits
 from calibrant._models.abilities import Progress
-from calibrant._text.backend import Backend
-from calibrant._text.windows import Window, batches, windows
+from calibrant._text.backend import Backend, EncoderDecoder
+from calibrant._text.choices import check_running, start_id, template_in, window_and_stride
+from calibrant._text.passages import Marker, Passage, cuts_of
+from calibrant._text.rows import Completion, Conversation, Row, rows_of
+from calibrant._text.streams import Stream
+from calibrant._text.windows import Script, Window, batches, windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
-_LONGEST_DEFAULT_WINDOW = 2048
-_LOSES = (
-    "The tokens do not decode to the whole text. To compare tokenizers, take out of the data what one tokenizer lacks: "
-    "usually control characters, other scripts, capitals, runs of spaces, or accents that are not composed (NFC)."
-)
-
-
-def check_running(running: Running) -> None:
-    """Refuse what no model can be run with, before one is loaded."""
-    if running.temperature is not None and not 0 < running.temperature < math.inf:
-        raise CalibrantError(f"temperature is {running.temperature}; give a positive number")
-    for name, value in (("batch_size", running.batch_size), ("window", running.window), ("stride", running.stride)):
-        if value is not None:
-            check_whole(name, value)
-
-
-def _start_id(backend: Backend, token: str | int | Unset | None) -> int | None:
-    if token is None:
-        return None
-    vocabulary = backend.vocabulary()
-    if token == "auto" or isinstance(token, Unset):
-        token, found = "auto", vocabulary.end if vocabulary.beginning is None else vocabulary.beginning
-    else:
-        found = backend.token_id(token) if isinstance(token, str) else token
-    if found is None or not 0 <= found < vocabulary.size:
-        raise CalibrantError(f"{backend.name} has no start token {quote(token)}; name one of its tokens, or none")
-    return int(found)
-
-
-def _lost_bytes(text: str, decoded: str) -> int:
-    """The bytes of the characters that do not come back. A first space may stand for the start of the text."""
-    if decoded in (text, text.removeprefix(" ")):
-        return 0
-    return sum(len(encode(character)) * count for character, count in (Counter(text) - Counter(decoded)).items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +38,9 @@ class TokenScorer:
     start: int | None
     temperature: float
     batch_size: int | None
+    protocol: str = DOCUMENTS
+    everything: bool = False  # whether prompts are scored too
+    template: str | None = None  # in place of the model's own
     maps: tuple[LogitMap, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -76,58 +48,60 @@ class TokenScorer:
     def of(cls, backend: Backend, running: Running) -> Self:
         """With the usual settings where none are given."""
         check_running(running)
-        window = running.window or int(min(backend.context, _LONGEST_DEFAULT_WINDOW))
-        stride = running.stride or max(window // 2, 1)
-        if not stride <= window <= backend.context:
+        protocol, everything = running.protocol or DOCUMENTS, running.score == "all"
+        if isinstance(backend, EncoderDecoder) and (everything or protocol != DOCUMENTS):
             raise CalibrantError(
-                f"stride is {stride} and window is {window}; "
-                f"keep stride <= window <= {backend.context}, the model's context"
+                f"{backend.name} is an encoder-decoder, which scores only completions; leave out --score and --protocol"
             )
-        start = _start_id(backend, running.start_token)
-        return cls(backend, window, stride, start, running.temperature or 1.0, running.batch_size)
+        window, stride = window_and_stride(backend, running)
+        start, temperature = start_id(backend, running.start_token, protocol), running.temperature or 1.0
+        template = None if running.chat_template is None else template_in(running.chat_template)
+        return cls(backend, window, stride, start, temperature, running.batch_size, protocol, everything, template)
 
-    def settings(self) -> dict[str, object]:
-        """All that decides the scores."""
+    def settings(self, rows: Sequence[Row] = ()) -> dict[str, object]:
+        """All that decides the scores of rows like these."""
         weights = self.backend.weights()
         found: dict[str, object] = {"model": self.backend.name, "weights": weights.checksum, "dtype": weights.dtype}
         found |= {"window": self.window, "stride": self.stride, "start_token": self.start}
-        found["temperature"] = self.temperature
+        found |= {"temperature": self.temperature, "protocol": self.protocol, **self.backend.settings()}
+        if not all(isinstance(row, str) for row in rows):
+            found["score"] = "all" if self.everything else "replies"
+        if any(isinstance(row, Conversation) for row in rows):
+            template = self.template or self.backend.chat_template() or ""
+            found["chat_template"] = hashlib.sha256(encode(template)).hexdigest()[:16]
         if self.maps:
             found["maps"] = [mapping.slopes for mapping in self.maps]
         return found
 
     def runs_alone(self) -> bool:
-        with self.backend.running():
+        with self.backend.running(self.window):
             return self.backend.batch_matters(self.window)
 
-    def origin(self) -> Origin:
+    def origin(self, rows: Sequence[Row] = ()) -> Origin:
         note = (
             "The network's scores depend on what else is in a batch, as under dynamic quantisation or LongRoPE, so "
             "each window was run alone. They may still depend on the later tokens of a window, or on its length."
         )
-        return Origin((*self.notes, note) if self.runs_alone() else self.notes, settings=self.settings())
+        return Origin((*self.notes, note) if self.runs_alone() else self.notes, settings=self.settings(rows))
 
-    def tokenising(self, texts: Array) -> Origin:
-        """What the tokenizer makes of the texts that it should not."""
-        return self._tokenising(texts, self.encode(texts)[0])
-
-    def _tokenising(self, texts: Array, sequences: list[list[int]]) -> Origin:
-        controls = sorted(self.backend.vocabulary().controls.intersection(chain(*sequences)))[:3]
-        notes = [
-            f"The tokenizer reads {quote(token)} in the text as a control token, and it was scored as one."
-            for token in self.backend.decode([[token] for token in controls]) or controls
-        ]
-        decoded = self.backend.decode(sequences)
-        lost = 0 if decoded is None else sum(map(_lost_bytes, texts, decoded))
-        notes += [_LOSES] if lost else []
-        first = 0 if self.start is not None else sum(map(bool, sequences))
-        left_out = {"texts with no token": sum(not ids for ids in sequences), "first tokens with no context": first}
-        source = Provenance("language model", unit="scored token by token", left_out=dict(+Counter(left_out)))
-        return Origin(tuple(notes), source=source, lost_bytes=lost)
+    def unit(self, rows: Sequence[Row]) -> str:
+        """In words, how rows like these are scored."""
+        parts = ["scored token by token", f"{self.protocol} protocol"]
+        if not all(isinstance(row, str) for row in rows):
+            kind = "completions" if all(isinstance(row, Completion) for row in rows) else "replies"
+            parts.append(f"prompts and {kind}" if self.everything else f"{kind} only")
+        if self.protocol != DOCUMENTS:
+            parts.append(f"windows of {self.window:,} moved by {self.stride:,}")
+        if not isinstance(self.backend, EncoderDecoder) and not all(isinstance(row, Conversation) for row in rows):
+            spelled = self.start is not None and self.backend.decode([[self.start]])
+            start = quote(spelled[0] or self.start if spelled else self.start)
+            parts.append("no start token" if self.start is None else f"start token {start}")
+        return ", ".join(parts)
 
     def state(self) -> State:
         """A saved file holds where the network is, not its weights."""
-        header = {"kind": "language-model", "source": self.backend.source, "settings": self.settings()}
+        header: Header = {"kind": "language-model", "source": self.backend.source, "settings": self.settings()}
+        header |= {"score": "all" if self.everything else None, "chat_template": self.template}
         return State(header | {"maps": list(map(map_header, self.maps))}, {})
 
     def shard_characters(self) -> int:
@@ -142,69 +116,124 @@ class TokenScorer:
             logits = mapping(logits)
         return logits
 
+    def marker(self) -> Marker:
+        return Marker(self.backend, self.start, self.everything, self.template)
+
     def encode(self, texts: Array) -> tuple[list[list[int]], list[list[str]]]:
-        """Each text's token ids, and the pieces of the text that they cover, which join up to it exactly."""
+        """Each text's token ids, and the pieces of the text that they cover."""
         for index, text in enumerate(texts):
             if not isinstance(text, str):
-                raise CalibrantError(f"outcomes[{index}] is {quote(text)}; a language model scores strings")
-        coded, pieces = self.backend.encode(list(texts)), []
-        for text, (ids, ends) in zip(texts, coded, strict=True):
-            cuts = np.maximum.accumulate([0, *ends[:-1], len(text)]).tolist()
-            pieces.append([text[start:end] for start, end in pairwise(cuts)] if ids else [])
-        size = self.backend.vocabulary().size
-        if (top := max((max(row.ids, default=0) for row in coded), default=0)) >= size:
-            raise CalibrantError(
-                f"the tokenizer gave id {top}, but the model's ids end at {size - 1}; use its own tokenizer"
-            )
-        return [row.ids for row in coded], pieces
+                raise CalibrantError(f"outcomes[{index}] is {quote(text)}; first tokens are those of plain texts")
+        coded = self.marker().encode(list(texts))
+        cuts = (cuts_of(text, tokens).tolist() for text, tokens in zip(texts, coded, strict=True))
+        pieces = [[text[a:b] for a, b in pairwise(edges)] for text, edges in zip(texts, cuts, strict=True)]
+        return [tokens.ids for tokens in coded], pieces
 
-    def chunks(self, sequences: list[list[int]]) -> Iterator[tuple[Logits, Array, Array]]:
-        """Logits and targets for every scored token of the sequences, with the rows where they belong."""
-        whole = [np.array(ids if self.start is None else [self.start, *ids], np.int64) for ids in sequences]
-        targets = np.concatenate([sequence[1:] for sequence in whole])
-        if not len(targets):
+    def tokenising(self, texts: Array) -> Origin:
+        """What the tokenizer makes of plain texts that it should not."""
+        marker = self.marker()
+        list(marker.passages(list(texts), np.arange(len(texts))))
+        return marker.origin()
+
+    def check(self, rows: Sequence[Row], labels: Array) -> None:
+        """Refuse rows that cannot be scored, without the network."""
+        if self.protocol == DOCUMENTS:
+            list(self.marker().passages(rows, labels))
+        else:
+            self._plain(rows)
+
+    def _plain(self, rows: Sequence[Row]) -> list[str]:
+        texts = [row for row in rows if isinstance(row, str)]
+        if len(texts) < len(rows):
+            raise CalibrantError(
+                f"the {self.protocol} protocol joins plain texts, and the data has prompts or conversations; "
+                "leave out --protocol"
+            )
+        return texts
+
+    def stream(self, rows: Sequence[Row], labels: Array) -> Stream:
+        """All the texts together, under a protocol that joins them."""
+        return Stream.of(self.marker(), self._plain(rows), labels, self.protocol, self.window, self.stride)
+
+    def script(self, rows: Sequence[Row], labels: Array) -> Script:
+        """The work of scoring these rows. It needs no network, and refuses all that is wrong with them."""
+        if self.protocol != DOCUMENTS:
+            stream = self.stream(rows, labels)
+            return stream.script(np.arange(len(stream)), counted=True)
+        marker, items = self.marker(), list[Window]()
+        pieces, nbytes, lengths, cut = list[str](), list[int](), np.zeros(len(rows), np.int64), 0
+        for index, passages in enumerate(marker.passages(rows, labels)):
+            for passage in passages:
+                items += self._windows(passage, len(pieces))
+                pieces += passage.pieces
+                nbytes += passage.nbytes
+                lengths[index] += len(passage.scored)
+            cut += not isinstance(rows[index], str) and any(map(self._overflows, passages))
+        checks = np.zeros(len(pieces))
+        kept = np.flatnonzero(lengths)
+        checks[(np.cumsum(lengths) - lengths)[kept]] = [digest(str(rows[index])) for index in kept.tolist()]
+        origin = marker.origin()
+        if cut:
+            note = (
+                f"Some prompts, with their replies, are longer than the window of {self.window:,} tokens, so the model "
+                "did not see their beginning. If its context allows, raise --window."
+            )
+            origin += Origin((note,), source=Provenance("language model", left_out={"beginnings of long prompts": cut}))
+        text, documents = np.array(pieces, object), np.repeat(labels, lengths)
+        return Script(items, text, np.array(nbytes, np.float64), documents, {"text": checks}, origin)
+
+    def _overflows(self, passage: Passage) -> bool:
+        return bool(max(passage.scored[-1], 0 if passage.prompt is None else len(passage.prompt)) > self.window)
+
+    def _windows(self, passage: Passage, first: int) -> Iterator[Window]:
+        prompt = None if passage.prompt is None else passage.prompt[-self.window :]
+        return windows(
+            passage.ids, passage.scored, first, self.window, self.stride, restart=passage.restart, prompt=prompt
+        )
+
+    def chunks(self, items: list[Window]) -> Iterator[tuple[Logits, Array, Array]]:
+        """Logits and targets for every scored token of the windows, with the rows where they belong."""
+        if not items:
             raise CalibrantError("the texts have no token to score; give texts that are not empty")
-        firsts = np.cumsum([0, *(len(sequence[1:]) for sequence in whole)])
-        items: list[Window] = []
-        for sequence, first in zip(whole, firsts, strict=False):
-            items += windows(sequence, first, self.window, self.stride, restart=self.start is not None)
-        size = 1 if self.runs_alone() else self.batch_size
-        with self.backend.running():
-            for tokens, wanted, rows in batches(items, size, self.backend.batch_tokens()):
-                for logits in self.backend.logits(tokens, wanted):
-                    own, rows = rows[: len(logits)], rows[len(logits) :]
-                    yield self.adjusted(logits), targets[own], own
+        size, backend = 1 if self.runs_alone() else self.batch_size, self.backend
+        with backend.running(self.window):
+            for tokens, wanted, prompts, targets, rows in batches(items, size, backend.batch_tokens()):
+                given = isinstance(backend, EncoderDecoder) and backend.logits_given(prompts, tokens, wanted)
+                at = 0
+                for logits in given or backend.logits(tokens, wanted):
+                    own = slice(at, at := at + len(logits))
+                    yield self.adjusted(logits), targets[own], rows[own]
 
     def logits_and_targets(self, texts: Array) -> Iterator[tuple[Logits, Array]]:
         """What a map is fitted to."""
-        return ((logits, targets) for logits, targets, _ in self.chunks(self.encode(texts)[0]))
+        script = self.script(rows_of(texts)[0], np.arange(len(texts)))
+        return ((logits, targets) for logits, targets, _ in self.chunks(script.windows))
 
     def score_tokens(
         self, texts: Array, documents: Column | None, spectrum: bool, powers: Sequence[float], progress: Progress | None
     ) -> Batch:
-        labels = np.arange(len(texts)) if documents is None else as_labels(documents, "documents")
-        sequences, pieces = self.encode(texts)
-        origin = self.origin() + self._tokenising(texts, sequences)
-        if self.start is None:
-            pieces = [row[1:] for row in pieces]
-        lengths = np.array([len(row) for row in pieces])
-        owner = np.repeat(check_length(labels, "documents", len(texts)), lengths)
+        rows, notes = rows_of(texts)
+        labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
+        script = self.script(rows, check_length(labels, "documents", len(rows)))
+        return self.perform(script, spectrum, powers, progress, rows).noting(Origin(notes))
+
+    def perform(
+        self, script: Script, spectrum: bool, powers: Sequence[float], progress: Progress | None, rows: Sequence[Row]
+    ) -> Batch:
+        """The scores of a script that was made from rows like these."""
         order = []
 
         def parts() -> Iterator[Batch]:
             done = 0
-            for logits, targets, rows in self.chunks(sequences):
-                order.append(rows)
-                yield score_logits(logits, targets, owner[rows], powers, spectrum)
-                done += len(rows)
+            for logits, targets, places in self.chunks(script.windows):
+                order.append(places)
+                yield score_logits(logits, targets, script.documents[places], powers, spectrum)
+                done += len(places)
                 if progress is not None:
-                    progress(done / len(owner))
+                    progress(done / len(script.documents))
 
         batch = Batch.concat(parts()).rows(np.argsort(np.concatenate(order)))
-        text = np.array([piece for row in pieces for piece in row], object)
-        checks = np.zeros(len(text))
-        checks[(np.cumsum(lengths) - lengths)[lengths > 0]] = [digest(item) for item in texts[lengths > 0]]
-        sizes = np.fromiter(map(len, map(encode, text)), np.float64, len(text))
-        notes = () if lengths.all() else ("Some texts have no token to score, and are left out.",)
-        columns = replace(batch.columns, text=text, nbytes=sizes, digests={"text": checks})
-        return Batch(columns, batch.census, origin + Origin(notes))
+        columns = replace(batch.columns, text=script.text, nbytes=script.nbytes, digests=script.digests)
+        own = replace(self.origin(rows), source=Provenance("language model", unit=self.unit(rows)))
+        origin = replace(own + script.origin, settings=own.settings | script.origin.settings)
+        return Batch(columns, batch.census, origin)

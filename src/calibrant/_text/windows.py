@@ -1,52 +1,89 @@
-"""Cutting documents into windows, and windows into batches."""
+"""Cutting sequences into windows, and windows into batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from calibrant._base.arrays import Array
+from calibrant._core.batch import Origin
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A network's input, of which the last positions predict the rows `first` to `first + count` of the scores."""
+    """A network's input. Its `wanted` positions predict the `targets`, which are the scores' rows from `first` on."""
 
     tokens: Array
+    wanted: Array
+    targets: Array
     first: int
-    count: int
+    prompt: Array | None = None  # for an encoder
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) + (0 if self.prompt is None else len(self.prompt))
 
 
-def windows(sequence: Array, first: int, size: int, stride: int, *, restart: bool) -> Iterator[Window]:
-    """Windows that predict each token of `sequence` but the first exactly once.
+@dataclass(frozen=True, eq=False)
+class Script:
+    """Work that is ready for a network: windows, and for each row of their scores all that the network does not say."""
 
-    Every window is as long as the text and `size` allow. With `restart`, each begins with the sequence's start token.
+    windows: list[Window]
+    text: Array
+    nbytes: Array
+    documents: Array
+    digests: dict[str, Array]
+    origin: Origin
+
+
+def windows(
+    sequence: Array, scored: Array, first: int, size: int, stride: int, *, restart: bool, prompt: Array | None = None
+) -> Iterator[Window]:
+    """Windows that predict each of the tokens at the `scored` places exactly once.
+
+    Every window is as long as the text and `size` allow. With `restart`, each begins with the sequence's first token.
     """
-    done, total = 0, len(sequence) - 1
-    while done < total:
-        end = min(done + (stride if done else size), total)
-        tokens = sequence[max(end - size, 0) : end].copy()
+    done = 0
+    while done < len(scored):
+        reach = size if scored[done] <= size else scored[done] + stride - 1
+        places = scored[done : np.searchsorted(scored, reach, "right")]
+        begin = max(places[-1] - size, 0)
+        tokens = sequence[begin : places[-1]].copy()
         if restart:
             tokens[0] = sequence[0]
-        yield Window(tokens, first + done, end - done)
-        done = end
+        yield Window(tokens, places - 1 - begin, sequence[places], first + done, prompt)
+        done += len(places)
 
 
-def batches(items: list[Window], size: int | None, budget: int) -> Iterator[tuple[Array, Array, Array]]:
-    """Padded tokens, the positions that count, and their rows. Longest first, so that too large a batch fails early.
+class Padded(NamedTuple):
+    """Windows side by side, with the targets of their `wanted` positions and the rows where those belong."""
+
+    tokens: Array
+    wanted: Array
+    prompts: list[Array]
+    targets: Array
+    rows: Array
+
+
+def batches(items: list[Window], size: int | None, budget: int) -> Iterator[Padded]:
+    """Longest first, so that too large a batch fails early.
 
     Without a `size`, a batch holds at most `budget` tokens and little padding. Padding is on the right, where a causal
     model cannot see it.
     """
-    items, at = sorted(items, key=lambda item: -len(item.tokens)), 0
+    items, at = sorted(items, key=lambda item: -item.size), 0
     while at < len(items):
-        width = len(items[at].tokens)
-        batch = items[at : at + (size or max(budget // width, 1))]
-        batch = [item for item in batch if size or len(item.tokens) >= 0.9 * width - 4]
-        tokens, wanted = np.zeros((len(batch), width), np.int64), np.zeros((len(batch), width), bool)
+        largest = items[at].size
+        batch = items[at : at + (size or max(budget // largest, 1))]
+        batch = [item for item in batch if size or item.size >= 0.9 * largest - 4]
+        shape = len(batch), max(len(item.tokens) for item in batch)
+        tokens, wanted = np.zeros(shape, np.int64), np.zeros(shape, bool)
         for row, item in enumerate(batch):
             tokens[row] = item.tokens[-1]
             tokens[row, : len(item.tokens)] = item.tokens
-            wanted[row, len(item.tokens) - item.count : len(item.tokens)] = True
-        yield tokens, wanted, np.concatenate([np.arange(item.first, item.first + item.count) for item in batch])
+            wanted[row, item.wanted] = True
+        prompts = [item.prompt for item in batch if item.prompt is not None]
+        rows = np.concatenate([np.arange(item.first, item.first + len(item.targets)) for item in batch])
+        yield Padded(tokens, wanted, prompts, np.concatenate([item.targets for item in batch]), rows)
         at += len(batch)

@@ -1,4 +1,4 @@
-"""Hugging Face causal language models. Needs the `hf` extra."""
+"""Hugging Face language models. Needs the `hf` extra."""
 
 from calibrant._base.errors import require
 

@@ -1,0 +1,45 @@
+"""What a run reads beside its models."""
+
+import glob
+import os
+from collections.abc import Sequence
+
+from calibrant._analysis.pairing import check_method
+from calibrant._base.errors import CalibrantError
+from calibrant._base.options import DOCUMENTS, PathLike, Reading
+from calibrant._files.data_columns import Use
+from calibrant._files.dataset import Dataset
+from calibrant._files.places import named, places
+from calibrant._jobs.sources import Source
+
+
+def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
+    """Every file and model folder that a run reads."""
+    names: list[PathLike] = [named(item)[1] for item in data]
+    names += [place.path for name in names if os.path.isdir(name) for place in places([name])]
+    for source in sources:
+        own = (source.place, source.how.targets, source.how.map, source.running.chat_template)
+        names += [name for name in own if name]
+    patterns = [os.path.expanduser(name) for name in names]
+    return [*patterns, *(name for pattern in patterns for name in glob.glob(pattern, recursive=True))]
+
+
+def data_for(sources: Sequence[Source], files: Sequence[PathLike], how: Reading) -> Dataset:
+    """The held-out data, as these models take it."""
+    for source in sources:
+        source.check()
+    models = [source for source in sources if source.is_language_model()]
+    for source in sources:
+        if source not in models and source.method() != {"protocol": DOCUMENTS, "score": "replies"}:
+            raise CalibrantError(f"--protocol and --score are for language models, and {source.name} is not one")
+    if not models:
+        return Dataset(files, how, Use.DRAWS)
+    for other in models[1:]:
+        check_method(models[0].name, models[0].method(), other.name, other.method())
+    data = Dataset(files, how, Use.VERBATIM if models[0].method()["protocol"] == "llama.cpp" else Use.PROSE)
+    if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
+        raise CalibrantError(
+            "the data has prompts or conversations, which only a language model scores, and not by its first tokens; "
+            "for plain texts pass --text-column"
+        )
+    return data

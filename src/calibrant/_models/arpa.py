@@ -1,0 +1,131 @@
+"""The model in an ARPA file, as a distribution over sentences."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, repeat
+from typing import Self
+
+import numpy as np
+
+from calibrant._base import storage
+from calibrant._base.arrays import Array, Column, Seed, as_labels, encode
+from calibrant._base.errors import MOST_SAMPLES, check_whole
+from calibrant._base.public import wrap
+from calibrant._core.batch import Origin
+from calibrant._core.provenance import Provenance
+from calibrant._core.spectrum import Census, Spectrum
+from calibrant._models.abilities import Saved
+from calibrant._models.backoff import END, UNKNOWN, Backoff
+from calibrant._models.ngram.grams import as_texts
+from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_census
+
+_SAMPLED_WORDS = 1_500_000
+_BATCH = 1 << 15
+_ROUNDING = 2e-3  # of a context's mass, as in a file with 4 digits
+
+
+def _split(texts: list[str]) -> list[list[bytes]]:
+    """At ASCII white space only, as KenLM does."""
+    return [encode(text).split() for text in texts]
+
+
+@dataclass(frozen=True, eq=False)
+class Sentences:
+    """The record behind `Arpa`."""
+
+    words: list[str]
+    grams: Backoff
+    notes: tuple[str, ...] = ()
+    normalised: bool = False  # whether to score as it samples, with each context's probabilities scaled to add up to 1
+
+    @cached_property
+    def _index(self) -> dict[bytes, int]:
+        return {encode(word): number for number, word in enumerate(self.words)}
+
+    def log_prob(self, outcomes: Column) -> Array:
+        texts, sums = as_texts(as_labels(outcomes, "outcomes")), [np.empty(0)]
+        for at in range(0, len(texts), _BATCH):
+            rows = [[*row, b"</s>"] for row in _split(texts[at : at + _BATCH])]
+            words = np.fromiter(map(self._index.get, chain.from_iterable(rows), repeat(UNKNOWN)), np.int64)
+            starts = np.cumsum([0, *map(len, rows[:-1])])
+            logprob, states = self.grams.along(words, starts)
+            if self.normalised:
+                logprob = np.minimum(logprob - self.grams.log_mass(states), 0)
+            sums.append(np.add.reduceat(logprob, starts))
+        return np.concatenate(sums)
+
+    def sample(self, n: int, rng: np.random.Generator) -> list[str]:
+        words, lengths = self.grams.sample(n, rng)
+        spelled = np.array(self.words, object)[words]
+        return [" ".join(row) for row in np.split(spelled, np.cumsum(lengths))[:-1]]
+
+    @cached_property
+    def census(self) -> Census:
+        mean_length = self.grams.sample(64, np.random.default_rng(0))[1].mean()
+        samples = int(np.clip(_SAMPLED_WORDS / (mean_length + 1), 512, DEFAULT_SAMPLES))
+        return sampled_census(self, replace(self, normalised=True), samples)
+
+    @cached_property
+    def improper(self) -> str | None:
+        """In words, how far it is from being a distribution, if that is more than rounding."""
+        masses = self.grams.masses()
+        if np.abs(masses - 1).max() <= _ROUNDING:
+            return None
+        return f"probabilities add up to between {masses.min():.3g} and {masses.max():.3g}, depending on the context"
+
+    def origin(self) -> Origin:
+        note = f"The model's {self.improper}. Its scores are as in the file, and its samples are normalised."
+        return Origin((*self.notes, note) if self.improper else self.notes)
+
+    def counted(self, texts: Array, weights: Array) -> Origin:
+        rows = _split(texts.tolist())
+        unknown = [[word for word in row if word not in self._index] for row in rows]
+        count = sum(map(len, unknown))
+        note = (
+            "Words outside the vocabulary are scored as <unk>, which favours a small vocabulary. To compare models, "
+            "give them the same one."
+        )
+        return Origin(
+            notes=(note,) if count else (),
+            source=Provenance("ARPA", left_out={"spellings of unknown words": count} if count else {}),
+            lost_bytes=sum(map(len, chain.from_iterable(unknown))),
+            words=float(weights @ [len(row) + 1 for row in rows]),
+        )
+
+    def state(self) -> storage.State:
+        arrays = {"keys": self.grams.keys, "logprob": self.grams.logprob, "backoff": self.grams.backoff}
+        arrays["words"] = storage.labels_to_array(np.array(self.words, object))
+        return storage.State({"kind": "arpa", "notes": self.notes}, arrays)
+
+    @classmethod
+    def restore(cls, state: storage.State) -> Self:
+        header, arrays = state
+        words = as_texts(storage.labels_from_array(arrays["words"]))
+        keys, logprob, backoff = arrays["keys"], arrays["logprob"], arrays["backoff"]
+        grams = Backoff(len(words), keys, logprob, backoff)
+        listed = len(words) > END and np.array_equal(keys[: len(words) + 1], np.arange(-1, len(words)))
+        sound = keys.shape == logprob.shape == backoff.shape and (logprob <= 0).all() and (backoff < np.inf).all()
+        if not (listed and sound and (np.diff(keys) > 0).all() and grams.levels):
+            raise ValueError("the n-grams are inconsistent")
+        return cls(words, grams, tuple(header["notes"]))
+
+
+class Arpa(Saved[Sentences]):
+    """A distribution over sentences, in which every word outside the vocabulary is the one word `<unk>`."""
+
+    def __repr__(self) -> str:
+        grams = self._record.grams
+        return f"Arpa(order {len(grams.levels)}, {grams.size} words, {len(grams.keys) - 1} n-grams)"
+
+    def log_prob(self, outcomes: Column) -> Array:
+        """The natural-log probability of each sentence, after `<s>` and with its `</s>`."""
+        return self._record.log_prob(outcomes)
+
+    def sample(self, n: int, rng: Seed = None) -> list[str]:
+        """`n` independent sentences."""
+        check_whole("n", n, 0, MOST_SAMPLES)
+        return self._record.sample(n, np.random.default_rng(rng))
+
+    def spectrum(self) -> Spectrum:
+        """The spectrum, from seeded samples."""
+        return wrap(Spectrum, self._record.census)

@@ -1,0 +1,115 @@
+"""The published protocols, which run all the texts together as one stream (docs/methods.md#protocols)."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from calibrant._base.arrays import Array, encode, factorise
+from calibrant._base.errors import CalibrantError
+from calibrant._core.batch import Origin
+from calibrant._core.provenance import Provenance
+from calibrant._stats.intervals import effective_number
+from calibrant._text.passages import Marker, cuts_of
+from calibrant._text.windows import Script, Window
+
+ENOUGH_DOCUMENTS = 20
+_SEPARATORS = {"joined": "\n\n", "llama.cpp": "\n"}
+_BY_WINDOW = (
+    f"The text is not made of {ENOUGH_DOCUMENTS} or more documents, so each window counts as one. Neighbouring windows "
+    "share a subject, which can make the intervals too narrow."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """The tokens of the joined texts, and the windows over them. It makes scripts without the model."""
+
+    text: str
+    ids: Array
+    cuts: Array  # where each token's piece of the text starts, and then the text's end
+    spans: Array  # for each window: where it begins, its first target, and where it ends
+    start: int | None  # which takes the place of each window's first token
+    starts: Array  # of each text
+    documents: Array | None  # of each text, or None if there are too few, so that each window stands for one
+    origin: Origin
+
+    @classmethod
+    def of(cls, marker: Marker, texts: Sequence[str], labels: Array, protocol: str, window: int, stride: int) -> Self:
+        separator = _SEPARATORS[protocol]
+        text, sizes = separator.join(texts), np.array([len(item) + len(separator) for item in texts])
+        (tokens,) = marker.encode([text])
+        ids, cuts = np.array(tokens.ids, np.int64), cuts_of(text, tokens)
+        if marker.start is not None:
+            ids, cuts = np.insert(ids, 0, marker.start), np.insert(cuts, 0, 0)
+        spans = _halves(len(ids), window) if protocol == "llama.cpp" else _strided(len(ids), window, stride)
+        if not len(spans):
+            raise CalibrantError(
+                f"the text has {len(ids):,} token(s), too few for a window of {window:,} under the {protocol} "
+                "protocol; give more text, or a smaller --window"
+            )
+        # Blank texts go with the text before them.
+        filled = np.array([bool(item.strip()) for item in texts])
+        starts, labels = (np.cumsum(sizes) - sizes)[filled], labels[filled]
+        enough = filled.any() and len(factorise(labels)[0]) >= ENOUGH_DOCUMENTS
+        enough = enough and tokens.ends is not None and _are_even(sizes[filled], labels)
+        scored, reach = int((spans[:, 2] - spans[:, 1]).sum()), int(spans[-1, 2])
+        left_out = {"tokens that are only context": reach - scored, "tokens after the last window": len(ids) - reach}
+        source = Provenance("language model", left_out={what: count for what, count in left_out.items() if count})
+        settings = {"text_checksum": hashlib.sha256(encode(text)).hexdigest()[:16]}
+        settings["clusters"] = "documents" if enough else "windows"
+        origin = replace(marker.origin() + Origin(() if enough else (_BY_WINDOW,), source=source), settings=settings)
+        return cls(text, ids, cuts, spans, marker.start, starts, labels if enough else None, origin)
+
+    def __len__(self) -> int:
+        return len(self.spans)
+
+    @property
+    def window(self) -> int:
+        return int(self.spans[0, 2] - self.spans[0, 0])
+
+    def by_window(self) -> Self:
+        """With each window as a document."""
+        origin = replace(self.origin, settings=self.origin.settings | {"clusters": "windows"})
+        return replace(self, documents=None, origin=origin)
+
+    def script(self, chosen: Array, *, counted: bool) -> Script:
+        """Some windows, by their numbers. One script of a run is to carry the counts of the whole stream."""
+        windows, first = [], 0
+        for begin, target, end in self.spans[chosen].tolist():
+            tokens = self.ids[begin:end].copy()
+            if self.start is not None:
+                tokens[0] = self.start
+            windows.append(Window(tokens, np.arange(target, end) - 1 - begin, self.ids[target:end], first))
+            first += end - target
+        places = np.concatenate([np.arange(target, end) for _, target, end in self.spans[chosen]])
+        begins, ends = self.cuts[places], self.cuts[places + 1]
+        pieces = np.array([self.text[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)], object)
+        nbytes = np.fromiter(map(len, map(encode, pieces)), np.float64, len(pieces))
+        if self.documents is None:
+            names = np.array([f"window {number + 1}" for number in chosen], object)
+            documents = np.repeat(names, [len(item.targets) for item in windows])
+        else:  # a token belongs to the text that it ends in
+            documents = self.documents[np.maximum(np.searchsorted(self.starts, ends - 1, "right") - 1, 0)]
+        return Script(windows, pieces, nbytes, documents, {}, self.origin if counted else self.origin.uncounted())
+
+
+def _are_even(sizes: Array, labels: Array) -> bool:
+    """One long document beside many scraps is not enough."""
+    return effective_number(np.bincount(factorise(labels)[1], sizes)) >= ENOUGH_DOCUMENTS / 2
+
+
+def _strided(length: int, window: int, stride: int) -> Array:
+    """Each window scores what the one before did not reach, but never its own first token."""
+    begins = np.arange(0, max(length - window, 0) + stride, stride)
+    ends = np.minimum(begins + window, length)
+    targets = np.maximum(np.append(0, ends[:-1]), begins + 1)
+    return np.stack([begins, targets, ends], 1).compress(targets < ends, axis=0)
+
+
+def _halves(length: int, window: int) -> Array:
+    """Whole windows only, each scored from the token after its middle."""
+    begins = np.arange(length // window) * window
+    return np.stack([begins, begins + window // 2 + 1, begins + window], 1)

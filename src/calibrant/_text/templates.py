@@ -1,0 +1,90 @@
+"""Chat templates: running one, and finding where it puts a reply (docs/methods.md#replies)."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
+
+from calibrant._base.errors import CalibrantError
+from calibrant._text.rows import REASONING, Message
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+Render: TypeAlias = Callable[[list[Message], bool], str]  # the messages, and whether to add the next reply's header
+
+# Some templates write the date into the system prompt, and scores must not change overnight.
+FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
+_MARK = "CalibrantReply7f3a"
+_LONGEST_HEADER = 200  # characters
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _to_json(value: object, **options: object) -> str:
+    return json.dumps(value, **{"ensure_ascii": False, **options})  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=8)
+def _compiled(template: str) -> "Template":
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    # transformers' `generation` block writes what is inside it, as a `with` does.
+    return environment.from_string(re.sub(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})", r"\1with\2", template))
+
+
+def rendered(template: str, variables: Mapping[str, object]) -> str:
+    """What a template writes under transformers' conventions, for a runtime that has no Jinja of its own."""
+    return _compiled(template).render({"tools": None, "documents": None, **variables})
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """That of the start that two sequences have in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class Reply(NamedTuple):
+    """A conversation as far as one reply, whose own text is `text[start:end]`. What follows closes the turn."""
+
+    text: str
+    start: int
+    end: int
+    shortened: bool  # whether the template left out some of it, such as its reasoning
+    following: str  # where nothing closes the turn: what the template would write if the user went on
+
+
+def last_reply(render: Render, messages: list[Message]) -> Reply:
+    """The template's own text around a reply is found by rendering a mark in the reply's place."""
+    *before, reply = messages
+    text = render(messages, False)
+    marked = [*before, {"role": "assistant", "content": _MARK}]
+    head, found, tail = render(marked, False).rpartition(_MARK)
+    if not found:
+        raise CalibrantError("its chat template does not write the assistant's replies")
+    start = len(head) if text.startswith(head) else shared_length(head, text)
+    if start < len(head):  # reasoning and calls of tools have a header of their own
+        prompt = render(before, True) if before else head
+        start = len(prompt) if text.startswith(prompt) else start
+        if len(head) - start > _LONGEST_HEADER:
+            raise CalibrantError("its chat template rewrites so much that the start of a reply cannot be found")
+    end = max(len(text) - len(tail) if text.endswith(tail) else len(text.rstrip()), start)
+    following = "" if tail else render([*marked, {"role": "user", "content": "?"}], False).rpartition(_MARK)[2]
+    return Reply(text, start, end, _is_shortened(reply, text[start:end]), following)
+
+
+def _is_shortened(reply: Message, written: str) -> bool:
+    reasoning = next((part for key in REASONING if isinstance(part := reply.get(key), str)), "")
+    own = re.sub(r"\s|</?think>", "", reasoning + reply["content"])
+    calls = (call.get("function", call) for call in reply.get("tool_calls", ()))
+    return bool(Counter(own) - Counter(written)) or any(str(call.get("name", "")) not in written for call in calls)
