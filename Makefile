@@ -35,5 +35,5 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.test: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip install --quiet -e '.[torch,hf,cluster,demo,test,lint]' peft
+	$(BIN)/pip install --quiet -e '.[torch,hf,cluster,demo,test,lint]'
 	touch $@

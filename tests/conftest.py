@@ -1,10 +1,15 @@
 import csv
 import json
+import os
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from calibrant._cli import main
@@ -13,6 +18,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
+PEERS = Path(sys.prefix, "peers")
+if (PEERS / "llama/lib").is_dir():
+    os.environ.setdefault("LLAMA_CPP_LIB_PATH", str(PEERS / "llama/lib"))
 
 
 @pytest.fixture
@@ -25,6 +33,59 @@ def data():
     if not DATA.is_dir():
         pytest.skip("the reference data is not beside this checkout, in ../shared/data")
     return DATA
+
+
+@pytest.fixture(scope="session")
+def peers():
+    if not (PEERS / "query").exists():
+        pytest.skip("llama.cpp and KenLM are not built; run .ci/peers")
+    return PEERS
+
+
+@pytest.fixture(scope="session")
+def chat_models(tmp_path_factory):
+    """Folders of a small random Llama with a chat template, and of a copy with its weights moved a little."""
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    import tiny
+
+    network, tokenizer, folders = tiny.llama(), tiny.tokenizer(), []
+    for name in ("base", "tuned"):
+        folders.append(tmp_path_factory.mktemp(name))
+        network.save_pretrained(folders[-1]), tokenizer.save_pretrained(folders[-1])
+        for weight in network.parameters():
+            weight.data += 0.02 * torch.randn_like(weight)
+    return folders
+
+
+@pytest.fixture(scope="session")
+def tiny_ggufs(chat_models, tmp_path_factory):
+    """The same two models as GGUF files."""
+    pytest.importorskip("llama_cpp"), pytest.importorskip("gguf")
+    import tiny
+
+    folder = tmp_path_factory.mktemp("gguf")
+    return [tiny.as_gguf(model, folder / f"{name}.gguf") for model, name in zip(chat_models, "ab", strict=True)]
+
+
+@pytest.fixture(scope="session")
+def smol(peers, data):
+    """A folder with SmolLM2 as `f16.gguf`, `Q8_0.gguf` and `Q4_0.gguf`, and 20 texts as `wiki.txt`. It is kept."""
+    import tiny
+    from huggingface_hub import snapshot_download
+
+    name, folder = tiny.on_the_hub("HuggingFaceTB/SmolLM2-135M-Instruct"), peers / "smol"
+    folder.mkdir(exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "wiki.txt").exists():
+            model = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+            converter = peers / "llama-source/convert_hf_to_gguf.py"
+            run([sys.executable, converter, model, "--outtype", "f16", "--outfile", "f16.gguf"])
+            for kind in ("Q8_0", "Q4_0"):
+                run([peers / "llama/bin/llama-quantize", "f16.gguf", f"{kind}.gguf", kind])
+            lines = (data / "wikitext2-sample.jsonl").read_text().splitlines()[:20]
+            (folder / "wiki.txt").write_text("".join(json.loads(line)["text"] + "\n" for line in lines))
+    return folder
 
 
 @pytest.fixture(scope="session")

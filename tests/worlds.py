@@ -1,5 +1,6 @@
 """Made-up targets whose truth is known, shared by the statistical tests."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -81,3 +82,12 @@ def assert_same(found, wanted, rel=1e-6):
         for path, value in flat(wanted).items()
     }
     assert flat(found) == near
+
+
+def columns(scores):
+    return record_of(scores).columns
+
+
+def write_rows(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return name

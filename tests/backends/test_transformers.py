@@ -1,11 +1,12 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
 from worlds import FIXTURES, backend, sentences
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+from tiny import on_the_hub
 
 import calibrant as cb
 from calibrant._base.public import record_of
@@ -15,14 +16,7 @@ GEESE = "Nobody counted the geese."
 
 
 def from_hub(name, **options):
-    """Only the hub's own failure to deliver is a reason to skip, and in CI not even that."""
-    try:
-        transformers.AutoConfig.from_pretrained(name)
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"the hub did not deliver {name}: {error}")
-    return LanguageModel(name, **options)
+    return LanguageModel(on_the_hub(name), **options)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from calibrant._base.errors import CalibrantError
 from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary
+from calibrant._text.templates import rendered
 
 
 class Tokenizing(Backend):
@@ -78,6 +79,9 @@ class Tokenizing(Backend):
     def render(self, template: str | None, variables: Mapping[str, Any]) -> str:
         if self._is_mistrals:
             raise CalibrantError("Mistral's own tokenizers take no template; use one with a tokenizer.json")
+        template = self.tokenizer.get_chat_template(template, variables.get("tools"))
+        if "strftime_now" in template:  # to which transformers would give today's date
+            return rendered(template, {**self.tokenizer.special_tokens_map, **variables})
         rest = {name: value for name, value in variables.items() if name != "messages"}
         return str(
             self.tokenizer.apply_chat_template(variables["messages"], chat_template=template, tokenize=False, **rest)

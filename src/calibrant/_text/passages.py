@@ -13,7 +13,7 @@ from calibrant._core.batch import Origin
 from calibrant._core.provenance import Provenance
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens, Vocabulary
 from calibrant._text.rows import Completion, Conversation, Message, Row
-from calibrant._text.templates import FIXED_DATE, Reply, last_reply, shared_length
+from calibrant._text.templates import Reply, last_reply, shared_length
 
 _LOSES = (
     "The tokens do not decode to the whole text. To compare tokenizers, take out of the data what one tokenizer lacks: "
@@ -76,6 +76,10 @@ class Marker:
     def _vocabulary(self) -> Vocabulary:
         return self.backend.vocabulary()
 
+    @property
+    def _name(self) -> str:
+        return self.backend.name or "the model"
+
     def origin(self) -> Origin:
         """What the tokenizer and the template have made of the rows so far that they should not."""
         controls = sorted(self._controls)[:3]
@@ -108,12 +112,12 @@ class Marker:
         """Those of each row, of which a row with nothing to score has none. `names` are for messages."""
         if isinstance(self.backend, EncoderDecoder) and not all(isinstance(row, Completion) for row in rows):
             raise CalibrantError(
-                f"{self.backend.name} is an encoder-decoder, which scores a completion given a prompt; "
+                f"{self._name} is an encoder-decoder, which scores a completion given a prompt; "
                 "give rows with `prompt` and `completion`, as text"
             )
         if any(isinstance(row, Conversation) for row in rows) and not (self.template or self.backend.chat_template()):
             raise CalibrantError(
-                f"{self.backend.name} has no chat template, so it cannot read conversations; give one with "
+                f"{self._name} has no chat template, so it cannot read conversations; give one with "
                 "--chat-template FILE, such as a fine-tune's chat_template.jinja, or give `prompt` and `completion` "
                 "as text"
             )
@@ -125,7 +129,7 @@ class Marker:
                 else:
                     found = [self._text(row, next(coded)) if isinstance(row, str) else self._completion(row)]
             except CalibrantError as error:
-                raise CalibrantError(f"{self.backend.name} cannot score document {quote(name)}: {error}") from error
+                raise CalibrantError(f"{self._name} cannot score document {quote(name)}: {error}") from error
             found = [passage for passage in found if len(passage.scored)]
             if not found:
                 self._notes["Some texts have no token to score, and are left out."] = None
@@ -192,7 +196,7 @@ class Marker:
         def render(messages: list[Message], prompting: bool) -> str:
             given = {"messages": messages, "add_generation_prompt": prompting}
             try:
-                return self.backend.render(self.template, {**FIXED_DATE, **row.variables, **given})
+                return self.backend.render(self.template, row.variables | given)
             except Exception as error:  # a template is a program, and may raise anything
                 raise CalibrantError(
                     f"its chat template stops with {quote(first_line(error), 200)}; mend or remove that conversation"
@@ -224,8 +228,8 @@ class Marker:
         if following.ids and following.ids[0] in closers:  # as where the user's own header ends the turn
             text += reply.following[: cuts_of(reply.following, following)[1]]
         last = len(text.rstrip())
-        tokens = self._with_controls(text, (reply.start, reply.end, last))
-        places, cuts = self._within(text, tokens, reply.start, reply.end).tolist(), cuts_of(text, tokens)
+        tokens = self._with_controls(text, (reply.opening, reply.end, last))
+        places, cuts = self._within(text, tokens, reply.opening, reply.end).tolist(), cuts_of(text, tokens)
         for at in np.flatnonzero((cuts[1:] > reply.end) & (cuts[:-1] < last)).tolist():
             if at not in places[-1:]:
                 places.append(at)

@@ -167,6 +167,8 @@ def _message(item: object) -> Message:
     if not isinstance(content, str):
         raise CalibrantError(f"has a message whose content is {quote(content)}; only text can be scored")
     message = item | {"role": role, "content": content}
+    if reasoning := next((item[key] for key in REASONING if key in item), None):
+        message = dict.fromkeys(REASONING, reasoning) | message  # each template reads one of these
     if calls := _parsed(message.pop("tool_calls", None) or [], "tool_calls", list):
         message["tool_calls"] = list(map(_call, calls))
     return message

@@ -16,8 +16,7 @@ if TYPE_CHECKING:
 
 Render: TypeAlias = Callable[[list[Message], bool], str]  # the messages, and whether to add the next reply's header
 
-# Some templates write the date into the system prompt, and scores must not change overnight.
-FIXED_DATE = {"strftime_now": datetime(2025, 1, 1).strftime}
+_DATE = datetime(2025, 1, 1)  # some templates write one into the system prompt, and scores must not change overnight
 _MARK = "CalibrantReply7f3a"
 _LONGEST_HEADER = 200  # characters
 
@@ -38,13 +37,13 @@ def _compiled(template: str) -> "Template":
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse
+    environment.globals.update(raise_exception=_refuse, strftime_now=_DATE.strftime)
     # transformers' `generation` block writes what is inside it, as a `with` does.
     return environment.from_string(re.sub(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})", r"\1with\2", template))
 
 
 def rendered(template: str, variables: Mapping[str, object]) -> str:
-    """What a template writes under transformers' conventions, for a runtime that has no Jinja of its own."""
+    """What a template writes under transformers' conventions, but on a fixed date."""
     return _compiled(template).render({"tools": None, "documents": None, **variables})
 
 
@@ -60,6 +59,7 @@ class Reply(NamedTuple):
     text: str
     start: int
     end: int
+    opening: int  # where the model takes over, which is before any space that the template puts before the reply
     shortened: bool  # whether the template left out some of it, such as its reasoning
     following: str  # where nothing closes the turn: what the template would write if the user went on
 
@@ -73,14 +73,16 @@ def last_reply(render: Render, messages: list[Message]) -> Reply:
     if not found:
         raise CalibrantError("its chat template does not write the assistant's replies")
     start = len(head) if text.startswith(head) else shared_length(head, text)
+    prompt = render(before, True) if before else head
+    opening = len(prompt) if text.startswith(prompt) else start
     if start < len(head):  # reasoning and calls of tools have a header of their own
-        prompt = render(before, True) if before else head
-        start = len(prompt) if text.startswith(prompt) else start
+        start = opening
         if len(head) - start > _LONGEST_HEADER:
             raise CalibrantError("its chat template rewrites so much that the start of a reply cannot be found")
+    opening = opening if text[opening:start].isspace() else start
     end = max(len(text) - len(tail) if text.endswith(tail) else len(text.rstrip()), start)
     following = "" if tail else render([*marked, {"role": "user", "content": "?"}], False).rpartition(_MARK)[2]
-    return Reply(text, start, end, _is_shortened(reply, text[start:end]), following)
+    return Reply(text, start, end, opening, _is_shortened(reply, text[start:end]), following)
 
 
 def _is_shortened(reply: Message, written: str) -> bool:

@@ -1,0 +1,152 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from worlds import backend, columns, only, sentences, write_rows
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+import tiny
+
+import calibrant as cb
+
+WITHOUT = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[1].split(",")))
+from calibrant._cli import main
+main(sys.argv[2:])
+"""
+CACHE_ROUNDING = 0.02  # llama.cpp keeps keys and values in float16
+
+
+def perplexity_by_llama_cpp(peers, model, text, window):
+    command = [peers / "llama/bin/llama-perplexity", "-m", model, "-f", text, "-c", str(window), "-t", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return float(re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[1])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 16, "stride": 5}, {"protocol": "joined", "window": 600}, {"score": "all"}]
+)
+def test_it_scores_as_transformers_does(chat_models, tiny_ggufs, rng, options):
+    rows = [*sentences(rng, 5), " ".join(sentences(rng, 50)), "né 🦆 <|im_end|>\n\n"]
+    if "protocol" not in options:
+        rows += [*tiny.conversations(rng, 3), {"prompt": "an e", "completion": "el 🦆"}]
+    ours = cb.score(cb.gguf.LanguageModel(tiny_ggufs[0], **options), rows)
+    theirs = cb.score(cb.hf.LanguageModel(chat_models[0], **options), rows)
+    assert ours.logprob == pytest.approx(theirs.logprob, abs=CACHE_ROUNDING)
+    for name in ("text", "nbytes", "documents"):
+        assert getattr(columns(ours), name).tolist() == getattr(columns(theirs), name).tolist()
+    assert cb.evaluate({"gguf": ours, "hf": theirs}).comparisons[0].loss == "log"
+
+
+def test_it_holds_no_more_than_a_step_of_logits_and_copies_none(tiny_ggufs):
+    runtime = backend(cb.gguf.LanguageModel(tiny_ggufs[0]))
+    with runtime.running(1024):
+        chunks = list(runtime.logits(np.zeros((2, 1024), int), np.ones((2, 1024), bool)))
+    assert list(map(len, chunks)) == [512] * 4 and len({chunk.ctypes.data for chunk in chunks}) == 1
+
+
+@pytest.mark.parametrize("adds_beginning", [False, True])
+def test_the_protocol_is_llama_perplexitys(cli, peers, chat_models, rng, adds_beginning):
+    Path("d.txt").write_text("\n\n".join(sentences(rng, 150)) + " <|im_end|> a\\nb\n\n")
+    tiny.as_gguf(chat_models[0], "m.gguf", adds_beginning)
+    found = cli("evaluate", "m.gguf", "--data", "d.txt", "--protocol", "llama.cpp", "--window", 64, "--json").json
+    wanted = perplexity_by_llama_cpp(peers, "m.gguf", "d.txt", 64)
+    assert found["models"]["m"]["perplexity"]["mean"] == pytest.approx(wanted, rel=1e-4)
+
+
+def test_offsets_with_real_vocabularies(peers, tiny_ggufs):
+    text = "  Two  spaces,\tné 🦆 潮汐\n\n and a tail "
+    for name in ("llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-neox", "deepseek-coder"):
+        words = cb._backends.gguf.Gguf(
+            str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), cb._base.options.USUAL
+        )
+        (tokens,) = words.encode([text])
+        decoded = words.decode([tokens.ids[: at + 1] for at in range(len(tokens.ids))])
+        added = len(decoded[-1]) - len(text)  # a first space
+        assert tokens.ends[-1] == len(text) and decoded[-1].endswith(text)
+        assert all(abs(end - len(part) + added) <= 1 for end, part in zip(tokens.ends, decoded, strict=True))
+
+
+def test_the_command_line_needs_no_torch(cli, tiny_ggufs, rng):
+    write_rows("chat.jsonl", tiny.conversations(rng, 20))
+    shutil.copy(tiny_ggufs[0], "m-10.gguf"), shutil.copy(tiny_ggufs[1], "m-9.gguf"), shutil.copy(tiny_ggufs[0], "blob")
+    sources = ["m-*.gguf", "one=m-9.gguf,threads=1,gpu_layers=0", "gguf:blob"]
+    command = [
+        sys.executable,
+        "-c",
+        WITHOUT,
+        "torch,transformers",
+        "evaluate",
+        *sources,
+        "--data",
+        "chat.jsonl",
+        "--json",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert all(line.startswith(("read: ", "warning: ")) for line in done.stderr.splitlines()), done.stderr
+    found = json.loads(done.stdout)["models"]
+    assert list(found) == ["m-9", "m-10", "one", "blob"] and found["m-9"]["calibration"]
+    assert found["one"]["perplexity"] == pytest.approx(found["m-9"]["perplexity"], rel=1e-4)
+    assert re.fullmatch(
+        r"llama.cpp \(ggml [\d.]+, \S+\) through llama-cpp-python [\d.]+", found["one"]["settings"]["runtime"]
+    )
+    assert (
+        found["blob"]["settings"]["weights"]
+        == found["m-10"]["settings"]["weights"]
+        != found["m-9"]["settings"]["weights"]
+    )
+
+
+def test_a_map_and_first_tokens(cli, tiny_ggufs, rng):
+    Path("d.txt").write_text("\n".join(texts := sentences(rng, 40)))
+    cli("calibrate", tiny_ggufs[0], "--data", "d.txt", "-o", "mended")
+    assert (
+        cli("evaluate", tiny_ggufs[0], "mended", "--data", "d.txt", "--json").json["comparisons"][0]["winner"]
+        == "mended"
+    )
+    model = cb.load("mended")
+    assert isinstance(model, cb.gguf.LanguageModel)
+    assert only(cb.evaluate(cb.score(model.first_tokens(2), texts, samples=128))).calibration.samples
+
+
+def test_a_bad_file_is_one_error_before_any_scoring(cli, tiny_ggufs, monkeypatch):
+    monkeypatch.setattr("calibrant._backends.llama_cpp.Context.__init__", pytest.fail)
+    whole = tiny_ggufs[0].read_bytes()
+    Path("d.txt").write_text("a text"), Path("blob").write_bytes(whole)
+    for name, content in {"empty": b"", "head": whole[:900], "most": whole[:-100], "page": b"<html>" * 99}.items():
+        Path(f"{name}.gguf").write_bytes(content)
+        (line,) = cli("evaluate", tiny_ggufs[0], f"{name}.gguf", "--data", "d.txt", status=2).err.splitlines()
+        assert "cut off or damaged" in line
+    for source, message in {
+        "x=gone.gguf,threads=2": "there is no file 'gone.gguf'",
+        "blob": "write gguf:FILE",
+        f"{tiny_ggufs[0]},dtype=float16": "does not apply",
+        f"{tiny_ggufs[0]},threads=0": "at least 1",
+    }.items():
+        assert message in cli("evaluate", source, "--data", "d.txt", status=2).err
+    assert "--data" in cli("evaluate", tiny_ggufs[0], status=2).err
+
+
+def test_a_missing_extra(tmp_path):
+    (tmp_path / "m.gguf").touch(), (tmp_path / "d.txt").write_text("a text")
+    command = [sys.executable, "-c", WITHOUT, "llama_cpp", "evaluate", "m.gguf", "--data", "d.txt"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "pip install '.[gguf]'" in line
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "published"), [("f16", 17.4037), ("Q8_0", 17.4390), ("Q4_0", 21.1657)])
+def test_real_files_match_llama_perplexity(peers, smol, kind, published):
+    found = only(cb.run(smol / f"{kind}.gguf", smol / "wiki.txt", protocol="llama.cpp"))
+    wanted = perplexity_by_llama_cpp(peers, smol / f"{kind}.gguf", smol / "wiki.txt", 512)
+    print(kind, found.perplexity.mean, wanted)
+    assert found.observations == 1785 and found.perplexity.mean == pytest.approx(wanted, rel=1e-3)
+    assert wanted == pytest.approx(published, rel=0.01)  # kernels differ between processors
