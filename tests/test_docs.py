@@ -9,13 +9,14 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from worlds import sentences
+from worlds import sentences, write_rows
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 TEXTS = {name: page.read_text("utf-8") for name, page in PAGES.items()}
 EXAMPLE = re.compile(r"^```(pycon|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 HUB_IDS = ("distilbert/distilgpt2", "openai-community/gpt2")
+CHAT_IDS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "my-lora")
 
 
 def write_inputs(rng):
@@ -43,6 +44,10 @@ def test_the_examples_run(name, cli, rng, request):
         if any(word in shown for word in (*HUB_IDS, "torch")):
             for model, folder in zip(HUB_IDS, request.getfixturevalue("tiny_models"), strict=True):
                 block = block.replace(model, str(folder))
+        if CHAT_IDS[0] in shown:
+            for model, folder in zip(CHAT_IDS, request.getfixturevalue("chat_models"), strict=True):
+                block = block.replace(model, str(folder))
+            write_rows("chat.jsonl", pytest.importorskip("tiny").conversations(rng, 20))
         if kind == "pycon":
             example = doctest.DocTestParser().get_doctest(block, names, name, name, 0)
             report = []

@@ -22,6 +22,7 @@ from calibrant._text.model import TokenModel
 from calibrant._text.scorer import TokenScorer
 
 _ALL_LAYERS = 999
+_TILE = 8  # tokens
 _UNKNOWN, _CONTROL = 1, 8  # bits of a token's attributes
 
 
@@ -136,8 +137,10 @@ class Gguf(Backend):
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
         assert self._context is not None
         for row, asked in zip(tokens, wanted, strict=True):
-            length = np.flatnonzero(asked)[-1] + 1  # without padding
-            yield from self._context.logits(row[:length], asked[:length])
+            # In place of the batch's padding, enough for llama.cpp's tiled kernels, which are faster.
+            length = np.flatnonzero(asked)[-1] + 1
+            padding = 0, min(-length % _TILE, self._context.window - length)
+            yield from self._context.logits(np.pad(row[:length], padding, "edge"), np.pad(asked[:length], padding))
 
 
 class LanguageModel(TokenModel):
