@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import best
+from timing import ratios, turns
 
 program, model, text = sys.argv[1:]
 threads, found, peaks = str(len(os.sched_getaffinity(0))), {}, {}
@@ -41,10 +41,10 @@ def theirs():
     found["llama-perplexity"] = float(re.search(r"Final estimate: PPL = (\S+)", said)[1])
 
 
-times = best(3, **{"Calibrant": ours, "llama-perplexity": theirs})
+times = turns(5, **{"Calibrant": ours, "llama-perplexity": theirs})
 for name, seconds in times.items():
-    ratio = seconds / times["llama-perplexity"]
-    print(f"{name}: {seconds:.1f} s, {ratio:.2f}x; {peaks[name]:.0f} MB at the peak; perplexity {found[name]:.4f}")
+    print(f"{name}: {min(seconds):.1f} s at best; {peaks[name]:.0f} MB at the peak; perplexity {found[name]:.4f}")
+print("Calibrant takes", ratios(times, *times))
 with tempfile.TemporaryDirectory() as folder:
     (longer := Path(folder, "longer.txt")).write_text(Path(text).read_text() * 4)
     ours("longer", longer)

@@ -1,20 +1,32 @@
 """What the benchmarks share. Peers take turns within one run, so that their ratio survives a noisy machine."""
 
+import statistics
 import subprocess
 import sys
 import threading
 import time
 
 
-def best(rounds=5, **peers):
-    """Each function's least time in seconds, after one warm-up call."""
+def turns(rounds, **peers):
+    """Each function's time in seconds in every round, after one to warm up."""
     times = {name: [] for name in peers}
     for _ in range(rounds + 1):
         for name, function in peers.items():
             start = time.perf_counter()
             function()
             times[name].append(time.perf_counter() - start)
-    return {name: min(found[1:] or found) for name, found in times.items()}
+    return {name: found[1:] or found for name, found in times.items()}
+
+
+def best(rounds=5, **peers):
+    """Each function's least time."""
+    return {name: min(found) for name, found in turns(rounds, **peers).items()}
+
+
+def ratios(times, name, peer):
+    """In words, how one function's time compares with its peer's in the same rounds."""
+    found = [own / other for own, other in zip(times[name], times[peer], strict=True)]
+    return f"{statistics.median(found):.2f}x in the median round ({min(found):.2f} to {max(found):.2f})"
 
 
 def _megabytes(field):

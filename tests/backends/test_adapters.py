@@ -52,6 +52,14 @@ def test_an_adapters_folder_takes_its_bases_tokenizer(chat_models, tmp_path, con
     check(tmp_path, chat_models[0], network, words)
 
 
+def test_an_adapter_keeps_its_own_template_without_a_tokenizer(chat_models, tmp_path):
+    network, _ = trained(chat_models[0], peft.LoraConfig(task_type="CAUSAL_LM", r=4))
+    network.save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(template := "Ahoy. " + tiny.TURNS)
+    wanted = tiny.replies_plainly(network, tiny.tokenizer(template), ROWS)
+    assert cb.score(LanguageModel(tmp_path), ROWS).logprob == pytest.approx(wanted, abs=1e-4)
+
+
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 def test_an_adapter_with_tokens_of_its_own(chat_models, tmp_path):
     (words := tiny.tokenizer()).add_tokens(["Aye"])

@@ -45,6 +45,7 @@ def test_each_file_of_a_folder_is_one_document(cli):
     ("files", "message"),
     [
         ({"d/a.jsonl": b'{"text": "a"}'}, r"'d/\*.jsonl'"),
+        ({"d/a.json": b'{"text": "a"}'}, r"'d/\*.json'"),
         ({"d/a.txt": b""}, "all empty"),
         ({"d/.a": b"a"}, "holds no file"),
         ({"d/a.png": b"\x89PNG"}, "a.png is not UTF-8"),

@@ -160,6 +160,15 @@ def test_it_is_compared_calibrated_saved_and_sampled(cli, rng):
     assert "needs a distribution" in cli("calibrate", "odd.arpa", "--data", "d.txt", "-o", "odd", status=2).err
 
 
+def test_a_glob_is_several_models_and_slips_are_pointed_out(cli):
+    for name in ("m10.arpa", "m9.arpa"):
+        Path(name).write_text(SMALL, "utf-8")
+    Path("d.jsonl").write_text('{"text": "a\\na"}')
+    found = cli("evaluate", "*.arpa", "--data", "d.jsonl", "--temperature", 2, "--samples", 128, "--json")
+    assert list(found.json["models"]) == ["m9", "m10"]
+    assert "change nothing in an ARPA model" in found.err and "several lines" in found.err
+
+
 def test_the_saved_form_opens():
     assert np.exp(cb.load(FIXTURES / "saved/1-arpa").log_prob(["a", "né"])) == pytest.approx(
         [0.7 * 0.45, 0.1 * 0.3], rel=1e-5

@@ -69,7 +69,7 @@ def test_exactly_the_replies_and_their_end_tokens_are_scored(contents):
             "",
         ),
         (TURNS + "<|endoftext|>", "an eel <|im_end|>", 7, ""),
-        (TURNS.replace("<|im_end|>", "\nSTOP"), "an eel \nSTOP", 7, ""),
+        (TURNS.replace("<|im_end|>", "\nSTOP"), "an eel \nSTOP", 7, "no control token of this model"),
         (TURNS.replace("<|im_end|>\n", ""), "an eel <|im_start|>", 7, ""),
         ("{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}\n\n{% endfor %}", "an eel", 6, "with no token"),
         (TURNS.replace("m.content", "m.content.replace('an ', '')"), "eel <|im_end|>", 4, "leaves out part"),
@@ -94,6 +94,27 @@ def test_calls_of_tools_are_replies_and_their_results_are_not():
     messages = [*chat("a"), call, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "two"}]
     assert scored(TURNS.replace("<|im_end|>", calls + "<|im_end|>"), messages)[0] == 'f{"x": 1}<|im_end|>two<|im_end|>'
     assert "leaves out part" in scored(TURNS, messages)[2]
+
+
+def test_what_a_template_does_not_write_is_said():
+    messages = chat("a", "<think>so</think>b", "c", "d")
+    assert "leaves out part" in scored(FORGETS, messages, score="all")[2]
+    assert "leaves out part" not in scored(TURNS, messages, score="all")[2]
+    for template, said in ((TURNS, True), ("{{ tools or '' }}" + TURNS, False)):
+        scores = cb.score(model(template), [{"messages": messages, "tools": [{"name": "f"}]}])
+        assert ("rows' tools" in str(cb.evaluate(scores).warnings)) == said
+
+
+def test_different_start_tokens_are_pointed_out():
+    scores = {str(start): cb.score(model(start_token=start), ["an eel"]) for start in (0, 2)}
+    assert "different start tokens" in cb.evaluate(scores).warnings[-1]
+
+
+def test_one_row_or_a_frame_is_told_to_be_a_list():
+    row = {"prompt": "a", "completion": "b"}
+    for rows in (row, pytest.importorskip("pandas").DataFrame([row])):
+        with pytest.raises(cb.CalibrantError, match="a list of rows"):
+            cb.score(model(), rows)
 
 
 def test_a_template_that_writes_the_date_gets_a_fixed_one():
@@ -135,6 +156,7 @@ def test_every_way_of_writing_a_conversation_scores_alike():
     for row in (
         {"prompt": messages[:-1], "completion": messages[-1:]},
         {"prompt": messages[:-1], "completion": "d"},
+        {"prompt": messages[:-1], "messages": messages[-1:]},
         unweighted,
     ):
         assert cb.score(model(), [row]).logprob == pytest.approx(whole[2:], abs=1e-5)
@@ -225,6 +247,8 @@ def test_the_start_token_is_not_the_one_that_closes_a_turn():
         ({"messages": chat(*"ab" * 1001)}, "limit of 2,000"),
         ({"messages": "[{'role': 'user'}]"}, "not a JSON list"),
         ({"prompt": "a"}, "nor both"),
+        ({"prompt": "a", "completion": "b", "system": "c"}, "has a `system`"),
+        ({"messages": chat("a", "b"), "images": ["a.png"]}, "has images"),
         (5.5, "scores strings"),
     ],
 )
@@ -237,14 +261,18 @@ def test_bad_input_is_refused_before_any_model_is_loaded(cli, chat_models, tiny_
     monkeypatch.setattr("calibrant._backends.loading.Stored.load", pytest.fail)
     rows, base = conversations(rng, 5), f"hf:{chat_models[0]}"
     write_rows("chat.jsonl", rows), write_rows("mute.jsonl", [*rows, {"messages": chat("a")}])
+    Path("broken.jinja").write_text("{% for m in messages %}")
     Path("strict.jinja").write_text(
         "{% if messages | length > 2 %}{{ raise_exception('Too long') }}{% endif %}" + TURNS
     )
     for arguments, message in {
         (f"hf:{tiny_models[0]}", "--data", "chat.jsonl"): "has no chat template",
-        ("--data", "mute.jsonl"): "document 5: it has no reply",
+        ("--data", "mute.jsonl"): "document 5, which begins 'a': it has no reply",
         (f"{base},chat_template=strict.jinja", "--data", "chat.jsonl"): "stops with 'Too long'",
         ("--data", "chat.jsonl", "--chat-template", "chat.jsonl"): "is not a chat template",
+        ("--data", "chat.jsonl", "--chat-template", "broken.jinja"): "not valid Jinja at line 1",
+        ("--data", "chat.jsonl", "--threads", 2): "--threads applies to none",
+        ("--data", write_rows("a.jsonl", [{"instruction": "a b c", "output": "d e f"}])): "prompt and completion",
         ("--data", "chat.jsonl", "--protocol", "joined"): "joins plain texts",
         ("--data", "chat.jsonl", "--first-tokens", 2): "not by its first tokens",
         ("hf:no/such/folder", "--data", "chat.jsonl"): "cannot load the model",
@@ -283,6 +311,7 @@ def test_files_of_conversations_read_as_python_takes_them(cli, chat_models, rng)
     )
     write_rows("h.jsonl", [{"chosen": row["messages"], "rejected": []} for row in rows])
     chosen = cli("evaluate", f"m=hf:{chat_models[0]}", "--data", "h.jsonl", "--text-column", "chosen", "--json")
+    assert chosen.json["warnings"].pop(0).startswith("Columns not used: 'rejected'")
     assert_same(chosen.json, wanted)
     frame.to_csv("i.csv")
     assert "row 1 has" in cli("evaluate", f"hf:{chat_models[0]}", "--data", "i.csv", status=2).err

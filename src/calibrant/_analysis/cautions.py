@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterator
+from itertools import combinations
 
 import numpy as np
 
+from calibrant._analysis.pairing import Match, match_of
 from calibrant._analysis.quantities import BYTES, NATS, WEIGHT
-from calibrant._analysis.summary import ModelSummary
+from calibrant._analysis.summary import ModelSummary, Summary
 from calibrant._analysis.verdicts import Judge
 from calibrant._core.batch import Certificate
 from calibrant._core.formula import Formula
@@ -41,6 +43,17 @@ def cautions(name: str, result: ModelResult, judge: Judge, losses: list[Formula]
             yield f"{loss.name} is negative and unstable where q exceeds 1/e, as it does here; use shifted-loglog."
         if result.losses[loss.name].raw.mean == math.inf and not result.zero_probability:
             yield f"{loss.name} is shown as inf because some values are too large for float64."
+
+
+def of_pairs(summary: Summary) -> Iterator[str]:
+    """The warnings about comparisons."""
+    for (a, first), (b, second) in combinations(summary.models.items(), 2):
+        starts = {model.origin.settings.get("start_token") for model in (first, second)}
+        if len(starts - {None}) > 1 and match_of(a, first, b, second) is Match.OUTCOMES:
+            yield (
+                f"{a} and {b} were given different start tokens, which is part of any difference between them. "
+                "To leave it out, score both with one --start-token."
+            )
 
 
 def _per_word(model: ModelSummary, nats: float, words: float) -> str:

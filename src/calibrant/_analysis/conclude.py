@@ -7,7 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from calibrant._analysis.audit import audit
-from calibrant._analysis.cautions import cautions
+from calibrant._analysis.cautions import cautions, of_pairs
 from calibrant._analysis.pairing import Match, match_of
 from calibrant._analysis.quantities import BYTES, NATS, WEIGHT, quantity_of
 from calibrant._analysis.summary import ModelSummary, Summary
@@ -82,7 +82,7 @@ def conclude(summary: Summary, criteria: Criteria) -> Conclusion:
         for text in cautions(name, model, judge, criteria.losses):
             warned.setdefault(text, []).append(name)
     warnings = [text if len(names) == len(models) else f"{', '.join(names)}: {text}" for text, names in warned.items()]
-    return Conclusion(criteria, judge.buckets, judge.level, models, verdicts, tuple(warnings))
+    return Conclusion(criteria, judge.buckets, judge.level, models, verdicts, (*warnings, *of_pairs(summary)))
 
 
 def _model(name: str, judge: Judge, criteria: Criteria) -> ModelResult:

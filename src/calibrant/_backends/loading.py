@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -53,11 +54,13 @@ class Place:
     def options(self) -> dict[str, Any]:
         return {"revision": self.revision, "trust_remote_code": self.trusted}
 
-    def has(self, file: str) -> bool:
+    def file(self, name: str) -> str | None:
+        """The path of one of its files, if it has that."""
         try:
-            return transformers.utils.cached_file(self.name, file, revision=self.revision) is not None
+            found: str | None = transformers.utils.cached_file(self.name, name, revision=self.revision)
         except OSError:
-            return False
+            return None
+        return found
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -98,15 +101,17 @@ class Stored:
             raise CalibrantError(f"{quote(name, 200)} is a folder, which has no revisions; leave out the revision")
         with place.reading():
             # A folder with a whole model beside an adapter is left to transformers.
-            if place.has("adapter_config.json") and not (local and place.has("config.json")):
+            if place.file("adapter_config.json") and not (local and place.file("config.json")):
                 adapter = require("peft", "hf").PeftConfig.from_pretrained(place.name, revision=place.revision)
                 base = Place(str(adapter.base_model_name_or_path), adapter.revision, place.trusted, name)
         with base.reading():
             config = transformers.AutoConfig.from_pretrained(base.name, **base.options)
         if tokenizer is None:
-            home = place if adapter is None or any(map(place.has, _TOKENIZER_FILES)) else base
+            home = place if adapter is None or any(map(place.file, _TOKENIZER_FILES)) else base
             with home.reading():
                 tokenizer = transformers.AutoTokenizer.from_pretrained(home.name, **home.options)
+                if home is not place and (template := place.file("chat_template.jinja")):
+                    tokenizer.chat_template = Path(template).read_text("utf-8")
             if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
                 raise CalibrantError(
                     f"{quote(home.name, 200)} has no tokenizer; save one there with tokenizer.save_pretrained"

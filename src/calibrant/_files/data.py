@@ -27,7 +27,7 @@ from calibrant._text.rows import MESSAGES
 
 _BATCH_CHARACTERS = 4 << 20
 _LINES = Provenance("lines")
-_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 BLANK_LINES = "blank lines"
 
 
@@ -207,6 +207,8 @@ def _with_prompts(table: Table, fields: dict[str, str], notes: tuple[str, ...]) 
     groups = {"documents": names.first(rest, names.DOCUMENT, how.document_column), "ids": names.first(rest, names.ID)}
     roles = {"messages" if field in MESSAGES else field: name for field, name in reversed(fields.items())}
     roles = {role: roles[role] for role in (["messages"] if "messages" in roles else ["prompt", "completion"])}
+    unused = [name for name in rest if name not in groups.values() and not name.startswith("(")]
+    notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",) if unused else ()
     source = Provenance(table.format, roles | {role: name for role, name in groups.items() if name})
     for frame in chain([table.head], table.rest):
         documents, ids = (frame.labels(name) if name else None for name in groups.values())

@@ -106,7 +106,9 @@ def _text(table: Table, use: Use, weight: str | None) -> tuple[str, list[str]]:
     indexed = INDEX in present and not _are_numbers(head, INDEX) and use in (Use.MODEL, Use.TRAINING)
     if indexed and not names.first(others, names.TEXT):
         return INDEX, [name for name in others if name != INDEX and not _are_numbers(head, name)]
-    prose = _prose(head, others)
+    prose, advice = _prose(head, others), "pass --text-column"
+    if use.is_prose:
+        advice += " or, for a prompt and its reply, name the columns prompt and completion"
     rivals = [name for name in prose if name != usual]
     if (use.is_prose or usual is None) and usual not in prose:
         if len(prose) == 1:
@@ -115,10 +117,10 @@ def _text(table: Table, use: Use, weight: str | None) -> tuple[str, list[str]]:
         key = names.plain(usual or "")
         if prose or key in _LABELS[:2] or (key in _LABELS and worded):
             choices = names.listing(prose or others)
-            raise CalibrantError(f"it is not clear which of the columns {choices} holds the text; pass --text-column")
+            raise CalibrantError(f"it is not clear which of the columns {choices} holds the text; {advice}")
     if usual is None:
         raise CalibrantError(
-            f"none of the columns {names.listing(head.columns)} is named text, word or outcome; pass --text-column"
+            f"none of the columns {names.listing(head.columns)} is named text, word or outcome; {advice}"
         )
     return usual, rivals
 

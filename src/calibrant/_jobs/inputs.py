@@ -10,7 +10,7 @@ from calibrant._base.options import DOCUMENTS, PathLike, Reading
 from calibrant._files.data_columns import Use
 from calibrant._files.dataset import Dataset
 from calibrant._files.places import named, places
-from calibrant._jobs.sources import Source
+from calibrant._jobs.sources import Source, refuse_idle_flags
 
 
 def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
@@ -28,6 +28,7 @@ def data_for(sources: Sequence[Source], files: Sequence[PathLike], how: Reading)
     """The held-out data, as these models take it."""
     for source in sources:
         source.check()
+    refuse_idle_flags(sources)
     models = [source for source in sources if source.is_language_model()]
     for source in sources:
         if source not in models and source.method() != {"protocol": DOCUMENTS, "score": "replies"}:

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import NamedTuple, Self, get_args
 from calibrant._backends.registry import backend_of, open_language_model, prefix_of
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import DOCUMENTS, PathLike, Reading, Running, flag_of
+from calibrant._base.options import DOCUMENTS, USUAL, PathLike, Reading, Running, flag_of
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.provenance import Provenance
 from calibrant._files import arpa, saved_scores
@@ -29,6 +29,7 @@ from calibrant._text.model import TokenModel
 _MAP = ",map="
 _PER_MODEL = {field.name: get_args(flag_of(field).typed)[0] for field in fields(Running) if flag_of(field).per_model}
 _ONLY_HF, _ONLY_GGUF = ("device", "dtype", "revision", "batch_size"), ("threads", "gpu_layers")
+_NOT_FOR_ARPA = "The options for language models, such as --temperature and --window, change nothing in an ARPA model."
 
 
 class Loaded(NamedTuple):
@@ -81,8 +82,12 @@ class Source:
         return os.path.expanduser(self.where.removeprefix(prefix_of(self.where)))
 
     def expanded(self) -> list[Self]:
-        """One source for each language model that a glob matches, in the order of their numbers."""
-        if not self.has_backend or not glob.has_magic(self.place) or os.path.exists(self.place):
+        """One source for each language model or ARPA file that a glob matches, in the order of their numbers."""
+        if (
+            not (self.has_backend or _is_arpa(self.where))
+            or not glob.has_magic(self.place)
+            or os.path.exists(self.place)
+        ):
             return [self]
         prefix, found = prefix_of(self.where), sorted(glob.glob(self.place, recursive=True), key=naturally)
         found = [path.rstrip("/") for path in found if os.path.isdir(path) == (prefix == "hf:")]
@@ -141,7 +146,9 @@ class Source:
                     model = read_archive(file.path, self.running)
                     return Loaded(model, Provenance(f"saved {type(model).__name__}"))
                 if arpa.recognises(file):
-                    return Loaded(arpa.read(file), Provenance(file.described("ARPA"), unit="scored by the sentence"))
+                    source = Provenance(file.described("ARPA"), unit="scored by the sentence")
+                    idle = replace(self.running, samples=None).over(USUAL) != USUAL
+                    return Loaded(arpa.read(file), source, (_NOT_FOR_ARPA,) if idle else ())
         data = Data.concat(read_data([self.where], self.how, Use.MODEL))
         if data.weights is None:
             raise CalibrantError(
@@ -151,18 +158,37 @@ class Source:
 
 
 def _name_of(model: str) -> str:
-    return model.removeprefix("hf:") if model.startswith("hf:") else _stem(model.removeprefix(prefix_of(model)))
+    return model.removeprefix("hf:") if _is_hf(model) else _stem(model.removeprefix(prefix_of(model)))
+
+
+def _is_arpa(place: str) -> bool:
+    return unpacked_name(place).lower().endswith(".arpa")
 
 
 def _stem(place: str) -> str:
+    if _is_arpa(place):
+        return Path(unpacked_name(place)).stem
     return Path(place).stem if place.lower().endswith(".gguf") else place
 
 
 def _refuse_others(model: str, settings: list[str]) -> None:
     """A setting for one model that would change nothing is a slip."""
     for setting in settings:
-        if setting.partition("=")[0].replace("-", "_") in (_ONLY_GGUF if model.startswith("hf:") else _ONLY_HF):
+        if setting.partition("=")[0].replace("-", "_") in (_ONLY_GGUF if _is_hf(model) else _ONLY_HF):
             raise CalibrantError(f"{quote(setting)} does not apply to {quote(model, 200)}; leave it out")
+
+
+def refuse_idle_flags(sources: Sequence[Source]) -> None:
+    """So is a flag for one back end in a run that has only models of the other."""
+    if not all(source.has_backend for source in sources) or len(kinds := {_is_hf(s.where) for s in sources}) > 1:
+        return
+    for name in _ONLY_GGUF if kinds.pop() else _ONLY_HF:
+        if getattr(sources[0].running, name) is not None:
+            raise CalibrantError(f"--{name.replace('_', '-')} applies to none of these models; leave it out")
+
+
+def _is_hf(model: str) -> bool:
+    return model.startswith("hf:")
 
 
 def _with_settings(running: Running, settings: list[str]) -> Running:

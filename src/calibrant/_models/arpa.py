@@ -85,8 +85,11 @@ class Sentences:
             "Words outside the vocabulary are scored as <unk>, which favours a small vocabulary. To compare models, "
             "give them the same one."
         )
+        notes = [note] if count else []
+        if any("\n" in text.strip() for text in texts):
+            notes.append("Texts of several lines were each scored as one sentence. KenLM takes one from each line.")
         return Origin(
-            notes=(note,) if count else (),
+            notes=tuple(notes),
             source=Provenance("ARPA", left_out={"spellings of unknown words": count} if count else {}),
             lost_bytes=sum(map(len, chain.from_iterable(unknown))),
             words=float(weights @ [len(row) + 1 for row in rows]),

@@ -1,6 +1,6 @@
 """Scoring any model on held-out outcomes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
@@ -67,7 +67,12 @@ class Scorer:
     ) -> Batch:
         """As `score`. `powers` are the k for which the sum of q ** k is wanted."""
         outcomes = list(outcomes) if isinstance(outcomes, Iterator) else outcomes
-        labels, record = as_labels(outcomes, "outcomes"), behind(self.model)
+        record = behind(self.model)
+        if isinstance(record, ScoresTokens) and (isinstance(outcomes, Mapping) or hasattr(outcomes, "columns")):
+            raise CalibrantError(
+                f"outcomes is a {type(outcomes).__name__}; give a list of rows, as [row] or frame.to_dict('records')"
+            )
+        labels = as_labels(outcomes, "outcomes")
         if not len(labels):
             raise CalibrantError("there are no outcomes to score; give at least one")
         if isinstance(record, ScoresTokens):

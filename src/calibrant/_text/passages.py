@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from jinja2 import TemplateSyntaxError
 
 from calibrant._base.arrays import Array, encode
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.batch import Origin
 from calibrant._core.provenance import Provenance
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens, Vocabulary
-from calibrant._text.rows import Completion, Conversation, Message, Row
-from calibrant._text.templates import Reply, last_reply, shared_length
+from calibrant._text.rows import Completion, Conversation, Message, Row, opening_of
+from calibrant._text.templates import Reply, last_reply, leaves_out, shared_length
 
 _LOSES = (
     "The tokens do not decode to the whole text. To compare tokenizers, take out of the data what one tokenizer lacks: "
@@ -23,6 +24,11 @@ _SHORTENS = (
     "The chat template leaves out part of some replies, such as reasoning or calls of tools. That part is not scored."
 )
 _NO_END = "The chat template ends a reply with no token, so the model is not scored on knowing when to stop."
+_SPELLED_END = (
+    "The chat template ends a reply with {}, which is no control token of this model. It was scored as text that has "
+    "no bytes, which counts against the model in a comparison with one that has such a token."
+)
+_NO_TOOLS = "The chat template does not write the rows' tools, so the model did not see them."
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +135,8 @@ class Marker:
                 else:
                     found = [self._text(row, next(coded)) if isinstance(row, str) else self._completion(row)]
             except CalibrantError as error:
-                raise CalibrantError(f"{self._name} cannot score document {quote(name)}: {error}") from error
+                where = f"document {quote(name)}, which begins {quote(opening_of(row), 30)}"
+                raise CalibrantError(f"{self._name} cannot score {where}: {error}") from error
             found = [passage for passage in found if len(passage.scored)]
             if not found:
                 self._notes["Some texts have no token to score, and are left out."] = None
@@ -193,10 +200,15 @@ class Marker:
     def _conversation(self, row: Conversation) -> list[Passage]:
         """Replies share a passage as long as the template does not rewrite what came before."""
 
-        def render(messages: list[Message], prompting: bool) -> str:
-            given = {"messages": messages, "add_generation_prompt": prompting}
+        def render(messages: list[Message], prompting: bool, **instead: object) -> str:
+            given = {"messages": messages, "add_generation_prompt": prompting, **instead}
             try:
                 return self.backend.render(self.template, row.variables | given)
+            except TemplateSyntaxError as error:
+                raise CalibrantError(
+                    f"its chat template is not valid Jinja at line {error.lineno} ({first_line(error)}); "
+                    "mend the template, or give another with --chat-template"
+                ) from error
             except Exception as error:  # a template is a program, and may raise anything
                 raise CalibrantError(
                     f"its chat template stops with {quote(first_line(error), 200)}; mend or remove that conversation"
@@ -204,8 +216,12 @@ class Marker:
 
         for tokens in self.backend.encode_with_controls([message["content"] for message in row.messages]):
             self._controls |= self._vocabulary.controls.intersection(tokens.ids)
+        if row.variables.get("tools") and render(row.messages, False) == render(row.messages, False, tools=None):
+            self._notes[_NO_TOOLS] = None
         if self.everything:
-            return [self._whole(render(row.messages, False))]
+            if leaves_out(row.messages, text := render(row.messages, False)):
+                self._notes[_SHORTENS] = None
+            return [self._whole(text)]
         if not row.replies:
             raise CalibrantError("it has no reply from the assistant; remove it, or pass --score all")
         found: list[Passage] = []
@@ -235,8 +251,8 @@ class Marker:
                 places.append(at)
             if tokens.ids[at] in closers:
                 break
-        if last <= reply.end and not (places and tokens.ids[places[-1]] in closers):
-            self._notes[_NO_END] = None
+        if not (places and tokens.ids[places[-1]] in closers):
+            self._notes[_SPELLED_END.format(quote(text[reply.end : last], 30)) if last > reply.end else _NO_END] = None
         if reply.shortened:
             self._notes[_SHORTENS] = None
             self._left_out["replies that the template shortens"] += 1

@@ -13,7 +13,8 @@ from calibrant._base.errors import CalibrantError, quote
 Message: TypeAlias = dict[str, Any]  # as a chat template takes it
 
 MESSAGES = ("messages", "conversations", "conversation")
-FIELDS = (*MESSAGES, "prompt", "completion", "system", "tools", "chat_template_kwargs")
+_IMAGES = ("image", "images")
+FIELDS = (*MESSAGES, "prompt", "completion", "system", "tools", "chat_template_kwargs", *_IMAGES)
 REASONING = ("reasoning_content", "reasoning", "thinking")
 MOST_MESSAGES = 2000  # each reply is rendered with all that is before it
 
@@ -55,6 +56,13 @@ class Conversation:
 Row: TypeAlias = str | Completion | Conversation
 
 
+def opening_of(row: Row) -> str:
+    """What a user would know it by."""
+    if isinstance(row, Conversation):
+        return next((str(message["content"]) for message in row.messages if message["role"] != "system"), "")
+    return row if isinstance(row, str) else row.prompt + row.completion
+
+
 def has_prompts(names: Mapping[str, object] | list[str]) -> bool:
     """Whether fields of these names make a conversation or a completion."""
     return any(name in names for name in MESSAGES) or ("prompt" in names and "completion" in names)
@@ -88,20 +96,29 @@ def rows_of(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
 def row_of(fields: Mapping[str, object]) -> Completion | Conversation:
     """One row of data. An error's message goes on from the row's name."""
     given = {name: value for name in FIELDS if not _is_missing(value := fields.get(name))}
+    if any(str(given.get(name, "")) not in ("", "[]") for name in _IMAGES):
+        raise CalibrantError("has images, which the model would not see; only text can be scored")
     if name := next((name for name in MESSAGES if name in given), None):
-        return _conversation([], _messages(given[name], name), given)
+        messages = _messages(given[name], name)
+        unprompted = "prompt" in given and bool(messages) and messages[0]["role"] == "assistant"
+        return _conversation(_side(given["prompt"], "prompt", "user") if unprompted else [], messages, given)
     if "prompt" not in given or "completion" not in given:
         raise CalibrantError("has no `messages`, nor both a `prompt` and a `completion`; fill it in or remove it")
     prompt, completion = (str(part) if type(part) is int else part for part in (given["prompt"], given["completion"]))
     if isinstance(prompt, str) and isinstance(completion, str):
+        if given.get("system"):
+            raise CalibrantError(
+                "has a `system`, for which a plain prompt has no place; put it into the prompt, or give `messages`"
+            )
         return Completion(prompt, completion)
     if isinstance(prompt, int | float) or isinstance(completion, int | float):
         raise CalibrantError("has a number as its prompt or completion; give it as text")
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(completion, str):
-        completion = [{"role": "assistant", "content": completion}]
-    return _conversation(_messages(prompt, "prompt"), _messages(completion, "completion"), given)
+    return _conversation(_side(prompt, "prompt", "user"), _side(completion, "completion", "assistant"), given)
+
+
+def _side(value: object, name: str, role: str) -> list[Message]:
+    """A prompt or a completion as messages."""
+    return _messages([{"role": role, "content": value}] if isinstance(value, str) else value, name)
 
 
 def _is_missing(value: object) -> bool:

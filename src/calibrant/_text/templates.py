@@ -85,8 +85,26 @@ def last_reply(render: Render, messages: list[Message]) -> Reply:
     return Reply(text, start, end, opening, _is_shortened(reply, text[start:end]), following)
 
 
-def _is_shortened(reply: Message, written: str) -> bool:
+def _said(reply: Message) -> list[str]:
+    """Its reasoning and its content, without the spaces and tags that a template may change."""
     reasoning = next((part for key in REASONING if isinstance(part := reply.get(key), str)), "")
-    own = re.sub(r"\s|</?think>", "", reasoning + reply["content"])
+    return [_bare(reasoning), _bare(reply["content"])]
+
+
+def _bare(text: str) -> str:
+    return re.sub(r"\s|</?think>", "", text)
+
+
+def _lacks_a_call(reply: Message, written: str) -> bool:
     calls = (call.get("function", call) for call in reply.get("tool_calls", ()))
-    return bool(Counter(own) - Counter(written)) or any(str(call.get("name", "")) not in written for call in calls)
+    return any(str(call.get("name", "")) not in written for call in calls)
+
+
+def _is_shortened(reply: Message, written: str) -> bool:
+    return bool(Counter("".join(_said(reply))) - Counter(written)) or _lacks_a_call(reply, written)
+
+
+def leaves_out(messages: list[Message], written: str) -> bool:
+    """Whether a whole conversation was written without some part of a reply."""
+    replies, bare = [message for message in messages if message["role"] == "assistant"], _bare(written)
+    return any(_lacks_a_call(reply, written) or any(part not in bare for part in _said(reply)) for reply in replies)
