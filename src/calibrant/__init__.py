@@ -17,7 +17,8 @@ _NAMES = {
     "_core.losses": "Loss loss",
     "_core.provenance": "Provenance",
     "_core.results": (
-        "ModelResult LossResult Estimate Audit Bucket OutcomeShare DocumentShare Excerpt Comparison Gate Check"
+        "ModelResult LossResult Estimate Audit Bucket OutcomeShare DocumentShare Excerpt Comparison Gate Check "
+        "ReferenceResult Divergence"
     ),
     "_core.scores": "Scores",
     "_core.spectrum": "Spectrum",
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
         Bucket as Bucket,
         Check as Check,
         Comparison as Comparison,
+        Divergence as Divergence,
         DocumentShare as DocumentShare,
         Estimate as Estimate,
         Excerpt as Excerpt,
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
         LossResult as LossResult,
         ModelResult as ModelResult,
         OutcomeShare as OutcomeShare,
+        ReferenceResult as ReferenceResult,
     )
     from calibrant._core.scores import Scores as Scores
     from calibrant._core.spectrum import Spectrum as Spectrum

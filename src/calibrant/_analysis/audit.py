@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from calibrant._core.spectrum import COUNT, MASS, Census
 from calibrant._stats.intervals import Level, Mean, clustered
 from calibrant._stats.shares import clopper_pearson, inflation, sampling_limits
 
+Status: TypeAlias = Literal["outside", "inside", "unclear", "unsampled"]
 MASS_FOR_CALIBRATED = 0.9
 _SHOWN = 5
 _LEAST_LOG_MASS = -700  # an empty bucket with less is left out, as float64 cannot hold its mass
@@ -51,19 +52,30 @@ def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float) -
     buckets = []
     for j, at in enumerate(used):
         estimate = Estimate(float(ratio[j]), float(low[j]), float(high[j]))
-        status = _status(estimate, tolerance, unsampled[j])
+        status = status_of(estimate, tolerance, unsampled[j])
         count = math.nan if model.exact else float(hits[:, j].sum())
-        limits = (_probability(edges[at + 1]), _probability(edges[at]), float(edges[at + 1]), float(edges[at]))
-        bucket = Bucket(*limits, count, float(observed[j]), float(expected[j]), estimate, status)
+        bucket = bucket_of(edges[at : at + 2], count, observed[j], expected[j], estimate, status)
         if status == "outside":
             members = range(index[at], index[at + 1] if at + 1 < len(index) else len(AUDIT_STARTS))
             bucket = _explained(bucket, members, model, seen, hits[:, j], due[:, j])
         buckets.append(bucket)
+    return audit_of(buckets, census, level, _method(model, census))
+
+
+def bucket_of(edges: Array, count: float, observed: float, expected: float, ratio: Estimate, status: Status) -> Bucket:
+    """`edges` are log10 of its top and of its bottom."""
+    top, bottom = edges.tolist()
+    return Bucket(
+        _probability(bottom), _probability(top), bottom, top, count, float(observed), float(expected), ratio, status
+    )
+
+
+def audit_of(buckets: list[Bucket], census: Census, level: Level, method: str) -> Audit:
+    observed, expected = np.array([(bucket.observed, bucket.expected) for bucket in buckets]).T
     inside = np.array([bucket.status == "inside" for bucket in buckets])
     mass_inside = float(min(observed[inside].sum(), expected[inside].sum()))
     distance, entropy = float(np.abs(observed - expected).sum() / 2), level.interval(_entropy(census))
-    verdict, method = _verdict(buckets, mass_inside), _method(model, census)
-    return Audit(verdict, distance, mass_inside, entropy, method, tuple(buckets), census.draws)
+    return Audit(_verdict(buckets, mass_inside), distance, mass_inside, entropy, method, tuple(buckets), census.draws)
 
 
 def _observed_limits(model: ModelSummary, hits: Array, due: Array, chances: Array, level: Level) -> tuple[Array, Array]:
@@ -76,7 +88,7 @@ def _observed_limits(model: ModelSummary, hits: Array, due: Array, chances: Arra
     return low, high
 
 
-def _status(ratio: Estimate, tolerance: float, unsampled: bool) -> Literal["outside", "inside", "unclear", "unsampled"]:
+def status_of(ratio: Estimate, tolerance: float, unsampled: bool) -> Status:
     least, most = 1 - tolerance - _SLACK, 1 + tolerance + _SLACK
     if ratio.low > most or ratio.high < least:
         return "outside"

@@ -8,6 +8,7 @@ import numpy as np
 
 from calibrant._analysis.pairing import Match, match_of
 from calibrant._analysis.quantities import BYTES, NATS, WEIGHT
+from calibrant._analysis.reference import cautions_against
 from calibrant._analysis.summary import ModelSummary, Summary
 from calibrant._analysis.verdicts import Judge
 from calibrant._core.batch import Certificate
@@ -37,6 +38,8 @@ def cautions(name: str, result: ModelResult, judge: Judge, losses: list[Formula]
         yield from _of_certificate(model.origin.certificate, result)
     if model.sums and result.documents >= COUNTED_DOCUMENTS:
         yield "The number of documents is an estimate, good to about 0.1%."
+    if result.reference is not None:
+        yield from cautions_against(judge.summary, name, result.reference)
     yield from _of_spectrum(name, result, judge)
     for loss in losses:
         if loss.unbounded_below and model.top_logprob > -1:

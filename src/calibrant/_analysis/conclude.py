@@ -8,8 +8,9 @@ import numpy as np
 
 from calibrant._analysis.audit import audit
 from calibrant._analysis.cautions import cautions, of_pairs
-from calibrant._analysis.pairing import Match, match_of
+from calibrant._analysis.pairing import Match, check_reference, match_of
 from calibrant._analysis.quantities import BYTES, NATS, WEIGHT, quantity_of
+from calibrant._analysis.reference import result_against
 from calibrant._analysis.summary import ModelSummary, Summary
 from calibrant._analysis.verdicts import DRAWS_PER_BUCKET, Judge, Verdict, in_bits
 from calibrant._base.errors import CalibrantError, quote
@@ -64,6 +65,8 @@ def compare(summary: Summary, criteria: Criteria) -> tuple[Judge, list[Verdict]]
     verdicts = []
     for a, b in pairs:
         match = match_of(a, summary.models[a], b, summary.models[b])
+        check_reference(a, summary.models[a].against, b, summary.models[b].against)
+        verdicts += [] if match is Match.NOTHING else judge.by_reference(a, b)
         if match is Match.NOTHING:
             reason = Reason(Code.DIFFERENT_TEXT)
             verdicts += [Verdict(a, b, loss.name, "raw", None, None, withheld=reason) for loss in criteria.losses]
@@ -111,6 +114,7 @@ def _model(name: str, judge: Judge, criteria: Criteria) -> ModelResult:
         outside_guarantee=fit.outside_guarantee if fit else 0.0,
         settings=Frozen(model.origin.settings),
         source=_source(model),
+        reference=result_against(summary, name, level, criteria.judging.tolerance),
     )
 
 

@@ -11,6 +11,7 @@ from calibrant._base.arrays import Array, keys_of
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import DOCUMENTS
 from calibrant._core.batch import Batch, Columns
+from calibrant._core.reference import Against
 
 _MOST_UNSHARED = 0.01  # of the bytes
 
@@ -99,6 +100,15 @@ def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[st
                 f"{quote(a)} has --{key} {one} and {quote(b)} has --{key} {two}, so their scores cannot be paired; "
                 "score both in the same way"
             )
+
+
+def check_reference(a: str, first: Against | None, b: str, second: Against | None) -> None:
+    if first and second and (first.referent.identity, first.checksum) != (second.referent.identity, second.checksum):
+        raise CalibrantError(
+            f"{quote(a)} and {quote(b)} were scored against different references ({quote(first.referent.name, 200)} "
+            f"and {quote(second.referent.name, 200)}, which differ in weights, runtime or settings), so their KLs "
+            "cannot be compared; score both against one"
+        )
 
 
 def match_of(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match:

@@ -9,6 +9,7 @@ from calibrant._analysis.conclude import Conclusion, Criteria, compare
 from calibrant._analysis.summary import Summary
 from calibrant._analysis.verdicts import Verdict
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
+from calibrant._core.results import KL
 from calibrant._stats.intervals import Level
 
 _PLANNABLE = (Code.FEW_UNITS, Code.NOT_ROBUST, Code.WORSE_RAW)
@@ -59,7 +60,7 @@ LEAST_DOCUMENTS = 30
 
 
 def settled(summary: Summary, criteria: Criteria, margin: float) -> bool:
-    """Whether, under the first loss, every pair has a winner or a difference known to be within `margin`.
+    """Whether, under KL or else the first loss, every pair has a winner or a difference known to be within `margin`.
 
     See docs/methods.md#stopping-early.
     """
@@ -67,6 +68,7 @@ def settled(summary: Summary, criteria: Criteria, margin: float) -> bool:
     if first.documents < LEAST_DOCUMENTS:
         return False
     _, verdicts = compare(summary, replace(criteria, losses=criteria.losses[:1], anytime=True))
+    verdicts = [item for item in verdicts if item.loss == KL] or verdicts
     judged = [item for item in verdicts if item.withheld is None or item.withheld.code is not Code.DIFFERENT_TOKENS]
     undecided = [item.difference for item in judged if not (item.winner or item.better_after_recalibration)]
     return all(found is not None and -margin <= found.low <= found.high <= margin for found in undecided)

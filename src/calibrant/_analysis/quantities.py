@@ -14,6 +14,7 @@ from calibrant._base.arrays import Array, factorise, keys_of
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Columns
 from calibrant._core.formula import Formula
+from calibrant._core.reference import Gaps
 
 
 class Kind(Enum):
@@ -21,6 +22,7 @@ class Kind(Enum):
     NATS = auto()
     BYTES = auto()
     LOSS = auto()
+    GAP = auto()  # from a reference
     CONTENT = auto()  # a checksum of the documents, the same under any tokenizer
     OUTCOMES = auto()  # a checksum of the outcomes that they were cut into
 
@@ -33,6 +35,12 @@ class Quantity(NamedTuple):
 
 
 WEIGHT, NATS, BYTES = Quantity(Kind.WEIGHT), Quantity(Kind.NATS), Quantity(Kind.BYTES)
+DIVERGENCE, VARIATION, AGREEMENT, STEADY, NOISE = (Quantity(Kind.GAP, name) for name in Gaps._fields)
+
+
+def squares_of(quantity: Quantity) -> Quantity:
+    """Where rows have no documents, these give the skewness."""
+    return quantity._replace(name=f"{quantity.name} squared")
 
 
 def quantity_of(loss: Formula) -> Quantity:
@@ -74,6 +82,11 @@ def terms_of(name: str, batch: Batch, losses: Sequence[Formula]) -> tuple[Tallie
     values |= {quantity_of(loss): _loss_values(name, batch, loss, surprisal) for loss in losses if not loss.is_log}
     if columns.nbytes is not None:
         values[BYTES] = columns.nbytes
+    for kind, column in (columns.gaps._asdict() if columns.gaps else {}).items():
+        if column is not None:
+            values[Quantity(Kind.GAP, kind)] = column.astype(np.float64, copy=False)
+    for quantity in (DIVERGENCE, VARIATION) if columns.gaps and columns.documents is None else ():
+        values[squares_of(quantity)] = np.minimum(values[quantity], 1e150) ** 2
     ids = columns.ids if columns.documents is None else None
     tallies = Tallies(
         rows=len(batch),

@@ -9,13 +9,15 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calibrant._analysis.observed import Observed
-from calibrant._analysis.quantities import WEIGHT, Quantity, Tallies, checksums, terms_of
+from calibrant._analysis.quantities import WEIGHT, Quantity, Tallies, checksums, squares_of, terms_of
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Columns, Origin
 from calibrant._core.formula import Formula
+from calibrant._core.reference import Against
 from calibrant._stats.intervals import Mean, effective_number
-from calibrant._stats.totals import DocumentSums, Moments, document_ratio
+from calibrant._stats.quantiles import Histogram
+from calibrant._stats.totals import DocumentSums, Moments, document_ratio, document_skew
 
 REPEATED_IDS = (
     "repeats an id, so its rows cannot be paired; if ids label groups of rows, give them as documents "
@@ -35,6 +37,8 @@ class ModelSummary:
     origin: Origin
     sums: DocumentSums[Quantity] | None  # None without documents
     observed: Observed | None  # None without a spectrum
+    against: Against | None = None
+    divergences: Histogram | None = None  # of the positions' KL
 
     @property
     def documents(self) -> int:
@@ -51,7 +55,14 @@ class ModelSummary:
             observed = self.observed.followed_by(other.observed, self.tallies.rows if sums is None else None)
         top, zeros = max(self.top_logprob, other.top_logprob), (self.zeros + other.zeros)[:_EXAMPLES]
         tallies, origin = self.tallies + other.tallies, self.origin + other.origin
-        return replace(self, tallies=tallies, top_logprob=top, zeros=zeros, origin=origin, sums=sums, observed=observed)
+        added = replace(
+            self, tallies=tallies, top_logprob=top, zeros=zeros, origin=origin, sums=sums, observed=observed
+        )
+        if self.against is None or other.against is None:
+            return added
+        against = self.against.followed_by(other.against, self.tallies.rows, documents=sums is not None)
+        divergences = self.divergences and other.divergences and self.divergences + other.divergences
+        return replace(added, against=against, divergences=divergences)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +101,14 @@ class Summary:
             found = document_ratio(totals, sizes)
         return Mean(found.value) if self.models[a].exact else found
 
+    def skew(self, quantity: Quantity, name: str) -> float:
+        """That of a model's mean of KL or of total variation."""
+        if self.joint is not None:
+            return self.joint.skew((name, quantity), (name, squares_of(quantity)))
+        sums = self.models[name].sums
+        assert sums is not None
+        return document_skew(sums[quantity], sums[WEIGHT])
+
     def units(self, name: str) -> float:
         """How many independent units of equal weight the data is worth."""
         model = self.models[name]
@@ -114,7 +133,7 @@ def summarise(chunk: Mapping[str, Batch], losses: Sequence[Formula], *, compared
     joint: dict[tuple[str, Quantity], Array | float] = {}
     in_turn = any(batch.census is not None and batch.census.conditional for batch in chunk.values())
     for name, batch in chunk.items():
-        columns, weights = batch.columns, batch.columns.weights
+        columns, weights, gaps = batch.columns, batch.columns.weights, batch.columns.gaps
         tallies, terms = terms_of(name, batch, losses)
         if tallies.repeated_ids and compared:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
@@ -134,6 +153,8 @@ def summarise(chunk: Mapping[str, Batch], losses: Sequence[Formula], *, compared
             origin=batch.origin,
             sums=sums,
             observed=None if batch.census is None else Observed.of(columns, batch.census, in_turn=in_turn),
+            against=batch.against,
+            divergences=gaps and Histogram.of(gaps.kl if gaps.steady_kl is None else gaps.steady_kl),
         )
     return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None)
 

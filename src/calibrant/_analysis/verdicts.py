@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from calibrant._analysis.quantities import BYTES, NATS, WEIGHT, Quantity, quantity_of
+from calibrant._analysis.quantities import BYTES, DIVERGENCE, NATS, WEIGHT, Quantity, quantity_of
 from calibrant._analysis.regimes import Recalibrated, Recalibration, regime_of
 from calibrant._analysis.summary import Summary
 from calibrant._base.options import Judging
 from calibrant._core.formula import Formula
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
-from calibrant._core.results import BITS_PER_BYTE, Estimate, Pair
+from calibrant._core.results import BITS_PER_BYTE, KL, Estimate, Pair
 from calibrant._stats.intervals import Level, Mean
 
 # Differences below this share of the loss itself are rounding error.
@@ -102,6 +102,17 @@ class Judge:
         withheld = Reason(Code.BOTH_INFINITE) if math.isnan(mean.value) else self._obstacle(a, b)
         winner = None if withheld else _favoured(difference, a, b, self.summary.mean(quantity, per, a).value)
         return Verdict(a, b, name, "raw", difference, difference, winner, withheld=withheld)
+
+    def by_reference(self, a: str, b: str) -> list[Verdict]:
+        """Under KL, if both have a reference."""
+        first, second = (self.summary.models[name].against for name in (a, b))
+        if first is None or second is None:
+            return []
+        if first.whole is None or second.whole is None:
+            return [self._raw(a, b, KL, DIVERGENCE, WEIGHT)]
+        difference = self.level.interval(Mean(first.whole.kl - second.whole.kl))
+        withheld = Reason(Code.BOTH_INFINITE) if math.isnan(difference.mean) else None
+        return [Verdict(a, b, KL, "raw", difference, difference, _favoured(difference, a, b, 1.0), withheld=withheld)]
 
     def by_document(self, a: str, b: str, losses: list[Formula]) -> list[Verdict]:
         """For models with different tokenizers."""

@@ -68,6 +68,10 @@ class Gguf(Backend):
         spelling, wanted = library().llama_vocab_get_text, token.encode(errors="replace")
         return next((id_ for id_ in range(self._words.size) if spelling(self._words.vocabulary, id_) == wanted), None)
 
+    def spellings(self) -> list[str]:
+        spelling, words = library().llama_vocab_get_text, self._words
+        return [spelling(words.vocabulary, id_).decode(errors="replace") for id_ in range(words.size)]
+
     def encode(self, texts: list[str]) -> list[Tokens]:
         return [self._tokens(text, controls=False) for text in texts]
 

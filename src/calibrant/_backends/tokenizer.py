@@ -47,6 +47,10 @@ class Tokenizing(Backend):
         found: int | None = self.tokenizer.get_vocab().get(token)
         return found
 
+    def spellings(self) -> list[str]:
+        known = {index: token for token, index in self.tokenizer.get_vocab().items()}
+        return [known.get(index, "") for index in range(max(known) + 1)]
+
     def encode(self, texts: list[str]) -> list[Tokens]:
         return self.tokenize(texts, add_special_tokens=False, split_special_tokens=True)
 

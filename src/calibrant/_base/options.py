@@ -83,6 +83,21 @@ class Outputs(Group):
         Flag("Fail if a source is worse than the first by more than this, raw, under the first loss.", "MARGIN"),
     ] = None
     fail_if_miscalibrated: Annotated[bool, Flag("Fail if a source other than the baseline is miscalibrated.")] = False
+    max_kl: Annotated[
+        float | None, Flag("Fail unless every source's KL from the reference is shown to be below this.", "NATS")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Referencing(Group):
+    reference: Annotated[
+        PathLike | None,
+        Flag("Also give the KL from this: a model, its kept scores, logits, or llama.cpp's base file.", "[NAME=]REF"),
+    ] = None
+    sketch: Annotated[
+        int | Literal["all"] | None,
+        Flag("A reference's entries for each token. By default 272; all is exact.", "N|all", typed=str | None),
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +106,7 @@ class Stopping(Group):
 
     until_settled: Annotated[bool, Flag("Score in random order, and stop once the first loss is settled.")] = False
     margin: Annotated[float, Flag("With --until-settled: a difference too small to matter.")] = 0.0
-    seed: Annotated[int, Flag("With --until-settled: the seed of the order.")] = 0
+    seed: Annotated[int, Flag("The seed of a sketch, and of the order under --until-settled.")] = 0
     checkpoint: Annotated[
         PathLike | None,
         Flag("With --data: keep shards here, and carry on from them.", "FOLDER"),

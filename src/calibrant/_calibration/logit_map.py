@@ -14,7 +14,8 @@ from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, is_ten
 from calibrant._base.errors import CalibrantError, check_fraction
 from calibrant._base.options import PathLike
 from calibrant._logits import plain
-from calibrant._logits.scoring import positions, refuse_bad_rows
+from calibrant._logits.rows import refuse_bad_rows
+from calibrant._logits.scoring import positions
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,13 +5,12 @@ from __future__ import annotations
 import shlex
 import sys
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Reading, Running, Workers
+from calibrant._base.options import Reading, Referencing, Running, Workers
 from calibrant._cli.flags import AsJson, DataFiles, ModelSource, Output
 from calibrant._cli.output import print_json, tell, warn
 from calibrant._jobs.plan import Losses, Plan
@@ -25,7 +24,7 @@ def evaluate(plan: Plan, *, as_json: AsJson = False) -> None:
 
     With --data, a source is a model: hf:ID[,key=value], FILE.gguf, FILE.arpa, a saved model, or a table of outcomes
     with counts or probabilities. Without it, a source is a file or a quoted glob of scores, or - for standard input.
-    A gate that fails makes the exit status 1.
+    --reference adds each source's KL from another model. A gate that fails makes the exit status 1.
     """
     from calibrant._jobs.run import carry_out
 
@@ -57,6 +56,9 @@ def _show_gate(gate: Gate, plan: Plan, baseline: str) -> None:
         tell("passed", f"no source is clearly worse than {baseline} by more than {plan.fail_if_worse:g}")
     if plan.fail_if_miscalibrated:
         tell("passed", "no candidate is audited as miscalibrated")
+    for check in gate.checks:
+        if check.name == "max-kl":
+            tell("passed", check.reason)
 
 
 def score(
@@ -64,6 +66,11 @@ def score(
     *,
     data: DataFiles,
     output: Output,
+    keep_distribution: Annotated[
+        bool, typer.Option("--keep-distribution", help="Also save what makes these scores a --reference.")
+    ] = False,
+    referencing: Referencing,
+    seed: Annotated[int, typer.Option(min=0, help="The seed of a sketch.")] = 0,
     under: Losses,
     running: Running,
     how: Reading,
@@ -73,24 +80,12 @@ def score(
 
     --loss is needed only for the non-local losses, which take another pass over the logits.
     """
-    from calibrant._base.outputs import claimed
-    from calibrant._core.losses import resolve
-    from calibrant._jobs.checkpoints import Checkpoint
-    from calibrant._jobs.inputs import data_for, inputs_of
-    from calibrant._jobs.runners import runner_for
-    from calibrant._jobs.scoring import save_scores
-    from calibrant._jobs.sources import one_source
+    from calibrant._jobs.saving import save
     from calibrant._report.words import how_read
 
-    source, losses = one_source(model, running, how), resolve(under.losses or ())
-    checkpoint = Checkpoint(Path(f"{output}.parts"))
-    with claimed(output, inputs_of([source], data)), checkpoint.held():
-        dataset = data_for([source], data, how)
-        if count := len(checkpoint.finished()):
-            tell("note", f"found {count} finished shard(s) in {checkpoint.folder}")
-        with runner_for(where) as runner:
-            origin = save_scores(source, dataset, losses, runner, output, checkpoint)
+    note = partial(tell, "note")
+    name, origin = save(model, data, output, under, running, how, where, referencing, seed, keep_distribution, note)
     if origin.source is not None:
-        tell("read", f"{source.name}: {how_read(origin.source)}")
+        tell("read", f"{name}: {how_read(origin.source)}")
     warn(origin.notes)
     tell("saved", output)

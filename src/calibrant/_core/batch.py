@@ -11,13 +11,14 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._core.provenance import Provenance, merged
+from calibrant._core.reference import Against, Gaps, Kept
 from calibrant._core.spectrum import Census
 
 # Rows analysed at a time. A multiple of the number of blocks, so that whole chunks never turn them.
 CHUNK_ROWS = 127 * 1024
 # What servers write in place of a log-probability that they do not have.
 SENTINELS = (-9999.0, float(np.finfo(np.float32).min))
-_DIGEST, _POWER = "digest:", "power:"
+_DIGEST, _POWER, _GAP, KEPT = "digest:", "power:", "reference:", "kept:"
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,8 @@ class Columns:
     text: Array | None = None
     digests: Mapping[str, Array] = field(default_factory=dict)  # checksums, by kind, that must agree between models
     powers: Mapping[float, Array] = field(default_factory=dict)  # for each k, the sum of q ** k at each position
+    kept: Kept | None = None  # for scores that are to be a reference
+    gaps: Gaps | None = None  # for those against one
 
     def __post_init__(self) -> None:
         self.logprob.flags.writeable = False
@@ -50,15 +53,23 @@ class Columns:
     def named(self) -> dict[str, Array]:
         """The columns that are there, under the names that they have in saved files and in messages."""
         plain = {name: column for name, column in vars(self).items() if isinstance(column, np.ndarray)}
-        digests = {_DIGEST + kind: column for kind, column in self.digests.items()}
-        return plain | digests | {f"{_POWER}{k}": column for k, column in self.powers.items()}
+        kept, gaps = (record._asdict() if record else {} for record in (self.kept, self.gaps))
+        for prefix, group in ((_DIGEST, self.digests), (_POWER, self.powers), (KEPT, kept), (_GAP, gaps)):
+            plain |= {f"{prefix}{key}": column for key, column in group.items() if column is not None}
+        return plain
 
     @classmethod
     def from_named(cls, named: Mapping[str, Array]) -> Columns:
+        def group(prefix: str) -> dict[str, Array]:
+            return {name.removeprefix(prefix): column for name, column in named.items() if name.startswith(prefix)}
+
+        plain: dict[str, Any] = {name: column for name, column in named.items() if name in cls.__dataclass_fields__}
         return cls(
-            **{name: column for name, column in named.items() if name in cls.__dataclass_fields__},
-            digests={name.removeprefix(_DIGEST): named[name] for name in named if name.startswith(_DIGEST)},
-            powers={float(name.removeprefix(_POWER)): named[name] for name in named if name.startswith(_POWER)},
+            **plain,
+            digests=group(_DIGEST),
+            powers={float(k): column for k, column in group(_POWER).items()},
+            kept=Kept(**kept) if (kept := group(KEPT)) else None,
+            gaps=Gaps(**gaps) if (gaps := group(_GAP)) else None,
         )
 
     @classmethod
@@ -126,6 +137,7 @@ class Batch:
     columns: Columns
     census: Census | None = None
     origin: Origin = field(default_factory=Origin)
+    against: Against | None = None
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -133,8 +145,12 @@ class Batch:
     @property
     def layout(self) -> frozenset[str]:
         """The names of what it holds, which must be the same in all of one model's batches."""
-        names = frozenset(self.columns.named())
-        return names if self.census is None else names | {"a spectrum"}
+        names = {name for name in self.columns.named() if not name.startswith((KEPT, _GAP))}
+        if self.columns.kept is not None:
+            names.add(f"a distribution in {self.columns.kept.values.shape[1]:,} entries")
+        if self.against is not None:
+            names.add("a reference" if self.against.referent.sketch is None else "a sketched reference")
+        return frozenset(names if self.census is None else names | {"a spectrum"})
 
     def rows(self, rows: Array | slice) -> Batch:
         """Some rows, or the rows in another order, with the whole spectrum."""
@@ -146,12 +162,12 @@ class Batch:
     def continued(self, columns: Columns) -> Batch:
         """Later rows of the same scores, without what this batch already counts for all of them."""
         census = None if self.census is None else self.census.remainder()
-        return Batch(columns, census, self.origin.uncounted())
+        return Batch(columns, census, self.origin.uncounted(), self.against and self.against.remainder())
 
     @classmethod
     def concat(cls, batches: Iterable[Batch]) -> Batch:
         joiner = Joiner()
-        return cls(Columns.concat(list(joiner.columns_of(batches))), joiner.census, joiner.origin)
+        return cls(Columns.concat(list(joiner.columns_of(batches))), joiner.census, joiner.origin, joiner.against)
 
 
 class Joiner:
@@ -160,13 +176,14 @@ class Joiner:
     def __init__(self) -> None:
         self.census: Census | None = None
         self.origin = Origin()
+        self.against: Against | None = None
 
     def columns_of(self, batches: Iterable[Batch]) -> Iterator[Columns]:
         """Each batch's columns, once they are known to be like the first's."""
         rows, layout = 0, None
         for index, batch in enumerate(batches):
             if layout is None:
-                layout, self.census, self.origin = batch.layout, batch.census, batch.origin
+                layout, self.census, self.origin, self.against = batch.layout, batch.census, batch.origin, batch.against
             elif odd := " and ".join(sorted(layout ^ batch.layout)):
                 raise CalibrantError(f"only one of batches 0 and {index} has {odd}; give it for all or for none")
             else:
@@ -174,6 +191,9 @@ class Joiner:
                 if self.census is not None and batch.census is not None:
                     turn = rows if batch.columns.documents is None else None
                     self.census = self.census.followed_by(batch.census, turn)
+                if self.against is not None and batch.against is not None:
+                    documents = batch.columns.documents is not None
+                    self.against = self.against.followed_by(batch.against, rows, documents=documents)
             rows += len(batch)
             yield batch.columns
         if layout is None:

@@ -37,6 +37,7 @@ CELLS = ZERO + 1
 AUDIT_STARTS = np.concatenate(
     ([0], np.searchsorted(EDGES, _mark_edges), np.arange(BODY, FAR, 64), np.arange(FAR, ZERO, 32), [ZERO])
 )
+AUDIT_EDGES = EDGES[AUDIT_STARTS]
 AUDIT_LOG10 = np.concatenate(
     ([0.0], np.log10(_MARKS), -np.arange(1.0, 41), -EDGES[FAR + 32 : ZERO : 32] / DECADE, [-np.inf, -np.inf])
 )

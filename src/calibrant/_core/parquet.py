@@ -13,15 +13,20 @@ import pyarrow.parquet as pq
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.options import PathLike
-from calibrant._core.batch import CHUNK_ROWS, Batch, Certificate, Columns, Joiner, Origin
+from calibrant._core.batch import CHUNK_ROWS, KEPT, Batch, Certificate, Columns, Joiner, Origin
 from calibrant._core.provenance import restored
+from calibrant._core.reference import Against
 from calibrant._core.spectrum import Census
 
 _KEY = b"calibrant"
 _SINGULAR = {"counts": "count", "probs": "target_prob", "documents": "document", "ids": "id"}
+_AGAINST = "reference/"
+_ENTRIES_IN_A_GROUP = 1 << 18  # of a kept distribution, which is read a group of rows at a time
 
 
 def _to_arrow(column: Array) -> pa.Array:
+    if column.ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(column.ravel(), column.shape[1])
     if column.dtype != object:
         return pa.array(column)
     return pa.array([str(item).encode("utf-8", "backslashreplace") for item in column], pa.large_string())
@@ -31,6 +36,8 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
     """An Arrow column as NumPy, making each distinct string only once."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
+    if pa.types.is_fixed_size_list(column.type):
+        return to_numpy(column.flatten()).reshape(-1, column.type.list_size)
     if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
         column = column.dictionary_encode(null_encoding="encode")
         return np.asarray(column.dictionary.to_numpy(zero_copy_only=False)[column.indices.to_numpy()])
@@ -46,18 +53,23 @@ def write_scores(path: PathLike, batches: Iterable[Batch]) -> Origin:
     joiner = Joiner()
     tables = map(_table, joiner.columns_of(batches))
     first = next(tables)
-    labels = [field.name for field in first.schema if not pa.types.is_floating(field.type)]
-    with (
-        storage.replacing(path) as stream,
-        pq.ParquetWriter(stream, first.schema, use_dictionary=labels, write_page_checksum=True) as writer,
-    ):
+    lists = {field.name: field.type.list_size for field in first.schema if pa.types.is_fixed_size_list(field.type)}
+    labels = [field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name not in lists]
+    options = {"use_dictionary": labels, "write_page_checksum": True}
+    if lists:
+        options |= {"compression": "zstd", "use_byte_stream_split": [f"{name}.list.element" for name in lists]}
+    group = max(_ENTRIES_IN_A_GROUP // max(lists.values()), 64) if lists else CHUNK_ROWS
+    with storage.replacing(path) as stream, pq.ParquetWriter(stream, first.schema, **options) as writer:
         for table in chain([first], tables):
-            writer.write_table(table, row_group_size=CHUNK_ROWS)
+            writer.write_table(table, row_group_size=group)
         flags, arrays = joiner.census.state() if joiner.census else (None, {})
         origin, packed = asdict(joiner.origin), io.BytesIO()
         # The first release refuses other keys in `origin`, and ignores them beside it.
         header = {"kind": "scores", **{key: origin.pop(key) for key in ("source", "lost_bytes", "words")}}
         header |= {"spectrum": flags, "origin": origin}
+        if joiner.against is not None:
+            header["reference"], own = joiner.against.state()
+            arrays |= {_AGAINST + name: array for name, array in own.items()}
         storage.pack(packed, storage.State(header, arrays))
         writer.add_key_value_metadata({_KEY: base64.b64encode(packed.getvalue())})
     return joiner.origin
@@ -68,6 +80,17 @@ def is_saved_scores(path: PathLike) -> bool:
         return _KEY in (pq.read_metadata(stream).metadata or {})
 
 
+def state_of(file: pq.ParquetFile) -> storage.State:
+    return storage.unpack(io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_KEY])))
+
+
+def _against(state: storage.State) -> Against | None:
+    if "reference" not in state.header:
+        return None
+    arrays = {name.removeprefix(_AGAINST): array for name, array in state.arrays.items() if name.startswith(_AGAINST)}
+    return Against.restore(storage.State(state.header["reference"], arrays))
+
+
 def _origin(header: storage.Header) -> Origin:
     saved = header["origin"]
     certificate = Certificate(**saved["certificate"]) if saved["certificate"] else None
@@ -76,21 +99,24 @@ def _origin(header: storage.Header) -> Origin:
     return replace(origin, source=restored(header.get("source")), **counts)
 
 
-def read_scores(path: PathLike) -> Iterator[Batch]:
-    """The batches of a saved file. The first carries the spectrum."""
+def read_scores(path: PathLike, *, whole: bool = True) -> Iterator[Batch]:
+    """The batches of a saved file, and only if `whole` any distribution that it keeps. The first has the spectrum."""
     plural = {saved: name for name, saved in _SINGULAR.items()}
     with storage.opening(path), open(path, "rb") as stream:
         file = pq.ParquetFile(stream, page_checksum_verification=True)
-        header, arrays = storage.unpack(io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_KEY])))
+        header, arrays = state = state_of(file)
+        wanted = [name for name in file.schema_arrow.names if whole or not name.startswith(KEPT)]
         census = Census.restore(storage.State(header["spectrum"], arrays)) if header["spectrum"] else None
         rows, batch = 0, None
         for group in range(file.num_row_groups):
-            table = file.read_row_group(group, use_threads=False)
+            table = file.read_row_group(group, wanted, use_threads=False)
             columns = Columns.from_named({plural.get(name, name): to_numpy(table[name]) for name in table.column_names})
             if (columns.logprob > 0).any():
                 raise ValueError("a log-probability is positive")
             rows += len(table)
-            batch = Batch(columns, census, _origin(header)) if batch is None else batch.continued(columns)
+            batch = (
+                Batch(columns, census, _origin(header), _against(state)) if batch is None else batch.continued(columns)
+            )
             yield batch
         if rows != file.metadata.num_rows or not rows:
             raise ValueError("rows are missing")

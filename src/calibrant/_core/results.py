@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, TypeVar
 
 from calibrant._core.provenance import Provenance
 
-BITS_PER_BYTE = "bits-per-byte"
+BITS_PER_BYTE, KL = "bits-per-byte", "kl"
 V = TypeVar("V")
 
 
@@ -135,6 +135,50 @@ class LossResult:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    """A position at which a model is far from its reference. For a table it is one outcome."""
+
+    document: str | None
+    """The document's label, if there are documents."""
+    row: int
+    """Its place among the scores, or among a table's outcomes, from 0."""
+    kl: float
+    """The KL there, in nats, or the outcome's term in it."""
+    context: str
+    """For a language model, the last of the text that it had seen."""
+    outcome: str
+    """What came next in the data, or the table's outcome."""
+    reference_top: tuple[tuple[str, float], ...]
+    """The reference's likeliest outcomes there, each with its probability."""
+    model_top: tuple[tuple[str, float], ...]
+    """The same for the model."""
+    ruled_out: str | None = None
+    """If the KL is infinite, an outcome to which the model gives probability 0 and the reference does not."""
+
+
+@dataclass(frozen=True)
+class ReferenceResult:
+    """How far a model q is from a reference p, on average over the positions of the data."""
+
+    name: str
+    """The reference's name."""
+    kl: Estimate
+    """KL(p || q), in nats: how much more log loss the model has than the reference, on the reference's outcomes."""
+    total_variation: Estimate
+    """The share of the probability that would have to move to make them equal."""
+    top1_agreement: Estimate
+    """The share of positions at which they have the same likeliest outcome."""
+    kl_quantiles: Mapping[str, float]
+    """The KL that these shares of the positions do not pass: "0.5", "0.9", "0.99", "0.999" and "1"."""
+    calibration: Audit | None
+    """The audit, with the reference's probabilities as the observed mass. None without a spectrum."""
+    method: str
+    """Whether it is exact or from a sketch, in words, and what it can then miss."""
+    divergences: tuple[Divergence, ...]
+    """The positions with the most KL, from the worst down."""
+
+
+@dataclass(frozen=True)
 class ModelResult:
     """Everything about one model alone."""
 
@@ -162,6 +206,8 @@ class ModelResult:
     """What is needed to make the scores again, where it is known: the file, or the model, window, data and so on."""
     source: Provenance | None = None
     """How the scores were read or made. None for those that were made in memory."""
+    reference: ReferenceResult | None = None
+    """How far it is from the reference, if it was scored against one."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +219,7 @@ class Pair:
     b: str
     """The second model's name."""
     loss: str
-    """The loss's name, or "bits-per-byte" for models with different tokenizers."""
+    """The loss's name, "kl" for models with a reference, or "bits-per-byte" for those with different tokenizers."""
     basis: Literal["raw", "calibrated"]
     """Whether `difference` is of the "raw" or of the "calibrated" losses."""
     difference: Estimate | None
@@ -199,7 +245,7 @@ class Check:
     """One gate's judgement of one model."""
 
     name: str
-    """The gate's flag, without its dashes in front: "fail-if-worse" or "fail-if-miscalibrated"."""
+    """The gate's flag, without its dashes in front: "fail-if-worse", "fail-if-miscalibrated" or "max-kl"."""
     model: str
     """The model's name."""
     passed: bool | None

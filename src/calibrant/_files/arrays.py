@@ -5,6 +5,7 @@ import os
 import struct
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -22,10 +23,10 @@ from calibrant._files import names, tables
 from calibrant._files.containers import tensors
 from calibrant._files.frames import Table, numbered
 from calibrant._files.layout import UNLABELLED
-from calibrant._files.reader import NO_LOGITS, Request
+from calibrant._files.reader import NO_LOGITS, NOT_AGAINST_LOGITS, Referred, Request
 from calibrant._files.saved import LOGIT_MAP
 from calibrant._files.streams import File, opened
-from calibrant._logits.scoring import score_logits, score_probabilities
+from calibrant._logits.scoring import logs_of, score_logits
 
 _FORMATS = {"npy": "npy", "zip": "npz", "safetensors": "safetensors"}
 _MASKS = ("lossmask", "attentionmask")
@@ -79,7 +80,8 @@ class Whole(NamedTuple):
         return log(self.output[part]) if self.probabilities else self.output[part]
 
 
-def whole_output(file: File, arrays: dict[str, Array]) -> Whole | None:
+def whole_output(file: File, arrays: dict[str, Array], usual: Array | None = None) -> Whole | None:
+    """`usual` stands for targets that the file lacks."""
     choices = list(arrays) if file.how.column else [key for key in arrays if arrays[key].ndim > 1]
     name = names.first(
         choices, (*names.LOGITS, *names.PROBABILITIES, "predictions", "unlabelled"), file.how.column or None
@@ -94,6 +96,8 @@ def whole_output(file: File, arrays: dict[str, Array]) -> Whole | None:
             targets = np.array(read_arrays(other)[UNLABELLED])
     elif key:
         targets = arrays[key]
+    elif usual is not None:
+        targets = usual
     else:
         raise CalibrantError(
             f"it holds an array of shape {arrays[name].shape} but no targets; add them, or pass --targets FILE.npy"
@@ -152,6 +156,8 @@ def read(file: File, request: Request) -> Iterator[Batch]:
 def _of_columns(file: File, arrays: dict[str, Array], request: Request) -> Iterator[Batch]:
     if file.how.map:
         raise CalibrantError(NO_LOGITS)
+    if request.reference:
+        raise CalibrantError(NOT_AGAINST_LOGITS)
     shapes = {array.shape for array in arrays.values()}
     if len(shapes) != 1 or len(shape := shapes.pop()) != 1 or any(a.dtype.kind not in "fiuUb" for a in arrays.values()):
         raise CalibrantError(
@@ -179,16 +185,35 @@ def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: Requ
     if documents is not None and documents.shape[:1] != output.shape[:1]:
         raise CalibrantError(f"its documents have shape {documents.shape}; give one for each of the {len(output)} rows")
     mapping = _logit_map(file.how.map) if file.how.map else None
-    score = score_probabilities if probabilities and not mapping else score_logits
-    for part in chunks(output, small=bool(probabilities or mapping)):
-        values = mapping(whole.logits(part)) if mapping else output[part]
+    true = request.reference and _reference(request.reference, whole)
+    for part in chunks(output, small=bool(probabilities or mapping or (true and true.probabilities))):
         try:
-            batch = score(values, targets[part], None if documents is None else documents[part], request.powers)
+            values, noted = (mapping(whole.logits(part)), Origin()) if mapping else _checked(whole, part)
+            own, reference = None if documents is None else documents[part], true and _checked(true, part)[0]
+            batch = score_logits(values, targets[part], own, request.powers, reference=reference).noting(noted)
         except CalibrantError as error:
             raise CalibrantError(f"counting from row {part.start}, {error}" if part.start else str(error)) from None
+        if batch.against and request.reference:
+            referent = replace(batch.against.referent, name=request.reference.name)
+            batch = replace(batch, against=replace(batch.against, referent=referent))
         if len(batch):
             yield batch.noting(origin)
             origin = origin.uncounted()
+
+
+def _checked(whole: Whole, part: slice) -> tuple[Array, Origin]:
+    return logs_of(whole.output[part]) if whole.probabilities else (whole.output[part], Origin())
+
+
+def _reference(referred: Referred, own: Whole) -> Whole:
+    """The reference's output for the same positions. Its targets, if it has any, show that they are the same."""
+    with opened(referred.path, referred.how) as file:
+        true = whole_output(file, read_arrays(file), own.targets) if recognises(file) else None
+        if true is None:
+            raise CalibrantError("it is no file of logits; to set models against a reference, give --data")
+        if true.targets.shape != own.targets.shape or (true.targets != own.targets)[own.targets != -100].any():
+            raise CalibrantError("its targets are not those of the model's file; give logits for the same data")
+    return true
 
 
 def chunks(output: Array, *, small: bool) -> list[slice]:

@@ -13,11 +13,23 @@ from calibrant._files.formats import READERS
 from calibrant._files.streams import File, opened
 
 NO_LOGITS = "it holds no logits, so --map cannot apply to it"
+NOT_AGAINST_LOGITS = (
+    "it holds no logits, so there is no KL from the reference's; save an .npz of logits or probabilities with targets"
+)
+
+
+class Referred(NamedTuple):
+    """A file of logits that is the reference of another, with its name in results."""
+
+    name: str
+    path: str
+    how: Reading
 
 
 class Request(NamedTuple):
     prefix: str = ""  # for the labels of documents that have only a place, to keep a source's files apart
     powers: Sequence[float] = ()  # the k for which the sum of q ** k is wanted, where the file has all of q
+    reference: Referred | None = None
 
 
 class Reader(Protocol):
@@ -30,23 +42,24 @@ class Reader(Protocol):
         """The scores. Each batch's origin has a `source` that says how it was read, and notes on what was assumed."""
 
 
-def _reader_of(file: File) -> Reader:
+def _reader_of(file: File, request: Request) -> Reader:
     chosen = file.how.format if file.kind == "text" else None
     for entry in READERS:
         reader: Reader = importlib.import_module(entry.module)
         if chosen in entry.formats if chosen else reader.recognises(file):
             if file.how.map and not entry.reads_logits:
                 raise CalibrantError(NO_LOGITS)
+            if request.reference and not entry.reads_logits:
+                raise CalibrantError(NOT_AGAINST_LOGITS)
             return reader
     raise CalibrantError("no reader takes it; name its format with --format")
 
 
-def read_scores(
-    name: str, how: Reading, index: int = 0, powers: Sequence[float] = (), copy: Path | None = None
-) -> Iterator[Batch]:
-    """The batches of one file, the `index`th of its source. A pipe that was read already is given as its `copy`."""
+def read_scores(name: str, how: Reading, request: Request | None = None, copy: Path | None = None) -> Iterator[Batch]:
+    """The batches of one file. A pipe that was read already is given as its `copy`."""
+    request = request or Request()
     with opened(name, how, copy) as file:
-        batches = filter(len, _reader_of(file).read(file, Request(f"{index}:" if index else "", powers)))
+        batches = filter(len, _reader_of(file, request).read(file, request))
         if (first := next(batches, None)) is None:
             raise CalibrantError("it holds no scores; check that its lists are not empty and its targets not all -100")
         yield from chain([first], batches)

@@ -24,11 +24,13 @@ def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathL
     return [*patterns, *(name for pattern in patterns for name in glob.glob(pattern, recursive=True))]
 
 
-def data_for(sources: Sequence[Source], files: Sequence[PathLike], how: Reading) -> Dataset:
+def data_for(
+    sources: Sequence[Source], files: Sequence[PathLike], how: Reading, reference: Source | None = None
+) -> Dataset:
     """The held-out data, as these models take it."""
     for source in sources:
         source.check()
-    refuse_idle_flags(sources)
+    refuse_idle_flags([*sources, reference] if reference and reference.is_language_model() else sources)
     models = [source for source in sources if source.is_language_model()]
     for source in sources:
         if source not in models and source.method() != {"protocol": DOCUMENTS, "score": "replies"}:

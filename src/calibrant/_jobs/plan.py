@@ -28,7 +28,16 @@ class Losses(Group):
 
 
 @dataclass(frozen=True)
-class Plan(options.Workers, options.Reading, Running, options.Stopping, options.Outputs, options.Judging, Losses):
+class Plan(
+    options.Workers,
+    options.Reading,
+    Running,
+    options.Stopping,
+    options.Outputs,
+    options.Referencing,
+    options.Judging,
+    Losses,
+):
     """Sources, data, options and the place of running. Options that do not go together are refused here."""
 
     sources: Annotated[Sources, Flag("Files of scores or, with --data, models.", "[NAME=]SOURCE...", typed=list[str])]
@@ -59,6 +68,10 @@ class Plan(options.Workers, options.Reading, Running, options.Stopping, options.
             raise CalibrantError("--margin goes with --until-settled; for a gate use --fail-if-worse MARGIN")
         if self.checkpoint is not None and (self.until_settled or self.data is None):
             raise CalibrantError("--checkpoint needs --data, and does not go with --until-settled")
+        if self.sketch is not None and self.reference is None:
+            raise CalibrantError("--sketch is the size of a reference; give one with --reference")
+        if self.max_kl is not None and self.reference is None and self.data is not None:
+            raise CalibrantError("--max-kl needs a model to measure from; give one with --reference")
         if self.data is None and self.part(Running).over(USUAL) != USUAL:
             raise CalibrantError("the options for running models need --data; files hold finished scores")
 
@@ -70,6 +83,11 @@ class Plan(options.Workers, options.Reading, Running, options.Stopping, options.
                 raise CalibrantError(f"{name} takes a difference in loss, such as 0 or 0.01")
         if not all(map(_is_path, [*_listed(self.report), *_listed(self.checkpoint)])):
             raise CalibrantError("--report and --checkpoint take paths")
+        if self.reference is not None and not _is_path(self.reference):
+            raise CalibrantError("reference is a path or a string such as 'hf:ID'; for what is in memory use score()")
+        limit = 1.0 if self.max_kl is None else self.max_kl
+        if isinstance(limit, bool) or not isinstance(limit, int | float) or not 0 < limit < math.inf:
+            raise CalibrantError(f"--max-kl is {quote(limit)}; give a positive number of nats, such as 0.01")
         if not 0 <= self.margin < math.inf:
             raise CalibrantError(f"--margin is {self.margin}; give a difference in loss that is not negative")
         if self.fail_if_worse is not None and not self.fail_if_worse >= 0:

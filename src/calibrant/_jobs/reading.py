@@ -14,12 +14,14 @@ import numpy as np
 from calibrant._analysis.stream import summarise_all
 from calibrant._analysis.summary import Summary
 from calibrant._base.arrays import keys_of
-from calibrant._base.errors import CalibrantError
+from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.formula import Formula
 from calibrant._core.losses import exponents
-from calibrant._files.reader import read_scores
+from calibrant._core.reference import Referent
+from calibrant._files.reader import Referred, Request, read_scores
 from calibrant._files.streams import expand, rereadable
+from calibrant._jobs.reference import stored
 from calibrant._jobs.runners import Runner, in_order
 from calibrant._jobs.sources import Source
 
@@ -30,9 +32,12 @@ class _FailedRequest(Exception):
     """A request failed in one of the runs, and must be left out of the others too."""
 
 
-def _batches(source: Source, files: Files, paths: dict[str, Path], losses: Sequence[Formula]) -> Iterator[Batch]:
+def _batches(
+    source: Source, files: Files, paths: dict[str, Path], losses: Sequence[Formula], references: Sequence[Referred]
+) -> Iterator[Batch]:
     for index, name in files.items():
-        for batch in read_scores(name, source.how, index, exponents(losses), paths[name]):
+        request = Request(f"{index}:" if index else "", exponents(losses), references[index] if references else None)
+        for batch in read_scores(name, source.how, request, paths[name]):
             yield replace(batch, origin=replace(batch.origin, settings=batch.origin.settings or {"file": source.where}))
 
 
@@ -51,14 +56,14 @@ def _for_pairing(batches: Iterator[Batch]) -> Batch | Iterable[Batch]:
     return Batch.concat(chain([head], rest)) if by_id else chain([head], rest)
 
 
-def _summarise(shares: dict[Source, Files], losses: Sequence[Formula]) -> Summary:
+def _summarise(shares: dict[Source, Files], losses: Sequence[Formula], references: Sequence[Referred]) -> Summary:
     """Summarise some files of each source. A failure can come anywhere, so after one they are read again, whole."""
     with ExitStack() as stack:
         names = dict.fromkeys(name for files in shares.values() for name in files.values())
         paths = {name: stack.enter_context(rereadable(name)) for name in names}
 
         def streams() -> dict[str, Iterator[Batch]]:
-            return {source.name: _batches(source, files, paths, losses) for source, files in shares.items()}
+            return {source.name: _batches(source, files, paths, losses, references) for source, files in shares.items()}
 
         if len(shares) == 1:
             return summarise_all(streams(), losses)
@@ -86,16 +91,39 @@ def _answered_by_all(models: dict[str, Batch]) -> dict[str, Batch]:
     return kept
 
 
-def summarise_files(sources: list[Source], losses: Sequence[Formula], runner: Runner) -> Summary:
+def _referred(reference: Source, files: dict[Source, Files]) -> list[Referred]:
+    names = expand(reference.where)
+    if any(len(own) != len(names) for own in files.values()) or reference.where == "-":
+        raise CalibrantError("the reference needs one file for each file of a source, and cannot be standard input")
+    return [Referred(reference.name, os.path.abspath(name), reference.how) for name in names]
+
+
+def _all_against(summary: Summary, referent: Referent) -> Summary:
+    """Saved scores carry their standing against a reference, so to name it again only checks that."""
+    for name, model in summary.models.items():
+        if model.against is None or model.against.referent.identity != referent.identity:
+            raise CalibrantError(
+                f"{quote(name)} was not scored against {quote(referent.name)}, and finished scores cannot be; "
+                "make them with `calibrant score MODEL --reference`, or give the model and --data"
+            )
+    return summary
+
+
+def summarise_files(
+    sources: list[Source], losses: Sequence[Formula], runner: Runner, reference: Source | None = None
+) -> Summary:
     """Summarise files of scores. On a cluster, the i-th files of all sources make one shard."""
-    for source in sources:
+    for source in [*sources, *filter(None, [reference])]:
         if source.has_backend:
             raise CalibrantError(f"{source.name} is a model; give the held-out text with --data FILE")
     files = {source: dict(enumerate(expand(source.where))) for source in sources}
+    if reference is not None and (kept := stored(reference)) is not None:
+        return _all_against(summarise_files(sources, losses, runner), kept.referent)
+    references = [] if reference is None else _referred(reference, files)
     if runner.local:
-        return _summarise(files, losses)
+        return _summarise(files, losses, references)
     counts = {len(names) for names in files.values()}
     if len(counts) > 1 or any(source.where == "-" for source in sources):
         raise CalibrantError("on a cluster every source needs the same number of files, and none can be standard input")
     shards = ({source: {i: os.path.abspath(names[i])} for source, names in files.items()} for i in range(counts.pop()))
-    return sum(in_order(runner.run(partial(_summarise, shard, losses) for shard in shards)), Summary())
+    return sum(in_order(runner.run(partial(_summarise, shard, losses, references) for shard in shards)), Summary())

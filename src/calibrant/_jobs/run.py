@@ -14,10 +14,12 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import Judging, Reading, Running, Workers
 from calibrant._base.outputs import claimed
 from calibrant._core.losses import DEFAULT_LOSSES, resolve
+from calibrant._core.reference import Keeping
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.inputs import data_for, inputs_of
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.reading import summarise_files
+from calibrant._jobs.reference import as_the_reference_ran, checked, ready, reference_source
 from calibrant._jobs.runners import runner_for
 from calibrant._jobs.scoring import summarise_models
 from calibrant._jobs.settle import until_settled
@@ -34,24 +36,25 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
     """
     criteria = Criteria(resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses), plan.part(Judging))
-    sources = sources_of(plan.sources, plan.part(Running), plan.part(Reading))
+    Keeping.of(plan.sketch, plan.seed)
+    reference = reference_source(plan.reference, plan.part(Running), plan.part(Reading))
+    sources = sources_of(plan.sources, as_the_reference_ran(plan.part(Running), reference), plan.part(Reading))
     if plan.fail_if_worse is not None and len(sources) < 2:
         raise CalibrantError("--fail-if-worse needs a baseline first and then a candidate")
     reports = {path.resolve(): path for path in plan.report_paths()}.values()
     with ExitStack() as stack:
         for path in reports:
-            stack.enter_context(claimed(path, inputs_of(sources, plan.data_files())))
+            stack.enter_context(claimed(path, inputs_of([*sources, *filter(None, [reference])], plan.data_files())))
             export.renderer(path)
-        stores = {}
+        stores: dict[Source | None, Checkpoint] = {}  # the reference's is under None, as it may be a source too
         if plan.checkpoint is not None:
-            stores = {
-                source: Checkpoint(Path(os.path.expanduser(plan.checkpoint), str(index)))
-                for index, source in enumerate(sources)
-            }
+            folder = Path(os.path.expanduser(plan.checkpoint))
+            stores = {source: Checkpoint(folder / str(index)) for index, source in enumerate(sources)}
+            stores |= {} if reference is None else {None: Checkpoint(folder / "reference")}
         for store in stores.values():
             stack.enter_context(store.held())
-        result = _result(plan, sources, criteria, stores)
-        result = replace(result, gate=gate(result, plan.fail_if_worse, plan.fail_if_miscalibrated))
+        result = _result(plan, sources, reference, criteria, stores)
+        result = replace(result, gate=gate(result, plan.fail_if_worse, plan.fail_if_miscalibrated, plan.max_kl))
         if show is not None:
             stack.callback(show, result)
         settings = {**result.settings, "command": command} if command else result.settings
@@ -60,15 +63,22 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
     return result
 
 
-def _result(plan: Plan, sources: list[Source], criteria: Criteria, stores: dict[Source, Checkpoint]) -> Evaluation:
-    data = None if plan.data is None else data_for(sources, plan.data_files(), plan.part(Reading))
+def _result(
+    plan: Plan,
+    sources: list[Source],
+    reference: Source | None,
+    criteria: Criteria,
+    stores: dict[Source | None, Checkpoint],
+) -> Evaluation:
+    data = None if plan.data is None else data_for(sources, plan.data_files(), plan.part(Reading), reference)
     with runner_for(plan.part(Workers)) as runner:
         if data is None:
-            summary = summarise_files(sources, criteria.losses, runner)
-        elif plan.until_settled:
-            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner)
-        else:
-            summary = summarise_models(sources, data, criteria.losses, runner, stores)
+            return evaluation_of(conclude(summarise_files(sources, criteria.losses, runner, reference), criteria))
+        found = checked(reference, sources, data, runner, plan.sketch, plan.seed)
+        if plan.until_settled:
+            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found)
+        with ready(found, data, runner, stores.get(None)) as purpose:
+            summary = summarise_models(sources, data, criteria.losses, runner, stores, purpose)
     return evaluation_of(conclude(summary, criteria))
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, tee
 from typing import NamedTuple
 
@@ -12,14 +14,18 @@ from calibrant._analysis.conclude import Criteria, conclude
 from calibrant._analysis.planning import LEAST_DOCUMENTS, settled
 from calibrant._analysis.stream import summarise_all
 from calibrant._analysis.summary import Summary
-from calibrant._base.arrays import Array, factorise, own_stream
+from calibrant._base.arrays import Array, factorise, keys_of, own_stream
 from calibrant._base.errors import CalibrantError
-from calibrant._core.results import Frozen
+from calibrant._core.formula import Formula
+from calibrant._core.results import KL, Frozen
 from calibrant._files.data import Data
 from calibrant._files.dataset import Dataset
+from calibrant._jobs import worker
+from calibrant._jobs.reference import Live, OnDemand
 from calibrant._jobs.runners import Runner, in_order
-from calibrant._jobs.scoring import Job, check_models, loaded
+from calibrant._jobs.scoring import Job, Purpose, check_models, windows_of
 from calibrant._jobs.sources import Source
+from calibrant._jobs.work import Work, turn_on
 from calibrant._report.evaluation import Evaluation, evaluation_of
 from calibrant._report.terminal import progress_bar
 from calibrant._text.windows import Script
@@ -28,7 +34,7 @@ from calibrant._text.windows import Script
 class _Step(NamedTuple):
     """What each job is to score before the next look."""
 
-    shards: Sequence[Data | Script]
+    shards: Sequence[Sequence[Data | Script]]  # in rounds, of one for each job
     rows: int
     share: float  # of the text
 
@@ -46,17 +52,33 @@ def _draws(labels: Array, seed: int) -> Iterator[Array]:
 def _by_document(whole: Data, jobs: list[Job], seed: int) -> Iterator[_Step]:
     for rows in _draws(whole.labels, seed):
         step = replace(whole, documents=whole.labels)[rows]
-        yield _Step([step] * len(jobs), len(rows), step.sizes().sum() / jobs[0].data.characters)
+        yield _Step([[step] * len(jobs)], len(rows), step.sizes().sum() / jobs[0].data.characters)
+
+
+def _rounds(scripts: list[Script], jobs: list[Job]) -> list[tuple[Script, ...]]:
+    """Against a reference, the scripts have the same windows, and are cut alike."""
+    most = jobs[0].rows_at_a_time
+    return list(zip(*([script] if most is None else script.parts(most) for script in scripts), strict=True))
+
+
+def _by_script(whole: Data, jobs: list[Job], seed: int) -> Iterator[_Step]:
+    """The same documents, from a script of all the data, whose rows are numbered as a reference's are."""
+    scripts = [job.runner.call(partial(worker.script, job.work.turn, job.source, whole)) for job in jobs]
+    owners, counted = keys_of(scripts[0].documents[[item.first for item in scripts[0].windows]]), True
+    for rows in _draws(whole.labels, seed):
+        if len(chosen := np.flatnonzero(np.isin(owners, keys_of(whole.labels[rows])))):
+            parts, counted = [script.part(chosen, counted=counted) for script in scripts], False
+            yield _Step(_rounds(parts, jobs), len(rows), whole[rows].sizes().sum() / jobs[0].data.characters)
 
 
 def _by_window(jobs: list[Job], seed: int) -> Iterator[_Step]:
     """Where the texts are joined, a window is the most that can be drawn alone."""
     streams = []
     for job in jobs:
-        assert job.stream is not None
-        job.stream = job.stream.by_window()
-        streams.append(job.stream)
-    if not all(
+        assert job.work.stream is not None
+        job.work.stream = job.work.stream.by_window()
+        streams.append(job.work.stream)
+    if jobs[0].rows_at_a_time is None and not all(
         np.array_equal(own.cuts, streams[0].cuts) and np.array_equal(own.spans, streams[0].spans) for own in streams
     ):
         raise CalibrantError(
@@ -65,11 +87,27 @@ def _by_window(jobs: list[Job], seed: int) -> Iterator[_Step]:
         )
     for index, chosen in enumerate(_draws(np.arange(len(streams[0])), seed)):
         scripts = [stream.script(chosen, counted=not index) for stream in streams]
-        yield _Step(scripts, len(chosen), len(chosen) / len(streams[0]))
+        yield _Step(_rounds(scripts, jobs), len(chosen), len(chosen) / len(streams[0]))
+
+
+@contextmanager
+def _jobs(
+    sources: list[Source], data: Dataset, losses: Sequence[Formula], runner: Runner, purpose: Purpose | Live
+) -> Iterator[list[Job]]:
+    with turn_on(runner) as turn:
+        if isinstance(purpose, Live):
+            purpose = OnDemand(Job(Work(purpose.source, data, runner, turn, None), (), purpose.keeping))
+        yield [Job(Work(source, data, runner, turn, windows_of(purpose)), losses, purpose) for source in sources]
 
 
 def until_settled(
-    sources: list[Source], data: Dataset, criteria: Criteria, margin: float, seed: int, runner: Runner
+    sources: list[Source],
+    data: Dataset,
+    criteria: Criteria,
+    margin: float,
+    seed: int,
+    runner: Runner,
+    purpose: Purpose | Live,
 ) -> Evaluation:
     """The result at the first look at which every pair has a winner, or differs by less than `margin`."""
     if len(sources) < 2:
@@ -79,22 +117,24 @@ def until_settled(
         raise CalibrantError("--until-settled needs documents or single draws, not a table of counts or probs")
     check_models(sources, data, runner)
     total, rows, share = Summary(), 0, 0.0
-    with loaded(sources, data, criteria.losses, runner) as jobs, progress_bar("scoring") as progress:
-        stream = jobs[0].stream
-        steps, ahead = tee(_by_document(whole, jobs, seed) if stream is None else _by_window(jobs, seed))
-        results = in_order(
-            runner.run(job.task(own) for step in ahead for job, own in zip(jobs, step.shards, strict=True))
-        )
+    with _jobs(sources, data, criteria.losses, runner, purpose) as jobs, progress_bar("scoring") as progress:
+        stream, draw = jobs[0].work.stream, _by_document if jobs[0].rows_at_a_time is None else _by_script
+        steps, ahead = tee(draw(whole, jobs, seed) if stream is None else _by_window(jobs, seed))
+        rounds = (shards for step in ahead for shards in step.shards)
+        tasks = (job.task(own) for shards in rounds for job, own in zip(jobs, shards, strict=True))
+        results = in_order(runner.run(tasks))
         for step in steps:
-            total += summarise_all({job.source.name: job.stamped(next(results)) for job in jobs}, criteria.losses)
+            for _ in step.shards:
+                total += summarise_all({job.source.name: job.stamped(next(results)) for job in jobs}, criteria.losses)
             rows, share = rows + step.rows, share + step.share
             progress(share)
             if done := settled(total, criteria, margin):
                 break
     count, unit = (len(whole), "rows") if stream is None else (len(stream), "windows")
     result = evaluation_of(conclude(total, criteria))
+    loss = criteria.losses[0].name if purpose is None else KL
     note = (
-        f"{'Settled' if done else 'Not settled'} under {criteria.losses[0].name} after {rows:,} of {count:,} "
+        f"{'Settled' if done else 'Not settled'} under {loss} after {rows:,} of {count:,} "
         f"{unit}, {share:.1%} of the text."
     )
     stopping = {"settled": done, "margin": margin, "seed": seed, "rows_scored": rows, "rows": count}

@@ -83,11 +83,8 @@ class Source:
 
     def expanded(self) -> list[Self]:
         """One source for each language model or ARPA file that a glob matches, in the order of their numbers."""
-        if (
-            not (self.has_backend or _is_arpa(self.where))
-            or not glob.has_magic(self.place)
-            or os.path.exists(self.place)
-        ):
+        is_model = self.has_backend or _is_arpa(self.where)
+        if not is_model or not glob.has_magic(self.place) or os.path.exists(self.place):
             return [self]
         prefix, found = prefix_of(self.where), sorted(glob.glob(self.place, recursive=True), key=naturally)
         found = [path.rstrip("/") for path in found if os.path.isdir(path) == (prefix == "hf:")]

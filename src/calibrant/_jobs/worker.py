@@ -12,11 +12,15 @@ from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
+from calibrant._core.reference import Against
 from calibrant._files.data import Data
 from calibrant._jobs.sources import Loaded, Source
 from calibrant._models.abilities import Explains, Progress, Saves, ScoresTokens, Tokenises, behind
+from calibrant._models.listing import Listing
+from calibrant._models.reference import against_table
 from calibrant._models.scoring import Scorer
 from calibrant._text.model import TokenModel
+from calibrant._text.referring import Role
 from calibrant._text.rows import Row
 from calibrant._text.scorer import TokenScorer
 from calibrant._text.streams import Stream
@@ -42,6 +46,7 @@ class Description(NamedTuple):
     settings: dict[str, object]
     shard_characters: int
     source: Provenance
+    vocabulary: int = 0  # of a language model
 
 
 def _load(source: Source) -> tuple[Scorer, Loaded]:
@@ -92,7 +97,12 @@ def describe(turn: Turn, source: Source, kinds: Sequence[Row]) -> Description:
         if isinstance(record, TokenScorer):
             settings = record.origin(kinds).settings
             settings |= {"samples": source.running.samples} if source.running.samples else {}
-            return Description(settings, record.shard_characters(), replace(found.source, unit=record.unit(kinds)))
+            return Description(
+                settings,
+                record.shard_characters(),
+                replace(found.source, unit=record.unit(kinds)),
+                record.backend.vocabulary().size,
+            )
     settings = record.origin().settings if isinstance(record, Explains) else {}
     if not settings:
         assert isinstance(record, Saves)
@@ -120,11 +130,29 @@ def join(turn: Turn, source: Source, texts: Array, labels: Array) -> Stream:
         return _tokens(turn, source).stream(list(texts), labels)
 
 
+def method(turn: Turn, source: Source, kinds: Sequence[Row]) -> dict[str, object]:
+    """What a language model shares with its reference, without its weights."""
+    with _lock:
+        scorer = _tokens(turn, source)
+        return scorer.method(kinds) | scorer.tokens()
+
+
+def script(turn: Turn, source: Source, data: Data) -> Script:
+    with _lock:
+        made = _tokens(turn, source).script(list(data.outcomes), data.labels)
+    return replace(made, origin=made.origin + Origin(data.notes))
+
+
 def score_script(
-    turn: Turn, source: Source, script: Script, powers: Sequence[float], progress: Progress | None
+    turn: Turn, source: Source, script: Script, role: Role | None, powers: Sequence[float], progress: Progress | None
 ) -> Batch:
     with _lock:
-        return _tokens(turn, source).perform(script, True, powers, progress, ())
+        return _tokens(turn, source).perform(script, True, powers, progress, (), role)
+
+
+def score_table(turn: Turn, source: Source, table: Listing, name: str) -> Against:
+    with _lock:
+        return against_table(_scorer(turn, source)[0].model, table, name)
 
 
 def score_shard(turn: Turn, source: Source, data: Data, powers: Sequence[float], progress: Progress | None) -> Batch:

@@ -1,4 +1,4 @@
-"""The kernel's plain twin, a chunk of rows at a time in NumPy or torch.
+"""The kernels' plain twin, a chunk of rows at a time in NumPy or torch.
 
 It is the reference that the kernel is tested against, and the path for tensors on another device.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor, namespace
-from calibrant._core.lattice import BEYOND, CELLS, EDGES
+from calibrant._core.lattice import AUDIT_EDGES, BEYOND, CELLS, EDGES
 
 _CHUNK_LOGITS = 1 << 19
 _DEVICE_CHUNK_LOGITS = 1 << 24
@@ -56,6 +56,28 @@ def scan(logits: Logits, rows: Array, targets: Array, block: Array, blocks: int)
             count += xp.bincount(slot, minlength=len(count))
             mass += xp.bincount(slot, xp.ravel(shares), minlength=len(mass))
     return as_array(logprob), as_array(count).reshape(blocks, CELLS), as_array(mass).reshape(blocks, CELLS)
+
+
+def diverge(
+    reference: Logits, logits: Logits, rows: Array, _normalisers: Array, block: Array, blocks: int
+) -> tuple[Array, Array]:
+    """The rows' KL, total variation and agreement, and the reference's mass by block and by the model's bucket."""
+    xp, place = _namespace(logits)
+    edges, owner = (xp.asarray(values, **place) for values in (AUDIT_EDGES, block))
+    found = xp.zeros((3, len(rows)), dtype=xp.float64, **place)
+    masses = xp.zeros(blocks * len(edges), dtype=xp.float64, **place)
+    for part, own in surprisals(logits, rows):
+        chunks = (chunk if is_tensor(logits) else as_array(chunk) for _, chunk in surprisals(reference, rows[part]))
+        true = xp.concat([xp.asarray(chunk, **place) for chunk in chunks])
+        p, q = xp.exp(-true), xp.exp(-own)
+        with np.errstate(invalid="ignore"):
+            terms = xp.where(p > 0, p * (own - true), 0.0) - (p - q)
+        found[0, part], found[1, part] = xp.clip(terms, 0, None).sum(axis=1), xp.abs(p - q).sum(axis=1) / 2
+        found[2, part] = xp.argmin(true, axis=1) == xp.argmin(own, axis=1)
+        if blocks:
+            bucket = xp.searchsorted(edges, xp.ravel(own), side="right").reshape(own.shape) - 1
+            masses += xp.bincount(xp.ravel(bucket + len(edges) * owner[part, None]), xp.ravel(p), minlength=len(masses))
+    return as_array(found), as_array(masses).reshape(blocks, len(edges))
 
 
 def power_sums(logits: Logits, rows: Array, exponents: Sequence[float]) -> dict[float, Array]:

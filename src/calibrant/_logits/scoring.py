@@ -9,13 +9,13 @@ import numpy as np
 from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, is_tensor, log
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._base.public import wrap
-from calibrant._core.batch import Batch, Columns, Origin
-from calibrant._core.grid import Grid, blocks_of
-from calibrant._core.lattice import EDGES
+from calibrant._core.batch import Batch, Origin
 from calibrant._core.losses import LossLike, exponents, resolve
+from calibrant._core.reference import Referent
 from calibrant._core.scores import Scores
-from calibrant._core.spectrum import MASS, Census
 from calibrant._logits import plain
+from calibrant._logits.reference import against
+from calibrant._logits.rows import scored, where
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _PROBED = 8  # rows that are looked at for being probabilities
@@ -38,6 +38,7 @@ def from_logits(
     ignore_index: int | None = -100,
     spectrum: bool = True,
     losses: LossLike | Iterable[LossLike] = (),
+    reference: Column | None = None,
 ) -> Scores:
     """Score `targets` under the softmax of `logits`, and count the whole vocabulary into a spectrum.
 
@@ -46,10 +47,13 @@ def from_logits(
     too, or one label per sequence. Name in `losses` any non-local loss that you will evaluate: those take another
     pass. Threads follow `torch.set_num_threads` for tensors and `NUMBA_NUM_THREADS` for arrays.
 
+    `reference` is another model's logits for the same positions. The result then has the exact KL from it.
+
     >>> from_logits(np.zeros((2, 4)), [0, 3]).logprob.round(4).tolist()
     [-1.3863, -1.3863]
     """
-    return wrap(Scores, score_logits(logits, targets, documents, exponents(resolve(losses)), spectrum, ignore_index))
+    powers = exponents(resolve(losses))
+    return wrap(Scores, score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference))
 
 
 def score_logits(
@@ -59,27 +63,25 @@ def score_logits(
     powers: Sequence[float] = (),
     spectrum: bool = True,
     ignore_index: int | None = -100,
+    reference: Column | None = None,
 ) -> Batch:
     """As `from_logits`. `powers` are the k for which each row's sum of q ** k is wanted."""
     logits, rows, chosen = positions(values, targets, ignore_index)
     owners = None if documents is None else _spread(documents, tuple(logits.shape[:-1]))[rows]
-    keys, block, folded = blocks_of(owners, len(rows))
-    if (is_tensor(logits) and logits.device.type != "cpu") or not len(rows):
-        scan = plain.scan
-    else:
-        from calibrant._logits.host import scan
-    if not spectrum:
-        keys, block = keys[:0], np.zeros_like(block)
-    logprob, count, mass = scan(logits, rows, chosen, block, len(keys))
-    refuse_bad_rows(np.isnan(logprob), rows, logits)
-    columns = Columns(logprob=logprob, text=chosen, documents=owners, powers=plain.power_sums(logits, rows, powers))
+    true = None if reference is None else _numbers(reference, "reference")
+    if true is not None and (true.shape[:-1] != logits.shape[:-1] or not true.ndim or not true.shape[-1]):
+        raise CalibrantError(
+            f"logits has shape {tuple(logits.shape)} and reference has {tuple(true.shape)}; "
+            "give the reference's logits for the same positions"
+        )
+    batch = scored(logits, rows, chosen, owners, spectrum)
     origin = Origin(notes=(_INDEPENDENT,) if documents is None and logits.ndim > 2 else ())
-    if not spectrum:
-        return Batch(columns, None, origin)
-    cells = np.flatnonzero(count.any(axis=0))
-    logs = log(np.stack((count[:, cells], mass[:, cells])))
-    logs[MASS] -= EDGES[cells]
-    return Batch(columns, Census(Grid(keys, cells, logs, folded, logs=True), conditional=True), origin)
+    batch = replace(batch, columns=replace(batch.columns, powers=plain.power_sums(logits, rows, powers)), origin=origin)
+    if true is None:
+        return batch
+    if _are_distributions(true, rows):
+        raise CalibrantError("the reference looks like probabilities, as its rows add up to 1; pass their logs")
+    return against(batch, logits, rows, true, Referent("reference", ""))
 
 
 def from_probabilities(
@@ -101,9 +103,8 @@ def from_probabilities(
     return wrap(Scores, score_probabilities(probabilities, targets, documents, exponents(resolve(losses)), classes))
 
 
-def score_probabilities(
-    rows: Column, targets: Column, documents: Column | None, powers: Sequence[float], classes: Column | None = None
-) -> Batch:
+def logs_of(rows: Column) -> tuple[Array, Origin]:
+    """Rows of probabilities as logits, with any note on their rounding."""
     table = as_array(_numbers(rows, "probabilities")).astype(np.float64, copy=False)
     if table.ndim < 2 or not table.size:
         raise CalibrantError(f"probabilities has shape {table.shape}; give one column per class, even for two classes")
@@ -119,7 +120,13 @@ def score_probabilities(
             f"row {row} of probabilities adds up to {flat[row].sum():.6g} with least entry {flat[row].min():.6g}; "
             "each row must be a distribution. For scores before the softmax use from_logits"
         )
-    labels = None
+    return log(table), Origin((_ROUNDED,) if rounded.any() else ())
+
+
+def score_probabilities(
+    rows: Column, targets: Column, documents: Column | None, powers: Sequence[float], classes: Column | None = None
+) -> Batch:
+    (table, origin), labels = logs_of(rows), None
     if classes is not None:
         column = {label: index for index, label in enumerate(as_labels(classes, "classes").tolist())}
         if len(column) != table.shape[-1]:
@@ -134,7 +141,7 @@ def score_probabilities(
                 f"targets[{row}] is {quote(labels[row])}, which is not among classes, so its probability is 0; "
                 "add a column for it, with zeros or with the share that you allow for unseen classes"
             )
-    batch = score_logits(log(table), targets, documents, powers).noting(Origin((_ROUNDED,) if rounded.any() else ()))
+    batch = score_logits(table, targets, documents, powers).noting(origin)
     return batch if labels is None else replace(batch, columns=replace(batch.columns, text=labels))
 
 
@@ -180,30 +187,21 @@ def positions(values: Column, targets: Column, ignore_index: int | None) -> tupl
     if bad.any():
         row = rows[np.argmax(bad)]
         raise CalibrantError(
-            f"targets[{_where(row, shape)}] is {flat[row]}, but ids run from 0 to {shape[-1] - 1}; "
+            f"targets[{where(row, shape)}] is {flat[row]}, but ids run from 0 to {shape[-1] - 1}; "
             "use this model's own tokenizer or labels, and ignore_index for padding"
         )
-    if len(rows) >= _PROBED and all(_is_distribution(logits, row) for row in rows[:_PROBED]):
+    if _are_distributions(logits, rows):
         warnings.warn("the logits look like probabilities, as their rows add up to 1; pass their logs", stacklevel=4)
     return logits, rows, chosen
+
+
+def _are_distributions(logits: Logits, rows: Array) -> bool:
+    return len(rows) >= _PROBED and all(_is_distribution(logits, row) for row in rows[:_PROBED])
 
 
 def _is_distribution(logits: Logits, row: int) -> bool:
     values = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))]
     return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
-
-
-def refuse_bad_rows(bad: Array, rows: Array, logits: Logits) -> None:
-    """Raise for the first row whose softmax is undefined."""
-    if bad.any():
-        raise CalibrantError(
-            f"logits[{_where(rows[np.argmax(bad)], tuple(logits.shape))}] holds NaN or +inf, or only -inf, so it is "
-            "no distribution; if the model overflowed, run it in float32 or bfloat16"
-        )
-
-
-def _where(row: int, shape: tuple[int, ...]) -> str:
-    return ", ".join(map(str, np.unravel_index(row, shape[:-1] or (1,))))
 
 
 def _spread(documents: Column, shape: tuple[int, ...]) -> Array:

@@ -19,6 +19,12 @@ LOG2E = 1 / math.log(2)
 _nodes = np.cos(np.pi * (np.arange(64) + 0.5) / 64) / 2
 _SINGLE = tuple(np.polynomial.Polynomial.fit(_nodes, np.exp2(_nodes), 5).convert().coef.astype(np.float32))
 _DOUBLE = tuple(math.log(2) ** k / math.factorial(k) for k in range(13))
+# (exp(r) - 1 - r) / r**2 for |r| up to ln(2) / 2, in the same two ways.
+_reduced = _nodes * math.log(2)
+_SINGLE_REST = tuple(
+    np.polynomial.Polynomial.fit(_reduced, (np.expm1(_reduced) - _reduced) / _reduced**2, 3).convert().coef.astype("f4")
+)
+_DOUBLE_REST = tuple(1 / math.factorial(k) for k in range(2, 13))
 
 
 def _reinterpret(source: types.Type, target: types.Type) -> Any:
@@ -48,6 +54,22 @@ def multiply_add(_context: Typing, factor: types.Type, other: types.Type, term: 
         return builder.fadd(builder.fmul(*arguments[:2], flags=("contract",)), arguments[2], flags=("contract",))
 
     return term(term, term, term), generate
+
+
+def _extreme(name: str) -> Any:
+    def typer(_context: Typing, first: types.Type, second: types.Type) -> Emitted:
+        def generate(_context: Target, builder: ir.IRBuilder, _: Signature, arguments: list[ir.Value]) -> ir.Value:
+            kind = arguments[0].type
+            function = builder.module.declare_intrinsic(name, [kind], ir.FunctionType(kind, [kind, kind]))
+            return builder.call(function, arguments, fastmath=("nnan", "nsz"))
+
+        return second(second, second), generate
+
+    return intrinsic(typer)
+
+
+# Of two floats that are not NaN, in one instruction.
+larger, smaller = _extreme("llvm.maxnum"), _extreme("llvm.minnum")
 
 
 @intrinsic
@@ -153,5 +175,30 @@ def _exp(x: Any) -> Callable[..., object]:
         power = (((((c[12] * r + c[11]) * r + c[10]) * r + c[9]) * r + c[8]) * r + c[7]) * r + c[6]
         power = (((((power * r + c[5]) * r + c[4]) * r + c[3]) * r + c[2]) * r + c[1]) * r + c[0]
         return power * _double_from_bits(np.uint64(_bits_of_double(rounded) << np.uint64(52)))
+
+    return single if x == types.float32 else double
+
+
+def exp_parts(x: Any) -> Any:
+    """A power of two s and a rest r with exp(x) = s (1 + r), for x within 80 of 0. Near 0, r is expm1(x)."""
+    raise NotImplementedError("only for compiled code")
+
+
+@overload(exp_parts, fastmath={"contract"}, forceinline=True)
+def _exp_parts(x: Any) -> Callable[..., object]:
+    def single(x: Any) -> object:
+        magic = np.float32(1.5 * 2**23 + 127)
+        rounded = x * np.float32(LOG2E) + magic
+        r, c = x - (rounded - magic) * np.float32(1 / LOG2E), _SINGLE_REST
+        rest = (((c[3] * r + c[2]) * r + c[1]) * r + c[0]) * (r * r) + r
+        return _single_from_bits(np.uint32(_bits_of_single(rounded) << 23)), rest
+
+    def double(x: Any) -> object:
+        magic = 1.5 * 2**52 + 1023
+        rounded = x * LOG2E + magic
+        r, c = x - (rounded - magic) * (1 / LOG2E), _DOUBLE_REST
+        rest = ((((c[10] * r + c[9]) * r + c[8]) * r + c[7]) * r + c[6]) * r + c[5]
+        rest = (((((rest * r + c[4]) * r + c[3]) * r + c[2]) * r + c[1]) * r + c[0]) * (r * r) + r
+        return _double_from_bits(np.uint64(_bits_of_double(rounded) << np.uint64(52))), rest
 
     return single if x == types.float32 else double

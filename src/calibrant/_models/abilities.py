@@ -5,7 +5,7 @@ record behind one of our own models, so no attribute of a user's can be mistaken
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.public import Public, ours, record_of
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.reference import Keeping
 from calibrant._core.spectrum import Census, Spectrum
 from calibrant._models.listing import Listing
 
@@ -105,10 +106,23 @@ class CountsWords(Protocol):
         """The words in these sentences, and those that it does not know."""
 
 
+class Referring(NamedTuple):
+    """Scoring against a reference, or else as one."""
+
+    reference: object  # the record behind a model or behind Scores, or None
+    keeping: Keeping
+
+
 @runtime_checkable
 class ScoresTokens(Protocol):
     def score_tokens(
-        self, texts: Array, documents: Column | None, spectrum: bool, powers: Sequence[float], progress: Progress | None
+        self,
+        texts: Array,
+        documents: Column | None,
+        spectrum: bool,
+        powers: Sequence[float],
+        progress: Progress | None,
+        referring: Referring | None = None,
     ) -> Batch:
         """One row for each token of each text."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
@@ -12,10 +12,21 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.public import Public, record_of, wrap
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.losses import LossLike, exponents, resolve
+from calibrant._core.reference import Keeping
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Census, Spectrum
 from calibrant._models import abilities
-from calibrant._models.abilities import Model, Outcomes, Progress, ScoresTokens, behind, can_sample, has_spectrum
+from calibrant._models.abilities import (
+    Model,
+    Outcomes,
+    Progress,
+    Referring,
+    ScoresTokens,
+    behind,
+    can_sample,
+    has_spectrum,
+)
+from calibrant._models.reference import NOT_A_TABLE, against_table
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_census
 
 
@@ -30,6 +41,9 @@ def score(
     samples: int | None = None,
     rng: Seed = 0,
     losses: LossLike | Iterable[LossLike] = (),
+    reference: Model | Public[ScoresTokens] | Scores | None = None,
+    keep_distribution: bool = False,
+    sketch: int | Literal["all"] | None = None,
 ) -> Scores:
     """What `model` says about `outcomes`, with its spectrum where it can give one.
 
@@ -39,12 +53,32 @@ def score(
     `completion`. Name in `losses` any non-local loss that you will evaluate on a language model, or on a table's saved
     scores.
 
+    With a `reference`, the result also has the KL from it. For a language model that is another, or the Scores that
+    another gave for the same outcomes with `keep_distribution`. What is kept is a `sketch` of so many entries for each
+    token, by default 272 and seeded by `rng`, or "all". For a model of whole outcomes the reference is a `Table`.
+
     >>> from calibrant import Table
     >>> score(Table(["a", "b"], [3, 1]), ["a", "b"], counts=[70, 30])
     Scores(2 rows, with a spectrum)
     """
-    scorer = Scorer(model, spectrum, samples, rng)
-    return wrap(Scores, scorer(outcomes, counts, probs, documents, exponents(resolve(losses))))
+    if keep_distribution and reference is not None:
+        raise CalibrantError("scores are kept as a reference or set against one; give only one of the two")
+    if sketch is not None and not keep_distribution and reference is None:
+        raise CalibrantError("a sketch is of a reference; give reference= or keep_distribution=True")
+    referring = against = None
+    if isinstance(behind(model), ScoresTokens) and (keep_distribution or reference is not None):
+        seed = rng if isinstance(rng, int) else int(np.random.default_rng(rng).integers(2**63))
+        referring = Referring(reference if behind(reference) is None else behind(reference), Keeping.of(sketch, seed))
+    elif keep_distribution:
+        raise CalibrantError("only a language model keeps its distribution; a Table is a reference as it stands")
+    elif reference is not None:
+        if (table := abilities.listing_of(reference)) is None:
+            raise CalibrantError(NOT_A_TABLE)
+        against = against_table(model, table, "reference")
+    batch = Scorer(model, spectrum, samples, rng, referring)(
+        outcomes, counts, probs, documents, exponents(resolve(losses))
+    )
+    return wrap(Scores, replace(batch, against=against or batch.against))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +89,7 @@ class Scorer:
     spectrum: bool = True
     samples: int | None = None
     rng: Seed = 0
+    referring: Referring | None = None
 
     def __call__(
         self,
@@ -81,7 +116,7 @@ class Scorer:
                     "a language model scores documents token by token, without counts or probs; "
                     "give texts, or for a file pass --weight-column none"
                 )
-            return record.score_tokens(labels, documents, self.spectrum, powers, progress)
+            return record.score_tokens(labels, documents, self.spectrum, powers, progress, self.referring)
         logprob = abilities.log_probs(self.model, cast(Outcomes, outcomes))
         labels = record.judged(labels) if isinstance(record, abilities.Generates) else labels
         texts = labels.dtype == object and set(map(type, labels)) == {str}

@@ -24,6 +24,7 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
+    "…": r"\ldots{}",
 }
 
 
@@ -31,6 +32,8 @@ def records(result: Result) -> list[dict[str, str | float | None]]:
     """One row for each estimate. A row with `minus` is the difference between two models."""
     rows: list[tuple[str, str | None, str, str, Estimate | None, str | None]] = []
     for name, model in result.models.items():
+        for figure in ("kl", "total_variation", "top1_agreement") if model.reference else ():
+            rows.append((name, None, figure, "raw", getattr(model.reference, figure), None))
         for loss, item in model.losses.items():
             rows += [(name, None, loss, basis, value, None) for basis, value in vars(item).items()]
         rows.append((name, None, "perplexity", "raw", model.perplexity, None))
@@ -61,7 +64,8 @@ def as_csv(result: Result) -> str:
 
 
 def all_tables(result: Result) -> list[tables.TextTable]:
-    return tables.summary(result) + [table for item in result.models.items() if (table := tables.audit(*item))]
+    worst = (tables.divergences(name, model.reference) for name, model in result.models.items())
+    return [*tables.summary(result), *filter(None, worst), *tables.all_audits(result)]
 
 
 def markdown(result: Result) -> str:

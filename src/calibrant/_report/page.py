@@ -7,13 +7,14 @@ import io
 import platform
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from calibrant._core.results import Result
+from calibrant._core.results import Audit, Result
 from calibrant._report import tables, words
 
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def _shared(result: Result) -> dict[str, Any]:
         "sources": words.sources(result),
         "levels": words.levels(result),
         "summary": tables.summary(result, words.short_names(result.models)),
-        "audits": {name: table for name, model in result.models.items() if (table := tables.audit(name, model, 40))},
+        "audits": tables.all_audits(result, 40),
     }
 
 
@@ -68,6 +69,16 @@ def _versions() -> Iterator[tuple[str, str]]:
             yield package, found.version
 
 
+def _audit(result: Result, name: str, title: str, audit: Audit) -> dict[str, Any]:
+    """Its table and its plots."""
+    of_data = audit is result.models[name].calibration
+    own = replace(result, models={name: replace(result.models[name], calibration=audit)})
+    figures = [(f"Reliability of {name}: observed over expected mass", _picture("reliability", own))]
+    if of_data:
+        figures.append((f"Surprisal under {name}, observed and expected", _picture("surprisal", own)))
+    return {"table": tables.audit(title, audit, 40), "figures": figures, "of_data": of_data}
+
+
 def page(result: Result) -> str:
     shared = _shared(result)
     compared = dict.fromkeys(item.loss for item in result.comparisons if item.difference)
@@ -75,14 +86,16 @@ def page(result: Result) -> str:
     figures += [
         (f"Raw and calibrated {loss} loss", _picture("losses", result, loss=loss)) for loss in result.settings["losses"]
     ]
-    audited = {}
-    for name, table in shared["audits"].items():
-        ratios = f"Reliability of {name}: observed over expected mass", _picture("reliability", result, model=name)
-        tails = f"Surprisal under {name}, observed and expected", _picture("surprisal", result, model=name)
-        audited[name] = {"table": table, "figures": [ratios, tails]}
+    audits = [
+        _audit(result, name, *titled)
+        for name, model in result.models.items()
+        for titled in tables.audits(name, model).items()
+    ]
     flagged = {
-        name: buckets[:_SHOWN_BUCKETS] for name, model in result.models.items() if (buckets := words.flagged(model))
+        name: buckets[:_SHOWN_BUCKETS]
+        for name, model in result.models.items()
+        if (buckets := words.flagged(model.calibration))
     }
     return _template("page.html").render(
-        shared, figures=figures, audited=audited, flagged=flagged, versions=dict(_versions())
+        shared, figures=figures, audits=audits, flagged=flagged, versions=dict(_versions())
     )

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from calibrant._core.results import Bucket, Comparison, ModelResult, Result
-from calibrant._report.words import bounds, number, percent, plus_minus, safe, span
+from calibrant._core.results import KL, Audit, Bucket, Comparison, Divergence, ModelResult, ReferenceResult, Result
+from calibrant._report.words import bounds, figures, number, percent, plus_minus, safe, shortened, span
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,27 @@ def _outcome(item: Comparison, labels: Mapping[str, str]) -> str:
     return labels[item.winner] if item.winner else "none"
 
 
+def _against(result: Result, labels: Mapping[str, str]) -> list[TextTable]:
+    found = {safe(labels[name]): model.reference for name, model in result.models.items() if model.reference}
+    if not found:
+        return []
+    means = [
+        (name, figures(own.kl), figures(own.total_variation, share=True), figures(own.top1_agreement, share=True))
+        for name, own in found.items()
+    ]
+    # A table has one distribution, and so no spread.
+    spread = [(name, *(f"{value:.3g}" for value in own.kl_quantiles.values())) for name, own in found.items()]
+    title = safe(f"Against {next(iter(found.values())).name}")
+    return [
+        TextTable(title, ("model", "KL", "total variation", "same top"), means),
+        TextTable(
+            "Quantiles of KL",
+            ("model", "50%", "90%", "99%", "99.9%", "most"),
+            [row for row in spread if len(set(row[1:])) > 1],
+        ),
+    ]
+
+
 def summary(result: Result, labels: Mapping[str, str] | None = None) -> list[TextTable]:
     """The losses, the models' totals and, if there are several models, their differences. `labels` stand for names."""
     labels = labels or {name: name for name in result.models}
@@ -52,13 +73,14 @@ def summary(result: Result, labels: Mapping[str, str] | None = None) -> list[Tex
     for name, model in result.models.items():
         counts = f"{model.observations:,}", f"{model.documents:,}" if model.documents != model.observations else ""
         totals.append((safe(labels[name]), *counts, bounds(model.perplexity), plus_minus(model.bits_per_byte)))
-    order = [item.loss for item in result.comparisons]
+    order = [KL, *(item.loss for item in result.comparisons)]
     for item in sorted(result.comparisons, key=lambda item: order.index(item.loss)):
         if item.difference is not None:
             described = item.loss, f"{labels[item.a]} - {labels[item.b]}", _outcome(item, labels)
             calibrated = plus_minus(item.difference) if item.basis == "calibrated" else ""
             pairs.append((*map(safe, described), plus_minus(item.raw_difference), calibrated))
     tables = [
+        *_against(result, labels),
         TextTable("Losses", ("loss", "model", "raw", "calibrated", "certified"), losses, 2),
         TextTable("Models", ("model", "observations", "documents", "perplexity", "bits per byte"), totals),
         TextTable("Differences", ("loss", "pair", "winner", "raw", "calibrated"), pairs, 3),
@@ -73,11 +95,39 @@ def _bucket_row(bucket: Bucket) -> tuple[str, ...]:
     return span(bucket), count, percent(bucket.observed), percent(bucket.expected), bounds(bucket.ratio), mark
 
 
-def audit(name: str, model: ModelResult, most: int = 1000) -> TextTable | None:
-    """One model's buckets: at most `most` of them, the flagged and the heaviest, with a row for the others."""
-    if model.calibration is None:
+def audits(name: str, model: ModelResult) -> dict[str, Audit]:
+    """One model's audits by title: against any reference, and against the data."""
+    found = {f"Audit of {name} against {model.reference.name}": model.reference.calibration} if model.reference else {}
+    return {title: own for title, own in (found | {f"Audit of {name}": model.calibration}).items() if own}
+
+
+def likeliest(top: tuple[tuple[str, float], ...]) -> str:
+    return safe(", ".join(f"{shortened(outcome, 24)!r} {percent(share)}" for outcome, share in top))
+
+
+def place(item: Divergence) -> str:
+    """Where it is, and the text that leads up to it."""
+    where = (
+        f"row {item.row:,}" if item.document is None else f"document {shortened(item.document, 24)}, row {item.row:,}"
+    )
+    return safe(f"{where}: {'…' * (len(item.context) > 50)}{item.context[-50:]!r}" if item.context else where)
+
+
+def divergences(name: str, found: ReferenceResult | None) -> TextTable | None:
+    if found is None or not found.divergences:
         return None
-    buckets = model.calibration.buckets
+    rows = [
+        (place(item), likeliest(item.reference_top), likeliest(item.model_top), f"{item.kl:.3g}")
+        for item in found.divergences
+    ]
+    return TextTable(
+        safe(f"Where {name} is furthest from {found.name}"), ("where", "reference", "model", "KL"), rows, 3
+    )
+
+
+def audit(title: str, found: Audit, most: int = 1000) -> TextTable:
+    """Its buckets: at most `most` of them, the flagged and the heaviest, with a row for the others."""
+    buckets = found.buckets
     ranked = sorted(buckets, key=lambda b: -max(b.observed, b.expected) * (100 if b.status == "outside" else 1))
     shown = [b for b in buckets if b in ranked[:most] and (b.observed or b.expected > 1e-4 or b.status == "outside")]
     rows = [_bucket_row(bucket) for bucket in shown]
@@ -85,9 +135,11 @@ def audit(name: str, model: ModelResult, most: int = 1000) -> TextTable | None:
         outside = sum(bucket.status == "outside" for bucket in rest)
         masses = (percent(sum(b.observed for b in rest)), percent(sum(b.expected for b in rest)))
         rows.append((f"{len(rest)} more", "", *masses, "", f"{outside} flagged" if outside else ""))
-    title = (
-        f"Audit of {name}: {model.calibration.verdict}, total variation {number(model.calibration.total_variation, 3)}"
-    )
+    title = f"{title}: {found.verdict}, total variation {number(found.total_variation, 3)}"
     return TextTable(
         safe(title), ("probability", "count", "observed", "expected", "ratio", ""), rows
     ).without_empty_columns()
+
+
+def all_audits(result: Result, most: int = 1000) -> list[TextTable]:
+    return [audit(*titled, most) for item in result.models.items() for titled in audits(*item).items()]

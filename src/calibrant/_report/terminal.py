@@ -14,6 +14,7 @@ from calibrant._core.results import Result
 from calibrant._report import tables, words
 
 _AUDIT_ROWS = 18
+_DIVERGENCES = 2
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -75,9 +76,17 @@ def show(result: Result, out: Console) -> None:
         show_table(out, table)
     out.print(Text("\n" + words.levels(result), "dim"))
     for name, model in result.models.items():
-        if audit := tables.audit(name, model, _AUDIT_ROWS):
-            show_table(out, audit)
-        rows = [(words.span(bucket), named) for bucket in words.flagged(model)[:3] if (named := words.behind(bucket))]
+        if (worst := tables.divergences(name, model.reference)) is not None:
+            out.print(Text("\n" + worst.title, "bold"))
+            lines = [(f"KL {kl}", f"{where}\nreference: {true}\nmodel: {own}") for where, true, own, kl in worst.rows]
+            show_sentences(out, lines[:_DIVERGENCES])
+        for title, audit in tables.audits(name, model).items():
+            show_table(out, tables.audit(title, audit, _AUDIT_ROWS))
+        rows = [
+            (words.span(bucket), named)
+            for bucket in words.flagged(model.calibration)[:3]
+            if (named := words.behind(bucket))
+        ]
         if rows:
             out.print(Text(" Behind the worst buckets:", "dim"))
             show_sentences(out, rows)

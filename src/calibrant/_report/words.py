@@ -6,7 +6,17 @@ from collections.abc import Iterable, Iterator
 
 from calibrant._core.provenance import Provenance
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
-from calibrant._core.results import BITS_PER_BYTE, Bucket, Comparison, Estimate, ModelResult, Result
+from calibrant._core.results import (
+    BITS_PER_BYTE,
+    KL,
+    Audit,
+    Bucket,
+    Comparison,
+    Estimate,
+    ModelResult,
+    ReferenceResult,
+    Result,
+)
 
 MISSING = "n/a"
 
@@ -65,6 +75,20 @@ def bounds(estimate: Estimate) -> str:
     return f"{_short(estimate.mean)} ({_short(estimate.low)} to {_short(estimate.high)})"
 
 
+def figures(estimate: Estimate, *, share: bool = False) -> str:
+    """A small quantity, or a share as a percentage, with the ends of its interval."""
+
+    def shown(value: float) -> str:
+        if share:
+            return f"{value:.2%}" if value >= 1e-3 else percent(value)
+        return f"{value:#.3g}".removesuffix(".") if value else "0"
+
+    if math.isnan(estimate.mean):
+        return MISSING
+    ends = f" ({shown(estimate.low)} to {shown(estimate.high)})" if estimate.low < estimate.high else ""
+    return shown(estimate.mean) + ends
+
+
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%" if share >= 1e-4 else f"{100 * share:.1g}%".replace("-0", "-")
 
@@ -80,9 +104,9 @@ def span(bucket: Bucket) -> str:
     return f"{end(bucket.low, bucket.log10_low)} to {end(bucket.high, bucket.log10_high)}"
 
 
-def flagged(model: ModelResult) -> list[Bucket]:
+def flagged(audit: Audit | None) -> list[Bucket]:
     """The buckets outside the tolerance, those with the most misplaced mass first."""
-    buckets = model.calibration.buckets if model.calibration else ()
+    buckets = audit.buckets if audit else ()
     return sorted((b for b in buckets if b.status == "outside"), key=lambda b: -abs(b.observed - b.expected))
 
 
@@ -104,6 +128,8 @@ def _pair(item: Comparison, result: Result) -> str:
     best = item.winner or item.better_after_recalibration
     if best:
         other = item.b if best == item.a else item.a
+        if item.loss == KL:
+            return f"{best} is nearer to the reference than {other}, by {_margin(item.difference)}."
         if item.winner:
             return f"{best} is better than {other}, by {_margin(item.difference)}{after}."
         return f"no winner. {best} is better{after}, by {_margin(item.difference)}, but worse as it stands."
@@ -130,7 +156,8 @@ def _field(items: list[Comparison], result: Result) -> str:
     rest = "" if len(judged) == len(items) else " that it can be compared with"
     unbeaten = [name for name in names if name not in beaten]
     if len(unbeaten) == 1 and wins[unbeaten[0]] == sum(unbeaten[0] in (item.a, item.b) for item in judged):
-        return f"{unbeaten[0]} is better than every other model{rest}."
+        better = "nearer to the reference" if items[0].loss == KL else "better"
+        return f"{unbeaten[0]} is {better} than every other model{rest}."
     losers = ", ".join(name for name in names if name in beaten)
     return f"no single winner. Unbeaten: {', '.join(unbeaten) or 'none'}. Beaten: {losers}."
 
@@ -140,7 +167,7 @@ def _audit(name: str, model: ModelResult, tolerance: float) -> str:
         return f"{name} could not be audited."
     if model.calibration.verdict == "calibrated":
         return f"{name} is calibrated: within {tolerance:.0%} on {percent(model.calibration.mass_inside)} of the mass."
-    if not (worst := flagged(model)):
+    if not (worst := flagged(model.calibration)):
         return f"{name} is inconclusive: no bucket is clearly off, but too few are known to be within {tolerance:.0%}."
     if worst[0].expected == 0 and worst[0].log10_high == -math.inf:
         return f"{name} is miscalibrated: it gives probability 0 to {percent(worst[0].observed)} of the data."
@@ -150,11 +177,27 @@ def _audit(name: str, model: ModelResult, tolerance: float) -> str:
     )
 
 
+def _reference(name: str, found: ReferenceResult) -> str:
+    text = f"{name} has a KL of {figures(found.kl)} from {found.name}"
+    if not math.isnan(found.top1_agreement.mean):
+        text += f", and its top outcome {found.top1_agreement.mean:.1%} of the time"
+    if not (worst := flagged(found.calibration)) or worst[0].log10_high == -math.inf:
+        return text + "."
+    return (
+        f"{text}. To outcomes that it gives {span(worst[0])}, {found.name} gives {_short(worst[0].ratio.mean)} times "
+        "as much."
+    )
+
+
 def verdicts(result: Result) -> Iterator[tuple[str, str]]:
-    """The verdict as labelled sentences: one for each loss, then one for each model's audit."""
+    """The verdict as labelled sentences: those on any reference, one for each loss, and one for each model's audit."""
     by_loss: dict[str, list[Comparison]] = {}
     for item in result.comparisons:
         by_loss.setdefault(item.loss, []).append(item)
+    distances = [(KL, safe(_reference(name, item.reference))) for name, item in result.models.items() if item.reference]
+    if items := by_loss.pop(KL, None):
+        yield KL, safe(_pair(items[0], result) if len(items) == 1 else _field(items, result))
+    yield from distances
     for loss, items in by_loss.items():
         yield safe(loss), safe(_pair(items[0], result) if len(result.models) == 2 else _field(items, result))
     for name, model in result.models.items():
@@ -189,7 +232,9 @@ def levels(result: Result) -> str:
     """What the intervals mean."""
     text = f"Lower losses are better. Intervals are {100 * result.confidence:g}%"
     text += ", and hold however the run was stopped." if result.settings["anytime_valid"] else "."
-    return text + (" Those of differences hold for all pairs at once." if len(result.models) > 2 else "")
+    text += " Those of differences hold for all pairs at once." if len(result.models) > 2 else ""
+    methods = dict.fromkeys(model.reference.method for model in result.models.values() if model.reference)
+    return text + "".join(f" KL is in nats, {method}." for method in methods)
 
 
 _SENTENCES = {

@@ -8,7 +8,7 @@ from scipy import special
 from calibrant._base.arrays import Array
 from calibrant._stats.intervals import Level, clustered
 
-_DENSE_BLOCKS = 10  # a bucket hit by fewer documents cannot show its own clustering
+DENSE_BLOCKS = 10  # a bucket hit by fewer documents cannot show its own clustering
 
 
 def clopper_pearson(hits: Array, trials: Array | float, tail: float) -> tuple[Array, Array]:
@@ -33,7 +33,7 @@ def inflation(hits: Array, expected: Array, trials: Array, level: Level) -> Arra
         errors = [clustered(0.0, column, weights) for column in residuals.T]
         effect = np.array([error.variance for error in errors]) * weights.sum() ** 2 / (count * (1 - count / trials))
     known = np.isfinite(effect)
-    dense = known & (np.count_nonzero(hits, axis=0) >= min(_DENSE_BLOCKS, len(weights)))
+    dense = known & (np.count_nonzero(hits, axis=0) >= min(DENSE_BLOCKS, len(weights)))
     # With nothing to go by, a whole document is worth one draw.
     typical = np.median(effect[dense]) if dense.any() else weights.mean()
     effect = np.maximum(np.where(known, effect, 0), np.where(dense, 1, max(typical, 1)))
@@ -55,6 +55,17 @@ def sampling_limits(estimates: Array, draws: int, level: Level) -> tuple[Array, 
     high = mean * special.gammainccinv(count + 1, level.alpha / 2) / count
     missed = -math.expm1(math.log(level.alpha / 2) / draws)
     return low, np.where(reached, np.minimum(high, 1), missed)
+
+
+def ratio_limits(observed: Array, expected: Array, level: Level) -> tuple[float, float]:
+    """Limits on the ratio of two masses from each block's part of them: Poisson's, at the effective count."""
+    ratio = float(observed.sum() / expected.sum())
+    error = clustered(ratio, observed - ratio * expected, expected)
+    if not ratio or not error.variance > 0:
+        return (math.nan, math.nan) if math.isnan(error.variance) else (ratio, ratio)
+    count = min(ratio / error.variance * ratio / _wider(level, error.df), 1e14)
+    limits = special.gammaincinv(count, level.alpha / 2), special.gammainccinv(count + 1, level.alpha / 2)
+    return ratio * float(limits[0]) / count, ratio * float(limits[1]) / count
 
 
 def kl_limits(mean: Array, draws: int, tail: float) -> tuple[Array, Array]:

@@ -72,6 +72,12 @@ class Moments(Generic[K]):
             squares = float(np.maximum(residual @ self.products[np.ix_(used, used)] @ residual, 0))
         return Mean(value, squares / self.draws / (self.draws - 1), self.draws - 1)
 
+    def skew(self, name: K, squares: K) -> float:
+        """The skewness of a column's mean, given the column of its squares."""
+        i, j = self.names.index(name), self.names.index(squares)
+        with np.errstate(all="ignore"):
+            return float((self.products[i, j] - 2 * self.means[i] * self.products[i, i]) / self.products[i, i] ** 1.5)
+
 
 @dataclass(frozen=True, eq=False)
 class DocumentSums(Generic[K]):
@@ -119,3 +125,10 @@ def document_ratio(totals: Array, weights: Array) -> Mean:
     with np.errstate(all="ignore"):
         value = float(totals.sum() / weights.sum())
         return clustered(value, totals - value * weights, weights)
+
+
+def document_skew(totals: Array, weights: Array) -> float:
+    """The skewness of that ratio."""
+    with np.errstate(all="ignore"):
+        residuals = totals - totals.sum() / weights.sum() * weights
+        return float((residuals**3).sum() / (residuals @ residuals) ** 1.5)

@@ -100,6 +100,10 @@ class Backend(ABC):
         """The id of a token that the user names."""
         return None
 
+    def spellings(self) -> list[str] | None:
+        """How the tokenizer writes each id, which shows whether two back ends have the same tokens."""
+        return None
+
     def accelerated(self) -> bool:
         """Whether it runs on a GPU or the like, and so takes larger shards."""
         return False

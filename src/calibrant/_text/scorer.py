@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Self
 
@@ -17,10 +18,13 @@ from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
 from calibrant._logits.sampling import tempered
 from calibrant._logits.scoring import score_logits
-from calibrant._models.abilities import Progress
+from calibrant._models.abilities import Progress, Referring
+from calibrant._text import in_memory
 from calibrant._text.backend import Backend, EncoderDecoder
 from calibrant._text.choices import check_running, start_id, template_in, window_and_stride
+from calibrant._text.outlines import tokens_checksum
 from calibrant._text.passages import Marker, Passage, cuts_of
+from calibrant._text.referring import Role, in_role, spelled
 from calibrant._text.rows import Completion, Conversation, Row, rows_of
 from calibrant._text.streams import Stream
 from calibrant._text.windows import Script, Window, batches, windows
@@ -58,17 +62,26 @@ class TokenScorer:
         template = None if running.chat_template is None else template_in(running.chat_template)
         return cls(backend, window, stride, start, temperature, running.batch_size, protocol, everything, template)
 
-    def settings(self, rows: Sequence[Row] = ()) -> dict[str, object]:
-        """All that decides the scores of rows like these."""
-        weights = self.backend.weights()
-        found: dict[str, object] = {"model": self.backend.name, "weights": weights.checksum, "dtype": weights.dtype}
-        found |= {"window": self.window, "stride": self.stride, "start_token": self.start}
-        found |= {"temperature": self.temperature, "protocol": self.protocol, **self.backend.settings()}
+    def method(self, rows: Sequence[Row]) -> dict[str, object]:
+        """What decides the tokens that the network is given, for rows like these."""
+        found: dict[str, object] = {"window": self.window, "stride": self.stride, "start_token": self.start}
+        found["protocol"] = self.protocol
         if not all(isinstance(row, str) for row in rows):
             found["score"] = "all" if self.everything else "replies"
         if any(isinstance(row, Conversation) for row in rows):
             template = self.template or self.backend.chat_template() or ""
             found["chat_template"] = hashlib.sha256(encode(template)).hexdigest()[:16]
+        return found
+
+    def tokens(self) -> dict[str, object]:
+        """The setting by which a reference and a model are known to have one vocabulary."""
+        return {"tokens": tokens_checksum(self.backend.spellings())}
+
+    def settings(self, rows: Sequence[Row] = ()) -> dict[str, object]:
+        """All that decides the scores of rows like these."""
+        weights = self.backend.weights()
+        found: dict[str, object] = {"model": self.backend.name, "weights": weights.checksum, "dtype": weights.dtype}
+        found |= {**self.method(rows), "temperature": self.temperature, **self.backend.settings()}
         if self.maps:
             found["maps"] = [mapping.slopes for mapping in self.maps]
         return found
@@ -180,7 +193,9 @@ class TokenScorer:
             )
             origin += Origin((note,), source=Provenance("language model", left_out={"beginnings of long prompts": cut}))
         text, documents = np.array(pieces, object), np.repeat(labels, lengths)
-        return Script(items, text, np.array(nbytes, np.float64), documents, {"text": checks}, origin)
+        return Script(
+            items, text, np.array(nbytes, np.float64), documents, {"text": checks}, origin, np.arange(len(text))
+        )
 
     def _overflows(self, passage: Passage) -> bool:
         return bool(max(passage.scored[-1], 0 if passage.prompt is None else len(passage.prompt)) > self.window)
@@ -210,30 +225,58 @@ class TokenScorer:
         return ((logits, targets) for logits, targets, _ in self.chunks(script.windows))
 
     def score_tokens(
-        self, texts: Array, documents: Column | None, spectrum: bool, powers: Sequence[float], progress: Progress | None
+        self,
+        texts: Array,
+        documents: Column | None,
+        spectrum: bool,
+        powers: Sequence[float],
+        progress: Progress | None,
+        referring: Referring | None = None,
     ) -> Batch:
         rows, notes = rows_of(texts)
         labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
         script = self.script(rows, check_length(labels, "documents", len(rows)))
-        return self.perform(script, spectrum, powers, progress, rows).noting(Origin(notes))
+        perform = partial(self.perform, spectrum=spectrum, powers=powers, progress=progress, rows=rows)
+        if referring is None:
+            batch = perform(script)
+        elif referring.reference is None:
+            batch = perform(script, role=referring.keeping)
+            settings = batch.origin.settings | referring.keeping.settings() | self.tokens()
+            batch = replace(batch, origin=replace(batch.origin, settings=settings))
+        else:
+            given = in_memory.parts(self, script, rows, labels, referring)
+            batch = Batch.concat(perform(part, role=role) for part, role in given)
+        return batch.noting(Origin(notes))
 
     def perform(
-        self, script: Script, spectrum: bool, powers: Sequence[float], progress: Progress | None, rows: Sequence[Row]
+        self,
+        script: Script,
+        spectrum: bool,
+        powers: Sequence[float],
+        progress: Progress | None,
+        rows: Sequence[Row],
+        role: Role | None = None,
     ) -> Batch:
         """The scores of a script that was made from rows like these."""
-        order = []
+        order, completed = [], in_role(role, script)
 
         def parts() -> Iterator[Batch]:
             done = 0
             for logits, targets, places in self.chunks(script.windows):
                 order.append(places)
-                yield score_logits(logits, targets, script.documents[places], powers, spectrum)
+                batch = score_logits(logits, targets, script.documents[places], powers, spectrum)
+                yield completed(batch, logits, places)
                 done += len(places)
                 if progress is not None:
                     progress(done / len(script.documents))
 
-        batch = Batch.concat(parts()).rows(np.argsort(np.concatenate(order)))
-        columns = replace(batch.columns, text=script.text, nbytes=script.nbytes, digests=script.digests)
+        batch, scored = Batch.concat(parts()), np.concatenate(order)
+        columns = replace(
+            batch.columns[np.argsort(scored)], text=script.text, nbytes=script.nbytes, digests=script.digests
+        )
         own = replace(self.origin(rows), source=Provenance("language model", unit=self.unit(rows)))
-        origin = replace(own + script.origin, settings=own.settings | script.origin.settings)
-        return Batch(columns, batch.census, origin)
+        origin = replace(own + script.origin + batch.origin, settings=own.settings | script.origin.settings)
+        against = batch.against and replace(
+            batch.against, worst=tuple(spelled(batch.against.worst, scored, script, self.backend))
+        )
+        return Batch(columns, batch.census, origin, against)

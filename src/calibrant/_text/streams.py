@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -70,6 +71,22 @@ class Stream:
     def window(self) -> int:
         return int(self.spans[0, 2] - self.spans[0, 0])
 
+    @cached_property
+    def _firsts(self) -> Array:
+        return np.append(0, np.cumsum(self.spans[:, 2] - self.spans[:, 1]))
+
+    def first(self, count: int | None) -> Self:
+        """Without the windows after so many, where a reference stops."""
+        if count is None or count >= len(self):
+            return self
+        source = Provenance("language model", left_out={"windows past the reference's last": len(self) - count})
+        note = f"The reference has only the first {count:,} of the text's {len(self):,} windows, so only those count."
+        stream = replace(self, spans=self.spans[:count], origin=self.origin + Origin((note,), source=source))
+        reached = np.searchsorted(self.starts, self.cuts[self.spans[count - 1, 2]])
+        if self.documents is None or len(factorise(self.documents[:reached])[0]) >= ENOUGH_DOCUMENTS:
+            return stream
+        return replace(stream, origin=stream.origin + Origin((_BY_WINDOW,))).by_window()
+
     def by_window(self) -> Self:
         """With each window as a document."""
         origin = replace(self.origin, settings=self.origin.settings | {"clusters": "windows"})
@@ -93,7 +110,12 @@ class Stream:
             documents = np.repeat(names, [len(item.targets) for item in windows])
         else:  # a token belongs to the text that it ends in
             documents = self.documents[np.maximum(np.searchsorted(self.starts, ends - 1, "right") - 1, 0)]
-        return Script(windows, pieces, nbytes, documents, {}, self.origin if counted else self.origin.uncounted())
+        numbers = np.concatenate(
+            [self._firsts[at] + np.arange(len(item.targets)) for at, item in zip(chosen, windows, strict=True)]
+        )
+        return Script(
+            windows, pieces, nbytes, documents, {}, self.origin if counted else self.origin.uncounted(), numbers
+        )
 
 
 def _are_even(sizes: Array, labels: Array) -> bool:

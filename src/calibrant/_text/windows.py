@@ -1,12 +1,12 @@
 """Cutting sequences into windows, and windows into batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from calibrant._base.arrays import Array
+from calibrant._base.arrays import Array, mix
 from calibrant._core.batch import Origin
 
 
@@ -24,6 +24,15 @@ class Window:
     def size(self) -> int:
         return len(self.tokens) + (0 if self.prompt is None else len(self.prompt))
 
+    def contexts(self) -> Array:
+        """For each target, a checksum of it and of all that the network has seen by then."""
+
+        def running(tokens: Array) -> Array:
+            return np.cumsum(mix(tokens + (np.arange(len(tokens)) << 32)), dtype=np.uint64)
+
+        seen = running(self.tokens)[self.wanted]
+        return mix((seen if self.prompt is None else seen + mix(running(self.prompt)[-1:])) + mix(~self.targets))
+
 
 @dataclass(frozen=True, eq=False)
 class Script:
@@ -35,6 +44,29 @@ class Script:
     documents: Array
     digests: dict[str, Array]
     origin: Origin
+    numbers: Array  # each row's place among those of all the data
+
+    def contexts(self) -> Array:
+        return np.concatenate([np.empty(0, np.uint64), *(item.contexts() for item in self.windows)])
+
+    def part(self, chosen: Array, *, counted: bool) -> Self:
+        """Some windows, by their numbers. One part is to carry the counts of the whole."""
+        items = [self.windows[at] for at in chosen]
+        rows = np.concatenate([np.arange(item.first, item.first + len(item.targets)) for item in items])
+        firsts = np.cumsum([0, *(len(item.targets) for item in items)]).tolist()
+        items = [replace(item, first=first) for item, first in zip(items, firsts, strict=False)]
+        digests = {kind: column[rows] for kind, column in self.digests.items()}
+        origin = self.origin if counted else self.origin.uncounted()
+        return type(self)(
+            items, self.text[rows], self.nbytes[rows], self.documents[rows], digests, origin, self.numbers[rows]
+        )
+
+    def parts(self, rows: int) -> list[Self]:
+        """In pieces of about so many rows, and at least a window."""
+        if len(self.numbers) <= rows:
+            return [self]
+        cuts = np.flatnonzero(np.diff([item.first // rows for item in self.windows])) + 1
+        return [self.part(chosen, counted=not chosen[0]) for chosen in np.split(np.arange(len(self.windows)), cuts)]
 
 
 def windows(

@@ -66,12 +66,12 @@ class AuditMetric(Metric):
     def persistent(self, mode: bool = False) -> None:
         """The state is never written to a checkpoint, since loading it again could run code."""
 
-    def update(self, logits: Tensor, targets: Tensor) -> None:
-        """Add a batch."""
+    def update(self, logits: Tensor, targets: Tensor, reference: Tensor | None = None) -> None:
+        """Add a batch. `reference` is another model's logits for it, to be given with every batch or with none."""
         total, losses, documents = self._summary(), self._criteria.losses, None
         if logits.ndim > 2 and targets.shape == logits.shape[:-1]:
             documents = self._labels(targets, total.models[_NAME].tallies.rows if total.models else 0)
-        batch = score_logits(logits, targets, documents, exponents(losses), ignore_index=self.ignore_index)
+        batch = score_logits(logits, targets, documents, exponents(losses), True, self.ignore_index, reference)
         if len(batch):
             self._store(total + summarise({_NAME: batch}, losses))
 
@@ -98,11 +98,17 @@ class AuditMetric(Metric):
             return self._evaluation()
 
     def compute(self) -> dict[str, Tensor]:
-        """Each loss raw and calibrated, the perplexity, the audit's total variation, and 1 if it is miscalibrated."""
+        """Each loss raw and calibrated, the perplexity, the audit's total variation, and 1 if it is miscalibrated.
+
+        With a reference there are also `kl`, `reference_total_variation` and `top1_agreement`.
+        """
         model = self._evaluation().models[_NAME]
         assert model.calibration is not None
         values = {name: item.raw.mean for name, item in model.losses.items()}
         values |= {f"{name}_calibrated": item.calibrated.mean for name, item in model.losses.items() if item.calibrated}
         values |= {"perplexity": model.perplexity.mean, "total_variation": model.calibration.total_variation}
         values["miscalibrated"] = model.calibration.verdict == "miscalibrated"
+        if (found := model.reference) is not None:
+            values |= {"kl": found.kl.mean, "reference_total_variation": found.total_variation.mean}
+            values["top1_agreement"] = found.top1_agreement.mean
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}

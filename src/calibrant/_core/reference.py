@@ -1,0 +1,140 @@
+"""What scores hold of a reference: its own distribution, or how far a model is from it (docs/methods.md#references)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
+
+from calibrant._base.arrays import Array
+from calibrant._base.errors import CalibrantError, quote
+from calibrant._base.storage import Header, State
+from calibrant._core.grid import Grid
+from calibrant._core.results import Divergence
+
+WORST = 5  # the positions that are shown
+FLATTER = 0.4  # the power of p in the part of a sketch that reaches the tail
+HEAD = 208 / 272  # the share of a sketch that is drawn in proportion to p
+LEAST_LOG = -79.0  # a term of an outcome's chance is 0 where its log is less, as float32 ends soon after
+OBSERVED, EXPECTED = 0, 1
+_USUAL_SKETCH = 272
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """How much to keep of a reference's distribution: a sketch of this size or, with None, all."""
+
+    sketch: int | None
+    seed: int
+
+    @classmethod
+    def of(cls, sketch: int | str | None, seed: int) -> Keeping:
+        """From the option as users give it."""
+        if sketch == "all":
+            return cls(None, seed)
+        size = _USUAL_SKETCH if sketch is None else str(sketch)
+        if not (str(size).isdecimal() and len(str(size)) < 10 and int(size) >= 8):
+            raise CalibrantError(f"sketch is {quote(sketch)}; give a whole number of entries from 8 up, or all")
+        return cls(int(size), seed)
+
+    def settings(self) -> dict[str, object]:
+        return {"sketch": "all"} if self.sketch is None else {"sketch": self.sketch, "seed": self.seed}
+
+
+class Kept(NamedTuple):
+    """A reference's distribution at each position: its logits, or with `ids` a sketch of them."""
+
+    context: Array  # a checksum of the tokens that it saw, and of the one that came
+    width: Array  # its number of outcomes
+    top: Array  # the likeliest
+    values: Array  # [row, entry]: logits, or a sketch's log-probabilities
+    ids: Array | None = None  # [row, entry], with -1 after the last
+    rates: Array | None = None  # [row, 2]: a and b, where an outcome had the chance min(1, a p + b p ** FLATTER)
+    floor: Array | None = None  # if given, a log-probability of -inf is only known to be under this
+
+    def rows(self, rows: Array | slice) -> Kept:
+        return Kept(*(None if column is None else column[rows] for column in self))  # type: ignore[arg-type]
+
+
+class Gaps(NamedTuple):
+    """How far a model is from the reference at each position."""
+
+    kl: Array
+    total_variation: Array
+    agrees: Array  # on the top outcome
+    steady_kl: Array | None = None  # from a sketch, the estimate that is never negative
+    noise: Array | None = None  # and the variance that it adds to `kl`
+
+
+@dataclass(frozen=True)
+class Referent:
+    """Which reference, and how much of it was at hand."""
+
+    name: str
+    identity: str  # of a model. Logits have none, and are known by `Against.checksum`.
+    sketch: int | None = None  # its size, unless the whole distribution was
+    seed: int | None = None  # of the sketch
+    clipped: bool = False
+
+
+class Whole(NamedTuple):
+    """`Gaps` for a model of whole outcomes, which has one distribution and so nothing to average."""
+
+    kl: float
+    total_variation: float
+    agrees: float
+
+
+@dataclass(frozen=True, eq=False)
+class Against:
+    """All of a model's standing against a reference that is not in its rows."""
+
+    referent: Referent
+    masses: Grid  # the reference's and the model's own, by block and by the audit's bucket of the model's probability
+    worst: tuple[Divergence, ...] = ()
+    checksum: int = 0  # of the reference's logits, and the same in any order of rows
+    whole: Whole | None = None
+
+    def followed_by(self, other: Against, rows: int, *, documents: bool) -> Against:
+        """With the next batch, which comes after so many rows."""
+        if replace(other.referent, name=self.referent.name, seed=self.referent.seed) != self.referent:
+            raise CalibrantError(
+                f"some of one model's scores are against {quote(self.referent.name)} and others against another "
+                "reference or size of sketch; score them all against one"
+            )
+        if self.whole is not None:
+            return self
+        masses = self.masses + (other.masses if documents else other.masses.fold(rows))
+        worst = worst_of((*self.worst, *(replace(item, row=item.row + rows) for item in other.worst)))
+        return replace(self, masses=masses, worst=worst, checksum=(self.checksum + other.checksum) % 2**64)
+
+    def remainder(self) -> Against:
+        """What the later slices of a batch carry, so that the slices join up to the whole again."""
+        if self.whole is not None:
+            return self
+        masses = replace(self.masses, keys=self.masses.keys[:0], values=self.masses.values[:, :0])
+        return Against(self.referent, masses)
+
+    def state(self) -> State:
+        header: Header = {
+            "referent": asdict(self.referent),
+            "worst": list(map(asdict, self.worst)),
+            "whole": self.whole,
+        }
+        header |= {"checksum": self.checksum, "folded": self.masses.folded}
+        return State(header, {name: getattr(self.masses, name) for name in ("keys", "cells", "values")})
+
+    @classmethod
+    def restore(cls, state: State) -> Against:
+        header, arrays = state
+        masses = Grid(arrays["keys"], arrays["cells"], arrays["values"], header["folded"])
+        if masses.values.shape != (2, len(masses.keys), len(masses.cells)) or not (masses.values >= 0).all():
+            raise ValueError("the reference's masses are inconsistent")
+        tops = ("reference_top", "model_top")
+        worst = (Divergence(**item | {key: tuple(map(tuple, item[key])) for key in tops}) for item in header["worst"])
+        whole = header["whole"] and Whole(*header["whole"])
+        return cls(Referent(**header["referent"]), masses, tuple(worst), header["checksum"], whole)
+
+
+def worst_of(found: Iterable[Divergence]) -> tuple[Divergence, ...]:
+    return tuple(sorted(found, key=lambda item: (-item.kl, item.row))[:WORST])

@@ -1,0 +1,58 @@
+"""A reference that `score --keep-distribution` saved, read a few rows at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from calibrant._base import storage
+from calibrant._base.arrays import Array
+from calibrant._base.errors import CalibrantError
+from calibrant._base.options import PathLike
+from calibrant._core import parquet
+from calibrant._core.batch import KEPT
+from calibrant._core.reference import Kept
+from calibrant._text.outlines import Outline
+from calibrant._text.referring import referent_of
+from calibrant._text.windows import Script
+
+
+class SavedReference:
+    windows = None
+
+    def __init__(self, path: PathLike, name: str) -> None:
+        self._path, self._metadata = path, None
+        with self._opened() as file:
+            self._metadata, schema = file.metadata, file.schema_arrow
+            self._columns = [column for column in schema.names if column.startswith(KEPT)]
+            if not self._columns:
+                raise CalibrantError(
+                    "it holds scores but no distribution; make it with `calibrant score --keep-distribution`"
+                )
+            self.settings: dict[str, object] = parquet.state_of(file).header["origin"]["settings"]
+            self._ends = np.cumsum([file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)])
+            self.referent = referent_of(name, self.settings)
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        with storage.opening(self._path), open(self._path, "rb") as stream:
+            yield pq.ParquetFile(stream, metadata=self._metadata, page_checksum_verification=True)
+
+    def outline(self, start: int | None) -> Outline:
+        with self._opened() as file:
+            groups = (file.read_row_group(at, [KEPT + "context"], use_threads=False) for at in range(len(self._ends)))
+            return Outline.of(self.referent.name, self.settings, (parquet.to_numpy(group[0]) for group in groups))
+
+    def take(self, script: Script) -> Kept:
+        found: dict[str, Array] = {}
+        groups = np.searchsorted(self._ends, script.numbers, "right")
+        with self._opened() as file:
+            for group in np.unique(groups).tolist():
+                table, wanted = file.read_row_group(group, self._columns, use_threads=False), groups == group
+                for name in self._columns:
+                    column = parquet.to_numpy(table[name])
+                    if (key := name.removeprefix(KEPT)) not in found:
+                        found[key] = np.empty((len(groups), *column.shape[1:]), column.dtype)
+                    found[key][wanted] = column[script.numbers[wanted] - (self._ends[group] - len(table))]
+            return Kept(**found)

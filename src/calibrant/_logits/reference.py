@@ -1,0 +1,122 @@
+"""Scores of logits, set against a reference's logits or against what was kept of them."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from calibrant._base.arrays import Array, Logits, as_array, mix
+from calibrant._base.errors import CalibrantError
+from calibrant._core.batch import Batch, Origin
+from calibrant._core.grid import Grid, blocks_of
+from calibrant._core.lattice import AUDIT_STARTS
+from calibrant._core.reference import WORST, Against, Gaps, Kept, Referent, worst_of
+from calibrant._core.results import Divergence
+from calibrant._core.spectrum import MASS
+from calibrant._logits import plain
+from calibrant._logits.rows import entries, normalisers, path_for, scored
+from calibrant._logits.sketches import by_sketch
+
+_SHOWN = 3  # of each side's likeliest outcomes
+_LITTLE = 1e-3  # of a position's mass
+_PADDED = (
+    "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding: the figures against "
+    "the reference leave them out, and renormalise the rest."
+)
+_HEAVY = f"At some positions that padding holds over {_LITTLE:.1%} of the probability."
+
+
+def against(batch: Batch, logits: Logits, rows: Array, reference: "Logits | Kept", referent: Referent) -> Batch:
+    """`batch` is what `scored` made of these rows."""
+    whole = reference.values if isinstance(reference, Kept) else reference
+    widths = logits.shape[-1], int(reference.width[0]) if isinstance(reference, Kept) else whole.shape[-1]
+    spectrum, documents, targets = batch.census is not None, batch.columns.documents, batch.columns.text
+    assert targets is not None
+    logits, own, found, padding = _narrowed(logits, rows, batch, min(widths), "logits")
+    keys, block, folded = blocks_of(documents, len(rows))
+    blocks = block if spectrum else np.zeros_like(block), len(keys) * spectrum
+    checksum = 0 if isinstance(reference, Kept) else _checksum(whole, rows, targets)
+    if isinstance(reference, Kept) and reference.ids is not None:
+        gaps, observed, beyond = by_sketch(reference, logits, found, *blocks)
+        true: Logits | Kept = reference
+    else:
+        if isinstance(reference, Kept) and reference.floor is not None:
+            whole = _unclipped(reference, logits, found)
+        first = scored(whole, rows, np.minimum(targets, whole.shape[-1] - 1), None, False, "reference")
+        true, _, theirs, beyond = _narrowed(whole, rows, first, min(widths), "reference")
+        figures, observed = path_for(rows, true, logits).diverge(
+            true, logits, rows, np.hstack((theirs, found)), *blocks
+        )
+        gaps = Gaps(figures[0], figures[1], figures[2] > 0)
+    heavy = bool((np.maximum(padding, beyond) > _LITTLE).any())
+    if heavy and not isinstance(reference, Kept):
+        raise CalibrantError(
+            f"the logits have {widths[0]:,} outcomes and the reference's have {widths[1]:,}, and the extra ones are "
+            "too likely to be padding; give a reference over the same outcomes"
+        )
+    masses = np.zeros((2, len(keys), 0))
+    if own.census is not None and len(rows):
+        masses = np.stack((observed, np.exp(own.census.grid.by_bucket(AUDIT_STARTS)[MASS])))
+    grid = Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded)
+    worst = worst_of(_divergence(at, rows, true, logits, batch, gaps.kl[at]) for at in _worst_rows(gaps.kl))
+    notes = () if widths[0] == widths[1] else (_PADDED.format(*widths), *[_HEAVY] * heavy)
+    columns, standing = replace(batch.columns, gaps=gaps), Against(referent, grid, worst, checksum)
+    return replace(batch, columns=columns, against=standing).noting(Origin(notes))
+
+
+def _narrowed(logits: Logits, rows: Array, batch: Batch, width: int, name: str) -> tuple[Logits, Batch, Array, Array]:
+    """The first `width` outcomes of scored rows, their own scores and normalisers, and the mass of the others."""
+    whole, columns = normalisers(logits, rows, batch.columns), batch.columns
+    if logits.shape[-1] == width:
+        return logits, batch, whole, np.zeros(len(rows))
+    assert columns.text is not None
+    logits, targets = logits[..., :width], np.minimum(columns.text, width - 1)
+    batch = scored(logits, rows, targets, columns.documents, batch.census is not None, name)
+    found = normalisers(logits, rows, batch.columns)
+    return logits, batch, found, -np.expm1(found.sum(axis=1) - whole.sum(axis=1))
+
+
+def _unclipped(kept: Kept, logits: Logits, found: Array) -> Array:
+    """Under its floor, the reference is taken to be as near to the model as it can be."""
+    assert kept.floor is not None
+    values, width = kept.values.copy(), logits.shape[-1]
+    for row, own, normaliser, floor in zip(values, logits, found.sum(axis=1), kept.floor, strict=True):
+        np.copyto(row[:width], np.minimum(as_array(own) - normaliser, floor), "same_kind", np.isneginf(row[:width]))
+    return values
+
+
+def _checksum(logits: Logits, rows: Array, targets: Array) -> int:
+    """Of each row's first logit and its target's."""
+    with np.errstate(over="ignore"):
+        pairs = entries(logits, rows, np.outer(np.minimum(targets, logits.shape[-1] - 1), (0, 1))).astype(np.float32)
+    return int(mix(np.ascontiguousarray(pairs).view(np.uint64)).sum())
+
+
+def _worst_rows(kl: Array) -> list[int]:
+    least = np.partition(kl, -WORST)[-WORST] if len(kl) > WORST else 0.0
+    rows = np.flatnonzero((kl >= least) & (kl > 0))
+    return list(rows[np.argsort(-kl[rows], kind="stable")[:WORST]].tolist())
+
+
+def _row(logits: Logits, row: Array) -> Array:
+    return as_array(next(plain.surprisals(logits, row))[1][0])
+
+
+def _likeliest(surprisal: Array, ids: Array) -> tuple[tuple[str, float], ...]:
+    top = np.argpartition(surprisal, _SHOWN)[:_SHOWN] if len(surprisal) > _SHOWN else np.arange(len(surprisal))
+    return tuple((str(ids[at]), float(np.exp(-surprisal[at]))) for at in top[np.lexsort((top, surprisal[top]))])
+
+
+def _divergence(at: int, rows: Array, true: "Logits | Kept", logits: Logits, batch: Batch, kl: float) -> Divergence:
+    """With outcomes by their ids."""
+    own, columns = _row(logits, rows[at : at + 1]), batch.columns
+    if isinstance(true, Kept):
+        assert true.ids is not None
+        used = (true.ids[at] >= 0) & (true.ids[at] < len(own))
+        theirs, ids = -true.values[at, used].astype(np.float64), true.ids[at, used]
+    else:
+        theirs, ids = _row(true, rows[at : at + 1]), np.arange(len(own))
+    ruled_out = str(ids[np.argmin(np.where(own[ids] > 3e38, theirs, np.inf))]) if kl == np.inf else None
+    document = None if columns.documents is None else str(columns.documents[at])[:200]
+    assert columns.text is not None
+    tops = _likeliest(theirs, ids), _likeliest(own, np.arange(len(own)))
+    return Divergence(document, at, float(kl), "", str(columns.text[at]), *tops, ruled_out)

@@ -1,0 +1,74 @@
+"""Chosen rows of logits, wherever they lie: their scores, their normalisers and single entries."""
+
+from types import ModuleType
+
+import numpy as np
+
+from calibrant._base.arrays import Array, Logits, as_array, is_tensor, log
+from calibrant._base.errors import CalibrantError
+from calibrant._core.batch import Batch, Columns
+from calibrant._core.grid import Grid, blocks_of
+from calibrant._core.lattice import EDGES
+from calibrant._core.spectrum import MASS, Census
+from calibrant._logits import plain
+
+_FAR = 30  # nats of surprisal, beyond which a target is too poor an anchor for its row
+
+
+def path_for(rows: Array, *sides: Logits) -> ModuleType:
+    """The compiled kernels, or their plain twin for tensors on another device."""
+    if not len(rows) or any(is_tensor(logits) and logits.device.type != "cpu" for logits in sides):
+        return plain
+    from calibrant._logits import host
+
+    return host
+
+
+def scored(
+    logits: Logits, rows: Array, targets: Array, documents: Array | None, spectrum: bool, name: str = "logits"
+) -> Batch:
+    """The targets' log-probabilities, with the targets as their `text`."""
+    keys, block, folded = blocks_of(documents, len(rows))
+    if not spectrum:
+        keys, block = keys[:0], np.zeros_like(block)
+    logprob, count, mass = path_for(rows, logits).scan(logits, rows, targets, block, len(keys))
+    refuse_bad_rows(np.isnan(logprob), rows, logits, name)
+    columns = Columns(logprob=logprob, text=targets, documents=documents)
+    if not spectrum:
+        return Batch(columns)
+    cells = np.flatnonzero(count.any(axis=0))
+    logs = log(np.stack((count[:, cells], mass[:, cells])))
+    logs[MASS] -= EDGES[cells]
+    return Batch(columns, Census(Grid(keys, cells, logs, folded, logs=True), conditional=True))
+
+
+def entries(logits: Logits, rows: Array, ids: Array) -> Array:
+    """In float64, each row's logits at its row of `ids`."""
+    logits = logits[None] if logits.ndim == 1 else logits
+    index = np.unravel_index(rows[:, None], tuple(logits.shape[:-1]))
+    return as_array(logits[(*index, ids.astype(np.int64))]).astype(np.float64, copy=False)
+
+
+def normalisers(logits: Logits, rows: Array, columns: Columns) -> Array:
+    """For each row that was `scored`, an anchor and an offset: the logit x has the log-probability x less both."""
+    assert columns.text is not None
+    found = np.column_stack((entries(logits, rows, columns.text[:, None])[:, 0], 0.0 - columns.logprob))
+    far = np.flatnonzero(columns.logprob < -_FAR)
+    for part, surprisal in plain.surprisals(logits, rows[far]):
+        surprisal = as_array(surprisal)
+        found[far[part], 0] = entries(logits, rows[far[part]], surprisal.argmin(axis=1)[:, None])[:, 0]
+        found[far[part], 1] = surprisal.min(axis=1)
+    return found
+
+
+def refuse_bad_rows(bad: Array, rows: Array, logits: Logits, name: str = "logits") -> None:
+    """Raise for the first row whose softmax is undefined."""
+    if bad.any():
+        raise CalibrantError(
+            f"{name}[{where(rows[np.argmax(bad)], tuple(logits.shape))}] holds NaN or +inf, or only -inf, so it is "
+            "no distribution; if the model overflowed, run it in float32 or bfloat16"
+        )
+
+
+def where(row: int, shape: tuple[int, ...]) -> str:
+    return ", ".join(map(str, np.unravel_index(row, shape[:-1] or (1,))))
