@@ -1,6 +1,7 @@
 """Made-up targets whose truth is known, shared by the statistical tests."""
 
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,10 @@ import pytest
 from scipy.special import log_softmax
 
 import calibrant as cb
+from calibrant._base.options import Running
 from calibrant._base.public import record_of
+from calibrant._text.backend import Backend, Tokens, Vocabulary, Weights
+from calibrant._text.model import TokenModel
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -81,7 +85,10 @@ def assert_same(found, wanted, rel=1e-6):
         path: pytest.approx(value, rel=rel) if isinstance(value, float) else value
         for path, value in flat(wanted).items()
     }
-    assert flat(found) == near
+    found = flat(found)
+    assert found == near, [
+        (path, found.get(path), near.get(path)) for path in found | near if found.get(path) != near.get(path)
+    ][:5]
 
 
 def columns(scores):
@@ -91,3 +98,31 @@ def columns(scores):
 def write_rows(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return name
+
+
+class Lookup(Backend):
+    """A language model whose logits are a table's row for the last character, which is its own token."""
+
+    name = source = "lookup"
+
+    def __init__(self, logits):
+        self.table = np.asarray(logits, np.float32)
+
+    def vocabulary(self):
+        return Vocabulary(self.table.shape[1], end=0)
+
+    def encode(self, texts):
+        return [Tokens(list(map(ord, text)), list(range(1, len(text) + 1))) for text in texts]
+
+    def decode(self, sequences):
+        return ["".join(map(chr, ids)) for ids in sequences]
+
+    def logits(self, tokens, wanted):
+        yield self.table[tokens[wanted] % len(self.table)]
+
+    def weights(self):
+        return Weights(str(zlib.crc32(self.table)), "float32")
+
+
+def lookup(logits, **running):
+    return TokenModel(Lookup(logits), Running(**running))

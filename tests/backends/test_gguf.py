@@ -24,10 +24,22 @@ main(sys.argv[2:])
 CACHE_ROUNDING = 0.02  # llama.cpp keeps keys and values in float16
 
 
-def perplexity_by_llama_cpp(peers, model, text, window):
-    command = [peers / "llama/bin/llama-perplexity", "-m", model, "-f", text, "-c", str(window), "-t", "1"]
+def by_llama_cpp(peers, model, text, window, *more):
+    command = [peers / "llama/bin/llama-perplexity", "-m", model, "-f", text, "-c", str(window), "-t", "1", *more]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    return float(re.search(r"Final estimate: PPL = (\S+)", done.stdout + done.stderr)[1])
+    return done.stdout + done.stderr
+
+
+def perplexity_by_llama_cpp(*arguments):
+    return float(re.search(r"Final estimate: PPL = (\S+)", by_llama_cpp(*arguments))[1])
+
+
+def divergence_by_llama_cpp(peers, model, text, window, base):
+    """The KL, the share with the same top token, and the perplexity."""
+    said = by_llama_cpp(peers, model, text, window, "--kl-divergence-base", base, "--kl-divergence")
+    names = r"Mean +KLD", "Same top p", r"Mean PPL\(Q\)"
+    kl, same, perplexity = (float(re.search(rf"{name} *: +([\d.]+)", said)[1]) for name in names)
+    return kl, same / 100, perplexity
 
 
 @pytest.mark.parametrize(
@@ -142,11 +154,82 @@ def test_a_missing_extra(tmp_path):
     assert done.returncode == 2 and "pip install '.[gguf]'" in line
 
 
+def test_a_reference_may_be_of_another_back_end(cli, chat_models, tiny_ggufs, rng):
+    write_rows("chat.jsonl", tiny.conversations(rng, 10))
+    sides = [(f"hf:{folder}", file) for folder, file in zip(chat_models, tiny_ggufs, strict=True)]
+    for reference in sides[0]:
+        models = {"same": sides[0][reference == sides[0][0]], "hf": sides[1][0], "gguf": sides[1][1]}
+        found = cb.run(models, "chat.jsonl", reference=reference, sketch="all", losses="log")
+        same, hf, gguf = (model.reference.kl.mean for model in found.models.values())
+        assert 0 < same < 1e-4 and hf == pytest.approx(gguf, rel=0.01) and hf > 0.01
+
+
+@pytest.mark.parametrize("adds_beginning", [False, True])
+def test_llama_cpps_base_file_is_a_reference(cli, peers, chat_models, rng, adds_beginning):
+    (
+        Path("d.txt").write_text("\n".join(sentences(rng, 150))),
+        Path("other.txt").write_text("\n".join(sentences(rng, 99))),
+    )
+    for name, folder in zip("pq", chat_models, strict=True):
+        tiny.as_gguf(folder, f"{name}.gguf", adds_beginning)
+    for more, windows in (((), None), (("--chunks", "7"), 7)):
+        by_llama_cpp(peers, "p.gguf", "d.txt", 64, "--kl-divergence-base", "base", *more)
+        kl, same, _ = divergence_by_llama_cpp(peers, "q.gguf", "d.txt", 64, "base")
+        result = cb.run("q.gguf", "d.txt", reference="base")
+        found = only(result).reference
+        assert (found.kl.mean, found.top1_agreement.mean) == pytest.approx((kl, same), rel=1e-3)
+        assert "clips" in str(result.warnings) and (not windows or only(result).observations == 31 * windows)
+    Path("cut").write_bytes(Path("base").read_bytes()[:-9])
+    for arguments, message in {
+        ("d.txt", "--reference", "cut"): "cut off or damaged",
+        ("d.txt", "--reference", "base", "--window", 32): "differ in --window",
+        ("d.txt", "--reference", "base", "--protocol", "documents"): "differ in --protocol",
+        ("other.txt", "--reference", "base"): "either the data or the tokenizer",
+    }.items():
+        assert message in cli("evaluate", "q.gguf", "--data", *arguments, status=2).err
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "published"), [("f16", 17.4037), ("Q8_0", 17.4390), ("Q4_0", 21.1657)])
-def test_real_files_match_llama_perplexity(peers, smol, kind, published):
-    found = only(cb.run(smol / f"{kind}.gguf", smol / "wiki.txt", protocol="llama.cpp"))
-    wanted = perplexity_by_llama_cpp(peers, smol / f"{kind}.gguf", smol / "wiki.txt", 512)
-    print(kind, found.perplexity.mean, wanted)
-    assert found.observations == 1785 and found.perplexity.mean == pytest.approx(wanted, rel=1e-3)
-    assert wanted == pytest.approx(published, rel=0.01)  # kernels differ between processors
+def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
+    """Each file's logits are computed once, and then remembered."""
+    compute, known = cb._backends.gguf.Gguf.logits, {}
+
+    def remembered(runtime, tokens, wanted):
+        if (key := (runtime.name, tokens.tobytes(), wanted.tobytes())) not in known:
+            known[key] = [chunk.copy() for chunk in compute(runtime, tokens, wanted)]
+        return iter(known[key])
+
+    monkeypatch.setattr(cb._backends.gguf.Gguf, "logits", remembered)
+    text, f16, files = smol / "wiki.txt", smol / "f16.gguf", [smol / "Q8_0.gguf", smol / "Q4_0.gguf"]
+    perplexity = perplexity_by_llama_cpp(peers, f16, text, 512, "--kl-divergence-base", "base")
+    wanted = [divergence_by_llama_cpp(peers, file, text, 512, "base") for file in files]
+    # Kernels differ between processors.
+    assert [perplexity, *(own[2] for own in wanted)] == pytest.approx([17.4037, 17.4390, 21.1657], rel=0.01)
+    assert [own[0] for own in wanted] == pytest.approx([0.001322, 0.215570], rel=0.1)
+    for sketch in ("all", 272):
+        cli(
+            "score",
+            f16,
+            "--data",
+            text,
+            "--protocol",
+            "llama.cpp",
+            "--keep-distribution",
+            "--sketch",
+            sketch,
+            "-o",
+            sketch,
+        )
+    kept = only(cb.run("272"))
+    assert kept.observations == 1785 and kept.perplexity.mean == pytest.approx(perplexity, rel=1e-3)
+    assert Path("272").stat().st_size < 2500 * 1785
+    lines = [f"{Path('272').stat().st_size:,} bytes against {Path('base').stat().st_size:,}; llama.cpp: {wanted}"]
+    for reference, sketch in ((f16, "all"), ("all", "all"), ("base", "all"), (f16, None), ("272", None)):
+        result = cb.run(files, text, protocol="llama.cpp", reference=reference, sketch=sketch, losses="log")
+        for model, (kl, same, perplexity) in zip(result.models.values(), wanted, strict=True):
+            found = model.reference
+            lines.append(f"{Path(reference).name} {sketch} {found.kl.mean:.6f} {found.top1_agreement.mean:.4f}")
+            assert found.kl.mean == pytest.approx(kl, rel=0.02 if sketch else 0.04)
+            assert found.top1_agreement.mean == pytest.approx(same, abs=1e-3)
+            assert model.perplexity.mean == pytest.approx(perplexity, rel=1e-3)
+    print(*lines, sep="\n")

@@ -2,12 +2,13 @@ import csv
 import io
 import os
 import shutil
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 from scipy.special import softmax
-from worlds import corpus, table, zipf
+from worlds import corpus, lookup, table, zipf
 
 import calibrant as cb
 
@@ -24,13 +25,27 @@ def hostile():
     return cb.evaluate(models, losses=["log", "linear"])
 
 
-def test_the_page_in_a_browser(hostile, tmp_path):
+@pytest.fixture(scope="module")
+def diverging():
+    """Models that are furthest from their reference after a hostile text."""
+    rng = np.random.default_rng(0)
+    true, texts = 3 * rng.normal(size=(128, 400)), [f"{n} <script>\x1b[1m$|" + "<b>" * n + "!" for n in range(25)]
+    noise = rng.normal(size=true.shape) * np.where(np.arange(128) == ord("|"), 3, 0.2)[:, None]
+    options = {"reference": lookup(true), "documents": [f"<b>{n}" for n in range(25)]}
+    return cb.evaluate(
+        {name: cb.score(lookup(true + k * noise), texts, **options) for k, name in enumerate(NAMES[:2], 1)}
+    )
+
+
+@contextmanager
+def in_a_browser(result, path):
+    """On a phone's screen, where nothing may run, be fetched or stick out."""
     browser_path = shutil.which("chromium")
     if browser_path is None and not os.environ.get("CI"):
         pytest.skip("chromium is not on the PATH")
     from playwright.sync_api import sync_playwright
 
-    hostile.report(path := tmp_path / "report.html")
+    result.report(path)
     problems, requests = [], []
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -41,14 +56,29 @@ def test_the_page_in_a_browser(hostile, tmp_path):
             page.on(event, problems.append)
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
-        assert f"{NAMES[0]} is better than every other model" in page.inner_text("#verdict")
-        assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == 4 + 2 * len(
-            NAMES
-        )
-        assert page.evaluate("document.documentElement.scrollWidth") <= 390
-        assert page.locator("script, b").count() == 0 and page.locator(".excerpt span[title]").count() > 0
-        assert all(name.replace("\x1b", "\\x1b") in page.inner_text("body") for name in NAMES)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390 and page.locator("script, b").count() == 0
+        yield page
     assert problems == [] and [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+
+
+def test_the_page_in_a_browser(hostile, tmp_path):
+    with in_a_browser(hostile, tmp_path / "report.html") as page:
+        assert f"{NAMES[0]} is better than every other model" in page.inner_text("#verdict")
+        drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
+        assert drawn == 4 + 2 * len(NAMES) and page.locator(".excerpt span[title]").count() > 0
+        assert all(name.replace("\x1b", "\\x1b") in page.inner_text("body") for name in NAMES)
+
+
+def test_the_passages_that_diverge_most(diverging, tmp_path):
+    with in_a_browser(diverging, tmp_path / "report.html") as page:
+        assert page.inner_text("#verdict").split()[:4] == ["kl", NAMES[0], "is", "nearer"]
+        passages = page.locator(".divergence").all_inner_texts()
+        assert len(passages) == 10 and all("<script>\\x1b[1m$|" in text and text.count("%") >= 6 for text in passages)
+        assert "Audit against the reference" in page.inner_text("body")
+    views = repr(diverging), diverging.to_latex(), diverging.to_markdown(), diverging._repr_html_()
+    assert not any("\x1b" in view for view in views) and "<script>" not in views[2] + views[3]
+    assert all("furthest from" in view for view in views[:3])
+    assert list(diverging.to_frame()["loss"][:3]) == ["kl", "total_variation", "top1_agreement"]
 
 
 def test_text_stays_text_in_every_view(hostile):

@@ -35,7 +35,7 @@ def result_against(summary: Summary, name: str, level: Level, tolerance: float) 
         quantiles = dict.fromkeys(_QUANTILES, kl.mean)
     else:
         kl, variation = (
-            level.skewed(summary.mean(quantity, WEIGHT, name), summary.skew(quantity, name))
+            level.skewed(summary.mean(quantity, WEIGHT, name), summary.skew(quantity, name), least=0.0)
             for quantity in (DIVERGENCE, VARIATION)
         )
         variation, agreement = replace(variation, high=min(variation.high, 1.0)), _agreement(summary, name, level)

@@ -101,13 +101,14 @@ class Summary:
             found = document_ratio(totals, sizes)
         return Mean(found.value) if self.models[a].exact else found
 
-    def skew(self, quantity: Quantity, name: str) -> float:
-        """That of a model's mean of KL or of total variation."""
+    def skew(self, quantity: Quantity, a: str, b: str | None = None) -> float:
+        """That of the `mean` of KL or of total variation."""
+        signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
         if self.joint is not None:
-            return self.joint.skew((name, quantity), (name, squares_of(quantity)))
-        sums = self.models[name].sums
-        assert sums is not None
-        return document_skew(sums[quantity], sums[WEIGHT])
+            squares = {(name, quantity): (name, squares_of(quantity)) for name in signs}
+            return self.joint.skew(dict(zip(squares, signs.values(), strict=True)), squares)
+        sums = {name: model.sums for name in signs if (model := self.models[name]).sums}
+        return document_skew(sums[a][quantity] - (0 if b is None else sums[b][quantity]), sums[a][WEIGHT])
 
     def units(self, name: str) -> float:
         """How many independent units of equal weight the data is worth."""

@@ -99,6 +99,8 @@ class Judge:
             return Verdict(a, b, name, "raw", None, None, withheld=Reason(Code.CENSORED))
         mean = self.summary.mean(quantity, per, a, b)
         difference = self.level.interval(in_bits(mean) if per == BYTES else mean)
+        if quantity == DIVERGENCE:
+            difference = self.level.skewed(mean, self.summary.skew(quantity, a, b))
         withheld = Reason(Code.BOTH_INFINITE) if math.isnan(mean.value) else self._obstacle(a, b)
         winner = None if withheld else _favoured(difference, a, b, self.summary.mean(quantity, per, a).value)
         return Verdict(a, b, name, "raw", difference, difference, winner, withheld=withheld)

@@ -31,7 +31,7 @@ _LARGEST = 250.0  # of a logit, beyond which float32 cannot place the edges of b
 
 
 @helper
-def _terms(p: Array, q: Array, anchor: Any, offset: Any, shift: Any, shares: Array) -> tuple[Any, ...]:
+def _terms(p: Array, q: Array, anchors: Any, offset: Any, shift: Any, shares: Array) -> tuple[Any, ...]:
     """One span's KL and twice its variation, and the range of each side's logits. Each p is left in `shares`."""
     use_widest_vectors()
     kind = shares.dtype.type
@@ -41,9 +41,9 @@ def _terms(p: Array, q: Array, anchor: Any, offset: Any, shift: Any, shares: Arr
     for i in range(np.uint64(len(p))):
         xp, xq = kind(decode(p[i])), kind(decode(q[i]))
         low_p, top_p, low_q, top_q = smaller(low_p, xp), larger(top_p, xp), smaller(low_q, xq), larger(top_q, xq)
-        scale, rest = exp_parts((xp - anchor) - offset)
+        scale, rest = exp_parts((xp - anchors[0]) - offset)
         shares[i] = share = multiply_add(scale, rest, scale)
-        gap = (xq - xp) - shift
+        gap = ((xq - anchors[1]) - (xp - anchors[0])) - shift
         scale, rest = exp_parts(gap)
         excess = multiply_add(scale, rest, scale - kind(1))
         kl = add_in_any_order(kl, share * (excess - gap))
@@ -160,7 +160,7 @@ def scan(
         span_p = span_q = 0
         for start in range(0, len(p), SPAN):
             own_p, own_q = p[start : start + SPAN], q[start : start + SPAN]
-            terms = _terms(own_p, own_q, kind(at[0]), kind(at[1]), kind(of_q - of_p), shares)
+            terms = _terms(own_p, own_q, (kind(at[0]), kind(at[2])), kind(at[1]), kind(at[3] - at[1]), shares)
             part, moved, low_p, top_p, low_q, top_q = terms
             if top_p > best_p:
                 best_p, span_p = top_p, start

@@ -48,12 +48,14 @@ def number(value: float, decimals: int = 4) -> str:
 
 
 def plus_minus(estimate: Estimate | None) -> str:
-    """A symmetric interval, with enough decimals to show its width."""
+    """An interval, with enough decimals to show its width. One that is not symmetric is given by its ends."""
     if estimate is None:
         return MISSING
     half = (estimate.high - estimate.low) / 2
     if not half > 0:
         return number(estimate.mean)
+    if abs(estimate.high - estimate.mean - half) > 1e-3 * half:
+        return figures(estimate)
     decimals = min(max(4, 1 - math.floor(math.log10(min(half, 1)))), 7)
     return f"{number(estimate.mean, decimals)} ± {number(half, decimals)}"
 

@@ -62,19 +62,16 @@ class Level:
         half = self.critical(mean.df) * math.sqrt(mean.variance)
         return Estimate(mean.value, mean.value - half, mean.value + half)
 
-    def skewed(self, mean: Mean, skew: float) -> Estimate:
-        """For a quantity that is never negative, and whose estimate has this skewness (docs/methods.md#kl)."""
+    def skewed(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
+        """The interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl)."""
         plain = self.interval(mean)
-        low, high = plain.low, plain.high
-        if 0 < high - low < math.inf and skew > 1e-6:
+        ends = [plain.low, plain.high]
+        if 0 < plain.high - plain.low < math.inf and 1e-6 < abs(skew) <= 1:
             # Hall's cubic makes the t statistic symmetric, and is inverted here.
-            error, critical = math.sqrt(mean.variance), self.critical(mean.df)
-            low, high = (
-                mean.value - error * 3 / skew * (math.cbrt(1 + skew * (side * critical - skew / 6)) - 1)
-                for side in (1, -1)
-            )
-            high = max(high, plain.high)
-        return Estimate(*np.maximum((mean.value, low, high), 0.0).tolist())
+            critical = self.critical(mean.df)
+            statistics = (3 / skew * (math.cbrt(1 + skew * (end - skew / 6)) - 1) for end in (critical, -critical))
+            ends += [mean.value - statistic * math.sqrt(mean.variance) for statistic in statistics]
+        return Estimate(*np.maximum((mean.value, min(ends), max(ends)), least).tolist())
 
 
 def effective_number(weights: Array) -> float:

@@ -72,11 +72,15 @@ class Moments(Generic[K]):
             squares = float(np.maximum(residual @ self.products[np.ix_(used, used)] @ residual, 0))
         return Mean(value, squares / self.draws / (self.draws - 1), self.draws - 1)
 
-    def skew(self, name: K, squares: K) -> float:
-        """The skewness of a column's mean, given the column of its squares."""
-        i, j = self.names.index(name), self.names.index(squares)
+    def skew(self, terms: Mapping[K, float], squares: Mapping[K, K]) -> float:
+        """The skewness of the mean of a combination of one or two columns, given the columns of their squares."""
+        used, factors = [self.names.index(name) for name in terms], np.array(list(terms.values()))
+        pairs = self.products[np.ix_(used, used)]
         with np.errstate(all="ignore"):
-            return float((self.products[i, j] - 2 * self.means[i] * self.products[i, i]) / self.products[i, i] ** 1.5)
+            # [i, j] is the sum of column i squared times column j, both centred.
+            triples = self.products[np.ix_([self.names.index(squares[name]) for name in terms], used)]
+            triples = (triples - 2 * self.means[used, None] * pairs) * (3 - 2 * np.eye(len(used)))
+            return float(factors**2 @ triples @ factors / (factors @ pairs @ factors) ** 1.5)
 
 
 @dataclass(frozen=True, eq=False)

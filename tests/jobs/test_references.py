@@ -1,0 +1,180 @@
+"""References on the command line."""
+
+import gc
+import subprocess
+import sys
+import time
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.special import rel_entr
+from worlds import assert_same, sentences, write_rows
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+import tiny
+
+import calibrant as cb
+from calibrant._backends.loading import Stored
+from calibrant._text import referring, scorer
+
+SKETCH = ("--sketch", 64)
+
+
+@pytest.fixture
+def models(chat_models, cli, rng):
+    """The reference, and two candidates of which the second is nearer to it."""
+    write_rows("d.jsonl", [{"text": text} for text in sentences(rng, 60)])
+    base, tuned = (f"hf:{folder}" for folder in chat_models)
+    return f"ref={base}", f"far={tuned}", f"near={base},temperature=1.02"
+
+
+def test_it_is_the_kl_of_a_plain_loop(cli, models, chat_models, rng):
+    rows, words = tiny.conversations(rng, 6), tiny.tokenizer()
+    networks, each = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in chat_models], []
+    for messages in (row["messages"] for row in rows):
+        for at in range(1, len(messages), 2):
+            first = len(words.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"])
+            ids = torch.tensor([words.apply_chat_template(messages[: at + 1])["input_ids"]])
+            p, q = (own(ids).logits[0, first - 1 : -2].detach().double().softmax(-1).numpy() for own in networks)
+            each += rel_entr(p, q).sum(axis=1).tolist()
+    command = "evaluate", models[1], "--data", write_rows("chat.jsonl", rows), "--reference", models[0], "--json"
+    for sketch, near in (("all", 1e-4), (1000, 1e-4), (100, 0.05)):
+        found = cli(*command, "--sketch", sketch).json["models"]["far"]["reference"]
+        assert found["name"] == "ref" and found["kl"]["mean"] == pytest.approx(np.mean(each), rel=near)
+        assert (found["method"] == "exact") == (sketch != 100)
+
+
+@pytest.mark.parametrize("how", [SKETCH, ("--sketch", "all"), (*SKETCH, "--protocol", "joined", "--window", 32)])
+def test_live_saved_and_sharded_runs_agree(cli, models, monkeypatch, how):
+    (reference, *candidates), data = models, ("--data", "d.jsonl", *how)
+    wanted = cli("evaluate", *candidates, *data, "--reference", reference, "--json").json
+    assert (wanted["comparisons"][0]["loss"], wanted["comparisons"][0]["winner"]) == ("kl", "near")
+    plain = cli("evaluate", *candidates, *data[:2], *how[2:], "--json").json
+    bare = {name: model | {"reference": None} for name, model in wanted["models"].items()}
+    assert_same(wanted | {"models": bare, "comparisons": wanted["comparisons"][1:]}, plain)
+
+    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 700), monkeypatch.setattr(referring, "_ENTRIES", 30_000)
+    cli("score", reference, *data, "--keep-distribution", "-o", "ref.parquet")
+    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 1100)
+    cli("score", candidates[0], *data, "--reference", "ref.parquet", "-o", "far.parquet", "--batch-size", 1)
+    cli("score", candidates[1], *data, "--reference", reference, "-o", "near.parquet")
+    assert not list(Path().glob("*.parts"))
+    monkeypatch.setattr(Stored, "load", pytest.fail)
+    for more in ((), ("--reference", "ref.parquet")):
+        found = cli("evaluate", "far.parquet", "near.parquet", "--json", *more).json
+        assert_same(found["comparisons"], wanted["comparisons"], 1e-3)
+        for name, model in found["models"].items():
+            own, theirs = ({**side["reference"], "calibration": None} for side in (model, wanted["models"][name]))
+            for side in (own, theirs):  # positions with the same context tie
+                side["divergences"] = [item["kl"] for item in side["divergences"]]
+            assert_same(own, theirs, 1e-2)
+    beside = cli("evaluate", "ref.parquet", "far.parquet", "near.parquet")
+    assert beside.out.split()[1:6] == ["kl", "near", "is", "nearer", "to"]
+
+
+def test_only_one_model_is_in_memory(cli, models, monkeypatch):
+    load, loaded = Stored.load, []
+
+    def watched(stored):
+        gc.collect()
+        assert not any(network() for network in loaded)
+        loaded.append(weakref.ref(network := load(stored)))
+        return network
+
+    monkeypatch.setattr(Stored, "load", watched)
+    cli("evaluate", *models[1:], "--data", "d.jsonl", "--reference", models[0])
+    assert len(loaded) == 3
+
+
+@pytest.mark.parametrize("protocol", [(), ("--protocol", "joined", "--window", 16)])
+def test_until_settled_goes_by_kl(cli, models, rng, protocol):
+    write_rows("d.jsonl", [{"text": text} for text in ["", *sentences(rng, 200)]])
+    (reference, *candidates), data = models, ("--data", "d.jsonl", "--sketch", "all", *protocol)
+    cli("score", reference, *data, "--keep-distribution", "-o", "ref.parquet")
+    live, saved = (
+        cli("evaluate", *candidates, *data, "--reference", own, "--until-settled", "--json").json
+        for own in (reference, "ref.parquet")
+    )
+    assert_same(live["comparisons"], saved["comparisons"], 1e-4)
+    assert live["warnings"][0].startswith("Settled under kl") and live["models"]["far"]["documents"] < 40
+
+
+def test_what_does_not_fit_is_refused_before_any_scoring(cli, models, chat_models, tiny_models, monkeypatch):
+    (reference, far, near), data = models, ("--data", "d.jsonl")
+    (
+        cli("score", reference, *data, "--keep-distribution", "-o", "ref.parquet"),
+        cli("score", far, *data, "-o", "s.parquet"),
+    )
+    cli("score", far, *data, "--reference", "ref.parquet", "-o", "a.parquet")
+    cli("score", far, *data, "--reference", near, "-o", "b.parquet")
+    Path("other.txt").write_text("other"), Path("t.csv").write_text("word,count\nother,1\n")
+    Path("cut.parquet").write_bytes(Path("ref.parquet").read_bytes()[:-500])
+    tiny.llama().save_pretrained("extended"), (words := tiny.tokenizer()).add_tokens(["unheard"])
+    words.save_pretrained("extended")
+    monkeypatch.setattr(Stored, "load", pytest.fail)
+    for arguments, message in {
+        (far, f"hf:{tiny_models[0]}", *data, "--reference", reference): "different tokenizers",
+        ("hf:extended", *data, "--reference", "ref.parquet"): "different tokenizers",
+        (far, "--data", "other.txt", "--reference", "ref.parquet"): "not over the same data",
+        (
+            far,
+            *data,
+            "--reference",
+            "ref.parquet",
+            "--protocol",
+            "joined",
+        ): "differ in --protocol (joined and documents)",
+        (far, f"{near},window=4", *data, "--reference", reference): "differ in --window",
+        (far, *data, "--reference", "ref.parquet", "--sketch", "all"): "saved as a sketch of 272",
+        (far, *data, "--reference", "s.parquet"): "--keep-distribution",
+        (far, *data, "--reference", "cut.parquet"): "damaged",
+        (far, *data, "--reference", "t.csv"): "no reference for a language model",
+        (far, *data, "--reference", reference, "--first-tokens", 2): "leave out --first-tokens",
+        ("t.csv", *data, "--reference", "ref.parquet"): "give a table as its reference",
+        (far, *data, "--reference", "gone.parquet"): "there is no file",
+        (far, *data, "--reference", reference, "--sketch", "some"): "sketch is 'some'",
+        (far, *data, "--sketch", 50): "give one with --reference",
+        (far, *data, "--max-kl", 1): "give one with --reference",
+        ("a.parquet", "b.parquet"): "different references",
+        ("s.parquet", "--reference", "ref.parquet"): "was not scored against",
+        ("b.parquet", "--reference", "ref.parquet"): "was not scored against",
+    }.items():
+        (line,) = cli("evaluate", *arguments, status=2).err.splitlines()
+        assert message in line
+    assert "also an input" in cli("score", far, *data, "--reference", "ref.parquet", "-o", "ref.parquet", status=2).err
+    assert "as it stands" in cli("score", "t.csv", *data, "--keep-distribution", "-o", "x", status=2).err
+
+
+def test_a_padded_vocabulary_with_a_padding_token(cli, models, chat_models):
+    (words := tiny.tokenizer()).add_special_tokens({"pad_token": "[PAD]"})
+    (network := tiny.llama()).resize_token_embeddings(len(words), pad_to_multiple_of=64)
+    network.save_pretrained("padded"), words.save_pretrained("padded")
+    for model, reference in (("hf:padded", models[0]), (models[0], "hf:padded")):
+        found = cb.run([model], "d.jsonl", reference=reference, sketch="all")
+        assert next(iter(found.models.values())).reference.kl.mean < 1e-9 and "taken for padding" in str(found.warnings)
+
+
+def test_an_encoder_decoders_prompt_is_part_of_its_context():
+    windows = [cb._text.windows.Window(*np.array([[0], [0], [5]]), 0, np.array(prompt)) for prompt in ([1, 2], [2, 1])]
+    assert windows[0].contexts() != windows[1].contexts()
+
+
+@pytest.mark.slow
+def test_workers_and_a_kill_change_nothing(cli, models, rng):
+    pytest.importorskip("distributed")
+    write_rows("chat.jsonl", tiny.conversations(rng, 700))
+    command = ["evaluate", *models[1:], "--data", "chat.jsonl", "--reference", models[0], "--sketch", "64", "--json"]
+    wanted = cli(*command).json
+    assert_same(cli(*command, "--workers", 2).json, wanted)
+    assert_same(*(cli(*command, "--until-settled", *more).json for more in ((), ("--workers", 2))))
+    with subprocess.Popen([sys.executable, "-m", "calibrant", *command, "--checkpoint", "kept"]) as process:
+        while process.poll() is None and not Path("kept/0/shard-000001.parquet").exists():
+            time.sleep(0.01)
+        process.kill()
+    assert list(Path("kept/reference").glob("shard*")) and not list(Path("kept/1").glob("shard*"))
+    assert "seed was 0" in cli(*command, "--checkpoint", "kept", "--seed", 1, status=2).err
+    assert "reference was" in cli(*command[:5], "--checkpoint", "kept", status=2).err
+    assert_same(cli(*command, "--checkpoint", "kept").json, wanted)
