@@ -83,11 +83,11 @@ def scan(logits: Logits, rows: Array, targets: Array, block: Array, blocks: int)
 
 
 def diverge(
-    reference: Logits, logits: Logits, rows: Array, normalisers: Array, block: Array, blocks: int
+    reference: Logits, logits: Logits, rows: Array, targets: Array, normalisers: Array, block: Array, blocks: int
 ) -> tuple[Array, Array]:
     """The rows' KL, total variation and agreement, and the reference's mass by block and by the model's bucket.
 
-    `normalisers[row]` is the reference's anchor and offset, and then the model's.
+    `normalisers` are the model's. A bad row of the reference has the KL NaN.
     """
     sides, found = (_laid_out(reference, rows), _laid_out(logits, rows)), np.empty((3, len(rows)))
     kind = np.float64 if any(flat.itemsize == 8 for flat, _, _ in sides) else np.float32
@@ -95,9 +95,8 @@ def diverge(
     def work(share: Array) -> Array:
         p, q = ((flat, starts[share], step, np.empty(logits.shape[-1], flat.dtype)) for flat, starts, step in sides)
         own, masses = np.empty((3, len(share))), np.zeros((blocks, len(AUDIT_EDGES)) if blocks else (1, 0))
-        divergence_kernel.scan(
-            p, q, normalisers[share], block[share], own, masses, np.empty(divergence_kernel.SPAN, kind)
-        )
+        scratch = divergence_kernel.scratch_for(logits.shape[-1], kind)
+        divergence_kernel.scan(p, q, targets[share], normalisers[share], block[share], own, masses, scratch)
         found[:, share] = own
         return masses
 

@@ -59,7 +59,7 @@ def scan(logits: Logits, rows: Array, targets: Array, block: Array, blocks: int)
 
 
 def diverge(
-    reference: Logits, logits: Logits, rows: Array, _normalisers: Array, block: Array, blocks: int
+    reference: Logits, logits: Logits, rows: Array, _targets: Array, _normalisers: Array, block: Array, blocks: int
 ) -> tuple[Array, Array]:
     """The rows' KL, total variation and agreement, and the reference's mass by block and by the model's bucket."""
     xp, place = _namespace(logits)

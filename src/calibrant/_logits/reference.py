@@ -1,10 +1,12 @@
 """Scores of logits, set against a reference's logits or against what was kept of them."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
+from scipy import special
 
-from calibrant._base.arrays import Array, Logits, as_array, mix
+from calibrant._base.arrays import Array, Logits, as_array, is_tensor, mix
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.grid import Grid, blocks_of
@@ -12,8 +14,7 @@ from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.reference import WORST, Against, Gaps, Kept, Referent, worst_of
 from calibrant._core.results import Divergence
 from calibrant._core.spectrum import MASS
-from calibrant._logits import plain
-from calibrant._logits.rows import entries, normalisers, path_for, scored
+from calibrant._logits.rows import entries, normalisers, path_for, refuse_bad_rows, scored
 from calibrant._logits.sketches import by_sketch
 
 _SHOWN = 3  # of each side's likeliest outcomes
@@ -41,11 +42,14 @@ def against(batch: Batch, logits: Logits, rows: Array, reference: "Logits | Kept
     else:
         if isinstance(reference, Kept) and reference.floor is not None:
             whole = _unclipped(reference, logits, found)
-        first = scored(whole, rows, np.minimum(targets, whole.shape[-1] - 1), None, False, "reference")
-        true, _, theirs, beyond = _narrowed(whole, rows, first, min(widths), "reference")
-        figures, observed = path_for(rows, true, logits).diverge(
-            true, logits, rows, np.hstack((theirs, found)), *blocks
-        )
+        true, beyond = whole[..., : min(widths)], np.zeros(len(rows))
+        if widths[1] > widths[0]:
+            beyond = _narrowed(
+                whole, rows, scored(whole, rows, targets, None, False, "reference"), widths[0], "reference"
+            )[3]
+        anchors = np.minimum(targets, min(widths) - 1)
+        figures, observed = path_for(rows, whole, logits).diverge(true, logits, rows, anchors, found, *blocks)
+        refuse_bad_rows(np.isnan(figures[0]), rows, whole, "reference")
         gaps = Gaps(figures[0], figures[1], figures[2] > 0)
     heavy = bool((np.maximum(padding, beyond) > _LITTLE).any())
     if heavy and not isinstance(reference, Kept):
@@ -97,26 +101,39 @@ def _worst_rows(kl: Array) -> list[int]:
     return list(rows[np.argsort(-kl[rows], kind="stable")[:WORST]].tolist())
 
 
-def _row(logits: Logits, row: Array) -> Array:
-    return as_array(next(plain.surprisals(logits, row))[1][0])
+def _row(logits: Logits, row: int) -> Array:
+    """Its log-probabilities, to the precision of its own type or of float32."""
+    values = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))] if logits.ndim > 1 else logits
+    if is_tensor(values):
+        values = values.detach().cpu()
+        values = (values.float() if values.element_size() < 4 else values).numpy()
+    values = np.asarray(values, np.float64 if values.dtype == np.float64 else np.float32)
+    with np.errstate(over="ignore"):
+        return np.asarray(special.log_softmax(values))
 
 
-def _likeliest(surprisal: Array, ids: Array) -> tuple[tuple[str, float], ...]:
-    top = np.argpartition(surprisal, _SHOWN)[:_SHOWN] if len(surprisal) > _SHOWN else np.arange(len(surprisal))
-    return tuple((str(ids[at]), float(np.exp(-surprisal[at]))) for at in top[np.lexsort((top, surprisal[top]))])
+def _likeliest(logprob: Array, ids: Array | None) -> tuple[tuple[str, float], ...]:
+    left, found = logprob.copy(), list[tuple[str, float]]()
+    while len(found) < _SHOWN and left[at := left.argmax()] > -np.inf:
+        found.append((str(at if ids is None else ids[at]), math.exp(left[at])))
+        left[at] = -np.inf
+    return tuple(found)
 
 
 def _divergence(at: int, rows: Array, true: "Logits | Kept", logits: Logits, batch: Batch, kl: float) -> Divergence:
     """With outcomes by their ids."""
-    own, columns = _row(logits, rows[at : at + 1]), batch.columns
+    own, columns, ids = _row(logits, rows[at]), batch.columns, None
     if isinstance(true, Kept):
         assert true.ids is not None
         used = (true.ids[at] >= 0) & (true.ids[at] < len(own))
-        theirs, ids = -true.values[at, used].astype(np.float64), true.ids[at, used]
+        theirs, ids = true.values[at, used], true.ids[at, used]
     else:
-        theirs, ids = _row(true, rows[at : at + 1]), np.arange(len(own))
-    ruled_out = str(ids[np.argmin(np.where(own[ids] > 3e38, theirs, np.inf))]) if kl == np.inf else None
+        theirs = _row(true, rows[at])
+    ruled_out = None
+    if kl == np.inf:
+        excluded = np.where((own if ids is None else own[ids]) < -3e38, theirs, -np.inf)
+        ruled_out = next((outcome for outcome, _ in _likeliest(excluded, ids)), None)
     document = None if columns.documents is None else str(columns.documents[at])[:200]
     assert columns.text is not None
-    tops = _likeliest(theirs, ids), _likeliest(own, np.arange(len(own)))
+    tops = _likeliest(theirs, ids), _likeliest(own, None)
     return Divergence(document, at, float(kl), "", str(columns.text[at]), *tops, ruled_out)
