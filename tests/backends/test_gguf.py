@@ -14,6 +14,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 import tiny
 
 import calibrant as cb
+from calibrant._backends.gguf import Gguf
 
 WITHOUT = """
 import sys
@@ -76,9 +77,7 @@ def test_the_protocol_is_llama_perplexitys(cli, peers, chat_models, rng, adds_be
 def test_offsets_with_real_vocabularies(peers, tiny_ggufs):
     text = "  Two  spaces,\tné 🦆 潮汐\n\n and a tail "
     for name in ("llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-neox", "deepseek-coder"):
-        words = cb._backends.gguf.Gguf(
-            str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), cb._base.options.USUAL
-        )
+        words = Gguf(str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), cb._base.options.USUAL)
         (tokens,) = words.encode([text])
         decoded = words.decode([tokens.ids[: at + 1] for at in range(len(tokens.ids))])
         added = len(decoded[-1]) - len(text)  # a first space
@@ -192,14 +191,14 @@ def test_llama_cpps_base_file_is_a_reference(cli, peers, chat_models, rng, adds_
 @pytest.mark.slow
 def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
     """Each file's logits are computed once, and then remembered."""
-    compute, known = cb._backends.gguf.Gguf.logits, {}
+    compute, known = Gguf.logits, {}
 
     def remembered(runtime, tokens, wanted):
         if (key := (runtime.name, tokens.tobytes(), wanted.tobytes())) not in known:
             known[key] = [chunk.copy() for chunk in compute(runtime, tokens, wanted)]
         return iter(known[key])
 
-    monkeypatch.setattr(cb._backends.gguf.Gguf, "logits", remembered)
+    monkeypatch.setattr(Gguf, "logits", remembered)
     text, f16, files = smol / "wiki.txt", smol / "f16.gguf", [smol / "Q8_0.gguf", smol / "Q4_0.gguf"]
     perplexity = perplexity_by_llama_cpp(peers, f16, text, 512, "--kl-divergence-base", "base")
     wanted = [divergence_by_llama_cpp(peers, file, text, 512, "base") for file in files]
@@ -230,6 +229,6 @@ def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
             found = model.reference
             lines.append(f"{Path(reference).name} {sketch} {found.kl.mean:.6f} {found.top1_agreement.mean:.4f}")
             assert found.kl.mean == pytest.approx(kl, rel=0.02 if sketch else 0.04)
-            assert found.top1_agreement.mean == pytest.approx(same, abs=1e-3)
+            assert found.top1_agreement.mean == pytest.approx(same, abs=3e-3)  # its rounded codes can tie
             assert model.perplexity.mean == pytest.approx(perplexity, rel=1e-3)
     print(*lines, sep="\n")

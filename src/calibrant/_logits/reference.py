@@ -18,6 +18,7 @@ from calibrant._logits.rows import entries, normalisers, path_for, refuse_bad_ro
 from calibrant._logits.sketches import by_sketch
 
 _SHOWN = 3  # of each side's likeliest outcomes
+_CHECKED = 32
 _LITTLE = 1e-3  # of a position's mass
 _PADDED = (
     "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding: the figures against "
@@ -28,29 +29,16 @@ _HEAVY = f"At some positions that padding holds over {_LITTLE:.1%} of the probab
 
 def against(batch: Batch, logits: Logits, rows: Array, reference: "Logits | Kept", referent: Referent) -> Batch:
     """`batch` is what `scored` made of these rows."""
-    whole = reference.values if isinstance(reference, Kept) else reference
-    widths = logits.shape[-1], int(reference.width[0]) if isinstance(reference, Kept) else whole.shape[-1]
-    spectrum, documents, targets = batch.census is not None, batch.columns.documents, batch.columns.text
-    assert targets is not None
+    widths = logits.shape[-1], int(reference.width[0]) if isinstance(reference, Kept) else reference.shape[-1]
     logits, own, found, padding = _narrowed(logits, rows, batch, min(widths), "logits")
-    keys, block, folded = blocks_of(documents, len(rows))
-    blocks = block if spectrum else np.zeros_like(block), len(keys) * spectrum
-    checksum = 0 if isinstance(reference, Kept) else _checksum(whole, rows, targets)
+    keys, block, folded = blocks_of(batch.columns.documents, len(rows))
+    blocks = (np.zeros_like(block), 0) if own.census is None else (block, len(keys))
+    true: Logits | Kept
     if isinstance(reference, Kept) and reference.ids is not None:
-        gaps, observed, beyond = by_sketch(reference, logits, found, *blocks)
-        true: Logits | Kept = reference
+        true, (gaps, observed, beyond) = reference, by_sketch(reference, logits, found, *blocks)
     else:
-        if isinstance(reference, Kept) and reference.floor is not None:
-            whole = _unclipped(reference, logits, found)
-        true, beyond = whole[..., : min(widths)], np.zeros(len(rows))
-        if widths[1] > widths[0]:
-            beyond = _narrowed(
-                whole, rows, scored(whole, rows, targets, None, False, "reference"), widths[0], "reference"
-            )[3]
-        anchors = np.minimum(targets, min(widths) - 1)
-        figures, observed = path_for(rows, whole, logits).diverge(true, logits, rows, anchors, found, *blocks)
-        refuse_bad_rows(np.isnan(figures[0]), rows, whole, "reference")
-        gaps = Gaps(figures[0], figures[1], figures[2] > 0)
+        whole = _unclipped(reference, logits, found) if isinstance(reference, Kept) else reference
+        true, (gaps, observed, beyond) = whole[..., : min(widths)], _exactly(whole, logits, rows, own, found, *blocks)
     heavy = bool((np.maximum(padding, beyond) > _LITTLE).any())
     if heavy and not isinstance(reference, Kept):
         raise CalibrantError(
@@ -60,11 +48,29 @@ def against(batch: Batch, logits: Logits, rows: Array, reference: "Logits | Kept
     masses = np.zeros((2, len(keys), 0))
     if own.census is not None and len(rows):
         masses = np.stack((observed, np.exp(own.census.grid.by_bucket(AUDIT_STARTS)[MASS])))
-    grid = Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded)
     worst = worst_of(_divergence(at, rows, true, logits, batch, gaps.kl[at]) for at in _worst_rows(gaps.kl))
+    checksum = 0 if isinstance(reference, Kept) else _checksum(reference, rows, _targets(batch))
+    standing = Against(referent, Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded), worst, checksum)
     notes = () if widths[0] == widths[1] else (_PADDED.format(*widths), *[_HEAVY] * heavy)
-    columns, standing = replace(batch.columns, gaps=gaps), Against(referent, grid, worst, checksum)
-    return replace(batch, columns=columns, against=standing).noting(Origin(notes))
+    return replace(batch, columns=replace(batch.columns, gaps=gaps), against=standing).noting(Origin(notes))
+
+
+def _targets(batch: Batch) -> Array:
+    assert batch.columns.text is not None
+    return batch.columns.text
+
+
+def _exactly(
+    whole: Logits, logits: Logits, rows: Array, batch: Batch, found: Array, block: Array, blocks: int
+) -> tuple[Gaps, Array, Array]:
+    """As `by_sketch`, from the whole of the reference's logits."""
+    width, targets, beyond = logits.shape[-1], _targets(batch), np.zeros(len(rows))
+    if whole.shape[-1] > width:
+        *_, beyond = _narrowed(whole, rows, scored(whole, rows, targets, None, False, "reference"), width, "reference")
+    diverge = path_for(rows, whole, logits).diverge
+    (kl, variation, agrees), masses = diverge(whole[..., :width], logits, rows, targets, found, block, blocks)
+    refuse_bad_rows(np.isnan(kl), rows, whole, "reference")
+    return Gaps(kl, variation, agrees > 0), masses, beyond
 
 
 def _narrowed(logits: Logits, rows: Array, batch: Batch, width: int, name: str) -> tuple[Logits, Batch, Array, Array]:
@@ -72,16 +78,16 @@ def _narrowed(logits: Logits, rows: Array, batch: Batch, width: int, name: str) 
     whole, columns = normalisers(logits, rows, batch.columns), batch.columns
     if logits.shape[-1] == width:
         return logits, batch, whole, np.zeros(len(rows))
-    assert columns.text is not None
-    logits, targets = logits[..., :width], np.minimum(columns.text, width - 1)
+    logits, targets = logits[..., :width], np.minimum(_targets(batch), width - 1)
     batch = scored(logits, rows, targets, columns.documents, batch.census is not None, name)
     found = normalisers(logits, rows, batch.columns)
     return logits, batch, found, -np.expm1(found.sum(axis=1) - whole.sum(axis=1))
 
 
 def _unclipped(kept: Kept, logits: Logits, found: Array) -> Array:
-    """Under its floor, the reference is taken to be as near to the model as it can be."""
-    assert kept.floor is not None
+    """Its logits. Under any floor, the reference is taken to be as near to the model as it can be."""
+    if kept.floor is None:
+        return kept.values
     values, width = kept.values.copy(), logits.shape[-1]
     for row, own, normaliser, floor in zip(values, logits, found.sum(axis=1), kept.floor, strict=True):
         np.copyto(row[:width], np.minimum(as_array(own) - normaliser, floor), "same_kind", np.isneginf(row[:width]))
@@ -89,10 +95,12 @@ def _unclipped(kept: Kept, logits: Logits, found: Array) -> Array:
 
 
 def _checksum(logits: Logits, rows: Array, targets: Array) -> int:
-    """Of each row's first logit and its target's."""
-    with np.errstate(over="ignore"):
-        pairs = entries(logits, rows, np.outer(np.minimum(targets, logits.shape[-1] - 1), (0, 1))).astype(np.float32)
-    return int(mix(np.ascontiguousarray(pairs).view(np.uint64)).sum())
+    """Of each row's logits for its target and for a spread of other outcomes."""
+    width, total = logits.shape[-1], 0
+    spread = np.linspace(0, width - 1, np.clip(width // 8, 1, _CHECKED), dtype=np.int64)
+    for ids in (np.minimum(targets, width - 1)[:, None], np.broadcast_to(spread, (len(rows), len(spread)))):
+        total += int(mix(entries(logits, rows, ids).view(np.uint64) + ids.astype(np.uint64)).sum())
+    return total % 2**64
 
 
 def _worst_rows(kl: Array) -> list[int]:
@@ -134,6 +142,5 @@ def _divergence(at: int, rows: Array, true: "Logits | Kept", logits: Logits, bat
         excluded = np.where((own if ids is None else own[ids]) < -3e38, theirs, -np.inf)
         ruled_out = next((outcome for outcome, _ in _likeliest(excluded, ids)), None)
     document = None if columns.documents is None else str(columns.documents[at])[:200]
-    assert columns.text is not None
     tops = _likeliest(theirs, ids), _likeliest(own, None)
-    return Divergence(document, at, float(kl), "", str(columns.text[at]), *tops, ruled_out)
+    return Divergence(document, at, float(kl), "", str(_targets(batch)[at]), *tops, ruled_out)

@@ -61,9 +61,13 @@ def _middle(bucket: Bucket) -> float:
 
 
 def _drawn(audit: Audit) -> list[Bucket]:
-    """The buckets that hold a draw, or enough mass to matter. A known target flags every one, however light."""
+    """The buckets that hold a draw, enough mass to matter, or a ratio that is estimated to within a factor of ten.
+
+    A known target flags every one, however light.
+    """
     finite = [b for b in audit.buckets if b.log10_high > -math.inf]
-    return [b for b in finite if b.count > 0 or max(b.observed, b.expected) > _LEAST_MASS]
+    telling = [b for b in finite if b.ratio.low < b.ratio.high < 10 * b.ratio.low]
+    return [b for b in finite if b.count > 0 or max(b.observed, b.expected) > _LEAST_MASS or b in telling]
 
 
 def _logit(bucket: Bucket) -> float:

@@ -43,15 +43,14 @@ def _against(result: Result, labels: Mapping[str, str]) -> list[TextTable]:
     found = {safe(labels[name]): model.reference for name, model in result.models.items() if model.reference}
     if not found:
         return []
-    means = [
-        (name, figures(own.kl), figures(own.total_variation, share=True), figures(own.top1_agreement, share=True))
-        for name, own in found.items()
-    ]
+    means = [("KL", name, figures(own.kl)) for name, own in found.items()]
+    means += [("total variation", name, figures(own.total_variation, share=True)) for name, own in found.items()]
+    means += [("same top", name, figures(own.top1_agreement, share=True)) for name, own in found.items()]
     # A table has one distribution, and so no spread.
     spread = [(name, *(f"{value:.3g}" for value in own.kl_quantiles.values())) for name, own in found.items()]
     title = safe(f"Against {next(iter(found.values())).name}")
     return [
-        TextTable(title, ("model", "KL", "total variation", "same top"), means),
+        TextTable(title, ("figure", "model", "mean"), means, 2),
         TextTable(
             "Quantiles of KL",
             ("model", "50%", "90%", "99%", "99.9%", "most"),
@@ -97,8 +96,12 @@ def _bucket_row(bucket: Bucket) -> tuple[str, ...]:
 
 def audits(name: str, model: ModelResult) -> dict[str, Audit]:
     """One model's audits by title: against any reference, and against the data."""
-    found = {f"Audit of {name} against {model.reference.name}": model.reference.calibration} if model.reference else {}
-    return {title: own for title, own in (found | {f"Audit of {name}": model.calibration}).items() if own}
+    found = {}
+    if model.reference and (own := model.reference.calibration):
+        found[f"Audit of {name} against {model.reference.name}: {own.verdict}"] = own
+    if own := model.calibration:
+        found[f"Audit of {name}: {own.verdict}, total variation {number(own.total_variation, 3)}"] = own
+    return found
 
 
 def likeliest(top: tuple[tuple[str, float], ...]) -> str:
@@ -135,7 +138,6 @@ def audit(title: str, found: Audit, most: int = 1000) -> TextTable:
         outside = sum(bucket.status == "outside" for bucket in rest)
         masses = (percent(sum(b.observed for b in rest)), percent(sum(b.expected for b in rest)))
         rows.append((f"{len(rest)} more", "", *masses, "", f"{outside} flagged" if outside else ""))
-    title = f"{title}: {found.verdict}, total variation {number(found.total_variation, 3)}"
     return TextTable(
         safe(title), ("probability", "count", "observed", "expected", "ratio", ""), rows
     ).without_empty_columns()

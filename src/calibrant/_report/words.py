@@ -182,7 +182,7 @@ def _audit(name: str, model: ModelResult, tolerance: float) -> str:
 def _reference(name: str, found: ReferenceResult) -> str:
     text = f"{name} has a KL of {figures(found.kl)} from {found.name}"
     if not math.isnan(found.top1_agreement.mean):
-        text += f", and its top outcome {found.top1_agreement.mean:.1%} of the time"
+        text += f", and the same top outcome {found.top1_agreement.mean:.1%} of the time"
     if not (worst := flagged(found.calibration)) or worst[0].log10_high == -math.inf:
         return text + "."
     return (
