@@ -189,6 +189,13 @@ def test_llama_cpps_base_file_is_a_reference(cli, peers, chat_models, rng, adds_
 
 
 @pytest.mark.slow
+def test_a_short_reply_is_rounded_as_a_long_one_is(smol):
+    model, text = cb.gguf.LanguageModel(smol / "Q8_0.gguf"), (smol / "wiki.txt").read_text()[:400]
+    whole, short = cb.score(model, [text]).logprob, cb.score(model, [text[:40]]).logprob
+    assert short[:-1] == pytest.approx(whole[: len(short) - 1], abs=0.01)
+
+
+@pytest.mark.slow
 def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
     """Each file's logits are computed once, and then remembered."""
     compute, known = Gguf.logits, {}

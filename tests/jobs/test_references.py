@@ -134,6 +134,7 @@ def test_what_does_not_fit_is_refused_before_any_scoring(cli, models, chat_model
         (far, *data, "--reference", "t.csv"): "no reference for a language model",
         (far, *data, "--reference", reference, "--first-tokens", 2): "leave out --first-tokens",
         ("t.csv", *data, "--reference", "ref.parquet"): "give a table as its reference",
+        ("a.parquet", *data, "--reference", "ref.parquet"): "evaluate it without --data",
         (far, *data, "--reference", "gone.parquet"): "there is no file",
         (far, *data, "--reference", reference, "--sketch", "some"): "sketch is 'some'",
         (far, *data, "--sketch", 50): "give one with --reference",
@@ -152,9 +153,13 @@ def test_a_padded_vocabulary_with_a_padding_token(cli, models, chat_models):
     (words := tiny.tokenizer()).add_special_tokens({"pad_token": "[PAD]"})
     (network := tiny.llama()).resize_token_embeddings(len(words), pad_to_multiple_of=64)
     network.save_pretrained("padded"), words.save_pretrained("padded")
-    for model, reference in (("hf:padded", models[0]), (models[0], "hf:padded")):
-        found = cb.run([model], "d.jsonl", reference=reference, sketch="all")
-        assert next(iter(found.models.values())).reference.kl.mean < 1e-9 and "taken for padding" in str(found.warnings)
+    wider, narrower = (
+        cb.run({"m": model}, "d.jsonl", reference=reference, sketch="all")
+        for model, reference in (("hf:padded", models[0]), (f"hf:{chat_models[0]}", "hf:padded"))
+    )
+    assert narrower.models["m"].reference.kl.mean < 1e-9 and "taken for padding" in str(narrower.warnings)
+    found = wider.models["m"].reference
+    assert found.kl.mean == pytest.approx(-np.log1p(-found.total_variation.mean), rel=0.02) and found.kl.mean > 0.01
 
 
 def test_an_encoder_decoders_prompt_is_part_of_its_context():

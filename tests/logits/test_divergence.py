@@ -10,7 +10,8 @@ from scipy.special import log_softmax, rel_entr, softmax
 from worlds import assert_same, columns, corpus, only
 
 import calibrant as cb
-from calibrant._logits import plain, reference as comparing
+from calibrant._core.results import jsonable
+from calibrant._logits import host, plain, reference as comparing
 
 
 def against(q, p, **options):
@@ -126,12 +127,17 @@ def test_no_array_is_the_size_of_the_logits(rng):
     assert peak < p.nbytes / 8
 
 
-def test_padding_is_left_out_on_either_side(rng):
+def test_a_models_padding_counts_and_a_references_is_left_out(rng, monkeypatch):
     p, q = rng.normal(size=(2, 30, 10))
-    wide_p, wide_q = (np.pad(side, ((0, 0), (0, 6)), constant_values=-12) for side in (p, q))
-    for sides in ((wide_q, p), (q, wide_p)):
-        found = cb.evaluate(against(*sides))
-        assert only(found).reference.kl.mean == pytest.approx(result(q, p).kl.mean) and "padding" in found.warnings[0]
+    wide_p, wide_q = (np.pad(side, ((0, 0), (0, 6)), constant_values=-8) for side in (p, q))
+    wanted = result(wide_q, np.pad(p, ((0, 0), (0, 6)), constant_values=-np.inf))
+    assert wanted.kl.mean > result(q, p).kl.mean + 1e-4
+    for path in (host, plain):
+        monkeypatch.setattr(comparing, "path_for", lambda *_, path=path: path)
+        for sides, true in (((wide_q, p), wanted), ((q, wide_p), result(q, p))):
+            found = cb.evaluate(against(*sides))
+            assert_same(jsonable(only(found).reference), jsonable(true))
+            assert "padding" in found.warnings[0]
     with pytest.raises(cb.CalibrantError, match="too likely to be padding"):
         against(q, p[:, :8])
 
@@ -164,7 +170,10 @@ def test_files_of_logits(cli, rng):
         assert found["models"]["q"]["reference"]["name"] == name
         assert found["models"]["q"]["reference"]["kl"] == pytest.approx(vars(wanted))
         assert (found["comparisons"][0]["loss"], found["comparisons"][0]["winner"]) == ("kl", "near")
+    for name, step in (("up", 1), ("down", -1)):
+        np.savez(f"{name}.npz", logits=p, targets=targets, documents=np.arange(25)[::step])
     for sources, message in {
+        ("up.npz", "down.npz"): "its documents are not those",
         ("q.npz", "other.npz"): "other.npz: its targets are not those",
         ("q.npz", "s.csv"): "s.csv: it is no file of logits",
         ("s.csv", "p.npz"): "s.csv: it holds no logits",
@@ -186,6 +195,8 @@ def test_the_gate_passes_only_on_evidence(cli, rng):
     assert "passed: the KL of q20 from p20" in said(20, kl.high * 1.001, 0)
     assert "more data would tell" in said(20, kl.high * 0.999, 1) and "not below" in said(20, kl.low * 0.999, 1)
     assert "takes at least 20" in said(19, 100, 1) and "positive number" in said(20, 0, 2)
+    np.savez("flat.npz", logits=q[0].repeat(2, axis=0), targets=np.zeros(24, int))
+    assert "if its 24 rows are independent" in cli("evaluate", "flat.npz", "--reference", "flat.npz", "--max-kl", 1).err
     assert "not scored against a reference" in cli("evaluate", "q20.npz", "--max-kl", 1, status=2).err
     check = cb.run(["q20.npz", "again=q20.npz"], reference="p20.npy", max_kl=9, fail_if_worse=0).gate.checks
     assert [(item.name, item.model) for item in check] == [

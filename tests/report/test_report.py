@@ -77,7 +77,7 @@ def test_the_passages_that_diverge_most(diverging, tmp_path):
         assert "Audit against the reference" in page.inner_text("body")
     views = repr(diverging), diverging.to_latex(), diverging.to_markdown(), diverging._repr_html_()
     assert not any("\x1b" in view for view in views) and "<script>" not in views[2] + views[3]
-    assert all("furthest from" in view for view in views[:3])
+    assert all("furthest from" in view for view in views[::2])
     assert list(diverging.to_frame()["loss"][:3]) == ["kl", "total_variation", "top1_agreement"]
 
 

@@ -9,6 +9,7 @@ from worlds import FIXTURES, assert_same, columns, covers, lookup, only
 
 import calibrant as cb
 from calibrant._logits.sketches import _chances
+from calibrant._report.words import figures
 
 RNG, ROWS, SIZE = np.random.default_rng(1), 60, 6000
 # Like a language model's: some rows are nearly certain, and the tail goes on to 1e-12.
@@ -111,6 +112,9 @@ def test_its_intervals_are_hardly_wider_and_it_says_when_they_are():
     near = TRUE + (NOISY - TRUE) / 300
     (exact, _), (sketched, said) = judged(near, sketch="all"), judged(near)
     assert "--sketch 1088" in said and sketched.kl.low >= 0 and covers(sketched.kl, exact.kl.mean)
+    assert sketched.divergences[0].kl == pytest.approx(exact.divergences[0].kl, rel=0.3)
+    negative = next(own for seed in range(20) if not (own := judged(near, rng=seed)[0].kl).mean)
+    assert figures(negative).startswith("under") and negative.high > exact.kl.mean
 
 
 def test_a_tail_three_times_too_thin_is_flagged():
@@ -123,11 +127,11 @@ def test_a_tail_three_times_too_thin_is_flagged():
 
 @pytest.mark.parametrize("sketch", [None, "all"])
 def test_padding_on_either_side(sketch):
-    wanted = judged(NOISY, sketch="all")[0].kl.mean
-    wide_q, wide_p = (np.pad(side, ((0, 0), (0, 64)), constant_values=-9) for side in (NOISY, TRUE))
-    for sides in ((wide_q, TRUE), (NOISY, wide_p)):
-        found, said = judged(*sides, sketch=sketch)
-        assert found.kl.mean == pytest.approx(wanted, rel=1e-5 if sketch else 0.02) and "padding holds over" in said
+    wide_q, wide_p = (np.pad(side, ((0, 0), (0, 64)), constant_values=-7) for side in (NOISY, TRUE))
+    masked = np.pad(TRUE, ((0, 0), (0, 64)), constant_values=-np.inf)
+    for sides, same in (((wide_q, TRUE), (wide_q, masked)), ((NOISY, wide_p), (NOISY, TRUE))):
+        (found, said), (wanted, _) = judged(*sides, sketch=sketch), judged(*same, sketch="all")
+        assert found.kl.mean == pytest.approx(wanted.kl.mean, rel=1e-5 if sketch else 0.02) and "over 1.0%" in said
 
 
 def test_what_does_not_fit_is_refused():
@@ -141,12 +145,15 @@ def test_what_does_not_fit_is_refused():
         ({"reference": lookup(TRUE, protocol="joined")}, "differ in --protocol"),
         ({"reference": kept, "keep_distribution": True}, "only one"),
         ({"keep_distribution": True, "sketch": 2.5}, "sketch is 2.5"),
+        ({"reference": kept, "sketch": "all"}, "kept as a sketch of 272"),
         ({"sketch": 100}, "a sketch is of a reference"),
     ):
         with pytest.raises(cb.CalibrantError, match=message):
             cb.score(model, TEXTS, **options)
     with pytest.raises(cb.CalibrantError, match="either the data or the tokenizer differs"):
         cb.score(model, TEXTS[::-1], reference=kept)
+    with pytest.raises(cb.CalibrantError, match="entries of the distribution"):
+        cb.Scores.concat([kept, cb.score(model, TEXTS, keep_distribution=True)])
     with pytest.raises(cb.CalibrantError, match="different references"):
         cb.evaluate({"a": cb.score(model, TEXTS, reference=kept), "b": cb.score(model, TEXTS, reference=model)})
 

@@ -56,6 +56,8 @@ def _near(result: Result, name: str, most: float) -> Check:
         why = f"{figure}, but on {model.documents} document(s), and a pass takes at least {_LEAST_DOCUMENTS}"
         return Check(MAX_KL, name, False, why)
     figure += f" ({kl.low:.4g} to {kl.high:.4g})" if kl.low < kl.high else ""
+    if not known and model.documents == model.observations:
+        figure += f" if its {model.documents:,} rows are independent"
     if kl.high < most:
         return Check(MAX_KL, name, True, f"{figure}, below {most:g}")
     why = f"not below {most:g}" if kl.low >= most else f"which may be over {most:g}; more data would tell"

@@ -10,7 +10,7 @@ from typing import Literal
 
 import numpy as np
 
-from calibrant._backends.llama_cpp import Context, Model, library, version
+from calibrant._backends.llama_cpp import LEAST_ROWS, STEP, Context, Model, library, version
 from calibrant._base import usable_cpus
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
@@ -141,9 +141,10 @@ class Gguf(Backend):
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
         assert self._context is not None
         for row, asked in zip(tokens, wanted, strict=True):
-            # In place of the batch's padding, enough for llama.cpp's tiled kernels, which are faster.
+            # In place of the batch's padding, enough for llama.cpp's faster tiled kernels and for a full last step.
             length = np.flatnonzero(asked)[-1] + 1
-            padding = 0, min(-length % _TILE, self._context.window - length)
+            more = max(-length % _TILE, LEAST_ROWS - (length % STEP or STEP))
+            padding = 0, min(more, self._context.window - length)
             yield from self._context.logits(np.pad(row[:length], padding, "edge"), np.pad(asked[:length], padding))
 
 

@@ -15,6 +15,8 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote, require
 
 STEP = 512  # tokens that are run at a time, as in llama.cpp's own programs
+# For fewer rows llama.cpp turns from BLAS to kernels that round more, so a short reply would get twice the KL.
+LEAST_ROWS = 32
 
 
 @cache
@@ -148,7 +150,8 @@ class Context:
         llama, batch = library(), self._batch
         llama.llama_memory_clear(llama.llama_get_memory(self._handle), False)
         for at in range(0, len(tokens), STEP):
-            ids, asked = tokens[at : at + STEP], wanted[at : at + STEP]
+            ids, own = tokens[at : at + STEP], wanted[at : at + STEP]
+            asked = own | (own.any() & (np.cumsum(~own) <= LEAST_ROWS - own.sum()))
             batch.n_tokens = len(ids)
             for column, values in ((batch.token, ids), (batch.pos, at + np.arange(len(ids))), (batch.logits, asked)):
                 np.ctypeslib.as_array(column, (len(ids),))[:] = values
@@ -156,4 +159,5 @@ class Context:
                 if llama.llama_decode(self._handle, batch):
                     raise CalibrantError(f"llama.cpp could not run the model ({_complaint(lines)}); lower the window")
             if asked.any():
-                yield np.ctypeslib.as_array(llama.llama_get_logits(self._handle), (int(asked.sum()), self._size))
+                logits = np.ctypeslib.as_array(llama.llama_get_logits(self._handle), (int(asked.sum()), self._size))
+                yield logits if own.sum() == len(logits) else logits[own[asked]]

@@ -147,7 +147,8 @@ class Batch:
         """The names of what it holds, which must be the same in all of one model's batches."""
         names = {name for name in self.columns.named() if not name.startswith((KEPT, _GAP))}
         if self.columns.kept is not None:
-            names.add(f"a distribution in {self.columns.kept.values.shape[1]:,} entries")
+            model = [self.origin.settings.get(key) for key in ("weights", "dtype", "temperature", "maps")]
+            names.add(f"{self.columns.kept.values.shape[1]:,} entries of the distribution of {model}")
         if self.against is not None:
             names.add("a reference" if self.against.referent.sketch is None else "a sketched reference")
         return frozenset(names if self.census is None else names | {"a spectrum"})

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from itertools import chain
@@ -102,7 +103,7 @@ def _origin(header: storage.Header) -> Origin:
 def read_scores(path: PathLike, *, whole: bool = True) -> Iterator[Batch]:
     """The batches of a saved file, and only if `whole` any distribution that it keeps. The first has the spectrum."""
     plural = {saved: name for name, saved in _SINGULAR.items()}
-    with storage.opening(path), open(path, "rb") as stream:
+    with storage.opening(path), pa.OSFile(os.fsencode(path)) as stream:
         file = pq.ParquetFile(stream, page_checksum_verification=True)
         header, arrays = state = state_of(file)
         wanted = [name for name in file.schema_arrow.names if whole or not name.startswith(KEPT)]

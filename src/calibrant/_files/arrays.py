@@ -185,7 +185,7 @@ def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: Requ
     if documents is not None and documents.shape[:1] != output.shape[:1]:
         raise CalibrantError(f"its documents have shape {documents.shape}; give one for each of the {len(output)} rows")
     mapping = _logit_map(file.how.map) if file.how.map else None
-    true = request.reference and _reference(request.reference, whole)
+    true = request.reference and _reference(request.reference, whole, documents if key else None)
     for part in chunks(output, small=bool(probabilities or mapping or (true and true.probabilities))):
         try:
             values, noted = (mapping(whole.logits(part)), Origin()) if mapping else _checked(whole, part)
@@ -205,14 +205,18 @@ def _checked(whole: Whole, part: slice) -> tuple[Array, Origin]:
     return logs_of(whole.output[part]) if whole.probabilities else (whole.output[part], Origin())
 
 
-def _reference(referred: Referred, own: Whole) -> Whole:
-    """The reference's output for the same positions. Its targets, if it has any, show that they are the same."""
+def _reference(referred: Referred, own: Whole, documents: Array | None) -> Whole:
+    """The reference's output for the same positions. Any targets and documents in it show that they are the same."""
     with opened(referred.path, referred.how) as file:
-        true = whole_output(file, read_arrays(file), own.targets) if recognises(file) else None
+        arrays = read_arrays(file) if recognises(file) else {}
+        true = whole_output(file, arrays, own.targets) if arrays else None
         if true is None:
             raise CalibrantError("it is no file of logits; to set models against a reference, give --data")
         if true.targets.shape != own.targets.shape or (true.targets != own.targets)[own.targets != -100].any():
             raise CalibrantError("its targets are not those of the model's file; give logits for the same data")
+        key = names.first(arrays, names.DOCUMENT, file.how.document_column)
+        if key and documents is not None and not np.array_equal(arrays[key], documents):
+            raise CalibrantError("its documents are not those of the model's file; give logits in the same order")
     return true
 
 

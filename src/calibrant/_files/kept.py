@@ -1,9 +1,11 @@
 """A reference that `score --keep-distribution` saved, read a few rows at a time."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant._base import storage
@@ -36,7 +38,7 @@ class SavedReference:
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
-        with storage.opening(self._path), open(self._path, "rb") as stream:
+        with storage.opening(self._path), pa.OSFile(os.fsencode(self._path)) as stream:
             yield pq.ParquetFile(stream, metadata=self._metadata, page_checksum_verification=True)
 
     def outline(self, start: int | None) -> Outline:

@@ -102,6 +102,7 @@ def checked(
         return _table(source, models)
     for model in models:
         if not model.scores_tokens():
+            model.load()  # which says so if it is no model at all
             raise CalibrantError(
                 f"the reference {quote(source.name, 200)} is of tokens, and {quote(model.name, 200)} is scored on "
                 "whole outcomes; give a table as its reference, or leave out --first-tokens"

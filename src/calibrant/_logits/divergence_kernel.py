@@ -215,7 +215,8 @@ def scan(
             edges[decade] = of_q - _START - decade * DECADE
         kl, variation, best_q, span_q = 0.0, 0.0, kind(-np.inf), 0
         for start in range(0, len(p), SPAN):
-            own_p, own_q, own = p[start : start + SPAN], q[start : start + SPAN], shares[start : start + SPAN]
+            stop = min(start + SPAN, len(p))
+            own_p, own_q, own = p[start:stop], q[start:stop], shares[start:stop]
             _fetch_ahead(q, start)
             terms, moves, low, top = _terms(own_p, own_q, own, (anchor, kind(at[2])), kind(at[3] - at[1]))
             part, moved = terms / total, moves / total
@@ -231,8 +232,12 @@ def scan(
             kl, variation = kl + part, variation + moved
         if kl < 1e-9 and _are_equal(p, q):
             kl = variation = 0.0
+        agrees = _first(p, span_p, best_p) == _first(q, span_q, best_q)
+        for i in range(len(p), len(q)):  # outcomes that the reference lacks
+            extra = math.exp((decode(q[i]) - at[2]) - at[3])
+            kl, variation, agrees = kl + extra, variation + extra, agrees and decode(q[i]) <= best_q
         found[KL, r], found[VARIATION, r] = max(kl, 0.0), min(variation / 2, 1.0)
-        found[AGREES, r] = _first(p, span_p, best_p) == _first(q, span_q, best_q)
+        found[AGREES, r] = agrees
 
 
 def scratch_for(size: int, kind: type[np.floating]) -> tuple[Array, Array, Array]:

@@ -87,15 +87,18 @@ def diverge(
 ) -> tuple[Array, Array]:
     """The rows' KL, total variation and agreement, and the reference's mass by block and by the model's bucket.
 
-    `normalisers` are the model's. A bad row of the reference has the KL NaN.
+    `normalisers` are the model's, which may have more outcomes. A bad row of the reference has the KL NaN.
     """
     sides, found = (_laid_out(reference, rows), _laid_out(logits, rows)), np.empty((3, len(rows)))
     kind = np.float64 if any(flat.itemsize == 8 for flat, _, _ in sides) else np.float32
 
     def work(share: Array) -> Array:
-        p, q = ((flat, starts[share], step, np.empty(logits.shape[-1], flat.dtype)) for flat, starts, step in sides)
+        p, q = (
+            (flat, starts[share], step, np.empty(side.shape[-1], flat.dtype))
+            for side, (flat, starts, step) in zip((reference, logits), sides, strict=True)
+        )
         own, masses = np.empty((3, len(share))), np.zeros((blocks, len(AUDIT_EDGES)) if blocks else (1, 0))
-        scratch = divergence_kernel.scratch_for(logits.shape[-1], kind)
+        scratch = divergence_kernel.scratch_for(reference.shape[-1], kind)
         divergence_kernel.scan(p, q, targets[share], normalisers[share], block[share], own, masses, scratch)
         found[:, share] = own
         return masses

@@ -68,7 +68,8 @@ def diverge(
     masses = xp.zeros(blocks * len(edges), dtype=xp.float64, **place)
     for part, own in surprisals(logits, rows):
         chunks = (chunk if is_tensor(logits) else as_array(chunk) for _, chunk in surprisals(reference, rows[part]))
-        true = xp.concat([xp.asarray(chunk, **place) for chunk in chunks])
+        true = xp.full_like(own, np.inf)
+        true[:, : reference.shape[-1]] = xp.concat([xp.asarray(chunk, **place) for chunk in chunks])
         p, q = xp.exp(-true), xp.exp(-own)
         with np.errstate(invalid="ignore"):
             terms = xp.where(p > 0, p * (own - true), 0.0) - (p - q)

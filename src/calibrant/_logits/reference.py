@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from calibrant._base.arrays import Array, Logits, as_array, is_tensor, mix
+from calibrant._base.arrays import Array, Logits, as_array, mix
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.grid import Grid, blocks_of
@@ -14,45 +14,51 @@ from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.reference import WORST, Against, Gaps, Kept, Referent, worst_of
 from calibrant._core.results import Divergence
 from calibrant._core.spectrum import MASS
-from calibrant._logits.rows import entries, normalisers, path_for, refuse_bad_rows, scored
+from calibrant._logits.rows import entries, in_floats, normalisers, path_for, refuse_bad_rows, scored
 from calibrant._logits.sketches import by_sketch
 
 _SHOWN = 3  # of each side's likeliest outcomes
 _CHECKED = 32
 _LITTLE = 1e-3  # of a position's mass
-_PADDED = (
-    "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding: the figures against "
-    "the reference leave them out, and renormalise the rest."
+_WIDER = (
+    "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding, and any probability "
+    "that the model gives them adds to its KL."
 )
-_HEAVY = f"At some positions that padding holds over {_LITTLE:.1%} of the probability."
+_NARROWER = (
+    "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding: they are left out, and "
+    "the reference is renormalised."
+)
+_HEAVY = "At some positions that padding holds over {:.1%} of the probability."
 
 
 def against(batch: Batch, logits: Logits, rows: Array, reference: "Logits | Kept", referent: Referent) -> Batch:
     """`batch` is what `scored` made of these rows."""
     widths = logits.shape[-1], int(reference.width[0]) if isinstance(reference, Kept) else reference.shape[-1]
-    logits, own, found, padding = _narrowed(logits, rows, batch, min(widths), "logits")
+    found = normalisers(logits, rows, batch.columns)
     keys, block, folded = blocks_of(batch.columns.documents, len(rows))
-    blocks = (np.zeros_like(block), 0) if own.census is None else (block, len(keys))
+    blocks = (np.zeros_like(block), 0) if batch.census is None else (block, len(keys))
     true: Logits | Kept
     if isinstance(reference, Kept) and reference.ids is not None:
         true, (gaps, observed, beyond) = reference, by_sketch(reference, logits, found, *blocks)
     else:
         whole = _unclipped(reference, logits, found) if isinstance(reference, Kept) else reference
-        true, (gaps, observed, beyond) = whole[..., : min(widths)], _exactly(whole, logits, rows, own, found, *blocks)
-    heavy = bool((np.maximum(padding, beyond) > _LITTLE).any())
-    if heavy and not isinstance(reference, Kept):
+        true, (gaps, observed, beyond) = whole[..., : min(widths)], _exactly(whole, logits, rows, batch, found, *blocks)
+    padding = np.maximum(_beyond(logits, rows, batch, widths[1], "logits"), beyond).max(initial=0.0)
+    if padding > _LITTLE and not isinstance(reference, Kept):
         raise CalibrantError(
             f"the logits have {widths[0]:,} outcomes and the reference's have {widths[1]:,}, and the extra ones are "
             "too likely to be padding; give a reference over the same outcomes"
         )
     masses = np.zeros((2, len(keys), 0))
-    if own.census is not None and len(rows):
-        masses = np.stack((observed, np.exp(own.census.grid.by_bucket(AUDIT_STARTS)[MASS])))
-    worst = worst_of(_divergence(at, rows, true, logits, batch, gaps.kl[at]) for at in _worst_rows(gaps.kl))
+    if batch.census is not None and len(rows):
+        masses = np.stack((observed, np.exp(batch.census.grid.by_bucket(AUDIT_STARTS)[MASS])))
+    shown = _for_one_position(gaps)
+    worst = worst_of(_divergence(at, rows, true, logits, batch, shown[at]) for at in _worst_rows(shown))
     checksum = 0 if isinstance(reference, Kept) else _checksum(reference, rows, _targets(batch))
     standing = Against(referent, Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded), worst, checksum)
-    notes = () if widths[0] == widths[1] else (_PADDED.format(*widths), *[_HEAVY] * heavy)
-    return replace(batch, columns=replace(batch.columns, gaps=gaps), against=standing).noting(Origin(notes))
+    notes = [] if widths[0] == widths[1] else [(_WIDER if widths[0] > widths[1] else _NARROWER).format(*widths)]
+    notes += [_HEAVY.format(share) for share in (0.1, 0.01, _LITTLE) if padding > share][:1]
+    return replace(batch, columns=replace(batch.columns, gaps=gaps), against=standing).noting(Origin(tuple(notes)))
 
 
 def _targets(batch: Batch) -> Array:
@@ -64,33 +70,45 @@ def _exactly(
     whole: Logits, logits: Logits, rows: Array, batch: Batch, found: Array, block: Array, blocks: int
 ) -> tuple[Gaps, Array, Array]:
     """As `by_sketch`, from the whole of the reference's logits."""
-    width, targets, beyond = logits.shape[-1], _targets(batch), np.zeros(len(rows))
+    width, beyond = logits.shape[-1], np.zeros(len(rows))
+    targets = np.minimum(_targets(batch), whole.shape[-1] - 1)
     if whole.shape[-1] > width:
-        *_, beyond = _narrowed(whole, rows, scored(whole, rows, targets, None, False, "reference"), width, "reference")
+        beyond = _beyond(whole, rows, scored(whole, rows, targets, None, False, "reference"), width, "reference")
     diverge = path_for(rows, whole, logits).diverge
     (kl, variation, agrees), masses = diverge(whole[..., :width], logits, rows, targets, found, block, blocks)
     refuse_bad_rows(np.isnan(kl), rows, whole, "reference")
     return Gaps(kl, variation, agrees > 0), masses, beyond
 
 
-def _narrowed(logits: Logits, rows: Array, batch: Batch, width: int, name: str) -> tuple[Logits, Batch, Array, Array]:
-    """The first `width` outcomes of scored rows, their own scores and normalisers, and the mass of the others."""
-    whole, columns = normalisers(logits, rows, batch.columns), batch.columns
-    if logits.shape[-1] == width:
-        return logits, batch, whole, np.zeros(len(rows))
-    logits, targets = logits[..., :width], np.minimum(_targets(batch), width - 1)
-    batch = scored(logits, rows, targets, columns.documents, batch.census is not None, name)
-    found = normalisers(logits, rows, batch.columns)
-    return logits, batch, found, -np.expm1(found.sum(axis=1) - whole.sum(axis=1))
+def _beyond(logits: Logits, rows: Array, batch: Batch, width: int, name: str) -> Array:
+    """The mass of scored rows past their first `width` outcomes."""
+    if logits.shape[-1] <= width:
+        return np.zeros(len(rows))
+    first = scored(logits[..., :width], rows, np.minimum(_targets(batch), width - 1), None, False, name)
+    part, whole = (
+        normalisers(*side).sum(axis=1)
+        for side in ((logits[..., :width], rows, first.columns), (logits, rows, batch.columns))
+    )
+    return np.asarray(-np.expm1(part - whole))
+
+
+def _for_one_position(gaps: Gaps) -> Array:
+    """From a sketch, the steady estimate of KL, but where the unbiased one is too far from it for noise."""
+    if gaps.steady_kl is None or gaps.noise is None:
+        return gaps.kl
+    with np.errstate(invalid="ignore"):
+        return np.where((gaps.kl - gaps.steady_kl) ** 2 > 25 * gaps.noise, gaps.kl, gaps.steady_kl)
 
 
 def _unclipped(kept: Kept, logits: Logits, found: Array) -> Array:
     """Its logits. Under any floor, the reference is taken to be as near to the model as it can be."""
     if kept.floor is None:
         return kept.values
-    values, width = kept.values.copy(), logits.shape[-1]
+    values, width = kept.values.copy(), min(logits.shape[-1], kept.values.shape[-1])
     for row, own, normaliser, floor in zip(values, logits, found.sum(axis=1), kept.floor, strict=True):
-        np.copyto(row[:width], np.minimum(as_array(own) - normaliser, floor), "same_kind", np.isneginf(row[:width]))
+        np.copyto(
+            row[:width], np.minimum(as_array(own[:width]) - normaliser, floor), "same_kind", np.isneginf(row[:width])
+        )
     return values
 
 
@@ -112,12 +130,8 @@ def _worst_rows(kl: Array) -> list[int]:
 def _row(logits: Logits, row: int) -> Array:
     """Its log-probabilities, to the precision of its own type or of float32."""
     values = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))] if logits.ndim > 1 else logits
-    if is_tensor(values):
-        values = values.detach().cpu()
-        values = (values.float() if values.element_size() < 4 else values).numpy()
-    values = np.asarray(values, np.float64 if values.dtype == np.float64 else np.float32)
     with np.errstate(over="ignore"):
-        return np.asarray(special.log_softmax(values))
+        return np.asarray(special.log_softmax(in_floats(values)))
 
 
 def _likeliest(logprob: Array, ids: Array | None) -> tuple[tuple[str, float], ...]:
@@ -139,7 +153,7 @@ def _divergence(at: int, rows: Array, true: "Logits | Kept", logits: Logits, bat
         theirs = _row(true, rows[at])
     ruled_out = None
     if kl == np.inf:
-        excluded = np.where((own if ids is None else own[ids]) < -3e38, theirs, -np.inf)
+        excluded = np.where((own[: len(theirs)] if ids is None else own[ids]) < -3e38, theirs, -np.inf)
         ruled_out = next((outcome for outcome, _ in _likeliest(excluded, ids)), None)
     document = None if columns.documents is None else str(columns.documents[at])[:200]
     tops = _likeliest(theirs, ids), _likeliest(own, None)

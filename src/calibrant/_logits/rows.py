@@ -42,6 +42,13 @@ def scored(
     return Batch(columns, Census(Grid(keys, cells, logs, folded, logs=True), conditional=True))
 
 
+def in_floats(logits: Logits) -> Array:
+    """In main memory, as float32 unless they are float64."""
+    if is_tensor(logits):
+        logits = (logits.float() if logits.element_size() < 4 else logits).detach().cpu().numpy()
+    return np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
+
+
 def entries(logits: Logits, rows: Array, ids: Array) -> Array:
     """In float64, each row's logits at its row of `ids`."""
     logits = logits[None] if logits.ndim == 1 else logits

@@ -6,8 +6,7 @@ from calibrant._base.arrays import Array, Logits, as_array, is_tensor
 from calibrant._core.batch import Columns
 from calibrant._core.lattice import AUDIT_EDGES
 from calibrant._core.reference import FLATTER, LEAST_LOG, Gaps, Kept
-from calibrant._logits.rows import entries, normalisers
-from calibrant._logits.sampling import on_host
+from calibrant._logits.rows import entries, in_floats, normalisers
 
 
 def _logs(logits: Logits, ids: Array, found: Array) -> Array:
@@ -25,8 +24,7 @@ def kept_of(logits: Logits, columns: Columns, context: Array, size: int | None, 
     rows, top = np.arange(len(logits)), as_array(logits.argmax(-1)).astype(np.int32)
     width = np.full(len(rows), logits.shape[-1], np.int32)
     if size is None or size >= logits.shape[-1]:
-        values = on_host(logits).numpy() if is_tensor(logits) else logits  # type: ignore[union-attr]
-        return Kept(context, width, top, np.array(values, np.float32))
+        return Kept(context, width, top, in_floats(logits).copy())
     from calibrant._logits.host import sketch
 
     found, starts = normalisers(logits, rows, columns), (keys >> np.uint64(11)) / 2.0**53

@@ -111,6 +111,7 @@ class Referring(NamedTuple):
 
     reference: object  # the record behind a model or behind Scores, or None
     keeping: Keeping
+    sized: bool  # whether the user chose the size of the sketch
 
 
 @runtime_checkable

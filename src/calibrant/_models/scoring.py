@@ -68,7 +68,9 @@ def score(
     referring = against = None
     if isinstance(behind(model), ScoresTokens) and (keep_distribution or reference is not None):
         seed = rng if isinstance(rng, int) else int(np.random.default_rng(rng).integers(2**63))
-        referring = Referring(reference if behind(reference) is None else behind(reference), Keeping.of(sketch, seed))
+        referring = Referring(
+            reference if behind(reference) is None else behind(reference), Keeping.of(sketch, seed), sketch is not None
+        )
     elif keep_distribution:
         raise CalibrantError("only a language model keeps its distribution; a Table is a reference as it stands")
     elif reference is not None:

@@ -24,7 +24,6 @@ _LATEX = {
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
     "±": r"$\pm$",
-    "…": r"\ldots{}",
 }
 
 
@@ -92,11 +91,11 @@ def latex(result: Result) -> str:
         return "".join(_LATEX.get(char, char) for char in value)
 
     def row(cells: tuple[str, ...]) -> str:
-        return " & ".join(re.sub(r"^-(?=\d|inf)", "$-$", text(cell)) for cell in cells) + r" \\"
+        return " & ".join(re.sub(r"(^|(?<=\()|(?<= to ))-(?=\d|inf)", "$-$", text(cell)) for cell in cells) + r" \\"
 
     sources = [f"Read {name}: {line}" for name, line in words.sources(result)]
     lines = [f"% {text(words.safe(line))}" for line in (words.levels(result), *sources, *result.warnings)]
-    for table in all_tables(result):
+    for table in (*tables.summary(result), *tables.all_audits(result)):  # passages may be in any script
         columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{text(table.title)}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", row(table.header), r"\midrule"]

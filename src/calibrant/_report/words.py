@@ -87,6 +87,8 @@ def figures(estimate: Estimate, *, share: bool = False) -> str:
 
     if math.isnan(estimate.mean):
         return MISSING
+    if estimate.low == estimate.mean == 0 < estimate.high:
+        return f"under {shown(estimate.high)}"
     ends = f" ({shown(estimate.low)} to {shown(estimate.high)})" if estimate.low < estimate.high else ""
     return shown(estimate.mean) + ends
 
@@ -235,8 +237,13 @@ def levels(result: Result) -> str:
     text = f"Lower losses are better. Intervals are {100 * result.confidence:g}%"
     text += ", and hold however the run was stopped." if result.settings["anytime_valid"] else "."
     text += " Those of differences hold for all pairs at once." if len(result.models) > 2 else ""
-    methods = dict.fromkeys(model.reference.method for model in result.models.values() if model.reference)
-    return text + "".join(f" KL is in nats, {method}." for method in methods)
+    methods: dict[str, list[str]] = {}
+    for name, model in result.models.items():
+        if model.reference is not None:
+            methods.setdefault(model.reference.method, []).append(safe(name))
+    for method, names in methods.items():
+        text += f" KL{' of ' + ', '.join(names) if len(methods) > 1 else ''} is in nats, {method}."
+    return text
 
 
 _SENTENCES = {

@@ -64,6 +64,7 @@ class Level:
 
     def skewed(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
         """The interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl)."""
+        mean = replace(mean, value=least) if mean.value < least else mean
         plain = self.interval(mean)
         ends = [plain.low, plain.high]
         if 0 < plain.high - plain.low < math.inf and 1e-6 < abs(skew) <= 1:

@@ -62,5 +62,7 @@ def parts(
         )
     settings = reference.origin.settings
     name = str(settings.get("model") or "reference")
+    if referring.sized and kept.ids is not None and settings["sketch"] != keeping.sketch:
+        raise CalibrantError(f"the reference was kept as a sketch of {settings['sketch']} entries; leave out sketch=")
     check_alike(Outline.of(name, settings, [kept.context]), _outline(model, script, rows))
     yield script, Given(referent_of(name, settings), kept)
