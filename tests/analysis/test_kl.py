@@ -93,5 +93,8 @@ def test_tables_and_ngrams_on_the_command_line(cli):
     assert first["kl"]["mean"] == pytest.approx(shares @ (np.log(shares) - grams.log_prob(["1", "22", "3"])))
     assert (first["top1_agreement"]["mean"], second["top1_agreement"]["mean"], second["kl"]["mean"]) == (None, 0, "inf")
     assert "probability 0 to '3'" in found.err
+    for more in (("--reference", "p.csv"), ()):
+        kept = cli("evaluate", "grams", "--data", "d.txt", "--checkpoint", "kept", "--json", *more).json
+        assert bool(kept["models"]["grams"]["reference"]) == bool(more)
     cli("score", "grams", "--data", "d.txt", "--reference", "p.csv", "-o", "s.parquet")
     assert "passed" in cli("evaluate", "s.parquet", "--max-kl", 5, "--report", "r.html").err

@@ -121,7 +121,9 @@ def test_a_tail_three_times_too_thin_is_flagged():
     audit = judged(np.where(np.log(1e-7) > TRUE, TRUE - np.log(3), TRUE))[0].calibration
     tail = [bucket for bucket in audit.buckets if -11 <= bucket.log10_high <= -7]
     assert audit.verdict == "miscalibrated" and len(tail) == 5
-    assert all(bucket.status == "outside" and covers(bucket.ratio, 3) and bucket.ratio.high < 7 for bucket in tail)
+    assert all(covers(bucket.ratio, 3) for bucket in tail)
+    # The last holds a handful of entries, so whether it is flagged turns on rounding.
+    assert all(bucket.status == "outside" and bucket.ratio.high < 4.5 for bucket in tail[:-1])
     assert all(bucket.status == "inside" for bucket in audit.buckets if bucket.log10_low >= -6)
 
 

@@ -41,7 +41,7 @@ class BaseFile:
                     "let llama-perplexity write it again, to its end"
                 )
             self._tokens = np.frombuffer(stream.read(self._start - _HEADER), "<i4").reshape(windows, self.window)
-            identity = hashlib.sha256(stream.read(8 * self._step)).hexdigest()[:16]
+            identity = hashlib.sha256(self._tokens.tobytes() + stream.read(8 * self._step)).hexdigest()[:16]
         self.referent = Referent(name, identity, clipped=True)
 
     def _contexts(self, start: int | None, windows: Array) -> Iterator[Array]:

@@ -106,7 +106,7 @@ class Job:
         left_out = batch.origin.source.left_out if batch.origin.source else {}
         source = replace(self.model.source, left_out=left_out, data=self.data.source)
         origin = replace(batch.origin, settings=settings, source=source)
-        return replace(batch, origin=origin, against=self._against or batch.against)
+        return replace(batch, origin=origin, against=self._against if self._purpose is None else batch.against)
 
     def scores(self, checkpoint: Checkpoint | None, progress: Progress) -> Iterator[Batch]:
         """Every shard's scores in order, from the checkpoint where it has them."""
