@@ -41,6 +41,10 @@ class Grid:
         values = self._add.reduceat(self.values[:, order], starts, axis=1)
         return replace(self, keys=keys[order][starts], values=values, folded=True)
 
+    def emptied(self) -> Self:
+        """Without its blocks, so that it adds nothing."""
+        return replace(self, keys=self.keys[:0], values=self.values[:, :0])
+
     def spread(self, keys: Array, cells: Array) -> Array:
         """The values on a larger set of keys and cells, both sorted."""
         out = np.full((len(self.values), len(keys), len(cells)), -np.inf if self.logs else 0.0)

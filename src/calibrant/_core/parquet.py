@@ -4,6 +4,7 @@ import base64
 import io
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import chain
 
@@ -81,6 +82,13 @@ def is_saved_scores(path: PathLike) -> bool:
         return _KEY in (pq.read_metadata(stream).metadata or {})
 
 
+@contextmanager
+def opened(path: PathLike, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+    """Through Arrow's own file, as a Python one can abort the process at its exit."""
+    with storage.opening(path), pa.OSFile(os.fsencode(path)) as stream:
+        yield pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True)
+
+
 def state_of(file: pq.ParquetFile) -> storage.State:
     return storage.unpack(io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_KEY])))
 
@@ -103,8 +111,7 @@ def _origin(header: storage.Header) -> Origin:
 def read_scores(path: PathLike, *, whole: bool = True) -> Iterator[Batch]:
     """The batches of a saved file, and only if `whole` any distribution that it keeps. The first has the spectrum."""
     plural = {saved: name for name, saved in _SINGULAR.items()}
-    with storage.opening(path), pa.OSFile(os.fsencode(path)) as stream:
-        file = pq.ParquetFile(stream, page_checksum_verification=True)
+    with opened(path) as file:
         header, arrays = state = state_of(file)
         wanted = [name for name in file.schema_arrow.names if whole or not name.startswith(KEPT)]
         census = Census.restore(storage.State(header["spectrum"], arrays)) if header["spectrum"] else None

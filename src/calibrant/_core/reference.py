@@ -16,7 +16,7 @@ WORST = 5  # the positions that are shown
 FLATTER = 0.4  # the power of p in the part of a sketch that reaches the tail
 HEAD = 208 / 272  # the share of a sketch that is drawn in proportion to p
 LEAST_LOG = -79.0  # a term of an outcome's chance is 0 where its log is less, as float32 ends soon after
-OBSERVED, EXPECTED = 0, 1
+OBSERVED = 0  # the reference's layer of `Against.masses`
 _USUAL_SKETCH = 272
 
 
@@ -112,8 +112,7 @@ class Against:
         """What the later slices of a batch carry, so that the slices join up to the whole again."""
         if self.whole is not None:
             return self
-        masses = replace(self.masses, keys=self.masses.keys[:0], values=self.masses.values[:, :0])
-        return Against(self.referent, masses)
+        return Against(self.referent, self.masses.emptied())
 
     def state(self) -> State:
         header: Header = {

@@ -60,7 +60,7 @@ class Census:
         """What the later slices of a batch carry, so that the slices join up to the whole again."""
         if not self.conditional:
             return self
-        return replace(self, grid=replace(self.grid, keys=self.grid.keys[:0], values=self.grid.values[:, :0]))
+        return replace(self, grid=self.grid.emptied())
 
     def state(self) -> State:
         grid = self.grid

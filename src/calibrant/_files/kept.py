@@ -1,14 +1,7 @@
 """A reference that `score --keep-distribution` saved, read a few rows at a time."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
-from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
@@ -24,8 +17,8 @@ class SavedReference:
     windows = None
 
     def __init__(self, path: PathLike, name: str) -> None:
-        self._path, self._metadata = path, None
-        with self._opened() as file:
+        self._path = path
+        with parquet.opened(path) as file:
             self._metadata, schema = file.metadata, file.schema_arrow
             self._columns = [column for column in schema.names if column.startswith(KEPT)]
             if not self._columns:
@@ -36,20 +29,15 @@ class SavedReference:
             self._ends = np.cumsum([file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)])
             self.referent = referent_of(name, self.settings)
 
-    @contextmanager
-    def _opened(self) -> Iterator[pq.ParquetFile]:
-        with storage.opening(self._path), pa.OSFile(os.fsencode(self._path)) as stream:
-            yield pq.ParquetFile(stream, metadata=self._metadata, page_checksum_verification=True)
-
     def outline(self, start: int | None) -> Outline:
-        with self._opened() as file:
+        with parquet.opened(self._path, self._metadata) as file:
             groups = (file.read_row_group(at, [KEPT + "context"], use_threads=False) for at in range(len(self._ends)))
             return Outline.of(self.referent.name, self.settings, (parquet.to_numpy(group[0]) for group in groups))
 
     def take(self, script: Script) -> Kept:
         found: dict[str, Array] = {}
         groups = np.searchsorted(self._ends, script.numbers, "right")
-        with self._opened() as file:
+        with parquet.opened(self._path, self._metadata) as file:
             for group in np.unique(groups).tolist():
                 table, wanted = file.read_row_group(group, self._columns, use_threads=False), groups == group
                 for name in self._columns:

@@ -36,7 +36,7 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
     """
     criteria = Criteria(resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses), plan.part(Judging))
-    Keeping.of(plan.sketch, plan.seed)
+    Keeping.of(plan.sketch, plan.seed)  # which refuses a bad size before the data is read
     reference = reference_source(plan.reference, plan.part(Running), plan.part(Reading))
     sources = sources_of(plan.sources, as_the_reference_ran(plan.part(Running), reference), plan.part(Reading))
     if plan.fail_if_worse is not None and len(sources) < 2:

@@ -14,7 +14,7 @@ from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.reference import WORST, Against, Gaps, Kept, Referent, worst_of
 from calibrant._core.results import Divergence
 from calibrant._core.spectrum import MASS
-from calibrant._logits.rows import entries, in_floats, normalisers, path_for, refuse_bad_rows, scored
+from calibrant._logits.rows import entries, in_floats, normalisers, path_for, refuse_bad_rows, row_at, scored
 from calibrant._logits.sketches import by_sketch
 
 _SHOWN = 3  # of each side's likeliest outcomes
@@ -129,7 +129,7 @@ def _worst_rows(kl: Array) -> list[int]:
 
 def _row(logits: Logits, row: int) -> Array:
     """Its log-probabilities, to the precision of its own type or of float32."""
-    values = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))] if logits.ndim > 1 else logits
+    values = row_at(logits, row) if logits.ndim > 1 else logits
     with np.errstate(over="ignore"):
         return np.asarray(special.log_softmax(in_floats(values)))
 

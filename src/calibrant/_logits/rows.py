@@ -49,6 +49,12 @@ def in_floats(logits: Logits) -> Array:
     return np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
 
 
+def row_at(logits: Logits, row: int) -> Logits:
+    """One row by its flat number, without a copy."""
+    found: Logits = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))]
+    return found
+
+
 def entries(logits: Logits, rows: Array, ids: Array) -> Array:
     """In float64, each row's logits at its row of `ids`."""
     logits = logits[None] if logits.ndim == 1 else logits

@@ -15,7 +15,7 @@ from calibrant._core.reference import Referent
 from calibrant._core.scores import Scores
 from calibrant._logits import plain
 from calibrant._logits.reference import against
-from calibrant._logits.rows import scored, where
+from calibrant._logits.rows import row_at, scored, where
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _PROBED = 8  # rows that are looked at for being probabilities
@@ -200,7 +200,7 @@ def _are_distributions(logits: Logits, rows: Array) -> bool:
 
 
 def _is_distribution(logits: Logits, row: int) -> bool:
-    values = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))]
+    values = row_at(logits, row)
     return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
 
 

@@ -69,7 +69,7 @@ def in_role(role: Role | None, script: Script) -> Callable[[Batch, Logits, Array
     contexts = script.contexts()
     if isinstance(role, Given):
         if not np.array_equal(role.kept.context, contexts):
-            raise CalibrantError("the reference no longer fits the data; keep both unchanged during a run")
+            raise CalibrantError("the reference does not fit the data; keep both unchanged during a run")
         # A sketch as large as the vocabulary is all of it.
         referent = replace(role.referent, sketch=None, seed=None) if role.kept.ids is None else role.referent
         return lambda batch, logits, rows: against(batch, logits, np.arange(len(rows)), role.kept.rows(rows), referent)
