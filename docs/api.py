@@ -10,10 +10,11 @@ from pathlib import Path
 from calibrant._base.options import flag_of
 from calibrant._jobs.plan import Plan
 
-MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf")
+MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf", "calibrant.sklearn")
 RECORDS = (
     *("Evaluation", "ModelResult", "LossResult", "Estimate", "Audit", "Bucket", "OutcomeShare", "DocumentShare"),
-    *("Excerpt", "Comparison", "Gate", "Check"),
+    *("Excerpt", "Comparison", "Gate", "Check", "ReferenceResult", "Divergence"),
+    *("Slice", "SliceMean", "DocumentDifference", "ClassAudit", "ClassRow"),
     *("Provenance", "CalibratedModel", "Certificate", "Repair", "FitReport"),
 )
 MADE_ELSEWHERE = ("CalibrantError", "Model", "NGram", "Spectrum", "FirstTokens", "Bound", "LossCheck", "Finding")

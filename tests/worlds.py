@@ -126,3 +126,10 @@ class Lookup(Backend):
 
 def lookup(logits, **running):
     return TokenModel(Lookup(logits), Running(**running))
+
+
+def long_tail(rng, rows, classes=300, share=1 / 3):
+    """Log-probabilities that give the rarest third of the classes so much of their due, with targets and the truth."""
+    truth = log_softmax(rng.normal(size=(rows, classes)) + np.log(zipf(classes)), axis=1)
+    rare = np.arange(classes) >= 2 * classes // 3
+    return log_softmax(truth + np.log(share) * rare, axis=1), draw_rows(truth, rng), truth

@@ -18,7 +18,7 @@ _NAMES = {
     "_core.provenance": "Provenance",
     "_core.results": (
         "ModelResult LossResult Estimate Audit Bucket OutcomeShare DocumentShare Excerpt Comparison Gate Check "
-        "ReferenceResult Divergence"
+        "ReferenceResult Divergence Slice SliceMean DocumentDifference ClassAudit ClassRow"
     ),
     "_core.scores": "Scores",
     "_core.spectrum": "Spectrum",
@@ -35,10 +35,10 @@ _NAMES = {
     "_report.plots": "plot",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
-_EDGES = ("gguf", "hf", "theory", "torch")
+_EDGES = ("gguf", "hf", "sklearn", "theory", "torch")
 
 if TYPE_CHECKING:
-    from calibrant import gguf as gguf, hf as hf, theory as theory, torch as torch
+    from calibrant import gguf as gguf, hf as hf, sklearn as sklearn, theory as theory, torch as torch
     from calibrant._base.errors import CalibrantError as CalibrantError
     from calibrant._calibration.calibrate import calibrate as calibrate
     from calibrant._calibration.logit_map import LogitMap as LogitMap
@@ -50,8 +50,11 @@ if TYPE_CHECKING:
         Audit as Audit,
         Bucket as Bucket,
         Check as Check,
+        ClassAudit as ClassAudit,
+        ClassRow as ClassRow,
         Comparison as Comparison,
         Divergence as Divergence,
+        DocumentDifference as DocumentDifference,
         DocumentShare as DocumentShare,
         Estimate as Estimate,
         Excerpt as Excerpt,
@@ -60,6 +63,8 @@ if TYPE_CHECKING:
         ModelResult as ModelResult,
         OutcomeShare as OutcomeShare,
         ReferenceResult as ReferenceResult,
+        Slice as Slice,
+        SliceMean as SliceMean,
     )
     from calibrant._core.scores import Scores as Scores
     from calibrant._core.spectrum import Spectrum as Spectrum

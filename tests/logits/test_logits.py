@@ -8,16 +8,22 @@ from worlds import only
 
 import calibrant as cb
 from calibrant._logits import host, plain
+from calibrant._logits.counting import Places, Sorting
 
 
 def both(logits, targets):
     rows = np.arange(np.size(targets))
-    return [path.scan(logits, rows, np.ravel(targets), rows % 3, 3) for path in (host, plain)]
+    sorting = Sorting(Places(rows % 3, 3), Places(rows % 3 * 2 + rows % 2, 6), Places(rows % 3 // 2, 2))
+    return [path.scan(logits, rows, np.ravel(targets), sorting) for path in (host, plain)]
 
 
 def assert_twins(logits, targets, tolerance=1e-5):
-    (logprob, count, mass), (wanted, wanted_count, wanted_mass) = both(logits, targets)
-    np.testing.assert_allclose(logprob, wanted, rtol=tolerance, atol=0)
+    found, wanted = both(logits, targets)
+    (count, mass), (wanted_count, wanted_mass) = (own.spectra.swapaxes(0, 1) for own in (found, wanted))
+    np.testing.assert_allclose(found.logprob, wanted.logprob, rtol=tolerance, atol=0)
+    np.testing.assert_allclose(found.classes, wanted.classes, rtol=20 * tolerance, atol=1e-25)
+    np.testing.assert_allclose(found.coarse.sum(axis=2), wanted.coarse.sum(axis=2), rtol=1e-4, atol=1e-12)
+    assert np.abs((found.coarse - wanted.coarse)[:, 0]).sum() <= 4 + 1e-4 * count.sum()
     assert count.sum(axis=1).tolist() == wanted_count.sum(axis=1).tolist()
     # Rounding may move an outcome into the next cell, and no further.
     assert np.abs((count - wanted_count).cumsum(axis=1)).sum() <= 2 + 2e-3 * count.sum()

@@ -9,7 +9,7 @@ from worlds import FIXTURES, assert_same, columns, covers, lookup, only
 
 import calibrant as cb
 from calibrant._logits.sketches import _chances
-from calibrant._report.words import figures
+from calibrant._report.numbers import figures
 
 RNG, ROWS, SIZE = np.random.default_rng(1), 60, 6000
 # Like a language model's: some rows are nearly certain, and the tail goes on to 1e-12.

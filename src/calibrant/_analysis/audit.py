@@ -1,6 +1,7 @@
 """The audit: observed against expected mass, for each bucket of probability (docs/methods.md#audit)."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
@@ -11,7 +12,7 @@ from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import AUDIT_LOG10, AUDIT_STARTS, ZERO, audit_bucket, cell_of
 from calibrant._core.results import Audit, Bucket, DocumentShare, Estimate, OutcomeShare
-from calibrant._core.spectrum import COUNT, MASS, Census
+from calibrant._core.spectrum import COUNT, MASS, NATS, Census
 from calibrant._stats.intervals import Level, Mean, clustered
 from calibrant._stats.shares import clopper_pearson, inflation, sampling_limits
 
@@ -75,7 +76,15 @@ def audit_of(buckets: list[Bucket], census: Census, level: Level, method: str) -
     inside = np.array([bucket.status == "inside" for bucket in buckets])
     mass_inside = float(min(observed[inside].sum(), expected[inside].sum()))
     distance, entropy = float(np.abs(observed - expected).sum() / 2), level.interval(_entropy(census))
-    return Audit(_verdict(buckets, mass_inside), distance, mass_inside, entropy, method, tuple(buckets), census.draws)
+    return Audit(
+        verdict_of([bucket.status for bucket in buckets], mass_inside),
+        distance,
+        mass_inside,
+        entropy,
+        method,
+        tuple(buckets),
+        census.draws,
+    )
 
 
 def _observed_limits(model: ModelSummary, hits: Array, due: Array, chances: Array, level: Level) -> tuple[Array, Array]:
@@ -97,8 +106,8 @@ def status_of(ratio: Estimate, tolerance: float, unsampled: bool) -> Status:
     return "unsampled" if unsampled else "unclear"
 
 
-def _verdict(buckets: list[Bucket], mass_inside: float) -> Literal["miscalibrated", "calibrated", "inconclusive"]:
-    if any(bucket.status == "outside" for bucket in buckets):
+def verdict_of(statuses: Collection[str], mass_inside: float) -> Literal["miscalibrated", "calibrated", "inconclusive"]:
+    if "outside" in statuses:
         return "miscalibrated"
     return "calibrated" if mass_inside >= MASS_FOR_CALIBRATED else "inconclusive"
 
@@ -116,9 +125,10 @@ def _probability(log10: float) -> float:
 
 def _entropy(census: Census) -> Mean:
     """The surprisal that the model expects of its own outcomes."""
-    count, mass = census.grid.values
+    count, mass, *nats = census.grid.values
     with np.errstate(invalid="ignore"):
         totals = np.where(mass > -np.inf, np.exp(mass) * (count - mass), 0.0).sum(axis=1)
+    totals = np.exp(census.grid.values[NATS]).sum(axis=1) if nats else totals
     weights = np.exp(mass).sum(axis=1)
     value = float(totals.sum() / weights.sum())
     return clustered(value, totals - value * weights, weights) if census.conditional or census.draws else Mean(value)
@@ -143,8 +153,7 @@ def _explained(bucket: Bucket, members: range, model: ModelSummary, seen: Observ
     if model.sums and not seen.grid.folded:
         blame = hits - due if excess else due - hits
         worst = np.argsort(-blame, kind="stable")[: min(np.count_nonzero(blame > 0), _SHOWN)]
-        names = model.sums.labels
-        documents = [_document(names[int(seen.grid.keys[b])], hits[b] / total, due[b] / total) for b in worst]
+        documents = [_document(model.sums.label(seen.grid.keys[b]), hits[b] / total, due[b] / total) for b in worst]
     else:
         documents = [_document(label, weight / total) for label, weight in evidence.documents.most_common(_SHOWN)]
     excerpts = tuple(excerpt for _, excerpt in evidence.excerpts)

@@ -27,6 +27,8 @@ def _calibrated(result: Result, name: str) -> Check:
     if audit is None or all(math.isnan(bucket.ratio.low) for bucket in audit.buckets):
         why = f"--{MISCALIBRATED} cannot judge {name}, which has no audit; see the warnings"
         return Check(MISCALIBRATED, name, None, why)
+    if (classes := result.models[name].classes) and classes.verdict == "miscalibrated":
+        return Check(MISCALIBRATED, name, False, f"{name} is miscalibrated by class")
     return Check(MISCALIBRATED, name, audit.verdict != "miscalibrated", f"{name} is {audit.verdict}")
 
 

@@ -118,7 +118,6 @@ def match_of(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match
     check_method(a, settings[0], b, settings[1])
     if one is None or two is None:
         return Match.OUTCOMES
-    labels = {**one.labels, **two.labels}
     # Windows over joined texts, and chat templates, decide which bytes of the same data are scored.
     joined = all("text_checksum" in own for own in settings)
     loose = joined or all("score" in own for own in settings)
@@ -126,14 +125,16 @@ def match_of(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match
         raise _different(a, b, "their texts differ")
 
     def document(key: np.uint64) -> str:
-        return f"document {quote(labels[int(key)])}" if int(key) in labels else "a document"
+        known = [label for label in (one.label(key), two.label(key)) if label is not None]
+        return f"document {quote(known[0])}" if known else "a document"
 
     odd = np.setxor1d(one.grid.keys, two.grid.keys)
     if len(odd) and joined:
         return Match.NOTHING
     if len(odd):
-        key = next((key for key in odd if int(key) in labels), odd[0])
-        raise _different(a, b, f"they have {one.count} and {two.count} documents, and {document(key)} is in only one")
+        raise _different(
+            a, b, f"they have {one.count} and {two.count} documents, and {document(odd[0])} is in only one"
+        )
 
     def mismatch(kind: Kind) -> str | None:
         for name in one.names:

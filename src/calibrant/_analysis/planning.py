@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from scipy import special
 
-from calibrant._analysis.conclude import Conclusion, Criteria, compare
+from calibrant._analysis.conclude import Conclusion, compare
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary import Summary
 from calibrant._analysis.verdicts import Verdict
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason

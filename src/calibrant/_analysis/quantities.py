@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -36,6 +36,9 @@ class Quantity(NamedTuple):
 
 WEIGHT, NATS, BYTES = Quantity(Kind.WEIGHT), Quantity(Kind.NATS), Quantity(Kind.BYTES)
 DIVERGENCE, VARIATION, AGREEMENT, STEADY, NOISE = (Quantity(Kind.GAP, name) for name in Gaps._fields)
+
+
+Terms: TypeAlias = dict[Quantity, Array | float]  # for each row, or one number for all
 
 
 def squares_of(quantity: Quantity) -> Quantity:
@@ -69,8 +72,11 @@ class Tallies:
         return Tallies(*(getattr(self, item.name) + getattr(other, item.name) for item in fields(self)))
 
 
-def terms_of(name: str, batch: Batch, losses: Sequence[Formula]) -> tuple[Tallies, dict[Quantity, Array | float]]:
-    """The counts, and each row's terms of the sums. Infinite and censored terms are counted apart, and stand as 0."""
+def terms_of(name: str, batch: Batch, losses: Sequence[Formula], *, skewed: bool) -> tuple[Tallies, Terms]:
+    """The counts, and each row's terms of the sums. Infinite and censored terms are counted apart, and stand as 0.
+
+    If `skewed`, the skewness of every loss is wanted, and not only that of KL.
+    """
     columns, surprisal = batch.columns, 0.0 - batch.columns.logprob
     censored = np.isnan(surprisal) if np.isnan(surprisal.min()) else None
     draws = columns.counts if columns.probs is None else columns.probs > 0
@@ -85,8 +91,10 @@ def terms_of(name: str, batch: Batch, losses: Sequence[Formula]) -> tuple[Tallie
     for kind, column in (columns.gaps._asdict() if columns.gaps else {}).items():
         if column is not None:
             values[Quantity(Kind.GAP, kind)] = column.astype(np.float64, copy=False)
-    for quantity in (DIVERGENCE, VARIATION) if columns.gaps and columns.documents is None else ():
-        values[squares_of(quantity)] = np.minimum(values[quantity], 1e150) ** 2
+    lopsided = [DIVERGENCE, VARIATION] if columns.gaps else []
+    lopsided += [NATS, *map(quantity_of, losses)] if skewed else []
+    for quantity in lopsided if columns.documents is None else ():
+        values[squares_of(quantity)] = np.clip(values[quantity], -1e150, 1e150) ** 2
     ids = columns.ids if columns.documents is None else None
     tallies = Tallies(
         rows=len(batch),
@@ -95,7 +103,7 @@ def terms_of(name: str, batch: Batch, losses: Sequence[Formula]) -> tuple[Tallie
         repeated_ids=0 if ids is None else len(ids) - len(factorise(ids)[0]),
         target_mass=0.0 if columns.probs is None else float(columns.probs.sum()),
     )
-    found: dict[Quantity, Array | float] = {WEIGHT: 1.0 if censored is None else 1.0 - censored}
+    found: Terms = {WEIGHT: 1.0 if censored is None else 1.0 - censored}
     for quantity, terms in values.items():
         terms = terms if censored is None else np.where(censored, 0.0, terms)
         if not np.isfinite(terms).all():

@@ -3,13 +3,16 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import zip_longest
 
 from calibrant._analysis import pairing
+from calibrant._analysis.slicing import sliced, with_positions
 from calibrant._analysis.summary import Summary, summarise
 from calibrant._base import usable_cpus
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import CHUNK_ROWS, Batch
+from calibrant._core.fields import POSITION
 from calibrant._core.formula import Formula
 
 _THREADS = min(usable_cpus(), 4)
@@ -37,13 +40,23 @@ def rechunk(source: Batch | Iterable[Batch]) -> Iterator[Batch]:
             yield chunk
 
 
-def summarise_all(
-    sources: Mapping[str, Batch | Iterable[Batch]], losses: Sequence[Formula], *, compared: bool = False
+def _summarise(
+    chunk: Mapping[str, Batch], losses: Sequence[Formula], names: Sequence[str], by: Sequence[str]
 ) -> Summary:
-    """Summarise every model's scores, several chunks at a time, and merge in order."""
+    return replace(
+        summarise(chunk, losses, names=names), fields={field: sliced(chunk, field, losses, names) for field in by}
+    )
+
+
+def summarise_all(
+    sources: Mapping[str, Batch | Iterable[Batch]], losses: Sequence[Formula], by: Sequence[str] = ()
+) -> Summary:
+    """Summarise every model's scores and their slices, several chunks at a time, and merge in order."""
     names = list(sources)
     whole = {name: source for name, source in sources.items() if isinstance(source, Batch)}
     streams = [rechunk(source) for source in {**sources, **pairing.order_by_id(whole)}.values()]
+    if POSITION in by:
+        streams = list(map(with_positions, names, streams))
     total, running = Summary(), deque[Future[Summary]]()
     with ThreadPoolExecutor(_THREADS) as pool:
         for index, parts in enumerate(zip_longest(*streams)):
@@ -51,7 +64,7 @@ def summarise_all(
             if not index and len(chunk) < len(names):
                 break
             pairing.check_chunk({name: part.columns for name, part in chunk.items()}, names, index * CHUNK_ROWS)
-            running.append(pool.submit(summarise, chunk, losses, compared=compared or len(names) > 1))
+            running.append(pool.submit(_summarise, chunk, losses, names, by))
             if len(running) > _THREADS:
                 total += running.popleft().result()
         for future in running:

@@ -5,15 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from calibrant._analysis.class_hits import ClassHits
 from calibrant._analysis.observed import Observed
-from calibrant._analysis.quantities import WEIGHT, Quantity, Tallies, checksums, squares_of, terms_of
+from calibrant._analysis.passages import Passages, Side, passages_of
+from calibrant._analysis.quantities import WEIGHT, Quantity, Tallies, checksums, quantity_of, squares_of, terms_of
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Columns, Origin
+from calibrant._core.breakdown import Breakdown
+from calibrant._core.fields import check_values
 from calibrant._core.formula import Formula
+from calibrant._core.grid import Grid
 from calibrant._core.reference import Against
 from calibrant._stats.intervals import Mean, effective_number
 from calibrant._stats.quantiles import Histogram
@@ -39,6 +45,8 @@ class ModelSummary:
     observed: Observed | None  # None without a spectrum
     against: Against | None = None
     divergences: Histogram | None = None  # of the positions' KL
+    breakdown: Breakdown = field(default_factory=Breakdown)
+    class_hits: ClassHits | None = None
 
     @property
     def documents(self) -> int:
@@ -48,21 +56,70 @@ class ModelSummary:
     def __add__(self, other: ModelSummary) -> ModelSummary:
         if odd := " and ".join(sorted(self.layout ^ other.layout)):
             raise CalibrantError(f"only some of one model's batches or files have {odd}; give it for all or for none")
-        sums = observed = None
+        sums = observed = class_hits = None
+        turn = self.tallies.rows if self.sums is None else None
+        breakdown = self.breakdown.followed_by(other.breakdown, turn)
+        if breakdown.classes and self.class_hits and other.class_hits:
+            class_hits = self.class_hits + other.class_hits
         if self.sums is not None and other.sums is not None:
             sums = self.sums + other.sums
         if self.observed is not None and other.observed is not None:
-            observed = self.observed.followed_by(other.observed, self.tallies.rows if sums is None else None)
+            observed = self.observed.followed_by(other.observed, turn)
         top, zeros = max(self.top_logprob, other.top_logprob), (self.zeros + other.zeros)[:_EXAMPLES]
         tallies, origin = self.tallies + other.tallies, self.origin + other.origin
         added = replace(
             self, tallies=tallies, top_logprob=top, zeros=zeros, origin=origin, sums=sums, observed=observed
         )
+        added = replace(added, breakdown=breakdown, class_hits=class_hits)
         if self.against is None or other.against is None:
             return added
         against = self.against.followed_by(other.against, self.tallies.rows, documents=sums is not None)
         divergences = self.divergences and other.divergences and self.divergences + other.divergences
         return replace(added, against=against, divergences=divergences)
+
+
+class Repeats(NamedTuple):
+    """Whether a field follows from the outcome, going by the draws of an outcome that came before."""
+
+    crossings: float  # those that are in another slice than its first
+    by_chance: float  # how many would be, if the field had nothing to do with the outcome
+    is_outcome: bool  # whether each slice has had one outcome, and each outcome one slice
+
+    def merged(self, other: Repeats) -> Repeats:
+        return Repeats(
+            self.crossings + other.crossings, self.by_chance + other.by_chance, self.is_outcome and other.is_outcome
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The rows of one slice."""
+
+    summary: Summary  # without spectra, which come with a model's `breakdown`
+    hits: Mapping[str, Grid]  # for each model that can be audited, by block and by the audit's bucket
+
+    def __add__(self, other: Part) -> Part:
+        return Part(self.summary + other.summary, _added(self.hits, other.hits))
+
+
+@dataclass(frozen=True, eq=False)
+class Sliced:
+    """The slices of one field."""
+
+    name: str
+    parts: Mapping[str, Part]
+    repeats: Repeats
+
+    def __add__(self, other: Sliced) -> Sliced:
+        check_values(self.name, len(parts := _added(self.parts, other.parts)))
+        return Sliced(self.name, parts, self.repeats.merged(other.repeats))
+
+
+_Summed = TypeVar("_Summed", ModelSummary, Grid, Part, Sliced)
+
+
+def _added(first: Mapping[str, _Summed], second: Mapping[str, _Summed]) -> dict[str, _Summed]:
+    return {**first, **{key: first[key] + item if key in first else item for key, item in second.items()}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,14 +128,14 @@ class Summary:
 
     models: dict[str, ModelSummary] = field(default_factory=dict)
     joint: Moments[tuple[str, Quantity]] | None = None
+    passages: Passages = field(default_factory=Passages)
+    fields: Mapping[str, Sliced] = field(default_factory=dict)
 
     def __add__(self, other: Summary) -> Summary:
-        models = dict(self.models)
-        for name, model in other.models.items():
-            models[name] = models[name] + model if name in models else model
-        if self.joint is None or other.joint is None:
-            return Summary(models, self.joint or other.joint)
-        return Summary(models, self.joint + other.joint)
+        joint = self.joint + other.joint if self.joint and other.joint else self.joint or other.joint
+        rows = next(iter(self.models.values())).tallies.rows if self.joint else 0
+        passages = self.passages.followed_by(other.passages, rows)
+        return Summary(_added(self.models, other.models), joint, passages, _added(self.fields, other.fields))
 
     def mean(self, quantity: Quantity, per: Quantity, a: str, b: str | None = None) -> Mean:
         """The total of `quantity` over the total of `per`, for model a or, paired, for a minus b."""
@@ -102,7 +159,7 @@ class Summary:
         return Mean(found.value) if self.models[a].exact else found
 
     def skew(self, quantity: Quantity, a: str, b: str | None = None) -> float:
-        """That of the `mean` of KL or of total variation."""
+        """That of a `mean` by weight: of KL, of total variation, or of a loss in a slice."""
         signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
         if self.joint is not None:
             squares = {(name, quantity): (name, squares_of(quantity)) for name in signs}
@@ -128,14 +185,20 @@ def _as_if_of(wanted: Array, totals: Array, sizes: Array) -> Array:
     return np.asarray(ratio * wanted + (totals - ratio * sizes) * wanted.sum() / sizes.sum())
 
 
-def summarise(chunk: Mapping[str, Batch], losses: Sequence[Formula], *, compared: bool = False) -> Summary:
-    """Summarise one chunk of each model. If they will be `compared`, documents get checksums of their outcomes."""
+def summarise(
+    chunk: Mapping[str, Batch], losses: Sequence[Formula], *, names: Sequence[str] = (), of_slice: bool = False
+) -> Summary:
+    """Summarise one chunk of each model. `names` are all the models, of which some may have ended before it.
+
+    If they are to be compared, documents get checksums of their outcomes.
+    """
+    compared, sides = len(names or chunk) > 1, {}
     models: dict[str, ModelSummary] = {}
     joint: dict[tuple[str, Quantity], Array | float] = {}
     in_turn = any(batch.census is not None and batch.census.conditional for batch in chunk.values())
     for name, batch in chunk.items():
         columns, weights, gaps = batch.columns, batch.columns.weights, batch.columns.gaps
-        tallies, terms = terms_of(name, batch, losses)
+        tallies, terms = terms_of(name, batch, losses, skewed=of_slice)
         if tallies.repeated_ids and compared:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         sums = None
@@ -143,6 +206,7 @@ def summarise(chunk: Mapping[str, Batch], losses: Sequence[Formula], *, compared
             joint |= {(name, quantity): values for quantity, values in terms.items()}
         else:
             sums = DocumentSums.of(terms | checksums(columns) if compared else terms, weights, columns.documents)
+        sides[name], classes = Side(columns, terms, sums), batch.breakdown.classes
         weighted = columns.logprob if weights is None else columns.logprob[weights > 0]
         models[name] = ModelSummary(
             layout=batch.layout,
@@ -156,8 +220,11 @@ def summarise(chunk: Mapping[str, Batch], losses: Sequence[Formula], *, compared
             observed=None if batch.census is None else Observed.of(columns, batch.census, in_turn=in_turn),
             against=batch.against,
             divergences=gaps and Histogram.of(gaps.kl if gaps.steady_kl is None else gaps.steady_kl),
+            breakdown=batch.breakdown,
+            class_hits=None if classes is None else ClassHits.of(columns, len(classes)),
         )
-    return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None)
+    passages = Passages() if of_slice else passages_of(sides, names or list(chunk), list(map(quantity_of, losses)))
+    return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None, passages)
 
 
 def _zeros(columns: Columns) -> tuple[str, ...]:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from calibrant._analysis.most_different import most_different
+from calibrant._analysis.pairing import Match
 from calibrant._analysis.quantities import BYTES, DIVERGENCE, NATS, WEIGHT, Quantity, quantity_of
 from calibrant._analysis.regimes import Recalibrated, Recalibration, regime_of
 from calibrant._analysis.summary import Summary
 from calibrant._base.options import Judging
 from calibrant._core.formula import Formula
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
-from calibrant._core.results import BITS_PER_BYTE, KL, Estimate, Pair
+from calibrant._core.results import BITS_PER_BYTE, KL, DocumentDifference, Estimate, Pair
 from calibrant._stats.intervals import Level, Mean
 
 # Differences below this share of the loss itself are rounding error.
@@ -25,6 +27,7 @@ class Verdict(Pair):
     """A comparison, with the reason that a winner is withheld as a record."""
 
     withheld: Reason | None = None
+    most_different: tuple[DocumentDifference, ...] = ()
 
 
 def in_bits(nats: Mean) -> Mean:
@@ -46,6 +49,7 @@ class Judge:
     buckets: int  # as used, which on little data is fewer than
     wanted: int
     level: Level
+    of_slice: bool = False
     _fits: dict[tuple[str, int, bool], Recalibration] = field(default_factory=dict)
     _losses: dict[tuple[str, int, bool, str], Recalibrated] = field(default_factory=dict)
 
@@ -85,6 +89,15 @@ class Judge:
             self._losses[key] = fit.loss(loss, self.summary.mean(quantity_of(loss), WEIGHT, name).value)
         return self._losses[key]
 
+    def interval(self, level: Level, quantity: Quantity, per: Quantity, a: str, b: str | None = None) -> Estimate:
+        """For a raw mean or difference. KL is skewed, and a slice's level lies far out, where any skew tells."""
+        mean = self.summary.mean(quantity, per, a, b)
+        if per == BYTES:
+            return level.interval(in_bits(mean))
+        if quantity == DIVERGENCE or self.of_slice:
+            return level.skewed(mean, self.summary.skew(quantity, a, b))
+        return level.interval(mean)
+
     def _obstacle(self, a: str, b: str) -> Reason | None:
         for name in (a, b):
             if self.summary.models[name].origin.generated:
@@ -97,15 +110,25 @@ class Judge:
     def _raw(self, a: str, b: str, name: str, quantity: Quantity, per: Quantity) -> Verdict:
         if any(self.summary.models[model].tallies.censored for model in (a, b)):
             return Verdict(a, b, name, "raw", None, None, withheld=Reason(Code.CENSORED))
-        mean = self.summary.mean(quantity, per, a, b)
-        difference = self.level.interval(in_bits(mean) if per == BYTES else mean)
-        if quantity == DIVERGENCE:
-            difference = self.level.skewed(mean, self.summary.skew(quantity, a, b))
-        withheld = Reason(Code.BOTH_INFINITE) if math.isnan(mean.value) else self._obstacle(a, b)
-        winner = None if withheld else _favoured(difference, a, b, self.summary.mean(quantity, per, a).value)
-        return Verdict(a, b, name, "raw", difference, difference, winner, withheld=withheld)
+        difference = self.interval(self.level, quantity, per, a, b)
+        withheld = Reason(Code.BOTH_INFINITE) if math.isnan(difference.mean) else self._obstacle(a, b)
+        scale = self.summary.mean(quantity, per, a).value
+        winner = None if withheld else _favoured(difference, a, b, scale)
+        named = math.isfinite(difference.mean) and not self.of_slice
+        documents = most_different(self.summary, a, b, quantity, per) if named else ()
+        return Verdict(a, b, name, "raw", difference, difference, winner, withheld=withheld, most_different=documents)
 
-    def by_reference(self, a: str, b: str) -> list[Verdict]:
+    def pair(self, a: str, b: str, match: Match, losses: list[Formula]) -> list[Verdict]:
+        """Under any reference, and under every loss."""
+        if match is Match.NOTHING:
+            return [
+                Verdict(a, b, loss.name, "raw", None, None, withheld=Reason(Code.DIFFERENT_TEXT)) for loss in losses
+            ]
+        if match is Match.TEXT:
+            return [*self._by_reference(a, b), *self._by_document(a, b, losses)]
+        return [*self._by_reference(a, b), *(self._by_outcome(a, b, loss) for loss in losses)]
+
+    def _by_reference(self, a: str, b: str) -> list[Verdict]:
         """Under KL, if both have a reference."""
         first, second = (self.summary.models[name].against for name in (a, b))
         if first is None or second is None:
@@ -116,7 +139,7 @@ class Judge:
         withheld = Reason(Code.BOTH_INFINITE) if math.isnan(difference.mean) else None
         return [Verdict(a, b, KL, "raw", difference, difference, _favoured(difference, a, b, 1.0), withheld=withheld)]
 
-    def by_document(self, a: str, b: str, losses: list[Formula]) -> list[Verdict]:
+    def _by_document(self, a: str, b: str, losses: list[Formula]) -> list[Verdict]:
         """For models with different tokenizers."""
         others = [
             Verdict(a, b, loss.name, "raw", None, None, withheld=Reason(Code.DIFFERENT_TOKENS)) for loss in losses
@@ -129,12 +152,14 @@ class Judge:
                 ]
         return [self._raw(a, b, BITS_PER_BYTE, NATS, BYTES), *others]
 
-    def by_outcome(self, a: str, b: str, loss: Formula) -> Verdict:
+    def _by_outcome(self, a: str, b: str, loss: Formula) -> Verdict:
         """Proper losses are judged raw. Others can be cheated, so they are judged after recalibration."""
         raw = self._raw(a, b, loss.name, quantity_of(loss), WEIGHT)
         if loss.proper or raw.withheld:
             return raw
         undecided = replace(raw, winner=None)
+        if self.of_slice:
+            return replace(undecided, withheld=Reason(Code.SLICE_AS_IT_STANDS, loss=loss.name))
         for name in (a, b):
             if self.summary.models[name].observed is None:
                 return replace(undecided, withheld=Reason(Code.NO_SPECTRUM, name, loss.name))

@@ -5,7 +5,7 @@ None means that an option was not given. This module imports nothing heavy, as `
 
 import enum
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, get_args
@@ -98,6 +98,29 @@ class Referencing(Group):
         int | Literal["all"] | None,
         Flag("A reference's entries for each token. By default 272; all is exact.", "N|all", typed=str | None),
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slicing(Group):
+    by: Annotated[
+        str | Iterable[str] | None,
+        Flag(
+            "Slice by a field of the data, or by file, position or class. Repeat for more.",
+            "FIELD",
+            typed=list[str] | None,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouping(Group):
+    class_groups: Annotated[
+        PathLike | Mapping[Any, object] | None,
+        Flag("A table of class and group, in place of groups by expected frequency.", "FILE"),
+    ] = None
+
+    def group_files(self) -> list[PathLike]:
+        return [self.class_groups] if isinstance(self.class_groups, str | os.PathLike) else []
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,9 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from calibrant._calibration.model import CalibratedModel, Levels, Repair
 from calibrant._calibration.paper import paper_levels
 from calibrant._calibration.practical import Request, by_counting, distance_moved
 from calibrant._core.batch import Certificate
+from calibrant._core.class_groups import by_number, checked_groups
 from calibrant._core.scores import checked_weights
 from calibrant._models.abilities import Model, Outcomes, behind, listing_of, log_probs
 from calibrant._models.arpa import Sentences
@@ -44,7 +46,14 @@ def calibrate(
 ) -> CalibratedModel: ...
 @overload
 def calibrate(
-    model: Mapped, outcomes: Column, *, method: Literal["default", "temperature"] = ..., rng: Seed = ...
+    model: Mapped,
+    outcomes: Column,
+    *,
+    method: Literal["default", "temperature"] = ...,
+    rng: Seed = ...,
+    class_bias: bool = ...,
+    class_groups: Mapping[Any, object] | None = ...,
+    floor: float | None = ...,
 ) -> Mapped: ...
 def calibrate(
     model: Model | Public[TakesMap],
@@ -61,6 +70,9 @@ def calibrate(
     method: Literal["default", "paper", "temperature"] = "default",
     samples: int = DEFAULT_SAMPLES,
     rng: Seed = 0,
+    class_bias: bool = False,
+    class_groups: Mapping[Any, object] | None = None,
+    floor: float | None = None,
 ) -> CalibratedModel | Public[TakesMap]:
     """A new model that gives each group of `model`'s outcomes the mass that independent held-out draws show it has.
 
@@ -69,8 +81,8 @@ def calibrate(
     (characters) or `domain_size`, or its last group stays uncovered. A model that can only sample and score has its
     groups sized from `samples` of its own draws. `method="paper"` is Theorem 5's algorithm, for tables.
 
-    A language model gets a `LogitMap` instead, which has no certificate; there `method` may be
-    "temperature".
+    A language model gets a `LogitMap` instead, which has no certificate; there `method` may be "temperature", and
+    `class_bias`, `class_groups` (by token) and `floor` are as in `LogitMap.fit`.
 
     >>> model = calibrate(Table(["a", "b"], [9, 1]), ["a", "b"], counts=[6000, 4000])
     >>> np.exp(model.log_prob(["a", "b"])).round(2).tolist(), model.certificate.alpha1 < 0.05
@@ -86,13 +98,23 @@ def calibrate(
             raise CalibrantError(
                 "a language model gets a map of its logits, without buckets, weights or a certificate; give only texts"
             )
-        mapping = LogitMap.fit(tokens.logits_and_targets(labels), temperature_only=method == "temperature", rng=rng)
+        groups = None if class_groups is None else by_number(tokens.class_names(), checked_groups(class_groups))
+        mapping = LogitMap.fit(
+            tokens.logits_and_targets(labels),
+            temperature_only=method == "temperature",
+            rng=rng,
+            class_bias=class_bias,
+            class_groups=groups,
+            floor=floor,
+        )
         return rewrap(cast("Public[TakesMap]", own), tokens.with_map(mapping))
     if not isinstance(model, Model):
         raise CalibrantError(
             f"a {type(model).__name__} has no method log_prob(outcomes); for a classifier or any other conditional "
             "model, use LogitMap.fit(logits, targets)"
         )
+    if class_bias or class_groups is not None or floor is not None:
+        raise CalibrantError("class biases and a floor are for logits and language models; leave them out")
     if isinstance(sentences := behind(model), Sentences) and sentences.improper:
         raise CalibrantError(
             f"a certificate needs a distribution, and this model's {sentences.improper}; renormalise it"

@@ -66,7 +66,8 @@ def demo(
 
 
 def _show(found: Experiment, size: int, clean: str) -> None:
-    from calibrant._report import tables, terminal, words
+    from calibrant._report import numbers, terminal
+    from calibrant._report.text_table import TextTable
 
     out, models = terminal.console(), found.evaluation.models
     out.print(f"Character trigrams fitted to {size:,} words")
@@ -77,19 +78,19 @@ def _show(found: Experiment, size: int, clean: str) -> None:
     losses, rows = [], []
     for name, audit in audits.items():
         log, loglog = models[name].losses.values()
-        losses.append((name, *map(words.plus_minus, (log.raw, loglog.raw, log.calibrated, loglog.calibrated))))
+        losses.append((name, *map(numbers.plus_minus, (log.raw, loglog.raw, log.calibrated, loglog.calibrated))))
         figures = f"{audit.total_variation:.3f}", f"{found.clean_mass[name]:.1%}", f"{found.distinct[name]:,}"
         rows.append((name, audit.verdict, *figures))
     header = ("model", "log", "loglog", "calibrated log", "calibrated loglog")
-    terminal.show_table(out, tables.TextTable("Losses", header, losses))
+    terminal.show_table(out, TextTable("Losses", header, losses))
     header = ("model", "audit", "total variation", f"{clean} mass", "distinct in 10,000")
-    terminal.show_table(out, tables.TextTable("Audit, and words", header, rows, 2))
+    terminal.show_table(out, TextTable("Audit, and words", header, rows, 2))
     out.print("\nSamples", style="bold")
-    terminal.show_sentences(out, [(name, words.safe(" ".join(drawn))) for name, drawn in found.samples.items()])
+    terminal.show_sentences(out, [(name, numbers.safe(" ".join(drawn))) for name, drawn in found.samples.items()])
     pair = next(item for item in found.evaluation.comparisons if (item.a, item.b, item.loss) == ("q1", "q2", "loglog"))
     out.print(
-        f"\nUnder loglog, q1 minus q2 is {words.plus_minus(pair.raw_difference)} as they stand and "
-        f"{words.plus_minus(pair.difference)} after recalibration. q2 is {audits['q2'].verdict}: "
+        f"\nUnder loglog, q1 minus q2 is {numbers.plus_minus(pair.raw_difference)} as they stand and "
+        f"{numbers.plus_minus(pair.difference)} after recalibration. q2 is {audits['q2'].verdict}: "
         f"it misplaces {audits['q2'].total_variation:.0%} of its mass between buckets, "
         f"where q1 misplaces {audits['q1'].total_variation:.0%}. Winner between the two: {pair.winner or 'none'}."
     )

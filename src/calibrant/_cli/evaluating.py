@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Reading, Referencing, Running, Workers
+from calibrant._base.options import Reading, Referencing, Running, Slicing, Workers
 from calibrant._cli.flags import AsJson, DataFiles, ModelSource, Output
 from calibrant._cli.output import print_json, tell, warn
-from calibrant._jobs.plan import Losses, Plan
+from calibrant._jobs.plan import Losses, Plan, Saving
 
 if TYPE_CHECKING:
     from calibrant._core.results import Gate, Result
@@ -70,6 +70,7 @@ def score(
         bool, typer.Option("--keep-distribution", help="Also save what makes these scores a --reference.")
     ] = False,
     referencing: Referencing,
+    slicing: Slicing,
     seed: Annotated[int, typer.Option(min=0, help="The seed of a sketch.")] = 0,
     under: Losses,
     running: Running,
@@ -78,13 +79,16 @@ def score(
 ) -> None:
     """Save a model's scores as Parquet. After a kill, the same command carries on.
 
+    The data's short fields are saved too, and --by adds what the audit of their slices, or of the classes, needs.
     --loss is needed only for the non-local losses, which take another pass over the logits.
     """
     from calibrant._jobs.saving import save
     from calibrant._report.words import how_read
 
-    note = partial(tell, "note")
-    name, origin = save(model, data, output, under, running, how, where, referencing, seed, keep_distribution, note)
+    options = {
+        key: value for group in (referencing, slicing, under, running, how, where) for key, value in vars(group).items()
+    }
+    name, origin = save(Saving(model, data, output, keep_distribution, seed, **options), partial(tell, "note"))
     if origin.source is not None:
         tell("read", f"{name}: {how_read(origin.source)}")
     warn(origin.notes)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Reading, Running
+from calibrant._base.options import Grouping, Reading, Running
 from calibrant._cli.flags import AsJson, MaybeData, ModelSource, Output, Seed
 from calibrant._cli.output import print_json, tell, warn
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from calibrant._calibration.logit_map import LogitMap
     from calibrant._calibration.model import CalibratedModel
     from calibrant._core.provenance import Provenance
-    from calibrant._jobs.sources import Source
 
 
 def _say_how_read(name: str, source: Provenance, notes: tuple[str, ...]) -> None:
@@ -79,7 +78,7 @@ def sample(
     """Print samples from a saved model, an ARPA file or a table, one a line."""
     from calibrant._jobs.sources import Source
     from calibrant._models.abilities import can_sample
-    from calibrant._report.words import safe
+    from calibrant._report.numbers import safe
 
     source = Source.parse(model, Running(), how)
     found = None if source.is_language_model() else source.load()
@@ -99,7 +98,8 @@ def calibrate(
     model: Annotated[
         str,
         typer.Argument(
-            metavar="MODEL", help="hf:ID, a GGUF or ARPA file, a saved model, a table or, without --data, .npz logits."
+            metavar="MODEL",
+            help="hf:ID, a GGUF or ARPA file, a saved model, a table or, without --data, logits or predictions.",
         ),
     ],
     *,
@@ -114,6 +114,11 @@ def calibrate(
         Literal["default", "paper", "temperature"],
         typer.Option(help="paper: for tables. temperature: for logits."),
     ] = "default",
+    class_bias: Annotated[
+        bool, typer.Option("--class-bias", help="For logits: also fit a bias for each class.")
+    ] = False,
+    grouping: Grouping,
+    floor: Annotated[float | None, typer.Option(help="For logits: the least probability of any outcome.")] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
     running: Running,
@@ -122,9 +127,12 @@ def calibrate(
     """Repair a model's calibration, with a certificate where one can be had."""
     from calibrant._base.outputs import claimed
     from calibrant._calibration import calibrate as repair
+    from calibrant._calibration.logit_map import LogitMap
     from calibrant._calibration.model import CalibratedModel
+    from calibrant._files.class_groups import class_groups_of
     from calibrant._files.data import Data
     from calibrant._jobs.inputs import data_for, inputs_of
+    from calibrant._jobs.mapping import map_of_file
     from calibrant._jobs.sources import one_source
     from calibrant._text.model import TokenModel
 
@@ -135,9 +143,14 @@ def calibrate(
     claim = {"buckets": buckets, "alpha1": alpha1, "alpha2": alpha2, "max_length": max_length}
     if data is None and (any(claim.values()) or method == "paper"):
         raise CalibrantError("a certificate needs held-out draws; give them with --data")
-    with claimed(output, inputs_of([source], data or ())):
+    groups = class_groups_of(grouping.class_groups, how)
+    with claimed(output, inputs_of([source], [*(data or ()), *grouping.group_files()])):
         if data is None:
-            made = _map_of_logits(source, method == "temperature", seed)
+            fit = partial(
+                LogitMap.fit, temperature_only=method == "temperature", rng=seed, class_bias=class_bias, floor=floor
+            )
+            made, origin = map_of_file(source, fit, groups)
+            _say_how_read(source.name, cast("Provenance", origin.source), origin.notes)
         else:
             held_out, (base, read, notes) = Data.concat(data_for([source], data, how)), source.load()
             _say_how_read(source.name, replace(read, data=held_out.source), notes + held_out.notes)
@@ -146,7 +159,18 @@ def calibrate(
             either_kind = cast(Callable[..., CalibratedModel | TokenModel], repair.calibrate)  # it checks the flags
             draws = {"outcomes": held_out.outcomes_for(base), "counts": held_out.counts, "probs": held_out.probs}
             samples = running.samples or repair.DEFAULT_SAMPLES
-            made = either_kind(base, **draws, **claim, delta=delta, method=method, samples=samples, rng=seed)
+            made = either_kind(
+                base,
+                **draws,
+                **claim,
+                delta=delta,
+                method=method,
+                samples=samples,
+                rng=seed,
+                class_bias=class_bias,
+                class_groups=groups,
+                floor=floor,
+            )
         made.save(output)
     mapping = made.logit_map if isinstance(made, TokenModel) else made
     if isinstance(mapping, CalibratedModel):
@@ -154,23 +178,6 @@ def calibrate(
     elif mapping is not None:
         _show_map(mapping, as_json)
     tell("saved", output)
-
-
-def _map_of_logits(source: Source, temperature_only: bool, seed: int) -> LogitMap:
-    from calibrant._calibration.logit_map import LogitMap
-    from calibrant._files import arrays
-    from calibrant._files.streams import opened
-
-    refusal = CalibrantError("without --data, the source must be an .npz or .npy file of logits with targets")
-    if source.has_backend:
-        raise refusal
-    with opened(source.where, source.how) as file:
-        whole = arrays.whole_output(file, arrays.read_arrays(file)) if arrays.recognises(file) else None
-        if whole is None:
-            raise refusal
-        _say_how_read(source.name, whole.source, whole.notes)
-        pairs = ((whole.logits(part), whole.targets[part]) for part in arrays.chunks(whole.output, small=True))
-        return LogitMap.fit(pairs, temperature_only=temperature_only, rng=seed)
 
 
 def _show_certificate(made: CalibratedModel, as_json: bool) -> None:
@@ -191,4 +198,11 @@ def _show_map(mapping: LogitMap, as_json: bool) -> None:
         return print_json({"certificate": None, "map": mapping})
     print(f"Held-out log loss: {mapping.loss_before:.4f} before, {mapping.loss_after:.4f} after")
     print(f"Slopes from {min(mapping.slopes):.3f} to {max(mapping.slopes):.3f} (1 is no change)")
-    return print("The map keeps each position's order. It has no certificate; audit it on new data.")
+    if mapping.floor is not None:
+        print(f"Every outcome gets at least {mapping.floor:g}, in both losses; {mapping.floored:,} target(s) had less")
+    if mapping.biases is None:
+        return print("The map keeps each position's order. It has no certificate; audit it on new data.")
+    print(f"Biases from {min(mapping.biases):.3f} to {max(mapping.biases):.3f} for {len(mapping.biases):,} classes")
+    return print(
+        "Biases can change the likeliest class. The map has no certificate; audit it on new data with --by class."
+    )

@@ -13,7 +13,7 @@ from calibrant._base.errors import CalibrantError
 
 def tell(kind: str, message: object) -> None:
     """One line on standard error."""
-    from calibrant._report.words import safe
+    from calibrant._report.numbers import safe
 
     print(f"{kind}: {safe(message)}", file=sys.stderr)
 

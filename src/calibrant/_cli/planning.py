@@ -53,10 +53,11 @@ def _cell(bound: Bound, gap: Bound | None = None) -> str:
 def _show(
     title: str, header: tuple[str, ...], rows: Sequence[tuple[str, ...]], notes: list[tuple[str, str]], labels: int = 1
 ) -> None:
-    from calibrant._report import tables, terminal
+    from calibrant._report import terminal
+    from calibrant._report.text_table import TextTable
 
     out = terminal.console()
-    terminal.show_table(out, tables.TextTable(title, header, rows, labels))
+    terminal.show_table(out, TextTable(title, header, rows, labels))
     if notes:
         out.print()
         terminal.show_sentences(out, list(dict.fromkeys(notes)))
@@ -112,13 +113,15 @@ def plan(
 def _from_pilot(
     files: list[str], under: Losses, delta: float, power: float, difference: float | None, as_json: bool, how: Reading
 ) -> None:
-    from calibrant._analysis.conclude import Criteria, conclude
+    from calibrant._analysis.conclude import conclude
+    from calibrant._analysis.criteria import Criteria
     from calibrant._analysis.planning import documents_needed
     from calibrant._core.losses import DEFAULT_LOSSES, resolve
     from calibrant._jobs.reading import summarise_files
     from calibrant._jobs.runners import Runner
     from calibrant._jobs.sources import sources_of
-    from calibrant._report.words import how_read, safe, sentence
+    from calibrant._report.numbers import safe
+    from calibrant._report.words import how_read, sentence
 
     check_fraction("--power", power)
     check_fraction("--delta", delta)

@@ -10,6 +10,8 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
+from calibrant._core.breakdown import Breakdown
+from calibrant._core.fields import filled
 from calibrant._core.provenance import Provenance, merged
 from calibrant._core.reference import Against, Gaps, Kept
 from calibrant._core.spectrum import Census
@@ -18,7 +20,8 @@ from calibrant._core.spectrum import Census
 CHUNK_ROWS = 127 * 1024
 # What servers write in place of a log-probability that they do not have.
 SENTINELS = (-9999.0, float(np.finfo(np.float32).min))
-_DIGEST, _POWER, _GAP, KEPT = "digest:", "power:", "reference:", "kept:"
+_DIGEST, _POWER, _GAP, KEPT, FIELD = "digest:", "power:", "reference:", "kept:", "field:"
+_CLASSES = "class_ids"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +39,8 @@ class Columns:
     powers: Mapping[float, Array] = field(default_factory=dict)  # for each k, the sum of q ** k at each position
     kept: Kept | None = None  # for scores that are to be a reference
     gaps: Gaps | None = None  # for those against one
+    fields: Mapping[str, Array] = field(default_factory=dict)  # what the rows can be sliced by
+    class_ids: Array | None = None  # each outcome's place among the classes, if their masses were summed
 
     def __post_init__(self) -> None:
         self.logprob.flags.writeable = False
@@ -54,7 +59,14 @@ class Columns:
         """The columns that are there, under the names that they have in saved files and in messages."""
         plain = {name: column for name, column in vars(self).items() if isinstance(column, np.ndarray)}
         kept, gaps = (record._asdict() if record else {} for record in (self.kept, self.gaps))
-        for prefix, group in ((_DIGEST, self.digests), (_POWER, self.powers), (KEPT, kept), (_GAP, gaps)):
+        groups: dict[str, Mapping[Any, Array | None]] = {
+            _DIGEST: self.digests,
+            _POWER: self.powers,
+            KEPT: kept,
+            _GAP: gaps,
+            FIELD: self.fields,
+        }
+        for prefix, group in groups.items():
             plain |= {f"{prefix}{key}": column for key, column in group.items() if column is not None}
         return plain
 
@@ -70,12 +82,17 @@ class Columns:
             powers={float(k): column for k, column in group(_POWER).items()},
             kept=Kept(**kept) if (kept := group(KEPT)) else None,
             gaps=Gaps(**gaps) if (gaps := group(_GAP)) else None,
+            fields=group(FIELD),
         )
 
     @classmethod
     def concat(cls, parts: Sequence[Columns]) -> Columns:
         if len(parts) == 1:
             return parts[0]
+        fields = dict.fromkeys(name for part in parts for name in part.fields)
+        parts = [replace(part, fields=filled(part.fields, fields, len(part))) for part in parts]
+        if any(part.class_ids is None for part in parts):
+            parts = [replace(part, class_ids=None) for part in parts]
         named = [part.named() for part in parts]
         return cls.from_named({name: np.concatenate([part[name] for part in named]) for name in named[0]})
 
@@ -138,6 +155,7 @@ class Batch:
     census: Census | None = None
     origin: Origin = field(default_factory=Origin)
     against: Against | None = None
+    breakdown: Breakdown = field(default_factory=Breakdown)
 
     def __len__(self) -> int:
         return len(self.columns)
@@ -145,7 +163,7 @@ class Batch:
     @property
     def layout(self) -> frozenset[str]:
         """The names of what it holds, which must be the same in all of one model's batches."""
-        names = {name for name in self.columns.named() if not name.startswith((KEPT, _GAP))}
+        names = {name for name in self.columns.named() if not name.startswith((KEPT, _GAP, FIELD))} - {_CLASSES}
         if self.columns.kept is not None:
             model = [self.origin.settings.get(key) for key in ("weights", "dtype", "temperature", "maps")]
             names.add(f"{self.columns.kept.values.shape[1]:,} entries of the distribution of {model}")
@@ -163,12 +181,14 @@ class Batch:
     def continued(self, columns: Columns) -> Batch:
         """Later rows of the same scores, without what this batch already counts for all of them."""
         census = None if self.census is None else self.census.remainder()
-        return Batch(columns, census, self.origin.uncounted(), self.against and self.against.remainder())
+        against = self.against and self.against.remainder()
+        return Batch(columns, census, self.origin.uncounted(), against, self.breakdown.remainder())
 
     @classmethod
     def concat(cls, batches: Iterable[Batch]) -> Batch:
         joiner = Joiner()
-        return cls(Columns.concat(list(joiner.columns_of(batches))), joiner.census, joiner.origin, joiner.against)
+        columns = Columns.concat(list(joiner.columns_of(batches)))
+        return cls(columns, joiner.census, joiner.origin, joiner.against, joiner.breakdown)
 
 
 class Joiner:
@@ -178,6 +198,7 @@ class Joiner:
         self.census: Census | None = None
         self.origin = Origin()
         self.against: Against | None = None
+        self.breakdown = Breakdown()
 
     def columns_of(self, batches: Iterable[Batch]) -> Iterator[Columns]:
         """Each batch's columns, once they are known to be like the first's."""
@@ -185,16 +206,17 @@ class Joiner:
         for index, batch in enumerate(batches):
             if layout is None:
                 layout, self.census, self.origin, self.against = batch.layout, batch.census, batch.origin, batch.against
+                self.breakdown = batch.breakdown
             elif odd := " and ".join(sorted(layout ^ batch.layout)):
                 raise CalibrantError(f"only one of batches 0 and {index} has {odd}; give it for all or for none")
             else:
                 self.origin += batch.origin
+                turn = rows if batch.columns.documents is None else None
+                self.breakdown = self.breakdown.followed_by(batch.breakdown, turn)
                 if self.census is not None and batch.census is not None:
-                    turn = rows if batch.columns.documents is None else None
                     self.census = self.census.followed_by(batch.census, turn)
                 if self.against is not None and batch.against is not None:
-                    documents = batch.columns.documents is not None
-                    self.against = self.against.followed_by(batch.against, rows, documents=documents)
+                    self.against = self.against.followed_by(batch.against, rows, documents=turn is None)
             rows += len(batch)
             yield batch.columns
         if layout is None:

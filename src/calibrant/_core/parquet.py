@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from itertools import chain
@@ -15,14 +15,16 @@ import pyarrow.parquet as pq
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.options import PathLike
-from calibrant._core.batch import CHUNK_ROWS, KEPT, Batch, Certificate, Columns, Joiner, Origin
+from calibrant._core.batch import CHUNK_ROWS, FIELD, KEPT, Batch, Certificate, Columns, Joiner, Origin
+from calibrant._core.breakdown import Breakdown
 from calibrant._core.provenance import restored
 from calibrant._core.reference import Against
 from calibrant._core.spectrum import Census
 
 _KEY = b"calibrant"
 _SINGULAR = {"counts": "count", "probs": "target_prob", "documents": "document", "ids": "id"}
-_AGAINST = "reference/"
+_AGAINST, _BREAKDOWN = "reference", "breakdown"
+_MOST_METADATA = 2**31 - 1  # bytes. Arrow's usual limit is less than the masses of a large vocabulary take.
 _ENTRIES_IN_A_GROUP = 1 << 18  # of a kept distribution, which is read a group of rows at a time
 
 
@@ -69,35 +71,38 @@ def write_scores(path: PathLike, batches: Iterable[Batch]) -> Origin:
         # The first release refuses other keys in `origin`, and ignores them beside it.
         header = {"kind": "scores", **{key: origin.pop(key) for key in ("source", "lost_bytes", "words")}}
         header |= {"spectrum": flags, "origin": origin}
-        if joiner.against is not None:
-            header["reference"], own = joiner.against.state()
-            arrays |= {_AGAINST + name: array for name, array in own.items()}
+        parts = {} if joiner.against is None else {_AGAINST: joiner.against.state()}
+        if joiner.breakdown.spectra or joiner.breakdown.classes:
+            parts[_BREAKDOWN] = joiner.breakdown.state()
+        for key, part in parts.items():
+            header[key] = part.header
+            arrays |= {f"{key}/{name}": array for name, array in part.arrays.items()}
         storage.pack(packed, storage.State(header, arrays))
         writer.add_key_value_metadata({_KEY: base64.b64encode(packed.getvalue())})
     return joiner.origin
 
 
 def is_saved_scores(path: PathLike) -> bool:
-    with storage.opening(path), open(path, "rb") as stream:
-        return _KEY in (pq.read_metadata(stream).metadata or {})
+    with opened(path) as file:
+        return _KEY in (file.metadata.metadata or {})
 
 
 @contextmanager
 def opened(path: PathLike, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     """Through Arrow's own file, as a Python one can abort the process at its exit."""
     with storage.opening(path), pa.OSFile(os.fsencode(path)) as stream:
-        yield pq.ParquetFile(stream, metadata=metadata, page_checksum_verification=True)
+        yield pq.ParquetFile(
+            stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=_MOST_METADATA
+        )
 
 
 def state_of(file: pq.ParquetFile) -> storage.State:
     return storage.unpack(io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_KEY])))
 
 
-def _against(state: storage.State) -> Against | None:
-    if "reference" not in state.header:
-        return None
-    arrays = {name.removeprefix(_AGAINST): array for name, array in state.arrays.items() if name.startswith(_AGAINST)}
-    return Against.restore(storage.State(state.header["reference"], arrays))
+def _part(state: storage.State, key: str) -> storage.State:
+    own = {name.partition("/")[2]: array for name, array in state.arrays.items() if name.startswith(f"{key}/")}
+    return storage.State(state.header[key], own)
 
 
 def _origin(header: storage.Header) -> Origin:
@@ -108,13 +113,25 @@ def _origin(header: storage.Header) -> Origin:
     return replace(origin, source=restored(header.get("source")), **counts)
 
 
-def read_scores(path: PathLike, *, whole: bool = True) -> Iterator[Batch]:
-    """The batches of a saved file, and only if `whole` any distribution that it keeps. The first has the spectrum."""
+def read_scores(path: PathLike, *, only: Collection[str] | None = None) -> Iterator[Batch]:
+    """The batches of a saved file, of which the first has the spectrum.
+
+    With `only`, any distribution that it keeps is left out. So are its other fields, if it has all of those.
+    """
     plural = {saved: name for name, saved in _SINGULAR.items()}
     with opened(path) as file:
         header, arrays = state = state_of(file)
-        wanted = [name for name in file.schema_arrow.names if whole or not name.startswith(KEPT)]
+        wanted = file.schema_arrow.names
+        if only is not None:
+            asked = {FIELD + name for name in only}
+            wanted = [
+                name
+                for name in wanted
+                if name in asked or not name.startswith((KEPT, FIELD) if asked <= set(wanted) else KEPT)
+            ]
         census = Census.restore(storage.State(header["spectrum"], arrays)) if header["spectrum"] else None
+        against = Against.restore(_part(state, _AGAINST)) if _AGAINST in header else None
+        breakdown = Breakdown.restore(_part(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
         rows, batch = 0, None
         for group in range(file.num_row_groups):
             table = file.read_row_group(group, wanted, use_threads=False)
@@ -123,7 +140,9 @@ def read_scores(path: PathLike, *, whole: bool = True) -> Iterator[Batch]:
                 raise ValueError("a log-probability is positive")
             rows += len(table)
             batch = (
-                Batch(columns, census, _origin(header), _against(state)) if batch is None else batch.continued(columns)
+                Batch(columns, census, _origin(header), against, breakdown)
+                if batch is None
+                else batch.continued(columns)
             )
             yield batch
         if rows != file.metadata.num_rows or not rows:

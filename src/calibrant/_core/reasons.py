@@ -19,6 +19,7 @@ class Code(Enum):
     UNSAMPLED_BUCKET = auto()
     UNSTABLE = auto()
     LOSES_TEXT = auto()
+    SLICE_AS_IT_STANDS = auto()
     # More data would, but the pilot has no difference to plan from.
     COARSE_BUCKETS = auto()
     # The difference means what it should, so a study can be planned from it.

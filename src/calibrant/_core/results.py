@@ -179,6 +179,36 @@ class ReferenceResult:
 
 
 @dataclass(frozen=True)
+class ClassRow:
+    """One class, or one group of classes: how often it came, against the sum of its probabilities over all rows."""
+
+    name: str
+    """The class's label, number or token, or the group's name."""
+    count: float
+    """The observations of it."""
+    observed: float
+    """Their share of the data."""
+    expected: float
+    """The mean probability that the model gave it."""
+    ratio: Estimate
+    """Observed over expected. The intervals hold for all of a model's classes and groups at once."""
+    status: Literal["outside", "inside", "unclear", "sparse"]
+    """As for a bucket. A "sparse" class is in too few documents for an interval, so only its group is judged."""
+
+
+@dataclass(frozen=True)
+class ClassAudit:
+    """Observed against expected mass, class by class."""
+
+    verdict: Literal["miscalibrated", "calibrated", "inconclusive"]
+    """If a row is outside, "miscalibrated"; if groups with 90% of the mass are inside, "calibrated"."""
+    groups: tuple[ClassRow, ...]
+    """From the one that the model expects most down."""
+    items: tuple[ClassRow, ...]
+    """The classes, in their own order. Of more than 5,000, only those that came, or were expected, 10 times."""
+
+
+@dataclass(frozen=True)
 class ModelResult:
     """Everything about one model alone."""
 
@@ -208,6 +238,22 @@ class ModelResult:
     """How the scores were read or made. None for those that were made in memory."""
     reference: ReferenceResult | None = None
     """How far it is from the reference, if it was scored against one."""
+    classes: ClassAudit | None = None
+    """The audit by class, if it was asked for."""
+
+
+@dataclass(frozen=True)
+class DocumentDifference:
+    """What one document adds to the difference between two models."""
+
+    document: str
+    """Its label. Without documents it is a row's id, or else its number from 0."""
+    difference: float
+    """Its part of the raw difference a - b. The parts of all documents add up to that."""
+    tokens: tuple[str, ...] = ()
+    """Where the scores have text: the stretch of it that adds most."""
+    differences: tuple[float, ...] = ()
+    """For each of those tokens, a - b in the loss."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +284,40 @@ class Comparison(Pair):
 
     reason: str | None = None
     """Why there is no winner, in words, if it is not just that the interval holds 0."""
+    most_different: tuple[DocumentDifference, ...] = ()
+    """Up to five documents on either side that add most to the raw difference, the largest in size first."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The rows that have one value of a field. Its intervals hold for all slices at once."""
+
+    by: str
+    """The field's name."""
+    value: str | None
+    """The value as text, or None for the rows that have none."""
+    models: Mapping[str, ModelResult]
+    """Each model's result on those rows. Losses are raw, as a slice is not recalibrated on its own."""
+    comparisons: tuple[Comparison, ...]
+    """Each pair of models under each loss."""
+
+
+@dataclass(frozen=True)
+class SliceMean:
+    """One figure over all the slices of a field."""
+
+    by: str
+    """The field's name."""
+    model: str
+    """The model's name."""
+    minus: str | None
+    """If the figure is a difference, the other model's name."""
+    loss: str
+    """The loss's name, "kl" or "bits-per-byte"."""
+    pooled: Estimate
+    """With each observation counting the same, as in the whole result."""
+    unweighted: Estimate
+    """With each slice counting the same."""
 
 
 @dataclass(frozen=True)
@@ -280,9 +360,13 @@ class Result:
     comparisons: tuple[Comparison, ...]
     """Each pair of models under each loss."""
     settings: Mapping[str, Any]
-    """`losses`, `buckets`, `tolerance`, `comparison_confidence`, `anytime_valid`, `version`, and any `stopping`."""
+    """`losses`, `buckets`, `tolerance`, `comparison_confidence`, `anytime_valid`, `version`, `by`, `stopping`."""
     gate: Gate | None = None
     """The outcome of the gates, if `run` was given any."""
+    slices: tuple[Slice, ...] = ()
+    """For each field that was asked for, its slices from the worst down."""
+    slice_means: tuple[SliceMean, ...] = ()
+    """For each field, each raw figure and difference, pooled and unweighted."""
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON values: infinities are "inf" and "-inf", and undefined values are None."""

@@ -1,6 +1,6 @@
 """What a model said about held-out outcomes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -10,6 +10,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.public import Public, record_of, wrap
 from calibrant._core.batch import SENTINELS, Batch, Columns
+from calibrant._core.fields import checked_fields
 from calibrant._core.spectrum import Spectrum
 
 
@@ -19,7 +20,8 @@ class Scores(Public[Batch]):
     `counts` says how many times each outcome was drawn. `probs` instead gives a target distribution that is known
     exactly, so that intervals have zero width. `documents` labels the groups within which observations may be
     correlated; without it every observation counts as independent. `ids` pairs rows across models whatever their
-    order, `nbytes` gives bits per byte, and `text` names each outcome in reports.
+    order, `nbytes` gives bits per byte, and `text` names each outcome in reports. `slices` maps the name of a
+    field to each row's value, for `evaluate(by=...)`.
 
     >>> Scores([-0.5, -2.0, -1.0], documents=["a", "a", "b"])
     Scores(3 rows, no spectrum)
@@ -35,6 +37,7 @@ class Scores(Public[Batch]):
         ids: Column | None = None,
         nbytes: Column | None = None,
         text: Column | None = None,
+        slices: Mapping[str, Column] | None = None,
     ) -> None:
         values = _checked_logprob(logprob)
 
@@ -44,7 +47,8 @@ class Scores(Public[Batch]):
         counts, probs = checked_weights(len(values), counts, probs)
         documents, ids, text = labels(documents, "documents"), labels(ids, "ids"), labels(text, "text")
         sizes = None if nbytes is None else _checked_sizes(nbytes, len(values))
-        self._record = Batch(Columns(values, counts, probs, documents, ids, sizes, text))
+        fields = checked_fields(slices, len(values))
+        self._record = Batch(Columns(values, counts, probs, documents, ids, sizes, text, fields=fields))
 
     @property
     def logprob(self) -> Array:

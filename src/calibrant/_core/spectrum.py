@@ -14,6 +14,7 @@ from calibrant._core import lattice
 from calibrant._core.grid import Grid
 
 COUNT, MASS = 0, 1
+NATS = 2  # mass times surprisal, which only a spectrum as coarse as the audit has
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import math
 import os
 import struct
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -15,16 +15,17 @@ import pyarrow as pa
 from calibrant._base import storage
 from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import PathLike
-from calibrant._calibration.logit_map import LogitMap, restore_map
+from calibrant._calibration.logit_map import floor_notes
 from calibrant._core.batch import CHUNK_ROWS, Batch, Origin
+from calibrant._core.fields import is_the_outcome
 from calibrant._core.provenance import Provenance
 from calibrant._files import names, tables
 from calibrant._files.containers import tensors
+from calibrant._files.fields import among, match
 from calibrant._files.frames import Table, numbered
 from calibrant._files.layout import UNLABELLED
-from calibrant._files.reader import NO_LOGITS, NOT_AGAINST_LOGITS, Referred, Request
-from calibrant._files.saved import LOGIT_MAP
+from calibrant._files.reader import NOT_AGAINST_LOGITS, Referred, Request
+from calibrant._files.saved import read_map
 from calibrant._files.streams import File, opened
 from calibrant._logits.scoring import logs_of, score_logits
 
@@ -80,8 +81,10 @@ class Whole(NamedTuple):
         return log(self.output[part]) if self.probabilities else self.output[part]
 
 
-def whole_output(file: File, arrays: dict[str, Array], usual: Array | None = None) -> Whole | None:
-    """`usual` stands for targets that the file lacks."""
+def whole_output(
+    file: File, arrays: dict[str, Array], usual: Array | None = None, by: Sequence[str] = ()
+) -> Whole | None:
+    """`usual` stands for targets that the file lacks, and `by` names the fields that will be read."""
     choices = list(arrays) if file.how.column else [key for key in arrays if arrays[key].ndim > 1]
     name = names.first(
         choices, (*names.LOGITS, *names.PROBABILITIES, "predictions", "unlabelled"), file.how.column or None
@@ -125,7 +128,9 @@ def whole_output(file: File, arrays: dict[str, Array], usual: Array | None = Non
         raise CalibrantError("it holds a model's whole output, which takes no --values positive or --weight-column")
     documents = names.first(arrays, names.DOCUMENT, file.how.document_column)
     notes = []
-    if unused := [other for other in arrays if other not in (name, key, mask, documents)]:
+    if unused := [
+        other for other in arrays if other not in (name, key, mask, documents, *(match(field, arrays) for field in by))
+    ]:
         notes.append(f"Arrays not used: {names.listing(unused)}. Padding needs a target of -100, or an attention_mask.")
     if output.ndim > 2 and (names.plain(key or "") == "labelids" or file.kind == "safetensors"):
         notes.append(
@@ -149,13 +154,11 @@ def recognises(file: File) -> bool:
 def read(file: File, request: Request) -> Iterator[Batch]:
     """Batches of scores, from a model's whole output or from columns."""
     arrays = read_arrays(file)
-    whole = whole_output(file, arrays)
+    whole = whole_output(file, arrays, by=request.asked.fields)
     return _of_columns(file, arrays, request) if whole is None else _of_output(file, arrays, whole, request)
 
 
 def _of_columns(file: File, arrays: dict[str, Array], request: Request) -> Iterator[Batch]:
-    if file.how.map:
-        raise CalibrantError(NO_LOGITS)
     if request.reference:
         raise CalibrantError(NOT_AGAINST_LOGITS)
     shapes = {array.shape for array in arrays.values()}
@@ -184,13 +187,32 @@ def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: Requ
         documents = arrays[key]
     if documents is not None and documents.shape[:1] != output.shape[:1]:
         raise CalibrantError(f"its documents have shape {documents.shape}; give one for each of the {len(output)} rows")
-    mapping = _logit_map(file.how.map) if file.how.map else None
+    if any(match(name, arrays) == source.columns["outcomes"] for name in request.asked.fields):
+        raise is_the_outcome(source.columns["outcomes"])
+    fields = among(
+        {
+            name: array
+            for name, array in arrays.items()
+            if array.shape == targets.shape[: array.ndim] and array.ndim and name != source.columns["outcomes"]
+        },
+        request.asked,
+    )
+    mapping = read_map(file.how.map) if file.how.map else None
+    origin += Origin(() if mapping is None else floor_notes(mapping))
     true = request.reference and _reference(request.reference, whole, documents if key else None)
     for part in chunks(output, small=bool(probabilities or mapping or (true and true.probabilities))):
         try:
             values, noted = (mapping(whole.logits(part)), Origin()) if mapping else _checked(whole, part)
             own, reference = None if documents is None else documents[part], true and _checked(true, part)[0]
-            batch = score_logits(values, targets[part], own, request.powers, reference=reference).noting(noted)
+            slices = {name: column[part] for name, column in fields.items()}
+            batch = score_logits(
+                values,
+                targets[part],
+                own,
+                request.powers,
+                reference=reference,
+                splitting=request.splitting(slices, targets[part].shape[:1]),
+            ).noting(noted)
         except CalibrantError as error:
             raise CalibrantError(f"counting from row {part.start}, {error}" if part.start else str(error)) from None
         if batch.against and request.reference:
@@ -224,11 +246,3 @@ def chunks(output: Array, *, small: bool) -> list[slice]:
     """Slices of the first axis. They are `small` where they will be copied."""
     step = max(1, _CHUNK_LOGITS // output[0].size // (32 if small else 1))
     return [slice(at, at + step) for at in range(0, len(output), step)]
-
-
-def _logit_map(path: PathLike) -> LogitMap:
-    with storage.opening(path):
-        header = storage.header_of(path)
-        if header["kind"] != LOGIT_MAP:
-            raise CalibrantError("it is not a map of logits; make one with `calibrant calibrate LOGITS.npz`")
-        return restore_map(header)

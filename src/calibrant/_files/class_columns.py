@@ -46,14 +46,17 @@ class Predictions:
         flat = Frame({name: frame.columns[name].flatten()}, frame.start, places=owners)
         return flat.numbers(name, reader).reshape(len(frame), -1)
 
-    def classes(self, count: int) -> list[str]:
-        """Their names: the columns', without what all of those start and end with."""
+    def classes(self, count: int, labels: set[str]) -> list[str]:
+        """Their names: the columns', without what all of those start and end with, unless the `labels` have it too."""
         if len(self.columns) == 1:
             return list(map(str, range(count)))
         shared = len(_shared_start(self.columns))
-        start = max((cut.end() for cut in _BOUNDARY.finditer(self.columns[0]) if cut.end() <= shared), default=0)
+        starts = [0, *(cut.end() for cut in _BOUNDARY.finditer(self.columns[0]) if cut.end() <= shared)]
         end = re.search(r"[\W_].*", _shared_start([name[::-1] for name in self.columns])[::-1])
-        return [name[start:].removesuffix(end[0] if end else "") for name in self.columns]
+        choices = [
+            [name[start:].removesuffix(end[0] if end else "") for name in self.columns] for start in starts[::-1]
+        ]
+        return next((own for own in choices if labels <= set(map(canonical, own))), choices[0])
 
 
 def _shared_start(texts: list[str]) -> str:

@@ -1,22 +1,26 @@
 """A classifier's predictions as a table: the true label, beside every class's probability or the positive one's."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._calibration.logit_map import floor_notes, in_order_of
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
 from calibrant._files import names
-from calibrant._files.class_columns import NO, YES, Predictions, canonical
+from calibrant._files.class_columns import NO, YES, Predictions, canonical, labels_in
+from calibrant._files.fields import Fields, Wanted, holders
 from calibrant._files.frames import Frame, Table
 from calibrant._files.numbers import Numbers
 from calibrant._files.reader import Request
-from calibrant._logits.scoring import score_logits, score_probabilities
+from calibrant._files.saved import read_map
+from calibrant._logits.scoring import logs_of, score_logits, with_names
 
 _RENAME = "If that is wrong, write the classes' names as labels."
 _UNITS = {
@@ -64,8 +68,17 @@ def _targets(frame: Frame, found: Predictions, classes: list[str], numbering: di
     return np.asarray(targets)
 
 
-def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
-    """Batches with a spectrum. A row's id is its document, so that models pair in any order."""
+class Rows(NamedTuple):
+    """One frame of predictions."""
+
+    frame: Frame
+    logits: Array
+    targets: Array
+    origin: Origin
+
+
+def rows_of(table: Table, found: Predictions, sliced: Collection[str] = ()) -> tuple[list[str], Iterator[Rows]]:
+    """The classes' names, and the predictions as logits. `sliced` are columns that will be read as fields."""
     how, head = table.file.how, table.head
     rest = [name for name in head.columns if name not in (found.truth, *found.columns)]
     weights = None if how.weight_column == "none" else names.first(rest, names.WEIGHTS, how.weight_column)
@@ -75,7 +88,9 @@ def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
         )
     documents = names.first(rest, names.DOCUMENT, how.document_column) or names.first(rest, names.ID)
     reader = Numbers(how.decimal, table.decimal)
-    classes = found.classes(found.rows(head.first_rows(1), Numbers(how.decimal, table.decimal)).shape[1])
+    classes = found.classes(
+        found.rows(head.first_rows(1), Numbers(how.decimal, table.decimal)).shape[1], labels_in(head, found.truth)
+    )
     numbering, note = _numbering(head, found, classes)
     notes = [note] if note else []
     if found.kind != "positive" and len(found.columns) == 1 and names.plain(found.columns[0]) in names.SCORES:
@@ -83,20 +98,49 @@ def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
             f"Each list in {quote(found.columns[0])} was read as one row of classes, as it adds up to 1. "
             "If it holds the scores of a document's tokens, pass --format table."
         )
-    if unused := [name for name in rest if name != documents and not name.startswith("(")]:
+    if unused := [name for name in rest if name not in (documents, *sliced) and not name.startswith("(")]:
         notes.append(f"Columns not used: {names.listing(unused)}. The true label is {quote(found.truth)}.")
     span = found.columns[0] if len(found.columns) == 1 else f"{found.columns[0]} to {found.columns[-1]}"
     roles = {"scores": span, "outcomes": found.truth} | ({"documents": documents} if documents else {})
     origin = Origin(tuple(notes), source=Provenance(table.format, roles, _UNITS[found.kind]))
-    score = score_logits if found.kind == "logits" else score_probabilities
-    for frame in chain([head], table.rest):
+
+    def each(frame: Frame) -> Rows:
         rows, targets = found.rows(frame, reader), _targets(frame, found, classes, numbering)
         if rows.shape[1] != len(classes):
             raise frame.refusal(found.columns[0], 0, "does not have one number for each class")
-        try:
-            batch = score(rows, targets, frame.labels(documents) if documents else None, request.powers)
-        except CalibrantError as error:
-            raise CalibrantError(f"counting its row {frame.start + 1} as row 0, {error}") from None
+        with _counting_from(frame):
+            logits, noted = (rows, Origin()) if found.kind == "logits" else logs_of(rows)
+        return Rows(frame, logits, targets, noted + origin)
+
+    return classes, map(each, chain([head], table.rest))
+
+
+@contextmanager
+def _counting_from(frame: Frame) -> Iterator[None]:
+    try:
+        yield
+    except CalibrantError as error:
+        raise CalibrantError(f"counting its row {frame.start + 1} as row 0, {error}") from None
+
+
+def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
+    """Batches with a spectrum and the classes' masses. A row's id is its document, so that models pair in any order."""
+    fields = Fields(table, Wanted(request.asked), found.truth, found.columns)
+    classes, frames = rows_of(table, found, holders(table.head, request.asked))
+    mapping = in_order_of(read_map(table.file.how.map), classes) if table.file.how.map else None
+    labels, request = np.array(classes, object), request._replace(asked=request.asked._replace(classes=True))
+    for frame, logits, targets, origin in frames:
+        assert origin.source is not None
+        column, slices = origin.source.columns.get("documents"), fields.required(frame)
+        documents = frame.labels(column) if column else None
+        with _counting_from(frame):
+            batch = score_logits(
+                mapping(logits) if mapping else logits,
+                targets,
+                documents,
+                request.powers,
+                splitting=request.splitting(slices, targets.shape),
+            )
         if classes != list(map(str, range(len(classes)))):
-            batch = replace(batch, columns=replace(batch.columns, text=np.array(classes, object)[targets]))
-        yield batch.noting(origin)
+            batch = with_names(batch, labels, labels[targets])
+        yield batch.noting(origin + Origin(floor_notes(mapping) if mapping else ()))

@@ -1,8 +1,8 @@
 """Held-out or training data, and tables that are models: outcomes, with weights or documents where there are any."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -13,9 +13,11 @@ import numpy as np
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import PathLike, Reading
+from calibrant._core.fields import FILE, NOTHING, Asked, Splitting, filled
 from calibrant._core.provenance import Provenance, merged
 from calibrant._files import conversations, counts, names
 from calibrant._files.data_columns import Use, choose
+from calibrant._files.fields import NO_FIELDS, Fields, Wanted, holders
 from calibrant._files.frames import Table, TotalRow, is_structured, table_of, weights
 from calibrant._files.layout import detect
 from calibrant._files.numbers import Numbers
@@ -42,13 +44,16 @@ class Data:
     ids: Array | None = None  # what names each row, if a model treats rows as documents
     notes: tuple[str, ...] = ()
     source: Provenance = _LINES
+    fields: Mapping[str, Array] = field(default_factory=dict)
+    asked: Asked = NOTHING  # what scoring it is to count apart
 
     def __len__(self) -> int:
         return len(self.outcomes)
 
     def __getitem__(self, rows: Array | slice) -> Self:
         columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
-        return replace(self, **columns)  # type: ignore[arg-type]
+        fields = {name: column[rows] for name, column in self.fields.items()}
+        return replace(self, fields=fields, **columns)  # type: ignore[arg-type]
 
     @property
     def labels(self) -> Array:
@@ -64,6 +69,10 @@ class Data:
     @property
     def probs(self) -> Array | None:
         return self.weights if self.exact else None
+
+    @property
+    def splitting(self) -> Splitting:
+        return Splitting(self.fields, self.asked)
 
     def sizes(self) -> Array:
         """The characters of each outcome, with one for its end."""
@@ -83,43 +92,61 @@ class Data:
         names_ = [name for name, column in vars(parts[0]).items() if isinstance(column, np.ndarray)]
         columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names_}
         notes = tuple(dict.fromkeys(chain(*(part.notes for part in parts))))
-        whole = replace(parts[0], notes=notes, source=_source_of(parts), **columns)  # type: ignore[arg-type]
-        if whole.weights is None or whole.documents is not None:
-            return whole
-        outcomes, codes = factorise(whole.outcomes)
-        return replace(whole, outcomes=outcomes, weights=np.bincount(codes, whole.weights), ids=None)
+        wanted = dict.fromkeys(name for part in parts for name in part.fields)
+        each = [filled(part.fields, wanted, len(part)) for part in parts]
+        fields = {name: np.concatenate([own[name] for own in each]) for name in wanted}
+        whole = replace(parts[0], notes=notes, source=_source_of(parts), fields=fields, **columns)  # type: ignore[arg-type]
+        return whole if whole.weights is None or whole.documents is not None else whole.added_up()
+
+    def added_up(self) -> Self:
+        """Rows stay apart that lie in different slices. Another field that does not follow from the outcome goes."""
+        codes = factorise(self.outcomes)[1]
+        for name in filter(self.fields.__contains__, self.asked.fields):
+            values, own = factorise(self.fields[name])
+            codes = np.unique(codes * len(values) + own, return_inverse=True)[1]
+        rows = self[np.unique(codes, return_index=True)[1]]
+        fields = {name: column for name, column in rows.fields.items() if (column[codes] == self.fields[name]).all()}
+        return replace(rows, weights=np.bincount(codes, self.weights), ids=None, fields=fields)
 
 
 def _source_of(parts: Iterable[Data]) -> Provenance:
     return reduce(merged, (part.source for part in parts), None) or _LINES
 
 
-def read_data(patterns: Sequence[PathLike], how: Reading, use: Use) -> Iterator[Data]:
+def read_data(patterns: Sequence[PathLike], how: Reading, use: Use, wanted: Wanted = NO_FIELDS) -> Iterator[Data]:
     """Batches from these files, globs or folders, in order."""
     done, found = 0, places(patterns)
     several = len({place.folder for place in found} - {None}) > 1
     for (name, folder), group in groupby(found, key=lambda place: place[1:]):
-        for batch in _files(group, how, use) if folder is None else _documents(group, how, "" if several else folder):
+        own = list(group)
+        batches = _files(own, how, use, wanted) if folder is None else _documents(own, how, "" if several else folder)
+        for batch, paths in batches:
             if len(batch):
                 ids = np.arange(done, done + len(batch)) if batch.ids is None else batch.ids
-                yield replace(batch, ids=ids, source=replace(batch.source, name=name))
+                fields = dict(batch.fields)
+                if wanted.short or FILE in wanted.asked.fields:
+                    fields.setdefault(FILE, np.broadcast_to(np.array(name or paths, object), len(batch)))
+                yield replace(
+                    batch, ids=ids, source=replace(batch.source, name=name), fields=fields, asked=wanted.asked
+                )
             done += len(batch)
 
 
-def _files(files: Iterable[Place], how: Reading, use: Use) -> Iterator[Data]:
+def _files(files: Iterable[Place], how: Reading, use: Use, wanted: Wanted) -> Iterator[tuple[Data, str]]:
     for place in files:
         with opened(place.path, how) as file:
-            yield from _read(file, use)
+            yield from ((batch, place.path) for batch in _read(file, use, wanted))
 
 
-def _documents(files: Iterable[Place], how: Reading, folder: str) -> Iterator[Data]:
-    """The whole text of each file, named by its path from `folder`."""
+def _documents(files: Iterable[Place], how: Reading, folder: str) -> Iterator[tuple[Data, list[str]]]:
+    """The whole text of each file, named by its path from `folder`, beside the folder that it lies in."""
     texts: dict[str, str] = {}
     size = empty = 0
 
-    def batch() -> Data:
+    def batch() -> tuple[Data, list[str]]:
         source = Provenance("folder of text files", left_out={"empty files": empty} if empty else {})
-        return Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
+        data = Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
+        return data, [Path(folder, name).parent.as_posix() for name in texts]
 
     for place in files:
         with opened(place.path, how) as file:
@@ -142,13 +169,13 @@ def _documents(files: Iterable[Place], how: Reading, folder: str) -> Iterator[Da
     yield batch()
 
 
-def _read(file: File, use: Use) -> Iterator[Data]:
+def _read(file: File, use: Use, wanted: Wanted) -> Iterator[Data]:
     if file.kind in ("npy", "zip", "safetensors"):
         raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
     if file.how.format == "lines":
         return _lines(file, use, ())
     if is_structured(file):
-        return _table(table_of(file, None, scores=False), use, ())
+        return _table(table_of(file, None, scores=False), use, (), wanted)
     tabular = file.suffix in (".csv", ".tsv") or file.how.format == "table"
     of_counts = use in (Use.MODEL, Use.TRAINING)
     also = (*names.PROSE, *MESSAGES) if use.is_prose else names.PROSE
@@ -159,7 +186,7 @@ def _read(file: File, use: Use) -> Iterator[Data]:
     elif layout:
         layout = counts.sided(file, layout, uniq=False)
     if layout:
-        return _table(table_of(file, layout, scores=False), use, layout.notes)
+        return _table(table_of(file, layout, scores=False), use, layout.notes, wanted)
     if tabular:
         raise CalibrantError(
             f"it starts with {quote(file.head(0)[-1])}, and no header names the columns (such as word and count); "
@@ -200,27 +227,34 @@ def _oddities(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
     return ()
 
 
-def _with_prompts(table: Table, fields: dict[str, str], notes: tuple[str, ...]) -> Iterator[Data]:
+def _with_prompts(table: Table, fields: dict[str, str], notes: tuple[str, ...], wanted: Wanted) -> Iterator[Data]:
     how, rest = table.file.how, [name for name in table.head.columns if name not in fields.values()]
     if how.weight_column not in (None, "none"):
         raise CalibrantError("conversations and completions cannot be weighted; leave out --weight-column")
     groups = {"documents": names.first(rest, names.DOCUMENT, how.document_column), "ids": names.first(rest, names.ID)}
     roles = {"messages" if field in MESSAGES else field: name for field, name in reversed(fields.items())}
     roles = {role: roles[role] for role in (["messages"] if "messages" in roles else ["prompt", "completion"])}
-    unused = [name for name in rest if name not in groups.values() and not name.startswith("(")]
+    unused = [
+        name
+        for name in rest
+        if name not in (*groups.values(), *holders(table.head, wanted.asked)) and not name.startswith("(")
+    ]
     notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",) if unused else ()
     source = Provenance(table.format, roles | {role: name for role, name in groups.items() if name})
+    others = Fields(table, wanted, None, (*fields.values(), *groups.values()))
     for frame in chain([table.head], table.rest):
         documents, ids = (frame.labels(name) if name else None for name in groups.values())
-        yield Data(conversations.rows_in(frame, fields), documents=documents, ids=ids, notes=notes, source=source)
+        rows = conversations.rows_in(frame, fields)
+        yield Data(rows, documents=documents, ids=ids, notes=notes, source=source, fields=others.of(frame))
 
 
-def _table(table: Table, use: Use, notes: tuple[str, ...]) -> Iterator[Data]:
+def _table(table: Table, use: Use, notes: tuple[str, ...], wanted: Wanted) -> Iterator[Data]:
     fields = conversations.fields_of(table) if use.is_prose else {}
     if fields and not conversations.has_other_text(table, fields):
-        yield from _with_prompts(table, fields, notes)
+        yield from _with_prompts(table, fields, notes, wanted)
         return
-    file, how, chosen = table.file, table.file.how, choose(table, use)
+    file, how, chosen = table.file, table.file.how, choose(table, use, holders(table.head, wanted.asked))
+    others = Fields(table, wanted, chosen.text, (chosen.weight, chosen.documents, chosen.ids, *fields.values()))
     weight, kind, draws = chosen.weight, chosen.kind, use is Use.DRAWS or use.is_prose
     notes += conversations.unseen_prompts(table, fields, chosen.text) if use.is_prose else ()
     reader, total = Numbers(how.decimal, None if kind in ("count", None) else table.decimal), TotalRow(file)
@@ -252,4 +286,5 @@ def _table(table: Table, use: Use, notes: tuple[str, ...]) -> Iterator[Data]:
         documents, ids = (frame.labels(name) if name else None for name in (chosen.documents, chosen.ids))
         unit = unit_of(kind or "count", chosen.base) if weight else None
         source = Provenance(table.format, chosen.roles(), unit, weight, total.left_out)
-        yield Data(outcomes, values, kind not in ("count", None), documents, ids, notes + chosen.notes + odd, source)
+        exact = kind not in ("count", None)
+        yield Data(outcomes, values, exact, documents, ids, notes + chosen.notes + odd, source, others.of(frame))

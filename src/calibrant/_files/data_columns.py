@@ -1,5 +1,6 @@
 """Which columns of a table of data hold the outcomes and their weights."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -125,8 +126,8 @@ def _text(table: Table, use: Use, weight: str | None) -> tuple[str, list[str]]:
     return usual, rivals
 
 
-def choose(table: Table, use: Use) -> Chosen:
-    """The columns' roles, with a note on each that could be otherwise."""
+def choose(table: Table, use: Use, sliced: Collection[str]) -> Chosen:
+    """The columns' roles, with a note on each that could be otherwise. `sliced` are those that hold fields."""
     how, name, present = table.file.how, table.file.name, list(table.head.columns)
     if how.values in ("positive", "logits"):
         raise CalibrantError(f"--values {how.values} is for a classifier's predictions, which take no --data")
@@ -146,7 +147,7 @@ def choose(table: Table, use: Use) -> Chosen:
         )
     if weight == UNLABELLED and not table.file.is_json:
         notes.append(f"{name} has no header, and was read as outcomes with weights (else pass --format lines).")
-    unused = [column for column in rest if column not in (documents, ids) and not column.startswith("(")]
+    unused = [column for column in rest if column not in (documents, ids, *sliced) and not column.startswith("(")]
     if unused and not weight and not named:
         notes.append(f"Columns not used: {names.listing(unused)}. If one holds counts, pass --column.")
     assumed = bool(weight) and not named and not how.values and use is not Use.MODEL

@@ -5,14 +5,18 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from calibrant._base.arrays import encode
 from calibrant._base.options import PathLike, Reading
+from calibrant._core.fields import CLASS, FILE, POSITION, are_short, check_values, filled, no_such_field
 from calibrant._core.provenance import Provenance, merged
 from calibrant._files.data import BLANK_LINES, Data, read_data
 from calibrant._files.data_columns import Use
+from calibrant._files.fields import NO_FIELDS, Wanted
 from calibrant._files.places import places
 from calibrant._text.rows import Row
 
@@ -23,17 +27,23 @@ _HEADING = re.compile(r"\s*(=+ .* =+|#{1,6} .*)\s*")
 class Dataset:
     """Data that is read through once first, so that a fault in it shows before any model runs."""
 
-    def __init__(self, patterns: Sequence[PathLike], how: Reading, use: Use) -> None:
-        self._patterns, self._how, self._use = patterns, how, use
+    def __init__(self, patterns: Sequence[PathLike], how: Reading, use: Use, wanted: Wanted = NO_FIELDS) -> None:
+        self._read, self.asked = partial(read_data, patterns, how, use, wanted), wanted.asked
         given = [os.fspath(pattern) for pattern in patterns]
         self.name = given[0] if len(given) == 1 else given
         files = [place.path for place in places(patterns)]
         large = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) > _HELD_BYTES
-        self._held = None if large else Data.concat(read_data(patterns, how, use))
+        self._held = None if large else Data.concat(self._read())
         read: Provenance | None = None
         kinds: dict[type, Row] = {}
         self.characters, self.cut_into_lines, checksum = 0, False, hashlib.sha256()
-        for batch in self:
+        values: dict[str, set[str]] = {}
+        sliced = hashlib.sha256()
+        for batch in self._batches():
+            self._gather(batch, values)
+            sliced.update(
+                encode(json.dumps([batch.fields.get(name, np.empty(0)).tolist() for name in self.asked.fields]))
+            )
             if use.is_prose:
                 kinds |= {type(row): row for row in batch.outcomes}
                 self.cut_into_lines |= not self.characters and set(kinds) == {str} and _is_cut_into_lines(batch)
@@ -44,9 +54,32 @@ class Dataset:
             checksum.update(encode(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
         self.checksum, self.source = checksum.hexdigest()[:16], read
         self.kinds = list(kinds.values())  # for a language model, one row of each kind that there is
+        self.fields = [name for name, own in values.items() if name in self.asked.fields or are_short(own)]
+        self.fields_checksum = sliced.hexdigest()[:16]
+        for name in self.asked.fields:
+            if name not in values and not (name == POSITION and use.is_prose):
+                raise no_such_field(name, "the data", self._present(patterns, how, use))
+
+    def _gather(self, batch: Data, values: dict[str, set[str]]) -> None:
+        """Each field's values, until there are too many."""
+        for name, column in batch.fields.items():
+            if name in self.asked.fields or are_short(values.setdefault(name, set())):
+                values.setdefault(name, set()).update(column)
+            if name in self.asked.fields:
+                check_values(name, len(values[name]))
+
+    @staticmethod
+    def _present(patterns: Sequence[PathLike], how: Reading, use: Use) -> list[str]:
+        """A pipe cannot be read again."""
+        files = [pattern for pattern in patterns if all(os.path.isfile(place.path) for place in places([pattern]))]
+        found = [name for pattern in files for name in next(read_data([pattern], how, use, Wanted(short=True))).fields]
+        return [*found, FILE, *([POSITION, CLASS] if use.is_prose else [])]
+
+    def _batches(self) -> Iterator[Data]:
+        return self._read() if self._held is None else iter([self._held])
 
     def __iter__(self) -> Iterator[Data]:
-        return read_data(self._patterns, self._how, self._use) if self._held is None else iter([self._held])
+        return (replace(batch, fields=filled(batch.fields, self.fields, len(batch))) for batch in self._batches())
 
     def shards(self, characters: int) -> Iterator[Data]:
         for batch in self:

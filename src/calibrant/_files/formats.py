@@ -8,16 +8,19 @@ class Entry(NamedTuple):
 
     module: str
     formats: tuple[str, ...] = ()
-    reads_logits: bool = False  # so that --map can apply
+    takes_map: bool = False
+    takes_reference: bool = False
 
 
 READERS = [
     Entry("calibrant._files.saved_scores"),
-    Entry("calibrant._files.arrays", reads_logits=True),
+    Entry("calibrant._files.arrays", takes_map=True, takes_reference=True),
     Entry("calibrant._files.lm_eval", ("lm-eval",)),
     Entry("calibrant._files.servers", ("openai", "vllm", "llamacpp", "ollama", "sglang")),
     Entry("calibrant._files.kenlm", ("kenlm",)),
-    Entry("calibrant._files.tables", ("table", "lines", "classes")),  # it takes any file, so it comes last
+    Entry(
+        "calibrant._files.tables", ("table", "lines", "classes"), takes_map=True
+    ),  # it takes any file, so it comes last
 ]
 
 

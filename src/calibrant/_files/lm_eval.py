@@ -12,6 +12,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
 from calibrant._files.events import holds_events
+from calibrant._files.fields import in_records
 from calibrant._files.gathered import NATURAL_LOGS, Gathered, expecting, logprob_of
 from calibrant._files.reader import Request
 from calibrant._files.streams import File
@@ -39,6 +40,7 @@ class _Row:
     nbytes: list[float]  # empty where the row does not say
     checksum: list[float]
     stated: int | None  # the right choice by the row's `doc`, where its layout is known
+    doc: dict[str, Any]
 
     @property
     def shares_ending(self) -> bool:
@@ -70,7 +72,7 @@ def _row(where: str, record: dict[str, Any], prefix: str) -> _Row:
         raise CalibrantError(_SEVERAL)
     stated = _winogrande(doc, [str(request[0]) for request in requests])
     target, correct = record.get("target"), record.get("acc")
-    return _Row(where, document, logprobs, continuations, target, correct, nbytes, checksum, stated)
+    return _Row(where, document, logprobs, continuations, target, correct, nbytes, checksum, stated, doc)
 
 
 def _has_several_truths(doc: dict[str, Any], continuations: list[str]) -> bool:
@@ -190,13 +192,18 @@ def read(file: File, request: Request) -> Iterator[Batch]:
     source = _source(found, others, file.how.renormalise)
     whole = "Each observation is a whole sequence, so perplexity is not per token."
     scores = gathered.take(Origin((*notes, whole), source=source))
+    fields = in_records([row.doc for row in found], request.asked)
     if not file.how.renormalise:
-        yield scores
+        yield replace(scores, columns=replace(scores.columns, fields=fields))
         return
     if min(len(row.logprobs) for row in found) < 2:
         raise CalibrantError("--renormalise needs a multiple-choice task, but a row has only one continuation")
     logits = np.array([row.logprobs + [-np.inf] * (width - len(row.logprobs)) for row in found])
-    among = score_logits(logits, gold, scores.columns.documents, request.powers)
-    yield Batch(
-        replace(among.columns, digests=scores.columns.digests), among.census, Origin(tuple(notes), source=source)
+    among = score_logits(
+        logits, gold, scores.columns.documents, request.powers, splitting=request.splitting(fields, (len(gold),))
+    )
+    yield replace(
+        among,
+        columns=replace(among.columns, digests=scores.columns.digests),
+        origin=Origin(tuple(notes), source=source),
     )

@@ -1,14 +1,19 @@
 """What a reader of scores is, and how a file finds its reader."""
 
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
+from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import Reading
 from calibrant._core.batch import Batch
+from calibrant._core.fields import FILE, NOTHING, Asked, Splitting
 from calibrant._files.formats import READERS
 from calibrant._files.streams import File, opened
 
@@ -30,6 +35,13 @@ class Request(NamedTuple):
     prefix: str = ""  # for the labels of documents that have only a place, to keep a source's files apart
     powers: Sequence[float] = ()  # the k for which the sum of q ** k is wanted, where the file has all of q
     reference: Referred | None = None
+    asked: Asked = NOTHING  # a reader that has no such fields or classes may ignore it
+    file: str = ""  # the value of the field `file`
+
+    def splitting(self, fields: Mapping[str, Array], shape: tuple[int, ...]) -> Splitting:
+        """With the field `file`, if that is asked for and the file has none of its own."""
+        own = {FILE: np.full(shape, self.file, object)} if FILE in self.asked.fields else {}
+        return Splitting(own | dict(fields), self.asked)
 
 
 class Reader(Protocol):
@@ -47,9 +59,9 @@ def _reader_of(file: File, request: Request) -> Reader:
     for entry in READERS:
         reader: Reader = importlib.import_module(entry.module)
         if chosen in entry.formats if chosen else reader.recognises(file):
-            if file.how.map and not entry.reads_logits:
+            if file.how.map and not entry.takes_map:
                 raise CalibrantError(NO_LOGITS)
-            if request.reference and not entry.reads_logits:
+            if request.reference and not entry.takes_reference:
                 raise CalibrantError(NOT_AGAINST_LOGITS)
             return reader
     raise CalibrantError("no reader takes it; name its format with --format")
@@ -62,4 +74,6 @@ def read_scores(name: str, how: Reading, request: Request | None = None, copy: P
         batches = filter(len, _reader_of(file, request).read(file, request))
         if (first := next(batches, None)) is None:
             raise CalibrantError("it holds no scores; check that its lists are not empty and its targets not all -100")
-        yield from chain([first], batches)
+        for batch in chain([first], batches):
+            fields = request.splitting(batch.columns.fields, (len(batch),)).fields
+            yield replace(batch, columns=replace(batch.columns, fields=fields))

@@ -10,7 +10,7 @@ from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import DOCUMENTS, PathLike, Reading, Running
 from calibrant._base.public import ours, record_of, rewrap, wrap
-from calibrant._calibration.logit_map import LogitMap, restore_map
+from calibrant._calibration.logit_map import MAP_KINDS, LogitMap, restore_map
 from calibrant._calibration.model import CalibratedModel, Levels
 from calibrant._core import parquet
 from calibrant._core.batch import Batch
@@ -24,8 +24,7 @@ from calibrant._models.ngram.grams import Grams
 from calibrant._models.ngram.model import NGram
 from calibrant._models.table import Table
 from calibrant._text.model import TokenModel
-
-LANGUAGE_MODEL, LOGIT_MAP = "language-model", "logit-map"
+from calibrant._text.scorer import MODEL_KINDS
 
 
 def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
@@ -55,11 +54,19 @@ def read_archive(
     """A saved model or map. A language model is run as it was fitted, but for what `running` gives."""
     with storage.opening(path):
         state = storage.unpack(path)
-        if state.header["kind"] == LOGIT_MAP:
+        if state.header["kind"] in MAP_KINDS:
             return restore_map(state.header)
-        if state.header["kind"] == LANGUAGE_MODEL:
+        if state.header["kind"] in MODEL_KINDS:
             return _language_model(state.header, running, model)
         return _of_whole_outcomes(state, model)
+
+
+def read_map(path: PathLike) -> LogitMap:
+    with storage.opening(path):
+        header = storage.header_of(path)
+        if header["kind"] not in MAP_KINDS:
+            raise CalibrantError("it is not a map of logits; make one with `calibrant calibrate LOGITS.npz`")
+        return restore_map(header)
 
 
 def as_fitted(header: storage.Header, running: Running) -> Running:

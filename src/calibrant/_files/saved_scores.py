@@ -15,7 +15,7 @@ def recognises(file: File) -> bool:
 
 
 def read(file: File, request: Request) -> Iterator[Batch]:
-    for batch in parquet.read_scores(file.path, whole=False):
+    for batch in parquet.read_scores(file.path, only=request.asked.fields):
         made = batch.origin.source
         source = Provenance("saved scores") if made is None else replace(made, format=f"saved scores ({made.format})")
         yield replace(batch, origin=replace(batch.origin, source=source))

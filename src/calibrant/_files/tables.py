@@ -16,10 +16,11 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import SENTINELS, Batch, Columns, Origin
 from calibrant._core.provenance import Provenance
 from calibrant._files import arpa, class_columns, classes, first_rows, names
+from calibrant._files.fields import Fields, Wanted, holders
 from calibrant._files.frames import Frame, Table, TotalRow, is_structured, table_of, weights
 from calibrant._files.layout import UNLABELLED, detect
 from calibrant._files.numbers import Numbers, is_list, is_text
-from calibrant._files.reader import Request
+from calibrant._files.reader import NO_LOGITS, Request
 from calibrant._files.streams import File
 
 NATS = {"e": 1.0, "2": math.log(2), "10": math.log(10)}
@@ -33,6 +34,10 @@ def recognises(file: File) -> bool:
 
 
 def read(file: File, request: Request) -> Iterator[Batch]:
+    return read_table(table_in(file), request)
+
+
+def table_in(file: File) -> Table:
     """Parquet, Arrow, JSON or delimited text."""
     if arpa.recognises(file):
         raise CalibrantError("it is an ARPA model; give the held-out sentences with --data FILE")
@@ -42,7 +47,7 @@ def read(file: File, request: Request) -> Iterator[Batch]:
             f"it starts with {quote(file.head(0)[-1])}, and no header names a column of scores (logprob, nll, prob); "
             "name one with --column or, if this file is a model, give the held-out data with --data"
         )
-    return read_table(table_of(file, layout, scores=True), request)
+    return table_of(file, layout, scores=True)
 
 
 def read_table(table: Table, request: Request) -> Iterator[Batch]:
@@ -59,7 +64,7 @@ def read_table(table: Table, request: Request) -> Iterator[Batch]:
     if predictions is None:
         if how.format == "classes":
             raise CalibrantError("no columns beside the true label add up to 1; for logits pass --values logits")
-        return _scores(table, request.prefix, [])
+        return _scores(table, request, [])
     # The one column of scores may be all of the predictions, or that of a class with a name such as `loss`.
     is_a_class = bool(own) and class_columns.canonical(own[0]) in class_columns.labels_in(rows.head, predictions.truth)
     if asked or len(own) != 1 or own == predictions.columns or is_a_class:
@@ -68,7 +73,7 @@ def read_table(table: Table, request: Request) -> Iterator[Batch]:
         f"{quote(own[0])} in {table.file.name} was read as the true outcome's score. To read and audit the "
         f"predictions in {names.listing(predictions.columns)} instead, pass --format classes."
     )
-    return _scores(table, request.prefix, [note])
+    return _scores(table, request, [note])
 
 
 def _score_columns(columns: list[str], given: str | None) -> list[str]:
@@ -223,9 +228,11 @@ def _scored(
     return frame, values
 
 
-def _scores(table: Table, prefix: str, notes: list[str]) -> Iterator[Batch]:
-    file, how, head = table.file, table.file.how, table.head
+def _scores(table: Table, request: Request, notes: list[str]) -> Iterator[Batch]:
+    file, how, head, prefix = table.file, table.file.how, table.head, request.prefix
     value, kind, base = _value_column(file, list(head.columns))
+    if how.map:
+        raise CalibrantError(NO_LOGITS)
     nested = is_list(head.columns[value])
     present = [name for name in (_exploded(head, value, prefix) if nested else head).columns if name != value]
     roles = _Roles.of(file, present, nested)
@@ -237,7 +244,12 @@ def _scores(table: Table, prefix: str, notes: list[str]) -> Iterator[Batch]:
         for name in (value, *present)
     }
     notes += _assumptions(table, value, kind, base, roles)
-    if unused := [name for name in present if name not in astuple(roles) and not name.startswith("(")]:
+    fields = Fields(table, Wanted(request.asked), roles.text, (value, *astuple(roles)))
+    if unused := [
+        name
+        for name in present
+        if name not in (*astuple(roles), *holders(head, request.asked)) and not name.startswith("(")
+    ]:
         advice = "" if roles.documents else " If one groups correlated rows, pass --document-column."
         notes.append(f"Columns not used: {names.listing(unused)}.{advice}")
     used = {
@@ -279,6 +291,7 @@ def _scores(table: Table, prefix: str, notes: list[str]) -> Iterator[Batch]:
             counts=amounts(frame, roles.counts, whole=True),
             probs=amounts(frame, roles.probs),
             nbytes=_sizes(frame, roles.nbytes, readers[roles.nbytes]) if roles.nbytes else None,
+            fields=fields.required(replace(frame, last=read.last)),
         )
         mass += values.sum() if kind == "prob" else 0.0
         if frame.last and abs(mass - 1) < 1e-6 and columns.weights is None:

@@ -1,14 +1,18 @@
 """`evaluate`: from scores that the user has in hand to a result."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from calibrant._analysis.conclude import Criteria, conclude
+from calibrant._analysis.conclude import conclude
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.stream import summarise_all
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Judging
+from calibrant._base.options import Judging, Reading
 from calibrant._core.batch import Batch
+from calibrant._core.fields import Asked
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike, resolve
 from calibrant._core.scores import Scores, batch_of
+from calibrant._files.class_groups import class_groups_of
 from calibrant._report.evaluation import Evaluation, evaluation_of
 
 
@@ -19,6 +23,8 @@ def evaluate(
     confidence: float = Judging.confidence,
     buckets: int = Judging.buckets,
     tolerance: float = Judging.tolerance,
+    by: str | Iterable[str] | None = None,
+    class_groups: Mapping[Any, object] | None = None,
 ) -> Evaluation:
     """Losses with intervals and an audit for each model, and a verdict for each pair.
 
@@ -26,15 +32,23 @@ def evaluate(
     them; it is read once, in bounded memory. `buckets` is the number used for calibrated losses. `tolerance` is how
     far observed / expected mass may be from 1 in a calibrated bucket.
 
+    `by` names fields that the scores hold, or "position", and each of their slices then gets a result. With "class"
+    among them, each class is audited, and so are groups of classes: by expected frequency, or as in `class_groups`,
+    which maps a class's label to its group.
+
     >>> evaluate(Scores([-1.0, -1.0, -1.0, -5.0])).models["model"].losses["log"].raw.mean
     2.0
     """
-    criteria = Criteria(resolve(losses), Judging(confidence=confidence, buckets=buckets, tolerance=tolerance))
+    judging, groups = (
+        Judging(confidence=confidence, buckets=buckets, tolerance=tolerance),
+        class_groups_of(class_groups, Reading()),
+    )
+    criteria = Criteria(resolve(losses), judging, asked=Asked.of(by), class_groups=groups)
     named = scores if isinstance(scores, Mapping) else {"model": scores}
     if not named:
         raise CalibrantError("there is no model to evaluate; give Scores, or a mapping from names to Scores")
     sources = {str(name): _batches(item) for name, item in named.items()}
-    return evaluation_of(conclude(summarise_all(sources, criteria.losses), criteria))
+    return evaluation_of(conclude(summarise_all(sources, criteria.losses, criteria.asked.fields), criteria))
 
 
 def _batches(source: Scores | Iterable[Scores]) -> Batch | Iterator[Batch]:

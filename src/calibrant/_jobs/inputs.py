@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from calibrant._analysis.pairing import check_method
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import DOCUMENTS, PathLike, Reading
+from calibrant._core.fields import POSITION
 from calibrant._files.data_columns import Use
 from calibrant._files.dataset import Dataset
+from calibrant._files.fields import NO_FIELDS, Wanted
 from calibrant._files.places import named, places
 from calibrant._jobs.sources import Source, refuse_idle_flags
 
@@ -25,7 +27,11 @@ def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathL
 
 
 def data_for(
-    sources: Sequence[Source], files: Sequence[PathLike], how: Reading, reference: Source | None = None
+    sources: Sequence[Source],
+    files: Sequence[PathLike],
+    how: Reading,
+    reference: Source | None = None,
+    wanted: Wanted = NO_FIELDS,
 ) -> Dataset:
     """The held-out data, as these models take it."""
     for source in sources:
@@ -35,11 +41,13 @@ def data_for(
     for source in sources:
         if source not in models and source.method() != {"protocol": DOCUMENTS, "score": "replies"}:
             raise CalibrantError(f"--protocol and --score are for language models, and {source.name} is not one")
+    if POSITION in wanted.asked.fields and models and not all(map(Source.scores_tokens, sources)):
+        raise CalibrantError("--by position is for language models that are scored token by token; leave it out")
     if not models:
-        return Dataset(files, how, Use.DRAWS)
+        return Dataset(files, how, Use.DRAWS, wanted)
     for other in models[1:]:
         check_method(models[0].name, models[0].method(), other.name, other.method())
-    data = Dataset(files, how, Use.VERBATIM if models[0].method()["protocol"] == "llama.cpp" else Use.PROSE)
+    data = Dataset(files, how, Use.VERBATIM if models[0].method()["protocol"] == "llama.cpp" else Use.PROSE, wanted)
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(
             "the data has prompts or conversations, which only a language model scores, and not by its first tokens; "

@@ -34,6 +34,8 @@ class Plan(
     Running,
     options.Stopping,
     options.Outputs,
+    options.Grouping,
+    options.Slicing,
     options.Referencing,
     options.Judging,
     Losses,
@@ -56,8 +58,8 @@ class Plan(
                 object.__setattr__(
                     self, field.name, int(value) if isinstance(value, numbers.Integral) else float(value)
                 )
-        if isinstance(self.report, Iterator):
-            object.__setattr__(self, "report", list(self.report))
+            elif isinstance(value, Iterator):
+                object.__setattr__(self, field.name, list(value))
         if self.log_base in (2, 10):  # type: ignore[comparison-overlap]
             object.__setattr__(self, "log_base", f"{self.log_base:g}")
         super().__post_init__()
@@ -105,6 +107,17 @@ class Plan(
 
     def report_paths(self) -> list[Path]:
         return [Path(os.path.expanduser(path)) for path in _listed(self.report)]
+
+
+@dataclass(frozen=True)
+class Saving(options.Workers, options.Reading, Running, Losses, options.Slicing, options.Referencing):
+    """What `calibrant score` is to do."""
+
+    model: str
+    data: Sequence[str]
+    output: Path
+    keep_distribution: bool
+    seed: int
 
 
 def _is_path(value: object) -> TypeGuard[PathLike]:

@@ -1,7 +1,7 @@
 """From files of scores to one summary."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial, reduce
@@ -16,6 +16,7 @@ from calibrant._analysis.summary import Summary
 from calibrant._base.arrays import keys_of
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import FILE, NOTHING, Asked
 from calibrant._core.formula import Formula
 from calibrant._core.losses import exponents
 from calibrant._core.reference import Referent
@@ -32,12 +33,9 @@ class _FailedRequest(Exception):
     """A request failed in one of the runs, and must be left out of the others too."""
 
 
-def _batches(
-    source: Source, files: Files, paths: dict[str, Path], losses: Sequence[Formula], references: Sequence[Referred]
-) -> Iterator[Batch]:
+def _batches(source: Source, files: Files, paths: dict[str, Path], requests: Mapping[int, Request]) -> Iterator[Batch]:
     for index, name in files.items():
-        request = Request(f"{index}:" if index else "", exponents(losses), references[index] if references else None)
-        for batch in read_scores(name, source.how, request, paths[name]):
+        for batch in read_scores(name, source.how, requests[index], paths[name]):
             yield replace(batch, origin=replace(batch.origin, settings=batch.origin.settings or {"file": source.where}))
 
 
@@ -56,22 +54,23 @@ def _for_pairing(batches: Iterator[Batch]) -> Batch | Iterable[Batch]:
     return Batch.concat(chain([head], rest)) if by_id else chain([head], rest)
 
 
-def _summarise(shares: dict[Source, Files], losses: Sequence[Formula], references: Sequence[Referred]) -> Summary:
+def _summarise(shares: dict[Source, Files], losses: Sequence[Formula], requests: Mapping[int, Request]) -> Summary:
     """Summarise some files of each source. A failure can come anywhere, so after one they are read again, whole."""
+    by = next(iter(requests.values())).asked.fields
     with ExitStack() as stack:
         names = dict.fromkeys(name for files in shares.values() for name in files.values())
         paths = {name: stack.enter_context(rereadable(name)) for name in names}
 
         def streams() -> dict[str, Iterator[Batch]]:
-            return {source.name: _batches(source, files, paths, losses, references) for source, files in shares.items()}
+            return {source.name: _batches(source, files, paths, requests) for source, files in shares.items()}
 
         if len(shares) == 1:
-            return summarise_all(streams(), losses)
+            return summarise_all(streams(), losses, by)
         try:
-            return summarise_all({name: _for_pairing(stream) for name, stream in streams().items()}, losses)
+            return summarise_all({name: _for_pairing(stream) for name, stream in streams().items()}, losses, by)
         except _FailedRequest:
             whole = {name: Batch.concat(stream) for name, stream in streams().items()}
-        return summarise_all(_answered_by_all(whole), losses)
+        return summarise_all(_answered_by_all(whole), losses, by)
 
 
 def _answered_by_all(models: dict[str, Batch]) -> dict[str, Batch]:
@@ -110,7 +109,11 @@ def _all_against(summary: Summary, referent: Referent) -> Summary:
 
 
 def summarise_files(
-    sources: list[Source], losses: Sequence[Formula], runner: Runner, reference: Source | None = None
+    sources: list[Source],
+    losses: Sequence[Formula],
+    runner: Runner,
+    reference: Source | None = None,
+    asked: Asked = NOTHING,
 ) -> Summary:
     """Summarise files of scores. On a cluster, the i-th files of all sources make one shard."""
     for source in [*sources, *filter(None, [reference])]:
@@ -118,12 +121,24 @@ def summarise_files(
             raise CalibrantError(f"{source.name} is a model; give the held-out text with --data FILE")
     files = {source: dict(enumerate(expand(source.where))) for source in sources}
     if reference is not None and (kept := stored(reference)) is not None:
-        return _all_against(summarise_files(sources, losses, runner), kept.referent)
+        return _all_against(summarise_files(sources, losses, runner, None, asked), kept.referent)
     references = [] if reference is None else _referred(reference, files)
-    if runner.local:
-        return _summarise(files, losses, references)
     counts = {len(names) for names in files.values()}
+    if FILE in asked.fields and len(counts) > 1:
+        raise CalibrantError("--by file pairs the sources' files in order, so give each the same number of them")
+    labels = max(files.values(), key=len)
+    if len({os.path.basename(name) for name in labels.values()}) == len(labels):
+        labels = {index: os.path.basename(name) for index, name in labels.items()}
+    requests = {
+        index: Request(
+            f"{index}:" if index else "", exponents(losses), references[index] if references else None, asked, label
+        )
+        for index, label in labels.items()
+    }
+    if runner.local:
+        return _summarise(files, losses, requests)
     if len(counts) > 1 or any(source.where == "-" for source in sources):
         raise CalibrantError("on a cluster every source needs the same number of files, and none can be standard input")
     shards = ({source: {i: os.path.abspath(names[i])} for source, names in files.items()} for i in range(counts.pop()))
-    return sum(in_order(runner.run(partial(_summarise, shard, losses, references) for shard in shards)), Summary())
+    tasks = (partial(_summarise, shard, losses, {index: requests[index]}) for index, shard in enumerate(shards))
+    return sum(in_order(runner.run(tasks)), Summary())

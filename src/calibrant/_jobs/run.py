@@ -8,13 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ParamSpec
 
-from calibrant._analysis.conclude import Criteria, conclude
+from calibrant._analysis.conclude import conclude
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.gate import gate
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import Judging, Reading, Running, Workers
 from calibrant._base.outputs import claimed
+from calibrant._core.fields import Asked
 from calibrant._core.losses import DEFAULT_LOSSES, resolve
 from calibrant._core.reference import Keeping
+from calibrant._files.class_groups import class_groups_of
+from calibrant._files.fields import Wanted
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.inputs import data_for, inputs_of
 from calibrant._jobs.plan import Plan
@@ -35,7 +39,11 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
 
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
     """
-    criteria = Criteria(resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses), plan.part(Judging))
+    losses, groups = (
+        resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses),
+        class_groups_of(plan.class_groups, plan.part(Reading)),
+    )
+    criteria = Criteria(losses, plan.part(Judging), asked=Asked.of(plan.by), class_groups=groups)
     Keeping.of(plan.sketch, plan.seed)  # which refuses a bad size before the data is read
     reference = reference_source(plan.reference, plan.part(Running), plan.part(Reading))
     sources = sources_of(plan.sources, as_the_reference_ran(plan.part(Running), reference), plan.part(Reading))
@@ -44,7 +52,11 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
     reports = {path.resolve(): path for path in plan.report_paths()}.values()
     with ExitStack() as stack:
         for path in reports:
-            stack.enter_context(claimed(path, inputs_of([*sources, *filter(None, [reference])], plan.data_files())))
+            stack.enter_context(
+                claimed(
+                    path, inputs_of([*sources, *filter(None, [reference])], [*plan.data_files(), *plan.group_files()])
+                )
+            )
             export.renderer(path)
         stores: dict[Source | None, Checkpoint] = {}  # the reference's is under None, as it may be a source too
         if plan.checkpoint is not None:
@@ -70,10 +82,16 @@ def _result(
     criteria: Criteria,
     stores: dict[Source | None, Checkpoint],
 ) -> Evaluation:
-    data = None if plan.data is None else data_for(sources, plan.data_files(), plan.part(Reading), reference)
+    data = (
+        None
+        if plan.data is None
+        else data_for(sources, plan.data_files(), plan.part(Reading), reference, Wanted(criteria.asked))
+    )
     with runner_for(plan.part(Workers)) as runner:
         if data is None:
-            return evaluation_of(conclude(summarise_files(sources, criteria.losses, runner, reference), criteria))
+            return evaluation_of(
+                conclude(summarise_files(sources, criteria.losses, runner, reference, criteria.asked), criteria)
+            )
         found = checked(reference, sources, data, runner, plan.sketch, plan.seed)
         if plan.until_settled:
             return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found)

@@ -1,19 +1,18 @@
 """Scoring models on data, shard by shard."""
 
-import pickle
-import tempfile
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from calibrant._analysis.stream import summarise_all
+from calibrant._analysis.stream import rechunk, summarise_all
 from calibrant._analysis.summary import Summary
+from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import NOTHING
 from calibrant._core.formula import Formula
 from calibrant._core.losses import exponents
 from calibrant._core.parquet import write_scores
@@ -24,6 +23,7 @@ from calibrant._jobs import worker
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.sources import Source
+from calibrant._jobs.spool import Spool
 from calibrant._jobs.work import Work, turn_on
 from calibrant._models.abilities import Progress
 from calibrant._models.listing import Listing
@@ -79,24 +79,23 @@ class Job:
         return rows_at_a_time(sketch, self.model.vocabulary)
 
     @cached_property
-    def _scripts(self) -> IO[bytes]:
+    def _scripts(self) -> Spool[tuple[Script, float]]:
         """They are all made first and wait on the disk, as a worker that is scoring has no time to make the next."""
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the job)
-        weakref.finalize(self, file.close)
-        for script, share in self.work.scripts(self.model.shard_characters):
-            for part in script.parts(self.rows_at_a_time or 1):
-                pickle.dump((part, share * len(part.numbers) / max(len(script.numbers), 1)), file)
-        return file
+        return Spool(
+            (part, share * len(part.numbers) / max(len(script.numbers), 1))
+            for script, share in self.work.scripts(self.model.shard_characters)
+            for part in script.parts(self.rows_at_a_time or 1)
+        )
 
     def shards(self) -> Iterator[tuple[Data | Script, float]]:
         """Each with its share of the work."""
-        if self._purpose is None:
-            yield from self.work.shards(self.model.shard_characters)
-            return
-        end = self._scripts.seek(0, 2)
-        self._scripts.seek(0)
-        while self._scripts.tell() < end:
-            yield pickle.load(self._scripts)
+        return self.work.shards(self.model.shard_characters) if self._purpose is None else iter(self._scripts)
+
+    def _fields(self, shard: Data | Script) -> Mapping[str, Array]:
+        """As they are now. Those that were not asked for may have changed since a shard was kept."""
+        if isinstance(shard, Data) and self.source.scores_tokens():
+            shard = self.runner.call(partial(worker.script, self.work.turn, self.source, shard))
+        return shard.fields if isinstance(shard, Data) else shard.all_fields()
 
     def stamped(self, batch: Batch) -> Batch:
         """Scores that record what is needed to make them again."""
@@ -113,6 +112,8 @@ class Job:
         kept: set[int] = set()
         if checkpoint is not None:
             identity = {**self.model.settings, "data": self.data.checksum, "shard": self.model.shard_characters}
+            if (asked := self.data.asked) != NOTHING:
+                identity |= {"by": sorted(asked.names()), "fields": self.data.fields_checksum}
             if not isinstance(self._purpose, Keeping | None):
                 referent = self._purpose.referent
                 identity |= {"reference": referent.identity, "sketch": referent.sketch, "seed": referent.seed}
@@ -145,7 +146,10 @@ class Job:
             return
         for index, batch in finished():
             checkpoint.keep(index, batch)
-        for batch, (shard, _) in zip(checkpoint.shards(len(kept) + len(todo)), self.shards(), strict=True):
+        saved = zip(checkpoint.shards(len(kept) + len(todo)), self.shards(), strict=True)
+        for index, (batch, (shard, _)) in enumerate(saved):
+            if index in kept:
+                batch = replace(batch, columns=replace(batch.columns, fields=self._fields(shard)))
             # A shard of the first release has no record of what a tokenizer loses.
             if batch.origin.source is None and isinstance(shard, Data):
                 batch = batch.noting(self.runner.call(partial(worker.tokenising, self.work.turn, self.source, shard)))
@@ -179,7 +183,10 @@ def summarise_models(
     stores: dict[Source | None, Checkpoint],
     purpose: Purpose,
 ) -> Summary:
-    """Language models are large and their scores have documents, so each is loaded, scored and freed in turn."""
+    """Language models are large and their scores have documents, so each is loaded, scored and freed in turn.
+
+    Their scores wait on the disk, to be set side by side.
+    """
     by_token = {source.scores_tokens() for source in sources}
     if len(by_token) > 1:
         raise CalibrantError(
@@ -187,13 +194,17 @@ def summarise_models(
             "evaluate them apart and compare bits per byte"
         )
     check_models(sources, data, runner)
-    total = Summary()
-    for group in [[source] for source in sources] if by_token.pop() else [sources]:
-        label = group[0].name if len(group) == 1 else "scoring"
-        with progress_bar(label) as progress, loaded(group, data, losses, runner, purpose) as jobs:
-            streams = {job.source.name: job.scores(stores.get(job.source), progress) for job in jobs}
-            total += summarise_all(streams, losses, compared=len(sources) > 1)
-    return total
+    streams: dict[str, Iterable[Batch]] = {}
+    *earlier, last = [[source] for source in sources] if by_token.pop() else [sources]
+    for (source,) in earlier:
+        with progress_bar(source.name) as progress, loaded([source], data, losses, runner, purpose) as (job,):
+            streams[source.name] = Spool(rechunk(job.scores(stores.get(source), progress)))
+    with (
+        progress_bar(last[0].name if len(last) == 1 else "scoring") as progress,
+        loaded(last, data, losses, runner, purpose) as jobs,
+    ):
+        streams |= {job.source.name: job.scores(stores.get(job.source), progress) for job in jobs}
+        return summarise_all(streams, losses, data.asked.fields)
 
 
 def save_scores(

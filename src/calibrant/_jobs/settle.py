@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._analysis.conclude import Criteria, conclude
+from calibrant._analysis.conclude import conclude
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.planning import LEAST_DOCUMENTS, settled
 from calibrant._analysis.stream import summarise_all
 from calibrant._analysis.summary import Summary
@@ -125,7 +126,11 @@ def until_settled(
         results = in_order(runner.run(tasks))
         for step in steps:
             for _ in step.shards:
-                total += summarise_all({job.source.name: job.stamped(next(results)) for job in jobs}, criteria.losses)
+                total += summarise_all(
+                    {job.source.name: job.stamped(next(results)) for job in jobs},
+                    criteria.losses,
+                    criteria.asked.fields,
+                )
             rows, share = rows + step.rows, share + step.share
             progress(share)
             if done := settled(total, criteria, margin):

@@ -19,12 +19,13 @@ from calibrant._files.containers import starts_as_archive, unpacked_name
 from calibrant._files.data import Data, read_data
 from calibrant._files.data_columns import Use
 from calibrant._files.places import naturally
-from calibrant._files.saved import LANGUAGE_MODEL, as_fitted, read_archive
+from calibrant._files.saved import as_fitted, read_archive
 from calibrant._files.streams import opened
 from calibrant._jobs.plan import Sources
 from calibrant._models.abilities import Model
 from calibrant._models.table import Table
 from calibrant._text.model import TokenModel
+from calibrant._text.scorer import MODEL_KINDS
 
 _MAP = ",map="
 _PER_MODEL = {field.name: get_args(flag_of(field).typed)[0] for field in fields(Running) if flag_of(field).per_model}
@@ -120,7 +121,7 @@ class Source:
             return None
         with opened(self.where, self.how) as file, storage.opening(self.where):
             header = storage.header_of(file.path) if file.kind == "zip" else None
-        return header if header and header["kind"] == LANGUAGE_MODEL else None
+        return header if header and header["kind"] in MODEL_KINDS else None
 
     def method(self) -> dict[str, object]:
         """A language model's protocol and what it scores, without loading it."""

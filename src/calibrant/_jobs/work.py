@@ -50,7 +50,9 @@ class Work:
         if source.scores_tokens() and source.method()["protocol"] != DOCUMENTS:
             whole = _unweighted(Data.concat(data))
             labels = np.zeros(len(whole), np.int64) if data.cut_into_lines else whole.labels
-            self.stream = runner.call(partial(worker.join, turn, source, whole.outcomes, labels)).first(windows)
+            self.stream = runner.call(
+                partial(worker.join, turn, source, whole.outcomes, labels, whole.splitting)
+            ).first(windows)
             self.notes = whole.notes
 
     def shards(self, characters: int) -> Iterator[tuple[Data | Script, float]]:

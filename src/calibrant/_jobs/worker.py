@@ -11,6 +11,7 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import Splitting
 from calibrant._core.provenance import Provenance
 from calibrant._core.reference import Against
 from calibrant._files.data import Data
@@ -125,9 +126,9 @@ def tokenising(turn: Turn, source: Source, data: Data) -> Origin:
         return record.tokenising(data.outcomes) if isinstance(record, Tokenises) and by_token else Origin()
 
 
-def join(turn: Turn, source: Source, texts: Array, labels: Array) -> Stream:
+def join(turn: Turn, source: Source, texts: Array, labels: Array, splitting: Splitting) -> Stream:
     with _lock:
-        return _tokens(turn, source).stream(list(texts), labels)
+        return _tokens(turn, source).stream(list(texts), labels, splitting)
 
 
 def method(turn: Turn, source: Source, kinds: Sequence[Row]) -> dict[str, object]:
@@ -139,7 +140,7 @@ def method(turn: Turn, source: Source, kinds: Sequence[Row]) -> dict[str, object
 
 def script(turn: Turn, source: Source, data: Data) -> Script:
     with _lock:
-        made = _tokens(turn, source).script(list(data.outcomes), data.labels)
+        made = _tokens(turn, source).script(list(data.outcomes), data.labels, data.splitting)
     return replace(made, origin=made.origin + Origin(data.notes))
 
 
@@ -161,5 +162,7 @@ def score_shard(turn: Turn, source: Source, data: Data, powers: Sequence[float],
         scorer, found = _scorer(turn, source)
         by_token = isinstance(behind(scorer.model), ScoresTokens)
         documents = data.labels if by_token else data.documents
-        batch = scorer(data.outcomes_for(scorer.model), data.counts, data.probs, documents, powers, progress)
+        batch = scorer(
+            data.outcomes_for(scorer.model), data.counts, data.probs, documents, powers, progress, data.splitting
+        )
     return batch.noting(Origin(found.notes + data.notes))

@@ -20,6 +20,7 @@ from calibrant._logits.simd import (
     larger,
     multiply_add,
     prefetch_to_l2,
+    row_of,
     smaller,
     use_widest_vectors,
 )
@@ -169,15 +170,6 @@ def _are_equal(p: Array, q: Array) -> bool:
     while at < len(p) and decode(p[at]) == decode(q[at]):
         at += 1
     return at == len(p)
-
-
-@compiled
-def row_of(flat: Array, offset: int, stride: int, gathered: Array) -> Array:
-    if stride == 1:
-        return flat[offset : offset + len(gathered)]
-    for i in range(len(gathered)):
-        gathered[i] = flat[offset + i * stride]
-    return gathered
 
 
 @compiled

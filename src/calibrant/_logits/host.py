@@ -1,7 +1,7 @@
 """Running the compiled kernels on several threads over logits in main memory, where they lie."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -12,8 +12,10 @@ from numpy.lib.stride_tricks import as_strided
 from calibrant._base.arrays import Array, Logits, is_tensor
 from calibrant._core.lattice import AUDIT_EDGES, CELLS
 from calibrant._logits import divergence_kernel, kernel, sketch_kernel
+from calibrant._logits.counting import Counted, Sorting
 
 _LOGITS_PER_THREAD = 1 << 18
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -48,38 +50,45 @@ def _shared_out(order: Array, logits: Logits) -> list[Array]:
     return np.array_split(order, max(1, min(allowed, len(order), len(order) * logits.shape[-1] // _LOGITS_PER_THREAD)))
 
 
-def _in_threads(work: Callable[[Array], T], shares: list[Array]) -> list[T]:
+def _in_threads(work: Callable[[S], T], shares: Sequence[S]) -> list[T]:
     with ThreadPoolExecutor(max(len(shares) - 1, 1)) as pool:
         others = [pool.submit(work, share) for share in shares[1:]]
         return [work(shares[0]), *(other.result() for other in others)]
 
 
-def scan(logits: Logits, rows: Array, targets: Array, block: Array, blocks: int) -> tuple[Array, Array, Array]:
-    """Log-probabilities of the chosen rows, and count and relative mass by block and cell."""
+def _in_order(sorting: Sorting) -> Array:
+    """The rows, with those of each pool, block and part together."""
+    keys = [places.line.astype(np.min_scalar_type(places.lines)) for places in sorting if places.lines > 1]
+    if sorting.parts.lines > 1:
+        keys = keys[1:] if sorting.blocks.lines > 1 else keys  # parts are numbered block by block
+    return np.lexsort(keys) if keys else np.arange(len(sorting.blocks.line))
+
+
+def scan(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Counted:
     flat, offsets, stride = _laid_out(logits, rows)
-    shares = _shared_out(np.argsort(block.astype(np.uint8), kind="stable"), logits)
-    logprob, tables = np.empty(len(rows)), np.zeros((2, blocks, CELLS))
+    shares, logprob = _shared_out(_in_order(sorting), logits), np.empty(len(rows))
+    # Two threads may meet inside one line of a table, so each but the first has a spare line for its own first.
+    shapes = (2, CELLS), (3, len(AUDIT_EDGES)), (logits.shape[-1],)
+    tables = [
+        np.zeros((places.lines and places.lines + len(shares) - 1, *shape))
+        for places, shape in zip(sorting, shapes, strict=True)
+    ]
 
-    def work(share: Array) -> Array:
-        # Threads may meet inside a block, so each keeps its first block apart.
-        first = block[share[0]]
-        apart = np.zeros((2, min(blocks, 1), CELLS))
-        scratch = kernel.scratch_for(logits.shape[-1], flat.dtype)
-        for part, out, base in (
-            (share[block[share] == first], apart, first),
-            (share[block[share] != first], tables, 0),
-        ):
-            found = np.empty(len(part))
-            count, mass = out
-            kernel.scan(flat, offsets[part], stride, targets[part], block[part] - base, found, count, mass, scratch)
-            logprob[part] = found
-        return apart
+    def work(thread: int) -> None:
+        share = shares[thread]
+        lines, found = np.stack([places.line[share] for places in sorting]), np.empty(len(share))
+        for own, places in zip(lines, sorting, strict=True) if thread else ():
+            own[own == own[0]] = places.lines + thread - 1
+        side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
+        scratch = kernel.scratch_for(logits.shape[-1], flat.dtype, classes=sorting.pools.lines > 0)
+        kernel.scan(side, targets[share], lines, found, tables[0], tables[1], tables[2], scratch)
+        logprob[share] = found
 
-    firsts = _in_threads(work, shares)
-    if blocks:
-        for share, apart in zip(shares, firsts, strict=True):
-            tables[:, block[share[0]]] += apart[:, 0]
-    return logprob, tables[0], tables[1]
+    _in_threads(work, range(len(shares)))
+    for table, places in zip(tables, sorting, strict=True):
+        for spare, share in zip(table[places.lines :], shares[1:], strict=False):
+            table[places.line[share[0]]] += spare
+    return Counted(logprob, *(table[: places.lines] for table, places in zip(tables, sorting, strict=True)))
 
 
 def diverge(

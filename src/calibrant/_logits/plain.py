@@ -11,6 +11,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor, namespace
 from calibrant._core.lattice import AUDIT_EDGES, BEYOND, CELLS, EDGES
+from calibrant._logits.counting import Counted, Sorting
 
 _CHUNK_LOGITS = 1 << 19
 _DEVICE_CHUNK_LOGITS = 1 << 24
@@ -41,21 +42,36 @@ def surprisals(logits: Logits, rows: Array) -> Iterator[tuple[slice, Any]]:
         yield slice(start, start + step), found
 
 
-def scan(logits: Logits, rows: Array, targets: Array, block: Array, blocks: int) -> tuple[Array, Array, Array]:
-    """Log-probabilities of the chosen rows, and count and relative mass by block and cell."""
+def scan(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Counted:
     xp, place = _namespace(logits)
-    edges, chosen, owner = (xp.asarray(values, **place) for values in (EDGES, targets, block))
-    logprob = xp.zeros(len(rows), dtype=xp.float64, **place)
-    count, mass = xp.zeros((2, blocks * CELLS), dtype=xp.float64, **place)
-    for part, surprisal in surprisals(logits, rows):
-        logprob[part] = 0.0 - surprisal[xp.arange(len(surprisal), **place), chosen[part]]
-        if blocks:
+    edges, bucket_edges, chosen = (xp.asarray(values, **place) for values in (EDGES, AUDIT_EDGES, targets))
+    block, part, pool = (xp.asarray(places.line, **place)[:, None] for places in sorting)
+    shapes = (
+        (len(rows),),
+        (sorting.blocks.lines, 2, CELLS),
+        (sorting.parts.lines, 3, len(AUDIT_EDGES)),
+        (sorting.pools.lines, logits.shape[-1]),
+    )
+    logprob, spectra, coarse, classes = (xp.zeros(shape, dtype=xp.float64, **place) for shape in shapes)
+
+    def add(table: Any, line: Any, column: Any, terms: Any) -> None:
+        slots = xp.ravel(line * table.shape[1] + column)
+        table += xp.bincount(slots, xp.ravel(terms), minlength=len(table) * table.shape[1]).reshape(table.shape)
+
+    for own, surprisal in surprisals(logits, rows):
+        logprob[own] = 0.0 - surprisal[xp.arange(len(surprisal), **place), chosen[own]]
+        if len(spectra):
             cell = xp.searchsorted(edges, xp.ravel(surprisal), side="right").reshape(surprisal.shape) - 1
-            slot = xp.ravel(cell + CELLS * owner[part, None])
-            shares = xp.exp(edges[xp.clip(cell, 0, BEYOND)] - surprisal)
-            count += xp.bincount(slot, minlength=len(count))
-            mass += xp.bincount(slot, xp.ravel(shares), minlength=len(mass))
-    return as_array(logprob), as_array(count).reshape(blocks, CELLS), as_array(mass).reshape(blocks, CELLS)
+            add(spectra[:, 0], block[own], cell, xp.ones_like(surprisal))
+            add(spectra[:, 1], block[own], cell, xp.exp(edges[xp.clip(cell, 0, BEYOND)] - surprisal))
+        if len(coarse):
+            bucket = xp.searchsorted(bucket_edges, xp.ravel(surprisal), side="right").reshape(surprisal.shape) - 1
+            q = xp.exp(-surprisal)
+            for layer, terms in enumerate((xp.ones_like(q), q, q * xp.clip(surprisal, 0, 1e300))):
+                add(coarse[:, layer], part[own], bucket, terms)
+        if len(classes):
+            add(classes, pool[own], xp.arange(classes.shape[1], **place), xp.exp(-surprisal))
+    return Counted(*map(as_array, (logprob, spectra, coarse, classes)))
 
 
 def diverge(

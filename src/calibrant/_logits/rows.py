@@ -1,5 +1,6 @@
 """Chosen rows of logits, wherever they lie: their scores, their normalisers and single entries."""
 
+from collections.abc import Mapping
 from types import ModuleType
 
 import numpy as np
@@ -7,10 +8,13 @@ import numpy as np
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor, log
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch, Columns
+from calibrant._core.breakdown import Breakdown, class_masses, pools_of
+from calibrant._core.fields import Coded
 from calibrant._core.grid import Grid, blocks_of
 from calibrant._core.lattice import EDGES
-from calibrant._core.spectrum import MASS, Census
+from calibrant._core.spectrum import COUNT, MASS, Census
 from calibrant._logits import plain
+from calibrant._logits.counting import Places, Sorting, parts_of, spectra_of
 
 _FAR = 30  # nats of surprisal, beyond which a target is too poor an anchor for its row
 
@@ -25,21 +29,47 @@ def path_for(rows: Array, *sides: Logits) -> ModuleType:
 
 
 def scored(
-    logits: Logits, rows: Array, targets: Array, documents: Array | None, spectrum: bool, name: str = "logits"
+    logits: Logits,
+    rows: Array,
+    targets: Array,
+    documents: Array | None,
+    spectrum: bool,
+    name: str = "logits",
+    *,
+    slices: Mapping[str, Coded] | None = None,
+    classes: bool = False,
 ) -> Batch:
-    """The targets' log-probabilities, with the targets as their `text`."""
+    """The targets' log-probabilities, with the targets as their `text`. Each of the `slices` gets a spectrum too."""
     keys, block, folded = blocks_of(documents, len(rows))
-    if not spectrum:
-        keys, block = keys[:0], np.zeros_like(block)
-    logprob, count, mass = path_for(rows, logits).scan(logits, rows, targets, block, len(keys))
-    refuse_bad_rows(np.isnan(logprob), rows, logits, name)
-    columns = Columns(logprob=logprob, text=targets, documents=documents)
-    if not spectrum:
-        return Batch(columns)
-    cells = np.flatnonzero(count.any(axis=0))
-    logs = log(np.stack((count[:, cells], mass[:, cells])))
+    nowhere, slices = Places.none(len(rows)), slices if slices and spectrum else {}
+    blocks, pools = Places(block, len(keys)) if spectrum else nowhere, keys[:0]
+    if classes:
+        pools, pool = np.unique(
+            keys * 0 if documents is None else pools_of(keys, logits.shape[-1]), return_inverse=True
+        )
+    sorting = Sorting(
+        blocks,
+        parts_of(blocks, slices) if slices and len(rows) else nowhere,
+        Places(pool[block], len(pools)) if classes else nowhere,
+    )
+    found = path_for(rows, logits).scan(logits, rows, targets, sorting)
+    refuse_bad_rows(np.isnan(found.logprob), rows, logits, name)
+    breakdown = Breakdown(
+        {
+            key: spectra_of(field, sorting, found.coarse, keys, folded) if len(rows) else {}
+            for key, field in slices.items()
+        },
+        class_masses(pools, found.classes) if classes else None,
+    )
+    columns = Columns(found.logprob, text=targets, documents=documents, class_ids=targets if classes else None)
+    return Batch(columns, _census(found.spectra, keys, folded) if spectrum else None, breakdown=breakdown)
+
+
+def _census(spectra: Array, keys: Array, folded: bool) -> Census:
+    cells = np.flatnonzero(spectra[:, COUNT].any(axis=0))
+    logs = log(spectra.swapaxes(0, 1).take(cells, axis=2))
     logs[MASS] -= EDGES[cells]
-    return Batch(columns, Census(Grid(keys, cells, logs, folded, logs=True), conditional=True))
+    return Census(Grid(keys, cells, logs, folded, logs=True), conditional=True)
 
 
 def in_floats(logits: Logits) -> Array:

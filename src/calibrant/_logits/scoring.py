@@ -1,7 +1,8 @@
 """Scores from a conditional model's whole output."""
 
+import math
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, is_tensor, log
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._base.public import wrap
+from calibrant._core import fields
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import UNSPLIT, Asked, Coded, Splitting
 from calibrant._core.losses import LossLike, exponents, resolve
 from calibrant._core.reference import Referent
 from calibrant._core.scores import Scores
@@ -39,6 +42,8 @@ def from_logits(
     spectrum: bool = True,
     losses: LossLike | Iterable[LossLike] = (),
     reference: Column | None = None,
+    slices: Mapping[str, Column] | None = None,
+    by_class: bool = False,
 ) -> Scores:
     """Score `targets` under the softmax of `logits`, and count the whole vocabulary into a spectrum.
 
@@ -48,12 +53,16 @@ def from_logits(
     pass. Threads follow `torch.set_num_threads` for tensors and `NUMBA_NUM_THREADS` for arrays.
 
     `reference` is another model's logits for the same positions. The result then has the exact KL from it.
+    `slices` maps the name of a field to its values, in the shape of `documents`, and each slice gets a spectrum of its
+    own. `by_class` sums each class's probabilities. Both are for `evaluate(by=...)`.
 
     >>> from_logits(np.zeros((2, 4)), [0, 3]).logprob.round(4).tolist()
     [-1.3863, -1.3863]
     """
-    powers = exponents(resolve(losses))
-    return wrap(Scores, score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference))
+    powers, given = exponents(resolve(losses)), fields.given(slices)
+    splitting = Splitting(given, Asked(tuple(given), by_class))
+    batch = score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference, splitting)
+    return wrap(Scores, batch)
 
 
 def score_logits(
@@ -64,19 +73,33 @@ def score_logits(
     spectrum: bool = True,
     ignore_index: int | None = -100,
     reference: Column | None = None,
+    splitting: Splitting = UNSPLIT,
 ) -> Batch:
-    """As `from_logits`. `powers` are the k for which each row's sum of q ** k is wanted."""
+    """As `from_logits`. `powers` are the k for which each row's sum of q ** k is wanted.
+
+    All the fields are kept, and those that are asked for get spectra.
+    """
     logits, rows, chosen = positions(values, targets, ignore_index)
-    owners = None if documents is None else _spread(documents, tuple(logits.shape[:-1]))[rows]
+    shape, owners = tuple(logits.shape[:-1]), None
+    if documents is not None:
+        labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
+        owners = as_labels(labels.reshape(-1), "documents")[_spread(labels, "documents", shape, rows)]
+    coded = {name: _field(values, name, shape, rows) for name, values in splitting.fields.items()}
     true = None if reference is None else _numbers(reference, "reference")
     if true is not None and (true.shape[:-1] != logits.shape[:-1] or not true.ndim or not true.shape[-1]):
         raise CalibrantError(
             f"logits has shape {tuple(logits.shape)} and reference has {tuple(true.shape)}; "
             "give the reference's logits for the same positions"
         )
-    batch = scored(logits, rows, chosen, owners, spectrum)
+    audited = {name: coded[name] for name in splitting.asked.fields if name in coded}
+    for name, field in audited.items():
+        fields.check_values(name, len(field.values))
+    batch = scored(logits, rows, chosen, owners, spectrum, slices=audited, classes=splitting.asked.classes)
     origin = Origin(notes=(_INDEPENDENT,) if documents is None and logits.ndim > 2 else ())
-    batch = replace(batch, columns=replace(batch.columns, powers=plain.power_sums(logits, rows, powers)), origin=origin)
+    kept = {name: field.column() for name, field in coded.items()}
+    batch = replace(
+        batch, columns=replace(batch.columns, powers=plain.power_sums(logits, rows, powers), fields=kept), origin=origin
+    )
     if true is None:
         return batch
     if _are_distributions(true, rows):
@@ -91,16 +114,19 @@ def from_probabilities(
     classes: Column | None = None,
     documents: Column | None = None,
     losses: LossLike | Iterable[LossLike] = (),
+    slices: Mapping[str, Column] | None = None,
 ) -> Scores:
     """Score `targets` under rows of probabilities, such as scikit-learn's `predict_proba` returns.
 
     With `classes` (the estimator's `classes_`), targets are labels; without it they are column numbers. Rows that miss
     1 by their own rounding, to 2 decimals or more or to bfloat16, are renormalised, with a warning in the result.
+    `slices` is as in `from_logits`, and each class's probabilities are always summed.
 
     >>> from_probabilities([[0.2, 0.8]], ["cat"], classes=["dog", "cat"]).logprob.round(4).tolist()
     [-0.2231]
     """
-    return wrap(Scores, score_probabilities(probabilities, targets, documents, exponents(resolve(losses)), classes))
+    powers = exponents(resolve(losses))
+    return wrap(Scores, score_probabilities(probabilities, targets, documents, powers, classes, fields.given(slices)))
 
 
 def logs_of(rows: Column) -> tuple[Array, Origin]:
@@ -124,7 +150,12 @@ def logs_of(rows: Column) -> tuple[Array, Origin]:
 
 
 def score_probabilities(
-    rows: Column, targets: Column, documents: Column | None, powers: Sequence[float], classes: Column | None = None
+    rows: Column,
+    targets: Column,
+    documents: Column | None,
+    powers: Sequence[float],
+    classes: Column | None,
+    slices: Mapping[str, Array],
 ) -> Batch:
     (table, origin), labels = logs_of(rows), None
     if classes is not None:
@@ -141,8 +172,15 @@ def score_probabilities(
                 f"targets[{row}] is {quote(labels[row])}, which is not among classes, so its probability is 0; "
                 "add a column for it, with zeros or with the share that you allow for unseen classes"
             )
-    batch = score_logits(table, targets, documents, powers).noting(origin)
-    return batch if labels is None else replace(batch, columns=replace(batch.columns, text=labels))
+    batch = score_logits(
+        table, targets, documents, powers, splitting=Splitting(slices, Asked(tuple(slices), True))
+    ).noting(origin)
+    return batch if labels is None else with_names(batch, np.fromiter(map(str, column), object), labels)
+
+
+def with_names(batch: Batch, classes: Array, outcomes: Array) -> Batch:
+    """With a name for each class, and for each row's."""
+    return replace(batch, columns=replace(batch.columns, text=outcomes), breakdown=batch.breakdown.named(classes))
 
 
 def _explained_by_rounding(rows: Array, miss: Array) -> Array:
@@ -204,12 +242,15 @@ def _is_distribution(logits: Logits, row: int) -> bool:
     return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
 
 
-def _spread(documents: Column, shape: tuple[int, ...]) -> Array:
-    """One document label for each position."""
-    given = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
-    if given.shape != shape[: given.ndim] and given.shape != (*shape[:-1], 1):
-        raise CalibrantError(
-            f"documents has shape {given.shape}; give one label per position, {shape}, or per sequence"
-        )
-    labels = as_labels(given.reshape(-1), "documents")
-    return np.repeat(labels, int(np.prod(shape)) // len(labels))
+def _spread(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Array:
+    """Each row's place among labels that are given by position or by sequence."""
+    if labels.shape != shape[: labels.ndim] and labels.shape != (*shape[:-1], 1):
+        raise CalibrantError(f"{name} has shape {labels.shape}; give one label per position, {shape}, or per sequence")
+    each = math.prod(shape) // labels.size
+    return rows if each == 1 else rows // each
+
+
+def _field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Coded:
+    places = _spread(labels, f"slices[{quote(name)}]", shape, rows)
+    values, codes = fields.coded(labels.reshape(-1), name)
+    return Coded(values, codes[places])

@@ -10,7 +10,8 @@ from numba import types
 from numba.core.base import BaseContext as Target
 from numba.core.typing import BaseContext as Typing, Signature
 
-from calibrant._base.compiling import helper, intrinsic, overload
+from calibrant._base.arrays import Array
+from calibrant._base.compiling import compiled, helper, intrinsic, overload
 
 # What an intrinsic returns: its signature, and the function that emits its instructions.
 Emitted: TypeAlias = tuple[Signature, Callable[..., ir.Value]]
@@ -121,6 +122,16 @@ def _prefetcher(locality: int) -> Any:
 
 # Each starts bringing array[index] into a cache. An index out of range is harmless.
 prefetch_to_l1, prefetch_to_l2 = _prefetcher(3), _prefetcher(2)
+
+
+@compiled
+def row_of(flat: Array, offset: int, stride: int, gathered: Array) -> Array:
+    """One row, in place or else copied into `gathered`."""
+    if stride == 1:
+        return flat[offset : offset + len(gathered)]
+    for i in range(len(gathered)):
+        gathered[i] = flat[offset + i * stride]
+    return gathered
 
 
 def decode(raw: Any) -> Any:

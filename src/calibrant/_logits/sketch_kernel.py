@@ -5,8 +5,8 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, helper
 from calibrant._core.reference import FLATTER, HEAD, LEAST_LOG
-from calibrant._logits.divergence_kernel import SPAN, row_of
-from calibrant._logits.simd import add_in_any_order, decode, exp, use_widest_vectors
+from calibrant._logits.divergence_kernel import SPAN
+from calibrant._logits.simd import add_in_any_order, decode, exp, row_of, use_widest_vectors
 
 _MOST_RATE = 1e30
 

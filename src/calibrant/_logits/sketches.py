@@ -33,7 +33,7 @@ def kept_of(logits: Logits, columns: Columns, context: Array, size: int | None, 
     return Kept(context, width, top, values, ids, rates)
 
 
-def _chances(logprob: Array, rates: Array) -> Array:
+def chances(logprob: Array, rates: Array) -> Array:
     parts = (np.where(logs > LEAST_LOG, np.exp(logs), 0.0) for logs in (logprob, FLATTER * logprob))
     return np.asarray(np.minimum(rates[:, :1] * next(parts) + rates[:, 1:] * next(parts), 1.0))
 
@@ -45,7 +45,7 @@ def by_sketch(kept: Kept, logits: Logits, found: Array, block: Array, blocks: in
     """
     assert kept.ids is not None and kept.rates is not None
     true = kept.values.astype(np.float64)
-    chance = np.where(kept.ids >= 0, np.maximum(_chances(true, kept.rates), 1e-300), 1.0)
+    chance = np.where(kept.ids >= 0, np.maximum(chances(true, kept.rates), 1e-300), 1.0)
     weight, beyond = np.exp(true) / chance, kept.ids >= logits.shape[-1]
     padding = np.minimum((weight * beyond).sum(axis=1, keepdims=True), 0.999)
     used = (kept.ids >= 0) & ~beyond

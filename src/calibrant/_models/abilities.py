@@ -15,6 +15,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.public import Public, ours, record_of
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import Splitting
 from calibrant._core.reference import Keeping
 from calibrant._core.spectrum import Census, Spectrum
 from calibrant._models.listing import Listing
@@ -123,7 +124,8 @@ class ScoresTokens(Protocol):
         spectrum: bool,
         powers: Sequence[float],
         progress: Progress | None,
-        referring: Referring | None = None,
+        referring: Referring | None,
+        splitting: Splitting,
     ) -> Batch:
         """One row for each token of each text."""
 

@@ -11,6 +11,7 @@ from calibrant._base.arrays import Column, Seed, as_labels, encode
 from calibrant._base.errors import CalibrantError
 from calibrant._base.public import Public, record_of, wrap
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import UNSPLIT, Asked, Splitting, checked_fields, given
 from calibrant._core.losses import LossLike, exponents, resolve
 from calibrant._core.reference import Keeping
 from calibrant._core.scores import Scores
@@ -26,6 +27,7 @@ from calibrant._models.abilities import (
     can_sample,
     has_spectrum,
 )
+from calibrant._models.classes import with_classes
 from calibrant._models.reference import NOT_A_TABLE, against_table
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_census
 
@@ -44,6 +46,8 @@ def score(
     reference: Model | Public[ScoresTokens] | Scores | None = None,
     keep_distribution: bool = False,
     sketch: int | Literal["all"] | None = None,
+    slices: Mapping[str, Column] | None = None,
+    by_class: bool = False,
 ) -> Scores:
     """What `model` says about `outcomes`, with its spectrum where it can give one.
 
@@ -56,6 +60,9 @@ def score(
     With a `reference`, the result also has the KL from it. For a language model that is another, or the Scores that
     another gave for the same outcomes with `keep_distribution`. What is kept is a `sketch` of so many entries for each
     token, by default 272 and seeded by `rng`, or "all". For a model of whole outcomes the reference is a `Table`.
+
+    `slices` and `by_class` are as in `from_logits`, with one value for each outcome. The classes of a language model
+    are its tokens, and those of a table its outcomes. Rows that are dictionaries keep their other short fields too.
 
     >>> from calibrant import Table
     >>> score(Table(["a", "b"], [3, 1]), ["a", "b"], counts=[70, 30])
@@ -77,8 +84,15 @@ def score(
         if (table := abilities.listing_of(reference)) is None:
             raise CalibrantError(NOT_A_TABLE)
         against = against_table(model, table, "reference")
+    fields = given(slices)
     batch = Scorer(model, spectrum, samples, rng, referring)(
-        outcomes, counts, probs, documents, exponents(resolve(losses))
+        outcomes,
+        counts,
+        probs,
+        documents,
+        exponents(resolve(losses)),
+        None,
+        Splitting(fields, Asked(tuple(fields), by_class)),
     )
     return wrap(Scores, replace(batch, against=against or batch.against))
 
@@ -101,6 +115,7 @@ class Scorer:
         documents: Column | None,
         powers: Sequence[float],
         progress: Progress | None = None,
+        splitting: Splitting = UNSPLIT,
     ) -> Batch:
         """As `score`. `powers` are the k for which the sum of q ** k is wanted."""
         outcomes = list(outcomes) if isinstance(outcomes, Iterator) else outcomes
@@ -112,13 +127,14 @@ class Scorer:
         labels = as_labels(outcomes, "outcomes")
         if not len(labels):
             raise CalibrantError("there are no outcomes to score; give at least one")
+        splitting = splitting._replace(fields=checked_fields(splitting.fields, len(labels)))
         if isinstance(record, ScoresTokens):
             if counts is not None or probs is not None:
                 raise CalibrantError(
                     "a language model scores documents token by token, without counts or probs; "
                     "give texts, or for a file pass --weight-column none"
                 )
-            return record.score_tokens(labels, documents, self.spectrum, powers, progress, self.referring)
+            return record.score_tokens(labels, documents, self.spectrum, powers, progress, self.referring, splitting)
         logprob = abilities.log_probs(self.model, cast(Outcomes, outcomes))
         labels = record.judged(labels) if isinstance(record, abilities.Generates) else labels
         texts = labels.dtype == object and set(map(type, labels)) == {str}
@@ -128,8 +144,14 @@ class Scorer:
         )
         census = self._census if self.spectrum else None
         sums = {k: census.power_sum(k) for k in powers} if census and census.listed is not None else {}
-        columns = replace(checked.columns, powers={k: np.full(len(labels), total) for k, total in sums.items()})
+        columns = replace(
+            checked.columns,
+            powers={k: np.full(len(labels), total) for k, total in sums.items()},
+            fields=splitting.fields,
+        )
         batch = Batch(columns, census, record.origin() if isinstance(record, abilities.Explains) else Origin())
+        if splitting.asked.classes:
+            batch = with_classes(batch, abilities.listing_of(self.model))
         if isinstance(record, abilities.CountsWords):
             weights = np.ones(len(labels)) if columns.weights is None else columns.weights
             batch = batch.noting(record.counted(labels, weights))

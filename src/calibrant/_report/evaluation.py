@@ -10,7 +10,7 @@ from calibrant._analysis.verdicts import Verdict
 from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
-from calibrant._core.results import Comparison, Frozen, Pair, Result
+from calibrant._core.results import Comparison, Frozen, Pair, Result, Slice
 from calibrant._report import export
 from calibrant._report.words import sentence
 
@@ -67,10 +67,24 @@ def evaluation_of(found: Conclusion) -> Evaluation:
         "anytime_valid": criteria.anytime,
         "version": VERSION,
     }
-    comparisons = tuple(map(_comparison, found.verdicts))
-    return Evaluation(criteria.judging.confidence, found.warnings, Frozen(found.models), comparisons, Frozen(settings))
+    if criteria.asked.names():
+        settings["by"] = criteria.asked.names()
+    slices = (
+        Slice(item.by, item.value or None, Frozen(item.models), tuple(map(_comparison, item.verdicts)))
+        for item in found.slices.found
+    )
+    return Evaluation(
+        criteria.judging.confidence,
+        found.warnings,
+        Frozen(found.models),
+        tuple(map(_comparison, found.verdicts)),
+        Frozen(settings),
+        slices=tuple(slices),
+        slice_means=tuple(found.slices.means),
+    )
 
 
 def _comparison(verdict: Verdict) -> Comparison:
     figures = {field.name: getattr(verdict, field.name) for field in fields(Pair)}
-    return Comparison(**figures, reason=None if verdict.withheld is None else sentence(verdict.withheld))
+    reason = None if verdict.withheld is None else sentence(verdict.withheld)
+    return Comparison(**figures, reason=reason, most_different=verdict.most_different)

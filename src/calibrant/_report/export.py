@@ -7,13 +7,16 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.storage import write_text
-from calibrant._core.results import BITS_PER_BYTE, Estimate, Result
-from calibrant._report import tables, words
+from calibrant._core.results import BITS_PER_BYTE, Estimate, Result, Slice
+from calibrant._report import numbers, tables, where, words
+from calibrant._report.text_table import TextTable
 
+_MOST_ROWS = 60
 _LATEX = {
     **{char: "\\" + char for char in "#$%&_{}"},
     **{char: f"{{{char}}}" for char in "[]*"},  # after \\ these would be read as its arguments
@@ -27,8 +30,44 @@ _LATEX = {
 }
 
 
-def records(result: Result) -> list[dict[str, str | float | None]]:
-    """One row for each estimate. A row with `minus` is the difference between two models."""
+Record: TypeAlias = dict[str, str | float | None]
+
+
+def records(result: Result) -> list[Record]:
+    """One row for each estimate. A row with `minus` is the difference between two models.
+
+    With slices or classes there are also the columns `by` and `value`, which are empty for the pooled figures.
+    """
+    rows = _records(result)
+    if "by" not in result.settings:
+        return rows
+    found: list[Record] = [row | {"by": None, "value": None} for row in rows]
+    found += [row | {"by": item.by, "value": item.value} for item in result.slices for row in _records(item)]
+
+    def record(
+        model: str, minus: str | None, loss: str, basis: str, estimate: Estimate, by: str, value: str | None
+    ) -> Record:
+        return {
+            "model": model,
+            "minus": minus,
+            "loss": loss,
+            "basis": basis,
+            **vars(estimate),
+            "winner": None,
+            "by": by,
+            "value": value,
+        }
+
+    found += [
+        record(row.model, row.minus, row.loss, "unweighted", row.unweighted, row.by, None) for row in result.slice_means
+    ]
+    for name, model in result.models.items():
+        for by, own in (("class group", model.classes.groups), ("class", model.classes.items)) if model.classes else ():
+            found += [record(name, None, "observed / expected", "raw", row.ratio, by, row.name) for row in own]
+    return found
+
+
+def _records(result: Result | Slice) -> list[Record]:
     rows: list[tuple[str, str | None, str, str, Estimate | None, str | None]] = []
     for name, model in result.models.items():
         for figure in ("kl", "total_variation", "top1_agreement") if model.reference else ():
@@ -53,7 +92,7 @@ def as_csv(result: Result) -> str:
 
     def cell(value: str | float | None) -> str | float:
         if isinstance(value, str):
-            return re.sub(r"^(?=\s*[-=+@])", "'", words.safe(value))
+            return re.sub(r"^(?=\s*[-=+@])", "'", numbers.safe(value))
         return "" if value is None or math.isnan(value) else value
 
     rows, buffer = records(result), io.StringIO()
@@ -62,9 +101,13 @@ def as_csv(result: Result) -> str:
     return buffer.getvalue()
 
 
-def all_tables(result: Result) -> list[tables.TextTable]:
+def _where(result: Result) -> list[TextTable]:
+    return where.all_tables(result, {name: name for name in result.models}, _MOST_ROWS, every=True)
+
+
+def all_tables(result: Result) -> list[TextTable]:
     worst = (tables.divergences(name, model.reference) for name, model in result.models.items())
-    return [*tables.summary(result), *filter(None, worst), *tables.all_audits(result)]
+    return [*tables.summary(result), *_where(result), *filter(None, worst), *tables.all_audits(result)]
 
 
 def markdown(result: Result) -> str:
@@ -77,12 +120,12 @@ def markdown(result: Result) -> str:
     lines = ["## Verdict", "", *verdicts, "", words.levels(result)]
     for table in all_tables(result):
         rule = ["---" if index < table.labels else "--:" for index in range(len(table.header))]
-        rows = [table.header, rule, *(map(text, row) for row in table.rows)]
+        rows = [map(text, table.header), rule, *(map(text, row) for row in table.rows)]
         lines += ["", f"## {text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]
     if sources := words.sources(result):
         lines += ["", "## Sources", "", *(f"- **{text(name)}**: {text(line)}" for name, line in sources)]
     if result.warnings:
-        lines += ["", "## Warnings", "", *(f"- {text(words.safe(warning))}" for warning in result.warnings)]
+        lines += ["", "## Warnings", "", *(f"- {text(numbers.safe(warning))}" for warning in result.warnings)]
     return "\n".join(lines) + "\n"
 
 
@@ -94,8 +137,12 @@ def latex(result: Result) -> str:
         return " & ".join(re.sub(r"(^|(?<=\()|(?<= to ))-(?=\d|inf)", "$-$", text(cell)) for cell in cells) + r" \\"
 
     sources = [f"Read {name}: {line}" for name, line in words.sources(result)]
-    lines = [f"% {text(words.safe(line))}" for line in (words.levels(result), *sources, *result.warnings)]
-    for table in (*tables.summary(result), *tables.all_audits(result)):  # passages may be in any script
+    lines = [f"% {text(numbers.safe(line))}" for line in (words.levels(result), *sources, *result.warnings)]
+    for table in (
+        *tables.summary(result),
+        *_where(result),
+        *tables.all_audits(result),
+    ):  # passages may be in any script
         columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
         lines += [r"\begin{table}", r"\centering", rf"\caption{{{text(table.title)}}}"]
         lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", row(table.header), r"\midrule"]

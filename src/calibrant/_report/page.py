@@ -14,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from calibrant._core.results import Audit, Result
-from calibrant._report import tables, words
+from calibrant._core.results import Audit, Comparison, Result
+from calibrant._report import numbers, tables, where, words
 
 if TYPE_CHECKING:
     from calibrant._report.plots import Kind
 
 _SHOWN_BUCKETS = 6
+_SHOWN_PAIRS = 3
+_ROWS = 40
 
 
 @cache
@@ -29,7 +31,7 @@ def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(shown=words.safe, percent=words.percent, span=words.span, number=words.number)
+    environment.filters.update(shown=numbers.safe, percent=numbers.percent, span=words.span, number=numbers.number)
     return environment.get_template(name)
 
 
@@ -39,8 +41,9 @@ def _shared(result: Result) -> dict[str, Any]:
         "verdicts": list(words.verdicts(result)),
         "sources": words.sources(result),
         "levels": words.levels(result),
-        "summary": tables.summary(result, words.short_names(result.models)),
-        "audits": tables.all_audits(result, 40),
+        "summary": tables.summary(result, numbers.short_names(result.models)),
+        "where": where.all_tables(result, numbers.short_names(result.models), _ROWS, every=False),
+        "audits": tables.all_audits(result, _ROWS),
     }
 
 
@@ -49,14 +52,16 @@ def fragment(result: Result) -> str:
     return _template("fragment.html").render(_shared(result))
 
 
-def _picture(kind: Kind, result: Result, model: str | None = None, loss: str | None = None) -> str:
+def _picture(
+    kind: Kind, result: Result, model: str | None = None, loss: str | None = None, by: str | None = None
+) -> str:
     """A plot as an SVG data address. Inside an image, nothing in it can run or be fetched."""
     from calibrant._report.plots import plot
 
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        plot(kind, result, model=model, loss=loss).savefig(
+        plot(kind, result, model=model, loss=loss, by=by).savefig(
             buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
@@ -76,7 +81,28 @@ def _audit(result: Result, name: str, title: str, audit: Audit) -> dict[str, Any
     figures = [(f"Reliability of {name}: observed over expected mass", _picture("reliability", own))]
     if of_data:
         figures.append((f"Surprisal under {name}, observed and expected", _picture("surprisal", own)))
-    return {"table": tables.audit(title, audit, 40), "figures": figures, "of_data": of_data}
+    return {"table": tables.audit(title, audit, _ROWS), "figures": figures, "of_data": of_data}
+
+
+def _slices(result: Result, field: where.Field) -> dict[str, Any]:
+    found = where.slice_tables(result, field, numbers.short_names(result.models), _ROWS, every=True)
+    audits = ((item, name, model.calibration) for item in field.slices for name, model in item.models.items())
+    flagged = [
+        tables.audit(f"Audit of {name} where {field.name} is {where.label(item)}", audit, _ROWS)
+        for item, name, audit in audits
+        if audit and audit.verdict == "miscalibrated"
+    ]
+    figures = [(f"By {field.name}", _picture("slices", result, by=field.name))]
+    return {"name": field.name, "tables": found, "figures": figures, "audits": flagged[:_SHOWN_BUCKETS]}
+
+
+def _moved(result: Result) -> list[Comparison]:
+    """The pairs with the first model that differ most, each under its first loss."""
+    first, pairs = next(iter(result.models)), dict[str, Comparison]()
+    for item in result.comparisons:
+        if item.a == first and item.most_different:
+            pairs.setdefault(item.b, item)
+    return sorted(pairs.values(), key=lambda item: -abs(item.most_different[0].difference))[:_SHOWN_PAIRS]
 
 
 def page(result: Result) -> str:
@@ -96,6 +122,15 @@ def page(result: Result) -> str:
         for name, model in result.models.items()
         if (buckets := words.flagged(model.calibration))
     }
+    shared["fields"], shared["moved"] = [_slices(result, field) for field in where.fields_of(result)], _moved(result)
+    shared["classes"] = [
+        {
+            "tables": where.class_tables(name, model.classes, _ROWS),
+            "figures": [(f"Classes of {name}", _picture("classes", result, name))],
+        }
+        for name, model in result.models.items()
+        if model.classes
+    ]
     return _template("page.html").render(
         shared, figures=figures, audits=audits, flagged=flagged, versions=dict(_versions())
     )

@@ -1,36 +1,12 @@
-"""A result as tables of text, which the terminal, the page, Markdown and LaTeX each lay out in their own way."""
+"""The pooled result as tables of text."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Mapping
 
 from calibrant._core.results import KL, Audit, Bucket, Comparison, Divergence, ModelResult, ReferenceResult, Result
-from calibrant._report.words import bounds, figures, number, percent, plus_minus, safe, shortened, span
-
-
-@dataclass(frozen=True)
-class TextTable:
-    """A titled table. The first `labels` columns hold words, and the others hold figures."""
-
-    title: str
-    header: tuple[str, ...]
-    rows: Sequence[tuple[str, ...]]
-    labels: int = 1
-
-    @property
-    def widths(self) -> list[int]:
-        """The characters in each column's longest cell."""
-        return [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-
-    def without_empty_columns(self) -> Self:
-        """The table without the columns that have nothing to show."""
-        kept = [
-            i for i in range(len(self.header)) if i < self.labels or any(row[i] not in ("", "n/a") for row in self.rows)
-        ]
-        return replace(
-            self, header=tuple(self.header[i] for i in kept), rows=[tuple(row[i] for i in kept) for row in self.rows]
-        )
+from calibrant._report.numbers import bounds, figures, number, percent, plus_minus, safe, shortened
+from calibrant._report.text_table import TextTable
+from calibrant._report.words import span
 
 
 def _outcome(item: Comparison, labels: Mapping[str, str]) -> str:

@@ -11,10 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from calibrant._core.results import Result
-from calibrant._report import tables, words
+from calibrant._report import numbers, tables, where, words
+from calibrant._report.text_table import TextTable
 
 _AUDIT_ROWS = 18
 _DIVERGENCES = 2
+_SLICE_ROWS = 12
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -31,11 +33,11 @@ def progress_bar(label: str) -> Iterator[Callable[[float], object]]:
     name = progress.TextColumn("{task.description}", markup=False)
     columns = name, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
     with progress.Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bar:
-        task = bar.add_task(words.safe(label), total=1)
+        task = bar.add_task(numbers.safe(label), total=1)
         yield lambda share: bar.update(task, completed=share)
 
 
-def show_table(out: Console, table: tables.TextTable) -> None:
+def show_table(out: Console, table: TextTable) -> None:
     """Print a table under its title. Words wrap; figures are never cut."""
     grid = Table(box=None, pad_edge=False, header_style="dim")
     for index, name in enumerate(table.header):
@@ -43,10 +45,8 @@ def show_table(out: Console, table: tables.TextTable) -> None:
     figures = sum(max(len(row[i]) for row in table.rows) + 2 for i in range(table.labels, len(table.header)))
     for column in grid.columns[table.labels :]:
         column.no_wrap = figures + 10 * table.labels < out.width
-    for row in table.rows:
-        grid.add_row(
-            *map(Text, row), style="red" if row[-1] in ("too common", "too rare") and not table.header[-1] else None
-        )
+    for index, row in enumerate(table.rows, table.totals - len(table.rows)):
+        grid.add_row(*map(Text, row), style="red" if table.is_flagged(row) else "italic" if index >= 0 else None)
     out.print(Text("\n" + table.title, "bold"))
     out.print(Padding.indent(grid, 1))
 
@@ -64,21 +64,21 @@ def show(result: Result, out: Console) -> None:
     """Print the whole result, but for its warnings."""
     out.print(Text("Verdict", "bold"))
     show_sentences(out, list(words.verdicts(result)))
-    labels = words.short_names(result.models)
+    labels = numbers.short_names(result.models)
     summary = tables.summary(result, labels)
     too_wide = any(sum(table.widths) + 2 * len(table.header) > out.width for table in summary)
     if too_wide and len(labels) <= len(ascii_uppercase) and max(map(len, labels.values())) > 6:
         labels = dict(zip(labels, ascii_uppercase, strict=False))
         out.print(Text("\nIn the tables", "bold"))
-        show_sentences(out, [(letter, words.safe(name)) for name, letter in labels.items()])
+        show_sentences(out, [(letter, numbers.safe(name)) for name, letter in labels.items()])
         summary = tables.summary(result, labels)
-    for table in summary:
+    for table in (*summary, *where.all_tables(result, labels, _SLICE_ROWS, every=False)):
         show_table(out, table)
     out.print(Text("\n" + words.levels(result), "dim"))
     for name, model in result.models.items():
         if (worst := tables.divergences(name, model.reference)) is not None:
             out.print(Text("\n" + worst.title, "bold"))
-            lines = [(f"KL {kl}", f"{where}\nreference: {true}\nmodel: {own}") for where, true, own, kl in worst.rows]
+            lines = [(f"KL {kl}", f"{place}\nreference: {true}\nmodel: {own}") for place, true, own, kl in worst.rows]
             show_sentences(out, lines[:_DIVERGENCES])
         for title, audit in tables.audits(name, model).items():
             show_table(out, tables.audit(title, audit, _AUDIT_ROWS))
@@ -100,5 +100,5 @@ def as_text(result: Result) -> str:
     for name, line in words.sources(result):
         out.print(Text(f"\nRead {name}: {line}"))
     for warning in result.warnings:
-        out.print(Text(f"\nWarning: {words.safe(warning)}"))
+        out.print(Text(f"\nWarning: {numbers.safe(warning)}"))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -1,8 +1,7 @@
-"""A result in words, and numbers as they are shown."""
+"""A result in words."""
 
 import math
-import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from calibrant._core.provenance import Provenance
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
@@ -13,88 +12,11 @@ from calibrant._core.results import (
     Bucket,
     Comparison,
     Estimate,
-    ModelResult,
     ReferenceResult,
     Result,
 )
-
-MISSING = "n/a"
-
-
-def safe(text: object) -> str:
-    """Users' text with control, direction and surrogate characters spelled out, so that no view acts on them."""
-    unsafe = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in unsafe else char for char in str(text))
-
-
-def shortened(text: str, most: int) -> str:
-    """Text with its middle left out, if it is too long."""
-    return text if len(text) <= most else text[: most // 2 - 1] + "…" + text[-(most // 2) :]
-
-
-def short_names(names: Iterable[str]) -> dict[str, str]:
-    """Names without the owner or folder before their last slash, if that keeps them apart."""
-    short = {name: name.rpartition("/")[2] or name for name in names}
-    return short if len(set(short.values())) == len(short) else {name: name for name in short}
-
-
-def number(value: float, decimals: int = 4) -> str:
-    """A number with fixed decimals, or in scientific form where those would hide it."""
-    if math.isnan(value):
-        return MISSING
-    if math.isfinite(value) and value and not 10.0 ** (1 - decimals) <= abs(value) < 1e7:
-        return f"{value:.3g}"
-    return f"{value + 0.0:.{decimals}f}"
-
-
-def plus_minus(estimate: Estimate | None) -> str:
-    """An interval, with enough decimals to show its width. One that is not symmetric is given by its ends."""
-    if estimate is None:
-        return MISSING
-    half = (estimate.high - estimate.low) / 2
-    if not half > 0:
-        return number(estimate.mean)
-    if abs(estimate.high - estimate.mean - half) > 1e-3 * half:
-        return figures(estimate)
-    decimals = min(max(4, 1 - math.floor(math.log10(min(half, 1)))), 7)
-    return f"{number(estimate.mean, decimals)} ± {number(half, decimals)}"
-
-
-def _short(value: float) -> str:
-    if 0.01 <= value < 100 or value in (0, math.inf):
-        return f"{value:.2f}"
-    if math.isnan(value):
-        return MISSING
-    if 100 <= value < 1e5:
-        return f"{value:.0f}"
-    return f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")
-
-
-def bounds(estimate: Estimate) -> str:
-    """A ratio or a perplexity, with the ends of its interval."""
-    if math.isnan(estimate.low) or estimate.low == estimate.high:
-        return _short(estimate.mean)
-    return f"{_short(estimate.mean)} ({_short(estimate.low)} to {_short(estimate.high)})"
-
-
-def figures(estimate: Estimate, *, share: bool = False) -> str:
-    """A small quantity, or a share as a percentage, with the ends of its interval."""
-
-    def shown(value: float) -> str:
-        if share:
-            return f"{value:.2%}" if value >= 1e-3 else percent(value)
-        return f"{value:#.3g}".removesuffix(".") if value else "0"
-
-    if math.isnan(estimate.mean):
-        return MISSING
-    if estimate.low == estimate.mean == 0 < estimate.high:
-        return f"under {shown(estimate.high)}"
-    ends = f" ({shown(estimate.low)} to {shown(estimate.high)})" if estimate.low < estimate.high else ""
-    return shown(estimate.mean) + ends
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if share >= 1e-4 else f"{100 * share:.1g}%".replace("-0", "-")
+from calibrant._report import where
+from calibrant._report.numbers import figures, negated, percent, plus_minus, ratio, safe, shortened
 
 
 def span(bucket: Bucket) -> str:
@@ -124,7 +46,7 @@ def behind(bucket: Bucket) -> str:
 def _margin(estimate: Estimate | None) -> str:
     if estimate is None or estimate.mean >= 0:
         return plus_minus(estimate)
-    return plus_minus(Estimate(-estimate.mean, -estimate.high, -estimate.low))
+    return plus_minus(negated(estimate))
 
 
 def _pair(item: Comparison, result: Result) -> str:
@@ -166,9 +88,15 @@ def _field(items: list[Comparison], result: Result) -> str:
     return f"no single winner. Unbeaten: {', '.join(unbeaten) or 'none'}. Beaten: {losers}."
 
 
-def _audit(name: str, model: ModelResult, tolerance: float) -> str:
+def _audit(name: str, result: Result) -> str:
+    model, tolerance = result.models[name], result.settings["tolerance"]
     if model.calibration is None:
         return f"{name} could not be audited."
+    if model.calibration.verdict != "miscalibrated":
+        ways = ["class"] if model.classes and model.classes.verdict == "miscalibrated" else []
+        ways += [field.name for field in where.fields_of(result) if where.miscalibrated_in(field, name)]
+        if ways:
+            return f"{name} is miscalibrated by {' and by '.join(ways)}, though no pooled bucket is clearly off."
     if model.calibration.verdict == "calibrated":
         return f"{name} is calibrated: within {tolerance:.0%} on {percent(model.calibration.mass_inside)} of the mass."
     if not (worst := flagged(model.calibration)):
@@ -188,7 +116,7 @@ def _reference(name: str, found: ReferenceResult) -> str:
     if not (worst := flagged(found.calibration)) or worst[0].log10_high == -math.inf:
         return text + "."
     return (
-        f"{text}. To outcomes that it gives {span(worst[0])}, {found.name} gives {_short(worst[0].ratio.mean)} times "
+        f"{text}. To outcomes that it gives {span(worst[0])}, {found.name} gives {ratio(worst[0].ratio.mean)} times "
         "as much."
     )
 
@@ -204,11 +132,14 @@ def verdicts(result: Result) -> Iterator[tuple[str, str]]:
     yield from distances
     for loss, items in by_loss.items():
         yield safe(loss), safe(_pair(items[0], result) if len(result.models) == 2 else _field(items, result))
+    for name, model in result.models.items() if not by_loss else ():
+        loss, first = next(iter(model.losses.items()))
+        yield safe(loss), safe(f"{name} has a loss of {plus_minus(first.raw)}.")
+    yield from where.slice_sentences(result)
     for name, model in result.models.items():
-        if not by_loss:
-            loss, first = next(iter(model.losses.items()))
-            yield safe(loss), safe(f"{name} has a loss of {plus_minus(first.raw)}.")
-        yield "audit", safe(_audit(name, model, result.settings["tolerance"]))
+        yield "audit", safe(_audit(name, result))
+        if model.classes:
+            yield "classes", safe(where.class_sentence(name, model.classes, result.settings["tolerance"]))
         if model.calibration and model.calibration.samples and "log" in model.losses:
             own, data = plus_minus(model.calibration.expected_surprisal), plus_minus(model.losses["log"].raw)
             yield "surprisal", safe(f"{name} finds {own} nats in its own samples, and {data} in the data.")
@@ -237,6 +168,7 @@ def levels(result: Result) -> str:
     text = f"Lower losses are better. Intervals are {100 * result.confidence:g}%"
     text += ", and hold however the run was stopped." if result.settings["anytime_valid"] else "."
     text += " Those of differences hold for all pairs at once." if len(result.models) > 2 else ""
+    text += " Those of slices hold for all slices at once." if result.slices else ""
     methods: dict[str, list[str]] = {}
     for name, model in result.models.items():
         if model.reference is not None:
@@ -260,6 +192,7 @@ _SENTENCES = {
     Code.UNSAMPLED_BUCKET: "the data reaches a bucket that a model's samples miss",
     Code.UNSTABLE: "{loss} is unstable where q exceeds 1/e; use shifted-loglog",
     Code.LOSES_TEXT: "the tokenizer of {model} loses some of the text, so its losses are too low",
+    Code.SLICE_AS_IT_STANDS: "raw {loss} rewards overconfidence, and a slice is not recalibrated on its own",
     Code.COARSE_BUCKETS: "there are too few observations to recalibrate {model}",
     Code.FEW_UNITS: f"a winner needs data worth at least {UNITS_FOR_WINNER} independent documents or draws",
     Code.NOT_ROBUST: "{model} leads, but not under every way of recalibrating",

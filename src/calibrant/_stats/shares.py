@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array
-from calibrant._stats.intervals import Level, clustered
+from calibrant._stats.intervals import Level, clustered, effective_number
 
 DENSE_BLOCKS = 10  # a bucket hit by fewer documents cannot show its own clustering
 
@@ -43,6 +43,33 @@ def inflation(hits: Array, expected: Array, trials: Array, level: Level) -> Arra
 def _wider(level: Level, df: float) -> float:
     """The factor on a variance that turns a normal interval into this level's interval at `df`."""
     return float(min((level.critical(df) / special.ndtri(level.alpha / 2)) ** 2, 1e12))
+
+
+def bursty_limits(hits: Array, due: Array, sizes: Array, level: Level) -> tuple[Array, Array]:
+    """Limits on each class's count, from its hits and the mass due to it by block (docs/methods.md#classes).
+
+    A burst that came widens its own interval, but one that failed to come leaves no trace. So the upper limit takes
+    the worst clustering among the classes that are expected about as often.
+    """
+    count, expected, total = hits.sum(axis=0), due.sum(axis=0), sizes.sum()
+    if np.count_nonzero(sizes) < 2:
+        return np.full(len(count), np.nan), np.full(len(count), np.nan)
+    blocks, df = len(sizes), max(effective_number(sizes) - 1, 1)
+    with np.errstate(all="ignore"):
+        moves = (hits - np.nan_to_num(due / expected) * count) * (total / (total - sizes))[:, None]
+        effect = (moves**2).sum(axis=0) * (blocks - 1) / blocks / (count * (1 - count / total))
+    dense = np.isfinite(effect) & (np.count_nonzero(hits, axis=0) >= min(DENSE_BLOCKS // 2, blocks))
+    # With nothing to go by, a whole block is worth one draw.
+    typical = np.median(effect[dense]) if dense.any() else sizes.mean()
+    effect = np.maximum(np.where(np.isfinite(effect), effect, 1), np.where(dense, 1, max(typical, 1)))
+    octave = np.log2(np.maximum(expected, 1)).astype(np.int64) + 1
+    worst = np.ones(octave.max(initial=0) + 2)
+    np.maximum.at(worst, octave, effect)
+    borrowed = np.maximum.reduce([worst[octave - 1], worst[octave], worst[octave + 1]])
+    own = effect * _wider(level, df)
+    wide = np.maximum(own, borrowed)
+    low = clopper_pearson(count / own, total / own, level.alpha / 2)[0]
+    return low * total, clopper_pearson(count / wide, total / wide, level.alpha / 2)[1] * total
 
 
 def sampling_limits(estimates: Array, draws: int, level: Level) -> tuple[Array, Array]:

@@ -90,7 +90,7 @@ class DocumentSums(Generic[K]):
     names: tuple[K, ...]
     grid: Grid
     smallest: Array  # the smallest keys, which count the documents once the grid is folded
-    labels: dict[int, object]  # the first documents' labels by key, for messages
+    labels: Array | None  # for each of the grid's keys, until it is folded
 
     @classmethod
     def of(cls, columns: Mapping[K, Array | float], weights: Array | None, documents: Array) -> DocumentSums[K]:
@@ -102,15 +102,21 @@ class DocumentSums(Generic[K]):
             terms = column if weights is None else column * weights
             sums.append(np.bincount(index, np.add.reduceat(terms, starts) if np.ndim(terms) else terms * lengths))
         grid = Grid(keys, np.zeros(1, int), np.array(sums)[..., None], limit=EXACT_DOCUMENTS)
-        named = np.argsort(first)[:1000]
-        return cls(
-            tuple(columns), grid, keys, dict(zip(keys[named].tolist(), documents[starts[first[named]]], strict=True))
-        )
+        return cls(tuple(columns), grid, keys, documents[starts[first]])
 
     def __add__(self, other: DocumentSums[K]) -> DocumentSums[K]:
         smallest = union(self.smallest, other.smallest)[:COUNTED_DOCUMENTS]
-        labels = self.labels if len(self.labels) >= 1000 else {**other.labels, **self.labels}
-        return replace(self, grid=self.grid + other.grid, smallest=smallest, labels=labels)
+        grid, labels = self.grid + other.grid, None
+        if not grid.folded and self.labels is not None and other.labels is not None:
+            labels = np.empty(len(grid.keys), np.result_type(self.labels, other.labels))
+            labels[np.searchsorted(grid.keys, other.grid.keys)] = other.labels
+            labels[np.searchsorted(grid.keys, self.grid.keys)] = self.labels
+        return replace(self, grid=grid, smallest=smallest, labels=labels)
+
+    def label(self, key: np.uint64) -> object:
+        """That of the document with this key, or None if it is not known."""
+        at = np.flatnonzero(self.grid.keys == key)
+        return self.labels[at[0]] if self.labels is not None and len(at) else None
 
     def __getitem__(self, name: K) -> Array:
         return self.grid.values[self.names.index(name), :, 0]

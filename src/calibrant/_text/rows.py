@@ -9,6 +9,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._core.fields import CLASS, are_short, coded, from_records
 
 Message: TypeAlias = dict[str, Any]  # as a chat template takes it
 
@@ -91,6 +92,18 @@ def rows_of(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
             )
         rows.append(item)
     return rows, notes
+
+
+def short_fields(outcomes: Array) -> dict[str, Array]:
+    """What else those rows hold, that they can be sliced by."""
+    own = (
+        {key: value for key, value in item.items() if key not in (*FIELDS, "text", CLASS)}
+        if isinstance(item, Mapping)
+        else {}
+        for item in outcomes
+    )
+    found = {name: coded(values, name) for name, values in from_records(own).items()}
+    return {name: field.column() for name, field in found.items() if are_short(field.values)}
 
 
 def row_of(fields: Mapping[str, object]) -> Completion | Conversation:

@@ -13,8 +13,9 @@ from calibrant._base.arrays import Array, Column, Logits, as_labels, check_lengt
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import DOCUMENTS, Running
 from calibrant._base.storage import Header, State
-from calibrant._calibration.logit_map import LogitMap, map_header
+from calibrant._calibration.logit_map import LogitMap, floor_notes, identity_of_map, is_plain, map_header
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.fields import POSITION, UNSPLIT, Splitting
 from calibrant._core.provenance import Provenance
 from calibrant._logits.sampling import tempered
 from calibrant._logits.scoring import score_logits
@@ -25,11 +26,13 @@ from calibrant._text.choices import check_running, start_id, template_in, window
 from calibrant._text.outlines import tokens_checksum
 from calibrant._text.passages import Marker, Passage, cuts_of
 from calibrant._text.referring import Role, in_role, spelled
-from calibrant._text.rows import Completion, Conversation, Row, rows_of
+from calibrant._text.rows import Completion, Conversation, Row, rows_of, short_fields
 from calibrant._text.streams import Stream
+from calibrant._text.token_names import token_names
 from calibrant._text.windows import Script, Window, batches, windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
+MODEL_KINDS = ("language-model", "language-model-with-class-map")  # the first release refuses the second
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +86,7 @@ class TokenScorer:
         found: dict[str, object] = {"model": self.backend.name, "weights": weights.checksum, "dtype": weights.dtype}
         found |= {**self.method(rows), "temperature": self.temperature, **self.backend.settings()}
         if self.maps:
-            found["maps"] = [mapping.slopes for mapping in self.maps]
+            found["maps"] = list(map(identity_of_map, self.maps))
         return found
 
     def runs_alone(self) -> bool:
@@ -95,7 +98,8 @@ class TokenScorer:
             "The network's scores depend on what else is in a batch, as under dynamic quantisation or LongRoPE, so "
             "each window was run alone. They may still depend on the later tokens of a window, or on its length."
         )
-        return Origin((*self.notes, note) if self.runs_alone() else self.notes, settings=self.settings(rows))
+        notes = (*self.notes, *(note for mapping in self.maps for note in floor_notes(mapping)))
+        return Origin((*notes, note) if self.runs_alone() else notes, settings=self.settings(rows))
 
     def unit(self, rows: Sequence[Row]) -> str:
         """In words, how rows like these are scored."""
@@ -113,12 +117,19 @@ class TokenScorer:
 
     def state(self) -> State:
         """A saved file holds where the network is, not its weights."""
-        header: Header = {"kind": "language-model", "source": self.backend.source, "settings": self.settings()}
+        header: Header = {
+            "kind": MODEL_KINDS[not all(map(is_plain, self.maps))],
+            "source": self.backend.source,
+            "settings": self.settings(),
+        }
         header |= {"score": "all" if self.everything else None, "chat_template": self.template}
         return State(header | {"maps": list(map(map_header, self.maps))}, {})
 
     def shard_characters(self) -> int:
         return 16 * SHARD_CHARACTERS if self.backend.accelerated() else SHARD_CHARACTERS
+
+    def class_names(self) -> Array:
+        return token_names(self.backend, self.backend.vocabulary().size)
 
     def with_map(self, mapping: LogitMap) -> Self:
         return replace(self, maps=(*self.maps, mapping))
@@ -164,14 +175,14 @@ class TokenScorer:
             )
         return texts
 
-    def stream(self, rows: Sequence[Row], labels: Array) -> Stream:
+    def stream(self, rows: Sequence[Row], labels: Array, splitting: Splitting) -> Stream:
         """All the texts together, under a protocol that joins them."""
-        return Stream.of(self.marker(), self._plain(rows), labels, self.protocol, self.window, self.stride)
+        return Stream.of(self.marker(), self._plain(rows), labels, self.protocol, self.window, self.stride, splitting)
 
-    def script(self, rows: Sequence[Row], labels: Array) -> Script:
+    def script(self, rows: Sequence[Row], labels: Array, splitting: Splitting = UNSPLIT) -> Script:
         """The work of scoring these rows. It needs no network, and refuses all that is wrong with them."""
         if self.protocol != DOCUMENTS:
-            stream = self.stream(rows, labels)
+            stream = self.stream(rows, labels, splitting)
             return stream.script(np.arange(len(stream)), counted=True)
         marker, items = self.marker(), list[Window]()
         pieces, nbytes, lengths, cut = list[str](), list[int](), np.zeros(len(rows), np.int64), 0
@@ -193,9 +204,9 @@ class TokenScorer:
             )
             origin += Origin((note,), source=Provenance("language model", left_out={"beginnings of long prompts": cut}))
         text, documents = np.array(pieces, object), np.repeat(labels, lengths)
-        return Script(
-            items, text, np.array(nbytes, np.float64), documents, {"text": checks}, origin, np.arange(len(text))
-        )
+        fields = {name: np.repeat(column, lengths) for name, column in splitting.fields.items()}
+        sizes, numbers = np.array(nbytes, np.float64), np.arange(len(text))
+        return Script(items, text, sizes, documents, {"text": checks}, origin, numbers, fields, splitting.asked)
 
     def _overflows(self, passage: Passage) -> bool:
         return bool(max(passage.scored[-1], 0 if passage.prompt is None else len(passage.prompt)) > self.window)
@@ -231,11 +242,13 @@ class TokenScorer:
         spectrum: bool,
         powers: Sequence[float],
         progress: Progress | None,
-        referring: Referring | None = None,
+        referring: Referring | None,
+        splitting: Splitting,
     ) -> Batch:
         rows, notes = rows_of(texts)
         labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
-        script = self.script(rows, check_length(labels, "documents", len(rows)))
+        splitting = splitting._replace(fields={**short_fields(texts), **splitting.fields})
+        script = self.script(rows, check_length(labels, "documents", len(rows)), splitting)
         perform = partial(self.perform, spectrum=spectrum, powers=powers, progress=progress, rows=rows)
         if referring is None:
             batch = perform(script)
@@ -259,12 +272,14 @@ class TokenScorer:
     ) -> Batch:
         """The scores of a script that was made from rows like these."""
         order, completed = [], in_role(role, script)
+        audited = [name for name in script.asked.fields if name in script.fields and name != POSITION]
 
         def parts() -> Iterator[Batch]:
             done = 0
             for logits, targets, places in self.chunks(script.windows):
                 order.append(places)
-                batch = score_logits(logits, targets, script.documents[places], powers, spectrum)
+                splitting = Splitting({name: script.fields[name][places] for name in audited}, script.asked)
+                batch = score_logits(logits, targets, script.documents[places], powers, spectrum, splitting=splitting)
                 yield completed(batch, logits, places)
                 done += len(places)
                 if progress is not None:
@@ -272,11 +287,19 @@ class TokenScorer:
 
         batch, scored = Batch.concat(parts()), np.concatenate(order)
         columns = replace(
-            batch.columns[np.argsort(scored)], text=script.text, nbytes=script.nbytes, digests=script.digests
+            batch.columns[np.argsort(scored)],
+            text=script.text,
+            nbytes=script.nbytes,
+            digests=script.digests,
+            fields=script.all_fields(),
         )
         own = replace(self.origin(rows), source=Provenance("language model", unit=self.unit(rows)))
         origin = replace(own + script.origin + batch.origin, settings=own.settings | script.origin.settings)
         against = batch.against and replace(
             batch.against, worst=tuple(spelled(batch.against.worst, scored, script, self.backend))
         )
-        return Batch(columns, batch.census, origin, against)
+        classes = batch.breakdown.classes
+        breakdown = (
+            batch.breakdown if classes is None else batch.breakdown.named(token_names(self.backend, len(classes)))
+        )
+        return Batch(columns, batch.census, origin, against, breakdown)

@@ -1,7 +1,7 @@
 """The published protocols, which run all the texts together as one stream (docs/methods.md#protocols)."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -11,6 +11,7 @@ import numpy as np
 from calibrant._base.arrays import Array, encode, factorise
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Origin
+from calibrant._core.fields import Asked, Splitting
 from calibrant._core.provenance import Provenance
 from calibrant._stats.intervals import effective_number
 from calibrant._text.passages import Marker, cuts_of
@@ -36,9 +37,20 @@ class Stream:
     starts: Array  # of each text
     documents: Array | None  # of each text, or None if there are too few, so that each window stands for one
     origin: Origin
+    fields: Mapping[str, Array]  # of each text
+    asked: Asked
 
     @classmethod
-    def of(cls, marker: Marker, texts: Sequence[str], labels: Array, protocol: str, window: int, stride: int) -> Self:
+    def of(
+        cls,
+        marker: Marker,
+        texts: Sequence[str],
+        labels: Array,
+        protocol: str,
+        window: int,
+        stride: int,
+        splitting: Splitting,
+    ) -> Self:
         separator = _SEPARATORS[protocol]
         text, sizes = separator.join(texts), np.array([len(item) + len(separator) for item in texts])
         (tokens,) = marker.encode([text])
@@ -62,7 +74,10 @@ class Stream:
         settings = {"text_checksum": hashlib.sha256(encode(text)).hexdigest()[:16]}
         settings["clusters"] = "documents" if enough else "windows"
         origin = replace(marker.origin() + Origin(() if enough else (_BY_WINDOW,), source=source), settings=settings)
-        return cls(text, ids, cuts, spans, marker.start, starts, labels if enough else None, origin)
+        fields = {name: column[filled] for name, column in splitting.fields.items() if filled.any()}
+        return cls(
+            text, ids, cuts, spans, marker.start, starts, labels if enough else None, origin, fields, splitting.asked
+        )
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -105,17 +120,20 @@ class Stream:
         begins, ends = self.cuts[places], self.cuts[places + 1]
         pieces = np.array([self.text[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)], object)
         nbytes = np.fromiter(map(len, map(encode, pieces)), np.float64, len(pieces))
+        owners = np.maximum(np.searchsorted(self.starts, ends - 1, "right") - 1, 0)  # the text that a token ends in
         if self.documents is None:
             names = np.array([f"window {number + 1}" for number in chosen], object)
             documents = np.repeat(names, [len(item.targets) for item in windows])
-        else:  # a token belongs to the text that it ends in
-            documents = self.documents[np.maximum(np.searchsorted(self.starts, ends - 1, "right") - 1, 0)]
+        else:
+            documents = self.documents[owners]
         numbers = np.concatenate(
             [self._firsts[at] + np.arange(len(item.targets)) for at, item in zip(chosen, windows, strict=True)]
         )
-        return Script(
-            windows, pieces, nbytes, documents, {}, self.origin if counted else self.origin.uncounted(), numbers
+        origin, fields = (
+            self.origin if counted else self.origin.uncounted(),
+            {name: own[owners] for name, own in self.fields.items()},
         )
+        return Script(windows, pieces, nbytes, documents, {}, origin, numbers, fields, self.asked)
 
 
 def _are_even(sizes: Array, labels: Array) -> bool:

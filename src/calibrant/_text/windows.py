@@ -1,6 +1,6 @@
 """Cutting sequences into windows, and windows into batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, mix
 from calibrant._core.batch import Origin
+from calibrant._core.fields import POSITION, Asked, ranges_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +46,16 @@ class Script:
     digests: dict[str, Array]
     origin: Origin
     numbers: Array  # each row's place among those of all the data
+    fields: Mapping[str, Array]
+    asked: Asked
 
     def contexts(self) -> Array:
         return np.concatenate([np.empty(0, np.uint64), *(item.contexts() for item in self.windows)])
+
+    def all_fields(self) -> dict[str, Array]:
+        """With `position`, by the number of tokens that the network has seen for each row."""
+        seen = (item.wanted + 1 + item.size - len(item.tokens) for item in self.windows)
+        return {**self.fields, POSITION: ranges_of(np.concatenate([np.empty(0, np.int64), *seen]))}
 
     def part(self, chosen: Array, *, counted: bool) -> Self:
         """Some windows, by their numbers. One part is to carry the counts of the whole."""
@@ -57,8 +65,17 @@ class Script:
         items = [replace(item, first=first) for item, first in zip(items, firsts, strict=False)]
         digests = {kind: column[rows] for kind, column in self.digests.items()}
         origin = self.origin if counted else self.origin.uncounted()
+        fields = {name: column[rows] for name, column in self.fields.items()}
         return type(self)(
-            items, self.text[rows], self.nbytes[rows], self.documents[rows], digests, origin, self.numbers[rows]
+            items,
+            self.text[rows],
+            self.nbytes[rows],
+            self.documents[rows],
+            digests,
+            origin,
+            self.numbers[rows],
+            fields,
+            self.asked,
         )
 
     def parts(self, rows: int) -> list[Self]:

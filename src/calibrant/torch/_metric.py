@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, distributed
 from torchmetrics import Metric
 
-from calibrant._analysis.conclude import Criteria, conclude
+from calibrant._analysis.conclude import conclude
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary import Summary, summarise
 from calibrant._base.arrays import Array, as_array, mix
 from calibrant._base.errors import CalibrantError

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from calibrant._analysis.buckets import equal_mass_cuts
-from calibrant._analysis.conclude import Criteria, conclude
+from calibrant._analysis.conclude import conclude
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.stream import summarise_all
 from calibrant._base.arrays import Array, log
 from calibrant._core.batch import Batch, Columns

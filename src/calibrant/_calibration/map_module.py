@@ -1,0 +1,39 @@
+"""A map as a torch module, in only those operations that every exporter takes."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from calibrant._base.arrays import Array
+
+
+class MapModule(nn.Module):
+    """Logits to calibrated log-probabilities, in float32 or the logits' own wider type."""
+
+    knots: Tensor
+    widths: Tensor
+    slopes: Tensor
+    biases: Tensor
+
+    def __init__(self, knots: Sequence[float], slopes: Sequence[float], biases: Array, floor: float) -> None:
+        super().__init__()
+        self.pieces, self.floor = len(knots), float(floor)
+        self.log_floor = math.log(floor) if floor else -math.inf
+        widths = [after - before for before, after in zip(knots, [*knots[1:], math.inf], strict=True)]
+        for name, values in {"knots": knots, "widths": widths, "slopes": slopes, "biases": biases}.items():
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        logs = torch.log_softmax(logits if logits.dtype == torch.float64 else logits.float(), -1)
+        surprisal = -(logs.clamp(min=self.log_floor) if self.floor > 0 else logs)
+        mapped = torch.zeros_like(surprisal) + self.biases
+        for piece in range(self.pieces):
+            mapped = mapped - self.slopes[piece] * torch.minimum(
+                torch.relu(surprisal - self.knots[piece]), self.widths[piece]
+            )
+        logs = torch.log_softmax(mapped, -1)
+        if self.floor > 0:
+            return torch.log(logs.exp() + self.floor * (1 - logs.exp() * torch.ones_like(logs).sum(-1, keepdim=True)))
+        return logs

@@ -1,0 +1,118 @@
+"""What a conditional model expects of each slice of the data, and of each class."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from calibrant._base.arrays import Array, log
+from calibrant._base.storage import Header, State, labels_from_array, labels_to_array
+from calibrant._core.fields import check_values
+from calibrant._core.grid import BLOCKS, Grid
+from calibrant._core.lattice import AUDIT_STARTS
+from calibrant._core.spectrum import Census
+
+_MOST_NARROW = 1 << 14  # classes, beyond which there are fewer pools
+_WIDE_POOLS = 32
+
+
+def pools_of(keys: Array, classes: int) -> Array:
+    """The pool of each document or block. Classes are summed by pool, each of which has a number for every class."""
+    pools = keys % np.uint64(BLOCKS)
+    return pools if classes <= _MOST_NARROW else pools % np.uint64(_WIDE_POOLS)
+
+
+@dataclass(frozen=True, eq=False)
+class ClassMasses:
+    """The sum of each class's probabilities over the rows of each pool. Rows without documents are one pool."""
+
+    grid: Grid  # [0, pool, class]
+    names: Array | None = None  # unless the classes are only numbered
+
+    def __len__(self) -> int:
+        return len(self.grid.cells)
+
+    def is_like(self, other: ClassMasses) -> bool:
+        if self.names is None or other.names is None:
+            return self.names is other.names and len(self) == len(other)
+        return self.names is other.names or np.array_equal(self.names, other.names)
+
+
+@dataclass(frozen=True, eq=False)
+class Breakdown:
+    """Whatever some of a model's batches lack is dropped when they are joined."""
+
+    # By field and value: count, mass and mass times surprisal, by block and by the audit's bucket.
+    spectra: Mapping[str, Mapping[str, Grid]] = field(default_factory=dict)
+    classes: ClassMasses | None = None
+
+    def followed_by(self, other: Breakdown, turn: int | None) -> Breakdown:
+        """`turn` counts the rows before the other's, if they lack documents."""
+        spectra = {}
+        for name in filter(other.spectra.__contains__, self.spectra):
+            spectra[name] = own = dict(self.spectra[name])
+            for value, grid in other.spectra[name].items():
+                grid = grid if turn is None else grid.fold(turn)
+                own[value] = own[value] + grid if value in own else grid
+            check_values(name, len(own))
+        if self.classes is None or other.classes is None or not self.classes.is_like(other.classes):
+            return Breakdown(spectra)
+        return Breakdown(spectra, replace(self.classes, grid=self.classes.grid + other.classes.grid))
+
+    def remainder(self) -> Breakdown:
+        """What the later slices of a batch carry, so that the slices join up to the whole again."""
+        classes = None if self.classes is None else replace(self.classes, grid=self.classes.grid.emptied())
+        return Breakdown({name: {} for name in self.spectra}, classes)
+
+    def named(self, names: Array) -> Breakdown:
+        return self if self.classes is None else replace(self, classes=replace(self.classes, names=names))
+
+    def census(self, name: str, value: str) -> Census:
+        """One slice's spectrum, which is as coarse as the audit."""
+        grid = self.spectra[name][value]
+        return Census(replace(grid, values=log(grid.values), logs=True), conditional=True)
+
+    def state(self) -> State:
+        header: Header = {"spectra": {}}
+        arrays = {}
+        for at, (name, grids) in enumerate(self.spectra.items()):
+            header["spectra"][name] = [(value, len(grid.keys), grid.folded) for value, grid in grids.items()]
+            arrays[f"{at}/keys"] = np.concatenate([np.empty(0, np.uint64), *(grid.keys for grid in grids.values())])
+            spread = (grid.spread(grid.keys, AUDIT_STARTS) for grid in grids.values())
+            arrays[f"{at}/values"] = np.concatenate([np.empty((3, 0, len(AUDIT_STARTS))), *spread], axis=1)
+        if self.classes is not None:
+            arrays |= {"pools": self.classes.grid.keys, "masses": self.classes.grid.values[0]}
+            if self.classes.names is not None:
+                arrays["names"] = labels_to_array(self.classes.names)
+        return State(header, arrays)
+
+    @classmethod
+    def restore(cls, state: State) -> Breakdown:
+        header, arrays = state
+        spectra: dict[str, dict[str, Grid]] = {}
+        for at, (name, slices) in enumerate(header["spectra"].items()):
+            keys, values, spectra[name], done = arrays[f"{at}/keys"], arrays[f"{at}/values"], {}, 0
+            if values.shape != (3, len(keys), len(AUDIT_STARTS)) or not (values >= 0).all():
+                raise ValueError("the slices' spectra are inconsistent")
+            for value, blocks, folded in slices:
+                own = slice(done, done := done + blocks)
+                spectra[name][value] = by_bucket(keys[own], values[:, own], folded)
+        if "masses" not in arrays:
+            return cls(spectra)
+        names = labels_from_array(arrays["names"]) if "names" in arrays else None
+        masses = class_masses(arrays["pools"], arrays["masses"])
+        if len(arrays["pools"]) != len(arrays["masses"]) or (names is not None and len(names) != len(masses)):
+            raise ValueError("the classes' masses are inconsistent")
+        return cls(spectra, replace(masses, names=names))
+
+
+def by_bucket(keys: Array, values: Array, folded: bool) -> Grid:
+    """From `[layer, block, bucket]` over all of the audit's buckets, without the empty ones."""
+    used = values.any(axis=(0, 1))
+    return Grid(keys, AUDIT_STARTS[used], values[..., used], folded)
+
+
+def class_masses(pools: Array, masses: Array) -> ClassMasses:
+    return ClassMasses(Grid(pools, np.arange(masses.shape[1]), masses[None], folded=True))

@@ -1,0 +1,164 @@
+"""The fields that rows are sliced by: a short text for each row, which is empty where the value is missing."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from calibrant._base.arrays import Array, Column, as_array, check_length, factorise
+from calibrant._base.errors import CalibrantError, first_line, quote
+
+FILE, POSITION, CLASS = "file", "position", "class"
+MISSING = ""
+MOST_VALUES = 1000
+MOST_CHARACTERS = 100  # of a field that is kept without being asked for
+BY_CLASS = "to ask how each outcome fares, use --by class"
+
+_RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 63))], object)
+
+
+class Asked(NamedTuple):
+    """What scoring is to count apart: a spectrum for each value of some fields, and each class's mass."""
+
+    fields: tuple[str, ...] = ()
+    classes: bool = False
+
+    @classmethod
+    def of(cls, by: str | Iterable[str] | None) -> "Asked":
+        """From the option as users give it."""
+        names = [by] if isinstance(by, str) or not isinstance(by, Iterable | None) else list(by or ())
+        for name in names:
+            if not isinstance(name, str) or not name:
+                raise CalibrantError(f"by has {quote(name)}; give the name of a field, or file, position or class")
+        return cls(tuple(name for name in dict.fromkeys(names) if name != CLASS), CLASS in names)
+
+    def names(self) -> tuple[str, ...]:
+        return (*self.fields, CLASS) if self.classes else self.fields
+
+
+NOTHING = Asked()
+
+
+class Splitting(NamedTuple):
+    """Some rows' fields, with what is asked."""
+
+    fields: Mapping[str, Array]
+    asked: Asked
+
+
+UNSPLIT = Splitting({}, NOTHING)
+
+
+class Coded(NamedTuple):
+    """A field's distinct values, and each row's place among them."""
+
+    values: Array
+    codes: Array
+
+    def column(self) -> Array:
+        return np.asarray(self.values[self.codes])
+
+
+def text_of(value: object) -> str:
+    """As a table would hold it, so that 7, 7.0 and "7" are one slice."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or (value != value) is not False:
+        return MISSING
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace").strip()
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
+def coded(values: Array, name: str) -> Coded:
+    try:
+        distinct, codes = factorise(values.astype(object) if values.dtype.kind in "US" else values)
+    except TypeError as error:
+        raise CalibrantError(f"{name} must hold one label for each row ({first_line(error)})") from error
+    texts, merged = factorise(np.fromiter(map(text_of, distinct), object, len(distinct)))
+    return Coded(texts, merged[codes])
+
+
+def given(slices: Mapping[str, Column] | None) -> dict[str, Array]:
+    """The argument `slices` as arrays, of any shape."""
+    if slices is None:
+        return {}
+    if not isinstance(slices, Mapping) or not all(isinstance(name, str) and name for name in slices):
+        raise CalibrantError('slices must map the name of each field to its values, as in {"domain": labels}')
+    if CLASS in slices:
+        raise CalibrantError(f"no field can be called {quote(CLASS)}, and slices go by the input; {BY_CLASS}")
+    return {name: labels_in(column) for name, column in slices.items()}
+
+
+def labels_in(column: Column) -> Array:
+    if hasattr(column, "__array__"):
+        return as_array(column)
+    return np.array(list(column) if isinstance(column, Iterable) and not isinstance(column, str) else column, object)
+
+
+def checked_fields(slices: Mapping[str, Column] | None, length: int) -> dict[str, Array]:
+    """The argument `slices`, with one value for each of so many rows."""
+    fields = {}
+    for name, values in given(slices).items():
+        if values.ndim != 1:
+            raise CalibrantError(f"slices[{quote(name)}] has shape {values.shape}; give one value for each row")
+        fields[name] = coded(check_length(values, f"slices[{quote(name)}]", length), name).column()
+    return fields
+
+
+def _flattened(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each single value in it, under a name such as `meta.source`."""
+    for key, value in record.items():
+        if isinstance(value, Mapping) and prefix.count(".") < 3:
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif not isinstance(value, Mapping | list | tuple | np.ndarray):
+            yield f"{prefix}{key}", value
+
+
+def from_records(records: Iterable[Mapping[str, object]]) -> dict[str, Array]:
+    rows = [dict(_flattened(record)) for record in records]
+    keys = list(dict.fromkeys(key for row in rows for key in row))[:1000]
+    return {key: np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in keys}
+
+
+def are_short(values: Collection[str]) -> bool:
+    """Whether a field of these distinct values is kept without being asked for."""
+    return len(values) <= MOST_VALUES and all(len(value) <= MOST_CHARACTERS for value in values)
+
+
+def ranges_of(lengths: Array) -> Array:
+    """The field `position`: the doubling range that each length of context lies in."""
+    return np.asarray(_RANGES[np.frexp(lengths)[1]])
+
+
+def missing(rows: int) -> Array:
+    return np.full(rows, MISSING, object)
+
+
+def filled(fields: Mapping[str, Array], names: Iterable[str], rows: int) -> dict[str, Array]:
+    """Just these fields. One that is lacking is missing in every row."""
+    return {name: fields[name] if name in fields else missing(rows) for name in names}
+
+
+def check_values(name: str, count: int) -> None:
+    if count > MOST_VALUES:
+        raise CalibrantError(
+            f"the field {quote(name)} has more than the limit of {MOST_VALUES:,} values; group them into fewer or, "
+            f"{BY_CLASS}"
+        )
+
+
+def no_such_field(name: str, where: str, present: Iterable[str]) -> CalibrantError:
+    listed = ", ".join(quote(field, 30) for field in list(dict.fromkeys(present))[:30])
+    return CalibrantError(
+        f"{where} has no field {quote(name)} to slice by; "
+        + (f"its fields are {listed}" if listed else "it has none, so add a column, or in Python pass slices=")
+    )
+
+
+def is_the_outcome(name: str) -> CalibrantError:
+    return CalibrantError(
+        f"{quote(name)} is the outcome, and on rows that are chosen by their outcome even the true model fails; "
+        f"{BY_CLASS}"
+    )

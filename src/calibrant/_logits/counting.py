@@ -1,0 +1,71 @@
+"""Where each row of logits is counted, and what comes of that. Every path takes and gives these two records."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from calibrant._base.arrays import Array, runs
+from calibrant._core.breakdown import by_bucket
+from calibrant._core.fields import Coded
+from calibrant._core.grid import Grid
+
+
+class Places(NamedTuple):
+    """Each row's line in a table, which has so many lines. With none, nothing is counted."""
+
+    line: Array
+    lines: int
+
+    @classmethod
+    def none(cls, rows: int) -> "Places":
+        return cls(np.zeros(rows, np.int64), 0)
+
+
+class Sorting(NamedTuple):
+    """All the rows of a part are in one block, and all those of a block in one pool."""
+
+    blocks: Places  # for the spectrum
+    parts: Places  # for the spectra of slices, each of which is made of whole parts
+    pools: Places  # for the classes' masses
+
+    @classmethod
+    def by_block(cls, block: Array, blocks: int) -> "Sorting":
+        return cls(Places(block, blocks), Places.none(len(block)), Places.none(len(block)))
+
+
+class Counted(NamedTuple):
+    logprob: Array  # of each row's target, or NaN for a bad row
+    spectra: Array  # [block, layer, cell]: count, and mass relative to the cell's top
+    coarse: Array  # [part, layer, bucket of the audit]: count, mass, and mass times surprisal
+    classes: Array  # [pool, class]: mass
+
+
+def numbered(values: Array, bound: int) -> Places:
+    """Numbers under `bound` as lines, in their order and without gaps."""
+    if bound > 8 * len(values):
+        distinct, line = np.unique(values, return_inverse=True)
+        return Places(line, len(distinct))
+    ranks = np.cumsum(np.bincount(values, minlength=bound) > 0)
+    return Places(ranks[values] - 1, int(ranks[-1]))
+
+
+def parts_of(blocks: Places, fields: Mapping[str, Coded]) -> Places:
+    parts = blocks
+    for values, codes in fields.values():
+        parts = numbered(parts.line * len(values) + codes, parts.lines * len(values))
+    return parts
+
+
+def spectra_of(field: Coded, sorting: Sorting, coarse: Array, keys: Array, folded: bool) -> dict[str, Grid]:
+    """Each slice's, from those of its parts. `keys` are the blocks'."""
+    place = np.empty(sorting.parts.lines, np.int64)
+    place[sorting.parts.line] = field.codes * len(keys) + sorting.blocks.line
+    order = np.argsort(place, kind="stable")
+    starts, _ = runs(place[order])
+    sums = coarse[order] if len(starts) == len(order) else np.add.reduceat(coarse[order], starts)
+    code, block = np.divmod(place[order][starts], len(keys))
+    return {
+        field.values[code[at]]: by_bucket(keys[block[at : at + size]], sums[at : at + size].swapaxes(0, 1), folded)
+        for at, size in zip(*runs(code), strict=True)
+    }

@@ -1,0 +1,10 @@
+"""A calibrated classifier and scorers for scikit-learn. Needs the `sklearn` extra."""
+
+from calibrant._base.errors import require
+
+require("sklearn", "sklearn")
+
+from calibrant.sklearn._classifier import CalibratedClassifier  # noqa: E402
+from calibrant.sklearn._scorer import scorer  # noqa: E402
+
+__all__ = ["CalibratedClassifier", "scorer"]

@@ -1,0 +1,77 @@
+import pickle
+
+import numpy as np
+import pytest
+
+pytest.importorskip("sklearn")
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.datasets import make_classification
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import brier_score_loss, log_loss
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import calibrant as cb
+from calibrant.sklearn import CalibratedClassifier, scorer
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(scope="module")
+def task():
+    X, y = make_classification(
+        6000, n_informative=8, n_classes=5, weights=[0.6, 0.25, 0.1, 0.03], flip_y=0.02, random_state=0
+    )
+    y = np.array(list("abcde"))[y]
+    return X[:3000], y[:3000], X[3000:], y[3000:]
+
+
+@parametrize_with_checks([CalibratedClassifier()])
+def test_the_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("base", [LogisticRegression(class_weight="balanced"), LinearSVC(class_weight="balanced")])
+def test_it_undoes_balanced_weights_in_a_pipeline(task, base):
+    X, y, later, labels = task
+    model = pickle.loads(pickle.dumps(make_pipeline(StandardScaler(), CalibratedClassifier(base)).fit(X, y)))
+    peer = log_loss(labels, CalibratedClassifierCV(base).fit(X, y).predict_proba(later))
+    assert log_loss(labels, model.predict_proba(later)) < peer
+    scores = cb.from_probabilities(model.predict_proba(later), labels, classes=model.classes_)
+    assert cb.evaluate(scores, by="class").models["model"].classes.verdict != "miscalibrated"
+
+
+def test_zeros_and_unseen_classes_need_a_floor(task):
+    X, y, later, labels = task
+    forest = FrozenEstimator(RandomForestClassifier(10, random_state=0).fit(X[y != "e"], y[y != "e"]))
+    with pytest.raises(cb.CalibrantError, match="never saw the class 'e'"):
+        CalibratedClassifier(forest).fit(later, labels)
+    with pytest.raises(cb.CalibrantError, match=r"probability 0.*floor"):
+        CalibratedClassifier(forest).fit(later[labels != "e"], labels[labels != "e"])
+    model = CalibratedClassifier(forest, floor=1e-5, classes=["f"]).fit(later, labels)
+    assert list(model.classes_) == list("abcdef") and model.map_.floored >= (labels == "e").sum()
+    assert model.predict_proba(X).min() >= 1e-5 * (1 - 1e-9)
+
+
+def test_a_class_of_one_row_is_left_out_of_the_map_with_a_warning(task):
+    X, y = task[0][:500], np.append(task[1][:499], "z")
+    with pytest.warns(UserWarning, match=r"1 row\(s\) are left out"):
+        assert CalibratedClassifier().fit(X, y, groups=np.arange(500) // 5).predict_proba(X).shape == (500, 6)
+
+
+def test_scorers_match_scikit_learns_own_and_drive_a_search(task):
+    X, y, later, labels = task
+    model = LogisticRegression().fit(X, y)
+    rows = model.predict_proba(later)
+    assert scorer()(model, later, labels) == pytest.approx(-log_loss(labels, rows))
+    assert scorer("quadratic")(model, later, labels) == pytest.approx(-brier_score_loss(labels, rows) / 2)
+    with pytest.warns(UserWarning, match="rewards overconfidence"):
+        assert scorer("linear")(model, later, labels) == pytest.approx(rows[labels[:, None] == model.classes_].mean())
+    for scoring in (scorer(), pickle.loads(pickle.dumps(scorer("shifted-loglog", calibrated=True)))):
+        search = GridSearchCV(LogisticRegression(), {"C": [1e-5, 1.0]}, scoring=scoring, cv=3, error_score="raise")
+        assert search.fit(X, y).best_params_ == {"C": 1.0}
