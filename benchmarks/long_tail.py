@@ -48,6 +48,7 @@ def rows_of(part):
 
 
 (X, y, _), (X_fit, y_fit, _), (X_test, y_test, documents) = map(rows_of, parts)
+whole = [(np.arange(len(y_fit)),) * 2]  # a frozen classifier needs no folds
 rare = y_test >= CLASSES // 2
 print(
     f"{len(y):,} rows to train, {len(y_fit):,} to repair, {len(y_test):,} to judge, of which {rare.mean():.1%} are rare"
@@ -62,7 +63,7 @@ for title, base in {
         "Ours, with class biases": CalibratedClassifier(frozen),
         "Ours, without": CalibratedClassifier(frozen, class_bias=False),
         **{
-            f"`CalibratedClassifierCV`, {way}": CalibratedClassifierCV(frozen, method=way, cv=2)
+            f"`CalibratedClassifierCV`, {way}": CalibratedClassifierCV(frozen, method=way, cv=whole)
             for way in ("temperature", "sigmoid", "isotonic")
         },
         "None": frozen,

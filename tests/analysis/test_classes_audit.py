@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.special import softmax
-from worlds import long_tail, only, table, zipf
+from worlds import draw_rows, long_tail, only, table, zipf
 
 import calibrant as cb
 
@@ -116,6 +116,18 @@ def test_a_true_classifier_passes(rng):
     )
     print(f"with no tolerance, flagged in {false} of 200 runs")
     assert false <= 10
+
+
+def test_a_true_model_that_expects_what_it_has_seen_passes(rng):
+    """Grouped by all the data, the tokens that never came would be the rarest group, and far too rare."""
+    seen, logs, targets = np.tile(20 * zipf(5000), (60, 1)), [], []
+    for _ in range(60):
+        logs.append(np.log(seen / seen.sum(axis=1, keepdims=True)).astype(np.float32))
+        targets.append(draw_rows(logs[-1], rng))
+        seen[np.arange(60), targets[-1]] += 1
+    scores = cb.from_logits(np.stack(logs, 1), np.stack(targets, 1), documents=range(60), by_class=True)
+    found = classes_of(scores)
+    assert found.verdict != "miscalibrated" and 0.5 < found.groups[-1].ratio.mean < 2
 
 
 def test_scores_with_and_without_classes_still_join(rng):

@@ -78,7 +78,14 @@ def test_models_are_sliced_live_saved_and_from_a_checkpoint(cli, rows, models):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [(), ("--protocol", "joined"), ("--reference", "REF")])
 def test_workers_change_nothing(cli, rows, models, how):
-    command = ["evaluate", *models, *DATA, *BY, *(word.replace("REF", models[0]) for word in how), "--json"]
+    command = [
+        "evaluate",
+        *models["REF" in how :],
+        *DATA,
+        *BY,
+        *(word.replace("REF", models[0]) for word in how),
+        "--json",
+    ]
     assert_same(cli(*command, "--workers", "2").json, cli(*command).json, rel=1e-4)
 
 

@@ -34,10 +34,13 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
         )
     due, names = masses.grid.values[0], _names(masses)
     hits = seen.grid.spread(masses.grid.keys, masses.grid.cells)[0]
-    count, expected = hits.sum(axis=0), due.sum(axis=0)
-    groups = by_frequency(expected) if criteria.class_groups is None else as_given(names, criteria.class_groups)
-    common = np.maximum(count, expected) >= ENOUGH_DOCUMENTS
     independent = model.documents >= model.tallies.observations
+    if independent:
+        due, hits = due.sum(axis=0, keepdims=True), hits.sum(axis=0, keepdims=True)
+    count, expected = hits.sum(axis=0), due.sum(axis=0)
+    common = np.maximum(count, expected) >= ENOUGH_DOCUMENTS
+    given = criteria.class_groups
+    groups = by_frequency(due) if given is None else as_given(names, given, len(due))
     judged = common if independent else seen.widespread(len(masses))
     judged |= (expected == 0) & (count > 0)
 
@@ -52,9 +55,12 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
             for label, row, judged in zip(labels, figures, wanted, strict=True)
         ]
 
-    counts, dues = (np.array([np.bincount(groups.members, line) for line in table]) for table in (hits, due))
+    counts, dues = (
+        np.array([np.bincount(*pool, len(groups.names)) for pool in zip(groups.by_part, table, strict=True)])
+        for table in (hits, due)
+    )
     by_group = sorted(rows(groups.names, counts, dues, np.ones(len(groups.names), bool)), key=lambda row: -row.expected)
-    if criteria.class_groups is None:
+    if given is None:
         by_group.sort(key=lambda row: -groups.names.index(row.name))
     listed = common | judged | (len(masses) <= _ALL_LISTED)
     items = rows(names[listed].tolist(), hits[:, listed], due[:, listed], judged[listed])

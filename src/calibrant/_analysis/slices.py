@@ -94,7 +94,7 @@ def _slice(
         if name in part.summary.models
     }
     summary = replace(part.summary, models=own)
-    judge, models = Judge(summary, whole.buckets, whole.wanted, whole.level.shared(claims), of_slice=True), {}
+    judge, models = Judge(summary, whole.buckets, whole.wanted, whole.level.shared(claims), whole.summary), {}
     for name, model in own.items():
         seen = _seen(by, value, part, name, pooled[name]) if audited and name in part.hits else None
         found = None if seen is None else audit(model, seen, level, criteria.judging.tolerance)

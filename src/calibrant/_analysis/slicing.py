@@ -66,7 +66,7 @@ def sliced(chunk: Mapping[str, Batch], field: str, losses: Sequence[Formula], na
     audited = [name for name, batch in chunk.items() if _has_spectra(batch, field)]
     parts = {
         value: Part(
-            summarise(own, losses, names=names, of_slice=True),
+            summarise(own, losses, names=names, skewed=True, of_slice=True),
             {name: _hits(own[name].columns) for name in audited if name in own},
         )
         for value, own in members.items()

@@ -44,7 +44,8 @@ def _summarise(
     chunk: Mapping[str, Batch], losses: Sequence[Formula], names: Sequence[str], by: Sequence[str]
 ) -> Summary:
     return replace(
-        summarise(chunk, losses, names=names), fields={field: sliced(chunk, field, losses, names) for field in by}
+        summarise(chunk, losses, names=names, skewed=bool(by)),
+        fields={field: sliced(chunk, field, losses, names) for field in by},
     )
 
 

@@ -186,7 +186,12 @@ def _as_if_of(wanted: Array, totals: Array, sizes: Array) -> Array:
 
 
 def summarise(
-    chunk: Mapping[str, Batch], losses: Sequence[Formula], *, names: Sequence[str] = (), of_slice: bool = False
+    chunk: Mapping[str, Batch],
+    losses: Sequence[Formula],
+    *,
+    names: Sequence[str] = (),
+    skewed: bool = False,
+    of_slice: bool = False,
 ) -> Summary:
     """Summarise one chunk of each model. `names` are all the models, of which some may have ended before it.
 
@@ -198,7 +203,7 @@ def summarise(
     in_turn = any(batch.census is not None and batch.census.conditional for batch in chunk.values())
     for name, batch in chunk.items():
         columns, weights, gaps = batch.columns, batch.columns.weights, batch.columns.gaps
-        tallies, terms = terms_of(name, batch, losses, skewed=of_slice)
+        tallies, terms = terms_of(name, batch, losses, skewed=skewed)
         if tallies.repeated_ids and compared:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         sums = None

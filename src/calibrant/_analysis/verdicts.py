@@ -49,9 +49,13 @@ class Judge:
     buckets: int  # as used, which on little data is fewer than
     wanted: int
     level: Level
-    of_slice: bool = False
+    whole: Summary | None = None  # if the summary is one slice of this
     _fits: dict[tuple[str, int, bool], Recalibration] = field(default_factory=dict)
     _losses: dict[tuple[str, int, bool, str], Recalibrated] = field(default_factory=dict)
+
+    @property
+    def of_slice(self) -> bool:
+        return self.whole is not None
 
     def fit(self, name: str, buckets: int, flatten: bool = True) -> Recalibration | None:
         """A model's recalibration, unless it has no spectrum or too little data to cross-fit."""
@@ -94,9 +98,15 @@ class Judge:
         mean = self.summary.mean(quantity, per, a, b)
         if per == BYTES:
             return level.interval(in_bits(mean))
-        if quantity == DIVERGENCE or self.of_slice:
-            return level.skewed(mean, self.summary.skew(quantity, a, b))
-        return level.interval(mean)
+        if quantity != DIVERGENCE and self.whole is None:
+            return level.interval(mean)
+        found = level.skewed(mean, self.summary.skew(quantity, a, b))
+        if self.whole is None or b is not None or not found.low < found.high:
+            return found
+        # A slice that misses the long tail looks symmetric, so it also takes the skewness that the whole has.
+        skew = self.whole.skew(quantity, a) * math.sqrt(self.whole.units(a) / self.summary.units(a))
+        other = level.skewed(mean, float(np.clip(skew, -1, 1)))
+        return Estimate(found.mean, min(found.low, other.low), max(found.high, other.high))
 
     def _obstacle(self, a: str, b: str) -> Reason | None:
         for name in (a, b):

@@ -112,49 +112,59 @@ class _Point(NamedTuple):
     of_classes: Array  # beyond their group's
 
 
-@dataclass(frozen=True, eq=False)
 class _Problem:
-    rows: _Rows
-    members: Array  # each class's group
-    fixed: int  # slopes that stay 1
+    """Folds of consecutive positions, each with the groups that it is to be fitted under."""
 
-    def map_at(self, point: _Point) -> tuple[Array, Array]:
-        return np.exp(np.append(np.zeros(self.fixed), point.log_slopes)), point.of_groups[
-            self.members
-        ] + point.of_classes
+    def __init__(self, rows: _Rows, fixed: int, given: Mapping[str, str] | None) -> None:
+        self.folds = [rows[part] for part in np.array_split(np.arange(len(rows.rows)), _FOLDS)]
+        self.counts = np.array([np.bincount(fold.targets, minlength=rows.classes) for fold in self.folds])
+        self.fixed, self.size, self.lengths = fixed, len(rows.rows), rows.lengths().sum(axis=0)
+        if given is None:
+            unchanged = np.ones(len(rows.knots)), np.zeros(rows.classes)
+            self.groups = by_frequency(np.array([fold.sums(*unchanged).expected for fold in self.folds]))
+        else:
+            self.groups = as_given(np.arange(rows.classes).astype(str), given, _FOLDS)
 
-    def best(self, start: _Point, precision: Array) -> _Point:
+    def _slopes(self, point: _Point) -> Array:
+        return np.asarray(np.exp(np.append(np.zeros(self.fixed), point.log_slopes)))
+
+    def _sums(self, point: _Point) -> _Sums:
+        """With a row for each fold, whose `normalisers` are its total loss but for the slopes' part."""
+        biases = point.of_groups[self.groups.by_part] + point.of_classes
+        found = [fold.sums(self._slopes(point), own) for fold, own in zip(self.folds, biases, strict=True)]
+        totals = [
+            own.normalisers.sum() - count @ bias for own, count, bias in zip(found, self.counts, biases, strict=True)
+        ]
+        return _Sums(np.array(totals), *(np.array(column) for column in list(zip(*found, strict=True))[1:]))
+
+    def _by_group(self, values: Array) -> Array:
+        return np.bincount(self.groups.by_part.ravel(), values.ravel(), len(self.groups.names))
+
+    def _best(self, start: _Point, precision: Array) -> _Point:
         """The least penalised loss. Each parameter is scaled by its rough error, as classes differ so in size."""
-        count, lengths = np.bincount(self.rows.targets, minlength=self.rows.classes), self.rows.lengths().sum(axis=0)
-        variances = np.maximum(self.rows.sums(*self.map_at(start)).variances, count / 8)
-        of_slopes = 40 + len(self.rows.rows) / len(start.log_slopes) * np.ones(len(start.log_slopes))
-        scale = (
-            np.concatenate((of_slopes, np.bincount(self.members, variances) + _GROUP_PRECISION, variances + precision))
-            ** -0.5
+        variances, free = np.maximum(self._sums(start).variances, self.counts / 8), len(start.log_slopes)
+        sizes = (
+            np.full(free, 40 + self.size / free),
+            self._by_group(variances) + _GROUP_PRECISION,
+            variances.sum(axis=0) + precision,
         )
-        cuts = np.cumsum([len(start.log_slopes), len(start.of_groups)])
+        scale, cuts = np.concatenate(sizes) ** -0.5, np.cumsum([free, len(start.of_groups)])
 
         def objective(scaled: Array) -> tuple[float, Array]:
             point = _Point(*np.split(scaled * scale, cuts))
-            slopes, biases = self.map_at(point)
-            sums, (penalty, pull) = self.rows.sums(slopes, biases), roughness(point.log_slopes)
+            slopes, sums, (penalty, pull) = self._slopes(point), self._sums(point), roughness(point.log_slopes)
             of_groups, of_classes, excess = (
                 _GROUP_PRECISION * point.of_groups,
                 precision * point.of_classes,
-                sums.expected - count,
+                sums.expected - self.counts,
             )
             penalty += (of_groups @ point.of_groups + of_classes @ point.of_classes) / 2
-            gradient = (
-                ((lengths - sums.lengths) * slopes)[self.fixed :] + pull,
-                np.bincount(self.members, excess) + of_groups,
-                excess + of_classes,
-            )
-            return float(sums.normalisers.sum() + lengths @ slopes - count @ biases + penalty), np.concatenate(
-                gradient
-            ) * scale
+            of_slopes = ((self.lengths - sums.lengths.sum(axis=0)) * slopes)[self.fixed :] + pull
+            gradient = np.concatenate((of_slopes, self._by_group(excess) + of_groups, excess.sum(axis=0) + of_classes))
+            return float(sums.normalisers.sum() + self.lengths @ slopes + penalty), gradient * scale
 
-        limits = np.where(np.arange(len(scale)) < cuts[0], 6, 40) / scale
-        options = {"gtol": 0.02, "ftol": 0.01 / len(self.rows.rows), "maxcor": 30}
+        limits = np.where(np.arange(len(scale)) < free, 6, 40) / scale
+        options = {"gtol": 0.02, "ftol": 0.01 / self.size, "maxcor": 30}
         found = minimize(
             objective,
             np.concatenate(start) / scale,
@@ -165,42 +175,30 @@ class _Problem:
         )
         return _Point(*np.split(found.x * scale, cuts))
 
-    def precision(self, point: _Point) -> Array:
+    def _precision(self, point: _Point) -> Array:
         """For each class, that under which the biases from the other folds do best on each fold, by Poisson's law."""
-        folds = [self.rows[part] for part in np.array_split(np.arange(len(self.rows.rows)), _FOLDS)]
-        sums = [fold.sums(*self.map_at(point)) for fold in folds]
-        size = np.array([own.variances for own in sums])
-        excess = np.array(
-            [
-                np.bincount(fold.targets, minlength=fold.classes) - own.expected
-                for fold, own in zip(folds, sums, strict=True)
-            ]
-        )
-        others, gains = size.sum(axis=0) - size, []
+        sums, gains = self._sums(point), []
+        size, excess = sums.variances, self.counts - sums.expected
+        others = size.sum(axis=0) - size
         for precision in _PRECISIONS:
             bias = np.log((np.maximum(others + excess.sum(axis=0) - excess, 0) + precision) / (others + precision))
-            gains.append(np.bincount(self.members, (excess * bias - size * (special.expm1(bias) - bias)).sum(axis=0)))
+            gains.append(self._by_group(excess * bias - size * (special.expm1(bias) - bias)))
         # A group's own gains are noisy, so those of the others count a little too.
         pooled = np.array(gains) + np.mean(gains, axis=1, keepdims=True)
-        return np.asarray(_PRECISIONS[pooled.argmax(axis=0)][self.members])
+        return np.asarray(_PRECISIONS[pooled.argmax(axis=0)][self.groups.members])
 
-    def solved(self, start: _Point) -> _Point:
-        grouped = self.best(start._replace(of_classes=0 * start.of_classes), np.full(self.rows.classes, 1e12))
-        return self.best(grouped._replace(of_classes=start.of_classes), self.precision(grouped))
+    def solved(self, slopes: Array) -> tuple[Array, Array]:
+        """The slopes, which start as these, and the biases."""
+        start = _Point(np.log(slopes[self.fixed :]), np.zeros(len(self.groups.names)), np.zeros(self.counts.shape[1]))
+        grouped = self._best(start, np.full(len(start.of_classes), 1e12))
+        point = self._best(grouped, self._precision(grouped))
+        return self._slopes(point), point.of_groups[self.groups.by_part].mean(axis=0) + point.of_classes
 
 
 def fit_classes(sample: Sample, knots: Array, fixed: int, floor: float, groups: Mapping[str, str] | None) -> Fitted:
     """`groups` names the classes by their numbers."""
     rows = _Rows.of(sample, knots)
-    unchanged, cut = (np.ones(len(knots)), np.zeros(rows.classes)), len(rows.rows) - len(rows.rows) // 5
-    if groups is None:
-        members = by_frequency(rows.sums(*unchanged).expected).members
-    else:
-        members = as_given(np.arange(rows.classes).astype(str), groups).members
-    start, whole = (
-        _Point(np.zeros(len(knots) - fixed), np.zeros(members.max() + 1), unchanged[1]),
-        _Problem(rows, members, fixed),
-    )
-    trial = replace(whole, rows=rows[:cut]).solved(start)
-    before, after = rows[cut:].judged(*unchanged, floor), rows[cut:].judged(*whole.map_at(trial), floor)
-    return Fitted(*whole.map_at(whole.solved(trial)), before, after)
+    unchanged, cut = np.ones(len(knots)), len(rows.rows) - len(rows.rows) // 5
+    trial = _Problem(rows[:cut], fixed, groups).solved(unchanged)
+    before, after = rows[cut:].judged(unchanged, np.zeros(rows.classes), floor), rows[cut:].judged(*trial, floor)
+    return Fitted(*_Problem(rows, fixed, groups).solved(trial[0]), before, after)

@@ -17,23 +17,31 @@ _EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step 
 class Groups(NamedTuple):
     names: list[str]
     members: Array  # each class's place among them
+    by_part: Array  # the same, as it is to be taken in each part of the data
 
 
-def by_frequency(expected: Array) -> Groups:
-    """Ranges of mean probability, cut at 1, 2 and 5 in each decade. A light one joins the next one up."""
-    shares = expected / expected.sum()
-    ranges = np.searchsorted(_EDGES, shares * (1 + 1e-5), side="right")
-    group, closed, held = np.zeros(len(_EDGES) + 1, np.int64), 0, 0.0
-    for at, mass in enumerate(np.bincount(ranges, expected, len(group))):
+def by_frequency(due: Array) -> Groups:
+    """Ranges of mean probability, cut at 1, 2 and 5 in each decade. A light one joins the next one up.
+
+    `due` has a row of masses for each independent part of the data. A language model expects more of a token that it
+    has just seen, so each part is grouped by the masses of the others.
+    """
+
+    def ranges(masses: Array) -> Array:
+        return np.asarray(np.searchsorted(_EDGES, masses / masses.sum() * (1 + 1e-5), side="right"), np.uint8)
+
+    total = due.sum(axis=0)
+    by_part = np.array([ranges(total - own if own.sum() < 0.999 * total.sum() else total) for own in due])
+    masses = np.bincount(by_part.ravel(), due.ravel(), len(_EDGES) + 1)
+    group, closed, held = np.zeros(len(masses), np.uint8), 0, 0.0
+    for at, mass in enumerate(masses):
         group[at], held = closed, held + mass
         if held >= _LEAST_EXPECTED:
             closed, held = closed + 1, 0.0
-    members = np.minimum(group, max(closed - 1, 0))[ranges]
-    ends, names = np.concatenate(([0], _EDGES, [1])), []
-    for own in (ranges[members == at] for at in range(members.max() + 1)):
-        count = f"{len(own):,} class" + ("es" if len(own) > 1 else "")
-        names.append(f"{count} of {ends[own.min()]:g} to {ends[own.max() + 1]:g}".replace("e-0", "e-"))
-    return Groups(names, members)
+    group, ends, used = np.minimum(group, max(closed - 1, 0)), np.concatenate(([0], _EDGES, [1])), np.unique(by_part)
+    spans = (used[group[used] == at] for at in range(group.max() + 1))
+    names = [f"classes at {ends[own[0]]:g} to {ends[own[-1] + 1]:g}".replace("e-0", "e-") for own in spans]
+    return Groups(names, group[ranges(total)], group[by_part])
 
 
 def checked_groups(given: object) -> dict[str, str]:
@@ -58,7 +66,7 @@ def _plain(label: str) -> str:
     return label.strip().removesuffix(".0") if label.strip() else label
 
 
-def as_given(names: Array, given: Mapping[str, str]) -> Groups:
+def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> Groups:
     if not (found := matched(names, given)):
         raise CalibrantError(
             f"the class groups name none of the classes: they have {quote(next(iter(given)))}, and the classes are "
@@ -67,7 +75,7 @@ def as_given(names: Array, given: Mapping[str, str]) -> Groups:
     groups = np.full(len(names), OTHERS, object)
     groups[list(found)] = [given[label] for label in found.values()]
     distinct, members = factorise(groups)
-    return Groups(distinct.tolist(), members)
+    return Groups(distinct.tolist(), members, np.broadcast_to(members, (parts, len(members))))
 
 
 def by_number(names: Array, given: Mapping[str, str]) -> dict[int, str]:

@@ -71,8 +71,9 @@ def _compared(field: Field, first: str, name: str, loss: str) -> str:
         return f"under {loss}, no slice has a winner between {first} and {name}{why}."
     parts = []
     if worse:
-        values = [f"{worse[0][0]} (by {plus_minus(negated(worse[0][1]))})", *(value for value, _ in worse[1:])]
-        parts.append(f"worse than {first} in {_listed(values)}")
+        where = "every slice" if len(worse) == len(pairs) > 1 else _listed([value for value, _ in worse])
+        most = f", most in {worse[0][0]}" if len(worse) > 1 else ""
+        parts.append(f"worse than {first} in {where}{most}, by {plus_minus(negated(worse[0][1]))}")
     if better:
         where = "every slice" if len(better) == len(pairs) > 1 else _listed(better)
         parts.append(f"better{'' if worse else ' than ' + first} in {where}")
