@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, strategies as st
 from scipy.special import log_softmax
 from worlds import draw_rows
 
@@ -48,3 +49,30 @@ def test_a_map_gives_the_same_on_tensors(rng):
     mapping, logits = cb.LogitMap((0.0, 2.0, 5.0), (1.2, 0.5, 2.0)), rng.normal(size=(4, 50)) * 3
     logits[:, 0] = -np.inf
     np.testing.assert_allclose(mapping(torch.tensor(logits)).numpy(), mapping(logits))
+
+
+@given(
+    seed=st.integers(0, 1000),
+    size=st.sampled_from([1, 2, 130, 2500]),
+    scale=st.sampled_from([0.1, 5, 200]),
+    knots=st.integers(1, 17),
+    masked=st.booleans(),
+    extra=st.booleans(),
+)
+def test_the_fused_map_matches_interpolation(seed, size, scale, knots, masked, extra):
+    rng = np.random.default_rng(seed)
+    starts, slopes = np.append(0, rng.uniform(0.1, 3, knots - 1).cumsum()), rng.lognormal(0, 0.5, knots)
+    biases, floor = (rng.normal(size=size), 1e-7) if extra else (0, 0)
+    logits = rng.normal(size=(3, size)) * scale
+    logits[:, : size // 2 * masked] = -np.inf
+    surprisal = np.minimum(-log_softmax(logits, axis=1), -np.log(floor) if floor else np.inf)
+    heights = np.interp(surprisal, starts, np.append(0, (np.diff(starts) * slopes[:-1]).cumsum()))
+    wanted = log_softmax(biases - heights - slopes[-1] * np.maximum(surprisal - starts[-1], 0), axis=1)
+    wanted = np.log(floor + (1 - floor * size) * np.exp(wanted)) if floor else wanted
+    mapping = cb.LogitMap(tuple(starts), tuple(slopes), biases=tuple(biases) if extra else None, floor=floor or None)
+    np.testing.assert_allclose(mapping(np.asfortranarray(logits)), wanted, rtol=1e-12, atol=1e-12)
+    torch = pytest.importorskip("torch")
+    for gradient in (False, True):
+        found = mapping(torch.tensor(logits, dtype=torch.float32, requires_grad=gradient))
+        assert (found.dtype, found.requires_grad) == (torch.float32, gradient)
+        np.testing.assert_allclose(found.detach(), wanted, rtol=1e-5, atol=1e-5 * max(scale, 1))

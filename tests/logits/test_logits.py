@@ -19,7 +19,7 @@ def both(logits, targets):
 
 def assert_twins(logits, targets, tolerance=1e-5):
     found, wanted = both(logits, targets)
-    (count, mass), (wanted_count, wanted_mass) = (own.spectra.swapaxes(0, 1) for own in (found, wanted))
+    (count, mass), (wanted_count, wanted_mass) = (own.spectra.transpose(2, 0, 1) for own in (found, wanted))
     np.testing.assert_allclose(found.logprob, wanted.logprob, rtol=tolerance, atol=0)
     np.testing.assert_allclose(found.classes, wanted.classes, rtol=20 * tolerance, atol=1e-25)
     np.testing.assert_allclose(found.coarse.sum(axis=2), wanted.coarse.sum(axis=2), rtol=1e-4, atol=1e-12)
@@ -33,7 +33,7 @@ def assert_twins(logits, targets, tolerance=1e-5):
 
 @given(
     seed=st.integers(0, 1000),
-    size=st.sampled_from([1, 2, 7, 123, 1025, 4099]),
+    size=st.sampled_from([1, 2, 7, 48, 123, 1025, 4099]),
     scale=st.sampled_from([0.01, 1, 5, 40, 3000]),
     offset=st.sampled_from([0, -100, 1000]),
     dtype=st.sampled_from([np.float32, np.float64]),

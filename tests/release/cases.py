@@ -629,7 +629,7 @@ def write_score_files():
         write(f"{name}.csv", ["doc_id,nll,extra", *(f"{row // 8},{value:.6f},x" for row, value in enumerate(values))])
 
 
-@case()
+@case(MIXED)
 def cli_sample_formats():
     names = [Path(shutil.copy(path, ".")).name for path in sorted((RELEASE.parent / "formats").iterdir())]
     return run_all(

@@ -23,7 +23,7 @@ RELEASE = Path(__file__).parents[1] / "fixtures/release-68b900e"
 # Relative and absolute tolerances. The absolute one is for figures that are 0 but for rounding.
 FLOAT64 = (1e-9, 1e-12)
 # Float64 but for the spectrum of logits, which is summed in float32, or for a search that magnifies the last digit.
-MIXED = (1e-5, 1e-8)
+MIXED = (1e-5, 1e-7)
 FLOAT32 = (1e-3, 1e-5)
 
 

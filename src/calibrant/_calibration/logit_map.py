@@ -19,7 +19,8 @@ from calibrant._base.options import PathLike
 from calibrant._calibration.positions import Sample, check_floor, pieces
 from calibrant._calibration.slope_fit import EDGES, fit_slopes
 from calibrant._core.class_groups import checked_groups
-from calibrant._logits.mapping import Shape, mapped
+from calibrant._logits.counting import Shape
+from calibrant._logits.mapping import mapped
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

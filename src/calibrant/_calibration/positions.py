@@ -10,7 +10,7 @@ from calibrant._base.arrays import Array, as_array, log
 from calibrant._base.errors import CalibrantError
 from calibrant._logits import plain
 from calibrant._logits.rows import refuse_bad_rows
-from calibrant._logits.scoring import positions
+from calibrant._logits.scoring import positions, warn_of_probabilities
 
 LEAST_POSITIONS = 50
 _ROUGHNESS = 10.0  # the penalty on each change of log slope, in nats over the whole sample
@@ -41,6 +41,8 @@ class Sample:
                 surprisal = as_array(surprisal)
                 chosen = surprisal[np.arange(len(surprisal)), targets[part]]
                 refuse_bad_rows(np.isnan(chosen), rows[part], logits)
+                if not part.start:
+                    warn_of_probabilities(logits, rows, -chosen)
                 if self._floor is not None:
                     self.floored += int((chosen > -math.log(self._floor)).sum())
                     surprisal = np.minimum(surprisal, -math.log(self._floor))

@@ -92,7 +92,11 @@ def blocks_of(documents: Array | None, length: int) -> tuple[Array, Array, bool]
     Rows without documents are dealt out in turn, so that appending a batch only turns its blocks.
     """
     if documents is None:
-        return np.arange(min(length, BLOCKS), dtype=np.uint64), np.arange(length) % BLOCKS, True
+        return (
+            np.arange(min(length, BLOCKS), dtype=np.uint64),
+            np.tile(np.arange(BLOCKS), length // BLOCKS + 1)[:length],
+            True,
+        )
     if not length:
         return np.empty(0, np.uint64), np.empty(0, np.int64), False
     starts, lengths = runs(documents)

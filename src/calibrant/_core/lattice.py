@@ -49,3 +49,11 @@ def cell_of(logprob: Array) -> Array:
 
 def audit_bucket(cells: Array) -> Array:
     return np.asarray(np.searchsorted(AUDIT_STARTS, cells, side="right") - 1)
+
+
+# The head's cells by arithmetic. A surprisal's step is its float32 bits, shifted and less those of the least step.
+# No step has more than one edge in it, so one comparison with the next edge settles the cell.
+STEP_SHIFT, LEAST_STEP = 14, 2.0**-41
+FIRST_STEP = int(np.float32(LEAST_STEP).view(np.int32)) >> STEP_SHIFT
+_steps = np.arange(FIRST_STEP, (int(np.float32(EDGES[BODY]).view(np.int32)) >> STEP_SHIFT) + 2, dtype=np.int32)
+CELL_OF_STEP = cell_of(-(_steps << STEP_SHIFT).view(np.float32).astype(np.float64) * (1 - 1e-7)).astype(np.uint16)

@@ -1,4 +1,4 @@
-"""Where each row of logits is counted, and what comes of that. Every path takes and gives these two records."""
+"""The records that every path takes and gives: where each row is counted, what comes of that, and a map."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -36,9 +36,19 @@ class Sorting(NamedTuple):
 
 class Counted(NamedTuple):
     logprob: Array  # of each row's target, or NaN for a bad row
-    spectra: Array  # [block, layer, cell]: count, and mass relative to the cell's top
+    spectra: Array  # [block, cell, layer]: count, and mass relative to the cell's top
     coarse: Array  # [part, layer, bucket of the audit]: count, mass, and mass times surprisal
     classes: Array  # [pool, class]: mass
+
+
+class Shape(NamedTuple):
+    """The surprisal s becomes offset + slope * s from each knot on. `floor` is 0 if there is none."""
+
+    knots: Array
+    slopes: Array
+    offsets: Array
+    biases: Array  # one for each class, or a single 0
+    floor: float
 
 
 def numbered(values: Array, bound: int) -> Places:

@@ -11,8 +11,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from calibrant._base.arrays import Array, Logits, is_tensor
 from calibrant._core.lattice import AUDIT_EDGES, CELLS
-from calibrant._logits import divergence_kernel, kernel, sketch_kernel
-from calibrant._logits.counting import Counted, Sorting
+from calibrant._logits import divergence_kernel, kernel, map_kernel, narrow_kernel, sketch_kernel
+from calibrant._logits.counting import Counted, Shape, Sorting
+from calibrant._logits.plain import power_sums as power_sums
 
 _LOGITS_PER_THREAD = 1 << 18
 S = TypeVar("S")
@@ -40,18 +41,25 @@ def _laid_out(logits: Logits, rows: Array) -> tuple[Array, Array, int]:
     reach = (np.array(array.shape) - 1) * steps
     lowest = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
     flat = as_strided(lowest, (int(np.abs(reach).sum()) + 1,), (array.itemsize,), writeable=False)
-    offsets = steps[:-1] @ np.array(np.unravel_index(rows, array.shape[:-1])) - reach[reach < 0].sum()
+    if (steps[:-2] == steps[1:-1] * array.shape[1:-1]).all():  # the rows are evenly spaced
+        offsets = rows * steps[-2]
+    else:
+        offsets = steps[:-1] @ np.array(np.unravel_index(rows, array.shape[:-1]))
+    offsets -= reach[reach < 0].sum()
     return flat, offsets, int(steps[-1])
 
 
-def _shared_out(order: Array, logits: Logits) -> list[Array]:
-    """One share of these rows for each thread."""
+def _shared_out(rows: int, logits: Logits) -> list[slice]:
+    """One share of so many rows for each thread."""
     allowed = sys.modules["torch"].get_num_threads() if is_tensor(logits) else numba.config.NUMBA_NUM_THREADS
-    return np.array_split(order, max(1, min(allowed, len(order), len(order) * logits.shape[-1] // _LOGITS_PER_THREAD)))
+    threads = max(1, min(allowed, rows, rows * logits.shape[-1] // _LOGITS_PER_THREAD))
+    return [slice(rows * thread // threads, rows * (thread + 1) // threads) for thread in range(threads)]
 
 
 def _in_threads(work: Callable[[S], T], shares: Sequence[S]) -> list[T]:
-    with ThreadPoolExecutor(max(len(shares) - 1, 1)) as pool:
+    if len(shares) == 1:
+        return [work(shares[0])]
+    with ThreadPoolExecutor(len(shares) - 1) as pool:
         others = [pool.submit(work, share) for share in shares[1:]]
         return [work(shares[0]), *(other.result() for other in others)]
 
@@ -64,24 +72,50 @@ def _in_order(sorting: Sorting) -> Array:
     return np.lexsort(keys) if keys else np.arange(len(sorting.blocks.line))
 
 
-def scan(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Counted:
-    flat, offsets, stride = _laid_out(logits, rows)
-    shares, logprob = _shared_out(_in_order(sorting), logits), np.empty(len(rows))
-    # Two threads may meet inside one line of a table, so each but the first has a spare line for its own first.
-    shapes = (2, CELLS), (3, len(AUDIT_EDGES)), (logits.shape[-1],)
-    tables = [
-        np.zeros((places.lines and places.lines + len(shares) - 1, *shape))
-        for places, shape in zip(sorting, shapes, strict=True)
+def _tables(sorting: Sorting, classes: int, spare: int) -> list[Array]:
+    shapes = (CELLS, 2), (3, len(AUDIT_EDGES)), (classes,)
+    return [
+        np.zeros((places.lines and places.lines + spare, *shape)) for places, shape in zip(sorting, shapes, strict=True)
     ]
 
-    def work(thread: int) -> None:
-        share = shares[thread]
-        lines, found = np.stack([places.line[share] for places in sorting]), np.empty(len(share))
-        for own, places in zip(lines, sorting, strict=True) if thread else ():
-            own[own == own[0]] = places.lines + thread - 1
+
+def scan(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Counted:
+    return (_scan_narrow if logits.shape[-1] <= narrow_kernel.WIDEST else _scan_wide)(logits, rows, targets, sorting)
+
+
+def _scan_narrow(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Counted:
+    """Each thread takes consecutive rows, and has tables of its own."""
+    (flat, offsets, stride), logprob = _laid_out(logits, rows), np.empty(len(rows))
+
+    def work(share: slice) -> list[Array]:
+        spectra, coarse, classes = tables = _tables(sorting, logits.shape[-1], 0)
         side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
-        scratch = kernel.scratch_for(logits.shape[-1], flat.dtype, classes=sorting.pools.lines > 0)
-        kernel.scan(side, targets[share], lines, found, tables[0], tables[1], tables[2], scratch)
+        lines = sorting.blocks.line[share], sorting.parts.line[share], sorting.pools.line[share]
+        narrow_kernel.scan(side, targets[share], lines, logprob[share], spectra, coarse, classes)
+        return tables
+
+    totals, *others = _in_threads(work, _shared_out(len(rows), logits))
+    for tables in others:
+        for total, table in zip(totals, tables, strict=True):
+            total += table
+    return Counted(logprob, *totals)
+
+
+def _scan_wide(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Counted:
+    """Two threads may meet inside one line of a table, so each but the first has a spare line for its own first."""
+    (flat, offsets, stride), order, logprob = _laid_out(logits, rows), _in_order(sorting), np.empty(len(rows))
+    shares = [order[share] for share in _shared_out(len(rows), logits)]
+    spectra, coarse, classes = tables = _tables(sorting, logits.shape[-1], len(shares) - 1)
+
+    def work(thread: int) -> None:
+        share, found = shares[thread], np.empty(len(shares[thread]))
+        lines = sorting.blocks.line[share], sorting.parts.line[share], sorting.pools.line[share]
+        for own, places in zip(lines, sorting, strict=True):
+            if thread and places.lines:
+                own[own == own[0]] = places.lines + thread - 1
+        side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
+        scratch = kernel.scratch_for(logits.shape[-1], flat.dtype, classes=len(classes) > 0)
+        kernel.scan(side, targets[share], lines, found, spectra, coarse, classes, scratch)
         logprob[share] = found
 
     _in_threads(work, range(len(shares)))
@@ -101,18 +135,21 @@ def diverge(
     sides, found = (_laid_out(reference, rows), _laid_out(logits, rows)), np.empty((3, len(rows)))
     kind = np.float64 if any(flat.itemsize == 8 for flat, _, _ in sides) else np.float32
 
-    def work(share: Array) -> Array:
+    def work(share: slice) -> Array:
         p, q = (
             (flat, starts[share], step, np.empty(side.shape[-1], flat.dtype))
             for side, (flat, starts, step) in zip((reference, logits), sides, strict=True)
         )
-        own, masses = np.empty((3, len(share))), np.zeros((blocks, len(AUDIT_EDGES)) if blocks else (1, 0))
+        own, masses = (
+            np.empty((3, share.stop - share.start)),
+            np.zeros((blocks, len(AUDIT_EDGES)) if blocks else (1, 0)),
+        )
         scratch = divergence_kernel.scratch_for(reference.shape[-1], kind)
         divergence_kernel.scan(p, q, targets[share], normalisers[share], block[share], own, masses, scratch)
         found[:, share] = own
         return masses
 
-    return found, np.sum(_in_threads(work, _shared_out(np.arange(len(rows)), logits)), axis=0)
+    return found, np.sum(_in_threads(work, _shared_out(len(rows), logits)), axis=0)
 
 
 def sketch(logits: Logits, normalisers: Array, starts: Array, size: int) -> tuple[Array, Array]:
@@ -120,11 +157,26 @@ def sketch(logits: Logits, normalisers: Array, starts: Array, size: int) -> tupl
     flat, offsets, stride = _laid_out(logits, np.arange(len(logits)))
     ids, rates = np.full((len(logits), size + 1), -1, np.int32), np.empty((len(logits), 2))
 
-    def work(share: Array) -> None:
-        part = slice(share[0], share[-1] + 1)
+    def work(part: slice) -> None:
         side = flat, offsets[part], stride, np.empty(logits.shape[-1], flat.dtype)
         scratch = np.empty((2, logits.shape[-1]), np.float32)
         sketch_kernel.sample(side, normalisers[part], starts[part], ids[part], rates[part], scratch)
 
-    _in_threads(work, _shared_out(np.arange(len(logits)), logits))
+    _in_threads(work, _shared_out(len(logits), logits))
     return ids, rates
+
+
+def mapped(logits: Logits, shape: Shape, kind: type[np.floating]) -> Array:
+    """The log-probabilities under a map, computed in `kind`."""
+    out = np.empty(tuple(logits.shape), kind)
+    lines = out.reshape(-1, logits.shape[-1])
+    flat, offsets, stride = _laid_out(logits, np.arange(len(lines)))
+    pieces = map_kernel.pieces_of(shape.knots, shape.slopes).astype(kind)
+    biases = shape.biases.astype(kind) if shape.biases.ndim else np.empty(0, kind)
+
+    def work(share: slice) -> None:
+        side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
+        map_kernel.apply(side, pieces, biases, shape.floor, lines[share])
+
+    _in_threads(work, _shared_out(len(lines), logits))
+    return out

@@ -1,42 +1,26 @@
-"""Applying a map of surprisal to logits."""
+"""Applying a map of surprisal to logits, wherever they lie."""
 
-import math
-from typing import NamedTuple
+import sys
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Logits, is_tensor
-
-
-class Shape(NamedTuple):
-    """The surprisal s becomes offset + slope * s from each knot on. `floor` is 0 if there is none."""
-
-    knots: Array
-    slopes: Array
-    offsets: Array
-    biases: Array  # one for each class, or a single 0
-    floor: float
+from calibrant._base.arrays import Logits, is_tensor
+from calibrant._logits.counting import Shape
+from calibrant._logits.rows import as_logits
 
 
 def mapped(logits: Logits, shape: Shape) -> Logits:
-    most = -math.log(shape.floor) if shape.floor else math.inf
+    """An array gives float64, and a tensor at least float32. One that needs a gradient takes the device's path."""
+    logits = as_logits(logits, "logits")
     if is_tensor(logits):
-        import torch
+        torch = sys.modules["torch"]
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or not logits.numel()
+        if logits.device.type != "cpu" or (logits.requires_grad and torch.is_grad_enabled()) or traced:
+            from calibrant._logits import device
 
-        surprisal = -torch.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32)).clamp(
-            min=-most
-        )
-        knots, slopes, offsets, biases = (surprisal.new_tensor(values) for values in shape[:4])
-        piece = torch.bucketize(surprisal.contiguous(), knots[1:])
-        found = torch.log_softmax(biases - torch.addcmul(offsets[piece], slopes[piece], surprisal), -1)
-        return (
-            torch.logaddexp(found + math.log1p(-shape.floor * found.shape[-1]), found.new_tensor(-most))
-            if shape.floor
-            else found
-        )
-    from scipy.special import log_softmax
+            return device.mapped(logits, shape)
+    from calibrant._logits import host
 
-    nats = np.minimum(-log_softmax(np.asarray(logits, np.float64), axis=-1), most)
-    index = np.searchsorted(shape.knots[1:], nats)
-    logs = np.asarray(log_softmax(shape.biases - (shape.offsets[index] + shape.slopes[index] * nats), axis=-1))
-    return np.logaddexp(logs + math.log1p(-shape.floor * logs.shape[-1]), -most) if shape.floor else logs
+    found = host.mapped(logits, shape, np.float32 if is_tensor(logits) and logits.element_size() < 8 else np.float64)
+    result: Logits = torch.from_numpy(found) if is_tensor(logits) else found
+    return result

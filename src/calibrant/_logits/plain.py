@@ -1,6 +1,6 @@
 """The kernels' plain twin, a chunk of rows at a time in NumPy or torch.
 
-It is the reference that the kernel is tested against, and the path for tensors on another device.
+It is the reference that the kernels and the device path are tested against.
 """
 
 from collections.abc import Iterator, Sequence
@@ -48,7 +48,7 @@ def scan(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Count
     block, part, pool = (xp.asarray(places.line, **place)[:, None] for places in sorting)
     shapes = (
         (len(rows),),
-        (sorting.blocks.lines, 2, CELLS),
+        (sorting.blocks.lines, CELLS, 2),
         (sorting.parts.lines, 3, len(AUDIT_EDGES)),
         (sorting.pools.lines, logits.shape[-1]),
     )
@@ -62,8 +62,8 @@ def scan(logits: Logits, rows: Array, targets: Array, sorting: Sorting) -> Count
         logprob[own] = 0.0 - surprisal[xp.arange(len(surprisal), **place), chosen[own]]
         if len(spectra):
             cell = xp.searchsorted(edges, xp.ravel(surprisal), side="right").reshape(surprisal.shape) - 1
-            add(spectra[:, 0], block[own], cell, xp.ones_like(surprisal))
-            add(spectra[:, 1], block[own], cell, xp.exp(edges[xp.clip(cell, 0, BEYOND)] - surprisal))
+            add(spectra[..., 0], block[own], cell, xp.ones_like(surprisal))
+            add(spectra[..., 1], block[own], cell, xp.exp(edges[xp.clip(cell, 0, BEYOND)] - surprisal))
         if len(coarse):
             bucket = xp.searchsorted(bucket_edges, xp.ravel(surprisal), side="right").reshape(surprisal.shape) - 1
             q = xp.exp(-surprisal)

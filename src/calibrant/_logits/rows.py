@@ -5,8 +5,8 @@ from types import ModuleType
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Logits, as_array, is_tensor, log
-from calibrant._base.errors import CalibrantError
+from calibrant._base.arrays import Array, Column, Logits, as_array, is_tensor, log
+from calibrant._base.errors import CalibrantError, first_line
 from calibrant._core.batch import Batch, Columns
 from calibrant._core.breakdown import Breakdown, class_masses, pools_of
 from calibrant._core.fields import Coded
@@ -16,13 +16,28 @@ from calibrant._core.spectrum import COUNT, MASS, Census
 from calibrant._logits import plain
 from calibrant._logits.counting import Places, Sorting, parts_of, spectra_of
 
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FAR = 30  # nats of surprisal, beyond which a target is too poor an anchor for its row
 
 
+def as_logits(values: Column, name: str) -> Logits:
+    try:
+        if is_tensor(values):
+            return values if str(values.dtype).removeprefix("torch.") in _FLOATS else values.double()
+        array = as_array(values)
+        return array if str(array.dtype) in _FLOATS else array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise CalibrantError(f"{name} must be a rectangular array of numbers ({first_line(error)})") from error
+
+
 def path_for(rows: Array, *sides: Logits) -> ModuleType:
-    """The compiled kernels, or their plain twin for tensors on another device."""
-    if not len(rows) or any(is_tensor(logits) and logits.device.type != "cpu" for logits in sides):
+    """The compiled kernels, or the path for tensors on another device."""
+    if not len(rows):
         return plain
+    if any(is_tensor(logits) and logits.device.type != "cpu" for logits in sides):
+        from calibrant._logits import device
+
+        return device
     from calibrant._logits import host
 
     return host
@@ -66,8 +81,8 @@ def scored(
 
 
 def _census(spectra: Array, keys: Array, folded: bool) -> Census:
-    cells = np.flatnonzero(spectra[:, COUNT].any(axis=0))
-    logs = log(spectra.swapaxes(0, 1).take(cells, axis=2))
+    cells = np.flatnonzero(spectra.sum(axis=0)[:, COUNT])
+    logs = log(np.ascontiguousarray(spectra.take(cells, axis=1).transpose(2, 0, 1)))
     logs[MASS] -= EDGES[cells]
     return Census(Grid(keys, cells, logs, folded, logs=True), conditional=True)
 

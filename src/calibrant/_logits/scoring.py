@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, is_tensor, log
-from calibrant._base.errors import CalibrantError, first_line, quote
+from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, log
+from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.public import wrap
 from calibrant._core import fields
 from calibrant._core.batch import Batch, Origin
@@ -16,11 +16,9 @@ from calibrant._core.fields import UNSPLIT, Asked, Coded, Splitting
 from calibrant._core.losses import LossLike, exponents, resolve
 from calibrant._core.reference import Referent
 from calibrant._core.scores import Scores
-from calibrant._logits import plain
 from calibrant._logits.reference import against
-from calibrant._logits.rows import row_at, scored, where
+from calibrant._logits.rows import as_logits, path_for, row_at, scored, where
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
 _PROBED = 8  # rows that are looked at for being probabilities
 _MOST_ROUNDED = 0.25  # of a row's mass
 _ROUNDED = (
@@ -85,7 +83,7 @@ def score_logits(
         labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
         owners = as_labels(labels.reshape(-1), "documents")[_spread(labels, "documents", shape, rows)]
     coded = {name: _field(values, name, shape, rows) for name, values in splitting.fields.items()}
-    true = None if reference is None else _numbers(reference, "reference")
+    true = None if reference is None else as_logits(reference, "reference")
     if true is not None and (true.shape[:-1] != logits.shape[:-1] or not true.ndim or not true.shape[-1]):
         raise CalibrantError(
             f"logits has shape {tuple(logits.shape)} and reference has {tuple(true.shape)}; "
@@ -95,10 +93,13 @@ def score_logits(
     for name, field in audited.items():
         fields.check_values(name, len(field.values))
     batch = scored(logits, rows, chosen, owners, spectrum, slices=audited, classes=splitting.asked.classes)
+    warn_of_probabilities(logits, rows, batch.columns.logprob)
     origin = Origin(notes=(_INDEPENDENT,) if documents is None and logits.ndim > 2 else ())
     kept = {name: field.column() for name, field in coded.items()}
     batch = replace(
-        batch, columns=replace(batch.columns, powers=plain.power_sums(logits, rows, powers), fields=kept), origin=origin
+        batch,
+        columns=replace(batch.columns, powers=path_for(rows, logits).power_sums(logits, rows, powers), fields=kept),
+        origin=origin,
     )
     if true is None:
         return batch
@@ -131,7 +132,7 @@ def from_probabilities(
 
 def logs_of(rows: Column) -> tuple[Array, Origin]:
     """Rows of probabilities as logits, with any note on their rounding."""
-    table = as_array(_numbers(rows, "probabilities")).astype(np.float64, copy=False)
+    table = as_array(as_logits(rows, "probabilities")).astype(np.float64, copy=False)
     if table.ndim < 2 or not table.size:
         raise CalibrantError(f"probabilities has shape {table.shape}; give one column per class, even for two classes")
     flat = table.reshape(-1, table.shape[-1])
@@ -195,19 +196,9 @@ def _explained_by_rounding(rows: Array, miss: Array) -> Array:
     return np.asarray(np.abs(miss) <= np.minimum(allowed, _MOST_ROUNDED))
 
 
-def _numbers(values: Column, name: str) -> Logits:
-    try:
-        if is_tensor(values):
-            return values if str(values.dtype).removeprefix("torch.") in _FLOATS else values.double()
-        array = as_array(values)
-        return array if str(array.dtype) in _FLOATS else array.astype(np.float64)
-    except (TypeError, ValueError) as error:
-        raise CalibrantError(f"{name} must be a rectangular array of numbers ({first_line(error)})") from error
-
-
 def positions(values: Column, targets: Column, ignore_index: int | None) -> tuple[Logits, Array, Array]:
     """The checked logits, the flat numbers of the rows that count, and those rows' targets."""
-    logits, labels = _numbers(values, "logits"), as_array(targets)
+    logits, labels = as_logits(values, "logits"), as_array(targets)
     shape = tuple(logits.shape)
     if not shape or 0 in shape:
         raise CalibrantError(f"logits has shape {shape}; give at least one position and one outcome")
@@ -219,18 +210,23 @@ def positions(values: Column, targets: Column, ignore_index: int | None) -> tupl
     if labels.dtype.kind not in "iub":
         raise CalibrantError(f"targets has type {labels.dtype}; give each outcome's index as an integer")
     flat = labels.reshape(-1).astype(np.int64)
-    rows = np.arange(len(flat)) if ignore_index is None else np.flatnonzero(flat != ignore_index)
-    chosen = flat[rows]
-    bad = (chosen < 0) | (chosen >= shape[-1])
-    if bad.any():
+    least, most = flat.min(), flat.max()
+    whole = ignore_index is None or not least <= ignore_index <= most
+    rows = np.arange(len(flat)) if whole else np.flatnonzero(flat != ignore_index)
+    chosen = flat if whole else flat[rows]
+    if (least < 0 or most >= shape[-1]) and (bad := (chosen < 0) | (chosen >= shape[-1])).any():
         row = rows[np.argmax(bad)]
         raise CalibrantError(
             f"targets[{where(row, shape)}] is {flat[row]}, but ids run from 0 to {shape[-1] - 1}; "
             "use this model's own tokenizer or labels, and ignore_index for padding"
         )
-    if _are_distributions(logits, rows):
-        warnings.warn("the logits look like probabilities, as their rows add up to 1; pass their logs", stacklevel=4)
     return logits, rows, chosen
+
+
+def warn_of_probabilities(logits: Logits, rows: Array, logprob: Array) -> None:
+    """Their softmax is within a factor e of even. Only then are the logits looked at, which makes a device wait."""
+    if (np.abs(logprob[:_PROBED] + math.log(logits.shape[-1])) <= 1).all() and _are_distributions(logits, rows):
+        warnings.warn("the logits look like probabilities, as their rows add up to 1; pass their logs", stacklevel=4)
 
 
 def _are_distributions(logits: Logits, rows: Array) -> bool:

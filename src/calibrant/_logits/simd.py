@@ -36,7 +36,7 @@ def _reinterpret(source: types.Type, target: types.Type) -> Any:
 
 
 _single_from_bits = _reinterpret(types.uint32, types.float32)
-_bits_of_single = _reinterpret(types.float32, types.uint32)
+bits_of_single = _reinterpret(types.float32, types.uint32)
 _double_from_bits = _reinterpret(types.uint64, types.float64)
 _bits_of_double = _reinterpret(types.float64, types.uint64)
 
@@ -73,24 +73,11 @@ def _extreme(name: str) -> Any:
 larger, smaller = _extreme("llvm.maxnum"), _extreme("llvm.minnum")
 
 
-@intrinsic
-def rank(_context: Typing, value: types.Type) -> Emitted:
-    """An integer that sorts as the float does. A maximum of integers vectorises, where one of floats may not."""
-    whole = types.int32 if value == types.float32 else types.int64
-
-    def generate(context: Target, builder: ir.IRBuilder, _: Signature, arguments: list[ir.Value]) -> ir.Value:
-        kind = context.get_value_type(whole)
-        bits = builder.bitcast(arguments[0], kind)
-        return builder.xor(bits, builder.lshr(builder.ashr(bits, kind(kind.width - 1)), kind(1)))
-
-    return whole(value), generate
-
-
 @helper
 def clamp(value: np.float32, top: np.float32) -> Any:
     """A float32 brought within 0 and `top`. Comparing its bits as integers takes half the instructions."""
-    bits = max(np.int32(_bits_of_single(value)), np.int32(0))
-    return _single_from_bits(np.uint32(min(bits, np.int32(_bits_of_single(top)))))
+    bits = max(np.int32(bits_of_single(value)), np.int32(0))
+    return _single_from_bits(np.uint32(min(bits, np.int32(bits_of_single(top)))))
 
 
 @intrinsic
@@ -174,7 +161,7 @@ def _exp(x: Any) -> Callable[..., object]:
         r = x - (rounded - magic)
         c = _SINGLE
         power = ((((c[5] * r + c[4]) * r + c[3]) * r + c[2]) * r + c[1]) * r + c[0]
-        return power * _single_from_bits(np.uint32(_bits_of_single(rounded) << 23))
+        return power * _single_from_bits(np.uint32(bits_of_single(rounded) << 23))
 
     def double(x: Any) -> object:
         x = (80.0 if x > 80.0 else x) * LOG2E
@@ -202,7 +189,7 @@ def _exp_parts(x: Any) -> Callable[..., object]:
         rounded = x * np.float32(LOG2E) + magic
         r, c = x - (rounded - magic) * np.float32(1 / LOG2E), _SINGLE_REST
         rest = (((c[3] * r + c[2]) * r + c[1]) * r + c[0]) * (r * r) + r
-        return _single_from_bits(np.uint32(_bits_of_single(rounded) << 23)), rest
+        return _single_from_bits(np.uint32(bits_of_single(rounded) << 23)), rest
 
     def double(x: Any) -> object:
         magic = 1.5 * 2**52 + 1023
@@ -213,3 +200,16 @@ def _exp_parts(x: Any) -> Callable[..., object]:
         return _double_from_bits(np.uint64(_bits_of_double(rounded) << np.uint64(52))), rest
 
     return single if x == types.float32 else double
+
+
+@helper
+def log1p(x: float) -> Any:
+    """ln(1 + x) for a finite float64 that is not negative, by the series of the inverse hyperbolic tangent."""
+    bits = np.uint64(_bits_of_double((1 + x) * math.sqrt(2)))
+    power = np.int64(bits >> np.uint64(52)) - 1023
+    rest = (1 + x) * _double_from_bits(np.uint64((1023 - power) << 52)) - 1 if power else x
+    z = rest / (2 + rest)
+    w = z * z
+    series = ((((1 / 21 * w + 1 / 19) * w + 1 / 17) * w + 1 / 15) * w + 1 / 13) * w + 1 / 11
+    series = ((((series * w + 1 / 9) * w + 1 / 7) * w + 1 / 5) * w + 1 / 3) * w + 1
+    return power * math.log(2) + 2 * z * series
