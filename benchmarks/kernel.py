@@ -1,14 +1,21 @@
-"""`from_logits` against torch, on about 1e8 logits and 2 threads."""
+"""`from_logits` and `LogitMap` against torch, on two threads: python benchmarks/kernel.py [--device cuda]
 
+With `--device` it checks the device path against the plain twin there, and then times it. `cpu` runs it on CPU tensors.
+"""
+
+import argparse
 import os
-import sys
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 from timing import apart, best, extra_megabytes
 
 import calibrant as cb
+
+SHAPES = [(2048, 50_257, "float32"), (2048, 50_257, "bfloat16"), (400, 256_000, "float32")]
+SHAPES += [(102_400, 1000, "float32"), (200_000, 100, "float32"), (2_000_000, 10, "float32")]
 
 
 def first_call():
@@ -17,71 +24,93 @@ def first_call():
     print(time.perf_counter() - start)
 
 
-def compare(rows, vocabulary, dtype):
+def check(logits, targets):
+    """The device path's worst relative errors against the twin."""
+    from calibrant._logits import device, plain
+    from calibrant._logits.counting import Places, Sorting
+
+    rows = np.arange(min(len(logits), 2**23 // logits.shape[1]))
+    sorting, own = Sorting(*[Places(rows % 3, 3)] * 3), targets[: len(rows)].cpu().numpy()
+    found, wanted = device.scan(logits, rows, own, sorting), plain.scan(logits[: len(rows)].cpu(), rows, own, sorting)
+    errors = {"log-probability": np.abs(found.logprob / wanted.logprob - 1).max()}
+    errors["mass by bucket"] = np.abs(found.coarse - wanted.coarse)[:, 1].sum() / len(rows)
+    errors["mass by class"] = np.abs(found.classes / wanted.classes - 1).max()
+    pair = logits[: len(rows)] * 1.1, logits[: len(rows)]
+    kl = [
+        path.diverge(*sides, rows, own, None, rows % 3, 3)[0][0]
+        for path, sides in ((device, pair), (plain, [side.cpu() for side in pair]))
+    ]
+    errors["KL"] = abs(kl[0].sum() / kl[1].sum() - 1)
+    assert max(errors.values()) < 1e-3 and found.spectra[..., 0].sum() == wanted.spectra[..., 0].sum(), errors
+    return max(errors.values())
+
+
+def compare(rows, vocabulary, dtype, place):
     import torch
     from torch.nn.functional import cross_entropy
 
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    logits = (torch.randn(rows, vocabulary) * 2.5).to(getattr(torch, dtype))
-    targets, documents = torch.randint(vocabulary, (rows,)), np.arange(rows) * 8 // rows
+    logits = (torch.randn(rows, vocabulary) * 2.5).to(place or "cpu", getattr(torch, dtype))
+    targets, documents = torch.randint(vocabulary, (rows,), device=logits.device), np.arange(rows) * 8 // rows
+    mapping = cb.LogitMap(tuple(np.arange(16.0) * 2), tuple(np.linspace(1.2, 0.7, 16)))
 
     def chunked(size):
         pairs = list(zip(logits.split(size), targets.split(size), strict=True))
-        return lambda: [cross_entropy(part.float(), wanted, reduction="none") for part, wanted in pairs]
+        return lambda: torch.cat(
+            [cross_entropy(part.float(), wanted, reduction="none") for part, wanted in pairs]
+        ).cpu()
 
-    def histogram():
-        logprob = logits.float().log_softmax(1).ravel()
-        cells = (logprob * -28).long()
-        return torch.bincount(cells), torch.bincount(cells, logprob.exp())
-
-    def audit():
-        return cb.from_logits(logits, targets, documents=documents)
-
-    sizes = {max(2**power // vocabulary, 2) for power in range(16, 24)}
+    audit = partial(cb.from_logits, logits, targets, documents=documents)
+    sizes = {max(2**power // vocabulary, 2) for power in range(17, 28 if logits.device.type != "cpu" else 23)}
     times = best(
-        7,
+        3 if place == "cpu" else 9,
         audit=audit,
-        bare=lambda: cb.from_logits(logits, targets, spectrum=False),
-        read=logits.sum,
+        rows=partial(audit, documents=None),
+        bare=partial(audit, spectrum=False),
         **{f"chunks of {size}": chunked(size) for size in sizes},
     )
-    memory = extra_megabytes(audit)
-    times |= best(2, whole=chunked(rows), histogram=histogram)
-    chunks = min(value for name, value in times.items() if name.startswith("chunks"))
-    exact = torch.cat(
-        [
-            -cross_entropy(*pair, reduction="none")
-            for pair in zip(map(torch.Tensor.double, logits.split(64)), targets.split(64), strict=True)
-        ]
+    times |= best(
+        3, map=lambda: mapping(logits)[-1].cpu(), softmax=lambda: logits.log_softmax(1, torch.float32)[-1].cpu()
     )
-    cells = [
-        f"{times['audit'] * 1e3:.0f} ms",
-        *(f"{peer / times['audit']:.2f}x" for peer in (times["whole"], chunks, times["histogram"])),
-    ]
-    cells += [
-        f"{times['bare'] * 1e3:.0f} ms",
-        f"{chunks / times['bare']:.2f}x",
-        f"{times['bare'] / times['read']:.2f}x",
-    ]
-    cells += [f"{memory:.0f} MB", f"{np.abs(audit().logprob - exact.numpy()).max():.0e}"]
+    chunks = min(value for name, value in times.items() if name.startswith("chunks"))
+    cells = [f"{times['audit'] * 1e3:.0f} ms", f"{times['audit'] * 1e9 / logits.numel():.2f} ns"]
+    cells += [f"{times[name] / chunks:.2f}x" for name in ("audit", "rows", "bare")]
+    if place is None:
+        exact = torch.cat(
+            [
+                -cross_entropy(part.double(), wanted, reduction="none")
+                for part, wanted in zip(logits.split(4096), targets.split(4096), strict=True)
+            ]
+        )
+        cells += [f"{times['map'] / times['softmax']:.2f}x", f"{extra_megabytes(audit):.0f} MB"]
+        cells.append(f"{np.abs(audit().logprob - exact.numpy()).max():.0e}")
+    else:
+        cells += [f"{times['map'] / times['softmax']:.2f}x"] if place != "cpu" else []
+        cells.append(f"{check(logits, targets):.0e}")
     print(f"| {rows:,} x {vocabulary:,} {dtype} | {' | '.join(cells)} |", flush=True)
 
 
-def main():
-    print("logits | with spectrum | speed-up over cross_entropy, its best chunks, log_softmax + bincount |")
-    print("without | speed-up over the best chunks | time / torch.sum | extra memory | error")
-    for shape in (
-        (2048, 50_257, "float32"),
-        (2048, 50_257, "bfloat16"),
-        (102_400, 1000, "float32"),
-        (400, 256_000, "float32"),
-    ):
-        compare(*shape)
-    with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (apart(__file__, "first", env=os.environ | {"NUMBA_CACHE_DIR": cache})[0] for _ in range(2))
-    print(f"first call, imports included: {cold:.1f} s, and {warm:.1f} s in later processes")
+def main(place):
+    if place == "cpu":
+        from calibrant._logits import device, rows
+
+        rows.path_for = lambda *_: device
+    print(
+        "logits | time | for each logit | over cross_entropy's best chunks | without documents | without the spectrum |"
+    )
+    print("a map over log_softmax, but for --device cpu | extra memory, without --device | error")
+    for shape in SHAPES:
+        compare(*shape, place)
+    if place is None:
+        with tempfile.TemporaryDirectory() as cache:
+            cold, warm = (apart(__file__, "--first", env=os.environ | {"NUMBA_CACHE_DIR": cache})[0] for _ in range(2))
+        print(f"first call, imports included: {cold:.1f} s, and {warm:.1f} s in later processes")
 
 
 if __name__ == "__main__":
-    first_call() if sys.argv[1:] else main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", help="cuda, mps or the like, or cpu")
+    parser.add_argument("--first", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    first_call() if given.first else main(given.device)

@@ -10,6 +10,8 @@ from scipy import stats
 from worlds import only, sentences
 
 import calibrant as cb
+from calibrant._base.public import record_of
+from calibrant._models.ngram import counting, grams, model as model_module
 
 corpora = st.lists(st.tuples(st.text("abc", max_size=5), st.floats(0.01, 50)), min_size=1, max_size=12)
 
@@ -233,3 +235,29 @@ def test_the_constrained_fit_reports_the_loss_that_evaluate_finds(unit, smoothin
     assert found.mean == pytest.approx(after) and after < before
     with pytest.warns(UserWarning, match="the plain fit"):
         assert cb.NGram.fit(outcomes, probs, iterations=0, **options).fit_report.objective == (before,)
+
+
+@pytest.mark.filterwarnings("ignore:the fit under")
+@pytest.mark.parametrize(("unit", "order"), [("char", 1), ("char", 4), ("word", 3)])
+def test_counting_in_batches_gives_the_fit_of_the_whole(rng, monkeypatch, unit, order):
+    texts = [*sentences(rng, 200), "", "é" * 64, " ".join(sentences(rng, 30)), "z"]
+    whole = cb.NGram.fit(texts, order=order, unit=unit, loss="shifted-loglog", iterations=0)
+    for module in (counting, model_module):
+        monkeypatch.setattr(module, "BATCH_CHARACTERS", 64)
+    for outcomes in (texts, iter(texts)):
+        found = cb.NGram.fit(outcomes, order=order, unit=unit)
+        assert repr(found) == repr(whole) and record_of(found).mean_length == pytest.approx(
+            record_of(whole).mean_length
+        )
+        assert found.log_prob([*texts, "q r"]) == pytest.approx(whole.log_prob([*texts, "q r"]), rel=1e-12)
+        assert found.fit_report.objective == pytest.approx((-whole.log_prob(texts).mean(),))
+
+
+def test_a_sampled_spectrum_is_saved_with_its_model(rng, tmp_path, monkeypatch):
+    model = cb.NGram.fit(sentences(rng, 200), unit="word")
+    model.save(tmp_path / "words")
+    monkeypatch.setattr(grams, "sampled_census", None)
+    loaded = cb.load(tmp_path / "words")
+    assert np.array_equal(loaded.spectrum().mass, model.spectrum().mass)
+    with pytest.raises(TypeError):  # another temperature needs its own
+        loaded.tempered(2).spectrum()

@@ -27,6 +27,12 @@ class State(NamedTuple):
     arrays: dict[str, Array]
 
 
+def part_of(state: State, key: str) -> State:
+    """What is kept inside it under one key."""
+    own = {name.partition("/")[2]: array for name, array in state.arrays.items() if name.startswith(f"{key}/")}
+    return State(state.header[key], own)
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on the disk."""

@@ -45,16 +45,16 @@ def fit(
 ) -> None:
     """Fit an n-gram model of strings under a loss."""
     from calibrant._base.outputs import claimed
-    from calibrant._files.data import Data, read_data
+    from calibrant._files.data import Streamed, read_data
     from calibrant._files.data_columns import Use
     from calibrant._jobs.inputs import inputs_of
     from calibrant._models.ngram.model import NGram
 
     with claimed(output, inputs_of([], [file])):
-        data = Data.concat(read_data([file], how, Use.TRAINING))
-        _say_how_read(file, data.source, data.notes)
+        data = Streamed(read_data([file], how, Use.TRAINING))
         of_this_kind = partial(NGram.fit, order=order, unit=unit, smoothing=smoothing, alpha=alpha)
         model = of_this_kind(data.outcomes, data.weights, loss=loss, iterations=iterations, recalibrated=recalibrated)
+        _say_how_read(file, data.source, data.notes)
         model.save(output)
     report = model.fit_report
     if as_json:

@@ -100,11 +100,6 @@ def state_of(file: pq.ParquetFile) -> storage.State:
     return storage.unpack(io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_KEY])))
 
 
-def _part(state: storage.State, key: str) -> storage.State:
-    own = {name.partition("/")[2]: array for name, array in state.arrays.items() if name.startswith(f"{key}/")}
-    return storage.State(state.header[key], own)
-
-
 def _origin(header: storage.Header) -> Origin:
     saved = header["origin"]
     certificate = Certificate(**saved["certificate"]) if saved["certificate"] else None
@@ -130,8 +125,8 @@ def read_scores(path: PathLike, *, only: Collection[str] | None = None) -> Itera
                 if name in asked or not name.startswith((KEPT, FIELD) if asked <= set(wanted) else KEPT)
             ]
         census = Census.restore(storage.State(header["spectrum"], arrays)) if header["spectrum"] else None
-        against = Against.restore(_part(state, _AGAINST)) if _AGAINST in header else None
-        breakdown = Breakdown.restore(_part(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
+        against = Against.restore(storage.part_of(state, _AGAINST)) if _AGAINST in header else None
+        breakdown = Breakdown.restore(storage.part_of(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
         rows, batch = 0, None
         for group in range(file.num_row_groups):
             table = file.read_row_group(group, wanted, use_threads=False)

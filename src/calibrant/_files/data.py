@@ -109,6 +109,24 @@ class Data:
         return replace(rows, weights=np.bincount(codes, self.weights), ids=None, fields=fields)
 
 
+class Streamed:
+    """Training data. Outcomes without weights are read as they are used, and only then is it known how they were."""
+
+    def __init__(self, batches: Iterator[Data]) -> None:
+        first = next(batches)
+        first = first if first.weights is None else Data.concat(chain([first], batches))
+        self.weights, self.source, self.notes = first.weights, first.source, first.notes
+        self.outcomes = (
+            first.outcomes if self.weights is not None else chain(first.outcomes, self._rest(first[:0], batches))
+        )
+
+    def _rest(self, known: Data, batches: Iterator[Data]) -> Iterator[str]:
+        for batch in batches:
+            known = Data.concat([known, batch[:0]])
+            self.source, self.notes = known.source, known.notes
+            yield from batch.outcomes
+
+
 def _source_of(parts: Iterable[Data]) -> Provenance:
     return reduce(merged, (part.source for part in parts), None) or _LINES
 

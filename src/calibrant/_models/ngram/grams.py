@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _LATTICE_MOVES = 400_000
 _LATTICE_LENGTH = 60  # the mean length past which strings are sampled rather than counted
 _SAMPLED_SYMBOLS = 1_500_000
+_SAVED_LENGTH = 10_000  # the mean length past which samples take too long for a spectrum to be saved unasked
 _BATCH = 1 << 13
 
 
@@ -45,6 +46,7 @@ class Grams:
     chain: Chain
     mean_length: float
     report: FitReport
+    saved: Census | None = None  # its spectrum, from a file
 
     @property
     def order(self) -> int:
@@ -77,7 +79,7 @@ class Grams:
         return self.alphabet.decode(*self.chain.sample(n, rng), rng)
 
     def tempered(self, temperature: float) -> Grams:
-        return replace(self, chain=self.chain.tempered(temperature))
+        return replace(self, chain=self.chain.tempered(temperature), saved=None)
 
     @cached_property
     def automaton(self) -> Automaton | None:
@@ -90,6 +92,8 @@ class Grams:
 
     @cached_property
     def census(self) -> Census:
+        if self.saved is not None:
+            return self.saved
         if self.automaton is None:
             samples = int(np.clip(_SAMPLED_SYMBOLS / (self.mean_length + 1), 512, DEFAULT_SAMPLES))
             return sampled_census(self, self, samples, tempered=self.mean_length <= 20)
@@ -106,6 +110,17 @@ class Grams:
         header = {"kind": "ngram", "order": self.order, "unit": "word" if isinstance(seen, list) else "char"}
         return storage.State({**header, "mean_length": self.mean_length, "fit": asdict(self.report)}, arrays)
 
+    def state_with_spectrum(self) -> storage.State:
+        """`state` is without it, as checkpoints know a model by that."""
+        header, arrays = state = self.state()
+        if self.mean_length > _SAVED_LENGTH or self.automaton is not None:
+            return state
+        try:
+            flags, own = self.census.state()
+        except CalibrantError:  # as where a sharpened model's strings never end, which scoring will say
+            return state
+        return storage.State(header | {"spectrum": flags}, arrays | {f"spectrum/{name}": own[name] for name in own})
+
     @classmethod
     def restore(cls, state: storage.State) -> Grams:
         header, arrays = state
@@ -119,7 +134,8 @@ class Grams:
         if not (spelled and levels and math.isfinite(header["mean_length"]) and _is_sound(chain)):
             raise ValueError("the n-gram is not a distribution")
         report = FitReport(**{**header["fit"], "objective": tuple(header["fit"]["objective"])})
-        return cls(alphabet, chain, header["mean_length"], report)
+        saved = Census.restore(storage.part_of(state, "spectrum")) if "spectrum" in header else None
+        return cls(alphabet, chain, header["mean_length"], report, saved)
 
 
 def _is_sound(chain: Chain) -> bool:

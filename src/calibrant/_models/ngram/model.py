@@ -1,12 +1,15 @@
 """`NGram`, and its fit."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, Self
 
 import numpy as np
 
+from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, factorise, log
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
+from calibrant._base.options import PathLike
 from calibrant._base.public import wrap
 from calibrant._core.losses import LossLike
 from calibrant._core.spectrum import Spectrum
@@ -14,6 +17,7 @@ from calibrant._models.abilities import Saved
 from calibrant._models.fitting import FitReport, fittable, minimise, training_data
 from calibrant._models.ngram.alphabet import Characters, Words
 from calibrant._models.ngram.chain import Chain
+from calibrant._models.ngram.counting import BATCH_CHARACTERS, Counts, count
 from calibrant._models.ngram.grams import Grams, as_texts
 from calibrant._models.ngram.sorting import fit_recalibrated
 from calibrant._models.ngram.trie import Events, Trie
@@ -49,6 +53,8 @@ class NGram(Saved[Grams]):
         as with probabilities, they are first scaled to a mean of 1. `alpha` raises each distinct outcome's weight to
         that power, which is the paper's heuristic. Words are split at white space.
 
+        Under log loss, memory follows the distinct n-grams, and an iterator without weights is read as a stream.
+
         With `recalibrated`, `iterations` gradient steps lower the loss that the model will have after `calibrate`.
         Until then it only sorts strings well, and is worse than the plain fit.
         """
@@ -60,7 +66,11 @@ class NGram(Saved[Grams]):
             if not 0 <= value < 1e100:
                 raise CalibrantError(f"{name} is {value}; give a finite number that is not negative")
         check_whole("iterations", iterations, 0)
-        objective, (labels, mass) = fittable(loss), training_data(outcomes, weights)
+        objective, kind = fittable(loss), Characters if unit == "char" else Words
+        counted = objective.is_log and not recalibrated  # so that the fit needs only each n-gram's weight
+        if counted and alpha == 1 and weights is None and isinstance(outcomes, Iterator):
+            return wrap(cls, _by_counts(count(_in_batches(outcomes), kind, int(order)), smoothing, objective.name))
+        labels, mass = training_data(outcomes, weights)
         mass = mass / min(mass.mean(), 1)
         if alpha != 1:
             labels, codes = factorise(labels)
@@ -68,7 +78,9 @@ class NGram(Saved[Grams]):
             powered = (summed / summed.max()) ** alpha
             labels, mass = training_data(labels, powered * (mass.sum() / powered.sum()))
         texts = as_texts(labels)
-        alphabet = (Characters if unit == "char" else Words).of(texts)
+        if counted:
+            return wrap(cls, _by_counts(count([(texts, mass)], kind, int(order)), smoothing, objective.name))
+        alphabet = kind.of(texts)
         symbols, lengths, _ = alphabet.encode(texts)
         events = Events.of(symbols, lengths, int(order), len(alphabet) + 2)
         trie, gram = Trie.of(events, len(alphabet) + 3)
@@ -93,6 +105,13 @@ class NGram(Saved[Grams]):
         """How the fit went."""
         return self._record.report
 
+    def save(self, path: PathLike) -> None:
+        """Write the model to a file that `load` and the command line read.
+
+        A spectrum that is found from samples takes some seconds, so it is found now and saved too.
+        """
+        storage.save(path, self._record.state_with_spectrum())
+
     def __repr__(self) -> str:
         grams = self._record
         unit = "characters" if isinstance(grams.alphabet, Characters) else "words"
@@ -116,3 +135,21 @@ class NGram(Saved[Grams]):
     def spectrum(self) -> Spectrum:
         """The spectrum, by dynamic programming or, for a very large or smoothed word model, from seeded samples."""
         return wrap(Spectrum, self._record.census)
+
+
+def _in_batches(outcomes: Iterator[object]) -> Iterator[tuple[list[str], Array]]:
+    texts, size = list[str](), 0
+    for index, text in enumerate(outcomes):
+        if not isinstance(text, str):
+            raise CalibrantError(f"outcomes[{index}] is {quote(text)}; an n-gram models strings")
+        texts.append(text)
+        if (size := size + len(text) + 1) > BATCH_CHARACTERS:
+            yield texts, np.ones(len(texts))
+            texts, size = [], 0
+    yield texts, np.ones(len(texts))
+
+
+def _by_counts(counts: Counts, smoothing: float, loss: str) -> Grams:
+    chain = Chain.estimate(counts.trie, counts.weights, smoothing)
+    nats = float(counts.weights @ np.maximum(-log(chain.of_longest()), 0.0)) / counts.mass
+    return Grams(counts.alphabet, chain, counts.length / counts.mass, FitReport(loss, (nats,), converged=True))

@@ -46,7 +46,8 @@ class Keys:
         """Each key's index, or -1. Negative keys, which come from contexts that were not found, give -1."""
         if self.values[-1] < _DENSE:
             return np.asarray(self._table[np.clip(keys, -1, len(self._table) - 1)])
-        index = np.minimum(np.searchsorted(self.values, keys), len(self.values) - 1)
+        order, index = np.argsort(keys), np.empty(len(keys), np.int64)  # in order, the searches stay in cache
+        index[order] = np.minimum(np.searchsorted(self.values, keys[order]), len(self.values) - 1)
         return np.where(self.values[index] == keys, index, -1)
 
 
