@@ -52,6 +52,14 @@ def test_the_kernel_and_its_twin_agree_with_scipy(seed, size, scale, noise, shif
     np.testing.assert_allclose(*(batch.against.masses.values for batch in found), rtol=1e-4, atol=1e-300)
 
 
+@pytest.mark.parametrize("shape", [(20_000, 10), (40, 500, 70)])
+def test_every_one_of_very_many_rows_is_right(rng, shape):
+    p = 2 * rng.normal(size=shape)
+    q, targets = p + 0.2 * rng.normal(size=shape), rng.integers(shape[-1], size=shape[:-1])
+    wanted = rel_entr(softmax(p, axis=-1), softmax(q, axis=-1)).sum(axis=-1).ravel()
+    np.testing.assert_allclose(columns(against(q, p, targets=targets)).gaps.kl, wanted, rtol=1e-4)
+
+
 def test_tensors_of_any_type_and_layout(rng):
     torch = pytest.importorskip("torch")
     p = torch.tensor(rng.normal(size=(3, 9, 300)) * 3).bfloat16()

@@ -103,7 +103,8 @@ def row_at(logits: Logits, row: int) -> Logits:
 def entries(logits: Logits, rows: Array, ids: Array) -> Array:
     """In float64, each row's logits at its row of `ids`."""
     logits = logits[None] if logits.ndim == 1 else logits
-    index = np.unravel_index(rows[:, None], tuple(logits.shape[:-1]))
+    # NumPy 2.4 unravels a column wrongly past its first 8,192 entries, so the rows go in flat.
+    index = (axis[:, None] for axis in np.unravel_index(rows, tuple(logits.shape[:-1])))
     return as_array(logits[(*index, ids.astype(np.int64))]).astype(np.float64, copy=False)
 
 
