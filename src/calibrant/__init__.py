@@ -18,7 +18,7 @@ _NAMES = {
     "_core.provenance": "Provenance",
     "_core.results": (
         "ModelResult LossResult Estimate Audit Bucket OutcomeShare DocumentShare Excerpt Comparison Gate Check "
-        "ReferenceResult Divergence Slice SliceMean DocumentDifference ClassAudit ClassRow"
+        "ReferenceResult Divergence Slice SliceMean DocumentDifference ClassAudit ClassRow Rank"
     ),
     "_core.scores": "Scores",
     "_core.spectrum": "Spectrum",
@@ -62,6 +62,7 @@ if TYPE_CHECKING:
         LossResult as LossResult,
         ModelResult as ModelResult,
         OutcomeShare as OutcomeShare,
+        Rank as Rank,
         ReferenceResult as ReferenceResult,
         Slice as Slice,
         SliceMean as SliceMean,

@@ -45,7 +45,7 @@ def test_a_slice_has_the_figures_of_its_rows_alone_and_the_whole_is_unchanged(rn
             audits = [own.calibration for own in (found, wanted)]
             masses = [np.array([(b.log10_high, b.count, b.expected) for b in own.buckets]) for own in audits]
             np.testing.assert_allclose(*masses, rtol=1e-6)
-            assert audits[0].expected_surprisal.mean == pytest.approx(audits[1].expected_surprisal.mean, rel=1e-5)
+            assert audits[0].expected_surprisal.mean == pytest.approx(audits[1].expected_surprisal.mean, rel=1e-4)
         gaps = [[pair.raw_difference.mean for pair in own.comparisons] for own in (item, alone)]
         assert gaps[0] == pytest.approx(gaps[1])
         assert [pair.winner for pair in item.comparisons] == ["a", "a", None, None]

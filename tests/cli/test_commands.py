@@ -1,4 +1,5 @@
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -29,9 +30,50 @@ print([name for name in ("torch", "numba", "matplotlib") if name in sys.modules]
 
 
 def test_the_terminal_view(cli, runs):
-    out = cli("evaluate", "full.parquet", "hot=sharp.parquet").out
-    assert out.index("full is better than hot") < out.index("Losses") < out.index("Audit of hot: miscalibrated")
+    assert "Losses" not in cli("evaluate", "full.parquet", "hot=sharp.parquet").out
+    out = cli("evaluate", "full.parquet", "hot=sharp.parquet", "--details").out
+    assert (
+        out.index("Ranking")
+        < out.index("full is better than hot")
+        < out.index("Losses")
+        < out.index("Audit of hot: miscalibrated")
+    )
     assert max(map(len, out.splitlines())) <= 80
+
+
+def test_ten_checkpoints_fit_on_one_screen(cli, rng):
+    logits, targets, documents = corpus(rng)
+    noise, steps = rng.normal(size=logits.shape), range(500, 5001, 500)
+    for step in steps:
+        cb.from_logits(logits + abs(step - 3000) / 2500 * noise, targets, documents=documents).save(
+            f"step-{step}.parquet"
+        )
+    ran = cli("evaluate", *(f"step-{step}.parquet" for step in steps))
+    lines = ran.out.splitlines()
+    assert len(lines) + len(ran.err.splitlines()) <= 24 and max(map(len, lines)) <= 80
+    assert lines[2].split()[0] == "step-3000" and lines[11].startswith(" step-500 ")
+    (curve,) = (line.split()[1] for line in lines if line.startswith(" curve"))
+    assert (len(curve), curve[0], curve[5]) == (10, "█", "▁")
+
+
+def test_the_repair_that_it_prints_runs_and_helps(cli, rng):
+    logits, targets, documents = corpus(rng, length=200)
+    np.savez("it's sharp.npz", scores=1.5 * logits, targets=targets, documents=documents)
+    np.savez("true.npz", logits=logits, targets=targets, documents=documents)
+    assert "calibrate" not in cli("evaluate", "true.npz").out.replace("calibrated", "")
+    out = cli("evaluate", "it's sharp.npz", "--column", "scores", "--values", "logits").out
+    assert "it is overconfident, at a cost of" in " ".join(out.split())
+    (command,) = (shlex.split(line)[1:] for line in out.splitlines() if "calibrant calibrate" in line)
+    cli(*command)
+    mended = cli("evaluate", "it's sharp.npz", *command[2:-2], "--map", command[-1], "--json").json
+    assert mended["models"]["it's sharp"]["calibration"]["cost"]["high"] < 0.01
+
+
+def test_help_groups_options_by_job(cli):
+    sections = {part.partition(":")[0]: part for part in cli("evaluate", "--help").out.split("\n\n")}
+    assert "--by" in sections["Slices and classes"] and "--workers" in sections["Long runs"]
+    assert "Repair, fit and sample:\n  calibrate" in cli("--help").out
+    assert len(cli("example").out.splitlines()) == 40
 
 
 def test_the_gate(cli, runs):

@@ -39,7 +39,7 @@ def scored(monkeypatch):
 
 def test_every_option_of_the_command_is_an_argument():
     options = {item.name for item in typer.main.get_command(app).commands["evaluate"].params}
-    assert options - {"as_json"} == set(inspect.signature(cb.run).parameters)
+    assert options - {"as_json", "details"} == set(inspect.signature(cb.run).parameters)
 
 
 @pytest.mark.parametrize(

@@ -466,7 +466,7 @@ def cell(text):
 
 def views(result):
     return {
-        "repr": repr(result).splitlines(),
+        "repr": (result.to_text(details=True) if hasattr(result, "to_text") else repr(result)).splitlines(),
         "markdown": result.to_markdown().splitlines(),
         "latex": result.to_latex().splitlines(),
         "csv": [list(map(cell, row)) for row in csv.reader(io.StringIO(result.to_csv()))],

@@ -70,7 +70,9 @@ def run(command):
     ):
         os.environ.pop("FORCE_COLOR", None)
         try:
-            main(shlex.split(command))
+            # What the release printed is now under --details.
+            details = command.startswith("evaluate") and hasattr(cb.Evaluation, "to_text")
+            main([*shlex.split(command), *(["--details"] if details else [])])
         except SystemExit as exit_:
             status = exit_.code
     # The line that says how each source was read is an addition.

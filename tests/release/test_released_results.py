@@ -1,4 +1,4 @@
-"""The same inputs give the figures, verdicts and words that release 68b900e gave."""
+"""The same inputs give the figures, verdicts, exit statuses, warnings and tables that release 68b900e gave."""
 
 import json
 import re
@@ -12,11 +12,36 @@ RELEASED = recorded("results")
 CORRECTED = {"cli_sample_formats": r".*multiple_choice.jsonl --renormalise --json/.*: (None was|'.*No calibrated loss)"}
 
 
+def tables_in(lines):
+    """The released tables of a view of a result, which has other words and tables around them now."""
+    if rows := [line for line in lines if line.startswith("|")]:
+        rows = [re.sub(r"(\| (none|.*?, if recalibrated)): [^|]* \|", r"\1 |", row) for row in rows]
+        rows = rows[next(at for at, row in enumerate(rows) if row.startswith("| loss | model")) :]
+        added = ("| document | text |", "| --- | --- | --: |")
+        return [
+            row for row in rows if not row.startswith(added) and not re.search(r"\| ([-+][\d.e-]+|n/a( \| )?) \|$", row)
+        ]
+    first = next((at for at, line in enumerate(lines) if line in ("Losses", "In the tables", r"\caption{Losses}")), 0)
+    return [line for line in lines if line.startswith("%") and first] + lines[first:]
+
+
+def as_promised(value, key=None):
+    if isinstance(value, dict):
+        return {key: as_promised(item, key) for key, item in value.items()}
+    if key == "stderr":
+        return [line for line in value if not line.startswith(("passed: ", "failed: "))]
+    return (
+        tables_in(value)
+        if key in ("repr", "markdown", "latex", "stdout", "r.md", "r.tex") and isinstance(value, list)
+        else value
+    )
+
+
 @pytest.mark.parametrize("name", sorted(RELEASED.keys() | CASES.keys()))
 def test_the_result_is_as_released(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     case, tolerance = CASES[name]
-    changed = list(differences(outcome(case), RELEASED[name], tolerance))
+    changed = list(differences(as_promised(outcome(case)), as_promised(RELEASED[name]), tolerance))
     corrected = CORRECTED.get(name, "(?!)")
     assert [change for change in changed if not re.match(corrected, change)] == []
     assert bool(changed) == (name in CORRECTED)

@@ -1,8 +1,10 @@
 import csv
 import io
 import os
+import re
 import shutil
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,14 +40,13 @@ def diverging():
 
 
 @contextmanager
-def in_a_browser(result, path):
+def in_a_browser(path):
     """On a phone's screen, where nothing may run, be fetched or stick out."""
     browser_path = shutil.which("chromium")
     if browser_path is None and not os.environ.get("CI"):
         pytest.skip("chromium is not on the PATH")
     from playwright.sync_api import sync_playwright
 
-    result.report(path)
     problems, requests = [], []
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -56,33 +57,69 @@ def in_a_browser(result, path):
             page.on(event, problems.append)
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(item => item.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 390 and page.locator("script, b").count() == 0
         yield page
     assert problems == [] and [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
 
 
 def test_the_page_in_a_browser(hostile, tmp_path):
-    with in_a_browser(hostile, tmp_path / "report.html") as page:
-        assert f"{NAMES[0]} is better than every other model" in page.inner_text("#verdict")
+    hostile.report(tmp_path / "report.html")
+    with in_a_browser(tmp_path / "report.html") as page:
+        assert f"{NAMES[0]} is the best of the 8" in page.inner_text("#verdict")
+        assert page.inner_text("h1") == "8 models compared" and "in 40 documents" in page.inner_text("#about")
+        assert page.locator("#ranking td:first-child").all_inner_texts()[:4] == NAMES[:4]
         drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
-        assert drawn == 4 + 2 * len(NAMES) and page.locator(".excerpt span[title]").count() > 0
+        assert drawn == 1 + 4 + 2 * 4 and page.locator(".excerpt span[title]").count() > 0
         assert all(name.replace("\x1b", "\\x1b") in page.inner_text("body") for name in NAMES)
 
 
 def test_the_passages_that_diverge_most(diverging, tmp_path):
-    with in_a_browser(diverging, tmp_path / "report.html") as page:
+    diverging.report(tmp_path / "report.html")
+    with in_a_browser(tmp_path / "report.html") as page:
         assert page.inner_text("#verdict").split()[:4] == ["kl", NAMES[0], "is", "nearer"]
-        passages = page.locator(".divergence").all_inner_texts()
+        passages = page.locator(".divergence:not(.moved)").all_inner_texts()
         assert len(passages) == 10 and all("<script>\\x1b[1m$|" in text and text.count("%") >= 6 for text in passages)
         assert "Audit against the reference" in page.inner_text("body")
-    views = repr(diverging), diverging.to_latex(), diverging.to_markdown(), diverging._repr_html_()
+    views = diverging.to_text(details=True), diverging.to_latex(), diverging.to_markdown(), diverging._repr_html_()
     assert not any("\x1b" in view for view in views) and "<script>" not in views[2] + views[3]
     assert all("furthest from" in view for view in views[::2])
     assert list(diverging.to_frame()["loss"][:3]) == ["kl", "total_variation", "top1_agreement"]
 
 
+def test_gates_curves_slices_classes_and_repairs_in_a_browser(cli, rng):
+    """Every name, value, class and path is markup."""
+    logits, targets, documents = corpus(rng, vocabulary=3, length=200)
+    classes, field, sources = ["<b>a", "<script>b", "@c #1 `"], "<b>topic", []
+    for step, scale in ((1, 1.0), (2, 2.0), (3, 3.0)):
+        with open(name := f"<b>step{step} <script>.csv", "w", newline="") as file:
+            rows = zip(softmax(scale * logits + [0, 0, step - 1], axis=1).tolist(), targets, documents, strict=True)
+            csv.writer(file).writerow([*classes, "label", "document", field])
+            csv.writer(file).writerows([*row, classes[y], f"<b>{n}", NAMES[n % 2]] for row, y, n in rows)
+        sources.append(name)
+    flags = ["--by", field, "--by", "class", "--require-no-worse", "1%", "--report", "r.html", "--report", "r.md"]
+    cli("evaluate", *sources, *flags, status=1)
+    with in_a_browser(Path("r.html").resolve()) as page:
+        assert "<b>step2 <script> is worse than <b>step1 <script>" in page.inner_text("#gate")
+        assert "calibrant calibrate '<b>step2 <script>.csv' --class-bias" in page.inner_text("#next")
+        assert page.locator("#ranking img").count() == 2 and page.evaluate(
+            "[...document.images].every(i => i.naturalWidth)"
+        )
+        assert {f"By {field}", "Classes", "The documents that differ most"} <= set(page.locator("h2").all_inner_texts())
+        cells = page.locator("td").all_inner_texts()
+        assert NAMES[0] in cells and "'<script>b'" in cells and "none" not in cells
+    prose = [line for line in Path("r.md").read_text().splitlines() if not line.startswith("    ")]
+    assert not [line for line in prose if re.search(r"(?<!\\)<(?!/?details>|/?summary>)|@c|#1(?!\d)", line)]
+
+
+def test_each_missing_winner_has_its_reason():
+    found = cb.evaluate({"a": cb.Scores([-1, -2, -3] * 5), "b": cb.Scores([-2, -1, -3.1] * 5)})
+    for view in (found.to_markdown(), found._repr_html_()):
+        assert "none: the interval holds 0" in view and "none: a has no spectrum" in view
+
+
 def test_text_stays_text_in_every_view(hostile):
-    terminal, latex, markdown = repr(hostile), hostile.to_latex(), hostile.to_markdown()
+    terminal, latex, markdown = hostile.to_text(details=True), hostile.to_latex(), hostile.to_markdown()
     assert not any("\x1b" in view for view in (terminal, latex, markdown, hostile.to_csv(), hostile._repr_html_()))
     assert "Audit of [red]:" in terminal and "<script>" not in hostile._repr_html_()
     assert r"50\% \& \_" in latex and r"\$x\textasciicircum{}\$" in latex and "{[}red{]}" in latex
@@ -93,7 +130,7 @@ def test_text_stays_text_in_every_view(hostile):
     assert float(rows[0]["mean"]) == hostile.models[NAMES[0]].losses["log"].raw.mean
 
 
-@pytest.mark.parametrize("kind", ["reliability", "surprisal", "losses", "differences"])
+@pytest.mark.parametrize("kind", ["reliability", "surprisal", "losses", "differences", "ranking"])
 def test_plots_draw_on_a_given_axes(hostile, kind):
     ax = Figure().subplots()
     cb.plot(kind, hostile, ax=ax).savefig(io.BytesIO(), format="png")
@@ -111,6 +148,10 @@ def test_plots_show_the_results_own_numbers(hostile):
         pytest.approx(zipf(5).cumsum()),
         pytest.approx(zipf(5, 2).cumsum()),
     )
+    numbered = cb.evaluate(
+        {f"step-{n}": cb.Scores([-1 - n / 10, -2]) for n in (10, 2, 30)} | {"Q4": cb.Scores([-1, -3])}
+    )
+    assert np.array(cb.plot("checkpoints", numbered).axes[0].lines[0].get_data()).tolist() == [[2, 10, 30], [1.6, 2, 3]]
     assert len(cb.plot("curves", ["log", "root"]).axes[0].lines) == 2
 
 

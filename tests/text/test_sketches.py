@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 from worlds import FIXTURES, assert_same, columns, covers, lookup, only
 
 import calibrant as cb
-from calibrant._logits.sketches import _chances
+from calibrant._logits.sketches import chances
 from calibrant._report.numbers import figures
 
 RNG, ROWS, SIZE = np.random.default_rng(1), 60, 6000
@@ -35,9 +35,9 @@ def test_a_sketch_has_its_size_and_all_that_is_certain(seed, size, width, scale,
     logits[:, possible:] = -np.inf
     kept = columns(cb.score(lookup(logits), ["\1"], keep_distribution=True, sketch=size, rng=seed)).kept
     true, ids = log_softmax(logits.astype(float), axis=1), kept.ids[kept.ids >= 0]
-    chances = _chances(true, kept.rates)[0]
-    assert abs(len(ids) - chances.sum()) < 1.001 and chances.sum() < size + 0.01 and (chances[ids] > 0).all()
-    assert set(np.flatnonzero(chances == 1)) <= set(ids) and (np.exp(true[0][chances < 1]) < 1.31 / size).all()
+    found = chances(true, kept.rates)[0]
+    assert abs(len(ids) - found.sum()) < 1.001 and found.sum() < size + 0.01 and (found[ids] > 0).all()
+    assert set(np.flatnonzero(found == 1)) <= set(ids) and (np.exp(true[0][found < 1]) < 1.31 / size).all()
     assert kept.values[kept.ids >= 0] == pytest.approx(true[0, ids], rel=1e-6, abs=1e-6)
 
 

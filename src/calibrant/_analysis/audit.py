@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from calibrant._analysis.cost import cost_of, direction_of
 from calibrant._analysis.observed import KEPT, Evidence, Observed
 from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array
@@ -60,7 +61,10 @@ def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float) -
             members = range(index[at], index[at + 1] if at + 1 < len(index) else len(AUDIT_STARTS))
             bucket = _explained(bucket, members, model, seen, hits[:, j], due[:, j])
         buckets.append(bucket)
-    return audit_of(buckets, census, level, _method(model, census))
+    cost = cost_of(model, census, hits, logs[MASS], level)
+    if (zero & (observed > 0)).any():  # which no number of samples would reach
+        cost = Estimate(math.inf, math.inf, math.inf)
+    return audit_of(buckets, census, level, _method(model, census), cost)
 
 
 def bucket_of(edges: Array, count: float, observed: float, expected: float, ratio: Estimate, status: Status) -> Bucket:
@@ -71,7 +75,7 @@ def bucket_of(edges: Array, count: float, observed: float, expected: float, rati
     )
 
 
-def audit_of(buckets: list[Bucket], census: Census, level: Level, method: str) -> Audit:
+def audit_of(buckets: list[Bucket], census: Census, level: Level, method: str, cost: Estimate) -> Audit:
     observed, expected = np.array([(bucket.observed, bucket.expected) for bucket in buckets]).T
     inside = np.array([bucket.status == "inside" for bucket in buckets])
     mass_inside = float(min(observed[inside].sum(), expected[inside].sum()))
@@ -84,6 +88,8 @@ def audit_of(buckets: list[Bucket], census: Census, level: Level, method: str) -
         method,
         tuple(buckets),
         census.draws,
+        cost,
+        direction_of(buckets),
     )
 
 

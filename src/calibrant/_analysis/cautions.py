@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
+from calibrant._analysis.overturn import is_counted
 from calibrant._analysis.pairing import Match, match_of
 from calibrant._analysis.quantities import BYTES, NATS, WEIGHT
 from calibrant._analysis.reference import cautions_against
@@ -14,7 +15,7 @@ from calibrant._analysis.verdicts import Judge
 from calibrant._core.batch import Certificate
 from calibrant._core.formula import Formula
 from calibrant._core.results import ModelResult
-from calibrant._stats.totals import COUNTED_DOCUMENTS
+from calibrant._stats.totals import COUNTED_DOCUMENTS, EXACT_DOCUMENTS
 
 _FEW_UNITS = 20
 
@@ -50,6 +51,8 @@ def cautions(name: str, result: ModelResult, judge: Judge, losses: list[Formula]
 
 def of_pairs(summary: Summary) -> Iterator[str]:
     """The warnings about comparisons."""
+    if len(summary.models) > 1 and not is_counted(summary) and not any(own.exact for own in summary.models.values()):
+        yield f"How few documents would overturn a difference is not counted past {EXACT_DOCUMENTS:,} of them."
     for (a, first), (b, second) in combinations(summary.models.items(), 2):
         starts = {model.origin.settings.get("start_token") for model in (first, second)}
         if len(starts - {None}) > 1 and match_of(a, first, b, second) is Match.OUTCOMES:

@@ -7,7 +7,8 @@ from calibrant._analysis.cautions import cautions, of_pairs
 from calibrant._analysis.classes import audit_classes, class_cautions
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.figures import figures_of
-from calibrant._analysis.pairing import check_reference, match_of
+from calibrant._analysis.pairing import Match, check_reference, match_of
+from calibrant._analysis.ranking import Place, ranking
 from calibrant._analysis.slices import Slices, conclude_slices
 from calibrant._analysis.summary import Summary
 from calibrant._analysis.verdicts import DRAWS_PER_BUCKET, Judge, Verdict
@@ -27,10 +28,12 @@ class Conclusion:
     verdicts: list[Verdict]
     warnings: tuple[str, ...]
     slices: Slices
+    ranking: list[Place]
+    exact: bool  # whether the target is known, so that nothing was sampled
 
 
-def compare(summary: Summary, criteria: Criteria) -> tuple[Judge, list[Verdict]]:
-    """Every pair of models under every loss, corrected for the number of pairs."""
+def judge_of(summary: Summary, criteria: Criteria) -> tuple[Judge, dict[tuple[str, str], Match]]:
+    """A judge that is corrected for the number of pairs, and how each pair can be compared."""
     for name, model in summary.models.items():
         if not model.tallies.observations:
             raise CalibrantError(f"{quote(name)} has no observations; check its weights")
@@ -38,16 +41,16 @@ def compare(summary: Summary, criteria: Criteria) -> tuple[Judge, list[Verdict]]
     draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
     buckets = min([criteria.judging.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
     judge = Judge(summary, buckets, criteria.judging.buckets, criteria.level.shared(len(pairs)))
-    verdicts = []
+    matches = {}
     for a, b in pairs:
-        match = match_of(a, summary.models[a], b, summary.models[b])
+        matches[a, b] = match_of(a, summary.models[a], b, summary.models[b])
         check_reference(a, summary.models[a].against, b, summary.models[b].against)
-        verdicts += judge.pair(a, b, match, criteria.losses)
-    return judge, verdicts
+    return judge, matches
 
 
 def conclude(summary: Summary, criteria: Criteria) -> Conclusion:
-    judge, verdicts = compare(summary, criteria)
+    judge, matches = judge_of(summary, criteria)
+    verdicts = [item for (a, b), match in matches.items() for item in judge.pair(a, b, match, criteria.losses)]
     models = {name: figures_of(name, judge, criteria, criteria.level) for name in summary.models}
     for name in summary.models if criteria.asked.classes else ():
         models[name] = replace(models[name], classes=audit_classes(name, summary.models[name], criteria))
@@ -61,4 +64,6 @@ def conclude(summary: Summary, criteria: Criteria) -> Conclusion:
     warnings = [text if len(names) == len(models) else f"{', '.join(names)}: {text}" for text, names in warned.items()]
     slices = conclude_slices(judge, criteria, models, verdicts)
     warnings += [*of_pairs(summary), *slices.warnings]
-    return Conclusion(criteria, judge.buckets, judge.level, models, verdicts, tuple(warnings), slices)
+    exact = all(model.exact for model in summary.models.values())
+    places = ranking(judge, criteria, models, matches)
+    return Conclusion(criteria, judge.buckets, judge.level, models, verdicts, tuple(warnings), slices, places, exact)

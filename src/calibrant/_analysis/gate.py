@@ -1,52 +1,145 @@
 """Pass or fail, for users' own CI. Of several models the first is the baseline, which only `max_kl` judges."""
 
 import math
+from collections.abc import Callable
 
+from calibrant._analysis.conclude import Conclusion
 from calibrant._analysis.reference import OVER_A_TABLE
-from calibrant._core.results import KL, Check, Gate, Result
+from calibrant._analysis.verdicts import Verdict
+from calibrant._base.options import Gates, Margin
+from calibrant._core.reasons import Code, Reason
+from calibrant._core.results import KL, Check, Estimate, Gate, ModelResult
+from calibrant._stats.intervals import Level, units_needed
 
-WORSE, MISCALIBRATED, MAX_KL = "fail-if-worse", "fail-if-miscalibrated", "max-kl"
+WORSE, MISCALIBRATED, MAX_KL, NO_WORSE = "fail-if-worse", "fail-if-miscalibrated", "max-kl", "require-no-worse"
 _LEAST_DOCUMENTS = 20
 
 
-def gate(result: Result, margin: float | None, calibration: bool, max_kl: float | None) -> Gate | None:
+def gate(result: Conclusion, asked: Gates, worded: Callable[[Reason], str]) -> Gate | None:
     """The checks that were asked for, if any were. What cannot be judged has not passed."""
     baseline, *candidates = result.models
+    pairs: dict[str, Verdict] = {}  # each candidate's first comparison with the baseline
+    for item in result.verdicts:
+        if item.a == baseline and item.loss != KL:
+            pairs.setdefault(item.b, item)
+
+    def unjudged(name: str, item: Verdict) -> Check:
+        assert item.withheld is not None
+        return Check(name, item.b, None, f"--{name} cannot judge {item.b}: {worded(item.withheld)}")
+
     checks = []
-    if calibration:
-        checks += [_calibrated(result, name) for name in candidates or [baseline]]
-    if margin is not None:
-        checks += [_no_worse(result, baseline, name, margin) for name in candidates]
-    if max_kl is not None:
-        checks += [_near(result, name, max_kl) for name in result.models]
+    if asked.fail_if_miscalibrated:
+        checks += [_calibrated(result, name, baseline) for name in candidates or [baseline]]
+    if asked.fail_if_worse is not None:
+        checks += [_not_shown_worse(item, asked.fail_if_worse) or unjudged(WORSE, item) for item in pairs.values()]
+    if asked.max_kl is not None:
+        checks += [_near(result, name, asked.max_kl) for name in result.models]
+    if (margin := asked.required_margin()) is not None:
+        checks += [_no_worse(result, item, margin) or unjudged(NO_WORSE, item) for item in pairs.values()]
     return Gate(all(check.passed for check in checks), tuple(checks)) if checks else None
 
 
-def _calibrated(result: Result, name: str) -> Check:
+def _flaw(model: ModelResult) -> str | None:
+    if model.classes and model.classes.verdict == "miscalibrated":
+        return "by class"
+    return None if model.calibration is None or not model.calibration.direction else f"({model.calibration.direction})"
+
+
+def _calibrated(result: Conclusion, name: str, baseline: str) -> Check:
     audit = result.models[name].calibration
     if audit is None or all(math.isnan(bucket.ratio.low) for bucket in audit.buckets):
         why = f"--{MISCALIBRATED} cannot judge {name}, which has no audit; see the warnings"
         return Check(MISCALIBRATED, name, None, why)
-    if (classes := result.models[name].classes) and classes.verdict == "miscalibrated":
-        return Check(MISCALIBRATED, name, False, f"{name} is miscalibrated by class")
-    return Check(MISCALIBRATED, name, audit.verdict != "miscalibrated", f"{name} is {audit.verdict}")
+    if (flaw := _flaw(result.models[name])) is None:
+        unsure = f"{name} is not shown to be miscalibrated: its audit is inconclusive"
+        return Check(MISCALIBRATED, name, True, f"{name} is calibrated" if audit.verdict == "calibrated" else unsure)
+    why, theirs = f"{name} is miscalibrated {flaw}", result.models[baseline].calibration
+    if name != baseline and theirs and (other := _flaw(result.models[baseline])):
+        why += f". The baseline, {baseline}, " + ("has the same flaw" if other == flaw else f"is too {other}")
+        if flaw != "by class":
+            why += f", at a cost of {theirs.cost.mean:.3g} nats against {audit.cost.mean:.3g}"
+    return Check(MISCALIBRATED, name, False, why)
 
 
-def _no_worse(result: Result, baseline: str, name: str, margin: float) -> Check:
-    """Worse means that the whole interval of the raw difference is past the margin, in the pair's first comparison."""
-    item = next(item for item in result.comparisons if (item.a, item.b) == (baseline, name) and item.loss != KL)
+def _harm(difference: Estimate) -> Estimate:
+    """The candidate's loss less the baseline's."""
+    return Estimate(0.0 - difference.mean, 0.0 - difference.high, 0.0 - difference.low)
+
+
+def _not_shown_worse(item: Verdict, margin: float) -> Check | None:
+    """Worse means that the whole interval of the raw difference is past the margin."""
     if item.raw_difference is None or math.isnan(item.raw_difference.high):
-        return Check(WORSE, name, None, f"--{WORSE} cannot judge {name}: {item.reason}")
-    if -item.raw_difference.high <= margin:
-        return Check(WORSE, name, True, f"{name} is not clearly worse than {baseline} by more than {margin:g}")
-    why = (
-        f"{name} is worse than {baseline} under {item.loss} by {-item.raw_difference.mean:.4g}, more than the "
-        f"margin of {margin:g}"
-    )
-    return Check(WORSE, name, False, why)
+        return None
+    harm = _harm(item.raw_difference)
+    if harm.low > margin:
+        why = (
+            f"{item.b} is worse than {item.a} under {item.loss} by {harm.mean:.4g}, more than the margin of {margin:g}"
+        )
+        return Check(WORSE, item.b, False, why)
+    why = f"{item.b} is not shown to be worse than {item.a} by more than {margin:g}"
+    why += f": the change in {item.loss} is {_figure(harm, share=False)}"
+    if harm.high > margin:
+        why += f", so it may be. --{NO_WORSE} passes only on evidence"
+    return Check(WORSE, item.b, True, why)
 
 
-def _near(result: Result, name: str, most: float) -> Check:
+def _figure(harm: Estimate, *, share: bool) -> str:
+    """A percentage is of perplexity, and `harm` is then in nats."""
+
+    def shown(value: float) -> str:
+        return f"{100 * (math.expm1(value) if value < 700 else math.inf):+.3g}%" if share else f"{value:+.4g}"
+
+    return shown(harm.mean) + (f" ({shown(harm.low)} to {shown(harm.high)})" if harm.low < harm.high else "")
+
+
+def _in_nats(change: Estimate) -> Estimate:
+    return Estimate(*(-math.inf if end == -1 else math.log1p(end) for end in (change.mean, change.low, change.high)))
+
+
+def _no_worse(result: Conclusion, item: Verdict, margin: Margin) -> Check | None:
+    """It passes only on evidence. Under an improper loss that takes both the raw and the calibrated difference."""
+    if not item.is_sound or item.difference is None or item.raw_difference is None:
+        return None
+    harm, what = _harm(item.raw_difference), item.loss
+    if margin.of_perplexity:
+        if item.perplexity_change is None:
+            why = f"--{NO_WORSE} cannot judge {item.b} by perplexity, as the tokens differ; give a margin in {what}"
+            return Check(NO_WORSE, item.b, None, why)
+        harm, what = _harm(_in_nats(item.perplexity_change)), "perplexity"
+    elif _harm(item.difference).high > harm.high:
+        harm, what = _harm(item.difference), f"calibrated {item.loss}"
+    model, figure = result.models[item.b], f"the change in {what} is {_figure(harm, share=margin.of_perplexity)}"
+    if harm.low > margin.value:
+        return Check(NO_WORSE, item.b, False, f"{item.b} is worse than {item.a} by more than {margin.text}: {figure}")
+    enough = model.documents >= _LEAST_DOCUMENTS and item.withheld != Reason(Code.FEW_UNITS)
+    if (result.exact or enough) and harm.high <= margin.value:
+        why = f"{item.b} is no worse than {item.a} by more than {margin.text}: {figure}"
+        return Check(NO_WORSE, item.b, True, why if result.exact else why + _could_miss(model))
+    more = _more(harm, margin.value, model.documents, result.pair_level)
+    why = f"too little data to show that {item.b} is within {margin.text} of {item.a}"
+    why += f": on {model.documents:,} document(s), {figure}. {more}"
+    return Check(NO_WORSE, item.b, False, why)
+
+
+def _could_miss(model: ModelResult) -> str:
+    unit = "rows, taken as independent," if model.documents == model.observations else "documents,"
+    return f". On {model.documents:,} {unit} harm confined to under {300 / model.documents:.2g}% could be missed"
+
+
+def _more(harm: Estimate, limit: float, have: int, level: Level) -> str:
+    """How much more data would tell."""
+    least = f"A pass takes at least {_LEAST_DOCUMENTS}, none much longer than the rest"
+    if not harm.low < harm.high < math.inf or harm.high <= limit:
+        return least + (f": {_LEAST_DOCUMENTS - have} more" if have < _LEAST_DOCUMENTS else "")
+    if abs(harm.mean - limit) < 1e-4 * (harm.high - harm.low):
+        return "That is so near the margin that more data may not tell"
+    needed = max(units_needed(harm, have, abs(harm.mean - limit), level), have + 1)
+    if harm.mean > limit:
+        return f"If the figure holds, about {needed - have:,} more would show it to be over the margin"
+    return f"If the figure holds, about {max(needed, _LEAST_DOCUMENTS) - have:,} more would pass"
+
+
+def _near(result: Conclusion, name: str, most: float) -> Check:
     """It passes only on evidence."""
     model = result.models[name]
     if model.reference is None:
@@ -58,9 +151,7 @@ def _near(result: Result, name: str, most: float) -> Check:
         why = f"{figure}, but on {model.documents} document(s), and a pass takes at least {_LEAST_DOCUMENTS}"
         return Check(MAX_KL, name, False, why)
     figure += f" ({kl.low:.4g} to {kl.high:.4g})" if kl.low < kl.high else ""
-    if not known and model.documents == model.observations:
-        figure += f" if its {model.documents:,} rows are independent"
     if kl.high < most:
-        return Check(MAX_KL, name, True, f"{figure}, below {most:g}")
+        return Check(MAX_KL, name, True, f"{figure}, below {most:g}{'' if known else _could_miss(model)}")
     why = f"not below {most:g}" if kl.low >= most else f"which may be over {most:g}; more data would tell"
     return Check(MAX_KL, name, False, f"{figure}, {why}")

@@ -3,17 +3,13 @@
 import math
 from dataclasses import dataclass, replace
 
-from scipy import special
-
-from calibrant._analysis.conclude import Conclusion, compare
+from calibrant._analysis.conclude import Conclusion, judge_of
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary import Summary
 from calibrant._analysis.verdicts import Verdict
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
 from calibrant._core.results import KL
-from calibrant._stats.intervals import Level
-
-_PLANNABLE = (Code.FEW_UNITS, Code.NOT_ROBUST, Code.WORSE_RAW)
+from calibrant._stats.intervals import Level, units_needed
 
 
 @dataclass(frozen=True)
@@ -38,16 +34,13 @@ def documents_needed(pilot: Conclusion, power: float, difference: float | None) 
 def _need(item: Verdict, have: int, level: Level, power: float, difference: float | None) -> Need:
     if (item.winner or item.better_after_recalibration) and difference is None:
         return Need(item, True, have, 0)
-    found, plannable = item.difference, item.withheld is None or item.withheld.code in _PLANNABLE
-    if found is None or not plannable or not 0 < found.high - found.low < math.inf:
+    found = item.difference
+    if found is None or not item.is_sound or not 0 < found.high - found.low < math.inf:
         return Need(item, False, reasons=(item.withheld or Reason(Code.NO_SPREAD),))
     size = abs(found.mean) if difference is None else difference
     if size < 1e-9 * (found.high - found.low):
         return Need(item, False, reasons=(Reason(Code.NO_DIFFERENCE),))
-    z = level.critical(math.inf)
-    spread = (found.high - found.low) / 2 / level.critical(have - 1) * math.sqrt(have)
-    for_a_z_test = max((spread / size * (z + special.ndtri(power))) ** 2, UNITS_FOR_WINNER)
-    total = math.ceil(for_a_z_test + z**2 / 2)
+    total = units_needed(found, have, size, level, power, UNITS_FOR_WINNER)
     reasons = []
     if difference is None:
         reasons.append(Reason(Code.PILOTS_DIFFERENCE))
@@ -68,7 +61,8 @@ def settled(summary: Summary, criteria: Criteria, margin: float) -> bool:
     first = next(iter(summary.models.values()))
     if first.documents < LEAST_DOCUMENTS:
         return False
-    _, verdicts = compare(summary, replace(criteria, losses=criteria.losses[:1], anytime=True))
+    judge, matches = judge_of(summary, replace(criteria, anytime=True))
+    verdicts = [item for (a, b), match in matches.items() for item in judge.verdicts(a, b, match, criteria.losses[:1])]
     verdicts = [item for item in verdicts if item.loss == KL] or verdicts
     judged = [item for item in verdicts if item.withheld is None or item.withheld.code is not Code.DIFFERENT_TOKENS]
     undecided = [item.difference for item in judged if not (item.winner or item.better_after_recalibration)]

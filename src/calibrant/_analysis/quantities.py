@@ -21,6 +21,7 @@ class Kind(Enum):
     WEIGHT = auto()  # of the rows that are not censored
     NATS = auto()
     BYTES = auto()
+    ZEROS = auto()  # the rows of probability 0
     LOSS = auto()
     GAP = auto()  # from a reference
     CONTENT = auto()  # a checksum of the documents, the same under any tokenizer
@@ -34,7 +35,7 @@ class Quantity(NamedTuple):
     name: str = ""
 
 
-WEIGHT, NATS, BYTES = Quantity(Kind.WEIGHT), Quantity(Kind.NATS), Quantity(Kind.BYTES)
+WEIGHT, NATS, BYTES, ZEROS = map(Quantity, (Kind.WEIGHT, Kind.NATS, Kind.BYTES, Kind.ZEROS))
 DIVERGENCE, VARIATION, AGREEMENT, STEADY, NOISE = (Quantity(Kind.GAP, name) for name in Gaps._fields)
 
 

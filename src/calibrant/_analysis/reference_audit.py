@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from calibrant._analysis.audit import audit, audit_of, bucket_of, status_of
+from calibrant._analysis.cost import cost_against
 from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import AUDIT_LOG10
@@ -38,7 +39,7 @@ def audit_against(model: ModelSummary, against: Against, level: Level, tolerance
         status = status_of(ratio, tolerance, math.isnan(ratio.mean))
         buckets.append(bucket_of(AUDIT_LOG10[at : at + 2], math.nan, *masses, ratio, status))
     method = "the reference's mass, clustered by document" if model.sums else "the reference's mass"
-    return audit_of(buckets, census, level, method)
+    return audit_of(buckets, census, level, method, cost_against(observed[:, used], expected[:, used], level))
 
 
 def _ratio(observed: Array, expected: Array, referent: Referent, level: Level) -> Estimate:

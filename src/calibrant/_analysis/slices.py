@@ -13,9 +13,8 @@ from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.figures import figures_of
 from calibrant._analysis.observed import Observed
 from calibrant._analysis.pairing import Match, match_of
-from calibrant._analysis.quantities import BYTES, DIVERGENCE, NATS, WEIGHT, quantity_of
 from calibrant._analysis.summary import ModelSummary, Part, Sliced, Summary
-from calibrant._analysis.verdicts import Judge, Verdict, in_bits
+from calibrant._analysis.verdicts import Judge, Verdict, in_bits, ratios_of
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import BY_CLASS, FILE, POSITION, is_the_outcome
 from calibrant._core.results import BITS_PER_BYTE, KL, Estimate, Frozen, ModelResult, SliceMean
@@ -159,8 +158,7 @@ def _means(
     *,
     apart: bool,
 ) -> Iterator[SliceMean]:
-    ratios = {loss.name: (quantity_of(loss), WEIGHT) for loss in criteria.losses}
-    ratios |= {KL: (DIVERGENCE, WEIGHT), BITS_PER_BYTE: (NATS, BYTES)}
+    ratios = ratios_of(criteria.losses)
 
     def row(loss: str, pooled: Estimate, level: Level, a: str, b: str | None = None) -> SliceMean:
         means = [item.summary.mean(*ratios[loss], a, b) for item in own if a in item.models]

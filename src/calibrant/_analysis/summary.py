@@ -12,7 +12,17 @@ import numpy as np
 from calibrant._analysis.class_hits import ClassHits
 from calibrant._analysis.observed import Observed
 from calibrant._analysis.passages import Passages, Side, passages_of
-from calibrant._analysis.quantities import WEIGHT, Quantity, Tallies, checksums, quantity_of, squares_of, terms_of
+from calibrant._analysis.quantities import (
+    WEIGHT,
+    ZEROS,
+    Quantity,
+    Tallies,
+    checksums,
+    quantity_of,
+    squares_of,
+    terms_of,
+)
+from calibrant._analysis.row_terms import RowTerms
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Columns, Origin
@@ -130,12 +140,16 @@ class Summary:
     joint: Moments[tuple[str, Quantity]] | None = None
     passages: Passages = field(default_factory=Passages)
     fields: Mapping[str, Sliced] = field(default_factory=dict)
+    rows: RowTerms | None = None
 
     def __add__(self, other: Summary) -> Summary:
         joint = self.joint + other.joint if self.joint and other.joint else self.joint or other.joint
         rows = next(iter(self.models.values())).tallies.rows if self.joint else 0
         passages = self.passages.followed_by(other.passages, rows)
-        return Summary(_added(self.models, other.models), joint, passages, _added(self.fields, other.fields))
+        kept = self.rows or other.rows
+        if self.joint and other.joint:
+            kept = self.rows and self.rows.followed_by(other.rows)
+        return Summary(_added(self.models, other.models), joint, passages, _added(self.fields, other.fields), kept)
 
     def mean(self, quantity: Quantity, per: Quantity, a: str, b: str | None = None) -> Mean:
         """The total of `quantity` over the total of `per`, for model a or, paired, for a minus b."""
@@ -206,6 +220,8 @@ def summarise(
         tallies, terms = terms_of(name, batch, losses, skewed=skewed)
         if tallies.repeated_ids and compared:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
+        if compared and not of_slice:
+            terms[ZEROS] = np.isneginf(columns.logprob).astype(np.float64) if tallies.zero else 0.0
         sums = None
         if columns.documents is None:
             joint |= {(name, quantity): values for quantity, values in terms.items()}
@@ -229,7 +245,8 @@ def summarise(
             class_hits=None if classes is None else ClassHits.of(columns, len(classes)),
         )
     passages = Passages() if of_slice else passages_of(sides, names or list(chunk), list(map(quantity_of, losses)))
-    return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None, passages)
+    rows = RowTerms.of(joint, weights, len(batch)) if joint and compared and not of_slice else None
+    return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None, passages, rows=rows)
 
 
 def _zeros(columns: Columns) -> tuple[str, ...]:

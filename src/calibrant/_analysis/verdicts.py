@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calibrant._analysis.most_different import most_different
+from calibrant._analysis.overturn import documents_to_overturn
 from calibrant._analysis.pairing import Match
 from calibrant._analysis.quantities import BYTES, DIVERGENCE, NATS, WEIGHT, Quantity, quantity_of
 from calibrant._analysis.regimes import Recalibrated, Recalibration, regime_of
@@ -14,7 +15,7 @@ from calibrant._base.options import Judging
 from calibrant._core.formula import Formula
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
 from calibrant._core.results import BITS_PER_BYTE, KL, DocumentDifference, Estimate, Pair
-from calibrant._stats.intervals import Level, Mean
+from calibrant._stats.intervals import Level, Mean, units_needed
 
 # Differences below this share of the loss itself are rounding error.
 _TIE = 1e-10
@@ -28,10 +29,25 @@ class Verdict(Pair):
 
     withheld: Reason | None = None
     most_different: tuple[DocumentDifference, ...] = ()
+    perplexity_change: Estimate | None = None
+    documents_to_overturn: int | None = None
+    documents_to_separate: int | None = None
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the difference means what it should, even if it gives no winner."""
+        unsettled = (Code.FEW_UNITS, Code.NOT_ROBUST, Code.WORSE_RAW)
+        return self.difference is not None and (self.withheld is None or self.withheld.code in unsettled)
 
 
 def in_bits(nats: Mean) -> Mean:
     return Mean(nats.value / math.log(2), nats.variance / math.log(2) ** 2, nats.df)
+
+
+def ratios_of(losses: list[Formula]) -> dict[str, tuple[Quantity, Quantity]]:
+    """What is summed under each name, and what it is divided by."""
+    ratios = {loss.name: (quantity_of(loss), WEIGHT) for loss in losses}
+    return ratios | {KL: (DIVERGENCE, WEIGHT), BITS_PER_BYTE: (NATS, BYTES)}
 
 
 def _favoured(difference: Estimate, a: str, b: str, scale: float) -> str | None:
@@ -124,12 +140,37 @@ class Judge:
         withheld = Reason(Code.BOTH_INFINITE) if math.isnan(difference.mean) else self._obstacle(a, b)
         scale = self.summary.mean(quantity, per, a).value
         winner = None if withheld else _favoured(difference, a, b, scale)
-        named = math.isfinite(difference.mean) and not self.of_slice
-        documents = most_different(self.summary, a, b, quantity, per) if named else ()
-        return Verdict(a, b, name, "raw", difference, difference, winner, withheld=withheld, most_different=documents)
+        return Verdict(a, b, name, "raw", difference, difference, winner, withheld=withheld)
 
     def pair(self, a: str, b: str, match: Match, losses: list[Formula]) -> list[Verdict]:
         """Under any reference, and under every loss."""
+        change, measures = self.perplexity_change(a, b, match), ratios_of(losses)
+        verdicts = [replace(item, perplexity_change=change) for item in self.verdicts(a, b, match, losses)]
+        return verdicts if self.of_slice else [self._explained(item, *measures[item.loss]) for item in verdicts]
+
+    def perplexity_change(self, a: str, b: str, match: Match) -> Estimate | None:
+        nats = self._raw(a, b, "log", NATS, WEIGHT).raw_difference if match is Match.OUTCOMES else None
+        if nats is None:
+            return None
+        with np.errstate(over="ignore"):
+            return Estimate(*np.expm1([nats.mean, nats.low, nats.high]).tolist())
+
+    def _explained(self, item: Verdict, quantity: Quantity, per: Quantity) -> Verdict:
+        """With the documents that it rests on."""
+        first, found, raw = self.summary.models[item.a], item.difference, item.raw_difference
+        if found is None or raw is None or (item.loss == KL and first.against and first.against.whole):
+            return item
+        pair = self.summary, item.a, item.b, quantity, per
+        item = replace(item, documents_to_overturn=documents_to_overturn(*pair))
+        if math.isfinite(raw.mean):
+            item = replace(item, most_different=most_different(*pair))
+        if item.is_sound and 0 < found.high - found.low < 1e9 * abs(found.mean):
+            needed = units_needed(found, first.documents, abs(found.mean), self.level, least=UNITS_FOR_WINNER)
+            item = replace(item, documents_to_separate=needed)
+        return item
+
+    def verdicts(self, a: str, b: str, match: Match, losses: list[Formula]) -> list[Verdict]:
+        """The differences and winners alone."""
         if match is Match.NOTHING:
             return [
                 Verdict(a, b, loss.name, "raw", None, None, withheld=Reason(Code.DIFFERENT_TEXT)) for loss in losses

@@ -4,19 +4,21 @@ None means that an option was not given. This module imports nothing heavy, as `
 """
 
 import enum
+import math
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass, fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeAlias, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
-from calibrant._base.errors import CalibrantError, check_fraction, check_whole
+from calibrant._base.errors import CalibrantError, check_fraction, check_whole, quote
 
 PathLike: TypeAlias = str | os.PathLike[str]
 G = TypeVar("G", bound="Group")
 TextProtocol: TypeAlias = Literal["documents", "joined", "llama.cpp"]
 PROTOCOLS: tuple[TextProtocol, ...] = get_args(TextProtocol)
 DOCUMENTS = PROTOCOLS[0]
+_WHERE, _LONG = "Slices and classes", "Long runs"
 
 
 class Unset(enum.Enum):
@@ -46,6 +48,8 @@ def flag_of(field: Field[Any]) -> Flag:
 
 @dataclass(frozen=True, kw_only=True)
 class Group:
+    title: ClassVar[str] = "Options"  # under which `--help` lists them
+
     def part(self, kind: type[G]) -> G:
         """Only the options of one of the groups that this one inherits."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
@@ -58,6 +62,8 @@ class Group:
 
 @dataclass(frozen=True, kw_only=True)
 class Judging(Group):
+    title = "Judging"
+
     confidence: Annotated[float, Flag("The level of the intervals.")] = 0.95
     buckets: Annotated[int, Flag("Buckets for calibrated losses.")] = 32
     tolerance: Annotated[float, Flag("How far observed / expected may be from 1.")] = 0.1
@@ -70,26 +76,65 @@ class Judging(Group):
             raise CalibrantError(f"buckets is {self.buckets}; give at most 1024, as buckets must be wider than cells")
 
 
+class Margin(NamedTuple):
+    """How much worse a model may be."""
+
+    value: float  # in the loss's units, or in nats if it is `of_perplexity`
+    of_perplexity: bool
+    text: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Outputs(Group):
-    """What is made of a result: reports, and gates for users' own CI."""
+    title = "Showing the result"
 
     report: Annotated[
         PathLike | Iterable[PathLike] | None,
         Flag("Also write .html, .md, .tex, .csv or .json.", "FILE", typed=list[Path] | None),
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gates(Group):
+    title = "Gates for CI (a failure exits with 1)"
+
+    require_no_worse: Annotated[
+        float | str | None,
+        Flag(
+            "Pass only if each source is shown to be within this of the first: a loss, or 1% of perplexity.", "MARGIN"
+        ),
+    ] = None
     fail_if_worse: Annotated[
         float | None,
-        Flag("Fail if a source is worse than the first by more than this, raw, under the first loss.", "MARGIN"),
+        Flag("Fail only if a source is shown to be worse than the first by more than this.", "MARGIN"),
     ] = None
     fail_if_miscalibrated: Annotated[bool, Flag("Fail if a source other than the baseline is miscalibrated.")] = False
     max_kl: Annotated[
         float | None, Flag("Fail unless every source's KL from the reference is shown to be below this.", "NATS")
     ] = None
 
+    def required_margin(self) -> Margin | None:
+        if self.require_no_worse is None:
+            return None
+        text = str(self.require_no_worse).strip()
+        try:
+            value = float(text.removesuffix("%"))
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise CalibrantError(
+                f"--require-no-worse is {quote(self.require_no_worse)}; give a difference in loss that is not "
+                "negative, such as 0.01, or a share of perplexity, such as 1%"
+            )
+        if text.endswith("%"):
+            return Margin(math.log1p(value / 100), True, f"{value:g}%")
+        return Margin(value, False, f"{value:g}")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Referencing(Group):
+    title = "Distance from an original"
+
     reference: Annotated[
         PathLike | None,
         Flag("Also give the KL from this: a model, its kept scores, logits, or llama.cpp's base file.", "[NAME=]REF"),
@@ -102,6 +147,8 @@ class Referencing(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class Slicing(Group):
+    title = _WHERE
+
     by: Annotated[
         str | Iterable[str] | None,
         Flag(
@@ -114,6 +161,8 @@ class Slicing(Group):
 
 @dataclass(frozen=True, kw_only=True)
 class Grouping(Group):
+    title = _WHERE
+
     class_groups: Annotated[
         PathLike | Mapping[Any, object] | None,
         Flag("A table of class and group, in place of groups by expected frequency.", "FILE"),
@@ -127,6 +176,8 @@ class Grouping(Group):
 class Stopping(Group):
     """Stopping early, and carrying on later."""
 
+    title = _LONG
+
     until_settled: Annotated[bool, Flag("Score in random order, and stop once the first loss is settled.")] = False
     margin: Annotated[float, Flag("With --until-settled: a difference too small to matter.")] = 0.0
     seed: Annotated[int, Flag("The seed of a sketch, and of the order under --until-settled.")] = 0
@@ -139,6 +190,8 @@ class Stopping(Group):
 @dataclass(frozen=True, kw_only=True)
 class Running(Group):
     """How to run a model. What is not given is as a saved model was fitted, and otherwise as in `USUAL`."""
+
+    title = "Running models"
 
     protocol: Annotated[
         TextProtocol | None,
@@ -190,35 +243,39 @@ USUAL = Running(protocol=DOCUMENTS, score="replies", dtype="float32", start_toke
 class Reading(Group):
     """How to read files. Where an option is not given, go by the file, and stop where that is ambiguous."""
 
-    format: Annotated[str | None, Flag("Files: the format, if it is not recognised.")] = None
-    column: Annotated[str | None, Flag("Files: the column of scores or weights.")] = None
+    title = "Reading files"
+
+    format: Annotated[str | None, Flag("The format, if it is not recognised.")] = None
+    column: Annotated[str | None, Flag("The column of scores or weights.")] = None
     values: Annotated[
         Literal["logprob", "nll", "prob", "count", "logits", "positive"] | None,
-        Flag("Files: what that column holds. positive: a binary classifier's probability of class 1."),
+        Flag("What that column holds. positive: a binary classifier's probability of class 1."),
     ] = None
-    log_base: Annotated[Literal["e", "2", "10"] | None, Flag("Files: the base of its logarithms.")] = None
-    text_column: Annotated[str | None, Flag("Files: the column of outcomes.")] = None
-    document_column: Annotated[str | None, Flag("Files: the column that groups correlated rows.")] = None
+    log_base: Annotated[Literal["e", "2", "10"] | None, Flag("The base of its logarithms.")] = None
+    text_column: Annotated[str | None, Flag("The column of outcomes.")] = None
+    document_column: Annotated[str | None, Flag("The column that groups correlated rows.")] = None
     weight_column: Annotated[
-        str | None, Flag("Files: the column that weights the rows, or none to count each once.", "NAME|none")
+        str | None, Flag("The column that weights the rows, or none to count each once.", "NAME|none")
     ] = None
-    sheet: Annotated[str | None, Flag("Files: the sheet of a workbook that has several.", "NAME")] = None
-    decimal: Annotated[Literal[".", ","] | None, Flag("Files: the decimal mark.")] = None
+    sheet: Annotated[str | None, Flag("The sheet of a workbook that has several.", "NAME")] = None
+    decimal: Annotated[Literal[".", ","] | None, Flag("The decimal mark.")] = None
     total_row: Annotated[
-        Literal["drop", "keep"] | None, Flag("Files: what to do with a last row that looks like a total.")
+        Literal["drop", "keep"] | None, Flag("What to do with a last row that looks like a total.")
     ] = None
-    encoding: Annotated[str | None, Flag("Files: the text encoding, if not UTF-8.")] = None
-    targets: Annotated[PathLike | None, Flag("Files: an .npy of targets, for an .npy of logits.")] = None
+    encoding: Annotated[str | None, Flag("The text encoding, if not UTF-8.")] = None
+    targets: Annotated[PathLike | None, Flag("An .npy of targets, for an .npy of logits.")] = None
     map: Annotated[
         PathLike | None,
-        Flag("Files: a saved map to apply to logits. For one source only, write FILE,map=MAP."),
+        Flag("A saved map to apply to logits. For one source only, write FILE,map=MAP."),
     ] = None
-    renormalise: Annotated[bool, Flag("Files: score lm-eval's gold choice among the choices, and audit it.")] = False
+    renormalise: Annotated[bool, Flag("Score lm-eval's gold choice among the choices, and audit it.")] = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workers(Group):
     """Where shards run. With neither, they run in this process."""
+
+    title = _LONG
 
     workers: Annotated[int | None, Flag("Start this many worker processes on this machine.")] = None
     scheduler: Annotated[str | None, Flag("Use the Dask scheduler at this address.")] = None

@@ -3,6 +3,7 @@
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -11,12 +12,18 @@ from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
 from calibrant._cli import demo, evaluating, modelling, planning
 from calibrant._cli.flags import grouped
+from calibrant._cli.help import Command, Commands
 from calibrant._cli.output import guarded_streams, tell
 
-app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-_COMMANDS = evaluating.evaluate, evaluating.score, modelling.fit, modelling.calibrate, modelling.sample
-for _command in (*_COMMANDS, planning.plan, planning.losses, demo.demo):
-    app.command()(grouped(_command))
+app = typer.Typer(cls=Commands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+_JOBS: dict[str, list[Callable[..., None]]] = {
+    "Compare and audit": [evaluating.evaluate, evaluating.score, planning.plan],
+    "Repair, fit and sample": [modelling.calibrate, modelling.fit, modelling.sample],
+    "Try it, and the paper": [demo.example, demo.demo, planning.losses],
+}
+for _job, _commands in _JOBS.items():
+    for _command in _commands:
+        app.command(cls=Command, rich_help_panel=_job)(grouped(_command))
 
 
 def _version(wanted: bool) -> None:
@@ -31,7 +38,16 @@ def _root(
         bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Evaluate, audit, calibrate and fit probability models over huge discrete domains."""
+    """Evaluate, audit, calibrate and fit probability models over huge discrete domains.
+
+    \b
+    Did quantising hurt?
+      calibrant evaluate Q8_0.gguf Q4_0.gguf --data text.txt --reference f16.gguf
+    Did fine-tuning help, and where?
+      calibrant evaluate hf:base hf:tuned --data chat.jsonl --by topic
+    Can I trust my classifier?
+      calibrant evaluate predictions.csv --by class
+    """
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,4 +1,4 @@
-"""`calibrant demo`."""
+"""`calibrant example` and `calibrant demo`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,13 @@ from calibrant._cli.output import print_json, tell
 
 if TYPE_CHECKING:
     from calibrant._jobs.experiment import Experiment
+
+
+def example() -> None:
+    """Print 40 short texts, one a line, to try language models on."""
+    from importlib.resources import files
+
+    print(files("calibrant._cli").joinpath("passages.txt").read_text("utf-8"), end="")
 
 
 def demo(

@@ -11,16 +11,23 @@ import typer
 
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import Reading, Referencing, Running, Slicing, Workers
-from calibrant._cli.flags import AsJson, DataFiles, ModelSource, Output
+from calibrant._cli.flags import SHOWING, AsJson, DataFiles, ModelSource, Output
 from calibrant._cli.output import print_json, tell, warn
 from calibrant._jobs.plan import Losses, Plan, Saving
 
 if TYPE_CHECKING:
-    from calibrant._core.results import Gate, Result
+    from calibrant._core.results import Result
 
 
-def evaluate(plan: Plan, *, as_json: AsJson = False) -> None:
-    """Say which model is better, how sure that is, and whether each is calibrated.
+def evaluate(
+    plan: Plan,
+    *,
+    details: Annotated[
+        bool, typer.Option("--details", help="Print every table, below the ranking.", rich_help_panel=SHOWING)
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Rank models, say how sure that is, and audit their probabilities.
 
     With --data, a source is a model: hf:ID[,key=value], FILE.gguf, FILE.arpa, a saved model, or a table of outcomes
     with counts or probabilities. Without it, a source is a file or a quoted glob of scores, or - for standard input.
@@ -28,12 +35,12 @@ def evaluate(plan: Plan, *, as_json: AsJson = False) -> None:
     """
     from calibrant._jobs.run import carry_out
 
-    result = carry_out(plan, shlex.join(["calibrant", *sys.argv[1:]]), partial(_show, as_json=as_json))
+    result = carry_out(plan, shlex.join(["calibrant", *sys.argv[1:]]), partial(_show, details=details, as_json=as_json))
     if result.gate is not None:
-        _show_gate(result.gate, plan, baseline=next(iter(result.models)))
+        _show_gate(result)
 
 
-def _show(result: Result, *, as_json: bool) -> None:
+def _show(result: Result, advised: Result, *, details: bool, as_json: bool) -> None:
     from calibrant._report import terminal, words
 
     for name, line in words.sources(result):
@@ -42,23 +49,21 @@ def _show(result: Result, *, as_json: bool) -> None:
     if as_json:
         print_json(result.to_dict())
     else:
-        terminal.show(result, terminal.console())
+        terminal.show(advised, terminal.console(), details=details)
 
 
-def _show_gate(gate: Gate, plan: Plan, baseline: str) -> None:
-    for check in gate.checks:
+def _show_gate(result: Result) -> None:
+    from calibrant._report.words import gate_lines
+
+    assert result.gate is not None
+    for check in result.gate.checks:
         if check.passed is None:
             raise CalibrantError(check.reason)
-    if not gate.passed:
-        tell("failed", "; ".join(check.reason for check in gate.checks if not check.passed))
+    sys.stdout.flush()  # so that in a log the outcome comes last
+    for outcome, reason in sorted(gate_lines(result), reverse=True, key=lambda line: line[0]):
+        tell(outcome, reason)
+    if not result.gate.passed:
         raise typer.Exit(1)
-    if plan.fail_if_worse is not None:
-        tell("passed", f"no source is clearly worse than {baseline} by more than {plan.fail_if_worse:g}")
-    if plan.fail_if_miscalibrated:
-        tell("passed", "no candidate is audited as miscalibrated")
-    for check in gate.checks:
-        if check.name == "max-kl":
-            tell("passed", check.reason)
 
 
 def score(

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_type_hints
 
 import typer
 
-from calibrant._base.options import Group, Unset, flag_of
+from calibrant._base.options import Group, Outputs, Unset, flag_of
 from calibrant._cli.output import tell
 from calibrant._files.formats import formats
 
@@ -19,7 +19,8 @@ _DATA = typer.Option(
 DataFiles = Annotated[list[str], _DATA]
 MaybeData = Annotated[list[str] | None, _DATA]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+SHOWING = Outputs.title
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.", rich_help_panel=SHOWING)]
 ModelSource = Annotated[
     str, typer.Argument(metavar="MODEL", help="hf:ID, a GGUF or ARPA file, a saved model, or a table.")
 ]
@@ -27,15 +28,22 @@ Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 
 
 @functools.cache  # commands share groups, and `--help` builds them all
-def _parameter(field: Field[object]) -> inspect.Parameter:
+def _parameter(field: Field[object], title: str) -> inspect.Parameter:
     flag = flag_of(field)
     typed = Literal[*formats()] | None if field.name == "format" else flag.typed
     if field.default is MISSING:
         annotation = Annotated[typed, typer.Argument(metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]
         return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
-    option = Annotated[typed, typer.Option(flag.name, metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]
+    declared = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, rich_help_panel=title)
+    option = Annotated[typed, declared]  # type: ignore[valid-type]
     default = None if isinstance(field.default, Unset) else field.default
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
+
+
+def _title(group: type[Group], name: str) -> str:
+    """That of the group that declares this field."""
+    declaring = next(kind for kind in group.__mro__ if name in inspect.get_annotations(kind))
+    return str(vars(declaring).get("title", Group.title))
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -45,7 +53,8 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     parameters: list[inspect.Parameter] = []
     for item in inspect.signature(command).parameters.values():
         if item.name in groups:
-            parameters += map(_parameter, sorted(fields(groups[item.name]), key=lambda field: bool(field.kw_only)))
+            own = sorted(fields(groups[item.name]), key=lambda field: bool(field.kw_only))
+            parameters += [_parameter(field, _title(groups[item.name], field.name)) for field in own]
         else:
             parameters.append(item.replace(annotation=hints[item.name], kind=item.KEYWORD_ONLY))
 

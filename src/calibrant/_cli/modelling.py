@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Grouping, Reading, Running
+from calibrant._base.options import Grouping, Judging, Reading, Running
 from calibrant._cli.flags import AsJson, MaybeData, ModelSource, Output, Seed
 from calibrant._cli.output import print_json, tell, warn
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from calibrant._calibration.logit_map import LogitMap
     from calibrant._calibration.model import CalibratedModel
     from calibrant._core.provenance import Provenance
+    from calibrant._core.results import ModelResult
 
 
 def _say_how_read(name: str, source: Provenance, notes: tuple[str, ...]) -> None:
@@ -124,7 +126,10 @@ def calibrate(
     running: Running,
     how: Reading,
 ) -> None:
-    """Repair a model's calibration, with a certificate where one can be had."""
+    """Repair a model's calibration, with a certificate where one can be had.
+
+    For a table of a classifier's predictions it also prints the audit, before and after.
+    """
     from calibrant._base.outputs import claimed
     from calibrant._calibration import calibrate as repair
     from calibrant._calibration.logit_map import LogitMap
@@ -132,7 +137,7 @@ def calibrate(
     from calibrant._files.class_groups import class_groups_of
     from calibrant._files.data import Data
     from calibrant._jobs.inputs import data_for, inputs_of
-    from calibrant._jobs.mapping import map_of_file
+    from calibrant._jobs.mapping import audits_of_table, map_of_file
     from calibrant._jobs.sources import one_source
     from calibrant._text.model import TokenModel
 
@@ -143,7 +148,7 @@ def calibrate(
     claim = {"buckets": buckets, "alpha1": alpha1, "alpha2": alpha2, "max_length": max_length}
     if data is None and (any(claim.values()) or method == "paper"):
         raise CalibrantError("a certificate needs held-out draws; give them with --data")
-    groups = class_groups_of(grouping.class_groups, how)
+    groups, audits = class_groups_of(grouping.class_groups, how), None
     with claimed(output, inputs_of([source], [*(data or ()), *grouping.group_files()])):
         if data is None:
             fit = partial(
@@ -151,6 +156,8 @@ def calibrate(
             )
             made, origin = map_of_file(source, fit, groups)
             _say_how_read(source.name, cast("Provenance", origin.source), origin.notes)
+            if not as_json and os.path.isfile(source.where):
+                audits = audits_of_table(source, fit, groups)
         else:
             held_out, (base, read, notes) = Data.concat(data_for([source], data, how)), source.load()
             _say_how_read(source.name, replace(read, data=held_out.source), notes + held_out.notes)
@@ -176,6 +183,8 @@ def calibrate(
     if isinstance(mapping, CalibratedModel):
         _show_certificate(mapping, as_json)
     elif mapping is not None:
+        if audits is not None:
+            _show_audits(source.name, *audits)
         _show_map(mapping, as_json)
     tell("saved", output)
 
@@ -191,6 +200,17 @@ def _show_certificate(made: CalibratedModel, as_json: bool) -> None:
     if claim.padding:
         print(f"About {claim.padding:.1%} of the mass is padding, as group sizes were sampled")
     return None
+
+
+def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
+    from calibrant._report import audit_words, terminal
+
+    out, tolerance = terminal.console(), Judging.tolerance
+    out.print("As it stands", style="bold")
+    terminal.show_sentences(out, list(audit_words.of_model(name, before, tolerance)))
+    out.print(f"\nRepaired, on {after.observations:,} rows that a trial fit did not see", style="bold")
+    terminal.show_sentences(out, list(audit_words.of_model(name, after, tolerance)))
+    out.print()
 
 
 def _show_map(mapping: LogitMap, as_json: bool) -> None:

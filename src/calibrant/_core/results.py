@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, Literal, TypedDict, TypeVar
+from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 from calibrant._core.provenance import Provenance
 
 BITS_PER_BYTE, KL = "bits-per-byte", "kl"
 V = TypeVar("V")
+Direction: TypeAlias = Literal["overconfident", "underconfident", "thin tail", "thick tail", "uneven"]
 
 
 class Frozen(Mapping[str, V]):
@@ -40,6 +41,9 @@ class Estimate:
     """The interval's lower end. It equals `mean` where nothing was sampled."""
     high: float = math.nan
     """The interval's upper end."""
+
+
+UNDEFINED = Estimate(math.nan)
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,10 @@ class Audit:
     """The buckets that have any mass, from the likeliest down."""
     samples: int = 0
     """The draws from the model behind the expected masses, or 0 if those were counted."""
+    cost: Estimate = UNDEFINED
+    """The nats that miscalibration costs: the KL from observed to expected masses, less its sampling bias."""
+    direction: Direction | None = None
+    """If it is miscalibrated: "overconfident", "underconfident", "thin tail", "thick tail" or else "uneven"."""
 
 
 @dataclass(frozen=True)
@@ -286,6 +294,35 @@ class Comparison(Pair):
     """Why there is no winner, in words, if it is not just that the interval holds 0."""
     most_different: tuple[DocumentDifference, ...] = ()
     """Up to five documents on either side that add most to the raw difference, the largest in size first."""
+    perplexity_change: Estimate | None = None
+    """The perplexity of a over that of b, minus 1, whatever the loss. None unless they have the same tokens."""
+    documents_to_overturn: int | None = None
+    """The fewest documents whose removal reverses the sign of the raw difference, or None if none does.
+
+    It is not counted in a slice, for a target known exactly, for an infinite KL, or past 262,144 documents.
+    """
+    documents_to_separate: int | None = None
+    """About how many documents show a difference of this size, with 80% power. None where no number would."""
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One model's place among the others. The intervals against the leader are one-sided for all of them at once."""
+
+    name: str
+    """The model's name."""
+    loss: str
+    """What all are ranked by: "kl", or "bits-per-byte" across tokenizers, or the first loss that can be judged."""
+    value: Estimate
+    """Its own figure, which under an improper loss is the calibrated one."""
+    behind_best: Estimate
+    """That less the leader's, paired. Undefined if they cannot be compared."""
+    could_be_best: bool
+    """False only if the leader is shown to beat it."""
+    perplexity_change: Estimate | None
+    """Its perplexity over the leader's, minus 1. None unless they have the same tokens."""
+    reason: str | None
+    """Why the leader cannot be shown to beat it, in words, if it is not just that the interval holds 0."""
 
 
 @dataclass(frozen=True)
@@ -325,7 +362,7 @@ class Check:
     """One gate's judgement of one model."""
 
     name: str
-    """The gate's flag, without its dashes in front: "fail-if-worse", "fail-if-miscalibrated" or "max-kl"."""
+    """The gate's flag, without its dashes in front, such as "require-no-worse"."""
     model: str
     """The model's name."""
     passed: bool | None
@@ -367,6 +404,8 @@ class Result:
     """For each field that was asked for, its slices from the worst down."""
     slice_means: tuple[SliceMean, ...] = ()
     """For each field, each raw figure and difference, pooled and unweighted."""
+    ranking: tuple[Rank, ...] = ()
+    """One row for each model, the best first."""
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON values: infinities are "inf" and "-inf", and undefined values are None."""

@@ -21,6 +21,8 @@ Sources: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 
 @dataclass(frozen=True, kw_only=True)
 class Losses(Group):
+    title = options.Judging.title
+
     losses: Annotated[
         "LossLike | Iterable[LossLike] | None",
         Flag("A loss; repeat for more. See `calibrant losses`.", "NAME", "--loss", list[str] | None),
@@ -33,6 +35,7 @@ class Plan(
     options.Reading,
     Running,
     options.Stopping,
+    options.Gates,
     options.Outputs,
     options.Grouping,
     options.Slicing,
@@ -67,7 +70,9 @@ class Plan(
         if self.until_settled and self.data is None:
             raise CalibrantError("--until-settled scores models, so it needs --data")
         if self.margin and not self.until_settled:
-            raise CalibrantError("--margin goes with --until-settled; for a gate use --fail-if-worse MARGIN")
+            raise CalibrantError(
+                "--margin goes with --until-settled; for a gate use --fail-if-worse MARGIN or --require-no-worse MARGIN"
+            )
         if self.checkpoint is not None and (self.until_settled or self.data is None):
             raise CalibrantError("--checkpoint needs --data, and does not go with --until-settled")
         if self.sketch is not None and self.reference is None:
@@ -79,6 +84,7 @@ class Plan(
 
     def _check_values(self) -> None:
         check_whole("--seed", self.seed, 0)
+        self.required_margin()
         gate = 0.0 if self.fail_if_worse is None else self.fail_if_worse
         for name, margin in (("--margin", self.margin), ("--fail-if-worse", gate)):
             if isinstance(margin, bool) or not isinstance(margin, int | float):

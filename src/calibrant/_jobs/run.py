@@ -8,15 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ParamSpec
 
-from calibrant._analysis.conclude import conclude
+from calibrant._analysis.conclude import Conclusion, conclude
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.gate import gate
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Judging, Reading, Running, Workers
+from calibrant._base.options import Gates, Judging, Reading, Running, Workers
 from calibrant._base.outputs import claimed
 from calibrant._core.fields import Asked
 from calibrant._core.losses import DEFAULT_LOSSES, resolve
 from calibrant._core.reference import Keeping
+from calibrant._core.results import Frozen
 from calibrant._files.class_groups import class_groups_of
 from calibrant._files.fields import Wanted
 from calibrant._jobs.checkpoints import Checkpoint
@@ -24,6 +24,7 @@ from calibrant._jobs.inputs import data_for, inputs_of
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.reading import summarise_files
 from calibrant._jobs.reference import as_the_reference_ran, checked, ready, reference_source
+from calibrant._jobs.repair import repairs
 from calibrant._jobs.runners import runner_for
 from calibrant._jobs.scoring import summarise_models
 from calibrant._jobs.settle import until_settled
@@ -34,10 +35,13 @@ from calibrant._report.evaluation import Evaluation, evaluation_of
 P = ParamSpec("P")
 
 
-def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation], object] | None = None) -> Evaluation:
+def carry_out(
+    plan: Plan, command: str | None = None, show: Callable[[Evaluation, Evaluation], object] | None = None
+) -> Evaluation:
     """The result, with its gates. All that can be refused without a model is refused first.
 
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
+    `show` takes it bare, and with the commands that would repair its models, which reports have too.
     """
     losses, groups = (
         resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses),
@@ -47,8 +51,9 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
     Keeping.of(plan.sketch, plan.seed)  # which refuses a bad size before the data is read
     reference = reference_source(plan.reference, plan.part(Running), plan.part(Reading))
     sources = sources_of(plan.sources, as_the_reference_ran(plan.part(Running), reference), plan.part(Reading))
-    if plan.fail_if_worse is not None and len(sources) < 2:
-        raise CalibrantError("--fail-if-worse needs a baseline first and then a candidate")
+    for flag, margin in (("--fail-if-worse", plan.fail_if_worse), ("--require-no-worse", plan.require_no_worse)):
+        if margin is not None and len(sources) < 2:
+            raise CalibrantError(f"{flag} needs a baseline first and then a candidate")
     reports = {path.resolve(): path for path in plan.report_paths()}.values()
     with ExitStack() as stack:
         for path in reports:
@@ -65,23 +70,27 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
             stores |= {} if reference is None else {None: Checkpoint(folder / "reference")}
         for store in stores.values():
             stack.enter_context(store.held())
-        result = _result(plan, sources, reference, criteria, stores)
-        result = replace(result, gate=gate(result, plan.fail_if_worse, plan.fail_if_miscalibrated, plan.max_kl))
+        found, more = _found(plan, sources, reference, criteria, stores)
+        result = evaluation_of(found, plan.part(Gates))
+        result = replace(result, settings=Frozen({**result.settings, **more}))
+        commands = repairs(result.models, sources, plan)
+        settings = {**result.settings, "repairs": commands} if commands else result.settings
         if show is not None:
-            stack.callback(show, result)
-        settings = {**result.settings, "command": command} if command else result.settings
+            stack.callback(show, result, replace(result, settings=settings))
+        settings = {**settings, "command": command} if command else settings
         for path in reports:
             replace(result, settings=settings).report(path)
     return result
 
 
-def _result(
+def _found(
     plan: Plan,
     sources: list[Source],
     reference: Source | None,
     criteria: Criteria,
     stores: dict[Source | None, Checkpoint],
-) -> Evaluation:
+) -> tuple[Conclusion, dict[str, object]]:
+    """With any settings that the run adds."""
     data = (
         None
         if plan.data is None
@@ -89,15 +98,13 @@ def _result(
     )
     with runner_for(plan.part(Workers)) as runner:
         if data is None:
-            return evaluation_of(
-                conclude(summarise_files(sources, criteria.losses, runner, reference, criteria.asked), criteria)
-            )
+            return conclude(summarise_files(sources, criteria.losses, runner, reference, criteria.asked), criteria), {}
         found = checked(reference, sources, data, runner, plan.sketch, plan.seed)
         if plan.until_settled:
             return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found)
         with ready(found, data, runner, stores.get(None)) as purpose:
             summary = summarise_models(sources, data, criteria.losses, runner, stores, purpose)
-    return evaluation_of(conclude(summary, criteria))
+    return conclude(summary, criteria), {}
 
 
 def _with_the_arguments_of(make: Callable[P, Plan]) -> Callable[P, Evaluation]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._analysis.conclude import conclude
+from calibrant._analysis.conclude import Conclusion, conclude
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.planning import LEAST_DOCUMENTS, settled
 from calibrant._analysis.stream import summarise_all
@@ -18,7 +18,7 @@ from calibrant._analysis.summary import Summary
 from calibrant._base.arrays import Array, factorise, keys_of, own_stream
 from calibrant._base.errors import CalibrantError
 from calibrant._core.formula import Formula
-from calibrant._core.results import KL, Frozen
+from calibrant._core.results import KL
 from calibrant._files.data import Data
 from calibrant._files.dataset import Dataset
 from calibrant._jobs import worker
@@ -27,7 +27,6 @@ from calibrant._jobs.runners import Runner, in_order
 from calibrant._jobs.scoring import Job, Purpose, check_models, windows_of
 from calibrant._jobs.sources import Source
 from calibrant._jobs.work import Work, turn_on
-from calibrant._report.evaluation import Evaluation, evaluation_of
 from calibrant._report.terminal import progress_bar
 from calibrant._text.windows import Script
 
@@ -109,8 +108,8 @@ def until_settled(
     seed: int,
     runner: Runner,
     purpose: Purpose | Live,
-) -> Evaluation:
-    """The result at the first look at which every pair has a winner, or differs by less than `margin`."""
+) -> tuple[Conclusion, dict[str, object]]:
+    """What is found at the first look at which every pair is settled, and the settings that say how it stopped."""
     if len(sources) < 2:
         raise CalibrantError("--until-settled compares models; give at least two")
     whole, criteria = Data.concat(data), replace(criteria, anytime=True)
@@ -136,13 +135,11 @@ def until_settled(
             if done := settled(total, criteria, margin):
                 break
     count, unit = (len(whole), "rows") if stream is None else (len(stream), "windows")
-    result = evaluation_of(conclude(total, criteria))
+    result = conclude(total, criteria)
     loss = criteria.losses[0].name if purpose is None else KL
     note = (
         f"{'Settled' if done else 'Not settled'} under {loss} after {rows:,} of {count:,} "
         f"{unit}, {share:.1%} of the text."
     )
     stopping = {"settled": done, "margin": margin, "seed": seed, "rows_scored": rows, "rows": count}
-    return replace(
-        result, warnings=(note, *result.warnings), settings=Frozen({**result.settings, "stopping": stopping})
-    )
+    return replace(result, warnings=(note, *result.warnings)), {"stopping": stopping}

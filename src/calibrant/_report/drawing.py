@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -27,8 +27,8 @@ def plain_text(label: object, most: int = 30) -> str:
     return " " + text if text.startswith("_") else text
 
 
-def styles() -> Iterator[tuple[str, str, str]]:
-    return zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES), strict=False)
+def styles(skip: int = 0) -> Iterator[tuple[str, str, str]]:
+    return islice(zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES), strict=False), skip, None)
 
 
 def nothing(ax: Axes, why: str) -> None:
@@ -59,12 +59,13 @@ def label_ratios(axis: Axis, *, narrow: bool) -> None:
     )
 
 
-def intervals(ax: Axes, labels: list[str], series: dict[str, list[Estimate | None]]) -> None:
-    """One row for each label, with a mark and an interval for each series."""
+def intervals(ax: Axes, labels: list[str], series: dict[str, list[Estimate | None]], *, dodge: bool = True) -> None:
+    """One row for each label, with a mark and an interval for each series, which stand apart if they `dodge`."""
     series = {name: values for name, values in series.items() if any(values)}
     drawn = False
     for index, ((name, values), (colour, marker, _)) in enumerate(zip(series.items(), styles(), strict=False)):
-        rows = np.arange(len(labels)) + min(0.3, 0.8 / len(series)) * (index - (len(series) - 1) / 2)
+        step = min(0.3, 0.8 / len(series)) if dodge else 0.0
+        rows = np.arange(len(labels)) + step * (index - (len(series) - 1) / 2)
         ax.plot([], [], color=colour, marker=marker, ms=5, label=name)
         for row, value in zip(rows, values, strict=True):
             if value and math.isfinite(value.mean):

@@ -6,12 +6,15 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING
 
 from calibrant._analysis.conclude import Conclusion
+from calibrant._analysis.gate import gate
 from calibrant._analysis.verdicts import Verdict
 from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import PathLike
-from calibrant._core.results import Comparison, Frozen, Pair, Result, Slice
+from calibrant._base.options import Gates, PathLike
+from calibrant._core.reasons import Reason
+from calibrant._core.results import Comparison, Frozen, Rank, Result, Slice
 from calibrant._report import export
+from calibrant._report.markdown import markdown
 from calibrant._report.words import sentence
 
 if TYPE_CHECKING:
@@ -23,9 +26,13 @@ class Evaluation(Result):
     """A frozen result. Its attributes mirror the keys of `to_dict()`; printing it gives the terminal view."""
 
     def __repr__(self) -> str:
+        return self.to_text()
+
+    def to_text(self, *, details: bool = False) -> str:
+        """The terminal view: the ranking and the verdict or, with `details`, every table too."""
         from calibrant._report.terminal import as_text
 
-        return as_text(self)
+        return as_text(self, details=details)
 
     def _repr_html_(self) -> str:
         from calibrant._report.page import fragment
@@ -41,8 +48,8 @@ class Evaluation(Result):
         return pandas.DataFrame(export.records(self))
 
     def to_markdown(self) -> str:
-        """The verdict and the tables as Markdown."""
-        return export.markdown(self)
+        """A report for a pull request or a model card, with most tables folded away."""
+        return markdown(self)
 
     def to_latex(self) -> str:
         """The tables as LaTeX, for the booktabs package."""
@@ -57,7 +64,7 @@ class Evaluation(Result):
         export.save(self, path)
 
 
-def evaluation_of(found: Conclusion) -> Evaluation:
+def evaluation_of(found: Conclusion, gates: Gates | None = None) -> Evaluation:
     criteria = found.criteria
     settings = {
         "losses": tuple(loss.name for loss in criteria.losses),
@@ -79,12 +86,17 @@ def evaluation_of(found: Conclusion) -> Evaluation:
         Frozen(found.models),
         tuple(map(_comparison, found.verdicts)),
         Frozen(settings),
+        gate=None if gates is None else gate(found, gates, sentence),
         slices=tuple(slices),
         slice_means=tuple(found.slices.means),
+        ranking=tuple(Rank(*place[:-1], _worded(place.withheld)) for place in found.ranking),
     )
 
 
+def _worded(reason: Reason | None) -> str | None:
+    return None if reason is None else sentence(reason)
+
+
 def _comparison(verdict: Verdict) -> Comparison:
-    figures = {field.name: getattr(verdict, field.name) for field in fields(Pair)}
-    reason = None if verdict.withheld is None else sentence(verdict.withheld)
-    return Comparison(**figures, reason=reason, most_different=verdict.most_different)
+    figures = {field.name: getattr(verdict, field.name) for field in fields(verdict)}
+    return Comparison(reason=_worded(figures.pop("withheld")), **figures)

@@ -1,4 +1,4 @@
-"""A result as Markdown, LaTeX, CSV and records, and as a file of whichever kind its name asks for."""
+"""A result as LaTeX, CSV and records, and as a file of whichever kind its name asks for."""
 
 import csv
 import io
@@ -13,8 +13,8 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.storage import write_text
 from calibrant._core.results import BITS_PER_BYTE, Estimate, Result, Slice
-from calibrant._report import numbers, tables, where, words
-from calibrant._report.text_table import TextTable
+from calibrant._report import numbers, ranking, tables, where, words
+from calibrant._report.markdown import markdown
 
 _MOST_ROWS = 60
 _LATEX = {
@@ -37,34 +37,31 @@ def records(result: Result) -> list[Record]:
     """One row for each estimate. A row with `minus` is the difference between two models.
 
     With slices or classes there are also the columns `by` and `value`, which are empty for the pooled figures.
+    A gate's check has the basis "gate", and a mean of 1 if it passed and 0 if it failed.
     """
     rows = _records(result)
+    for check in result.gate.checks if result.gate is not None else ():
+        outcome = Estimate(math.nan if check.passed is None else float(check.passed))
+        rows.append(_record(check.model, None, check.name, "gate", outcome))
     if "by" not in result.settings:
         return rows
     found: list[Record] = [row | {"by": None, "value": None} for row in rows]
     found += [row | {"by": item.by, "value": item.value} for item in result.slices for row in _records(item)]
 
-    def record(
-        model: str, minus: str | None, loss: str, basis: str, estimate: Estimate, by: str, value: str | None
-    ) -> Record:
-        return {
-            "model": model,
-            "minus": minus,
-            "loss": loss,
-            "basis": basis,
-            **vars(estimate),
-            "winner": None,
-            "by": by,
-            "value": value,
-        }
-
-    found += [
-        record(row.model, row.minus, row.loss, "unweighted", row.unweighted, row.by, None) for row in result.slice_means
-    ]
+    for mean in result.slice_means:
+        found.append(_record(mean.model, mean.minus, mean.loss, "unweighted", mean.unweighted))
+        found[-1] |= {"by": mean.by, "value": None}
     for name, model in result.models.items():
         for by, own in (("class group", model.classes.groups), ("class", model.classes.items)) if model.classes else ():
-            found += [record(name, None, "observed / expected", "raw", row.ratio, by, row.name) for row in own]
+            found += [
+                _record(name, None, "observed / expected", "raw", row.ratio) | {"by": by, "value": row.name}
+                for row in own
+            ]
     return found
+
+
+def _record(model: str, minus: str | None, loss: str, basis: str, found: Estimate, winner: str | None = None) -> Record:
+    return {"model": model, "minus": minus, "loss": loss, "basis": basis, **vars(found), "winner": winner}
 
 
 def _records(result: Result | Slice) -> list[Record]:
@@ -81,7 +78,7 @@ def _records(result: Result | Slice) -> list[Record]:
             rows.append((pair.a, pair.b, pair.loss, "raw", pair.raw_difference, None))
         rows.append((pair.a, pair.b, pair.loss, pair.basis, pair.difference, pair.winner))
     return [
-        {"model": model, "minus": minus, "loss": loss, "basis": basis, **vars(estimate), "winner": winner}
+        _record(model, minus, loss, basis, estimate, winner)
         for model, minus, loss, basis, estimate, winner in rows
         if estimate is not None
     ]
@@ -101,34 +98,6 @@ def as_csv(result: Result) -> str:
     return buffer.getvalue()
 
 
-def _where(result: Result) -> list[TextTable]:
-    return where.all_tables(result, {name: name for name in result.models}, _MOST_ROWS, every=True)
-
-
-def all_tables(result: Result) -> list[TextTable]:
-    worst = (tables.divergences(name, model.reference) for name, model in result.models.items())
-    return [*tables.summary(result), *_where(result), *filter(None, worst), *tables.all_audits(result)]
-
-
-def markdown(result: Result) -> str:
-    """The verdict, the tables and the warnings."""
-
-    def text(value: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", value)
-
-    verdicts = [f"- **{text(label)}**: {text(sentence)}" for label, sentence in words.verdicts(result)]
-    lines = ["## Verdict", "", *verdicts, "", words.levels(result)]
-    for table in all_tables(result):
-        rule = ["---" if index < table.labels else "--:" for index in range(len(table.header))]
-        rows = [map(text, table.header), rule, *(map(text, row) for row in table.rows)]
-        lines += ["", f"## {text(table.title)}", "", *(f"| {' | '.join(row)} |" for row in rows)]
-    if sources := words.sources(result):
-        lines += ["", "## Sources", "", *(f"- **{text(name)}**: {text(line)}" for name, line in sources)]
-    if result.warnings:
-        lines += ["", "## Warnings", "", *(f"- {text(numbers.safe(warning))}" for warning in result.warnings)]
-    return "\n".join(lines) + "\n"
-
-
 def latex(result: Result) -> str:
     def text(value: str) -> str:
         return "".join(_LATEX.get(char, char) for char in value)
@@ -137,10 +106,13 @@ def latex(result: Result) -> str:
         return " & ".join(re.sub(r"(^|(?<=\()|(?<= to ))-(?=\d|inf)", "$-$", text(cell)) for cell in cells) + r" \\"
 
     sources = [f"Read {name}: {line}" for name, line in words.sources(result)]
-    lines = [f"% {text(numbers.safe(line))}" for line in (words.levels(result), *sources, *result.warnings)]
+    gates = [f"Gate {outcome}: {reason}" for outcome, reason in words.gate_lines(result)]
+    lines = [f"% {text(numbers.safe(line))}" for line in (words.levels(result), *sources, *result.warnings, *gates)]
+    names = {name: name for name in result.models}
     for table in (
+        *([ranking.table(result, names)] if len(names) > 1 else []),
         *tables.summary(result),
-        *_where(result),
+        *where.all_tables(result, names, _MOST_ROWS, every=True),
         *tables.all_audits(result),
     ):  # passages may be in any script
         columns = "l" * table.labels + "r" * (len(table.header) - table.labels)

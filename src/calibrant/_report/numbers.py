@@ -1,8 +1,9 @@
 """Numbers and users' text as they are shown."""
 
 import math
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from calibrant._core.results import Estimate
 
@@ -22,7 +23,7 @@ def shortened(text: str, most: int) -> str:
 
 def short_names(names: Iterable[str]) -> dict[str, str]:
     """Names without the owner or folder before their last slash, if that keeps them apart."""
-    short = {name: name.rpartition("/")[2] or name for name in names}
+    short = {name: re.sub(r"^[\w.~/-]*/(?=.)", "", name) for name in names}
     return short if len(set(short.values())) == len(short) else {name: name for name in short}
 
 
@@ -83,6 +84,27 @@ def figures(estimate: Estimate, *, share: bool = False) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%" if share >= 1e-4 else f"{100 * share:.1g}%".replace("-0", "-")
+
+
+def change(estimate: Estimate | None, *, ends: bool = True) -> str:
+    """A relative change as a percentage."""
+
+    def shown(value: float) -> str:
+        return f"{value:+,.0%}" if 1 <= abs(value) < 1e4 else f"{100 * value:+.3g}%"
+
+    if estimate is None or math.isnan(estimate.mean):
+        return MISSING
+    known = ends and estimate.low < estimate.high
+    return shown(estimate.mean) + (f" ({shown(estimate.low)} to {shown(estimate.high)})" if known else "")
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def counted(count: int, unit: str) -> str:
+    return f"{count:,} {unit}" + ("" if count == 1 else "s")
 
 
 def negated(estimate: Estimate) -> Estimate:

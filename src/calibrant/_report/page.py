@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import jinja2
 
-from calibrant._core.results import Audit, Comparison, Result
-from calibrant._report import numbers, tables, where, words
+from calibrant._core.results import Audit, Result
+from calibrant._report import audit_words, guide, numbers, ranking, tables, where, words
 
 if TYPE_CHECKING:
     from calibrant._report.plots import Kind
 
 _SHOWN_BUCKETS = 6
-_SHOWN_PAIRS = 3
+_DRAWN = 4  # models whose audits and classes get plots
 _ROWS = 40
 
 
@@ -31,25 +31,30 @@ def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(shown=numbers.safe, percent=numbers.percent, span=words.span, number=numbers.number)
+    environment.filters.update(
+        shown=numbers.safe, percent=numbers.percent, span=audit_words.span, number=numbers.number
+    )
     return environment.get_template(name)
 
 
 def _shared(result: Result) -> dict[str, Any]:
+    short = numbers.short_names(result.models)
     return {
         "result": result,
-        "verdicts": list(words.verdicts(result)),
+        "gates": words.gate_lines(result),
+        "ranking": ranking.table(result, short) if len(short) > 1 else None,
+        "verdicts": words.verdicts(result),
+        "steps": guide.next_steps(result),
         "sources": words.sources(result),
         "levels": words.levels(result),
-        "summary": tables.summary(result, numbers.short_names(result.models)),
-        "where": where.all_tables(result, numbers.short_names(result.models), _ROWS, every=False),
-        "audits": tables.all_audits(result, _ROWS),
+        "summary": tables.summary(result, short, explained=True),
     }
 
 
 def fragment(result: Result) -> str:
     """The verdict and the tables, for Jupyter."""
-    return _template("fragment.html").render(_shared(result))
+    sliced = where.all_tables(result, numbers.short_names(result.models), _ROWS, every=False)
+    return _template("fragment.html").render(_shared(result), where=sliced, audits=tables.all_audits(result, _ROWS))
 
 
 def _picture(
@@ -74,13 +79,14 @@ def _versions() -> Iterator[tuple[str, str]]:
             yield package, found.version
 
 
-def _audit(result: Result, name: str, title: str, audit: Audit) -> dict[str, Any]:
-    """Its table and its plots."""
-    of_data = audit is result.models[name].calibration
+def _audit(result: Result, name: str, title: str, audit: Audit, *, drawn: bool) -> dict[str, Any]:
+    """Its table and any plots."""
+    of_data, figures = audit is result.models[name].calibration, []
     own = replace(result, models={name: replace(result.models[name], calibration=audit)})
-    figures = [(f"Reliability of {name}: observed over expected mass", _picture("reliability", own))]
-    if of_data:
-        figures.append((f"Surprisal under {name}, observed and expected", _picture("surprisal", own)))
+    if drawn:
+        figures.append((f"Reliability of {name}: observed over expected mass", _picture("reliability", own)))
+    if drawn and of_data:
+        figures.append((f"Surprisal (-ln q) under {name}, observed and expected", _picture("surprisal", own)))
     return {"table": tables.audit(title, audit, _ROWS), "figures": figures, "of_data": of_data}
 
 
@@ -96,41 +102,59 @@ def _slices(result: Result, field: where.Field) -> dict[str, Any]:
     return {"name": field.name, "tables": found, "figures": figures, "audits": flagged[:_SHOWN_BUCKETS]}
 
 
-def _moved(result: Result) -> list[Comparison]:
-    """The pairs with the first model that differ most, each under its first loss."""
-    first, pairs = next(iter(result.models)), dict[str, Comparison]()
-    for item in result.comparisons:
-        if item.a == first and item.most_different:
-            pairs.setdefault(item.b, item)
-    return sorted(pairs.values(), key=lambda item: -abs(item.most_different[0].difference))[:_SHOWN_PAIRS]
+def _drawn(result: Result) -> list[str]:
+    """The leaders, and the first model, which is the baseline."""
+    names = [item.name for item in result.ranking]
+    first = next(iter(result.models))
+    return names[:_DRAWN] if first in names[:_DRAWN] else [*names[: _DRAWN - 1], first]
+
+
+def _of_ranking(result: Result) -> Iterator[tuple[str, str]]:
+    if ranking.numbered(result):
+        yield "The numbered models in order", _picture("checkpoints", result)
+    if len(result.models) > 2:
+        yield "How far each model is behind the best", _picture("ranking", result)
+
+
+def _of_losses(result: Result) -> Iterator[tuple[str, str]]:
+    leader = result.ranking[0].name if len(result.models) > _DRAWN else None
+    pairs = (item for item in result.comparisons if item.difference and leader in (None, item.a, item.b))
+    for loss in dict.fromkeys(item.loss for item in pairs):
+        yield f"Paired differences in {loss}", _picture("differences", result, leader, loss)
+    for loss in result.settings["losses"]:
+        yield f"Raw and calibrated {loss} loss", _picture("losses", result, loss=loss)
 
 
 def page(result: Result) -> str:
-    shared = _shared(result)
-    compared = dict.fromkeys(item.loss for item in result.comparisons if item.difference)
-    figures = [(f"Paired differences in {loss}", _picture("differences", result, loss=loss)) for loss in compared]
-    figures += [
-        (f"Raw and calibrated {loss} loss", _picture("losses", result, loss=loss)) for loss in result.settings["losses"]
-    ]
+    drawn, models = _drawn(result), {item.name: result.models[item.name] for item in result.ranking}
     audits = [
-        _audit(result, name, *titled)
-        for name, model in result.models.items()
+        _audit(result, name, *titled, drawn=name in drawn)
+        for name, model in models.items()
         for titled in tables.audits(name, model).items()
     ]
-    flagged = {
-        name: buckets[:_SHOWN_BUCKETS]
-        for name, model in result.models.items()
-        if (buckets := words.flagged(model.calibration))
-    }
-    shared["fields"], shared["moved"] = [_slices(result, field) for field in where.fields_of(result)], _moved(result)
-    shared["classes"] = [
+    classes = [
         {
             "tables": where.class_tables(name, model.classes, _ROWS),
-            "figures": [(f"Classes of {name}", _picture("classes", result, name))],
+            "figures": [(f"Classes of {name}", _picture("classes", result, name))] if name in drawn else [],
         }
-        for name, model in result.models.items()
+        for name, model in models.items()
         if model.classes
     ]
+    flagged = {name: audit_words.flagged(models[name].calibration)[:_SHOWN_BUCKETS] for name in drawn}
     return _template("page.html").render(
-        shared, figures=figures, audits=audits, flagged=flagged, versions=dict(_versions())
+        _shared(result),
+        title=guide.title(result),
+        about=guide.about(result),
+        of_ranking=guide.of_ranking(result),
+        terms=guide.of_verdict(result),
+        last_resort=guide.last_resort(result),
+        ranking_figures=list(_of_ranking(result)),
+        figures=list(_of_losses(result)),
+        fields=[_slices(result, field) for field in where.fields_of(result)],
+        moved=where.most_moved(result),
+        diverging={name: found for name in drawn if (found := models[name].reference) and found.divergences},
+        classes=classes,
+        audits=audits,
+        flagged={name: buckets for name, buckets in flagged.items() if buckets},
+        versions=dict(_versions()),
     )

@@ -27,10 +27,20 @@ from calibrant._report.drawing import (
     styles,
 )
 from calibrant._report.numbers import short_names
+from calibrant._report.ranking_plots import behind, checkpoints
 from calibrant._report.where_plots import classes, only_by, slices
 
 Kind: TypeAlias = Literal[
-    "reliability", "surprisal", "losses", "differences", "slices", "classes", "cumulative", "curves"
+    "ranking",
+    "checkpoints",
+    "reliability",
+    "surprisal",
+    "losses",
+    "differences",
+    "slices",
+    "classes",
+    "cumulative",
+    "curves",
 ]
 _LEAST_MASS = 1e-4
 WIDTH = 5.2
@@ -190,6 +200,8 @@ def curves(ax: Axes, names: LossLike | Iterable[LossLike]) -> None:
 
 
 _OF_RESULTS = {
+    "ranking": behind,
+    "checkpoints": checkpoints,
     "reliability": reliability,
     "surprisal": surprisal,
     "losses": losses,
@@ -210,9 +222,9 @@ def plot(
 ) -> Figure:
     """Draw on `ax`, or on a new figure, and return the figure.
 
-    "reliability", "surprisal", "losses", "differences", "slices" and "classes" take an Evaluation, and may be narrowed
-    to one `model` or `loss`, and "slices" to the field `by` (by default the first of each). "cumulative" takes
-    `{name: Scores}` with counts or probs. "curves" takes losses.
+    "ranking" and "checkpoints" take an Evaluation. So do "reliability", "surprisal", "losses", "differences", "slices"
+    and "classes", which may be narrowed to one `model` or `loss`, and "slices" to the field `by` (by default the first
+    of each). "cumulative" takes `{name: Scores}` with counts or probs. "curves" takes losses.
     """
     if kind not in (*_OF_RESULTS, "cumulative", "curves"):
         raise CalibrantError(f"unknown plot {quote(kind)}; choose from {', '.join(_OF_RESULTS)}, cumulative, curves")
@@ -231,6 +243,6 @@ def plot(
     axes.spines[["top", "right"]].set_visible(False)
     figure = axes.get_figure(root=True)
     assert figure is not None
-    if own and kind in ("losses", "differences", "slices", "classes"):
+    if own and kind in ("ranking", "losses", "differences", "slices", "classes"):
         figure.set_figheight(1.15 + 0.3 * max(len(axes.get_yticks()), 2))
     return figure

@@ -4,15 +4,18 @@ import math
 from collections.abc import Mapping
 
 from calibrant._core.results import KL, Audit, Bucket, Comparison, Divergence, ModelResult, ReferenceResult, Result
+from calibrant._report.audit_words import span
 from calibrant._report.numbers import bounds, figures, number, percent, plus_minus, safe, shortened
 from calibrant._report.text_table import TextTable
-from calibrant._report.words import span
+
+_ALL_PAIRS = 10  # models, beyond which a report has only the leader's pairs
 
 
-def _outcome(item: Comparison, labels: Mapping[str, str]) -> str:
-    if item.better_after_recalibration and not item.winner:
-        return f"{labels[item.better_after_recalibration]}, if recalibrated"
-    return labels[item.winner] if item.winner else "none"
+def _outcome(item: Comparison, labels: Mapping[str, str], *, explained: bool) -> str:
+    if item.winner:
+        return labels[item.winner]
+    text = f"{labels[item.better_after_recalibration]}, if recalibrated" if item.better_after_recalibration else "none"
+    return f"{text}: {item.reason or 'the interval holds 0'}" if explained else text
 
 
 def _against(result: Result, labels: Mapping[str, str]) -> list[TextTable]:
@@ -35,10 +38,25 @@ def _against(result: Result, labels: Mapping[str, str]) -> list[TextTable]:
     ]
 
 
-def summary(result: Result, labels: Mapping[str, str] | None = None) -> list[TextTable]:
-    """The losses, the models' totals and, if there are several models, their differences. `labels` stand for names."""
+def _differences(result: Result, labels: Mapping[str, str], *, explained: bool) -> TextTable:
+    leader = result.ranking[0].name if explained and len(result.models) > _ALL_PAIRS else None
+    order, rows = list(dict.fromkeys((KL, *(item.loss for item in result.comparisons)))), []
+    for item in sorted(result.comparisons, key=lambda item: order.index(item.loss)):
+        if (explained or item.difference is not None) and leader in (None, item.a, item.b):
+            described = item.loss, f"{labels[item.a]} - {labels[item.b]}", _outcome(item, labels, explained=explained)
+            calibrated = plus_minus(item.difference) if item.basis == "calibrated" else ""
+            rows.append((*map(safe, described), plus_minus(item.raw_difference), calibrated))
+    title = "Differences" if leader is None else safe(f"Differences with {labels[leader]}")
+    return TextTable(title, ("loss", "pair", "winner", "raw", "calibrated"), rows, 3)
+
+
+def summary(result: Result, labels: Mapping[str, str] | None = None, *, explained: bool = False) -> list[TextTable]:
+    """The losses, the models' totals and, if there are several models, their differences.
+
+    `labels` stand for names. If `explained`, as in a report, each missing winner has its reason.
+    """
     labels = labels or {name: name for name in result.models}
-    losses, totals, pairs = [], [], []
+    losses, totals = [], []
     for loss in result.settings["losses"]:
         for name, model in result.models.items():
             found = model.losses[loss]
@@ -48,17 +66,11 @@ def summary(result: Result, labels: Mapping[str, str] | None = None) -> list[Tex
     for name, model in result.models.items():
         counts = f"{model.observations:,}", f"{model.documents:,}" if model.documents != model.observations else ""
         totals.append((safe(labels[name]), *counts, bounds(model.perplexity), plus_minus(model.bits_per_byte)))
-    order = [KL, *(item.loss for item in result.comparisons)]
-    for item in sorted(result.comparisons, key=lambda item: order.index(item.loss)):
-        if item.difference is not None:
-            described = item.loss, f"{labels[item.a]} - {labels[item.b]}", _outcome(item, labels)
-            calibrated = plus_minus(item.difference) if item.basis == "calibrated" else ""
-            pairs.append((*map(safe, described), plus_minus(item.raw_difference), calibrated))
     tables = [
         *_against(result, labels),
         TextTable("Losses", ("loss", "model", "raw", "calibrated", "certified"), losses, 2),
         TextTable("Models", ("model", "observations", "documents", "perplexity", "bits per byte"), totals),
-        TextTable("Differences", ("loss", "pair", "winner", "raw", "calibrated"), pairs, 3),
+        _differences(result, labels, explained=explained),
     ]
     return [table.without_empty_columns() for table in tables if table.rows]
 
@@ -121,3 +133,13 @@ def audit(title: str, found: Audit, most: int = 1000) -> TextTable:
 
 def all_audits(result: Result, most: int = 1000) -> list[TextTable]:
     return [audit(*titled, most) for item in result.models.items() for titled in audits(*item).items()]
+
+
+def moved(pair: Comparison) -> TextTable:
+    """The documents that add most to a difference."""
+    rows = [
+        (safe(shortened(item.document, 40)), safe(shortened("".join(item.tokens), 100)), f"{item.difference:+.3g}")
+        for item in pair.most_different
+    ]
+    title = safe(f"The documents that add most to {pair.a} minus {pair.b} in {pair.loss}")
+    return TextTable(title, ("document", "text", "its part"), rows, 2)

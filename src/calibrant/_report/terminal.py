@@ -1,4 +1,4 @@
-"""The terminal view: the verdict in words, then the losses, then the audit."""
+"""The terminal view: the ranking and the verdict in words and, on request, every table."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from calibrant._core.results import Result
-from calibrant._report import numbers, tables, where, words
+from calibrant._report import audit_words, guide, numbers, ranking, tables, where, words
 from calibrant._report.text_table import TextTable
 
 _AUDIT_ROWS = 18
@@ -37,7 +37,7 @@ def progress_bar(label: str) -> Iterator[Callable[[float], object]]:
         yield lambda share: bar.update(task, completed=share)
 
 
-def show_table(out: Console, table: TextTable) -> None:
+def show_table(out: Console, table: TextTable, *, first: bool = False) -> None:
     """Print a table under its title. Words wrap; figures are never cut."""
     grid = Table(box=None, pad_edge=False, header_style="dim")
     for index, name in enumerate(table.header):
@@ -47,7 +47,7 @@ def show_table(out: Console, table: TextTable) -> None:
         column.no_wrap = figures + 10 * table.labels < out.width
     for index, row in enumerate(table.rows, table.totals - len(table.rows)):
         grid.add_row(*map(Text, row), style="red" if table.is_flagged(row) else "italic" if index >= 0 else None)
-    out.print(Text("\n" + table.title, "bold"))
+    out.print(Text(table.title if first else "\n" + table.title, "bold"))
     out.print(Padding.indent(grid, 1))
 
 
@@ -60,13 +60,42 @@ def show_sentences(out: Console, rows: list[tuple[str, str]]) -> None:
     out.print(Padding.indent(grid, 1))
 
 
-def show(result: Result, out: Console) -> None:
-    """Print the whole result, but for its warnings."""
-    out.print(Text("Verdict", "bold"))
-    show_sentences(out, list(words.verdicts(result)))
+def _fits(table: TextTable, out: Console) -> bool:
+    return sum(table.widths) + 2 * len(table.header) <= out.width
+
+
+def show(result: Result, out: Console, *, details: bool = False) -> None:
+    """Print the result, but for its warnings and gates."""
+    labels, several = numbers.short_names(result.models), len(result.models) > 1
+    if several:
+        *wide, narrow = (ranking.table(result, labels, intervals) for intervals in (3, 2, 1))
+        show_table(out, next((table for table in wide if _fits(table, out)), narrow), first=True)
+    out.print(Text("\nVerdict" if several else "Verdict", "bold"))
+    curve = ranking.curve(result)
+    show_sentences(out, [*([("curve", curve)] if curve else []), *words.verdicts(result, details=details)])
+    if steps := guide.next_steps(result):
+        out.print(Text("\nNext", "bold"))
+    for step in steps:
+        out.print(Padding.indent(Text(step.text), 1))
+        if step.command:
+            out.print(Text("   " + step.command), soft_wrap=True)
+    if details:
+        return _show_details(result, out)
+    if len(result.models) <= words.FEW:
+        for table in where.all_tables(result, labels, _SLICE_ROWS, every=False):
+            show_table(out, table)
+    if not several and "by" not in result.settings:
+        _show_audits(result, out)
+    level, gap = f"{100 * result.confidence:g}%", "\n" if len(result.models) <= words.FEW else ""
+    return out.print(
+        Text(f"{gap}Intervals are {level}. --details shows every table; --report FILE.html draws them.", "dim")
+    )
+
+
+def _show_details(result: Result, out: Console) -> None:
     labels = numbers.short_names(result.models)
     summary = tables.summary(result, labels)
-    too_wide = any(sum(table.widths) + 2 * len(table.header) > out.width for table in summary)
+    too_wide = not all(_fits(table, out) for table in summary)
     if too_wide and len(labels) <= len(ascii_uppercase) and max(map(len, labels.values())) > 6:
         labels = dict(zip(labels, ascii_uppercase, strict=False))
         out.print(Text("\nIn the tables", "bold"))
@@ -75,6 +104,10 @@ def show(result: Result, out: Console) -> None:
     for table in (*summary, *where.all_tables(result, labels, _SLICE_ROWS, every=False)):
         show_table(out, table)
     out.print(Text("\n" + words.levels(result), "dim"))
+    _show_audits(result, out)
+
+
+def _show_audits(result: Result, out: Console) -> None:
     for name, model in result.models.items():
         if (worst := tables.divergences(name, model.reference)) is not None:
             out.print(Text("\n" + worst.title, "bold"))
@@ -83,22 +116,24 @@ def show(result: Result, out: Console) -> None:
         for title, audit in tables.audits(name, model).items():
             show_table(out, tables.audit(title, audit, _AUDIT_ROWS))
         rows = [
-            (words.span(bucket), named)
-            for bucket in words.flagged(model.calibration)[:3]
-            if (named := words.behind(bucket))
+            (audit_words.span(bucket), named)
+            for bucket in audit_words.flagged(model.calibration)[:3]
+            if (named := audit_words.behind(bucket))
         ]
         if rows:
             out.print(Text(" Behind the worst buckets:", "dim"))
             show_sentences(out, rows)
 
 
-def as_text(result: Result) -> str:
-    """The same view as plain text in 80 columns, with the warnings."""
+def as_text(result: Result, *, details: bool) -> str:
+    """The same view as plain text in 80 columns, with the warnings and the gates."""
     buffer = io.StringIO()
     out = Console(file=buffer, width=80, color_system=None, force_jupyter=False)
-    show(result, out)
+    show(result, out, details=details)
     for name, line in words.sources(result):
         out.print(Text(f"\nRead {name}: {line}"))
     for warning in result.warnings:
         out.print(Text(f"\nWarning: {numbers.safe(warning)}"))
+    for outcome, reason in words.gate_lines(result):
+        out.print(Text(f"\nGate {outcome}: {reason}"))
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

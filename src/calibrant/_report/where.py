@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from calibrant._core.results import KL, ClassAudit, ClassRow, Comparison, Estimate, ModelResult, Result, Slice
-from calibrant._report.numbers import bounds, figures, negated, number, percent, plus_minus, safe, shortened
+from calibrant._report.numbers import bounds, figures, listed, negated, number, percent, plus_minus, safe, shortened
 from calibrant._report.text_table import TextTable
 
-_NAMED = 3
+_SHOWN_PAIRS = 3
 
 
 class Field(NamedTuple):
@@ -53,11 +53,6 @@ def own_loss(field: Field, name: str) -> str:
     return KL if model.reference else next(iter(model.losses))
 
 
-def _listed(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + rest
-
-
 def _compared(field: Field, first: str, name: str, loss: str) -> str:
     pairs = [(label(item), pair) for item, pair in field.against_first(first, name, loss)]
     worse = sorted(
@@ -71,11 +66,11 @@ def _compared(field: Field, first: str, name: str, loss: str) -> str:
         return f"under {loss}, no slice has a winner between {first} and {name}{why}."
     parts = []
     if worse:
-        where = "every slice" if len(worse) == len(pairs) > 1 else _listed([value for value, _ in worse])
+        where = "every slice" if len(worse) == len(pairs) > 1 else listed([value for value, _ in worse])
         most = f", most in {worse[0][0]}" if len(worse) > 1 else ""
         parts.append(f"worse than {first} in {where}{most}, by {plus_minus(negated(worse[0][1]))}")
     if better:
-        where = "every slice" if len(better) == len(pairs) > 1 else _listed(better)
+        where = "every slice" if len(better) == len(pairs) > 1 else listed(better)
         parts.append(f"better{'' if worse else ' than ' + first} in {where}")
     rest = len(pairs) - len(worse) - len(better)
     return f"under {loss}, {name} is {', and '.join(parts)}." + (
@@ -108,7 +103,7 @@ def slice_sentences(result: Result) -> Iterator[tuple[str, str]]:
         lines += [_extremes(field, name) for name in result.models if not lines or own_loss(field, name) == KL]
         for name in result.models:
             if flagged := miscalibrated_in(field, name):
-                places = "every slice" if len(flagged) == len(field.slices) > 1 else _listed(flagged)
+                places = "every slice" if len(flagged) == len(field.slices) > 1 else listed(flagged)
                 lines.append(f"{name} is miscalibrated in {places}.")
         yield from ((safe(f"by {field.name}"), safe(line)) for line in lines)
 
@@ -250,3 +245,12 @@ def all_tables(result: Result, labels: Mapping[str, str], most: int, *, every: b
     return found + [
         table for name, model in result.models.items() for table in class_tables(labels[name], model.classes, most)
     ]
+
+
+def most_moved(result: Result) -> list[Comparison]:
+    """The pairs with the first model that differ most, each under its first loss."""
+    first, pairs = next(iter(result.models)), dict[str, Comparison]()
+    for item in result.comparisons:
+        if item.a == first and item.most_different:
+            pairs.setdefault(item.b, item)
+    return sorted(pairs.values(), key=lambda item: -abs(item.most_different[0].difference))[:_SHOWN_PAIRS]

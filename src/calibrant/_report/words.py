@@ -8,39 +8,16 @@ from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
 from calibrant._core.results import (
     BITS_PER_BYTE,
     KL,
-    Audit,
-    Bucket,
     Comparison,
     Estimate,
     ReferenceResult,
     Result,
 )
-from calibrant._report import where
-from calibrant._report.numbers import figures, negated, percent, plus_minus, ratio, safe, shortened
+from calibrant._report import audit_words, ranking, where
+from calibrant._report.audit_words import flagged, span
+from calibrant._report.numbers import bounds, figures, listed, negated, plus_minus, ratio, safe
 
-
-def span(bucket: Bucket) -> str:
-    """The probabilities that a bucket holds."""
-    if bucket.log10_high == -math.inf:
-        return "exactly 0"
-
-    def end(value: float, log10: float) -> str:
-        return f"{value:g}" if log10 >= -3 or log10 == -math.inf else f"1e{round(log10)}"
-
-    return f"{end(bucket.low, bucket.log10_low)} to {end(bucket.high, bucket.log10_high)}"
-
-
-def flagged(audit: Audit | None) -> list[Bucket]:
-    """The buckets outside the tolerance, those with the most misplaced mass first."""
-    buckets = audit.buckets if audit else ()
-    return sorted((b for b in buckets if b.status == "outside"), key=lambda b: -abs(b.observed - b.expected))
-
-
-def behind(bucket: Bucket) -> str:
-    """The outcomes and the documents behind a flagged bucket."""
-    outcomes = ", ".join(repr(shortened(row["outcome"], 40)) for row in bucket.outcomes)
-    documents = ", ".join(shortened(row["document"], 24) for row in bucket.documents[:3])
-    return safe("; ".join(filter(None, (outcomes, f"documents {documents}" if documents else ""))))
+FEW = 3  # models, beyond which a brief view speaks of the leader alone
 
 
 def _margin(estimate: Estimate | None) -> str:
@@ -88,27 +65,6 @@ def _field(items: list[Comparison], result: Result) -> str:
     return f"no single winner. Unbeaten: {', '.join(unbeaten) or 'none'}. Beaten: {losers}."
 
 
-def _audit(name: str, result: Result) -> str:
-    model, tolerance = result.models[name], result.settings["tolerance"]
-    if model.calibration is None:
-        return f"{name} could not be audited."
-    if model.calibration.verdict != "miscalibrated":
-        ways = ["class"] if model.classes and model.classes.verdict == "miscalibrated" else []
-        ways += [field.name for field in where.fields_of(result) if where.miscalibrated_in(field, name)]
-        if ways:
-            return f"{name} is miscalibrated by {' and by '.join(ways)}, though no pooled bucket is clearly off."
-    if model.calibration.verdict == "calibrated":
-        return f"{name} is calibrated: within {tolerance:.0%} on {percent(model.calibration.mass_inside)} of the mass."
-    if not (worst := flagged(model.calibration)):
-        return f"{name} is inconclusive: no bucket is clearly off, but too few are known to be within {tolerance:.0%}."
-    if worst[0].expected == 0 and worst[0].log10_high == -math.inf:
-        return f"{name} is miscalibrated: it gives probability 0 to {percent(worst[0].observed)} of the data."
-    return (
-        f"{name} is miscalibrated: outcomes that it gives {span(worst[0])} make up {percent(worst[0].observed)} "
-        f"of the data, and it expects {percent(worst[0].expected)}."
-    )
-
-
 def _reference(name: str, found: ReferenceResult) -> str:
     text = f"{name} has a KL of {figures(found.kl)} from {found.name}"
     if not math.isnan(found.top1_agreement.mean):
@@ -121,28 +77,57 @@ def _reference(name: str, found: ReferenceResult) -> str:
     )
 
 
-def verdicts(result: Result) -> Iterator[tuple[str, str]]:
-    """The verdict as labelled sentences: those on any reference, one for each loss, and one for each model's audit."""
+def _of_losses(result: Result, *, brief: bool) -> Iterator[tuple[str, str]]:
     by_loss: dict[str, list[Comparison]] = {}
     for item in result.comparisons:
-        by_loss.setdefault(item.loss, []).append(item)
-    distances = [(KL, safe(_reference(name, item.reference))) for name, item in result.models.items() if item.reference]
+        if not brief or item.loss == KL != result.ranking[0].loss:
+            by_loss.setdefault(item.loss, []).append(item)
     if items := by_loss.pop(KL, None):
-        yield KL, safe(_pair(items[0], result) if len(items) == 1 else _field(items, result))
-    yield from distances
+        yield KL, _pair(items[0], result) if len(items) == 1 else _field(items, result)
+    for place in result.ranking[: 1 if brief and len(result.models) > FEW else None]:
+        if found := result.models[place.name].reference:
+            yield KL, _reference(place.name, found)
     for loss, items in by_loss.items():
-        yield safe(loss), safe(_pair(items[0], result) if len(result.models) == 2 else _field(items, result))
-    for name, model in result.models.items() if not by_loss else ():
+        yield loss, _pair(items[0], result) if len(result.models) == 2 else _field(items, result)
+    for name, model in result.models.items() if len(result.models) == 1 else ():
         loss, first = next(iter(model.losses.items()))
-        yield safe(loss), safe(f"{name} has a loss of {plus_minus(first.raw)}.")
-    yield from where.slice_sentences(result)
-    for name, model in result.models.items():
-        yield "audit", safe(_audit(name, result))
-        if model.classes:
-            yield "classes", safe(where.class_sentence(name, model.classes, result.settings["tolerance"]))
-        if model.calibration and model.calibration.samples and "log" in model.losses:
-            own, data = plus_minus(model.calibration.expected_surprisal), plus_minus(model.losses["log"].raw)
-            yield "surprisal", safe(f"{name} finds {own} nats in its own samples, and {data} in the data.")
+        yield loss, f"{name} has a loss of {plus_minus(first.raw)}. Its perplexity is {bounds(model.perplexity)}."
+
+
+def _of_audit(name: str, result: Result) -> Iterator[tuple[str, str]]:
+    model = result.models[name]
+    yield from audit_words.of_model(name, model, result.settings["tolerance"], audit_words.off_by(name, result))
+    if model.calibration and model.calibration.samples and "log" in model.losses:
+        own, data = plus_minus(model.calibration.expected_surprisal), plus_minus(model.losses["log"].raw)
+        yield "surprisal", f"{name} finds {own} nats in its own samples, and {data} in the data."
+
+
+def told_in_full(result: Result) -> list[str]:
+    """The models whose audits get sentences of their own in a brief verdict."""
+    names = [item.name for item in result.ranking]
+    return names if len(names) <= (2 if result.ranking[0].loss == KL else FEW) else names[:1]
+
+
+def verdicts(result: Result, *, details: bool = False) -> list[tuple[str, str]]:
+    """The verdict as labelled sentences. Without `details` it stays short, however many models there are."""
+    many, found = len(result.models) > 2, list[tuple[str, str]]()
+    if many:
+        found.append(("best", ranking.best(result)))
+    found += _of_losses(result, brief=many and not details)
+    found += [*ranking.evidence(result), *where.slice_sentences(result)]
+    if any(model.calibration for model in result.models.values()) or not many:
+        told = list(result.models) if details else told_in_full(result)
+        found += [row for name in told for row in _of_audit(name, result)]
+        if others := [name for name in result.models if name not in told]:
+            found.append(("audit", audit_words.of_the_others(others, result)))
+    return [(safe(label), safe(text)) for label, text in found]
+
+
+def gate_lines(result: Result) -> list[tuple[str, str]]:
+    """Each check's outcome, with its reason."""
+    outcomes = {True: "passed", False: "failed", None: "not judged"}
+    checks = result.gate.checks if result.gate is not None else ()
+    return [(outcomes[check.passed], safe(f"{check.reason}.")) for check in checks]
 
 
 def how_read(source: Provenance) -> str:
@@ -159,8 +144,14 @@ def how_read(source: Provenance) -> str:
 
 
 def sources(result: Result) -> list[tuple[str, str]]:
-    """How each model's scores were read, beside its name."""
-    return [(safe(name), how_read(model.source)) for name, model in result.models.items() if model.source]
+    """How each model's scores were read, beside its name. Several that were read alike share a line."""
+    lines = {safe(name): how_read(model.source) for name, model in result.models.items() if model.source}
+    alike: dict[str, list[str]] = {}
+    for name, line in lines.items():
+        alike.setdefault(line, []).append(name)
+    if len(lines) <= 2:
+        return list(lines.items())
+    return [(listed(names, 1 if len(names) > FEW else FEW), line) for line, names in alike.items()]
 
 
 def levels(result: Result) -> str:

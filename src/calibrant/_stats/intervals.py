@@ -39,7 +39,7 @@ class Level:
     alpha: float
     anytime: bool = False
 
-    def shared(self, claims: int) -> Level:
+    def shared(self, claims: float) -> Level:
         """The level for each of several simultaneous claims (Bonferroni)."""
         return replace(self, alpha=self.alpha / max(claims, 1))
 
@@ -73,6 +73,16 @@ class Level:
             statistics = (3 / skew * (math.cbrt(1 + skew * (end - skew / 6)) - 1) for end in (critical, -critical))
             ends += [mean.value - statistic * math.sqrt(mean.variance) for statistic in statistics]
         return Estimate(*np.maximum((mean.value, min(ends), max(ends)), least).tolist())
+
+
+def units_needed(found: Estimate, have: int, size: float, level: Level, power: float = 0.8, least: int = 0) -> int:
+    """How many units show a difference of this `size`, if so many gave this interval.
+
+    See docs/methods.md#planning-from-a-pilot.
+    """
+    z = level.critical(math.inf)
+    spread = (found.high - found.low) / 2 / level.critical(have - 1) * math.sqrt(have)
+    return math.ceil(max((spread / size * (z + special.ndtri(power))) ** 2, least) + z**2 / 2)
 
 
 def effective_number(weights: Array) -> float:

@@ -1,0 +1,63 @@
+"""The `calibrant calibrate` command for a source that would gain from it."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import fields
+
+from calibrant._analysis.cost import is_worth_repair
+from calibrant._base.options import Group, flag_of
+from calibrant._core.results import ModelResult
+from calibrant._files import saved_scores
+from calibrant._files.streams import opened
+from calibrant._jobs.plan import Plan
+from calibrant._jobs.sources import Source
+
+_FLOOR = "1e-8"
+
+
+def repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan) -> dict[str, str]:
+    """By the models' names."""
+    return {
+        source.name: shlex.join(_command(source, model, plan))
+        for source in sources
+        if is_worth_repair(model := models[source.name]) and _can_be_repaired(source, model, plan)
+    }
+
+
+def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
+    """Not if it has been already, or if only its scores are at hand."""
+    repaired = source.how.map or "maps" in model.settings or (model.source and "Calibrated" in model.source.format)
+    if repaired or source.running.first_tokens or source.how.renormalise or "-" in plan.data_files():
+        return False
+    if plan.data is not None:
+        return source.is_language_model() or not model.zero_probability
+    if not os.path.isfile(source.where):
+        return False
+    with opened(source.where, source.how) as file:
+        return not saved_scores.recognises(file)
+
+
+def _command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
+    yield from ("calibrant", "calibrate", f"./{source.where}" if source.where.startswith("-") else source.where)
+    for path in plan.data_files():
+        yield from ("--data", os.fspath(path))
+    yield from _flags(source.running)
+    yield from _flags(source.how)
+    if model.classes and model.classes.verdict == "miscalibrated":
+        yield "--class-bias"
+        for path in plan.group_files():
+            yield from ("--class-groups", os.fspath(path))
+    if model.zero_probability:
+        yield from ("--floor", _FLOOR)
+    name = re.sub(r"[^\w.]+", "-", source.name.rpartition("/")[2]).strip("-.") or "model"
+    yield from ("-o", f"{name}-map" if plan.data is None else f"{name}-calibrated")
+
+
+def _flags(group: Group) -> Iterator[str]:
+    for field in fields(group):
+        if (value := getattr(group, field.name)) is not field.default:
+            yield str(flag_of(field).name)
+            if value is not True:
+                yield "none" if value is None else str(value)
