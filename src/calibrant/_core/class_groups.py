@@ -10,6 +10,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import text_of
 
 OTHERS = "(no group)"
+BY_FREQUENCY = "classes at "  # how the name of such a group starts
 _LEAST_EXPECTED = 50  # observations in a group by frequency
 _EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
 
@@ -40,7 +41,7 @@ def by_frequency(due: Array) -> Groups:
             closed, held = closed + 1, 0.0
     group, ends, used = np.minimum(group, max(closed - 1, 0)), np.concatenate(([0], _EDGES, [1])), np.unique(by_part)
     spans = (used[group[used] == at] for at in range(group.max() + 1))
-    names = [f"classes at {ends[own[0]]:g} to {ends[own[-1] + 1]:g}".replace("e-0", "e-") for own in spans]
+    names = [f"{BY_FREQUENCY}{ends[own[0]]:g} to {ends[own[-1] + 1]:g}".replace("e-0", "e-") for own in spans]
     return Groups(names, group[ranges(total)], group[by_part])
 
 

@@ -50,34 +50,41 @@ def _example(audit: Audit) -> Bucket:
     return next((b for b in alike if b.high <= 0.1), alike[0])
 
 
-def _miscalibrated(name: str, audit: Audit) -> str:
+def _miscalibrated(name: str, audit: Audit, *, brief: bool) -> str:
     assert audit.direction is not None
     if (last := audit.buckets[-1]).log10_high == -math.inf and last.observed:
         return f"{name} is miscalibrated: it gives probability 0 to {percent(last.observed)} of the data."
-    bucket, trifle = _example(audit), ", which is too little to matter to its loss"
+    text = f"{name} is miscalibrated: {_FLAWS[audit.direction]}, at a cost of {figures(audit.cost)} nats"
+    text += ", which is too little to matter to its loss." if audit.cost.high < WORTH_REPAIR else "."
+    if brief:
+        return text
+    bucket = _example(audit)
     return (
-        f"{name} is miscalibrated: {_FLAWS[audit.direction]}, at a cost of {figures(audit.cost)} nats"
-        f"{trifle if audit.cost.high < WORTH_REPAIR else ''}. Outcomes that it gives {span(bucket)} make up "
-        f"{percent(bucket.observed)} of the data, and it expects {percent(bucket.expected)}."
+        f"{text} Outcomes that it gives {span(bucket)} make up {percent(bucket.observed)} of the data, and it expects "
+        f"{percent(bucket.expected)}."
     )
 
 
-def of_model(name: str, model: ModelResult, tolerance: float, fields: Sequence[str] = ()) -> Iterator[tuple[str, str]]:
+def of_model(
+    name: str, model: ModelResult, tolerance: float, fields: Sequence[str] = (), *, brief: bool = False
+) -> Iterator[tuple[str, str]]:
     """Labelled sentences on its audits. `fields` are those by which some slice is miscalibrated."""
-    yield "audit", safe(_pooled(name, model, tolerance, fields))
+    yield "audit", safe(_pooled(name, model, tolerance, fields, brief=brief))
     if model.classes:
         yield "classes", safe(where.class_sentence(name, model.classes, tolerance))
 
 
-def _pooled(name: str, model: ModelResult, tolerance: float, fields: Sequence[str]) -> str:
+def _pooled(name: str, model: ModelResult, tolerance: float, fields: Sequence[str], *, brief: bool) -> str:
     if (audit := model.calibration) is None:
         return f"{name} could not be audited."
     if audit.verdict == "miscalibrated":
-        return _miscalibrated(name, audit)
+        return _miscalibrated(name, audit, brief=brief)
     if ways := [*_by_class(model), *fields]:
         return f"{name} is miscalibrated by {' and by '.join(ways)}, though no pooled bucket is clearly off."
     if audit.verdict == "calibrated":
         return f"{name} is calibrated: within {tolerance:.0%} on {percent(audit.mass_inside)} of the mass."
+    if brief:
+        return f"{name} is inconclusive: no bucket is clearly off."
     cost = f" The gaps cost under {audit.cost.high:.2g} nats." if 0 < audit.cost.high < math.inf else ""
     return (
         f"{name} is inconclusive: no bucket is clearly off, but too few are known to be within {tolerance:.0%}.{cost}"
@@ -104,7 +111,7 @@ def of_the_others(names: list[str], result: Result) -> str:
     parts = []
     if costs:
         worst = max(costs, key=costs.__getitem__)
-        count = "all" if len(costs) == len(names) > 1 else len(costs)
+        count = "all" if len(costs) == len(names) > 2 else len(costs)
         verb, most = ("is", "") if len(costs) == 1 else ("are", "up to ")
         parts.append(f"{count} {verb} miscalibrated, costing {most}{costs[worst]:.3g} nats ({short[worst]})")
     if otherwise:

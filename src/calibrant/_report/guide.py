@@ -23,7 +23,7 @@ _LOSSES = {
 }
 RANKING = (
     "Behind the best is the gap to the leader on the same documents, so it is much surer than either figure alone. A "
-    "model could be best unless the leader is shown to beat it."
+    "model could be best unless the leader is shown to beat it, by a test that allows for the number of models."
 )
 PERPLEXITY = (
     "Perplexity is the exponential of log loss, so 0.01 nats is about 1% of it. The leader has its own, and the others "
@@ -101,6 +101,13 @@ def of_verdict(result: Result) -> list[str]:
     return [*filter(None, terms), f"A ± or a bracketed range is an interval. {words.levels(result)}"]
 
 
+def _to_repair(result: Result) -> list[str]:
+    """Not a baseline that is beaten, nor a copy, whose flaws against the data are mostly its original's."""
+    beaten = [item.name for item in result.ranking[1:] if item.name == next(iter(result.models))]
+    names = [] if result.ranking[0].loss == KL else words.told_in_full(result)
+    return [name for name in names if name not in beaten and is_worth_repair(result.models[name])]
+
+
 def next_steps(result: Result) -> list[Step]:
     steps, short = [], short_names(result.models)
     pair = ranking.closest(result)
@@ -113,7 +120,9 @@ def next_steps(result: Result) -> list[Step]:
             steps.append(
                 Step(f"If the gap holds, about {counted(more, f'more {ranking.unit_of(result)}')} would part {names}.")
             )
-    for name in (name for name in words.told_in_full(result) if is_worth_repair(result.models[name])):
+    if result.ranking[0].loss == KL and result.gate is None:
+        steps.append(Step("Take the cheapest whose KL you can accept. --max-kl X sets a limit."))
+    for name in _to_repair(result):
         if command := result.settings.get("repairs", {}).get(name):
             steps.append(Step(f"Try to repair {short[name]}, and then audit it on other data:", command))
         else:

@@ -99,8 +99,8 @@ def change(estimate: Estimate | None, *, ends: bool = True) -> str:
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    *others, last = names if len(names) <= most else [*names[:most], f"{len(names) - most} more"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def counted(count: int, unit: str) -> str:

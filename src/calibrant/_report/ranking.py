@@ -149,5 +149,7 @@ def evidence(result: Result) -> Iterator[tuple[str, str]]:
     if (item := closest(result)) is None:
         return
     short = short_names(result.models)
-    yield from (("caution", safe(text)) for text in chain(_fragile(result, item, short), _disagreement(result, short)))
+    is_open = len(result.models) > 3 and result.ranking[1].could_be_best and item.documents_to_overturn != 1
+    fragile = () if is_open else _fragile(result, item, short)
+    yield from (("caution", safe(text)) for text in chain(fragile, _disagreement(result, short)))
     yield from (("data", safe(text)) for text in _least_data(result, item, short))

@@ -17,6 +17,7 @@ from calibrant._report.text_table import TextTable
 _AUDIT_ROWS = 18
 _DIVERGENCES = 2
 _SLICE_ROWS = 12
+_LABEL = 24
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -53,7 +54,7 @@ def show_table(out: Console, table: TextTable, *, first: bool = False) -> None:
 
 def show_sentences(out: Console, rows: list[tuple[str, str]]) -> None:
     grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="cyan", overflow="fold", max_width=24)
+    grid.add_column(style="cyan", overflow="fold", max_width=_LABEL)
     grid.add_column(overflow="fold")
     for row in rows:
         grid.add_row(*map(Text, row))
@@ -72,13 +73,13 @@ def show(result: Result, out: Console, *, details: bool = False) -> None:
         show_table(out, next((table for table in wide if _fits(table, out)), narrow), first=True)
     out.print(Text("\nVerdict" if several else "Verdict", "bold"))
     curve = ranking.curve(result)
-    show_sentences(out, [*([("curve", curve)] if curve else []), *words.verdicts(result, details=details)])
-    if steps := guide.next_steps(result):
-        out.print(Text("\nNext", "bold"))
-    for step in steps:
-        out.print(Padding.indent(Text(step.text), 1))
+    rows = [*([("curve", curve)] if curve else []), *words.verdicts(result, details=details)]
+    width = max(len(label) for label, _ in rows)
+    show_sentences(out, rows)
+    for step in guide.next_steps(result):
+        show_sentences(out, [("next".ljust(min(width, _LABEL)), step.text)])
         if step.command:
-            out.print(Text("   " + step.command), soft_wrap=True)
+            out.print(Text("   " + step.command, "bold"), soft_wrap=True)  # so that it can be copied
     if details:
         return _show_details(result, out)
     if len(result.models) <= words.FEW:

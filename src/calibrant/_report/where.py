@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from calibrant._core.class_groups import BY_FREQUENCY
 from calibrant._core.results import KL, ClassAudit, ClassRow, Comparison, Estimate, ModelResult, Result, Slice
 from calibrant._report.numbers import bounds, figures, listed, negated, number, percent, plus_minus, safe, shortened
 from calibrant._report.text_table import TextTable
@@ -225,8 +226,9 @@ def class_tables(name: str, found: ClassAudit | None, most: int) -> list[TextTab
     header = ("count", "observed", "expected", "ratio", "")
     groups = found.groups if len(found.groups) <= 2 * most else flagged_classes(found.groups)
     items = found.items if len(found.items) <= most else flagged_classes(found.items)
+    by_frequency = found.groups[0].name.startswith(BY_FREQUENCY)
     rows = (
-        [_class_row(row, shortened(row.name, 32)) for row in groups],
+        [_class_row(row, shortened(row.name.removeprefix(BY_FREQUENCY), 32)) for row in groups],
         [_class_row(row, repr(shortened(row.name, 24))) for row in items],
     )
     kinds = [
@@ -234,7 +236,11 @@ def class_tables(name: str, found: ClassAudit | None, most: int) -> list[TextTab
         "Classes" if items is found.items else "Flagged classes",
     ]
     tables = (
-        TextTable(safe(f"{kinds[0]} of {name}"), ("group", *header), _cut(rows[0], 2 * most)),
+        TextTable(
+            safe(f"{kinds[0]} of {name}"),
+            ("mean probability" if by_frequency else "group", *header),
+            _cut(rows[0], 2 * most),
+        ),
         TextTable(safe(f"{kinds[1]} of {name}"), ("class", *header), _cut(rows[1], most)),
     )
     return [table.without_empty_columns() for table in tables if table.rows]

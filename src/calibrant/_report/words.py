@@ -15,7 +15,7 @@ from calibrant._core.results import (
 )
 from calibrant._report import audit_words, ranking, where
 from calibrant._report.audit_words import flagged, span
-from calibrant._report.numbers import bounds, figures, listed, negated, plus_minus, ratio, safe
+from calibrant._report.numbers import bounds, figures, listed, negated, plus_minus, ratio, safe, short_names
 
 FEW = 3  # models, beyond which a brief view speaks of the leader alone
 
@@ -94,9 +94,10 @@ def _of_losses(result: Result, *, brief: bool) -> Iterator[tuple[str, str]]:
         yield loss, f"{name} has a loss of {plus_minus(first.raw)}. Its perplexity is {bounds(model.perplexity)}."
 
 
-def _of_audit(name: str, result: Result) -> Iterator[tuple[str, str]]:
+def _of_audit(name: str, result: Result, *, brief: bool) -> Iterator[tuple[str, str]]:
     model = result.models[name]
-    yield from audit_words.of_model(name, model, result.settings["tolerance"], audit_words.off_by(name, result))
+    shown, fields = short_names(result.models)[name] if brief else name, audit_words.off_by(name, result)
+    yield from audit_words.of_model(shown, model, result.settings["tolerance"], fields, brief=brief)
     if model.calibration and model.calibration.samples and "log" in model.losses:
         own, data = plus_minus(model.calibration.expected_surprisal), plus_minus(model.losses["log"].raw)
         yield "surprisal", f"{name} finds {own} nats in its own samples, and {data} in the data."
@@ -114,10 +115,10 @@ def verdicts(result: Result, *, details: bool = False) -> list[tuple[str, str]]:
     if many:
         found.append(("best", ranking.best(result)))
     found += _of_losses(result, brief=many and not details)
-    found += [*ranking.evidence(result), *where.slice_sentences(result)]
+    found += [*where.slice_sentences(result), *ranking.evidence(result)]
     if any(model.calibration for model in result.models.values()) or not many:
         told = list(result.models) if details else told_in_full(result)
-        found += [row for name in told for row in _of_audit(name, result)]
+        found += [row for name in told for row in _of_audit(name, result, brief=len(told) < len(result.models))]
         if others := [name for name in result.models if name not in told]:
             found.append(("audit", audit_words.of_the_others(others, result)))
     return [(safe(label), safe(text)) for label, text in found]
