@@ -17,19 +17,28 @@ _LEAST_REST = 1e-16  # `exp` clamps, so an outcome that holds all but this much 
 
 
 @helper
-def _sum_exp(span: Array, reference: Any, kept: Array) -> tuple[float, Any]:
-    """The sum of exp(logit - reference), and the top logit. The terms are left in `kept`, if it has room."""
+def _sum_exp(span: Array, reference: Any, kept: Array) -> float:
+    """The sum of exp(logit - reference). The terms are left in `kept`, if it has room."""
     use_widest_vectors()
-    total, top = decode(span.dtype.type(0)), decode(span[0])
+    total = decode(span.dtype.type(0))
     if not len(kept):
         for i in range(np.uint64(len(span))):
-            total, top = add_in_any_order(total, exp(decode(span[i]) - reference)), larger(top, decode(span[i]))
-        return float(np.float64(total)), top
+            total = add_in_any_order(total, exp(decode(span[i]) - reference))
+        return float(np.float64(total))
     for i in range(np.uint64(len(span))):
         gap = decode(span[i]) - reference
         kept[i] = term = exp(gap) if not gap < np.float32(-80) else np.float32(0)
-        total, top = add_in_any_order(total, term), larger(top, decode(span[i]))
-    return float(np.float64(total)), top
+        total = add_in_any_order(total, term)
+    return float(np.float64(total))
+
+
+@helper
+def _top(span: Array) -> Any:
+    use_widest_vectors()
+    top = decode(span[0])
+    for i in range(np.uint64(len(span))):
+        top = larger(top, decode(span[i]))
+    return top
 
 
 @helper
@@ -57,23 +66,26 @@ def exact_normaliser(row: Array) -> tuple[float, float]:
 
 @helper
 def normaliser(row: Array, guess: int, sums: Array, references: Array, kept: Array) -> tuple[float, float]:
-    """(a, b) such that the surprisal of logit x is (a - x) + b, where a is the top logit.
+    """(a, b) such that the surprisal of logit x is (a - x) + b, where a is the top logit of the heaviest span.
 
     `guess` is an outcome that may be likely. Each span leaves its reference, and any `kept` terms are relative to it.
     """
-    reference = top = max(decode(row[guess]), decode(row[0]))
+    reference = max(decode(row[guess]), decode(row[0]))
     total, heaviest = 0.0, 0
     for at in range(len(sums)):
         span, own = row[at * SPAN : at * SPAN + SPAN], kept[at * SPAN : at * SPAN + SPAN]
-        part, best = _sum_exp(span, reference, own)
+        part = _sum_exp(span, reference, own)
         if part > 1e6:
+            best = _top(span)
             shrink = math.exp(np.float64(reference) - best)
             for earlier in range(at):
                 sums[earlier] *= shrink
-            reference, total, part = best, total * shrink, _sum_exp(span, best, own)[0]
+            reference, total, part = best, total * shrink, _sum_exp(span, best, own)
         sums[at], references[at], total = part, reference, total + part
-        if best >= top:
-            top, heaviest = best, at
+        if part > sums[heaviest]:
+            heaviest = at
+    span = row[heaviest * SPAN : heaviest * SPAN + SPAN]
+    top = _top(span)
     above = np.float64(top) - reference
     offset = math.log(total) - above
     if offset < 0.3:
@@ -81,6 +93,6 @@ def normaliser(row: Array, guess: int, sums: Array, references: Array, kept: Arr
         rest = 0.0
         for at in range(len(sums)):
             rest += sums[at] if at != heaviest else 0.0
-        rest = rest * math.exp(-above) + _sum_under(row[heaviest * SPAN : heaviest * SPAN + SPAN], top)
+        rest = rest * math.exp(-above) + _sum_under(span, top)
         offset = math.log1p(rest) if rest > _LEAST_REST else math.nan
     return (np.float64(top), offset) if math.isfinite(top + offset) else exact_normaliser(row)
