@@ -13,7 +13,7 @@ from calibrant._jobs.plan import Plan
 MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf", "calibrant.sklearn")
 RECORDS = (
     *("Evaluation", "ModelResult", "LossResult", "Estimate", "Audit", "Bucket", "OutcomeShare", "DocumentShare"),
-    *("Excerpt", "Comparison", "Gate", "Check", "ReferenceResult", "Divergence"),
+    *("Excerpt", "Rank", "Comparison", "Gate", "Check", "ReferenceResult", "Divergence"),
     *("Slice", "SliceMean", "DocumentDifference", "ClassAudit", "ClassRow"),
     *("Provenance", "CalibratedModel", "Certificate", "Repair", "FitReport"),
 )

@@ -27,6 +27,26 @@ def write_inputs(rng):
         Path(f"{name}.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in sentences(rng, 40)))
 
 
+def typed(cli, line):
+    command, _, file = line.partition(" > ")
+    out = cli(*shlex.split(command)).out
+    if file:
+        Path(file).write_text(out)
+    return out
+
+
+@pytest.mark.slow
+def test_the_readmes_example_prints_what_it_shows(cli):
+    for model in HUB_IDS:
+        pytest.importorskip("tiny").on_the_hub(model)
+    for step in EXAMPLE.search(TEXTS["README.md"])[2].split("$ calibrant ")[1:]:
+        command, _, shown = step.replace("\\\n", "").partition("\n")
+        out = typed(cli, command)
+    number = re.compile(r"\d+\.\d+")  # whose last digit may depend on the processor
+    assert number.sub("", out).split() == number.sub("", shown).split()
+    assert list(map(float, number.findall(out))) == pytest.approx(list(map(float, number.findall(shown))), rel=0.01)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -47,7 +67,8 @@ def test_the_examples_run(name, cli, rng, request):
         if CHAT_IDS[0] in shown:
             for model, folder in zip(CHAT_IDS, request.getfixturevalue("chat_models"), strict=True):
                 block = block.replace(model, str(folder))
-            write_rows("chat.jsonl", pytest.importorskip("tiny").conversations(rng, 20))
+            chats = pytest.importorskip("tiny").conversations(rng, 20)
+            write_rows("chat.jsonl", [row | {"topic": at % 2} for at, row in enumerate(chats)])
         if kind == "pycon":
             example = doctest.DocTestParser().get_doctest(block, names, name, name, 0)
             report = []
@@ -57,7 +78,7 @@ def test_the_examples_run(name, cli, rng, request):
             continue
         for step in block.split("$ calibrant ")[1:]:
             command, *lines = step.replace("\\\n", "").splitlines()
-            out = " ".join(cli(*shlex.split(command)).out.split())
+            out = " ".join(typed(cli, command).split())
             assert block != shown or all(" ".join(line.split()) in out for line in lines), out
 
 
