@@ -17,16 +17,16 @@ from calibrant._base.arrays import Array
 from calibrant._core import lattice
 from calibrant._core.lattice import BEYOND, BODY, EDGES, WIDTH, ZERO
 
-FRACTION_BITS = 8
+FRACTION_BITS = 11
 FIRST_OF_BODY = 66  # slot 0 is for probability 0, and the others before this for the head, which is placed apart
-_DROPPED, _SQUEEZE, _ORIGIN = 3, 4, 4096.0
+_SQUEEZE, _ORIGIN = 4, 4096.0
 _SHIFT = _ORIGIN + FIRST_OF_BODY - float(EDGES[BODY]) / WIDTH
 _START = float(np.float32(_SHIFT))
 _ZERO = (_ORIGIN + 0.5 - _START) * WIDTH
 
 
 def _word(value: float) -> int:
-    return int(np.float32(value).view(np.int32)) >> _DROPPED
+    return int(np.float32(value).view(np.int32))
 
 
 _BASE, _KNEE = _word(_ORIGIN), _word(8 * _ORIGIN)
@@ -40,7 +40,7 @@ def _edges() -> Array:
     """The surprisal at which each slot starts, and then the last one's end."""
     words = (np.arange(SLOTS + 1) + FIRST_SLOT) << FRACTION_BITS
     words = np.where(words > _KNEE, (words - _LIFT) << _SQUEEZE, words)
-    return np.asarray(((words << _DROPPED).astype(np.int32).view(np.float32).astype(np.float64) - _SHIFT) * WIDTH)
+    return np.asarray((words.astype(np.int32).view(np.float32).astype(np.float64) - _SHIFT) * WIDTH)
 
 
 class Tables(NamedTuple):
@@ -79,7 +79,7 @@ def words_of(surprisal: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
     surprisal.nan_to_num_(_ZERO, _ZERO)
     torch.add(tables_on(surprisal.device).start, surprisal, alpha=1 / WIDTH, out=surprisal)
     words, squeezed = (own.float().view(torch.int32) for own in (surprisal, spare))
-    torch.bitwise_right_shift(words.bitwise_right_shift_(_DROPPED), _SQUEEZE, out=squeezed)
+    torch.bitwise_right_shift(words, _SQUEEZE, out=squeezed)
     return torch.minimum(words, squeezed.add_(_LIFT).clamp_(max=_LAST), out=words), squeezed
 
 

@@ -14,7 +14,7 @@ from calibrant._logits.device_slots import FIRST_SLOT, FRACTION_BITS, SLOTS, tab
 UNITS = 2**24  # of a mass of 1, relative to the top of its cell
 WITHOUT_FLOAT64 = ("mps",)
 _MOST_COPIES, _TABLE_SLOTS = 32, 1 << 24
-_COUNT_BIT = 30  # an outcome's count lies above its fraction
+_COUNT_BIT = 36  # an outcome's count lies above its fraction
 _MOST_ADDS = 1 << (_COUNT_BIT - FRACTION_BITS)  # to one slot, before the two must be parted
 _FLOAT32_ROWS = 256  # whose probabilities are summed in float32 before they go to the total
 
@@ -48,12 +48,12 @@ class Histogram:
         if size % copies:
             slots[size:], terms[size:] = 0, 0
         slots[:size] = torch.bitwise_right_shift(words, FRACTION_BITS, out=spare).add_(self._starts[rows]).view(-1)
-        terms[:size] = words.bitwise_and_((1 << FRACTION_BITS) - 1).add_(1 << _COUNT_BIT).view(-1)
+        terms[:size] = words.bitwise_and_((1 << FRACTION_BITS) - 1).view(-1)
+        terms[:size].add_(1 << _COUNT_BIT)
         self._copies.scatter_add_(1, slots.view(copies, each), terms.view(copies, each))
 
     def _carry(self) -> None:
-        count = (self._copies >> _COUNT_BIT).sum(0)
-        parts = [count, self._copies.sum(0).sub_(count, alpha=1 << _COUNT_BIT)]
+        parts = [(self._copies >> _COUNT_BIT).sum(0), self._copies.bitwise_and_((1 << _COUNT_BIT) - 1).sum(0)]
         self._carried = [old.add_(new) for old, new in zip(self._carried, parts, strict=False)] or parts
         self._by_copy, self._by_line = 0, 0 * self._by_line
 
@@ -61,7 +61,7 @@ class Histogram:
         """`[layer, line, cell]`, with masses in `UNITS`. It takes each row's likeliest outcomes, to place the head."""
         self._carry()
         tables, (count, fractions) = tables_on(cells.device), (own.view(-1, SLOTS) for own in self._carried)
-        mean = (fractions.float() / count.clamp(min=1) + 0.5) / 2**FRACTION_BITS
+        mean = fractions.float() / count.clamp(min=1) / 2**FRACTION_BITS
         mass = torch.addcmul(tables.leads, mean, tables.widths).clamp_(min=-1).neg_().exp_().mul_(count).mul_(UNITS)
         totals = count.new_zeros((2, len(count), CELLS + 1))
         totals[COUNT].index_add_(1, tables.cell_of_slot, count)
