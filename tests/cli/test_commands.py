@@ -24,7 +24,7 @@ def test_nothing_heavy_loads_at_import_or_for_help():
 import sys, calibrant, calibrant._cli
 print([name for name in ("numpy", "torch", "numba", "matplotlib") if name in sys.modules], end="")
 calibrant.evaluate(calibrant.Scores([-1]))
-print([name for name in ("torch", "numba", "matplotlib") if name in sys.modules])
+print([name for name in ("torch", "numba", "matplotlib", "pyarrow") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[][]"
 

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
-from worlds import FIXTURES, corpus, table, zipf
+from worlds import FIXTURES, assert_same, corpus, table, zipf
 
 import calibrant as cb
 from calibrant._base.public import record_of
@@ -115,3 +115,17 @@ def test_a_full_disk_leaves_the_old_file(thing, tmp_path, monkeypatch):
     with pytest.raises(cb.CalibrantError, match="No space"):
         thing.save(tmp_path / "file")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_saved_slices_classes_and_biases_open():
+    logits, targets = 3 * np.sin(np.arange(240.0) ** 2).reshape(60, 4), np.arange(60) % 4
+    made = cb.from_logits(
+        logits, targets, documents=np.arange(60) // 3, slices={"half": np.arange(60) // 30}, by_class=True
+    )
+    found, wanted = (
+        cb.evaluate(own, by=["half", "class"]).to_dict() for own in (cb.load(SAVED / "1-sliced.parquet"), made)
+    )
+    assert_same(found, wanted, 1e-4)
+    assert found["slices"][0]["models"]["model"]["calibration"] and found["models"]["model"]["classes"]["items"]
+    mapping = cb.LogitMap((0.0, 2.0), (0.9, 1.1), 1.5, 1.25, (0.5, -0.5), 1e-6, 3, ("owl", "wren"))
+    assert cb.load(SAVED / "1-class-map") == mapping

@@ -24,7 +24,7 @@ _LEAST_LOG_MASS = -700  # an empty bucket with less is left out, as float64 cann
 _SLACK = 1e-9  # on the tolerance, for rounding
 
 
-def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float) -> Audit:
+def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float, *, of_slice: bool = False) -> Audit:
     """Audit one model, with intervals that hold for all buckets at once."""
     census = seen.census
     reach = census.grid.cells[-1] if census.stops_short else ZERO  # the buckets from there on are one
@@ -61,7 +61,7 @@ def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float) -
             members = range(index[at], index[at + 1] if at + 1 < len(index) else len(AUDIT_STARTS))
             bucket = _explained(bucket, members, model, seen, hits[:, j], due[:, j])
         buckets.append(bucket)
-    cost = cost_of(model, census, hits, logs[MASS], level)
+    cost = cost_of(model, census, hits, logs[MASS], level, of_slice=of_slice)
     if (zero & (observed > 0)).any():  # which no number of samples would reach
         cost = Estimate(math.inf, math.inf, math.inf)
     return audit_of(buckets, census, level, _method(model, census), cost)

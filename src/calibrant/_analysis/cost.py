@@ -18,8 +18,13 @@ WORTH_REPAIR = 0.01  # nats, or about 1% of perplexity
 _CONFIDENCE = 1.25  # a factor on the odds of the head
 
 
-def cost_of(model: ModelSummary, census: Census, hits: Array, log_masses: Array, level: Level) -> Estimate:
-    """From the observed weight by block and bucket, and the log of the spectrum's mass by its own blocks."""
+def cost_of(
+    model: ModelSummary, census: Census, hits: Array, log_masses: Array, level: Level, *, of_slice: bool
+) -> Estimate:
+    """From the observed weight by block and bucket, and the log of the spectrum's mass by its own blocks.
+
+    Without documents, a slice's rows and its spectrum are dealt into different blocks, so those cannot be paired.
+    """
     if census.draws:
         hits, log_masses = _where_sampled(hits, log_masses)
     counts, total = hits.sum(axis=0), hits.sum()
@@ -33,7 +38,8 @@ def cost_of(model: ModelSummary, census: Census, hits: Array, log_masses: Array,
     if model.exact:
         return corrected(plain, noises, 0.0, level)
     sizes = hits.sum(axis=1)
-    if model.sums is None or np.count_nonzero(sizes) < 2:
+    by_block = model.sums is not None or (census.conditional and not of_slice)
+    if not by_block or np.count_nonzero(sizes) < 2:
         found = corrected(plain, [*noises, over_draws(counts, log_expected)], 2 / total, level)
         return found if model.documents > 1 and model.sums is None else Estimate(found.mean)
     log_due = log_masses if census.conditional else log(sizes)[:, None] + log_expected

@@ -96,7 +96,7 @@ def _slice(
     judge, models = Judge(summary, whole.buckets, whole.wanted, whole.level.shared(claims), whole.summary), {}
     for name, model in own.items():
         seen = _seen(by, value, part, name, pooled[name]) if audited and name in part.hits else None
-        found = None if seen is None else audit(model, seen, level, criteria.judging.tolerance)
+        found = None if seen is None else audit(model, seen, level, criteria.judging.tolerance, of_slice=True)
         figures = figures_of(name, judge, criteria, level)
         models[name] = replace(figures, failed=0, calibration=found, settings=Frozen({}), source=None)
     verdicts = []

@@ -7,12 +7,12 @@ from calibrant._analysis.conclude import conclude
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.stream import summarise_all
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Judging, Reading
+from calibrant._base.options import Judging
 from calibrant._core.batch import Batch
+from calibrant._core.class_groups import checked_groups
 from calibrant._core.fields import Asked
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike, resolve
 from calibrant._core.scores import Scores, batch_of
-from calibrant._files.class_groups import class_groups_of
 from calibrant._report.evaluation import Evaluation, evaluation_of
 
 
@@ -39,10 +39,8 @@ def evaluate(
     >>> evaluate(Scores([-1.0, -1.0, -1.0, -5.0])).models["model"].losses["log"].raw.mean
     2.0
     """
-    judging, groups = (
-        Judging(confidence=confidence, buckets=buckets, tolerance=tolerance),
-        class_groups_of(class_groups, Reading()),
-    )
+    judging = Judging(confidence=confidence, buckets=buckets, tolerance=tolerance)
+    groups = None if class_groups is None else checked_groups(class_groups)
     criteria = Criteria(resolve(losses), judging, asked=Asked.of(by), class_groups=groups)
     named = scores if isinstance(scores, Mapping) else {"model": scores}
     if not named:

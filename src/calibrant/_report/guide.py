@@ -127,7 +127,7 @@ def next_steps(result: Result) -> list[Step]:
             steps.append(Step(f"Try to repair {short[name]}, and then audit it on other data:", command))
         else:
             steps.append(
-                Step(f"Try to repair {short[name]} with calibrate, which takes the model, or with LogitMap.fit.")
+                Step(f"Try to repair {short[name]}: calibrate takes the model itself, and LogitMap.fit its logits.")
             )
     return [Step(safe(step.text), step.command and safe(step.command)) for step in steps]
 
