@@ -235,3 +235,9 @@ def test_different_tokenizers_are_shaded_where_their_tokens_end_together():
 def test_equal_models_have_no_different_document():
     scores = cb.Scores([-1.0, -2.0, -3.0], documents=[0, 1, 2])
     assert [pair.most_different for pair in cb.evaluate({"a": scores, "b": scores}).comparisons] == [()] * 3
+
+
+def test_values_that_look_alike_stay_apart_with_a_warning():
+    scores = cb.from_probabilities([[0.5, 0.5]] * 4, [0, 1, 1, 0], slices={"site": ["Caf\u00e9", "cafe\u0301."] * 2})
+    found = cb.evaluate(scores, by=["site", "class"], class_groups={0: "Night", 1: "night"})
+    assert len(found.slices) == 2 and sum("are kept apart" in warning for warning in found.warnings) == 2

@@ -13,6 +13,7 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.breakdown import ClassMasses
 from calibrant._core.class_groups import as_given, by_frequency, matched
+from calibrant._core.fields import lookalikes
 from calibrant._core.results import ClassAudit, ClassRow, Estimate, ModelResult
 from calibrant._stats.intervals import Level
 from calibrant._stats.shares import bursty_limits, clopper_pearson
@@ -98,6 +99,8 @@ def class_cautions(name: str, model: ModelSummary, result: ModelResult, criteria
         used = set(matched(_names(masses), criteria.class_groups).values())
         if unknown := [label for label in criteria.class_groups if label not in used]:
             yield f"{len(unknown):,} label(s) in the class groups, such as {quote(unknown[0])}, name no class."
+        if alike := lookalikes(criteria.class_groups.values()):
+            yield f"The class groups {alike}"
     unseen = result.classes is None and result.calibration and result.calibration.verdict != "miscalibrated"
     if unseen and audit_classes(name, model, criteria).verdict == "miscalibrated":
         yield (

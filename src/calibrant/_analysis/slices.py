@@ -16,7 +16,7 @@ from calibrant._analysis.pairing import Match, match_of
 from calibrant._analysis.summary import ModelSummary, Part, Sliced, Summary
 from calibrant._analysis.verdicts import Judge, Verdict, in_bits, ratios_of
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.fields import BY_CLASS, FILE, POSITION, is_the_outcome
+from calibrant._core.fields import BY_CLASS, FILE, POSITION, is_the_outcome, lookalikes
 from calibrant._core.results import BITS_PER_BYTE, KL, Estimate, Frozen, ModelResult, SliceMean
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
@@ -208,6 +208,8 @@ def _cautions(by: str, own: list[Concluded], summary: Summary, obstacle: str | N
         )
     elif not obstacle and any(not census.conditional for census in audited.values()):
         yield f"The model does not see {by}, so each slice is audited as if it were all the data."
+    if alike := lookalikes(item.value for item in own):
+        yield f"By {by}, the slices {alike}"
     if few := sum(min(map(item.summary.units, item.models)) < _FEW_UNITS for item in own):
         unit = "observations" if summary.joint else "documents"
         yield (

@@ -1,5 +1,6 @@
 """The fields that rows are sliced by: a short text for each row, which is empty where the value is missing."""
 
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -162,3 +163,12 @@ def is_the_outcome(name: str) -> CalibrantError:
         f"{quote(name)} is the outcome, and on rows that are chosen by their outcome even the true model fails; "
         f"{BY_CLASS}"
     )
+
+
+def lookalikes(values: Iterable[str]) -> str | None:
+    """In words, the first two values that may be one, typed in two ways."""
+    seen: dict[str, str] = {}
+    for value in values:
+        if (other := seen.setdefault(unicodedata.normalize("NFKC", value).casefold().strip(" ."), value)) != value:
+            return f"{quote(other)} and {quote(value)} are kept apart, though they differ only in how they are typed."
+    return None
