@@ -152,3 +152,19 @@ def test_groups_that_do_not_fit_are_told():
             classes_of(scores, class_groups=groups)
     with pytest.raises(cb.CalibrantError, match="give --by class too"):
         cb.evaluate(scores, class_groups={"a": 1})
+
+
+def test_a_class_that_is_often_expected_and_never_comes_is_named():
+    even = cb.from_probabilities(
+        np.full((30_000, 100), 0.01), np.arange(30_000) % 99, documents=np.arange(30_000) // 99
+    )
+    found = cb.evaluate(even, by="class", class_groups={k: k % 2 for k in range(100)})
+    assert found.models["model"].classes.verdict == "inconclusive"
+    assert any("'99' came 0 time(s), of 300 expected" in warning for warning in found.warnings)
+
+
+@pytest.mark.parametrize(("counts", "verdict"), [([16] * 50 + [4] * 50, "inconclusive"), ([3000] * 4, "calibrated")])
+def test_one_group_of_all_the_classes_clears_none_of_them(counts, verdict):
+    even = np.full((sum(counts), len(counts)), 1 / len(counts))
+    found = cb.evaluate(cb.from_probabilities(even, np.repeat(range(len(counts)), counts)), by="class")
+    assert found.models["model"].classes.verdict == verdict

@@ -241,3 +241,14 @@ def test_values_that_look_alike_stay_apart_with_a_warning():
     scores = cb.from_probabilities([[0.5, 0.5]] * 4, [0, 1, 1, 0], slices={"site": ["Caf\u00e9", "cafe\u0301."] * 2})
     found = cb.evaluate(scores, by=["site", "class"], class_groups={0: "Night", 1: "night"})
     assert len(found.slices) == 2 and sum("are kept apart" in warning for warning in found.warnings) == 2
+
+
+def test_dates_short_floats_and_masked_values_name_slices_as_they_print():
+    fields = {
+        "day": np.array(["2020-01-01", "NaT"], "datetime64[ns]"),
+        "rate": np.float32([0.1, 2]),
+        "correct": np.ma.array([1, 0], mask=[False, True]),
+    }
+    found = cb.evaluate(cb.Scores([-2, -1], slices=fields), by=list(fields))
+    assert [item.value for item in found.slices] == ["2020-01-01", None, "0.1", "2", "1", None]
+    assert any("whether a prediction was right" in warning for warning in found.warnings)

@@ -223,3 +223,15 @@ def test_bad_files_of_groups(cli, text, message):
     Path("groups.csv").write_text(text)
     Path("own.csv").write_text("y_true,p0,p1\n0,0.5,0.5\n1,0.25,0.75\n")
     assert message in cli("evaluate", "own.csv", "--by", "class", "--class-groups", "groups.csv", status=2).err
+
+
+def test_biases_from_a_positive_column_follow_their_classes(cli, rng):
+    logits = rng.normal(size=3000)
+    rows = list(zip(1 / (1 + np.exp(-logits - 1)), (logits > rng.logistic(size=3000)).astype(int), strict=True))
+    Path("one.csv").write_text("y_prob,label\n" + "".join(f"{q},{y}\n" for q, y in rows))
+    for name, header in (("turned", "p1,p0"), ("named", "yes,no")):
+        Path(f"{name}.csv").write_text(f"{header},label\n" + "".join(f"{q},{1 - q},{y}\n" for q, y in rows))
+    cli("calibrate", "one.csv", "--class-bias", "-o", "map")
+    found = cli("evaluate", "one.csv", "turned.csv", "--map", "map", "--json").json
+    assert found["comparisons"][0]["difference"]["mean"] == pytest.approx(0, abs=1e-9)
+    assert "by position, with '0' as 'yes'" in cli("evaluate", "named.csv,map=map").err

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from worlds import corpus
+from worlds import corpus, table, zipf
 
 import calibrant as cb
 from calibrant._analysis.conclude import conclude
@@ -51,7 +51,7 @@ def spread(mean, size, count):
             spread(0, 0.01, 60),
             "0.01",
             0,
-            "passed: new is no worse than base by more than 0.01.* under 5% could be missed",
+            "passed: new is no worse than base by more than 0.01.* under 5% of them could be missed",
         ),
         (spread(-0.5, 0.3, 21), "0", 0, "passed: "),
         (np.zeros(20), "0", 0, "passed: "),
@@ -84,6 +84,7 @@ def test_what_cannot_be_judged_does_not_pass(cli):
     assert (
         "rewards overconfidence" in cli("evaluate", *files, "--loss", "linear", "--require-no-worse", "1", status=2).err
     )
+    assert cb.run(files, loss="linear", require_no_worse="1%").gate.passed
     assert "needs a baseline" in cli("evaluate", files[0], "--require-no-worse", "1", status=2).err
     cut = {
         f"in{n}": cb.Scores(np.full(30 * n, -1 / n), documents=np.arange(30 * n) // n, nbytes=[2 // n] * 30 * n)
@@ -115,6 +116,18 @@ def test_the_older_gates_say_what_they_have_not_shown(cli, rng):
         assert (
             "has the same flaw" in cli("evaluate", baseline, sharper, "--fail-if-miscalibrated", status=1).err
         ) == same
+
+
+@pytest.mark.parametrize(("gate", "passed"), [({"require_no_worse": 0.03}, True), ({"fail_if_worse": 0.015}, False)])
+def test_an_early_stop_waits_for_its_gate(cli, rng, gate, passed):
+    """The second model is 0.022 nats worse, which shows well before either limit does."""
+    table(zipf(50)).save("first"), table(zipf(50, 1.16)).save("second")
+    Path("draws.csv").write_text("outcome\n" + "\n".join(map(str, table(zipf(50)).sample(100_000, rng=rng))))
+    alone, gated = (
+        cb.run(["first", "second"], "draws.csv", loss="log", until_settled=True, **more) for more in ({}, gate)
+    )
+    assert alone.settings["stopping"]["rows_scored"] < gated.settings["stopping"]["rows_scored"] < 100_000
+    assert gated.gate.passed == passed
 
 
 def test_every_gate_is_in_every_report(cli):

@@ -204,7 +204,10 @@ def test_the_gate_passes_only_on_evidence(cli, rng):
     assert "more data would tell" in said(20, kl.high * 0.999, 1) and "not below" in said(20, kl.low * 0.999, 1)
     assert "takes at least 20" in said(19, 100, 1) and "positive number" in said(20, 0, 2)
     np.savez("flat.npz", logits=q[0].repeat(2, axis=0), targets=np.zeros(24, int))
-    assert "24 rows, taken as independent" in cli("evaluate", "flat.npz", "--reference", "flat.npz", "--max-kl", 1).err
+    assert (
+        "24 observations, taken as independent"
+        in cli("evaluate", "flat.npz", "--reference", "flat.npz", "--max-kl", 1).err
+    )
     assert "not scored against a reference" in cli("evaluate", "q20.npz", "--max-kl", 1, status=2).err
     check = cb.run(["q20.npz", "again=q20.npz"], reference="p20.npy", max_kl=9, fail_if_worse=0).gate.checks
     assert [(item.name, item.model) for item in check] == [

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from calibrant._analysis.cost import cost_of, direction_of
+from calibrant._analysis.cost import INFINITE, cost_of, direction_of
 from calibrant._analysis.observed import KEPT, Evidence, Observed
 from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array
@@ -63,7 +63,7 @@ def audit(model: ModelSummary, seen: Observed, level: Level, tolerance: float, *
         buckets.append(bucket)
     cost = cost_of(model, census, hits, logs[MASS], level, of_slice=of_slice)
     if (zero & (observed > 0)).any():  # which no number of samples would reach
-        cost = Estimate(math.inf, math.inf, math.inf)
+        cost = INFINITE
     return audit_of(buckets, census, level, _method(model, census), cost)
 
 

@@ -1,11 +1,11 @@
 """The audit by class: each one's count against the sum of its probabilities (docs/methods.md#classes)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from calibrant._analysis.audit import status_of, verdict_of
+from calibrant._analysis.audit import MASS_FOR_CALIBRATED, status_of, verdict_of
 from calibrant._analysis.class_hits import ENOUGH_DOCUMENTS
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary import ModelSummary
@@ -19,6 +19,7 @@ from calibrant._stats.intervals import Level
 from calibrant._stats.shares import bursty_limits, clopper_pearson
 
 _ALL_LISTED = 5000  # classes
+_LACKING, _SHORTFALL = 50, 5  # a sparse class that is expected this often, and this many times more than it came
 
 
 def _names(masses: ClassMasses) -> Array:
@@ -65,11 +66,18 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
         by_group.sort(key=lambda row: -groups.names.index(row.name))
     listed = common | judged | (len(masses) <= _ALL_LISTED)
     items = rows(names[listed].tolist(), hits[:, listed], due[:, listed], judged[listed])
-    inside = [(row.observed, row.expected) for row in by_group if row.status == "inside"]
-    mass_inside = float(np.sum(inside, axis=0).min()) if inside else 0.0
-    return ClassAudit(
-        verdict_of({row.status for row in (*by_group, *items)}, mass_inside), tuple(by_group), tuple(items)
-    )
+    # A group that holds nearly everything is within the tolerance whatever its classes do.
+    telling = items if max(row.expected for row in by_group) >= MASS_FOR_CALIBRATED else by_group
+    inside = [(row.observed, row.expected) for row in telling if row.status == "inside"]
+    mass_inside = float(np.sum(inside, axis=0).min()) if inside and not _lacking(items, model) else 0.0
+    verdict = verdict_of({row.status for row in (*by_group, *items)}, mass_inside)
+    return ClassAudit(verdict, tuple(by_group), tuple(items))
+
+
+def _lacking(items: Iterable[ClassRow], model: ModelSummary) -> list[ClassRow]:
+    """The classes that came too seldom to be judged, though they were often expected."""
+    due = ((row, row.expected * model.tallies.observations) for row in items if row.status == "sparse")
+    return [row for row, expected in due if expected >= max(_LACKING, _SHORTFALL * row.count)]
 
 
 def _limits(hits: Array, due: Array, sizes: Array, level: Level, independent: bool) -> tuple[Array, Array]:
@@ -101,9 +109,17 @@ def class_cautions(name: str, model: ModelSummary, result: ModelResult, criteria
             yield f"{len(unknown):,} label(s) in the class groups, such as {quote(unknown[0])}, name no class."
         if alike := lookalikes(criteria.class_groups.values()):
             yield f"The class groups {alike}"
-    unseen = result.classes is None and result.calibration and result.calibration.verdict != "miscalibrated"
+    if result.classes and (lacking := _lacking(result.classes.items, model)):
+        worst = max(lacking, key=lambda row: row.expected)
+        due = worst.expected * model.tallies.observations
+        yield (
+            f"{len(lacking):,} class(es) came in too few documents to be judged, though they were often expected: "
+            f"{quote(worst.name)} came {worst.count:,.0f} time(s), of {due:,.0f} expected. Unless it comes in rare "
+            "bursts, the model gives it too much."
+        )
+    unseen = result.classes is None and result.calibration is not None
     if unseen and audit_classes(name, model, criteria).verdict == "miscalibrated":
         yield (
-            "Some classes come more or less often than the model expects, which the audit by probability does not "
+            "Some classes come more or less often than the model expects, which the audit by probability may not "
             "show. To see them, evaluate with --by class."
         )

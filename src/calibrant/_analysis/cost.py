@@ -12,7 +12,7 @@ from calibrant._core.spectrum import Census
 from calibrant._stats.divergence import Noise, corrected, log_sums_without_each, over_blocks, over_draws, terms
 from calibrant._stats.intervals import Level, effective_number
 
-_INFINITE = Estimate(math.inf, math.inf, math.inf)
+INFINITE = Estimate(math.inf, math.inf, math.inf)
 _HEAD, _TAIL = 0.5, 0.1  # shares of the expected mass
 WORTH_REPAIR = 0.01  # nats, or about 1% of perplexity
 _CONFIDENCE = 1.25  # a factor on the odds of the head
@@ -31,7 +31,7 @@ def cost_of(
     log_expected = np.logaddexp.reduce(log_masses) - math.log(total if census.conditional else len(log_masses))
     plain, noises = float(terms(counts / total, log_expected).sum()), []
     if math.isinf(plain):
-        return _INFINITE
+        return INFINITE
     if census.draws:
         without = log_sums_without_each(log_masses) - math.log(len(log_masses) - 1)
         noises.append(Noise.of(plain, terms(counts / total, without).sum(axis=1)))
@@ -51,7 +51,7 @@ def cost_against(observed: Array, expected: Array, level: Level) -> Estimate:
     total = expected.sum()
     plain = float(terms(observed.sum(axis=0) / total, log(expected.sum(axis=0) / total)).sum())
     if math.isinf(plain):
-        return _INFINITE
+        return INFINITE
     if np.count_nonzero(observed.sum(axis=1)) < 2:
         return Estimate(plain)
     return corrected(plain, [_clustered(observed, log(expected))], 0.0, level)
@@ -87,9 +87,13 @@ def direction_of(buckets: Sequence[Bucket]) -> Direction | None:
     return "thin tail" if observed[worst] > expected[worst] else "thick tail"
 
 
+def is_off_by_class(model: ModelResult) -> bool:
+    return model.classes is not None and model.classes.verdict == "miscalibrated"
+
+
 def is_worth_repair(model: ModelResult) -> bool:
     """Whether it is shown to be off by class, or by more than a trifle."""
-    if model.classes and model.classes.verdict == "miscalibrated":
+    if is_off_by_class(model):
         return True
     audit = model.calibration
     return audit is not None and audit.verdict == "miscalibrated" and audit.cost.low >= WORTH_REPAIR

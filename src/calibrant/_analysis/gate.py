@@ -4,24 +4,23 @@ import math
 from collections.abc import Callable
 
 from calibrant._analysis.conclude import Conclusion
+from calibrant._analysis.cost import is_off_by_class
 from calibrant._analysis.reference import OVER_A_TABLE
 from calibrant._analysis.verdicts import Verdict
 from calibrant._base.options import Gates, Margin
-from calibrant._core.reasons import Code, Reason
+from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
 from calibrant._core.results import KL, Check, Estimate, Gate, ModelResult
 from calibrant._stats.intervals import Level, units_needed
 
 WORSE, MISCALIBRATED, MAX_KL, NO_WORSE = "fail-if-worse", "fail-if-miscalibrated", "max-kl", "require-no-worse"
 _LEAST_DOCUMENTS = 20
+_OF_THE_LOSS = (Code.NO_SPECTRUM, Code.IMPROPER, Code.UNSAMPLED_BUCKET, Code.UNSTABLE, Code.COARSE_BUCKETS)
 
 
 def gate(result: Conclusion, asked: Gates, worded: Callable[[Reason], str]) -> Gate | None:
     """The checks that were asked for, if any were. What cannot be judged has not passed."""
     baseline, *candidates = result.models
-    pairs: dict[str, Verdict] = {}  # each candidate's first comparison with the baseline
-    for item in result.verdicts:
-        if item.a == baseline and item.loss != KL:
-            pairs.setdefault(item.b, item)
+    pairs = _with_baseline(result)
 
     def unjudged(name: str, item: Verdict) -> Check:
         assert item.withheld is not None
@@ -39,8 +38,28 @@ def gate(result: Conclusion, asked: Gates, worded: Callable[[Reason], str]) -> G
     return Gate(all(check.passed for check in checks), tuple(checks)) if checks else None
 
 
+def is_open(result: Conclusion, asked: Gates) -> bool:
+    """Whether some gate's limit lies inside its interval, so that more data could change the outcome."""
+    limits: list[tuple[Estimate | None, float | None]] = []
+    for item in _with_baseline(result).values():
+        limits.append((item.raw_difference and _harm(item.raw_difference), asked.fail_if_worse))
+        if (margin := asked.required_margin()) and (found := _to_hold(item, margin)):
+            limits.append((found[0], margin.value))
+    limits += [(model.reference.kl, asked.max_kl) for model in result.models.values() if model.reference]
+    return any(own.low <= limit < own.high for own, limit in limits if own and limit is not None)
+
+
+def _with_baseline(result: Conclusion) -> dict[str, Verdict]:
+    """Each candidate's first comparison with it."""
+    baseline, pairs = next(iter(result.models)), dict[str, Verdict]()
+    for item in result.verdicts:
+        if item.a == baseline and item.loss != KL:
+            pairs.setdefault(item.b, item)
+    return pairs
+
+
 def _flaw(model: ModelResult) -> str | None:
-    if model.classes and model.classes.verdict == "miscalibrated":
+    if is_off_by_class(model):
         return "by class"
     return None if model.calibration is None or not model.calibration.direction else f"({model.calibration.direction})"
 
@@ -96,34 +115,44 @@ def _in_nats(change: Estimate) -> Estimate:
     return Estimate(*(-math.inf if end == -1 else math.log1p(end) for end in (change.mean, change.low, change.high)))
 
 
-def _no_worse(result: Conclusion, item: Verdict, margin: Margin) -> Check | None:
-    """It passes only on evidence. Under an improper loss that takes both the raw and the calibrated difference."""
+def _to_hold(item: Verdict, margin: Margin) -> tuple[Estimate, str] | None:
+    """The harm that is held to the margin, and its name: under an improper loss, the worse of raw and calibrated."""
+    if margin.of_perplexity:
+        sound = item.is_sound or (item.withheld is not None and item.withheld.code in _OF_THE_LOSS)
+        change = item.perplexity_change
+        return (_harm(_in_nats(change)), "perplexity") if sound and change and not math.isnan(change.mean) else None
     if not item.is_sound or item.difference is None or item.raw_difference is None:
         return None
-    harm, what = _harm(item.raw_difference), item.loss
-    if margin.of_perplexity:
-        if item.perplexity_change is None:
-            why = f"--{NO_WORSE} cannot judge {item.b} by perplexity, as the tokens differ; give a margin in {what}"
-            return Check(NO_WORSE, item.b, None, why)
-        harm, what = _harm(_in_nats(item.perplexity_change)), "perplexity"
-    elif _harm(item.difference).high > harm.high:
-        harm, what = _harm(item.difference), f"calibrated {item.loss}"
-    model, figure = result.models[item.b], f"the change in {what} is {_figure(harm, share=margin.of_perplexity)}"
-    if harm.low > margin.value:
+    raw, judged = _harm(item.raw_difference), _harm(item.difference)
+    return (judged, f"calibrated {item.loss}") if judged.high > raw.high else (raw, item.loss)
+
+
+def _no_worse(result: Conclusion, item: Verdict, margin: Margin) -> Check | None:
+    """It passes only on evidence."""
+    if (found := _to_hold(item, margin)) is None:
+        cause = "the tokens differ" if item.perplexity_change is None else "both are infinite"
+        why = f"--{NO_WORSE} cannot judge {item.b} by perplexity, as {cause}; give a margin in {item.loss}"
+        return Check(NO_WORSE, item.b, None, why) if item.is_sound else None
+    (harm, what), model, few = found, result.models[item.b], item.withheld == Reason(Code.FEW_UNITS)
+    figure = f"the change in {what} is {_figure(harm, share=margin.of_perplexity)}"
+    if harm.low > margin.value and not few:
         return Check(NO_WORSE, item.b, False, f"{item.b} is worse than {item.a} by more than {margin.text}: {figure}")
-    enough = model.documents >= _LEAST_DOCUMENTS and item.withheld != Reason(Code.FEW_UNITS)
-    if (result.exact or enough) and harm.high <= margin.value:
+    if harm.high <= margin.value and (result.exact or (model.documents >= _LEAST_DOCUMENTS and not few)):
         why = f"{item.b} is no worse than {item.a} by more than {margin.text}: {figure}"
         return Check(NO_WORSE, item.b, True, why if result.exact else why + _could_miss(model))
-    more = _more(harm, margin.value, model.documents, result.pair_level)
-    why = f"too little data to show that {item.b} is within {margin.text} of {item.a}"
-    why += f": on {model.documents:,} document(s), {figure}. {more}"
-    return Check(NO_WORSE, item.b, False, why)
+    why = f"too little data to show that {item.b} is within {margin.text} of {item.a}: on {_size(model)}, {figure}"
+    return Check(NO_WORSE, item.b, False, f"{why}. {_more(harm, margin.value, model.documents, result.pair_level)}")
+
+
+def _size(model: ModelResult) -> str:
+    plural = "" if model.documents == 1 else "s"
+    if model.documents == model.observations:
+        return f"{model.documents:,} observation{plural}, taken as independent"
+    return f"{model.documents:,} document{plural}"
 
 
 def _could_miss(model: ModelResult) -> str:
-    unit = "rows, taken as independent," if model.documents == model.observations else "documents,"
-    return f". On {model.documents:,} {unit} harm confined to under {300 / model.documents:.2g}% could be missed"
+    return f". On {_size(model)}, harm confined to under {300 / model.documents:.2g}% of them could be missed"
 
 
 def _more(harm: Estimate, limit: float, have: int, level: Level) -> str:
@@ -133,7 +162,7 @@ def _more(harm: Estimate, limit: float, have: int, level: Level) -> str:
         return least + (f": {_LEAST_DOCUMENTS - have} more" if have < _LEAST_DOCUMENTS else "")
     if abs(harm.mean - limit) < 1e-4 * (harm.high - harm.low):
         return "That is so near the margin that more data may not tell"
-    needed = max(units_needed(harm, have, abs(harm.mean - limit), level), have + 1)
+    needed = max(units_needed(harm, have, abs(harm.mean - limit), level, least=UNITS_FOR_WINNER), have + 1)
     if harm.mean > limit:
         return f"If the figure holds, about {needed - have:,} more would show it to be over the margin"
     return f"If the figure holds, about {max(needed, _LEAST_DOCUMENTS) - have:,} more would pass"

@@ -22,6 +22,7 @@ from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
 
 _FEW_UNITS = 20
+_OF_THE_OUTCOME = ("correct", "is_correct", "incorrect", "wrong", "error", "hit")
 _TELLING = 20  # crossings that chance would give, where there are none
 
 
@@ -208,6 +209,8 @@ def _cautions(by: str, own: list[Concluded], summary: Summary, obstacle: str | N
         )
     elif not obstacle and any(not census.conditional for census in audited.values()):
         yield f"The model does not see {by}, so each slice is audited as if it were all the data."
+    if by.lower() in _OF_THE_OUTCOME:
+        yield f"If {by} says whether a prediction was right, its slices show nothing: even the true model fails there."
     if alike := lookalikes(item.value for item in own):
         yield f"By {by}, the slices {alike}"
     if few := sum(min(map(item.summary.units, item.models)) < _FEW_UNITS for item in own):

@@ -187,13 +187,21 @@ def floor_notes(mapping: LogitMap) -> tuple[str, ...]:
     )
 
 
-def in_order_of(mapping: LogitMap, classes: Sequence[str]) -> LogitMap:
-    """The map for a table that has these classes, if it knows its own."""
-    if mapping.classes is None or mapping.biases is None:
-        return mapping
-    biases = dict(zip(mapping.classes, mapping.biases, strict=True))
+def _are_numbers(classes: Sequence[str]) -> bool:
+    return list(classes) == list(map(str, range(len(classes))))
+
+
+def in_order_of(mapping: LogitMap, classes: Sequence[str]) -> tuple[LogitMap, tuple[str, ...]]:
+    """The map for a table that has these classes, with a note if they cannot be matched by name."""
+    if mapping.biases is None:
+        return mapping, ()
+    own = mapping.classes or tuple(map(str, range(len(mapping.biases))))
+    if set(own) != set(classes) and (_are_numbers(own) or _are_numbers(classes)):
+        note = f"The map's biases were matched to the classes by position, with {quote(own[0])} as {quote(classes[0])}."
+        return mapping, (note,)
+    biases = dict(zip(own, mapping.biases, strict=True))
     if odd := sorted(biases.keys() ^ set(classes)):
         raise CalibrantError(
             f"the class {quote(odd[0])} is in only one of the map and these predictions; give a map of the same model"
         )
-    return replace(mapping, biases=tuple(biases[name] for name in classes), classes=tuple(classes))
+    return replace(mapping, biases=tuple(biases[name] for name in classes), classes=tuple(classes)), ()

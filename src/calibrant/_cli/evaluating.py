@@ -40,7 +40,7 @@ def evaluate(
         _show_gate(result)
 
 
-def _show(result: Result, advised: Result, *, details: bool, as_json: bool) -> None:
+def _show(result: Result, *, details: bool, as_json: bool) -> None:
     from calibrant._report import terminal, words
 
     for name, line in words.sources(result):
@@ -49,7 +49,7 @@ def _show(result: Result, advised: Result, *, details: bool, as_json: bool) -> N
     if as_json:
         print_json(result.to_dict())
     else:
-        terminal.show(advised, terminal.console(), details=details)
+        terminal.show(result, terminal.console(), details=details)
 
 
 def _show_gate(result: Result) -> None:

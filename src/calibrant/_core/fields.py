@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class Coded(NamedTuple):
 
 def text_of(value: object) -> str:
     """As a table would hold it, so that 7, 7.0 and "7" are one slice."""
+    if isinstance(value, np.datetime64):
+        return MISSING if np.isnat(value) else str(np.datetime_as_string(value, "auto"))
+    value = float(str(value)) if isinstance(value, np.floating) else value  # so that float32's 0.1 stays 0.1
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or (value != value) is not False:
         return MISSING
@@ -93,6 +96,8 @@ def given(slices: Mapping[str, Column] | None) -> dict[str, Array]:
 
 
 def labels_in(column: Column) -> Array:
+    if np.ma.is_masked(column):
+        return np.array(cast(Array, column).tolist(), object)
     if hasattr(column, "__array__"):
         return as_array(column)
     return np.array(list(column) if isinstance(column, Iterable) and not isinstance(column, str) else column, object)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
 
 from calibrant._core.provenance import Provenance
@@ -209,7 +209,7 @@ class ClassAudit:
     """Observed against expected mass, class by class."""
 
     verdict: Literal["miscalibrated", "calibrated", "inconclusive"]
-    """If a row is outside, "miscalibrated"; if groups with 90% of the mass are inside, "calibrated"."""
+    """If a row is outside, "miscalibrated"; if 90% of the mass is shown to be inside, "calibrated"."""
     groups: tuple[ClassRow, ...]
     """From the one that the model expects most down."""
     items: tuple[ClassRow, ...]
@@ -406,16 +406,18 @@ class Result:
     """For each field, each raw figure and difference, pooled and unweighted."""
     ranking: tuple[Rank, ...] = ()
     """One row for each model, the best first."""
+    repairs: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """From `run`: for each model that would gain, the command that repairs it. It is not in the JSON."""
 
     def to_dict(self) -> dict[str, Any]:
         """The result as strict JSON values: infinities are "inf" and "-inf", and undefined values are None."""
-        return {"format": 1, **{field.name: jsonable(getattr(self, field.name)) for field in fields(self)}}
+        return {"format": 1, **{own.name: jsonable(getattr(self, own.name)) for own in fields(self) if own.compare}}
 
 
 def jsonable(value: object) -> object:
     """Records, mappings and numbers as values that strict JSON can hold."""
     if is_dataclass(value):
-        return {field.name: jsonable(getattr(value, field.name)) for field in fields(value)}
+        return {own.name: jsonable(getattr(value, own.name)) for own in fields(value)}
     if isinstance(value, Mapping):
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

@@ -127,7 +127,7 @@ def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
     """Batches with a spectrum and the classes' masses. A row's id is its document, so that models pair in any order."""
     fields = Fields(table, Wanted(request.asked), found.truth, found.columns)
     classes, frames = rows_of(table, found, holders(table.head, request.asked))
-    mapping = in_order_of(read_map(table.file.how.map), classes) if table.file.how.map else None
+    mapping, notes = in_order_of(read_map(table.file.how.map), classes) if table.file.how.map else (None, ())
     labels, request = np.array(classes, object), request._replace(asked=request.asked._replace(classes=True))
     for frame, logits, targets, origin in frames:
         assert origin.source is not None
@@ -143,4 +143,4 @@ def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
             )
         if classes != list(map(str, range(len(classes)))):
             batch = with_names(batch, labels, labels[targets])
-        yield batch.noting(origin + Origin(floor_notes(mapping) if mapping else ()))
+        yield batch.noting(origin + Origin((*notes, *floor_notes(mapping)) if mapping else ()))

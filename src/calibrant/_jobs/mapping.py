@@ -42,7 +42,6 @@ class _Output(NamedTuple):
     parts: Iterator[_Part]
     origin: Origin
     classes: list[str] | None = None  # of a table
-    named: bool = False  # whether each has a column of its own
 
     def by_number(self, groups: Mapping[str, str] | None) -> Mapping[str, str] | Mapping[int, str] | None:
         return groups if groups is None or self.classes is None else by_number(np.array(self.classes, object), groups)
@@ -68,7 +67,7 @@ def _output(source: Source) -> Iterator[_Output]:
         column = first.origin.source and first.origin.source.columns.get("documents")
         rows = chain([first], frames)
         parts = (_Part(own.logits, own.targets, own.frame.labels(column) if column else None) for own in rows)
-        yield _Output(parts, first.origin, names, len(predictions.columns) > 1)
+        yield _Output(parts, first.origin, names)
 
 
 def map_of_file(
@@ -77,8 +76,7 @@ def map_of_file(
     """`fit` is `LogitMap.fit` with its other options. The origin says how the file was read."""
     with _output(source) as output:
         made = fit((part[:2] for part in output.parts), class_groups=output.by_number(groups))
-    named = made.biases is not None and output.named
-    return replace(made, classes=tuple(output.classes or ()) if named else None), output.origin
+    return replace(made, classes=tuple(output.classes) if made.biases and output.classes else None), output.origin
 
 
 def _third(parts: Iterator[_Part], *, held_out: bool) -> Iterator[_Part]:

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 
-from calibrant._analysis.cost import is_worth_repair
+from calibrant._analysis.cost import is_off_by_class, is_worth_repair
 from calibrant._base.options import Group, flag_of
 from calibrant._core.results import ModelResult
 from calibrant._files import saved_scores
@@ -45,7 +45,7 @@ def _command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
         yield from ("--data", os.fspath(path))
     yield from _flags(source.running)
     yield from _flags(source.how)
-    if model.classes and model.classes.verdict == "miscalibrated":
+    if is_off_by_class(model):
         yield "--class-bias"
         for path in plan.group_files():
             yield from ("--class-groups", os.fspath(path))

@@ -35,13 +35,10 @@ from calibrant._report.evaluation import Evaluation, evaluation_of
 P = ParamSpec("P")
 
 
-def carry_out(
-    plan: Plan, command: str | None = None, show: Callable[[Evaluation, Evaluation], object] | None = None
-) -> Evaluation:
+def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation], object] | None = None) -> Evaluation:
     """The result, with its gates. All that can be refused without a model is refused first.
 
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
-    `show` takes it bare, and with the commands that would repair its models, which reports have too.
     """
     losses, groups = (
         resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses),
@@ -72,12 +69,11 @@ def carry_out(
             stack.enter_context(store.held())
         found, more = _found(plan, sources, reference, criteria, stores)
         result = evaluation_of(found, plan.part(Gates))
-        result = replace(result, settings=Frozen({**result.settings, **more}))
-        commands = repairs(result.models, sources, plan)
-        settings = {**result.settings, "repairs": commands} if commands else result.settings
+        commands = Frozen(repairs(result.models, sources, plan))
+        result = replace(result, settings=Frozen({**result.settings, **more}), repairs=commands)
         if show is not None:
-            stack.callback(show, result, replace(result, settings=settings))
-        settings = {**settings, "command": command} if command else settings
+            stack.callback(show, result)
+        settings = {**result.settings, "command": command} if command else result.settings
         for path in reports:
             replace(result, settings=settings).report(path)
     return result
@@ -101,7 +97,7 @@ def _found(
             return conclude(summarise_files(sources, criteria.losses, runner, reference, criteria.asked), criteria), {}
         found = checked(reference, sources, data, runner, plan.sketch, plan.seed)
         if plan.until_settled:
-            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found)
+            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found, plan.part(Gates))
         with ready(found, data, runner, stores.get(None)) as purpose:
             summary = summarise_models(sources, data, criteria.losses, runner, stores, purpose)
     return conclude(summary, criteria), {}

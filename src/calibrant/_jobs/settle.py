@@ -12,11 +12,13 @@ import numpy as np
 
 from calibrant._analysis.conclude import Conclusion, conclude
 from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.gate import is_open
 from calibrant._analysis.planning import LEAST_DOCUMENTS, settled
 from calibrant._analysis.stream import summarise_all
 from calibrant._analysis.summary import Summary
 from calibrant._base.arrays import Array, factorise, keys_of, own_stream
 from calibrant._base.errors import CalibrantError
+from calibrant._base.options import Gates
 from calibrant._core.formula import Formula
 from calibrant._core.results import KL
 from calibrant._files.data import Data
@@ -108,8 +110,9 @@ def until_settled(
     seed: int,
     runner: Runner,
     purpose: Purpose | Live,
+    gates: Gates,
 ) -> tuple[Conclusion, dict[str, object]]:
-    """What is found at the first look at which every pair is settled, and the settings that say how it stopped."""
+    """What is found at the first look at which every pair and gate is settled, with settings on how it stopped."""
     if len(sources) < 2:
         raise CalibrantError("--until-settled compares models; give at least two")
     whole, criteria = Data.concat(data), replace(criteria, anytime=True)
@@ -132,7 +135,8 @@ def until_settled(
                 )
             rows, share = rows + step.rows, share + step.share
             progress(share)
-            if done := settled(total, criteria, margin):
+            done = settled(total, criteria, margin)
+            if done := done and (gates == Gates() or not is_open(conclude(total, criteria), gates)):
                 break
     count, unit = (len(whole), "rows") if stream is None else (len(stream), "windows")
     result = conclude(total, criteria)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from calibrant._analysis.cost import WORTH_REPAIR
+from calibrant._analysis.cost import WORTH_REPAIR, is_off_by_class
 from calibrant._core.results import Audit, Bucket, ModelResult, Result
 from calibrant._report import where
 from calibrant._report.numbers import figures, listed, percent, safe, short_names, shortened
@@ -55,7 +55,7 @@ def _miscalibrated(name: str, audit: Audit, *, brief: bool) -> str:
     if (last := audit.buckets[-1]).log10_high == -math.inf and last.observed:
         return f"{name} is miscalibrated: it gives probability 0 to {percent(last.observed)} of the data."
     text = f"{name} is miscalibrated: {_FLAWS[audit.direction]}, at a cost of {figures(audit.cost)} nats"
-    text += ", which is too little to matter to its loss." if audit.cost.high < WORTH_REPAIR else "."
+    text += ", so the gaps between its buckets matter little." if audit.cost.high < WORTH_REPAIR else "."
     if brief:
         return text
     bucket = _example(audit)
@@ -79,7 +79,7 @@ def _pooled(name: str, model: ModelResult, tolerance: float, fields: Sequence[st
         return f"{name} could not be audited."
     if audit.verdict == "miscalibrated":
         return _miscalibrated(name, audit, brief=brief)
-    if ways := [*_by_class(model), *fields]:
+    if ways := ["class", *fields] if is_off_by_class(model) else fields:
         return f"{name} is miscalibrated by {' and by '.join(ways)}, though no pooled bucket is clearly off."
     if audit.verdict == "calibrated":
         return f"{name} is calibrated: within {tolerance:.0%} on {percent(audit.mass_inside)} of the mass."
@@ -89,10 +89,6 @@ def _pooled(name: str, model: ModelResult, tolerance: float, fields: Sequence[st
     return (
         f"{name} is inconclusive: no bucket is clearly off, but too few are known to be within {tolerance:.0%}.{cost}"
     )
-
-
-def _by_class(model: ModelResult) -> list[str]:
-    return ["class"] if model.classes and model.classes.verdict == "miscalibrated" else []
 
 
 def off_by(name: str, result: Result) -> list[str]:
@@ -105,7 +101,7 @@ def of_the_others(names: list[str], result: Result) -> str:
     short, audits = short_names(result.models), {name: result.models[name].calibration for name in names}
     costs = {name: audit.cost.mean for name, audit in audits.items() if audit and audit.verdict == "miscalibrated"}
     otherwise = [
-        name for name in names if name not in costs and (_by_class(result.models[name]) or off_by(name, result))
+        name for name in names if name not in costs and (is_off_by_class(result.models[name]) or off_by(name, result))
     ]
     lacking = [name for name, audit in audits.items() if audit is None]
     parts = []

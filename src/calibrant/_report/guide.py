@@ -23,7 +23,8 @@ _LOSSES = {
 }
 RANKING = (
     "Behind the best is the gap to the leader on the same documents, so it is much surer than either figure alone. A "
-    "model could be best unless the leader is shown to beat it, by a test that allows for the number of models."
+    "model could be best unless the leader is shown to beat it. That test is one-sided and allows for the number of "
+    "models, so it can part two that have no winner when all pairs are allowed for."
 )
 PERPLEXITY = (
     "Perplexity is the exponential of log loss, so 0.01 nats is about 1% of it. The leader has its own, and the others "
@@ -123,17 +124,17 @@ def next_steps(result: Result) -> list[Step]:
     if result.ranking[0].loss == KL and result.gate is None:
         steps.append(Step("Take the cheapest whose KL you can accept. --max-kl X sets a limit."))
     for name in _to_repair(result):
-        if command := result.settings.get("repairs", {}).get(name):
-            steps.append(Step(f"Try to repair {short[name]}, and then audit it on other data:", command))
+        if command := result.repairs.get(name):
+            steps.append(Step(f"Try to repair {short[name]}, and keep that if it lowers the held-out loss:", command))
         else:
-            steps.append(
-                Step(f"Try to repair {short[name]}: calibrate takes the model itself, and LogitMap.fit its logits.")
-            )
+            steps.append(Step(f"Try to repair {short[name]} with calibrate or, for logits, LogitMap.fit."))
     return [Step(safe(step.text), step.command and safe(step.command)) for step in steps]
 
 
 def last_resort(result: Result) -> Step:
     """For a result that calls for nothing else."""
+    if result.gate is not None and not result.gate.passed:
+        return Step("Add the data that the gate asks for or, if a model is worse, read the documents that differ most.")
     if result.slices:
         return Step("Read the worst slices and the documents that differ most, to see whether they matter to your use.")
     return Step("A mean can hide harm to part of the data. Run again with --by FIELD, --by position or --by class.")

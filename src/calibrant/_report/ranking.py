@@ -39,16 +39,21 @@ def table(result: Result, labels: Mapping[str, str], intervals: int = 3) -> Text
         value, behind = shown(item.value) if intervals > 1 else mean, "" if leads else shown(item.behind_best)
         rows.append((safe(labels[item.name]), value, behind, perplexity, could))
     title = f"Ranking by {measure(result)}"
+    in_order = sorted(result.ranking, key=lambda item: item.value.mean) == list(result.ranking)
     if (reference := result.models[result.ranking[0].name].reference) and result.ranking[0].loss == KL:
         title += f" from {safe(reference.name)}"
     header = ("model", measure(result), "behind the best", "perplexity", "could be best")
-    return TextTable(f"{title}, lowest first", header, rows).without_empty_columns()
+    return TextTable(
+        f"{title}, {'best first' if in_order else 'with losses that are too low last'}", header, rows
+    ).without_empty_columns()
 
 
 def best(result: Result) -> str:
     short, (first, *others) = short_names(result.models), result.ranking
     rivals = [short[item.name] for item in others if item.could_be_best and not item.reason]
     unknown = [item for item in others if item.reason]
+    if len(unknown) == len(others):
+        return safe(f"No model is shown to be the best: {unknown[0].reason}.")
     if not rivals and not unknown:
         text = f"{short[first.name]} is the best of the {len(result.ranking)} by {measure(result)}."
     else:

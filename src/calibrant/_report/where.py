@@ -204,7 +204,7 @@ def _as_often(row: ClassRow) -> str:
 def class_sentence(name: str, found: ClassAudit, tolerance: float) -> str:
     groups, items = flagged_classes(found.groups), flagged_classes(found.items)
     if found.verdict == "calibrated":
-        return f"{name} is calibrated by class: none is clearly off, and their groups are within {tolerance:.0%}."
+        return f"{name} is calibrated by class: none is clearly off, and most of the mass is within {tolerance:.0%}."
     if found.verdict == "inconclusive":
         return f"{name} is inconclusive by class: none is clearly off, but too few are surely within {tolerance:.0%}."
     parts = [f"the group {shortened(groups[0].name, 40)!r} makes up {_as_often(groups[0])}"] if groups else []

@@ -80,7 +80,8 @@ def _reference(name: str, found: ReferenceResult) -> str:
 def _of_losses(result: Result, *, brief: bool) -> Iterator[tuple[str, str]]:
     by_loss: dict[str, list[Comparison]] = {}
     for item in result.comparisons:
-        if not brief or item.loss == KL != result.ranking[0].loss:
+        is_ranked = len(result.models) > 2 and item.loss == result.ranking[0].loss
+        if not is_ranked and (not brief or item.loss == KL):
             by_loss.setdefault(item.loss, []).append(item)
     if items := by_loss.pop(KL, None):
         yield KL, _pair(items[0], result) if len(items) == 1 else _field(items, result)

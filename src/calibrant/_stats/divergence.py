@@ -63,7 +63,7 @@ def corrected(plain: float, noises: list[Noise], least_slope: float, level: Leve
     bias, error = sum(noise.bias for noise in noises), Mean(plain)
     for noise in noises:
         error = error.widened(noise.variance, noise.df) if error.variance else Mean(plain, noise.variance, noise.df)
-    value, slope = max(plain - bias, 0.0), max(error.variance / plain if plain else 0.0, least_slope)
+    value, slope = max(plain - bias, 0.0), max(error.variance / plain if plain else 0.0, float(least_slope))
     if not slope:
         return Estimate(value, value, value)
     if math.isinf(reach := level.critical(error.df) ** 2 * slope):

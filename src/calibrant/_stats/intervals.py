@@ -80,9 +80,11 @@ def units_needed(found: Estimate, have: int, size: float, level: Level, power: f
 
     See docs/methods.md#planning-from-a-pilot.
     """
+    ratio = (found.high - found.low) / 2 / level.critical(have - 1) * math.sqrt(have) / size
     z = level.critical(math.inf)
-    spread = (found.high - found.low) / 2 / level.critical(have - 1) * math.sqrt(have)
-    return math.ceil(max((spread / size * (z + special.ndtri(power))) ** 2, least) + z**2 / 2)
+    for _ in range(8 if level.anytime else 0):  # its critical value depends on the number that is sought
+        z = level.critical(max((ratio * (z + special.ndtri(power))) ** 2, 30))
+    return math.ceil(max((ratio * (z + special.ndtri(power))) ** 2, least) + z**2 / 2)
 
 
 def effective_number(weights: Array) -> float:
