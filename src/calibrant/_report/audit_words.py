@@ -107,7 +107,7 @@ def of_the_others(names: list[str], result: Result) -> str:
     parts = []
     if costs:
         worst = max(costs, key=costs.__getitem__)
-        count = "all" if len(costs) == len(names) > 2 else len(costs)
+        count = ("both" if len(names) == 2 else "all") if len(costs) == len(names) > 1 else len(costs)
         verb, most = ("is", "") if len(costs) == 1 else ("are", "up to ")
         parts.append(f"{count} {verb} miscalibrated, costing {most}{costs[worst]:.3g} nats ({short[worst]})")
     if otherwise:

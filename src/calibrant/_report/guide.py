@@ -21,12 +21,12 @@ _LOSSES = {
     "shifted-loglog": "The shifted-loglog loss is the mean of ln(1 - ln q), in which outliers count for less.",
     "linear": "Linear loss is the mean of -q, or minus the chance that one sample is right.",
 }
-RANKING = (
+_RANKING = (
     "Behind the best is the gap to the leader on the same documents, so it is much surer than either figure alone. A "
-    "model could be best unless the leader is shown to beat it. That test is one-sided and allows for the number of "
-    "models, so it can part two that have no winner when all pairs are allowed for."
+    "model could be best unless the leader is shown to beat it."
 )
-PERPLEXITY = (
+_ONE_SIDED = "That test allows only for the leader's pairs, so it can part two models whose own pair has no winner."
+_PERPLEXITY = (
     "Perplexity is the exponential of log loss, so 0.01 nats is about 1% of it. The leader has its own, and the others "
     "their change from that."
 )
@@ -77,7 +77,9 @@ def about(result: Result) -> Iterator[tuple[str, str]]:
 def of_ranking(result: Result) -> str:
     loss = _LOSSES.get(result.ranking[0].loss, "")
     changes = any(item.perplexity_change for item in result.ranking[1:])
-    return " ".join(filter(None, (loss, RANKING, PERPLEXITY if changes else "")))
+    return " ".join(
+        filter(None, (loss, _RANKING, _ONE_SIDED if len(result.models) > 2 else "", _PERPLEXITY if changes else ""))
+    )
 
 
 def of_verdict(result: Result) -> list[str]:
@@ -86,7 +88,7 @@ def of_verdict(result: Result) -> list[str]:
     losses = dict.fromkeys((result.ranking[0].loss, *result.settings["losses"]))
     terms = [" ".join(_LOSSES[loss] for loss in losses if loss in _LOSSES and loss != said)]
     if said is None:
-        terms.append(PERPLEXITY.partition(" The leader")[0])
+        terms.append(_PERPLEXITY.partition(" The leader")[0])
     if any(item.basis == "calibrated" for item in result.comparisons):
         terms.append(
             "Overconfidence can lower most losses but log loss, so those are judged after recalibration: each range "

@@ -146,7 +146,7 @@ def _differences(result: Result, field: Field, name: str, loss: str, labels: Map
     ]
     header = (
         "slice",
-        "observations",
+        "count",
         *(safe(shortened(labels[model], 14)) for model in (first, name)),
         "difference",
         "",
@@ -174,7 +174,7 @@ def _alone(
         )
     means = zip(("pooled", "unweighted"), *(_means(result, field.name, loss, name) for loss in losses), strict=False)
     totals = [(kind, "", *map(shown, losses, own), "") for kind, *own in means]
-    header = ("slice", "observations", *map(safe, losses), "audit")
+    header = ("slice", "count", *map(safe, losses), "audit")
     title = safe(f"By {field.name}: {labels[name]}, worst first")
     return TextTable(title, header, [*_cut(rows, most), *totals], totals=len(totals)).without_empty_columns()
 
