@@ -85,6 +85,8 @@ def test_what_cannot_be_judged_does_not_pass(cli):
         "rewards overconfidence" in cli("evaluate", *files, "--loss", "linear", "--require-no-worse", "1", status=2).err
     )
     assert cb.run(files, loss="linear", require_no_worse="1%").gate.passed
+    huge = saved({"near": cb.Scores([-1] * 30), "far": cb.Scores([-1] * 29 + [-1e200])})
+    assert "has no interval" in cli("evaluate", *huge, "--loss", "log", "--fail-if-worse", "1", status=2).err
     assert "needs a baseline" in cli("evaluate", files[0], "--require-no-worse", "1", status=2).err
     cut = {
         f"in{n}": cb.Scores(np.full(30 * n, -1 / n), documents=np.arange(30 * n) // n, nbytes=[2 // n] * 30 * n)

@@ -23,8 +23,8 @@ def gate(result: Conclusion, asked: Gates, worded: Callable[[Reason], str]) -> G
     pairs = _with_baseline(result)
 
     def unjudged(name: str, item: Verdict) -> Check:
-        assert item.withheld is not None
-        return Check(name, item.b, None, f"--{name} cannot judge {item.b}: {worded(item.withheld)}")
+        why = "its difference has no interval" if item.withheld is None else worded(item.withheld)
+        return Check(name, item.b, None, f"--{name} cannot judge {item.b}: {why}")
 
     checks = []
     if asked.fail_if_miscalibrated:
@@ -74,7 +74,9 @@ def _calibrated(result: Conclusion, name: str, baseline: str) -> Check:
         return Check(MISCALIBRATED, name, True, f"{name} is calibrated" if audit.verdict == "calibrated" else unsure)
     why, theirs = f"{name} is miscalibrated {flaw}", result.models[baseline].calibration
     if name != baseline and theirs and (other := _flaw(result.models[baseline])):
-        why += f". The baseline, {baseline}, " + ("has the same flaw" if other == flaw else f"is too {other}")
+        why += f". The baseline, {baseline}, " + (
+            "has the same flaw" if other == flaw else f"is also miscalibrated {other}"
+        )
         if flaw != "by class":
             why += f", at a cost of {theirs.cost.mean:.3g} nats against {audit.cost.mean:.3g}"
     return Check(MISCALIBRATED, name, False, why)
