@@ -7,12 +7,12 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from calibrant._analysis.cost import INFINITE, cost_of, direction_of
+from calibrant._analysis.cost import cost_of, direction_of
 from calibrant._analysis.observed import KEPT, Evidence, Observed
 from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import AUDIT_LOG10, AUDIT_STARTS, ZERO, audit_bucket, cell_of
-from calibrant._core.results import Audit, Bucket, DocumentShare, Estimate, OutcomeShare
+from calibrant._core.results import INFINITE, Audit, Bucket, DocumentShare, Estimate, OutcomeShare
 from calibrant._core.spectrum import COUNT, MASS, NATS, Census
 from calibrant._stats.intervals import Level, Mean, clustered
 from calibrant._stats.shares import clopper_pearson, inflation, sampling_limits

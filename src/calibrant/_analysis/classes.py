@@ -1,6 +1,5 @@
 """The audit by class: each one's count against the sum of its probabilities (docs/methods.md#classes)."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -14,7 +13,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.breakdown import ClassMasses
 from calibrant._core.class_groups import as_given, by_frequency, matched
 from calibrant._core.fields import lookalikes
-from calibrant._core.results import ClassAudit, ClassRow, Estimate, ModelResult
+from calibrant._core.results import INFINITE, UNDEFINED, ClassAudit, ClassRow, Estimate, ModelResult
 from calibrant._stats.intervals import Level
 from calibrant._stats.shares import bursty_limits, clopper_pearson
 
@@ -93,7 +92,7 @@ def _row(name: str, figures: list[float], judged: bool, total: int, tolerance: f
     if expected > 0:
         ratio = Estimate(count / expected, low / expected, high / expected)
     else:
-        ratio = Estimate(math.inf, math.inf, math.inf) if count else Estimate(math.nan)
+        ratio = INFINITE if count else UNDEFINED
     status = status_of(ratio, tolerance, unsampled=False)
     assert status != "unsampled"
     return ClassRow(name[:200], count, count / total, expected / total, ratio, status if judged else "sparse")

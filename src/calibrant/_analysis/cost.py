@@ -7,12 +7,11 @@ import numpy as np
 
 from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array, log
-from calibrant._core.results import Bucket, Direction, Estimate, ModelResult
+from calibrant._core.results import INFINITE, Bucket, Direction, Estimate, ModelResult
 from calibrant._core.spectrum import Census
 from calibrant._stats.divergence import Noise, corrected, log_sums_without_each, over_blocks, over_draws, terms
 from calibrant._stats.intervals import Level, effective_number
 
-INFINITE = Estimate(math.inf, math.inf, math.inf)
 _HEAD, _TAIL = 0.5, 0.1  # shares of the expected mass
 WORTH_REPAIR = 0.01  # nats, or about 1% of perplexity
 _CONFIDENCE = 1.25  # a factor on the odds of the head

@@ -8,8 +8,8 @@ from calibrant._analysis.cost import is_off_by_class
 from calibrant._analysis.reference import OVER_A_TABLE
 from calibrant._analysis.verdicts import Verdict
 from calibrant._base.options import Gates, Margin
-from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
-from calibrant._core.results import KL, Check, Estimate, Gate, ModelResult
+from calibrant._core.reasons import Code, Reason
+from calibrant._core.results import KL, Check, Estimate, Gate, ModelResult, negated
 from calibrant._stats.intervals import Level, units_needed
 
 WORSE, MISCALIBRATED, MAX_KL, NO_WORSE = "fail-if-worse", "fail-if-miscalibrated", "max-kl", "require-no-worse"
@@ -42,7 +42,7 @@ def is_open(result: Conclusion, asked: Gates) -> bool:
     """Whether some gate's limit lies inside its interval, so that more data could change the outcome."""
     limits: list[tuple[Estimate | None, float | None]] = []
     for item in _with_baseline(result).values():
-        limits.append((item.raw_difference and _harm(item.raw_difference), asked.fail_if_worse))
+        limits.append((item.raw_difference and negated(item.raw_difference), asked.fail_if_worse))
         if (margin := asked.required_margin()) and (found := _to_hold(item, margin)):
             limits.append((found[0], margin.value))
     limits += [(model.reference.kl, asked.max_kl) for model in result.models.values() if model.reference]
@@ -82,16 +82,11 @@ def _calibrated(result: Conclusion, name: str, baseline: str) -> Check:
     return Check(MISCALIBRATED, name, False, why)
 
 
-def _harm(difference: Estimate) -> Estimate:
-    """The candidate's loss less the baseline's."""
-    return Estimate(0.0 - difference.mean, 0.0 - difference.high, 0.0 - difference.low)
-
-
 def _not_shown_worse(item: Verdict, margin: float) -> Check | None:
     """Worse means that the whole interval of the raw difference is past the margin."""
     if item.raw_difference is None or math.isnan(item.raw_difference.high):
         return None
-    harm = _harm(item.raw_difference)
+    harm = negated(item.raw_difference)
     if harm.low > margin:
         why = (
             f"{item.b} is worse than {item.a} under {item.loss} by {harm.mean:.4g}, more than the margin of {margin:g}"
@@ -122,10 +117,10 @@ def _to_hold(item: Verdict, margin: Margin) -> tuple[Estimate, str] | None:
     if margin.of_perplexity:
         sound = item.is_sound or (item.withheld is not None and item.withheld.code in _OF_THE_LOSS)
         change = item.perplexity_change
-        return (_harm(_in_nats(change)), "perplexity") if sound and change and not math.isnan(change.mean) else None
+        return (negated(_in_nats(change)), "perplexity") if sound and change and not math.isnan(change.mean) else None
     if not item.is_sound or item.difference is None or item.raw_difference is None:
         return None
-    raw, judged = _harm(item.raw_difference), _harm(item.difference)
+    raw, judged = negated(item.raw_difference), negated(item.difference)
     return (judged, f"calibrated {item.loss}") if judged.high > raw.high else (raw, item.loss)
 
 
@@ -164,7 +159,7 @@ def _more(harm: Estimate, limit: float, have: int, level: Level) -> str:
         return least + (f": {_LEAST_DOCUMENTS - have} more" if have < _LEAST_DOCUMENTS else "")
     if abs(harm.mean - limit) < 1e-4 * (harm.high - harm.low):
         return "That is so near the margin that more data may not tell"
-    needed = max(units_needed(harm, have, abs(harm.mean - limit), level, least=UNITS_FOR_WINNER), have + 1)
+    needed = max(units_needed(harm, have, abs(harm.mean - limit), level), have + 1)
     if harm.mean > limit:
         return f"If the figure holds, about {needed - have:,} more would show it to be over the margin"
     return f"If the figure holds, about {max(needed, _LEAST_DOCUMENTS) - have:,} more would pass"

@@ -5,8 +5,7 @@ import numpy as np
 from calibrant._analysis.quantities import DIVERGENCE, ZEROS, Quantity
 from calibrant._analysis.summary import Summary
 from calibrant._base.arrays import Array
-
-_TIE = 1e-10  # of the loss, below which a difference is rounding error
+from calibrant._stats.intervals import TIE
 
 
 def is_counted(summary: Summary) -> bool:
@@ -48,7 +47,7 @@ def _fewest(columns: Array, counts: Array) -> int | None:
     if not totals[2:].all():
         return None
     parts = columns[0] / totals[2] - columns[1] / totals[3]
-    tie = _TIE * abs(totals[0] / totals[2])
+    tie = TIE * abs(totals[0] / totals[2])
 
     def is_reversed(left: Array) -> Array:
         ahead = left[0] * left[3] - left[1] * left[2]

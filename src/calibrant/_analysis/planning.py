@@ -7,7 +7,7 @@ from calibrant._analysis.conclude import Conclusion, judge_of
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary import Summary
 from calibrant._analysis.verdicts import Verdict
-from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
+from calibrant._core.reasons import Code, Reason
 from calibrant._core.results import KL
 from calibrant._stats.intervals import Level, units_needed
 
@@ -40,7 +40,7 @@ def _need(item: Verdict, have: int, level: Level, power: float, difference: floa
     size = abs(found.mean) if difference is None else difference
     if size < 1e-9 * (found.high - found.low):
         return Need(item, False, reasons=(Reason(Code.NO_DIFFERENCE),))
-    total = units_needed(found, have, size, level, power, UNITS_FOR_WINNER)
+    total = units_needed(found, have, size, level, power)
     reasons = []
     if difference is None:
         reasons.append(Reason(Code.PILOTS_DIFFERENCE))

@@ -12,20 +12,15 @@ from calibrant._analysis.verdicts import Judge
 from calibrant._core.formula import Formula
 from calibrant._core.losses import resolve
 from calibrant._core.reasons import Reason
-from calibrant._core.results import BITS_PER_BYTE, KL, UNDEFINED, Estimate, ModelResult
+from calibrant._core.results import BITS_PER_BYTE, KL, UNDEFINED, Estimate, ModelResult, Rank
 
 _LEVEL = Estimate(0.0, 0.0, 0.0)
 
 
 class Place(NamedTuple):
-    """A `Rank`, with its reason as a record."""
+    """A rank whose `reason` is yet to be worded."""
 
-    name: str
-    loss: str
-    value: Estimate
-    behind_best: Estimate
-    could_be_best: bool
-    perplexity_change: Estimate | None
+    rank: Rank
     withheld: Reason | None
 
 
@@ -37,14 +32,15 @@ def ranking(
     measure, values = _values(judge, criteria, loss, models, set(matches.values()))
     best, *others = sorted(models, key=lambda name: (_is_flattered(judge, name), _or_infinity(values[name].mean)))
     judge = replace(judge, level=criteria.level.shared(max(len(others), 2) / 2))
-    places = [Place(best, measure, values[best], _LEVEL, True, _LEVEL, None)]
+    places = [Place(Rank(best, measure, values[best], _LEVEL, True, _LEVEL, None), None)]
     for name in others:
         match = matches.get((name, best)) or matches[best, name]
         paired_by = Match.TEXT if measure == BITS_PER_BYTE and match is Match.OUTCOMES else match
         found = judge.verdicts(name, best, paired_by, [loss])
         verdict = next((item for item in found if item.loss == measure), found[0])
         behind, change = verdict.difference or UNDEFINED, judge.perplexity_change(name, best, match)
-        places.append(Place(name, measure, values[name], behind, verdict.winner != best, change, verdict.withheld))
+        rank = Rank(name, measure, values[name], behind, verdict.winner != best, change, None)
+        places.append(Place(rank, verdict.withheld))
     return places
 
 

@@ -12,7 +12,7 @@ from calibrant._analysis.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import AUDIT_LOG10
 from calibrant._core.reference import HEAD, OBSERVED, Against, Referent
-from calibrant._core.results import Audit, Estimate
+from calibrant._core.results import INFINITE, Audit, Estimate
 from calibrant._stats.intervals import Level
 from calibrant._stats.shares import DENSE_BLOCKS, ratio_limits
 
@@ -45,7 +45,7 @@ def audit_against(model: ModelSummary, against: Against, level: Level, tolerance
 def _ratio(observed: Array, expected: Array, referent: Referent, level: Level) -> Estimate:
     """From each block's masses in one bucket."""
     if expected.sum() < _LEAST_MASS:
-        return Estimate(math.inf, math.inf, math.inf)
+        return INFINITE
     with np.errstate(over="ignore"):
         ratio = float(observed.sum() / expected.sum())
     enough = max(min(DENSE_BLOCKS, len(expected)), 2)

@@ -15,10 +15,8 @@ from calibrant._base.options import Judging
 from calibrant._core.formula import Formula
 from calibrant._core.reasons import UNITS_FOR_WINNER, Code, Reason
 from calibrant._core.results import BITS_PER_BYTE, KL, DocumentDifference, Estimate, Pair
-from calibrant._stats.intervals import Level, Mean, units_needed
+from calibrant._stats.intervals import TIE, Level, Mean, units_needed
 
-# Differences below this share of the loss itself are rounding error.
-_TIE = 1e-10
 DRAWS_PER_BUCKET = 20
 _MOST_BLUR = 0.25  # nats
 
@@ -51,7 +49,7 @@ def ratios_of(losses: list[Formula]) -> dict[str, tuple[Quantity, Quantity]]:
 
 
 def _favoured(difference: Estimate, a: str, b: str, scale: float) -> str | None:
-    tie = _TIE * abs(scale) if math.isfinite(scale) else 0.0
+    tie = TIE * abs(scale) if math.isfinite(scale) else 0.0
     if difference.high < -tie:
         return a
     return b if difference.low > tie else None
@@ -165,7 +163,7 @@ class Judge:
         if math.isfinite(raw.mean):
             item = replace(item, most_different=most_different(*pair))
         if item.is_sound and 0 < found.high - found.low < 1e9 * abs(found.mean):
-            needed = units_needed(found, first.documents, abs(found.mean), self.level, least=UNITS_FOR_WINNER)
+            needed = units_needed(found, first.documents, abs(found.mean), self.level)
             item = replace(item, documents_to_separate=needed)
         return item
 

@@ -18,7 +18,7 @@ from calibrant._base.errors import CalibrantError, check_fraction, quote, requir
 from calibrant._base.options import PathLike
 from calibrant._calibration.positions import Sample, check_floor, pieces
 from calibrant._calibration.slope_fit import EDGES, fit_slopes
-from calibrant._core.class_groups import checked_groups
+from calibrant._core.class_groups import are_numbers, checked_groups
 from calibrant._logits.counting import Shape
 from calibrant._logits.mapping import mapped
 
@@ -187,16 +187,12 @@ def floor_notes(mapping: LogitMap) -> tuple[str, ...]:
     )
 
 
-def _are_numbers(classes: Sequence[str]) -> bool:
-    return list(classes) == list(map(str, range(len(classes))))
-
-
 def in_order_of(mapping: LogitMap, classes: Sequence[str]) -> tuple[LogitMap, tuple[str, ...]]:
     """The map for a table that has these classes, with a note if they cannot be matched by name."""
     if mapping.biases is None:
         return mapping, ()
     own = mapping.classes or tuple(map(str, range(len(mapping.biases))))
-    if set(own) != set(classes) and (_are_numbers(own) or _are_numbers(classes)):
+    if set(own) != set(classes) and (are_numbers(own) or are_numbers(classes)):
         note = f"The map's biases were matched to the classes by position, with {quote(own[0])} as {quote(classes[0])}."
         return mapping, (note,)
     biases = dict(zip(own, mapping.biases, strict=True))

@@ -1,6 +1,6 @@
 """Groups of classes: by how often the model expects them, or as the user gives them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -83,3 +83,8 @@ def by_number(names: Array, given: Mapping[str, str]) -> dict[int, str]:
     """The same groups, for classes that are known only by their places."""
     groups = as_given(names, given)
     return {at: groups.names[member] for at, member in enumerate(groups.members.tolist())}
+
+
+def are_numbers(classes: Sequence[str]) -> bool:
+    """Whether each class is named only by its place."""
+    return list(classes) == list(map(str, range(len(classes))))

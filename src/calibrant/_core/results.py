@@ -43,7 +43,11 @@ class Estimate:
     """The interval's upper end."""
 
 
-UNDEFINED = Estimate(math.nan)
+UNDEFINED, INFINITE = Estimate(math.nan), Estimate(math.inf, math.inf, math.inf)
+
+
+def negated(estimate: Estimate) -> Estimate:
+    return Estimate(0.0 - estimate.mean, 0.0 - estimate.high, 0.0 - estimate.low)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.logit_map import floor_notes, in_order_of
 from calibrant._core.batch import Batch, Origin
+from calibrant._core.class_groups import are_numbers
 from calibrant._core.provenance import Provenance
 from calibrant._files import names
 from calibrant._files.class_columns import NO, YES, Predictions, canonical, labels_in
@@ -141,6 +142,6 @@ def read(table: Table, found: Predictions, request: Request) -> Iterator[Batch]:
                 request.powers,
                 splitting=request.splitting(slices, targets.shape),
             )
-        if classes != list(map(str, range(len(classes)))):
+        if not are_numbers(classes):
             batch = with_names(batch, labels, labels[targets])
         yield batch.noting(origin + Origin((*notes, *floor_notes(mapping)) if mapping else ()))

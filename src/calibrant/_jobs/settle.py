@@ -136,7 +136,9 @@ def until_settled(
             rows, share = rows + step.rows, share + step.share
             progress(share)
             done = settled(total, criteria, margin)
-            if done := done and (gates == Gates() or not is_open(conclude(total, criteria), gates)):
+            if done and gates != Gates():
+                done = not is_open(conclude(total, criteria), gates)
+            if done:
                 break
     count, unit = (len(whole), "rows") if stream is None else (len(stream), "windows")
     result = conclude(total, criteria)

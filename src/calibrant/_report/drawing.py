@@ -15,6 +15,7 @@ from calibrant._core.results import Estimate, Result
 from calibrant._report.numbers import safe, shortened
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
+BLUE, RED = _COLOURS[:2]
 _RATIO_LIMIT = 100.0
 _MARKERS = "os^DvPX*"
 _DASHES = ("-", "--", "-.", ":")

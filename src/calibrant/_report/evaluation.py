@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
 from calibrant._analysis.conclude import Conclusion
@@ -12,7 +12,7 @@ from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import Gates, PathLike
 from calibrant._core.reasons import Reason
-from calibrant._core.results import Comparison, Frozen, Rank, Result, Slice
+from calibrant._core.results import Comparison, Frozen, Result, Slice
 from calibrant._report import export
 from calibrant._report.markdown import markdown
 from calibrant._report.words import sentence
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Result):
-    """A frozen result. Its attributes mirror the keys of `to_dict()`; printing it gives the terminal view."""
+    """A frozen result. Its attributes, but for `repairs`, are the keys of `to_dict()`. It prints as in the terminal."""
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -89,7 +89,7 @@ def evaluation_of(found: Conclusion, gates: Gates | None = None) -> Evaluation:
         gate=None if gates is None else gate(found, gates, sentence),
         slices=tuple(slices),
         slice_means=tuple(found.slices.means),
-        ranking=tuple(Rank(*place[:-1], _worded(place.withheld)) for place in found.ranking),
+        ranking=tuple(replace(rank, reason=_worded(withheld)) for rank, withheld in found.ranking),
     )
 
 

@@ -26,10 +26,8 @@ _RANKING = (
     "model could be best unless the leader is shown to beat it."
 )
 _ONE_SIDED = "That test allows only for the leader's pairs, so it can part two models whose own pair has no winner."
-_PERPLEXITY = (
-    "Perplexity is the exponential of log loss, so 0.01 nats is about 1% of it. The leader has its own, and the others "
-    "their change from that."
-)
+_PERPLEXITY = "Perplexity is the exponential of log loss, so 0.01 nats is about 1% of it."
+_CHANGES = f"{_PERPLEXITY} The leader has its own, and the others their change from that."
 
 
 class Step(NamedTuple):
@@ -78,7 +76,7 @@ def of_ranking(result: Result) -> str:
     loss = _LOSSES.get(result.ranking[0].loss, "")
     changes = any(item.perplexity_change for item in result.ranking[1:])
     return " ".join(
-        filter(None, (loss, _RANKING, _ONE_SIDED if len(result.models) > 2 else "", _PERPLEXITY if changes else ""))
+        filter(None, (loss, _RANKING, _ONE_SIDED if len(result.models) > 2 else "", _CHANGES if changes else ""))
     )
 
 
@@ -88,7 +86,7 @@ def of_verdict(result: Result) -> list[str]:
     losses = dict.fromkeys((result.ranking[0].loss, *result.settings["losses"]))
     terms = [" ".join(_LOSSES[loss] for loss in losses if loss in _LOSSES and loss != said)]
     if said is None:
-        terms.append(_PERPLEXITY.partition(" The leader")[0])
+        terms.append(_PERPLEXITY)
     if any(item.basis == "calibrated" for item in result.comparisons):
         terms.append(
             "Overconfidence can lower most losses but log loss, so those are judged after recalibration: each range "
@@ -106,9 +104,11 @@ def of_verdict(result: Result) -> list[str]:
 
 def _to_repair(result: Result) -> list[str]:
     """Not a baseline that is beaten, nor a copy, whose flaws against the data are mostly its original's."""
-    beaten = [item.name for item in result.ranking[1:] if item.name == next(iter(result.models))]
-    names = [] if result.ranking[0].loss == KL else words.told_in_full(result)
-    return [name for name in names if name not in beaten and is_worth_repair(result.models[name])]
+    baseline, leader = next(iter(result.models)), result.ranking[0]
+    names = [] if leader.loss == KL else words.told_in_full(result)
+    return [
+        name for name in names if (name == leader.name or name != baseline) and is_worth_repair(result.models[name])
+    ]
 
 
 def next_steps(result: Result) -> list[Step]:

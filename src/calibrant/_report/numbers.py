@@ -105,7 +105,3 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 def counted(count: int, unit: str) -> str:
     return f"{count:,} {unit}" + ("" if count == 1 else "s")
-
-
-def negated(estimate: Estimate) -> Estimate:
-    return Estimate(0.0 - estimate.mean, 0.0 - estimate.high, 0.0 - estimate.low)

@@ -6,10 +6,9 @@ from matplotlib.axes import Axes
 
 from calibrant._core.results import Result
 from calibrant._report import ranking
-from calibrant._report.drawing import intervals, legend, nothing, plain_text, styles
+from calibrant._report.drawing import BLUE, intervals, legend, nothing, plain_text, styles
 from calibrant._report.numbers import short_names
 
-_BLUE = "#0072B2"
 _LEVELS = 3
 
 
@@ -32,13 +31,13 @@ def checkpoints(ax: Axes, result: Result, model: str | None = None, loss: str | 
     """The loss against the number in the models' names. A few other models are drawn as levels."""
     if not (steps := ranking.numbered(result)):
         return nothing(ax, "No three models whose names differ only in a number")
-    ax.plot([x for x, _ in steps], [item.value.mean for _, item in steps], color=_BLUE, lw=1.2)
+    ax.plot([x for x, _ in steps], [item.value.mean for _, item in steps], color=BLUE, lw=1.2)
     for x, item in steps:
         gap = item.behind_best
-        ax.plot([x, x], [item.value.mean + end - gap.mean for end in (gap.low, gap.high)], color=_BLUE, lw=1.2)
-        ax.plot(x, item.value.mean, color=_BLUE, marker="o", ms=5.5, mfc=_BLUE if item.could_be_best else "white")
-    for label, fill in (("could be best", _BLUE), ("beaten", "white")):
-        ax.plot([], [], color=_BLUE, marker="o", mfc=fill, ls="", label=label)
+        ax.plot([x, x], [item.value.mean + end - gap.mean for end in (gap.low, gap.high)], color=BLUE, lw=1.2)
+        ax.plot(x, item.value.mean, color=BLUE, marker="o", ms=5.5, mfc=BLUE if item.could_be_best else "white")
+    for label, fill in (("could be best", BLUE), ("beaten", "white")):
+        ax.plot([], [], color=BLUE, marker="o", mfc=fill, ls="", label=label)
     drawn, short = {item.name for _, item in steps}, short_names(result.models)
     others = [item for item in result.ranking if item.name not in drawn and math.isfinite(item.value.mean)]
     for item, (colour, _, dashes) in zip(others[:_LEVELS], styles(skip=1), strict=False):

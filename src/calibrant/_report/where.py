@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from calibrant._core.class_groups import BY_FREQUENCY
-from calibrant._core.results import KL, ClassAudit, ClassRow, Comparison, Estimate, ModelResult, Result, Slice
-from calibrant._report.numbers import bounds, figures, listed, negated, number, percent, plus_minus, safe, shortened
+from calibrant._core.results import KL, ClassAudit, ClassRow, Comparison, Estimate, ModelResult, Result, Slice, negated
+from calibrant._report.numbers import bounds, figures, listed, number, percent, plus_minus, safe, shortened
 from calibrant._report.text_table import TextTable
 
 _SHOWN_PAIRS = 3

@@ -7,9 +7,11 @@ from matplotlib.axes import Axes
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import POSITION
-from calibrant._core.results import KL, Estimate, Result, Slice
+from calibrant._core.results import KL, Estimate, Result, Slice, negated
 from calibrant._report import where
 from calibrant._report.drawing import (
+    BLUE,
+    RED,
     chosen_loss,
     clipped,
     intervals,
@@ -19,12 +21,11 @@ from calibrant._report.drawing import (
     nothing,
     plain_text,
 )
-from calibrant._report.numbers import negated, short_names
+from calibrant._report.numbers import short_names
 
 _SLICES = 20
 _SERIES = 4
 _CLASSES = 8
-_BLUE, _RED = "#0072B2", "#D55E00"
 
 
 def only_by(result: Result, by: str) -> Result:
@@ -88,7 +89,7 @@ def classes(ax: Axes, result: Result, model: str | None = None, loss: str | None
     mean, low, high = clipped([row.ratio for row in rows])
     ax.axvspan(1 - tolerance, 1 + tolerance, color="#DDDDDD", lw=0, label=f"within {tolerance:.0%}")
     for at, row in enumerate(rows):
-        colour = _RED if row.status == "outside" else _BLUE
+        colour = RED if row.status == "outside" else BLUE
         ax.plot([low[at], high[at]], [at, at], color=colour, lw=1.5)
         ax.plot(
             mean[at],
@@ -99,7 +100,7 @@ def classes(ax: Axes, result: Result, model: str | None = None, loss: str | None
             mfc=colour if row.status == "outside" else "white",
         )
     for marker, name in (("s", "group"), ("o", "class"))[: 2 if items else 1]:
-        ax.plot([], [], color=_BLUE, marker=marker, mfc="white", ls="", label=name)
+        ax.plot([], [], color=BLUE, marker=marker, mfc="white", ls="", label=name)
     labels = [plain_text(row.name, 32) for row in groups] + [plain_text(repr(row.name), 24) for row in items]
     ax.set_yticks(range(len(rows)), labels, fontsize=8)
     known = np.append(mean[np.isfinite(mean)], (0.6, 1.6))

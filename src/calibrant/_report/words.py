@@ -12,10 +12,11 @@ from calibrant._core.results import (
     Estimate,
     ReferenceResult,
     Result,
+    negated,
 )
 from calibrant._report import audit_words, ranking, where
 from calibrant._report.audit_words import flagged, span
-from calibrant._report.numbers import bounds, figures, listed, negated, plus_minus, ratio, safe, short_names
+from calibrant._report.numbers import bounds, figures, listed, plus_minus, ratio, safe, short_names
 
 FEW = 3  # models, beyond which a brief view speaks of the leader alone
 

@@ -62,7 +62,7 @@ def corrected(plain: float, noises: list[Noise], least_slope: float, level: Leve
     """The estimate less its bias. As for a non-central chi-square, the variance is a line in the true value."""
     bias, error = sum(noise.bias for noise in noises), Mean(plain)
     for noise in noises:
-        error = error.widened(noise.variance, noise.df) if error.variance else Mean(plain, noise.variance, noise.df)
+        error = error.widened(noise.variance, noise.df)
     value, slope = max(plain - bias, 0.0), max(error.variance / plain if plain else 0.0, float(least_slope))
     if not slope:
         return Estimate(value, value, value)

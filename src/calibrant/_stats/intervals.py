@@ -9,11 +9,13 @@ import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array
+from calibrant._core.reasons import UNITS_FOR_WINNER
 from calibrant._core.results import Estimate
 
 # The precision of the prior on effect size in the confidence sequence. It is tightest near 250 documents.
 _PRIOR_PRECISION = 25.0
 _EVEN = 0.95
+TIE = 1e-10  # differences below this share of the loss itself are rounding error
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Level:
         return Estimate(*np.maximum((mean.value, min(ends), max(ends)), least).tolist())
 
 
-def units_needed(found: Estimate, have: int, size: float, level: Level, power: float = 0.8, least: int = 0) -> int:
+def units_needed(found: Estimate, have: int, size: float, level: Level, power: float = 0.8) -> int:
     """How many units show a difference of this `size`, if so many gave this interval.
 
     See docs/methods.md#planning-from-a-pilot.
@@ -84,7 +86,7 @@ def units_needed(found: Estimate, have: int, size: float, level: Level, power: f
     z = level.critical(math.inf)
     for _ in range(8 if level.anytime else 0):  # its critical value depends on the number that is sought
         z = level.critical(max((ratio * (z + special.ndtri(power))) ** 2, 30))
-    return math.ceil(max((ratio * (z + special.ndtri(power))) ** 2, least) + z**2 / 2)
+    return math.ceil(max((ratio * (z + special.ndtri(power))) ** 2, UNITS_FOR_WINNER) + z**2 / 2)
 
 
 def effective_number(weights: Array) -> float:
