@@ -1,4 +1,4 @@
-"""The path for tensors on a device, run on CPU tensors against the plain twin."""
+"""The path for tensors on a device against its NumPy twin: on a CUDA GPU if there is one, and else on CPU tensors."""
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from calibrant._logits import device, device_chunks, device_sums, plain, referen
 from calibrant._logits.counting import Places, Shape, Sorting
 
 ROWS = 6
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 @st.composite
@@ -38,7 +39,8 @@ def sorting_of(rows):
 @given(chunks())
 def test_it_counts_as_the_twin_does(chunk):
     (logits, targets), rows = chunk, np.arange(ROWS)
-    found, wanted = (path.scan(logits, rows, targets, sorting_of(rows)) for path in (device, plain))
+    found = device.scan(logits.to(DEVICE), rows, targets, sorting_of(rows))
+    wanted = plain.scan(logits, rows, targets, sorting_of(rows))
     np.testing.assert_allclose(found.logprob, wanted.logprob, rtol=2e-5, atol=1e-37)
     np.testing.assert_allclose(found.classes, wanted.classes, rtol=1e-4, atol=1e-37)
     np.testing.assert_allclose(found.coarse.sum(axis=2), wanted.coarse.sum(axis=2), rtol=2e-4, atol=2e-4)
@@ -59,9 +61,8 @@ def test_its_kl_is_the_twins(chunk, noise, padding):
     (true, targets), rows = chunk, np.arange(ROWS)
     logits = true + noise * torch.randn(true.shape, generator=torch.Generator().manual_seed(0)).to(true.dtype)
     logits = torch.cat([logits, logits[:, -1:] - 9], 1) if padding else logits
-    (found, masses), (wanted, wanted_masses) = (
-        path.diverge(true, logits, rows, targets, None, rows % 2, 2) for path in (device, plain)
-    )
+    found, masses = device.diverge(true.to(DEVICE), logits.to(DEVICE), rows, targets, None, rows % 2, 2)
+    wanted, wanted_masses = plain.diverge(true, logits, rows, targets, None, rows % 2, 2)
     np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-6 * bool(noise or padding))
     np.testing.assert_allclose(masses.sum(axis=1), 3, rtol=1e-5)
     assert np.abs(masses - wanted_masses).sum() < 1e-3 or not noise
@@ -70,9 +71,8 @@ def test_its_kl_is_the_twins(chunk, noise, padding):
 def test_kl_reaches_where_float32_underflows_and_is_infinite_at_a_mask():
     true, rows = torch.tensor([[0.0, -1.0, -300.0]] * 2), np.arange(2)
     logits = true + torch.tensor([[0.0, 0.0, 0.5], [0.0, 0.0, -np.inf]])
-    (found, masses), (wanted, wanted_masses) = (
-        path.diverge(true, logits, rows, rows, None, rows, 2) for path in (device, plain)
-    )
+    found, masses = device.diverge(true.to(DEVICE), logits.to(DEVICE), rows, rows, None, rows, 2)
+    wanted, wanted_masses = plain.diverge(true, logits, rows, rows, None, rows, 2)
     assert found[0].tolist() == [pytest.approx(0, abs=1e-30), np.inf] and wanted[0, 1] == np.inf
     np.testing.assert_allclose(masses, wanted_masses, rtol=1e-4)
 
@@ -113,13 +113,15 @@ def test_a_whole_evaluation_is_that_of_the_kernel(rng, on_the_device_path):
 @pytest.mark.parametrize("classes", [2, 4, 10, 100, 1000, 10_000, 100_000])
 def test_round_probabilities_are_observed_where_they_are_expected(on_the_device_path, classes):
     on_the_device_path()
-    audit = cb.evaluate(cb.from_logits(torch.full((20, classes), 3.7), [0] * 20)).models["model"].calibration
+    audit = (
+        cb.evaluate(cb.from_logits(torch.full((20, classes), 3.7, device=DEVICE), [0] * 20)).models["model"].calibration
+    )
     assert len(audit.buckets) == 1 and audit.buckets[0].expected == pytest.approx(1, abs=2e-4)
 
 
 def test_a_model_with_a_very_long_tail_passes_against_itself(rng, on_the_device_path):
     on_the_device_path()
-    logits = torch.tensor(rng.normal(size=(400, 300)) * 100, dtype=torch.float32)
+    logits = torch.tensor(rng.normal(size=(400, 300)) * 100, dtype=torch.float32, device=DEVICE)
     found = cb.evaluate(cb.from_logits(logits, logits.argmax(1), reference=logits)).models["model"].reference
     assert found.kl.high == 0 and found.calibration.buckets[-1].log10_high < -200
     assert [bucket.ratio.mean for bucket in found.calibration.buckets] == pytest.approx(
@@ -130,7 +132,7 @@ def test_a_model_with_a_very_long_tail_passes_against_itself(rng, on_the_device_
 @pytest.mark.parametrize("bad", [[np.nan, 0, 1], [np.inf, 0, 1], [-np.inf] * 3])
 def test_bad_rows_are_refused(on_the_device_path, bad):
     on_the_device_path()
-    good, spoilt = torch.zeros(2, 3), torch.tensor([[0.0, 0, 0], bad])
+    good, spoilt = torch.zeros(2, 3, device=DEVICE), torch.tensor([[0.0, 0, 0], bad], device=DEVICE)
     for name, logits, true in (("logits", spoilt, None), ("reference", good, spoilt)):
         with pytest.raises(cb.CalibrantError, match=rf"{name}\[1\] holds NaN"):
             cb.from_logits(logits, [1, 1], reference=true)
