@@ -26,19 +26,23 @@ def first_call():
 
 def check(logits, targets):
     """The device path's worst relative errors against the twin."""
-    from calibrant._logits import device, plain
-    from calibrant._logits.counting import Places, Sorting
+    from calibrant._logits import numpy_twin
+    from calibrant._logits.device import operations as device
+    from calibrant._logits.records import GroupIndex, RowGroups
 
     rows = np.arange(min(len(logits), 2**23 // logits.shape[1]))
-    sorting, own = Sorting(*[Places(rows % 3, 3)] * 3), targets[: len(rows)].cpu().numpy()
-    found, wanted = device.scan(logits, rows, own, sorting), plain.scan(logits[: len(rows)].cpu(), rows, own, sorting)
+    sorting, own = RowGroups(*[GroupIndex(rows % 3, 3)] * 3), targets[: len(rows)].cpu().numpy()
+    found, wanted = (
+        device.scan(logits, rows, own, sorting),
+        numpy_twin.scan(logits[: len(rows)].cpu(), rows, own, sorting),
+    )
     errors = {"log-probability": np.abs(found.logprob / wanted.logprob - 1).max()}
     errors["mass by bucket"] = np.abs(found.coarse - wanted.coarse)[:, 1].sum() / len(rows)
     errors["mass by class"] = np.abs(found.classes / wanted.classes - 1).max()
     pair = logits[: len(rows)] * 1.1, logits[: len(rows)]
     kl = [
         path.diverge(*sides, rows, own, None, rows % 3, 3)[0][0]
-        for path, sides in ((device, pair), (plain, [side.cpu() for side in pair]))
+        for path, sides in ((device, pair), (numpy_twin, [side.cpu() for side in pair]))
     ]
     errors["KL"] = abs(kl[0].sum() / kl[1].sum() - 1)
     assert max(errors.values()) < 1e-3 and found.spectra[..., 0].sum() == wanted.spectra[..., 0].sum(), errors
@@ -93,7 +97,8 @@ def compare(rows, vocabulary, dtype, place):
 
 def main(place):
     if place == "cpu":
-        from calibrant._logits import device, rows
+        from calibrant._logits import rows
+        from calibrant._logits.device import operations as device
 
         rows.path_for = lambda *_: device
     print(

@@ -7,7 +7,7 @@ from dataclasses import fields, is_dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from calibrant._base.options import flag_of
+from calibrant._base.options import option_of
 from calibrant._jobs.plan import Plan
 
 MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf", "calibrant.sklearn")
@@ -60,7 +60,7 @@ def field_table(kind):
 
 def option_table():
     options = [item for item in fields(Plan) if item.kw_only]
-    rows = [(f"`{item.name}`", f"`{flag_of(item).name}`", flag_of(item).help) for item in options]
+    rows = [(f"`{item.name}`", f"`{option_of(item).name}`", option_of(item).help) for item in options]
     return table(("Option", "Flag", "Meaning"), rows)
 
 

@@ -9,7 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 import calibrant as cb
-from calibrant._base.options import Running
+from calibrant._base.options import ModelOptions
 from calibrant._base.public import record_of
 from calibrant._text.backend import Backend, Tokens, Vocabulary, Weights
 from calibrant._text.model import TokenModel
@@ -125,7 +125,7 @@ class Lookup(Backend):
 
 
 def lookup(logits, **running):
-    return TokenModel(Lookup(logits), Running(**running))
+    return TokenModel(Lookup(logits), ModelOptions(**running))
 
 
 def long_tail(rng, rows, classes=300, share=1 / 3):

@@ -22,11 +22,11 @@ _NAMES = {
     ),
     "_core.scores": "Scores",
     "_core.spectrum": "Spectrum",
-    "_files.saved": "load",
+    "_files.models.saved": "load",
     "_jobs.evaluate": "evaluate",
     "_jobs.run": "run",
     "_logits.scoring": "from_logits from_probabilities",
-    "_models.abilities": "Model",
+    "_models.protocols": "Model",
     "_models.fitting": "fit FitReport",
     "_models.ngram.model": "NGram",
     "_models.scoring": "score",
@@ -69,13 +69,13 @@ if TYPE_CHECKING:
     )
     from calibrant._core.scores import Scores as Scores
     from calibrant._core.spectrum import Spectrum as Spectrum
-    from calibrant._files.saved import load as load
+    from calibrant._files.models.saved import load as load
     from calibrant._jobs.evaluate import evaluate as evaluate
     from calibrant._jobs.run import run as run
     from calibrant._logits.scoring import from_logits as from_logits, from_probabilities as from_probabilities
-    from calibrant._models.abilities import Model as Model
     from calibrant._models.fitting import FitReport as FitReport, fit as fit
     from calibrant._models.ngram.model import NGram as NGram
+    from calibrant._models.protocols import Model as Model
     from calibrant._models.scoring import score as score
     from calibrant._models.table import Table as Table
     from calibrant._report.evaluation import Evaluation as Evaluation

@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 from worlds import assert_same, corpus, covers, draw_rows, only, table, zipf
 
 import calibrant as cb
-from calibrant._analysis import stream
+from calibrant._analysis.summary import stream
 
 NAMES = np.array(list("abcdefgh"))
 

@@ -7,9 +7,9 @@ import pytest
 from worlds import corpus, covers, only, table, zipf
 
 import calibrant as cb
-from calibrant._analysis.conclude import Criteria
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.planning import settled
-from calibrant._analysis.summary import Summary, summarise
+from calibrant._analysis.summary.summary import Summary, summarise
 from calibrant._base.public import record_of
 from calibrant._core.losses import resolve
 

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 from worlds import assert_same, only
 
 import calibrant as cb
-from calibrant._files import containers
+from calibrant._files.open import containers
 
 CSV = b"word,logprob\nfox,-1.0\nowl,-3.0\n"
 TABLE = pa.table({"word": ["fox", "owl"], "logprob": [-1.0, -3.0]})

@@ -7,13 +7,13 @@ import pytest
 from worlds import write_rows
 
 from calibrant import CalibrantError
-from calibrant._base.options import Reading
-from calibrant._files.data import Data, read_data
-from calibrant._files.data_columns import Use
+from calibrant._base.options import ReadOptions
+from calibrant._files.data.columns import Use
+from calibrant._files.data.reading import Data, read_data
 
 
 def read(*given):
-    return Data.concat(read_data(given, Reading(), Use.PROSE))
+    return Data.concat(read_data(given, ReadOptions(), Use.PROSE))
 
 
 def put(files):

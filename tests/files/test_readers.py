@@ -13,10 +13,10 @@ from hypothesis import given, strategies as st
 from worlds import FIXTURES, assert_same, only
 
 import calibrant as cb
-from calibrant._base.options import Reading
-from calibrant._files import streams
-from calibrant._files.data import Data, read_data
-from calibrant._files.data_columns import Use
+from calibrant._base.options import ReadOptions
+from calibrant._files.data.columns import Use
+from calibrant._files.data.reading import Data, read_data
+from calibrant._files.open import streams
 
 FORMATS = FIXTURES / "formats"
 
@@ -208,7 +208,7 @@ def test_logits_in_numpy_files(cli, rng, save):
     ],
 )
 def test_tables_of_outcomes(content, tmp_path):
-    data = Data.concat(read_data([write(str(tmp_path / "words.txt"), content)], Reading(), Use.DRAWS))
+    data = Data.concat(read_data([write(str(tmp_path / "words.txt"), content)], ReadOptions(), Use.DRAWS))
     assert dict(zip(data.outcomes, data.weights, strict=True)) == {"null": 1200, "NA": 30, "007": 4, "true": 1}
 
 

@@ -9,10 +9,11 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from worlds import FIXTURES
 
 import calibrant as cb
-from calibrant._base.options import Reading
+from calibrant._base.options import ReadOptions
 from calibrant._core.batch import Batch
-from calibrant._files import chunks, gathered
-from calibrant._files.reader import read_scores
+from calibrant._files.scores import batch_builder
+from calibrant._files.scores.reader import read_scores
+from calibrant._files.scores.servers import chunks
 
 STREAMS = sorted(path.stem for path in (FIXTURES / "servers").iterdir())
 ERROR = {"error": {"message": "out of memory"}}
@@ -33,7 +34,7 @@ def lines(records, form="{}\n"):
 
 def read(content, name="r.jsonl", **how):
     Path(name).write_bytes((content if isinstance(content, str) else lines(content)).encode())
-    return Batch.concat(read_scores(name, Reading(**how)))
+    return Batch.concat(read_scores(name, ReadOptions(**how)))
 
 
 def documents(batch):
@@ -132,17 +133,17 @@ def test_interleaved_streams_without_ids_are_refused(name):
 
 def test_a_long_file_comes_in_batches_whose_counts_add_up(monkeypatch):
     monkeypatch.setattr(chunks, "PATIENCE", 10)
-    monkeypatch.setattr(gathered, "CHUNK_ROWS", 8)
+    monkeypatch.setattr(batch_builder, "CHUNK_ROWS", 8)
     records = [chunk("cut", -1)]
     for request in range(40):
         records += [chunk(str(request), -1), chunk(str(request), -2, finish="stop") | {"timings": {"predicted_n": 3}}]
     Path("r.jsonl").write_text(lines([*records, ERROR]))
-    batches = list(read_scores("r.jsonl", Reading()))
+    batches = list(read_scores("r.jsonl", ReadOptions()))
     whole = Batch.concat(batches)
     assert max(map(len, batches)) < 12 and (len(whole), len(documents(whole)), whole.origin.failed) == (81, 41, 1)
     assert whole.origin.source.left_out == {"missing tokens": 40} and "40 generated" in notes(whole)
     Path("r.jsonl").write_text(lines(records) + "broken\n")
-    assert len(next(read_scores("r.jsonl", Reading()))) == 8
+    assert len(next(read_scores("r.jsonl", ReadOptions()))) == 8
 
 
 def test_responses_whose_final_object_has_no_tokens_or_other_ids():

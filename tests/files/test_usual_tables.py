@@ -11,10 +11,10 @@ import pytest
 from worlds import only
 
 import calibrant as cb
-from calibrant._base.options import Reading
+from calibrant._base.options import ReadOptions
 from calibrant._core.batch import CHUNK_ROWS
-from calibrant._files.data import Data, read_data
-from calibrant._files.data_columns import Use
+from calibrant._files.data.columns import Use
+from calibrant._files.data.reading import Data, read_data
 
 COUNTS = {"fox": 6, "owl": 3, "hen": 1}
 PHRASES = {"fox": 6, "barn owl": 3, "hen": 1}
@@ -35,7 +35,7 @@ def lines(*records):
 
 
 def data(name, text, use, **how):
-    return Data.concat(read_data([put(name, text)], Reading(**how), use))
+    return Data.concat(read_data([put(name, text)], ReadOptions(**how), use))
 
 
 def said(result):

@@ -9,11 +9,11 @@ import pytest
 from worlds import corpus, table, zipf
 
 import calibrant as cb
-from calibrant._analysis.conclude import conclude
+from calibrant._analysis.compare.gates import gate
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.gate import gate
-from calibrant._analysis.stream import summarise_all
-from calibrant._base.options import Gates
+from calibrant._analysis.evaluate import conclude
+from calibrant._analysis.summary.stream import summarise_all
+from calibrant._base.options import GateOptions
 from calibrant._core.losses import resolve
 from calibrant._core.scores import batch_of
 
@@ -37,7 +37,7 @@ def saved(scores):
 def check(harm, margin):
     criteria = Criteria(resolve("log"))
     summary = summarise_all({name: batch_of(own) for name, own in pair(harm, 1).items()}, criteria.losses)
-    return gate(conclude(summary, criteria), Gates(require_no_worse=margin), str).checks[0]
+    return gate(conclude(summary, criteria), GateOptions(require_no_worse=margin), str).checks[0]
 
 
 def spread(mean, size, count):

@@ -17,7 +17,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 import tiny
 
 import calibrant as cb
-from calibrant._backends.loading import Stored
+from calibrant._backends.loading import StoredModel
 from calibrant._text import referring, scorer
 
 SKETCH = ("--sketch", 64)
@@ -62,7 +62,7 @@ def test_live_saved_and_sharded_runs_agree(cli, models, monkeypatch, how):
     cli("score", candidates[0], *data, "--reference", "ref.parquet", "-o", "far.parquet", "--batch-size", 1)
     cli("score", candidates[1], *data, "--reference", reference, "-o", "near.parquet")
     assert not list(Path().glob("*.parts"))
-    monkeypatch.setattr(Stored, "load", pytest.fail)
+    monkeypatch.setattr(StoredModel, "load", pytest.fail)
     for more in ((), ("--reference", "ref.parquet")):
         found = cli("evaluate", "far.parquet", "near.parquet", "--json", *more).json
         assert_same(found["comparisons"], wanted["comparisons"], 1e-3)
@@ -76,7 +76,7 @@ def test_live_saved_and_sharded_runs_agree(cli, models, monkeypatch, how):
 
 
 def test_only_one_model_is_in_memory(cli, models, monkeypatch):
-    load, loaded = Stored.load, []
+    load, loaded = StoredModel.load, []
 
     def watched(stored):
         gc.collect()
@@ -84,7 +84,7 @@ def test_only_one_model_is_in_memory(cli, models, monkeypatch):
         loaded.append(weakref.ref(network := load(stored)))
         return network
 
-    monkeypatch.setattr(Stored, "load", watched)
+    monkeypatch.setattr(StoredModel, "load", watched)
     cli("evaluate", *models[1:], "--data", "d.jsonl", "--reference", models[0])
     assert len(loaded) == 3
 
@@ -114,7 +114,7 @@ def test_what_does_not_fit_is_refused_before_any_scoring(cli, models, chat_model
     Path("cut.parquet").write_bytes(Path("ref.parquet").read_bytes()[:-500])
     tiny.llama().save_pretrained("extended"), (words := tiny.tokenizer()).add_tokens(["unheard"])
     words.save_pretrained("extended")
-    monkeypatch.setattr(Stored, "load", pytest.fail)
+    monkeypatch.setattr(StoredModel, "load", pytest.fail)
     for arguments, message in {
         (far, f"hf:{tiny_models[0]}", *data, "--reference", reference): "different tokenizers",
         ("hf:extended", *data, "--reference", "ref.parquet"): "different tokenizers",

@@ -16,7 +16,7 @@ from worlds import assert_same, corpus, only, sentences, table, zipf
 
 import calibrant as cb
 from calibrant._cli import app
-from calibrant._files import gathered
+from calibrant._files.scores import batch_builder
 from calibrant._jobs import worker
 
 
@@ -185,7 +185,7 @@ def answer(number, failed):
 @pytest.mark.parametrize("failed", [0, 17, 39])
 @pytest.mark.parametrize("second", ["b.jsonl", "-"])
 def test_a_request_that_fails_anywhere_is_left_out_of_every_run(cli, monkeypatch, failed, second):
-    monkeypatch.setattr(gathered, "CHUNK_ROWS", 10)
+    monkeypatch.setattr(batch_builder, "CHUNK_ROWS", 10)
     Path("a.jsonl").write_text("".join(answer(number, False) for number in range(40)))
     Path("b.jsonl").write_text(text := "".join(answer(number, number == failed) for number in range(40)))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))

@@ -9,8 +9,9 @@ torch = pytest.importorskip("torch")
 
 import calibrant as cb
 from calibrant._core.lattice import CELLS, FAR, cell_of
-from calibrant._logits import device, device_chunks, device_sums, plain, reference, rows as rows_module, scoring
-from calibrant._logits.counting import Places, Shape, Sorting
+from calibrant._logits import divergence, numpy_twin, rows as rows_module, scoring
+from calibrant._logits.device import chunks as device_chunks, operations as device, sums as device_sums
+from calibrant._logits.records import GroupIndex, MapParameters, RowGroups
 
 ROWS = 6
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -32,7 +33,7 @@ def chunks(draw):
 
 
 def sorting_of(rows):
-    return Sorting(Places(rows % 3, 3), Places(rows % 3 * 2 + rows % 2, 6), Places(rows % 3 // 2, 2))
+    return RowGroups(GroupIndex(rows % 3, 3), GroupIndex(rows % 3 * 2 + rows % 2, 6), GroupIndex(rows % 3 // 2, 2))
 
 
 @settings(max_examples=150)
@@ -40,7 +41,7 @@ def sorting_of(rows):
 def test_it_counts_as_the_twin_does(chunk):
     (logits, targets), rows = chunk, np.arange(ROWS)
     found = device.scan(logits.to(DEVICE), rows, targets, sorting_of(rows))
-    wanted = plain.scan(logits, rows, targets, sorting_of(rows))
+    wanted = numpy_twin.scan(logits, rows, targets, sorting_of(rows))
     np.testing.assert_allclose(found.logprob, wanted.logprob, rtol=2e-5, atol=1e-37)
     np.testing.assert_allclose(found.classes, wanted.classes, rtol=1e-4, atol=1e-37)
     np.testing.assert_allclose(found.coarse.sum(axis=2), wanted.coarse.sum(axis=2), rtol=2e-4, atol=2e-4)
@@ -62,7 +63,7 @@ def test_its_kl_is_the_twins(chunk, noise, padding):
     logits = true + noise * torch.randn(true.shape, generator=torch.Generator().manual_seed(0)).to(true.dtype)
     logits = torch.cat([logits, logits[:, -1:] - 9], 1) if padding else logits
     found, masses = device.diverge(true.to(DEVICE), logits.to(DEVICE), rows, targets, None, rows % 2, 2)
-    wanted, wanted_masses = plain.diverge(true, logits, rows, targets, None, rows % 2, 2)
+    wanted, wanted_masses = numpy_twin.diverge(true, logits, rows, targets, None, rows % 2, 2)
     np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-6 * bool(noise or padding))
     np.testing.assert_allclose(masses.sum(axis=1), 3, rtol=1e-5)
     assert np.abs(masses - wanted_masses).sum() < 1e-3 or not noise
@@ -72,7 +73,7 @@ def test_kl_reaches_where_float32_underflows_and_is_infinite_at_a_mask():
     true, rows = torch.tensor([[0.0, -1.0, -300.0]] * 2), np.arange(2)
     logits = true + torch.tensor([[0.0, 0.0, 0.5], [0.0, 0.0, -np.inf]])
     found, masses = device.diverge(true.to(DEVICE), logits.to(DEVICE), rows, rows, None, rows, 2)
-    wanted, wanted_masses = plain.diverge(true, logits, rows, rows, None, rows, 2)
+    wanted, wanted_masses = numpy_twin.diverge(true, logits, rows, rows, None, rows, 2)
     assert found[0].tolist() == [pytest.approx(0, abs=1e-30), np.inf] and wanted[0, 1] == np.inf
     np.testing.assert_allclose(masses, wanted_masses, rtol=1e-4)
 
@@ -82,7 +83,7 @@ def on_the_device_path(monkeypatch):
     """With chunks, rounds and carries so small that each comes several times."""
 
     def switch():
-        for module in (rows_module, reference, scoring):
+        for module in (rows_module, divergence, scoring):
             monkeypatch.setattr(module, "path_for", lambda *_: device)
         monkeypatch.setitem(device_chunks.CHUNK_LOGITS, "cpu", 5000)
         monkeypatch.setattr(device, "_LINES_IN_A_ROUND", 25)
@@ -150,7 +151,7 @@ def test_it_never_reads_a_value_back_and_needs_no_float64(width):
             return found
 
     logits, rows, seen = torch.empty((4, 60, width), dtype=torch.bfloat16, device="meta"), np.arange(3, 230), set()
-    sorting, shape = sorting_of(rows), Shape(np.array([0.0, 2]), np.ones(2), np.zeros(2), np.zeros(width), 1e-9)
+    sorting, shape = sorting_of(rows), MapParameters(np.array([0.0, 2]), np.ones(2), np.zeros(2), np.zeros(width), 1e-9)
     with Types(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_sums, "WITHOUT_FLOAT64", ("meta",))
         assert device.queue_scan(logits, rows, rows % 2, sorting).classes.shape == (2, width)

@@ -11,7 +11,9 @@ from worlds import assert_same, columns, corpus, only
 
 import calibrant as cb
 from calibrant._core.results import jsonable
-from calibrant._logits import host, plain, reference as comparing
+from calibrant._files.names import plain
+from calibrant._logits import divergence as comparing
+from calibrant._logits.cpu import host
 
 
 def against(q, p, **options):

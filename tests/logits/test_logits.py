@@ -7,13 +7,14 @@ from scipy.special import log_softmax
 from worlds import only
 
 import calibrant as cb
-from calibrant._logits import host, plain
-from calibrant._logits.counting import Places, Sorting
+from calibrant._files.names import plain
+from calibrant._logits.cpu import host
+from calibrant._logits.records import GroupIndex, RowGroups
 
 
 def both(logits, targets):
     rows = np.arange(np.size(targets))
-    sorting = Sorting(Places(rows % 3, 3), Places(rows % 3 * 2 + rows % 2, 6), Places(rows % 3 // 2, 2))
+    sorting = RowGroups(GroupIndex(rows % 3, 3), GroupIndex(rows % 3 * 2 + rows % 2, 6), GroupIndex(rows % 3 // 2, 2))
     return [path.scan(logits, rows, np.ravel(targets), sorting) for path in (host, plain)]
 
 

@@ -258,7 +258,7 @@ def test_a_bad_row_is_named(row, message):
 
 
 def test_bad_input_is_refused_before_any_model_is_loaded(cli, chat_models, tiny_models, rng, monkeypatch):
-    monkeypatch.setattr("calibrant._backends.loading.Stored.load", pytest.fail)
+    monkeypatch.setattr("calibrant._backends.loading.StoredModel.load", pytest.fail)
     rows, base = conversations(rng, 5), f"hf:{chat_models[0]}"
     write_rows("chat.jsonl", rows), write_rows("mute.jsonl", [*rows, {"messages": chat("a")}])
     Path("broken.jinja").write_text("{% for m in messages %}")

@@ -6,12 +6,12 @@ from itertools import combinations
 
 import numpy as np
 
-from calibrant._analysis.overturn import is_counted
-from calibrant._analysis.pairing import Match, match_of
-from calibrant._analysis.quantities import BYTES, NATS, WEIGHT
-from calibrant._analysis.reference import cautions_against
-from calibrant._analysis.summary import ModelSummary, Summary
-from calibrant._analysis.verdicts import Judge
+from calibrant._analysis.compare.comparisons import Judge
+from calibrant._analysis.compare.influence import is_counted
+from calibrant._analysis.divergence import cautions_against
+from calibrant._analysis.summary.pairing import Match, match_of
+from calibrant._analysis.summary.summary import ModelSummary, Summary
+from calibrant._analysis.summary.terms import BYTES, NATS, WEIGHT
 from calibrant._core.batch import Certificate
 from calibrant._core.formula import Formula
 from calibrant._core.results import ModelResult

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Judging
-from calibrant._core.fields import NOTHING, Asked
+from calibrant._base.options import EvaluationOptions
+from calibrant._core.fields import NO_SLICES, SliceRequest
 from calibrant._core.formula import Formula
 from calibrant._stats.intervals import Level
 
@@ -15,9 +15,9 @@ class Criteria:
     """If `anytime`, the intervals hold however the run was stopped."""
 
     losses: list[Formula]
-    judging: Judging = Judging()  # noqa: RUF009 (it is frozen)
+    judging: EvaluationOptions = EvaluationOptions()  # noqa: RUF009 (it is frozen)
     anytime: bool = False
-    asked: Asked = NOTHING
+    asked: SliceRequest = NO_SLICES
     class_groups: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:

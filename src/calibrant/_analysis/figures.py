@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._analysis.audit import audit
+from calibrant._analysis.calibration.audit import audit
+from calibrant._analysis.compare.comparisons import Judge
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.quantities import BYTES, NATS, WEIGHT, quantity_of
-from calibrant._analysis.reference import result_against
-from calibrant._analysis.summary import ModelSummary
-from calibrant._analysis.verdicts import Judge
+from calibrant._analysis.divergence import result_against
+from calibrant._analysis.summary.summary import ModelSummary
+from calibrant._analysis.summary.terms import BYTES, NATS, WEIGHT, quantity_of
 from calibrant._core.formula import Formula
 from calibrant._core.provenance import Provenance
 from calibrant._core.results import Estimate, Frozen, LossResult, ModelResult

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from calibrant._analysis.conclude import Conclusion, judge_of
+from calibrant._analysis.compare.comparisons import Verdict
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.summary import Summary
-from calibrant._analysis.verdicts import Verdict
+from calibrant._analysis.evaluate import Conclusion, judge_of
+from calibrant._analysis.summary.summary import Summary
 from calibrant._core.reasons import Code, Reason
 from calibrant._core.results import KL
 from calibrant._stats.intervals import Level, units_needed

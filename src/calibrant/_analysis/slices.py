@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._analysis.audit import audit
+from calibrant._analysis.calibration.audit import audit
+from calibrant._analysis.compare.comparisons import Judge, Verdict, in_bits, ratios_of
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.figures import figures_of
-from calibrant._analysis.observed import Observed
-from calibrant._analysis.pairing import Match, match_of
-from calibrant._analysis.summary import ModelSummary, Part, Sliced, Summary
-from calibrant._analysis.verdicts import Judge, Verdict, in_bits, ratios_of
+from calibrant._analysis.summary.observed import Observed
+from calibrant._analysis.summary.pairing import Match, match_of
+from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, SliceSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import BY_CLASS, FILE, POSITION, is_the_outcome, lookalikes
 from calibrant._core.results import BITS_PER_BYTE, KL, Estimate, Frozen, ModelResult, SliceMean
@@ -65,7 +65,7 @@ def conclude_slices(
     return found
 
 
-def _holds_whole_documents(summary: Summary, field: Sliced) -> bool:
+def _holds_whole_documents(summary: Summary, field: FieldSummary) -> bool:
     for name, model in summary.models.items():
         count = sum(part.summary.models[name].documents for part in field.parts.values() if name in part.summary.models)
         if count > model.documents * (1 if model.documents < COUNTED_DOCUMENTS else 1.01):
@@ -73,7 +73,7 @@ def _holds_whole_documents(summary: Summary, field: Sliced) -> bool:
     return True
 
 
-def _obstacle_to_audit(field: Sliced, apart: bool) -> str | None:
+def _obstacle_to_audit(field: FieldSummary, apart: bool) -> str | None:
     if not apart:
         return "they cut documents apart"
     if not field.repeats.crossings and field.repeats.by_chance >= _TELLING:
@@ -84,7 +84,7 @@ def _obstacle_to_audit(field: Sliced, apart: bool) -> str | None:
 
 
 def _slice(
-    by: str, value: str, part: Part, whole: Judge, criteria: Criteria, claims: int, *, audited: bool
+    by: str, value: str, part: SliceSummary, whole: Judge, criteria: Criteria, claims: int, *, audited: bool
 ) -> Concluded:
     pooled, level = whole.summary.models, criteria.level.shared(claims)
     # Counts that a model's origin has for all its rows, such as lost text, hold in every slice.
@@ -106,7 +106,7 @@ def _slice(
     return Concluded(by, value, summary, models, verdicts)
 
 
-def _seen(by: str, value: str, part: Part, name: str, pooled: ModelSummary) -> Observed | None:
+def _seen(by: str, value: str, part: SliceSummary, name: str, pooled: ModelSummary) -> Observed | None:
     assert pooled.observed is not None
     census, hits = replace(pooled.observed.census, labels=None), part.hits[name]
     if census.conditional:

@@ -10,11 +10,11 @@ from typing import Literal
 
 import numpy as np
 
-from calibrant._backends.llama_cpp import LEAST_ROWS, STEP, Context, Model, library, version
+from calibrant._backends.llama_cpp import LEAST_ROWS, STEP, Context, LlamaModel, library, version
 from calibrant._base import usable_cpus
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import PathLike, Running, TextProtocol
+from calibrant._base.options import ModelOptions, PathLike, TextProtocol
 from calibrant._base.public import wrap
 from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, Weights
 from calibrant._text.choices import check_running
@@ -27,13 +27,13 @@ _UNKNOWN, _CONTROL = 1, 8  # bits of a token's attributes
 
 
 class Gguf(Backend):
-    def __init__(self, name: str, running: Running) -> None:
+    def __init__(self, name: str, running: ModelOptions) -> None:
         check_running(running)
         self.name, self._path = name, os.path.abspath(os.path.expanduser(name))
         self.source = self._path if self._path.endswith(".gguf") else f"gguf:{self._path}"
         if not os.path.isfile(self._path):
             raise CalibrantError(f"there is no file {quote(name, 200)}; check the path")
-        llama, self._words = library(), Model(self._path, None)
+        llama, self._words = library(), LlamaModel(self._path, None)
         kind = self._words.metadata("general.architecture")
         if self._words.metadata(f"{kind}.attention.causal") == "false" or llama.llama_model_has_encoder(
             self._words.handle
@@ -103,8 +103,8 @@ class Gguf(Backend):
         return self._words.metadata("tokenizer.chat_template")
 
     @cached_property
-    def _network(self) -> Model:
-        network = Model(self._path, self._layers)
+    def _network(self) -> LlamaModel:
+        network = LlamaModel(self._path, self._layers)
         if library().llama_model_is_diffusion(network.handle):
             raise CalibrantError(f"{quote(self.name, 200)} is a diffusion model; give a causal one")
         return network
@@ -169,12 +169,12 @@ class LanguageModel(TokenModel):
         score: Literal["replies", "all"] = "replies",
         chat_template: PathLike | None = None,
     ) -> None:
-        running = Running(threads=threads, gpu_layers=gpu_layers, temperature=temperature)
-        running = running.over(Running(window=window, stride=stride, start_token=start_token))
-        running = running.over(Running(protocol=protocol, score=score, chat_template=chat_template))
+        running = ModelOptions(threads=threads, gpu_layers=gpu_layers, temperature=temperature)
+        running = running.over(ModelOptions(window=window, stride=stride, start_token=start_token))
+        running = running.over(ModelOptions(protocol=protocol, score=score, chat_template=chat_template))
         super().__init__(Gguf(os.fspath(path), running), running)
         self._record.backend.weights()
 
 
-def open_model(source: str, running: Running) -> LanguageModel:
+def open_model(source: str, running: ModelOptions) -> LanguageModel:
     return wrap(LanguageModel, TokenScorer.of(Gguf(source.removeprefix("gguf:"), running), running))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from calibrant._base.errors import CalibrantError, require
-from calibrant._base.options import PathLike, Running, TextProtocol
+from calibrant._base.options import ModelOptions, PathLike, TextProtocol
 from calibrant._base.public import wrap
 from calibrant._text.backend import Backend
 from calibrant._text.choices import check_running
@@ -55,26 +55,26 @@ class LanguageModel(TokenModel):
         score: Literal["replies", "all"] = "replies",
         chat_template: PathLike | None = None,
     ) -> None:
-        running = Running(device=device, dtype=dtype, trust_remote_code=trust_remote_code, batch_size=batch_size)
+        running = ModelOptions(device=device, dtype=dtype, trust_remote_code=trust_remote_code, batch_size=batch_size)
         running = replace(running, window=window, stride=stride, start_token=start_token, temperature=temperature)
         running = replace(running, revision=revision, protocol=protocol, score=score, chat_template=chat_template)
         super().__init__(_backend(model, tokenizer, running, now=True), running)
 
 
 def _backend(
-    model: PathLike | Module, tokenizer: PreTrainedTokenizerBase | None, running: Running, *, now: bool
+    model: PathLike | Module, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions, *, now: bool
 ) -> Backend:
     """Weights that are stored are loaded `now`, or else when they are needed."""
     check_running(running)
     require("torch", "hf")
     require("transformers", "hf")
     from calibrant._backends.encoder_decoder import Seq2Seq
-    from calibrant._backends.loading import Stored, is_encoder_decoder
+    from calibrant._backends.loading import StoredModel, is_encoder_decoder
     from calibrant._backends.transformers import Transformers
 
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        found = Stored.find(name, tokenizer, running)
+        found = StoredModel.find(name, tokenizer, running)
         tokenizer = found.tokenizer
     else:
         found = _as_asked(model, tokenizer, running)
@@ -85,7 +85,9 @@ def _backend(
     return backend
 
 
-def _as_asked(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, running: Running) -> PreTrainedModel:
+def _as_asked(
+    network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions
+) -> PreTrainedModel:
     """A network in memory, which is the user's and so is not converted."""
     from calibrant._backends.loading import moved
 
@@ -102,5 +104,5 @@ def _as_asked(network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | Non
     return moved(network, running.device)
 
 
-def open_model(source: str, running: Running) -> LanguageModel:
+def open_model(source: str, running: ModelOptions) -> LanguageModel:
     return wrap(LanguageModel, TokenScorer.of(_backend(source.removeprefix("hf:"), None, running, now=False), running))

@@ -76,7 +76,7 @@ def text_from(function: Callable[[Any, int], int]) -> bytes | None:
     return buffer.raw[:size]
 
 
-class Model:
+class LlamaModel:
     """A file's vocabulary and metadata, with its weights unless `gpu_layers` is None."""
 
     def __init__(self, path: str, gpu_layers: int | None) -> None:
@@ -126,7 +126,7 @@ class Model:
 class Context:
     """The memory of one sequence of up to `window` tokens."""
 
-    def __init__(self, model: Model, window: int, threads: int, *, on_gpu: bool) -> None:
+    def __init__(self, model: LlamaModel, window: int, threads: int, *, on_gpu: bool) -> None:
         llama, self._size, self.window = library(), model.size, window
         options = llama.llama_context_default_params()
         options.n_ctx, options.n_batch, options.n_ubatch = window, STEP, STEP

@@ -13,7 +13,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from calibrant._base.errors import CalibrantError, first_line, quote, require
-from calibrant._base.options import USUAL, Running
+from calibrant._base.options import USUAL, ModelOptions
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -42,7 +42,7 @@ def moved(network: PreTrainedModel, device: str | None) -> PreTrainedModel:
 
 
 @dataclass(frozen=True)
-class Place:
+class ModelLocation:
     """A hub id or a folder."""
 
     name: str
@@ -81,21 +81,21 @@ class Place:
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class StoredModel:
     """A model of which all is read but the weights. `base` is `place`, unless that holds only an adapter."""
 
-    place: Place
-    base: Place
+    place: ModelLocation
+    base: ModelLocation
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     adapter: Any  # peft's configuration, or None
-    running: Running
+    running: ModelOptions
 
     @classmethod
-    def find(cls, name: str, tokenizer: PreTrainedTokenizerBase | None, running: Running) -> Self:
+    def find(cls, name: str, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions) -> Self:
         if running.over(USUAL).dtype not in DTYPES:
             raise CalibrantError(f"unknown dtype {quote(running.dtype)}; choose from {', '.join(DTYPES)}")
-        place = base = Place(os.path.expanduser(name), running.revision, running.trust_remote_code)
+        place = base = ModelLocation(os.path.expanduser(name), running.revision, running.trust_remote_code)
         local, adapter = os.path.isdir(place.name), None
         if local and running.revision:
             raise CalibrantError(f"{quote(name, 200)} is a folder, which has no revisions; leave out the revision")
@@ -103,7 +103,7 @@ class Stored:
             # A folder with a whole model beside an adapter is left to transformers.
             if place.file("adapter_config.json") and not (local and place.file("config.json")):
                 adapter = require("peft", "hf").PeftConfig.from_pretrained(place.name, revision=place.revision)
-                base = Place(str(adapter.base_model_name_or_path), adapter.revision, place.trusted, name)
+                base = ModelLocation(str(adapter.base_model_name_or_path), adapter.revision, place.trusted, name)
         with base.reading():
             config = transformers.AutoConfig.from_pretrained(base.name, **base.options)
         if tokenizer is None:

@@ -4,7 +4,7 @@ import importlib
 from fnmatch import fnmatchcase
 
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import Running
+from calibrant._base.options import ModelOptions
 from calibrant._text.model import TokenModel
 
 # A pattern of sources, and the module whose `open_model(source, running) -> TokenModel` opens them.
@@ -29,7 +29,7 @@ def prefix_of(source: str) -> str:
     return (_pattern_of(source) or "").partition("*")[0]
 
 
-def open_language_model(source: str, running: Running) -> TokenModel:
+def open_language_model(source: str, running: ModelOptions) -> TokenModel:
     """Its weights may not be loaded yet."""
     if (module := backend_of(source)) is None:
         raise CalibrantError(f"no back end of this release opens {quote(source, 200)}; upgrade Calibrant")

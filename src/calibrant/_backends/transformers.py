@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from calibrant._backends.loading import Stored, is_encoder_decoder, quiet
+from calibrant._backends.loading import StoredModel, is_encoder_decoder, quiet
 from calibrant._backends.output_layer import OutputLayer, explained, input_device, virtual_tokens
 from calibrant._backends.tokenizer import Tokenizing
 from calibrant._base.arrays import Array, Logits
@@ -23,18 +23,18 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length
 
 
 class Transformers(Tokenizing):
-    def __init__(self, name: str, model: Stored | PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, name: str, model: StoredModel | PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.name, self.source = name, "hf:" + (os.path.abspath(name) if os.path.isdir(name) else name)
         self._model, self.tokenizer = model, tokenizer
         self.config = model.config if is_encoder_decoder(model.config) else model.config.get_text_config()
-        stored = isinstance(model, Stored)
+        stored = isinstance(model, StoredModel)
         self._revision = model.place.revision if stored else None
         virtual = getattr(model.adapter, "num_virtual_tokens", 0) if stored else virtual_tokens(model)
         lengths = (getattr(self.config, key, None) for key in _CONTEXT_NAMES)
         self.context = next((length for length in lengths if length), math.inf) - virtual
 
     def load(self) -> None:
-        if isinstance(self._model, Stored):
+        if isinstance(self._model, StoredModel):
             self._model = self._model.load()
 
     @property
@@ -43,7 +43,7 @@ class Transformers(Tokenizing):
         return self._model
 
     def vocabulary(self) -> Vocabulary:
-        if isinstance(self._model, Stored):
+        if isinstance(self._model, StoredModel):
             return super().vocabulary()
         with explained(self.name):
             return super().vocabulary()._replace(size=self.network.get_input_embeddings().weight.shape[0])

@@ -15,12 +15,12 @@ from calibrant._calibration.groupings import Grouping, Listed, grouping_of
 from calibrant._calibration.logit_map import LogitMap, TakesMap
 from calibrant._calibration.model import CalibratedModel, Levels, Repair
 from calibrant._calibration.paper import paper_levels
-from calibrant._calibration.practical import Request, by_counting, distance_moved
+from calibrant._calibration.practical import CertificateRequest, by_counting, distance_moved
 from calibrant._core.batch import Certificate
 from calibrant._core.class_groups import by_number, checked_groups
 from calibrant._core.scores import checked_weights
-from calibrant._models.abilities import Model, Outcomes, behind, listing_of, log_probs
 from calibrant._models.arpa import Sentences
+from calibrant._models.protocols import Model, Outcomes, behind, listing_of, log_probs
 from calibrant._models.table import Table
 
 DEFAULT_SAMPLES = 200_000
@@ -121,7 +121,7 @@ def calibrate(
         )
     if method not in ("default", "paper"):
         raise CalibrantError(f"method is {quote(method)}; for a model of whole outcomes give 'default' or 'paper'")
-    request = Request(buckets, alpha1, alpha2, delta, max_length, domain_size, samples, own_stream(rng))
+    request = CertificateRequest(buckets, alpha1, alpha2, delta, max_length, domain_size, samples, own_stream(rng))
     counts, probs = checked_weights(len(labels), counts, probs)
     given = probs if counts is None else counts
     weights = np.ones(len(labels)) if given is None else given
@@ -171,7 +171,9 @@ def _check_coverage(grouping: Grouping, data: Outcomes, weights: Array, surprisa
         )
 
 
-def _by_the_paper(grouping: Grouping, surprisal: Array, weights: Array, exact: bool, request: Request) -> Levels:
+def _by_the_paper(
+    grouping: Grouping, surprisal: Array, weights: Array, exact: bool, request: CertificateRequest
+) -> Levels:
     if not isinstance(grouping, Listed) or not request.alphas:
         raise CalibrantError("the paper's algorithm needs a Table, and alpha1 and alpha2")
     edges, levels, sizes = paper_levels(

@@ -16,7 +16,7 @@ from calibrant._calibration.class_kernel import LANES, add_sums
 from calibrant._calibration.positions import Sample, lengths_in, loss_with_floor, pieces, roughness
 from calibrant._calibration.slope_fit import Fitted
 from calibrant._core.class_groups import as_given, by_frequency
-from calibrant._logits.host import sketch
+from calibrant._logits.cpu.host import sketch
 from calibrant._logits.sketches import chances
 
 _SKETCH = 128  # entries for a position, if it has more classes

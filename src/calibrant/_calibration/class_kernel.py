@@ -6,7 +6,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled
-from calibrant._logits.simd import add_in_any_order, exp, larger
+from calibrant._logits.cpu.simd import add_in_any_order, exp, larger
 
 LANES = 4  # copies of the sums by piece, so that one add need not wait for the last
 

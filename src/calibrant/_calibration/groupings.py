@@ -12,9 +12,9 @@ from scipy import special
 from calibrant._base.arrays import Array, Column, as_labels, log
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration import counting
-from calibrant._models.abilities import Model, Outcomes, behind, can_sample, listing_of, log_probs
 from calibrant._models.listing import Listing
 from calibrant._models.ngram.grams import Grams
+from calibrant._models.protocols import Model, Outcomes, behind, can_sample, listing_of, log_probs
 from calibrant._models.sampled import draw
 from calibrant._stats.shares import kl_limits
 

@@ -19,8 +19,8 @@ from calibrant._base.options import PathLike
 from calibrant._calibration.positions import Sample, check_floor, pieces
 from calibrant._calibration.slope_fit import EDGES, fit_slopes
 from calibrant._core.class_groups import are_numbers, checked_groups
-from calibrant._logits.counting import Shape
 from calibrant._logits.mapping import mapped
+from calibrant._logits.records import MapParameters
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -84,7 +84,7 @@ class LogitMap:
                 f"the map has biases for {len(self.biases):,} classes, and the logits have {outcomes:,}; "
                 "give a map of the same model"
             )
-        return mapped(values, Shape(*pieces(self.knots, self.slopes), self._biases, self.floor or 0.0))
+        return mapped(values, MapParameters(*pieces(self.knots, self.slopes), self._biases, self.floor or 0.0))
 
     def module(self) -> nn.Module:
         """The map as a `torch.nn.Module` from logits to log-probabilities, to export with its network."""

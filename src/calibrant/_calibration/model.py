@@ -16,8 +16,8 @@ from calibrant._calibration.counting import group_of
 from calibrant._calibration.groupings import Counted, Grouping, Listed, Sampled, grouping_of
 from calibrant._core.batch import Certificate, Origin
 from calibrant._core.spectrum import Census, Spectrum, tally
-from calibrant._models.abilities import CountsWords, Model, Outcomes, Samples, Saved, Saves, behind
 from calibrant._models.listing import Listing
+from calibrant._models.protocols import CountsWords, Model, Outcomes, Samples, Saved, Saves, behind
 from calibrant._models.sampled import sampled_census
 from calibrant._models.table import Table
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, as_array, log
 from calibrant._base.errors import CalibrantError
-from calibrant._logits import plain
+from calibrant._logits import numpy_twin
 from calibrant._logits.rows import refuse_bad_rows
 from calibrant._logits.scoring import positions, warn_of_probabilities
 
@@ -37,7 +37,7 @@ class Sample:
             place = np.where(numbers < most, numbers, self.rng.integers(numbers + 1))
             seen, wanted = seen + len(rows), place < most
             rows, targets, place, numbers = rows[wanted], targets[wanted], place[wanted], numbers[wanted]
-            for part, surprisal in plain.surprisals(logits, rows):
+            for part, surprisal in numpy_twin.surprisals(logits, rows):
                 surprisal = as_array(surprisal)
                 chosen = surprisal[np.arange(len(surprisal)), targets[part]]
                 refuse_bad_rows(np.isnan(chosen), rows[part], logits)

@@ -24,7 +24,7 @@ _NUDGE = 1e-11
 
 
 @dataclass(frozen=True)
-class Request:
+class CertificateRequest:
     buckets: int | None
     alpha1: float | None
     alpha2: float | None
@@ -56,7 +56,7 @@ class Request:
         return math.log(self.domain_size) if self.domain_size else None
 
 
-def _design(pilot: Pilot, draws: float, total: float, request: Request, delta: float) -> Array:
+def _design(pilot: Pilot, draws: float, total: float, request: CertificateRequest, delta: float) -> Array:
     """The edges. `draws` is the number left for certifying, or inf for a target known exactly."""
     if request.alphas and math.isfinite(draws):
         edges = pilot.edges_for(draws, *request.alphas, delta) if len(pilot.weight) else None
@@ -85,7 +85,7 @@ def _too_few(total: float, alphas: tuple[float, float], delta: float) -> Calibra
     )
 
 
-def _sizes(grouping: Grouping, request: Request, delta: float) -> tuple[Array, Array, Array | None]:
+def _sizes(grouping: Grouping, request: CertificateRequest, delta: float) -> tuple[Array, Array, Array | None]:
     """Each group's log size as certified and as estimated, and the surprisals of any draws taken to find them."""
     if isinstance(grouping, Listed):
         exact = log(np.bincount(grouping.members, minlength=len(grouping.edges) + 1))
@@ -106,7 +106,7 @@ def _parted(levels: Array) -> Array:
 
 
 def by_counting(
-    grouping: Grouping, surprisal: Array, before: Array, weights: Array, exact: bool, request: Request
+    grouping: Grouping, surprisal: Array, before: Array, weights: Array, exact: bool, request: CertificateRequest
 ) -> Levels:
     """Calibrate from the data's surprisals: those that decide groups, and the model's own `before`."""
     sampled, total = isinstance(grouping, Sampled), weights.sum()
@@ -160,7 +160,9 @@ def by_counting(
     return Levels(grouping, levels, log_sizes, certificate, repair)
 
 
-def distance_moved(grouping: Grouping, levels: Array, own: Array | None, padding: float, request: Request) -> float:
+def distance_moved(
+    grouping: Grouping, levels: Array, own: Array | None, padding: float, request: CertificateRequest
+) -> float:
     """The l1 distance moved: twice the mass that the old model lost, less what went to padding."""
     if isinstance(grouping, Listed):
         return float(np.abs(np.exp(levels)[grouping.members] - np.exp(grouping.listing.logprob)).sum())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from calibrant._base.options import Reading
+from calibrant._base.options import ReadOptions
 from calibrant._cli.flags import AsJson, Seed
 from calibrant._cli.output import print_json, tell
 
@@ -35,15 +35,15 @@ def demo(
     ] = Path("calibrant-demo.png"),
     seed: Seed = 0,
     as_json: AsJson = False,
-    how: Reading,
+    how: ReadOptions,
 ) -> None:
     """Rerun the paper's experiment: trigram models of English words with foreign noise."""
     from matplotlib.figure import Figure
 
     from calibrant._base.outputs import claimed
     from calibrant._base.storage import replacing
-    from calibrant._files.data import Data, read_data
-    from calibrant._files.data_columns import Use
+    from calibrant._files.data.columns import Use
+    from calibrant._files.data.reading import Data, read_data
     from calibrant._jobs import experiment
     from calibrant._jobs.evaluate import evaluate
     from calibrant._jobs.inputs import inputs_of

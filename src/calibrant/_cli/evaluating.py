@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Reading, Referencing, Running, Slicing, Workers
+from calibrant._base.options import ModelOptions, ReadOptions, Referencing, Slicing, Workers
 from calibrant._cli.flags import SHOWING, AsJson, DataFiles, ModelSource, Output
 from calibrant._cli.output import print_json, tell, warn
 from calibrant._jobs.plan import Losses, Plan, Saving
@@ -78,8 +78,8 @@ def score(
     slicing: Slicing,
     seed: Annotated[int, typer.Option(min=0, help="The seed of a sketch.")] = 0,
     under: Losses,
-    running: Running,
-    how: Reading,
+    running: ModelOptions,
+    how: ReadOptions,
     where: Workers,
 ) -> None:
     """Save a model's scores as Parquet. After a kill, the same command carries on.

@@ -9,9 +9,9 @@ from typing import Annotated, Literal, get_type_hints
 
 import typer
 
-from calibrant._base.options import Group, Outputs, Unset, flag_of
+from calibrant._base.options import OptionGroup, Outputs, Unset, option_of
 from calibrant._cli.output import tell
-from calibrant._files.formats import formats
+from calibrant._files.scores.formats import formats
 
 _DATA = typer.Option(
     "--data", metavar="[NAME=]FILE", help="Held-out data: lines, a table, JSON Lines or a folder. Repeat for more."
@@ -29,7 +29,7 @@ Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 
 @functools.cache  # commands share groups, and `--help` builds them all
 def _parameter(field: Field[object], title: str) -> inspect.Parameter:
-    flag = flag_of(field)
+    flag = option_of(field)
     typed = Literal[*formats()] | None if field.name == "format" else flag.typed
     if field.default is MISSING:
         annotation = Annotated[typed, typer.Argument(metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]
@@ -40,16 +40,16 @@ def _parameter(field: Field[object], title: str) -> inspect.Parameter:
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
 
 
-def _title(group: type[Group], name: str) -> str:
+def _title(group: type[OptionGroup], name: str) -> str:
     """That of the group that declares this field."""
     declaring = next(kind for kind in group.__mro__ if name in inspect.get_annotations(kind))
-    return str(vars(declaring).get("title", Group.title))
+    return str(vars(declaring).get("title", OptionGroup.title))
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Turn each parameter that is a group of options into one flag for each of its fields."""
     hints = get_type_hints(command, include_extras=True)
-    groups = {name: hint for name, hint in hints.items() if inspect.isclass(hint) and issubclass(hint, Group)}
+    groups = {name: hint for name, hint in hints.items() if inspect.isclass(hint) and issubclass(hint, OptionGroup)}
     parameters: list[inspect.Parameter] = []
     for item in inspect.signature(command).parameters.values():
         if item.name in groups:

@@ -5,11 +5,11 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
-from calibrant._base.options import Group
+from calibrant._base.options import OptionGroup
 
 
 def _write(formatter: Any, rows: Iterable[tuple[str, tuple[str, str] | None]]) -> None:
-    sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], Group.title: []}
+    sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], OptionGroup.title: []}
     for title, row in rows:
         if row is not None:
             sections.setdefault(title, []).append(row)
@@ -21,7 +21,7 @@ def _write(formatter: Any, rows: Iterable[tuple[str, tuple[str, str] | None]]) -
 
 def _panel(item: object) -> str:
     title = getattr(item, "rich_help_panel", None)
-    return title if isinstance(title, str) else Group.title
+    return title if isinstance(title, str) else OptionGroup.title
 
 
 class Command(TyperCommand):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Grouping, Judging, Reading, Running
+from calibrant._base.options import EvaluationOptions, Grouping, ModelOptions, ReadOptions
 from calibrant._cli.flags import AsJson, MaybeData, ModelSource, Output, Seed
 from calibrant._cli.output import print_json, tell, warn
 
@@ -43,12 +43,12 @@ def fit(
         bool, typer.Option("--recalibrated", help="Minimise the loss left after calibrate.")
     ] = False,
     as_json: AsJson = False,
-    how: Reading,
+    how: ReadOptions,
 ) -> None:
     """Fit an n-gram model of strings under a loss."""
     from calibrant._base.outputs import claimed
-    from calibrant._files.data import Streamed, read_data
-    from calibrant._files.data_columns import Use
+    from calibrant._files.data.columns import Use
+    from calibrant._files.data.reading import Streamed, read_data
     from calibrant._jobs.inputs import inputs_of
     from calibrant._models.ngram.model import NGram
 
@@ -75,14 +75,14 @@ def sample(
     count: Annotated[int, typer.Option("-n", "--count", min=0, help="How many.")] = 20,
     seed: Annotated[int | None, typer.Option(min=0, help="The random seed.")] = None,
     as_json: AsJson = False,
-    how: Reading,
+    how: ReadOptions,
 ) -> None:
     """Print samples from a saved model, an ARPA file or a table, one a line."""
     from calibrant._jobs.sources import Source
-    from calibrant._models.abilities import can_sample
+    from calibrant._models.protocols import can_sample
     from calibrant._report.numbers import safe
 
-    source = Source.parse(model, Running(), how)
+    source = Source.parse(model, ModelOptions(), how)
     found = None if source.is_language_model() else source.load()
     if found is None or not can_sample(found.model):
         raise CalibrantError(
@@ -123,8 +123,8 @@ def calibrate(
     floor: Annotated[float | None, typer.Option(help="For logits: the least probability of any outcome.")] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
-    running: Running,
-    how: Reading,
+    running: ModelOptions,
+    how: ReadOptions,
 ) -> None:
     """Repair a model's calibration, with a certificate where one can be had.
 
@@ -134,8 +134,8 @@ def calibrate(
     from calibrant._calibration import calibrate as repair
     from calibrant._calibration.logit_map import LogitMap
     from calibrant._calibration.model import CalibratedModel
-    from calibrant._files.class_groups import class_groups_of
-    from calibrant._files.data import Data
+    from calibrant._files.data.reading import Data
+    from calibrant._files.tabular.class_groups import class_groups_of
     from calibrant._jobs.inputs import data_for, inputs_of
     from calibrant._jobs.mapping import audits_of_table, map_of_file
     from calibrant._jobs.sources import one_source
@@ -205,7 +205,7 @@ def _show_certificate(made: CalibratedModel, as_json: bool) -> None:
 def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
     from calibrant._report import audit_words, terminal
 
-    out, tolerance = terminal.console(), Judging.tolerance
+    out, tolerance = terminal.console(), EvaluationOptions.tolerance
     out.print("As it stands", style="bold")
     terminal.show_sentences(out, list(audit_words.of_model(name, before, tolerance)))
     out.print(f"\nRepaired, on {after.observations:,} rows that a trial fit did not see", style="bold")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from calibrant._base.errors import CalibrantError, check_fraction, quote
-from calibrant._base.options import Judging, Reading, Running
+from calibrant._base.options import EvaluationOptions, ModelOptions, ReadOptions
 from calibrant._cli.flags import AsJson
 from calibrant._cli.output import print_json, tell, warn
 from calibrant._jobs.plan import Losses
@@ -81,7 +81,7 @@ def plan(
     power: Annotated[float, typer.Option(help="With a pilot: the chance of finding the difference.")] = 0.8,
     difference: Annotated[float | None, typer.Option(help="With a pilot: what to find, if not its own.")] = None,
     as_json: AsJson = False,
-    how: Reading,
+    how: ReadOptions,
 ) -> None:
     """Say how many samples are needed: by the theory's guarantees, or going by a pilot."""
     from calibrant import theory
@@ -111,10 +111,16 @@ def plan(
 
 
 def _from_pilot(
-    files: list[str], under: Losses, delta: float, power: float, difference: float | None, as_json: bool, how: Reading
+    files: list[str],
+    under: Losses,
+    delta: float,
+    power: float,
+    difference: float | None,
+    as_json: bool,
+    how: ReadOptions,
 ) -> None:
-    from calibrant._analysis.conclude import conclude
     from calibrant._analysis.criteria import Criteria
+    from calibrant._analysis.evaluate import conclude
     from calibrant._analysis.planning import documents_needed
     from calibrant._core.losses import DEFAULT_LOSSES, resolve
     from calibrant._jobs.reading import summarise_files
@@ -127,8 +133,8 @@ def _from_pilot(
     check_fraction("--delta", delta)
     if len(files) < 2 or not (difference is None or difference > 0):
         raise CalibrantError("a pilot needs the scores of at least two models, and --difference must be positive")
-    criteria = Criteria(resolve(under.losses or DEFAULT_LOSSES), Judging(confidence=1 - delta))
-    pilot = conclude(summarise_files(sources_of(files, Running(), how), criteria.losses, Runner()), criteria)
+    criteria = Criteria(resolve(under.losses or DEFAULT_LOSSES), EvaluationOptions(confidence=1 - delta))
+    pilot = conclude(summarise_files(sources_of(files, ModelOptions(), how), criteria.losses, Runner()), criteria)
     for name, model in pilot.models.items():
         if model.source is not None:
             tell("read", f"{name}: {how_read(model.source)}")

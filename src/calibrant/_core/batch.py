@@ -13,7 +13,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._core.breakdown import Breakdown
 from calibrant._core.fields import filled
 from calibrant._core.provenance import Provenance, merged
-from calibrant._core.reference import Against, Gaps, Kept
+from calibrant._core.reference import PositionDivergences, ReferenceDistribution, ReferenceStats
 from calibrant._core.spectrum import Census
 
 # Rows analysed at a time. A multiple of the number of blocks, so that whole chunks never turn them.
@@ -37,8 +37,8 @@ class Columns:
     text: Array | None = None
     digests: Mapping[str, Array] = field(default_factory=dict)  # checksums, by kind, that must agree between models
     powers: Mapping[float, Array] = field(default_factory=dict)  # for each k, the sum of q ** k at each position
-    kept: Kept | None = None  # for scores that are to be a reference
-    gaps: Gaps | None = None  # for those against one
+    kept: ReferenceDistribution | None = None  # for scores that are to be a reference
+    gaps: PositionDivergences | None = None  # for those against one
     fields: Mapping[str, Array] = field(default_factory=dict)  # what the rows can be sliced by
     class_ids: Array | None = None  # each outcome's place among the classes, if their masses were summed
 
@@ -80,8 +80,8 @@ class Columns:
             **plain,
             digests=group(_DIGEST),
             powers={float(k): column for k, column in group(_POWER).items()},
-            kept=Kept(**kept) if (kept := group(KEPT)) else None,
-            gaps=Gaps(**gaps) if (gaps := group(_GAP)) else None,
+            kept=ReferenceDistribution(**kept) if (kept := group(KEPT)) else None,
+            gaps=PositionDivergences(**gaps) if (gaps := group(_GAP)) else None,
             fields=group(FIELD),
         )
 
@@ -154,7 +154,7 @@ class Batch:
     columns: Columns
     census: Census | None = None
     origin: Origin = field(default_factory=Origin)
-    against: Against | None = None
+    against: ReferenceStats | None = None
     breakdown: Breakdown = field(default_factory=Breakdown)
 
     def __len__(self) -> int:
@@ -197,7 +197,7 @@ class Joiner:
     def __init__(self) -> None:
         self.census: Census | None = None
         self.origin = Origin()
-        self.against: Against | None = None
+        self.against: ReferenceStats | None = None
         self.breakdown = Breakdown()
 
     def columns_of(self, batches: Iterable[Batch]) -> Iterator[Columns]:

@@ -15,13 +15,13 @@ _LEAST_EXPECTED = 50  # observations in a group by frequency
 _EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
 
 
-class Groups(NamedTuple):
+class ClassGroups(NamedTuple):
     names: list[str]
     members: Array  # each class's place among them
     by_part: Array  # the same, as it is to be taken in each part of the data
 
 
-def by_frequency(due: Array) -> Groups:
+def by_frequency(due: Array) -> ClassGroups:
     """Ranges of mean probability, cut at 1, 2 and 5 in each decade. A light one joins the next one up.
 
     `due` has a row of masses for each independent part of the data. A language model expects more of a token that it
@@ -42,7 +42,7 @@ def by_frequency(due: Array) -> Groups:
     group, ends, used = np.minimum(group, max(closed - 1, 0)), np.concatenate(([0], _EDGES, [1])), np.unique(by_part)
     spans = (used[group[used] == at] for at in range(group.max() + 1))
     names = [f"{BY_FREQUENCY}{ends[own[0]]:g} to {ends[own[-1] + 1]:g}".replace("e-0", "e-") for own in spans]
-    return Groups(names, group[ranges(total)], group[by_part])
+    return ClassGroups(names, group[ranges(total)], group[by_part])
 
 
 def checked_groups(given: object) -> dict[str, str]:
@@ -67,7 +67,7 @@ def _plain(label: str) -> str:
     return label.strip().removesuffix(".0") if label.strip() else label
 
 
-def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> Groups:
+def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> ClassGroups:
     if not (found := matched(names, given)):
         raise CalibrantError(
             f"the class groups name none of the classes: they have {quote(next(iter(given)))}, and the classes are "
@@ -76,7 +76,7 @@ def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> Groups:
     groups = np.full(len(names), OTHERS, object)
     groups[list(found)] = [given[label] for label in found.values()]
     distinct, members = factorise(groups)
-    return Groups(distinct.tolist(), members, np.broadcast_to(members, (parts, len(members))))
+    return ClassGroups(distinct.tolist(), members, np.broadcast_to(members, (parts, len(members))))
 
 
 def by_number(names: Array, given: Mapping[str, str]) -> dict[int, str]:

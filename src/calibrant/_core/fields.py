@@ -18,14 +18,14 @@ BY_CLASS = "to ask how each outcome fares, use --by class"
 _RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 63))], object)
 
 
-class Asked(NamedTuple):
+class SliceRequest(NamedTuple):
     """What scoring is to count apart: a spectrum for each value of some fields, and each class's mass."""
 
     fields: tuple[str, ...] = ()
     classes: bool = False
 
     @classmethod
-    def of(cls, by: str | Iterable[str] | None) -> "Asked":
+    def of(cls, by: str | Iterable[str] | None) -> "SliceRequest":
         """From the option as users give it."""
         names = [by] if isinstance(by, str) or not isinstance(by, Iterable | None) else list(by or ())
         for name in names:
@@ -37,20 +37,20 @@ class Asked(NamedTuple):
         return (*self.fields, CLASS) if self.classes else self.fields
 
 
-NOTHING = Asked()
+NO_SLICES = SliceRequest()
 
 
-class Splitting(NamedTuple):
+class SliceFields(NamedTuple):
     """Some rows' fields, with what is asked."""
 
     fields: Mapping[str, Array]
-    asked: Asked
+    asked: SliceRequest
 
 
-UNSPLIT = Splitting({}, NOTHING)
+NO_SLICE_FIELDS = SliceFields({}, NO_SLICES)
 
 
-class Coded(NamedTuple):
+class CodedField(NamedTuple):
     """A field's distinct values, and each row's place among them."""
 
     values: Array
@@ -75,13 +75,13 @@ def text_of(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def coded(values: Array, name: str) -> Coded:
+def coded(values: Array, name: str) -> CodedField:
     try:
         distinct, codes = factorise(values.astype(object) if values.dtype.kind in "US" else values)
     except TypeError as error:
         raise CalibrantError(f"{name} must hold one label for each row ({first_line(error)})") from error
     texts, merged = factorise(np.fromiter(map(text_of, distinct), object, len(distinct)))
-    return Coded(texts, merged[codes])
+    return CodedField(texts, merged[codes])
 
 
 def given(slices: Mapping[str, Column] | None) -> dict[str, Array]:

@@ -21,7 +21,7 @@ _GRID = np.geomspace(1e-4, 200, 600)
 
 
 @dataclass(frozen=True)
-class Constants:
+class BoundConstants:
     """What the bounds need to know of f(z) = g(ln z). Each function takes L = ln z, so that z may be astronomical."""
 
     curvature: Callable[[float], float]  # C: non-increasing, and at most -z^2 f''(z)
@@ -32,7 +32,7 @@ class Constants:
 
 
 @dataclass(frozen=True)
-class Pooled:
+class PowerSumTerm:
     """The term that makes a loss non-local: `factor` times the sum of q ** `exponent` over all outcomes."""
 
     factor: float
@@ -46,9 +46,9 @@ class Formula:
     name: str
     function: Curve
     derivative: Curve | None = None
-    constants: Constants | None = None
+    constants: BoundConstants | None = None
     proper: bool = False
-    pooled: Pooled | None = None
+    pooled: PowerSumTerm | None = None
     advice: str | None = None  # when to pick it, which every built-in loss says
 
     def value(self, surprisal: V) -> V:

@@ -11,7 +11,7 @@ import numpy as np
 from calibrant._base.arrays import Column, as_array, is_tensor, namespace, refuse_where
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.public import Public, record_of, wrap
-from calibrant._core.formula import Constants, Curve, Formula, Pooled, quietly
+from calibrant._core.formula import BoundConstants, Curve, Formula, PowerSumTerm, quietly
 
 DEFAULT_LOSSES = ("log", "shifted-loglog", "linear")
 _OfSurprisal: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of the library that s belongs to
@@ -66,10 +66,10 @@ def _define(
     g: _OfSurprisal,
     slope: _OfSurprisal,
     advice: str,
-    constants: Constants | None = None,
+    constants: BoundConstants | None = None,
     *,
     proper: bool = False,
-    pooled: Pooled | None = None,
+    pooled: PowerSumTerm | None = None,
 ) -> Formula:
     curves = (lambda x: g(0.0 - x, namespace(x))), (lambda x: 0.0 - slope(0.0 - x, namespace(x)))
     return _BuiltIn(name, *curves, constants, proper or pooled is not None, pooled, advice)
@@ -77,14 +77,14 @@ def _define(
 
 def _log(name: str) -> Formula:
     advice = "The default: proper without calibration, and most sensitive to the tail."
-    constants = Constants(lambda _: 1.0, lambda _: 1.0, lambda *_: 1.0, 2 / math.e)
+    constants = BoundConstants(lambda _: 1.0, lambda _: 1.0, lambda *_: 1.0, 2 / math.e)
     return _define(name, lambda s, _: s, lambda s, xp: xp.ones_like(s), advice, constants, proper=True)
 
 
 def _log_power(name: str, p: float) -> Formula:
     if p == 1:
         return _log(name)
-    constants = Constants(
+    constants = BoundConstants(
         lambda L: p * L ** (p - 1) + p * (1 - p) * L ** (p - 2),
         lambda L: p * L ** (p - 1),
         lambda _, least: p * least ** (p - 1) if least else math.inf,
@@ -95,7 +95,7 @@ def _log_power(name: str, p: float) -> Formula:
 
 
 def _loglog(name: str) -> Formula:
-    constants = Constants(
+    constants = BoundConstants(
         lambda L: (1 + L) / L**2, lambda L: 1 / L, lambda _, least: 1 / least if least else math.inf, 0.2638607706336345
     )
     advice = "To reproduce the paper; only where no probability exceeds 1/e."
@@ -106,18 +106,18 @@ def _shifted_loglog(name: str) -> Formula:
     def curvature(L: float) -> float:
         return (2 + L) / (1 + L) ** 2
 
-    constants = Constants(curvature, curvature, lambda *_: 1.0, 0.4350328650470009)
+    constants = BoundConstants(curvature, curvature, lambda *_: 1.0, 0.4350328650470009)
     advice = "When the head matters most and outliers should not decide; needs few samples."
     return _define(name, lambda s, xp: xp.log1p(s), lambda s, _: 1 / (1 + s), advice, constants)
 
 
 def _squared_log(name: str) -> Formula:
-    constants = Constants(lambda _: 2.0, lambda _: 2.0, lambda L, _: 4 + 2 * L, 16 / math.e)
+    constants = BoundConstants(lambda _: 2.0, lambda _: 2.0, lambda L, _: 4 + 2 * L, 16 / math.e)
     advice = "When missing a rare outcome is worse than log loss says."
     return _define(name, lambda s, _: (2 + s) ** 2, lambda s, _: 4 + 2 * s, advice, constants)
 
 
-def _power_constants(a: float, scale: float, offset: float) -> Constants:
+def _power_constants(a: float, scale: float, offset: float) -> BoundConstants:
     """For scale * (1 - q^a) / a, which is `linear`, `root` and `box-cox` up to a shift."""
 
     def curvature(L: float) -> float:
@@ -127,7 +127,7 @@ def _power_constants(a: float, scale: float, offset: float) -> Constants:
         return scale * float(quietly(np.exp, -min(a, 0) * L))
 
     growth = 2 * (1 + 2 * a) ** (-1 - 1 / (2 * a)) if a >= -0.5 else math.inf
-    return Constants(curvature, curvature if a <= 1 else None, slope, scale * growth, offset)
+    return BoundConstants(curvature, curvature if a <= 1 else None, slope, scale * growth, offset)
 
 
 def _linear(name: str) -> Formula:
@@ -142,7 +142,7 @@ def _root(name: str) -> Formula:
 
 
 def _inverse_sqrt(name: str) -> Formula:
-    constants = Constants(lambda _: 0.25, lambda _: 0.25, lambda L, _: float(quietly(np.exp, L / 2)) / 2, 1.0)
+    constants = BoundConstants(lambda _: 0.25, lambda _: 0.25, lambda L, _: float(quietly(np.exp, L / 2)) / 2, 1.0)
     advice = "Small domains only: a few rare outcomes decide it."
     return _define(name, lambda s, xp: xp.exp(s / 2), lambda s, xp: xp.exp(s / 2) / 2, advice, constants)
 
@@ -168,13 +168,15 @@ def _tailr(name: str, gamma: float) -> Formula:
 
 def _quadratic(name: str) -> Formula:
     advice = "Half the Brier score: proper and bounded, but weak on large domains."
-    return _define(name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, pooled=Pooled(0.5, 2.0))
+    return _define(
+        name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, pooled=PowerSumTerm(0.5, 2.0)
+    )
 
 
 def _power(name: str, a: float, scale: float = 1.0) -> Formula:
     advice, factor = "Strongly proper on any domain without calibration; noisy in the tail.", scale * (1 - a)
     curves = (lambda s, xp: factor * xp.exp(a * s)), (lambda s, xp: factor * a * xp.exp(a * s))
-    return _define(name, *curves, advice, pooled=Pooled(scale * a, 1 - a))
+    return _define(name, *curves, advice, pooled=PowerSumTerm(scale * a, 1 - a))
 
 
 _PLAIN: dict[str, Callable[[str], Formula]] = {

@@ -18,7 +18,7 @@ from calibrant._base.options import PathLike
 from calibrant._core.batch import CHUNK_ROWS, FIELD, KEPT, Batch, Certificate, Columns, Joiner, Origin
 from calibrant._core.breakdown import Breakdown
 from calibrant._core.provenance import restored
-from calibrant._core.reference import Against
+from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Census
 
 _KEY = b"calibrant"
@@ -125,7 +125,7 @@ def read_scores(path: PathLike, *, only: Collection[str] | None = None) -> Itera
                 if name in asked or not name.startswith((KEPT, FIELD) if asked <= set(wanted) else KEPT)
             ]
         census = Census.restore(storage.State(header["spectrum"], arrays)) if header["spectrum"] else None
-        against = Against.restore(storage.part_of(state, _AGAINST)) if _AGAINST in header else None
+        against = ReferenceStats.restore(storage.part_of(state, _AGAINST)) if _AGAINST in header else None
         breakdown = Breakdown.restore(storage.part_of(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
         rows, batch = 0, None
         for group in range(file.num_row_groups):

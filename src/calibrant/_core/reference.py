@@ -21,14 +21,14 @@ _USUAL_SKETCH = 272
 
 
 @dataclass(frozen=True)
-class Keeping:
+class SketchSpec:
     """How much to keep of a reference's distribution: a sketch of this size or, with None, all."""
 
     sketch: int | None
     seed: int
 
     @classmethod
-    def of(cls, sketch: int | str | None, seed: int) -> Keeping:
+    def of(cls, sketch: int | str | None, seed: int) -> SketchSpec:
         """From the option as users give it."""
         if sketch == "all":
             return cls(None, seed)
@@ -41,7 +41,7 @@ class Keeping:
         return {"sketch": "all"} if self.sketch is None else {"sketch": self.sketch, "seed": self.seed}
 
 
-class Kept(NamedTuple):
+class ReferenceDistribution(NamedTuple):
     """A reference's distribution at each position: its logits, or with `ids` a sketch of them."""
 
     context: Array  # a checksum of the tokens that it saw, and of the one that came
@@ -52,11 +52,11 @@ class Kept(NamedTuple):
     rates: Array | None = None  # [row, 2]: a and b, where an outcome had the chance min(1, a p + b p ** FLATTER)
     floor: Array | None = None  # if given, a log-probability of -inf is only known to be under this
 
-    def rows(self, rows: Array | slice) -> Kept:
-        return Kept(*(None if column is None else column[rows] for column in self))  # type: ignore[arg-type]
+    def rows(self, rows: Array | slice) -> ReferenceDistribution:
+        return ReferenceDistribution(*(None if column is None else column[rows] for column in self))  # type: ignore[arg-type]
 
 
-class Gaps(NamedTuple):
+class PositionDivergences(NamedTuple):
     """How far a model is from the reference at each position."""
 
     kl: Array
@@ -67,7 +67,7 @@ class Gaps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Referent:
+class ReferenceId:
     """Which reference, and how much of it was at hand."""
 
     name: str
@@ -77,8 +77,8 @@ class Referent:
     clipped: bool = False
 
 
-class Whole(NamedTuple):
-    """`Gaps` for a model of whole outcomes, which has one distribution and so nothing to average."""
+class ExactDivergence(NamedTuple):
+    """`PositionDivergences` for a model of whole outcomes, which has one distribution and so nothing to average."""
 
     kl: float
     total_variation: float
@@ -86,16 +86,16 @@ class Whole(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Against:
+class ReferenceStats:
     """All of a model's standing against a reference that is not in its rows."""
 
-    referent: Referent
+    referent: ReferenceId
     masses: Grid  # the reference's and the model's own, by block and by the audit's bucket of the model's probability
     worst: tuple[Divergence, ...] = ()
     checksum: int = 0  # of the reference's logits, and the same in any order of rows
-    whole: Whole | None = None
+    whole: ExactDivergence | None = None
 
-    def followed_by(self, other: Against, rows: int, *, documents: bool) -> Against:
+    def followed_by(self, other: ReferenceStats, rows: int, *, documents: bool) -> ReferenceStats:
         """With the next batch, which comes after so many rows."""
         if replace(other.referent, name=self.referent.name, seed=self.referent.seed) != self.referent:
             raise CalibrantError(
@@ -108,11 +108,11 @@ class Against:
         worst = worst_of((*self.worst, *(replace(item, row=item.row + rows) for item in other.worst)))
         return replace(self, masses=masses, worst=worst, checksum=(self.checksum + other.checksum) % 2**64)
 
-    def remainder(self) -> Against:
+    def remainder(self) -> ReferenceStats:
         """What the later slices of a batch carry, so that the slices join up to the whole again."""
         if self.whole is not None:
             return self
-        return Against(self.referent, self.masses.emptied())
+        return ReferenceStats(self.referent, self.masses.emptied())
 
     def state(self) -> State:
         header: Header = {
@@ -124,15 +124,15 @@ class Against:
         return State(header, {name: getattr(self.masses, name) for name in ("keys", "cells", "values")})
 
     @classmethod
-    def restore(cls, state: State) -> Against:
+    def restore(cls, state: State) -> ReferenceStats:
         header, arrays = state
         masses = Grid(arrays["keys"], arrays["cells"], arrays["values"], header["folded"])
         if masses.values.shape != (2, len(masses.keys), len(masses.cells)) or not (masses.values >= 0).all():
             raise ValueError("the reference's masses are inconsistent")
         tops = ("reference_top", "model_top")
         worst = (Divergence(**item | {key: tuple(map(tuple, item[key])) for key in tops}) for item in header["worst"])
-        whole = header["whole"] and Whole(*header["whole"])
-        return cls(Referent(**header["referent"]), masses, tuple(worst), header["checksum"], whole)
+        whole = header["whole"] and ExactDivergence(*header["whole"])
+        return cls(ReferenceId(**header["referent"]), masses, tuple(worst), header["checksum"], whole)
 
 
 def worst_of(found: Iterable[Divergence]) -> tuple[Divergence, ...]:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from calibrant._analysis.conclude import conclude
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.stream import summarise_all
+from calibrant._analysis.evaluate import conclude
+from calibrant._analysis.summary.stream import summarise_all
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Judging
+from calibrant._base.options import EvaluationOptions
 from calibrant._core.batch import Batch
 from calibrant._core.class_groups import checked_groups
-from calibrant._core.fields import Asked
+from calibrant._core.fields import SliceRequest
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike, resolve
 from calibrant._core.scores import Scores, batch_of
 from calibrant._report.evaluation import Evaluation, evaluation_of
@@ -20,9 +20,9 @@ def evaluate(
     scores: Scores | Iterable[Scores] | Mapping[str, Scores | Iterable[Scores]],
     *,
     losses: LossLike | Iterable[LossLike] = DEFAULT_LOSSES,
-    confidence: float = Judging.confidence,
-    buckets: int = Judging.buckets,
-    tolerance: float = Judging.tolerance,
+    confidence: float = EvaluationOptions.confidence,
+    buckets: int = EvaluationOptions.buckets,
+    tolerance: float = EvaluationOptions.tolerance,
     by: str | Iterable[str] | None = None,
     class_groups: Mapping[Any, object] | None = None,
 ) -> Evaluation:
@@ -39,9 +39,9 @@ def evaluate(
     >>> evaluate(Scores([-1.0, -1.0, -1.0, -5.0])).models["model"].losses["log"].raw.mean
     2.0
     """
-    judging = Judging(confidence=confidence, buckets=buckets, tolerance=tolerance)
+    judging = EvaluationOptions(confidence=confidence, buckets=buckets, tolerance=tolerance)
     groups = None if class_groups is None else checked_groups(class_groups)
-    criteria = Criteria(resolve(losses), judging, asked=Asked.of(by), class_groups=groups)
+    criteria = Criteria(resolve(losses), judging, asked=SliceRequest.of(by), class_groups=groups)
     named = scores if isinstance(scores, Mapping) else {"model": scores}
     if not named:
         raise CalibrantError("there is no model to evaluate; give Scores, or a mapping from names to Scores")

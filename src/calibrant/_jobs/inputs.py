@@ -4,14 +4,14 @@ import glob
 import os
 from collections.abc import Sequence
 
-from calibrant._analysis.pairing import check_method
+from calibrant._analysis.summary.pairing import check_method
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import DOCUMENTS, PathLike, Reading
+from calibrant._base.options import DOCUMENTS, PathLike, ReadOptions
 from calibrant._core.fields import POSITION
-from calibrant._files.data_columns import Use
-from calibrant._files.dataset import Dataset
-from calibrant._files.fields import NO_FIELDS, Wanted
-from calibrant._files.places import named, places
+from calibrant._files.data.columns import Use
+from calibrant._files.data.dataset import Dataset
+from calibrant._files.open.paths import named, places
+from calibrant._files.tabular.fields import NO_FIELDS, Wanted
 from calibrant._jobs.sources import Source, refuse_idle_flags
 
 
@@ -29,7 +29,7 @@ def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathL
 def data_for(
     sources: Sequence[Source],
     files: Sequence[PathLike],
-    how: Reading,
+    how: ReadOptions,
     reference: Source | None = None,
     wanted: Wanted = NO_FIELDS,
 ) -> Dataset:

@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._analysis.conclude import conclude
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.stream import summarise_all
+from calibrant._analysis.evaluate import conclude
+from calibrant._analysis.summary.stream import summarise_all
 from calibrant._base.arrays import Array, keys_of
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.batch import Batch, Origin
 from calibrant._core.class_groups import by_number
-from calibrant._core.fields import Asked, Splitting
+from calibrant._core.fields import SliceFields, SliceRequest
 from calibrant._core.losses import resolve
 from calibrant._core.results import ModelResult
-from calibrant._files import arrays, class_columns, classes, tables
-from calibrant._files.streams import opened
+from calibrant._files.open.streams import opened
+from calibrant._files.scores import arrays, class_columns, classes, tables
 from calibrant._jobs.sources import Source
 from calibrant._logits.scoring import score_logits, with_names
 
@@ -113,12 +113,12 @@ def audits_of_table(
 def _audited(
     output: _Output, parts: Iterator[_Part], mapping: LogitMap | None, groups: Mapping[str, str] | None
 ) -> ModelResult:
-    criteria = Criteria(resolve("log"), asked=Asked.of("class"), class_groups=groups)
+    criteria = Criteria(resolve("log"), asked=SliceRequest.of("class"), class_groups=groups)
     labels = np.array(output.classes, object)
 
     def scored(part: _Part) -> Batch:
         logits = part.logits if mapping is None else mapping(part.logits)
-        batch = score_logits(logits, part.targets, part.documents, splitting=Splitting({}, criteria.asked))
+        batch = score_logits(logits, part.targets, part.documents, splitting=SliceFields({}, criteria.asked))
         return with_names(batch, labels, labels[part.targets])
 
     return conclude(summarise_all({"it": map(scored, parts)}, criteria.losses), criteria).models["it"]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias, TypeGuard, get_
 
 from calibrant._base import options
 from calibrant._base.errors import CalibrantError, check_whole, quote
-from calibrant._base.options import USUAL, Flag, Group, PathLike, Running, flag_of
-from calibrant._files.formats import formats
+from calibrant._base.options import USUAL, ModelOptions, Option, OptionGroup, PathLike, option_of
+from calibrant._files.scores.formats import formats
 
 if TYPE_CHECKING:
     from calibrant._core.losses import LossLike
@@ -20,35 +20,35 @@ Sources: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Losses(Group):
-    title = options.Judging.title
+class Losses(OptionGroup):
+    title = options.EvaluationOptions.title
 
     losses: Annotated[
         "LossLike | Iterable[LossLike] | None",
-        Flag("A loss; repeat for more. See `calibrant losses`.", "NAME", "--loss", list[str] | None),
+        Option("A loss; repeat for more. See `calibrant losses`.", "NAME", "--loss", list[str] | None),
     ] = None
 
 
 @dataclass(frozen=True)
 class Plan(
     options.Workers,
-    options.Reading,
-    Running,
+    options.ReadOptions,
+    ModelOptions,
     options.Stopping,
-    options.Gates,
+    options.GateOptions,
     options.Outputs,
     options.Grouping,
     options.Slicing,
     options.Referencing,
-    options.Judging,
+    options.EvaluationOptions,
     Losses,
 ):
     """Sources, data, options and the place of running. Options that do not go together are refused here."""
 
-    sources: Annotated[Sources, Flag("Files of scores or, with --data, models.", "[NAME=]SOURCE...", typed=list[str])]
+    sources: Annotated[Sources, Option("Files of scores or, with --data, models.", "[NAME=]SOURCE...", typed=list[str])]
     data: Annotated[
         PathLike | Sequence[PathLike] | None,
-        Flag(
+        Option(
             "Held-out data: lines, a table, JSON Lines or a folder. Repeat for more.",
             "[NAME=]FILE",
             typed=list[str] | None,
@@ -79,7 +79,7 @@ class Plan(
             raise CalibrantError("--sketch is the size of a reference; give one with --reference")
         if self.max_kl is not None and self.reference is None and self.data is not None:
             raise CalibrantError("--max-kl needs a model to measure from; give one with --reference")
-        if self.data is None and self.part(Running).over(USUAL) != USUAL:
+        if self.data is None and self.part(ModelOptions).over(USUAL) != USUAL:
             raise CalibrantError("the options for running models need --data; files hold finished scores")
 
     def _check_values(self) -> None:
@@ -103,7 +103,7 @@ class Plan(
         if self.data is not None and not (self.data_files() and all(map(_is_path, self.data_files()))):
             raise CalibrantError("data is not a path or a list of paths; for data in memory use score()")
         for field in fields(self):
-            flag, value = flag_of(field), getattr(self, field.name)
+            flag, value = option_of(field), getattr(self, field.name)
             choices = formats() if field.name == "format" else _choices(flag.typed)
             if choices and value not in (None, *choices):
                 raise CalibrantError(f"{flag.name} is {quote(value)}; choose from {', '.join(map(quote, choices))}")
@@ -116,7 +116,7 @@ class Plan(
 
 
 @dataclass(frozen=True)
-class Saving(options.Workers, options.Reading, Running, Losses, options.Slicing, options.Referencing):
+class Saving(options.Workers, options.ReadOptions, ModelOptions, Losses, options.Slicing, options.Referencing):
     """What `calibrant score` is to do."""
 
     model: str

@@ -11,17 +11,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from calibrant._analysis.stream import summarise_all
-from calibrant._analysis.summary import Summary
+from calibrant._analysis.summary.stream import summarise_all
+from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import keys_of
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import FILE, NOTHING, Asked
+from calibrant._core.fields import FILE, NO_SLICES, SliceRequest
 from calibrant._core.formula import Formula
 from calibrant._core.losses import exponents
-from calibrant._core.reference import Referent
-from calibrant._files.reader import Referred, Request, read_scores
-from calibrant._files.streams import expand, rereadable
+from calibrant._core.reference import ReferenceId
+from calibrant._files.open.streams import expand, rereadable
+from calibrant._files.scores.reader import ReadRequest, ReferenceFile, read_scores
 from calibrant._jobs.reference import stored
 from calibrant._jobs.runners import Runner, in_order
 from calibrant._jobs.sources import Source
@@ -33,7 +33,9 @@ class _FailedRequest(Exception):
     """A request failed in one of the runs, and must be left out of the others too."""
 
 
-def _batches(source: Source, files: Files, paths: dict[str, Path], requests: Mapping[int, Request]) -> Iterator[Batch]:
+def _batches(
+    source: Source, files: Files, paths: dict[str, Path], requests: Mapping[int, ReadRequest]
+) -> Iterator[Batch]:
     for index, name in files.items():
         for batch in read_scores(name, source.how, requests[index], paths[name]):
             yield replace(batch, origin=replace(batch.origin, settings=batch.origin.settings or {"file": source.where}))
@@ -54,7 +56,7 @@ def _for_pairing(batches: Iterator[Batch]) -> Batch | Iterable[Batch]:
     return Batch.concat(chain([head], rest)) if by_id else chain([head], rest)
 
 
-def _summarise(shares: dict[Source, Files], losses: Sequence[Formula], requests: Mapping[int, Request]) -> Summary:
+def _summarise(shares: dict[Source, Files], losses: Sequence[Formula], requests: Mapping[int, ReadRequest]) -> Summary:
     """Summarise some files of each source. A failure can come anywhere, so after one they are read again, whole."""
     by = next(iter(requests.values())).asked.fields
     with ExitStack() as stack:
@@ -90,14 +92,14 @@ def _answered_by_all(models: dict[str, Batch]) -> dict[str, Batch]:
     return kept
 
 
-def _referred(reference: Source, files: dict[Source, Files]) -> list[Referred]:
+def _referred(reference: Source, files: dict[Source, Files]) -> list[ReferenceFile]:
     names = expand(reference.where)
     if any(len(own) != len(names) for own in files.values()) or reference.where == "-":
         raise CalibrantError("the reference needs one file for each file of a source, and cannot be standard input")
-    return [Referred(reference.name, os.path.abspath(name), reference.how) for name in names]
+    return [ReferenceFile(reference.name, os.path.abspath(name), reference.how) for name in names]
 
 
-def _all_against(summary: Summary, referent: Referent) -> Summary:
+def _all_against(summary: Summary, referent: ReferenceId) -> Summary:
     """Saved scores carry their standing against a reference, so to name it again only checks that."""
     for name, model in summary.models.items():
         if model.against is None or model.against.referent.identity != referent.identity:
@@ -113,7 +115,7 @@ def summarise_files(
     losses: Sequence[Formula],
     runner: Runner,
     reference: Source | None = None,
-    asked: Asked = NOTHING,
+    asked: SliceRequest = NO_SLICES,
 ) -> Summary:
     """Summarise files of scores. On a cluster, the i-th files of all sources make one shard."""
     for source in [*sources, *filter(None, [reference])]:
@@ -130,7 +132,7 @@ def summarise_files(
     if len({os.path.basename(name) for name in labels.values()}) == len(labels):
         labels = {index: os.path.basename(name) for index, name in labels.items()}
     requests = {
-        index: Request(
+        index: ReadRequest(
             f"{index}:" if index else "", exponents(losses), references[index] if references else None, asked, label
         )
         for index, label in labels.items()

@@ -9,22 +9,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import PathLike, Reading, Running
-from calibrant._core.reference import Keeping, Kept
-from calibrant._files import llama_base, saved_scores
-from calibrant._files.dataset import Dataset
-from calibrant._files.kept import SavedReference
-from calibrant._files.streams import opened
+from calibrant._base.options import ModelOptions, PathLike, ReadOptions
+from calibrant._core.reference import ReferenceDistribution, SketchSpec
+from calibrant._files.data.dataset import Dataset
+from calibrant._files.models import llama_base
+from calibrant._files.models.saved_reference import SavedReference
+from calibrant._files.open.streams import opened
+from calibrant._files.scores import saved_scores
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.runners import Runner
 from calibrant._jobs.scoring import Job, KnownTable, Purpose, save_scores
 from calibrant._jobs.sources import Source, one_source
 from calibrant._jobs.work import Work, turn_on
-from calibrant._models.abilities import listing_of
+from calibrant._models.protocols import listing_of
 from calibrant._models.reference import NOT_A_TABLE
-from calibrant._text.outlines import Outline, check_alike
+from calibrant._text.outlines import InputFingerprint, check_alike
 from calibrant._text.referring import Stored, referent_of
-from calibrant._text.windows import Script
+from calibrant._text.windows import TokenizedShard
 
 _CHARACTERS = 1 << 18  # that are cut into tokens at a time
 
@@ -33,10 +34,10 @@ class Live(NamedTuple):
     """A language model that is yet to be scored."""
 
     source: Source
-    keeping: Keeping
+    keeping: SketchSpec
 
 
-def reference_source(given: PathLike | None, running: Running, how: Reading) -> Source | None:
+def reference_source(given: PathLike | None, running: ModelOptions, how: ReadOptions) -> Source | None:
     if given is None:
         return None
     source = one_source(os.fspath(given), running, replace(how, map=None))
@@ -45,20 +46,20 @@ def reference_source(given: PathLike | None, running: Running, how: Reading) -> 
     return source
 
 
-def as_the_reference_ran(running: Running, reference: Source | None) -> Running:
+def as_the_reference_ran(running: ModelOptions, reference: Source | None) -> ModelOptions:
     """llama.cpp's base file can be of only one protocol, and gives its window."""
     if reference is None or not llama_base.recognises(reference.where):
         return running
-    window = llama_base.BaseFile(reference.where, reference.name).window
-    return running.over(Running(protocol="llama.cpp", window=window))
+    window = llama_base.LlamaCppReference(reference.where, reference.name).window
+    return running.over(ModelOptions(protocol="llama.cpp", window=window))
 
 
-def stored(source: Source, sketch: Keeping | None = None) -> Stored | None:
+def stored(source: Source, sketch: SketchSpec | None = None) -> Stored | None:
     """A reference that has been scored already. `sketch` is any size that the user asks for."""
     if source.has_backend or not os.path.isfile(source.where):
         return None
     if llama_base.recognises(source.where):
-        return llama_base.BaseFile(source.where, source.name)
+        return llama_base.LlamaCppReference(source.where, source.name)
     with opened(source.where, source.how) as file:
         if not saved_scores.recognises(file):
             return None
@@ -71,11 +72,13 @@ def stored(source: Source, sketch: Keeping | None = None) -> Stored | None:
     return found
 
 
-def _outline(source: Source, data: Dataset, runner: Runner, windows: int | None) -> Outline:
+def _outline(source: Source, data: Dataset, runner: Runner, windows: int | None) -> InputFingerprint:
     with turn_on(runner) as turn:
         work = Work(source, data, runner, turn, windows)
         settings = work.method() | {"data": data.name, "data_checksum": data.checksum}
-        return Outline.of(source.name, settings, (script.contexts() for script, _ in work.scripts(_CHARACTERS)))
+        return InputFingerprint.of(
+            source.name, settings, (script.contexts() for script, _ in work.scripts(_CHARACTERS))
+        )
 
 
 def _table(source: Source, models: Sequence[Source]) -> KnownTable:
@@ -96,7 +99,7 @@ def checked(
     if source is None:
         return None
     source.check()
-    keeping = Keeping.of(sketch, seed)
+    keeping = SketchSpec.of(sketch, seed)
     found = stored(source, None if sketch is None else keeping)
     if found is None and not source.is_language_model():
         return _table(source, models)
@@ -136,9 +139,9 @@ class OnDemand:
 
     def __init__(self, job: Job) -> None:
         self._job, self.referent = job, referent_of(job.source.name, job.model.settings)
-        self._last: tuple[bytes, Kept] | None = None
+        self._last: tuple[bytes, ReferenceDistribution] | None = None
 
-    def take(self, script: Script) -> Kept:
+    def take(self, script: TokenizedShard) -> ReferenceDistribution:
         if self._last is None or self._last[0] != script.numbers.tobytes():
             kept = self._job.runner.call(self._job.task(script)).columns.kept
             assert kept is not None

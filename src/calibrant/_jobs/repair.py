@@ -6,11 +6,11 @@ import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 
-from calibrant._analysis.cost import is_off_by_class, is_worth_repair
-from calibrant._base.options import Group, flag_of
+from calibrant._analysis.calibration.cost import is_off_by_class, is_worth_repair
+from calibrant._base.options import OptionGroup, option_of
 from calibrant._core.results import ModelResult
-from calibrant._files import saved_scores
-from calibrant._files.streams import opened
+from calibrant._files.open.streams import opened
+from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.sources import Source
 
@@ -55,9 +55,9 @@ def _command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
     yield from ("-o", f"{name}-map" if plan.data is None else f"{name}-calibrated")
 
 
-def _flags(group: Group) -> Iterator[str]:
+def _flags(group: OptionGroup) -> Iterator[str]:
     for field in fields(group):
         if (value := getattr(group, field.name)) is not field.default:
-            yield str(flag_of(field).name)
+            yield str(option_of(field).name)
             if value is not True:
                 yield "none" if value is None else str(value)

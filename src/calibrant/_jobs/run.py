@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ParamSpec
 
-from calibrant._analysis.conclude import Conclusion, conclude
 from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.evaluate import Conclusion, conclude
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Gates, Judging, Reading, Running, Workers
+from calibrant._base.options import EvaluationOptions, GateOptions, ModelOptions, ReadOptions, Workers
 from calibrant._base.outputs import claimed
-from calibrant._core.fields import Asked
+from calibrant._core.fields import SliceRequest
 from calibrant._core.losses import DEFAULT_LOSSES, resolve
-from calibrant._core.reference import Keeping
+from calibrant._core.reference import SketchSpec
 from calibrant._core.results import Frozen
-from calibrant._files.class_groups import class_groups_of
-from calibrant._files.fields import Wanted
+from calibrant._files.tabular.class_groups import class_groups_of
+from calibrant._files.tabular.fields import Wanted
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.inputs import data_for, inputs_of
 from calibrant._jobs.plan import Plan
@@ -27,7 +27,7 @@ from calibrant._jobs.reference import as_the_reference_ran, checked, ready, refe
 from calibrant._jobs.repair import repairs
 from calibrant._jobs.runners import runner_for
 from calibrant._jobs.scoring import summarise_models
-from calibrant._jobs.settle import until_settled
+from calibrant._jobs.sequential import until_settled
 from calibrant._jobs.sources import Source, sources_of
 from calibrant._report import export
 from calibrant._report.evaluation import Evaluation, evaluation_of
@@ -42,12 +42,12 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
     """
     losses, groups = (
         resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses),
-        class_groups_of(plan.class_groups, plan.part(Reading)),
+        class_groups_of(plan.class_groups, plan.part(ReadOptions)),
     )
-    criteria = Criteria(losses, plan.part(Judging), asked=Asked.of(plan.by), class_groups=groups)
-    Keeping.of(plan.sketch, plan.seed)  # which refuses a bad size before the data is read
-    reference = reference_source(plan.reference, plan.part(Running), plan.part(Reading))
-    sources = sources_of(plan.sources, as_the_reference_ran(plan.part(Running), reference), plan.part(Reading))
+    criteria = Criteria(losses, plan.part(EvaluationOptions), asked=SliceRequest.of(plan.by), class_groups=groups)
+    SketchSpec.of(plan.sketch, plan.seed)  # which refuses a bad size before the data is read
+    reference = reference_source(plan.reference, plan.part(ModelOptions), plan.part(ReadOptions))
+    sources = sources_of(plan.sources, as_the_reference_ran(plan.part(ModelOptions), reference), plan.part(ReadOptions))
     for flag, margin in (("--fail-if-worse", plan.fail_if_worse), ("--require-no-worse", plan.require_no_worse)):
         if margin is not None and len(sources) < 2:
             raise CalibrantError(f"{flag} needs a baseline first and then a candidate")
@@ -68,7 +68,7 @@ def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation
         for store in stores.values():
             stack.enter_context(store.held())
         found, more = _found(plan, sources, reference, criteria, stores)
-        result = evaluation_of(found, plan.part(Gates))
+        result = evaluation_of(found, plan.part(GateOptions))
         commands = Frozen(repairs(result.models, sources, plan))
         result = replace(result, settings=Frozen({**result.settings, **more}), repairs=commands)
         if show is not None:
@@ -90,14 +90,14 @@ def _found(
     data = (
         None
         if plan.data is None
-        else data_for(sources, plan.data_files(), plan.part(Reading), reference, Wanted(criteria.asked))
+        else data_for(sources, plan.data_files(), plan.part(ReadOptions), reference, Wanted(criteria.asked))
     )
     with runner_for(plan.part(Workers)) as runner:
         if data is None:
             return conclude(summarise_files(sources, criteria.losses, runner, reference, criteria.asked), criteria), {}
         found = checked(reference, sources, data, runner, plan.sketch, plan.seed)
         if plan.until_settled:
-            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found, plan.part(Gates))
+            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found, plan.part(GateOptions))
         with ready(found, data, runner, stores.get(None)) as purpose:
             summary = summarise_models(sources, data, criteria.losses, runner, stores, purpose)
     return conclude(summary, criteria), {}

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Reading, Running, Workers
+from calibrant._base.options import ModelOptions, ReadOptions, Workers
 from calibrant._base.outputs import claimed
 from calibrant._core.batch import Origin
-from calibrant._core.fields import Asked
+from calibrant._core.fields import SliceRequest
 from calibrant._core.losses import resolve
-from calibrant._core.reference import Keeping
-from calibrant._files.fields import Wanted
+from calibrant._core.reference import SketchSpec
+from calibrant._files.tabular.fields import Wanted
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.inputs import data_for, inputs_of
 from calibrant._jobs.plan import Saving
@@ -24,13 +24,13 @@ from calibrant._jobs.sources import one_source
 def save(plan: Saving, note: Callable[[str], object]) -> tuple[str, Origin]:
     """The model's name, and what is to be said of its scores."""
     running, how, keep, data, output = (
-        plan.part(Running),
-        plan.part(Reading),
+        plan.part(ModelOptions),
+        plan.part(ReadOptions),
         plan.keep_distribution,
         plan.data,
         plan.output,
     )
-    keeping, reference = Keeping.of(plan.sketch, plan.seed), reference_source(plan.reference, running, how)
+    keeping, reference = SketchSpec.of(plan.sketch, plan.seed), reference_source(plan.reference, running, how)
     if keep and reference is not None:
         raise CalibrantError(
             "scores are kept as a reference or set against one; give --keep-distribution or --reference"
@@ -44,7 +44,7 @@ def save(plan: Saving, note: Callable[[str], object]) -> tuple[str, Origin]:
         checkpoint.held(),
         ExitStack() as stack,
     ):
-        dataset = data_for([source], data, how, reference, Wanted(Asked.of(plan.by), short=True))
+        dataset = data_for([source], data, how, reference, Wanted(SliceRequest.of(plan.by), short=True))
         if keep and not source.scores_tokens():
             raise CalibrantError(
                 "--keep-distribution is for a language model, token by token; a table is a reference as it stands"

@@ -7,29 +7,29 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from calibrant._analysis.stream import rechunk, summarise_all
-from calibrant._analysis.summary import Summary
+from calibrant._analysis.summary.stream import rechunk, summarise_all
+from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import NOTHING
+from calibrant._core.fields import NO_SLICES
 from calibrant._core.formula import Formula
 from calibrant._core.losses import exponents
 from calibrant._core.parquet import write_scores
-from calibrant._core.reference import Keeping
-from calibrant._files.data import Data
-from calibrant._files.dataset import Dataset
+from calibrant._core.reference import SketchSpec
+from calibrant._files.data.dataset import Dataset
+from calibrant._files.data.reading import Data
 from calibrant._jobs import worker
 from calibrant._jobs.checkpoints import Checkpoint
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.sources import Source
 from calibrant._jobs.spool import Spool
 from calibrant._jobs.work import Work, turn_on
-from calibrant._models.abilities import Progress
 from calibrant._models.listing import Listing
+from calibrant._models.protocols import Progress
 from calibrant._report.terminal import progress_bar
-from calibrant._text.referring import Given, Reference, Role, rows_at_a_time
-from calibrant._text.windows import Script
+from calibrant._text.referring import Reference, ReferenceRows, Role, rows_at_a_time
+from calibrant._text.windows import TokenizedShard
 
 
 class KnownTable(NamedTuple):
@@ -39,11 +39,11 @@ class KnownTable(NamedTuple):
     listing: Listing
 
 
-Purpose: TypeAlias = Keeping | Reference | KnownTable | None  # to be a reference, or to be set against one
+Purpose: TypeAlias = SketchSpec | Reference | KnownTable | None  # to be a reference, or to be set against one
 
 
 def windows_of(purpose: Purpose) -> int | None:
-    return None if isinstance(purpose, Keeping | KnownTable | None) else purpose.windows
+    return None if isinstance(purpose, SketchSpec | KnownTable | None) else purpose.windows
 
 
 class Job:
@@ -57,16 +57,16 @@ class Job:
             self._against = self.runner.call(
                 partial(worker.score_table, work.turn, self.source, purpose.listing, purpose.name)
             )
-        if isinstance(purpose, Keeping):
+        if isinstance(purpose, SketchSpec):
             self.model.settings.update(purpose.settings(), tokens=work.method()["tokens"])
 
-    def task(self, shard: Data | Script, progress: Progress | None = None) -> Task[Batch]:
+    def task(self, shard: Data | TokenizedShard, progress: Progress | None = None) -> Task[Batch]:
         rest = exponents(self.losses), progress if self.runner.local else None
         if isinstance(shard, Data):
             return partial(worker.score_shard, self.work.turn, self.source, shard, *rest)
         purpose = self._purpose
         role: Role | None = (
-            purpose if isinstance(purpose, Keeping | None) else Given(purpose.referent, purpose.take(shard))
+            purpose if isinstance(purpose, SketchSpec | None) else ReferenceRows(purpose.referent, purpose.take(shard))
         )
         return partial(worker.score_script, self.work.turn, self.source, shard, role, *rest)
 
@@ -75,11 +75,11 @@ class Job:
         """With a reference, so that its rows fit in memory however long a document is."""
         if self._purpose is None:
             return None
-        sketch = (self._purpose if isinstance(self._purpose, Keeping) else self._purpose.referent).sketch
+        sketch = (self._purpose if isinstance(self._purpose, SketchSpec) else self._purpose.referent).sketch
         return rows_at_a_time(sketch, self.model.vocabulary)
 
     @cached_property
-    def _scripts(self) -> Spool[tuple[Script, float]]:
+    def _scripts(self) -> Spool[tuple[TokenizedShard, float]]:
         """They are all made first and wait on the disk, as a worker that is scoring has no time to make the next."""
         return Spool(
             (part, share * len(part.numbers) / max(len(script.numbers), 1))
@@ -87,11 +87,11 @@ class Job:
             for part in script.parts(self.rows_at_a_time or 1)
         )
 
-    def shards(self) -> Iterator[tuple[Data | Script, float]]:
+    def shards(self) -> Iterator[tuple[Data | TokenizedShard, float]]:
         """Each with its share of the work."""
         return self.work.shards(self.model.shard_characters) if self._purpose is None else iter(self._scripts)
 
-    def _fields(self, shard: Data | Script) -> Mapping[str, Array]:
+    def _fields(self, shard: Data | TokenizedShard) -> Mapping[str, Array]:
         """As they are now. Those that were not asked for may have changed since a shard was kept."""
         if isinstance(shard, Data) and self.source.scores_tokens():
             shard = self.runner.call(partial(worker.script, self.work.turn, self.source, shard))
@@ -112,9 +112,9 @@ class Job:
         kept: set[int] = set()
         if checkpoint is not None:
             identity = {**self.model.settings, "data": self.data.checksum, "shard": self.model.shard_characters}
-            if (asked := self.data.asked) != NOTHING:
+            if (asked := self.data.asked) != NO_SLICES:
                 identity |= {"by": sorted(asked.names()), "fields": self.data.fields_checksum}
-            if not isinstance(self._purpose, Keeping | None):
+            if not isinstance(self._purpose, SketchSpec | None):
                 referent = self._purpose.referent
                 identity |= {"reference": referent.identity, "sketch": referent.sketch, "seed": referent.seed}
             self.losses, kept = checkpoint.open(identity, self.losses), checkpoint.finished()

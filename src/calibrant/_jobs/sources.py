@@ -11,29 +11,32 @@ from typing import NamedTuple, Self, get_args
 from calibrant._backends.registry import backend_of, open_language_model, prefix_of
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import DOCUMENTS, USUAL, PathLike, Reading, Running, flag_of
+from calibrant._base.options import DOCUMENTS, USUAL, ModelOptions, PathLike, ReadOptions, option_of
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.provenance import Provenance
-from calibrant._files import arpa, saved_scores
-from calibrant._files.containers import starts_as_archive, unpacked_name
-from calibrant._files.data import Data, read_data
-from calibrant._files.data_columns import Use
-from calibrant._files.places import naturally
-from calibrant._files.saved import as_fitted, read_archive
-from calibrant._files.streams import opened
+from calibrant._files.data.columns import Use
+from calibrant._files.data.reading import Data, read_data
+from calibrant._files.models import arpa
+from calibrant._files.models.saved import as_fitted, read_archive
+from calibrant._files.open.containers import starts_as_archive, unpacked_name
+from calibrant._files.open.paths import naturally
+from calibrant._files.open.streams import opened
+from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Sources
-from calibrant._models.abilities import Model
+from calibrant._models.protocols import Model
 from calibrant._models.table import Table
 from calibrant._text.model import TokenModel
 from calibrant._text.scorer import MODEL_KINDS
 
 _MAP = ",map="
-_PER_MODEL = {field.name: get_args(flag_of(field).typed)[0] for field in fields(Running) if flag_of(field).per_model}
+_PER_MODEL = {
+    field.name: get_args(option_of(field).typed)[0] for field in fields(ModelOptions) if option_of(field).per_model
+}
 _ONLY_HF, _ONLY_GGUF = ("device", "dtype", "revision", "batch_size"), ("threads", "gpu_layers")
 _NOT_FOR_ARPA = "The options for language models, such as --temperature and --window, change nothing in an ARPA model."
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     """A model, with how it was read."""
 
     model: Model | TokenModel | LogitMap
@@ -47,11 +50,11 @@ class Source:
 
     name: str
     where: str
-    running: Running
-    how: Reading
+    running: ModelOptions
+    how: ReadOptions
 
     @classmethod
-    def parse(cls, text: str, running: Running, how: Reading) -> Self:
+    def parse(cls, text: str, running: ModelOptions, how: ReadOptions) -> Self:
         """`[NAME=]SOURCE`. After a language model, `,key=value` sets an option for it alone."""
         cuts = [-1, *(at for at, char in enumerate(text) if char == "=")]
         cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.partition(",")[0].find("="))
@@ -59,7 +62,7 @@ class Source:
         return replace(source, name=text[:cut]) if cut > 0 else source
 
     @classmethod
-    def unnamed(cls, text: str, running: Running, how: Reading) -> Self:
+    def unnamed(cls, text: str, running: ModelOptions, how: ReadOptions) -> Self:
         """`SOURCE`, under the name that it has by default."""
         model, *settings = text.split(",")
         if backend_of(model):
@@ -132,9 +135,9 @@ class Source:
     def scores_tokens(self) -> bool:
         return self.running.first_tokens is None and self.is_language_model()
 
-    def load(self) -> Loaded:
+    def load(self) -> LoadedModel:
         if self.has_backend:
-            return Loaded(open_language_model(self.where, self.running), Provenance("language model"))
+            return LoadedModel(open_language_model(self.where, self.running), Provenance("language model"))
         self.check()
         if os.path.isfile(self.where):
             with opened(self.where, self.how) as file:
@@ -142,17 +145,17 @@ class Source:
                     raise CalibrantError("it holds scores, not a model; evaluate it without --data")
                 if file.kind == "zip":
                     model = read_archive(file.path, self.running)
-                    return Loaded(model, Provenance(f"saved {type(model).__name__}"))
+                    return LoadedModel(model, Provenance(f"saved {type(model).__name__}"))
                 if arpa.recognises(file):
                     source = Provenance(file.described("ARPA"), unit="scored by the sentence")
                     idle = replace(self.running, samples=None).over(USUAL) != USUAL
-                    return Loaded(arpa.read(file), source, (_NOT_FOR_ARPA,) if idle else ())
+                    return LoadedModel(arpa.read(file), source, (_NOT_FOR_ARPA,) if idle else ())
         data = Data.concat(read_data([self.where], self.how, Use.MODEL))
         if data.weights is None:
             raise CalibrantError(
                 f"{self.where} has no column of counts or probabilities, so it is no model; add one, or see --column"
             )
-        return Loaded(Table(data.outcomes, data.weights), data.source, data.notes)
+        return LoadedModel(Table(data.outcomes, data.weights), data.source, data.notes)
 
 
 def _name_of(model: str) -> str:
@@ -189,7 +192,7 @@ def _is_hf(model: str) -> bool:
     return model.startswith("hf:")
 
 
-def _with_settings(running: Running, settings: list[str]) -> Running:
+def _with_settings(running: ModelOptions, settings: list[str]) -> ModelOptions:
     for setting in settings:
         key, _, value = setting.partition("=")
         key = key.replace("-", "_")
@@ -211,7 +214,7 @@ def _is_source(text: str) -> bool:
     return glob.has_magic(text) and bool(glob.glob(text, recursive=True))
 
 
-def one_source(text: str, running: Running, how: Reading) -> Source:
+def one_source(text: str, running: ModelOptions, how: ReadOptions) -> Source:
     """For a command that takes a single model."""
     first, *others = Source.parse(text, running, how).expanded()
     if others:
@@ -228,7 +231,7 @@ def _text_of(source: PathLike) -> str:
     return os.fspath(source)
 
 
-def sources_of(given: Sources, running: Running, how: Reading) -> list[Source]:
+def sources_of(given: Sources, running: ModelOptions, how: ReadOptions) -> list[Source]:
     """Sources with distinct names. Files of one stem are told apart by their paths."""
     if isinstance(given, Mapping):
         sources = [

@@ -10,13 +10,13 @@ import numpy as np
 
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import DOCUMENTS
-from calibrant._files.data import Data
-from calibrant._files.dataset import Dataset
+from calibrant._files.data.dataset import Dataset
+from calibrant._files.data.reading import Data
 from calibrant._jobs import worker
 from calibrant._jobs.runners import Runner, in_order
 from calibrant._jobs.sources import Source
-from calibrant._text.streams import Stream
-from calibrant._text.windows import Script
+from calibrant._text.streams import JoinedText
+from calibrant._text.windows import TokenizedShard
 
 _CHARACTERS_A_TOKEN = 4
 _CUT_INTO_LINES = (
@@ -45,7 +45,7 @@ class Work:
     def __init__(self, source: Source, data: Dataset, runner: Runner, turn: worker.Turn, windows: int | None) -> None:
         """Of a stream, only the first `windows` are taken."""
         self.source, self.data, self.runner, self.turn = source, data, runner, turn
-        self.stream: Stream | None = None  # under a protocol that joins the texts
+        self.stream: JoinedText | None = None  # under a protocol that joins the texts
         self.notes: tuple[str, ...] = (_CUT_INTO_LINES,) if data.cut_into_lines and source.scores_tokens() else ()
         if source.scores_tokens() and source.method()["protocol"] != DOCUMENTS:
             whole = _unweighted(Data.concat(data))
@@ -55,13 +55,13 @@ class Work:
             ).first(windows)
             self.notes = whole.notes
 
-    def shards(self, characters: int) -> Iterator[tuple[Data | Script, float]]:
+    def shards(self, characters: int) -> Iterator[tuple[Data | TokenizedShard, float]]:
         """Each with its share of the work."""
         if self.stream is not None:
             return self.scripts(characters)
         return ((shard, shard.sizes().sum() / self.data.characters) for shard in self.data.shards(characters))
 
-    def scripts(self, characters: int) -> Iterator[tuple[Script, float]]:
+    def scripts(self, characters: int) -> Iterator[tuple[TokenizedShard, float]]:
         """The same for a language model, already cut into tokens, whose rows are numbered through all the data."""
         if self.stream is not None:
             numbers = np.arange(len(self.stream))

@@ -11,21 +11,21 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import Splitting
+from calibrant._core.fields import SliceFields
 from calibrant._core.provenance import Provenance
-from calibrant._core.reference import Against
-from calibrant._files.data import Data
-from calibrant._jobs.sources import Loaded, Source
-from calibrant._models.abilities import Explains, Progress, Saves, ScoresTokens, Tokenises, behind
+from calibrant._core.reference import ReferenceStats
+from calibrant._files.data.reading import Data
+from calibrant._jobs.sources import LoadedModel, Source
 from calibrant._models.listing import Listing
+from calibrant._models.protocols import Explains, Progress, Saves, ScoresTokens, Tokenises, behind
 from calibrant._models.reference import against_table
 from calibrant._models.scoring import Scorer
 from calibrant._text.model import TokenModel
 from calibrant._text.referring import Role
 from calibrant._text.rows import Row
 from calibrant._text.scorer import TokenScorer
-from calibrant._text.streams import Stream
-from calibrant._text.windows import Script
+from calibrant._text.streams import JoinedText
+from calibrant._text.windows import TokenizedShard
 
 SHARD_CHARACTERS = 1 << 22  # for a model of whole outcomes
 
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
     local: bool
 
 
-_loaded: dict[tuple[Turn, Source], tuple[Scorer, Loaded]] = {}
+_loaded: dict[tuple[Turn, Source], tuple[Scorer, LoadedModel]] = {}
 _lock = threading.Lock()
 
 
@@ -50,7 +50,7 @@ class Description(NamedTuple):
     vocabulary: int = 0  # of a language model
 
 
-def _load(source: Source) -> tuple[Scorer, Loaded]:
+def _load(source: Source) -> tuple[Scorer, LoadedModel]:
     found = source.load()
     model: object = found.model
     if isinstance(model, LogitMap):
@@ -62,7 +62,7 @@ def _load(source: Source) -> tuple[Scorer, Loaded]:
     return Scorer(model, samples=source.running.samples), found
 
 
-def _scorer(turn: Turn, source: Source) -> tuple[Scorer, Loaded]:
+def _scorer(turn: Turn, source: Source) -> tuple[Scorer, LoadedModel]:
     if not turn.local and any(other != turn for other, _ in _loaded):
         _loaded.clear()
     if (turn, source) not in _loaded:
@@ -126,7 +126,7 @@ def tokenising(turn: Turn, source: Source, data: Data) -> Origin:
         return record.tokenising(data.outcomes) if isinstance(record, Tokenises) and by_token else Origin()
 
 
-def join(turn: Turn, source: Source, texts: Array, labels: Array, splitting: Splitting) -> Stream:
+def join(turn: Turn, source: Source, texts: Array, labels: Array, splitting: SliceFields) -> JoinedText:
     with _lock:
         return _tokens(turn, source).stream(list(texts), labels, splitting)
 
@@ -138,20 +138,25 @@ def method(turn: Turn, source: Source, kinds: Sequence[Row]) -> dict[str, object
         return scorer.method(kinds) | scorer.tokens()
 
 
-def script(turn: Turn, source: Source, data: Data) -> Script:
+def script(turn: Turn, source: Source, data: Data) -> TokenizedShard:
     with _lock:
         made = _tokens(turn, source).script(list(data.outcomes), data.labels, data.splitting)
     return replace(made, origin=made.origin + Origin(data.notes))
 
 
 def score_script(
-    turn: Turn, source: Source, script: Script, role: Role | None, powers: Sequence[float], progress: Progress | None
+    turn: Turn,
+    source: Source,
+    script: TokenizedShard,
+    role: Role | None,
+    powers: Sequence[float],
+    progress: Progress | None,
 ) -> Batch:
     with _lock:
         return _tokens(turn, source).perform(script, True, powers, progress, (), role)
 
 
-def score_table(turn: Turn, source: Source, table: Listing, name: str) -> Against:
+def score_table(turn: Turn, source: Source, table: Listing, name: str) -> ReferenceStats:
     with _lock:
         return against_table(_scorer(turn, source)[0].model, table, name)
 

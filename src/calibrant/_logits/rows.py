@@ -9,12 +9,12 @@ from calibrant._base.arrays import Array, Column, Logits, as_array, is_tensor, l
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._core.batch import Batch, Columns
 from calibrant._core.breakdown import Breakdown, class_masses, pools_of
-from calibrant._core.fields import Coded
+from calibrant._core.fields import CodedField
 from calibrant._core.grid import Grid, blocks_of
 from calibrant._core.lattice import EDGES
 from calibrant._core.spectrum import COUNT, MASS, Census
-from calibrant._logits import plain
-from calibrant._logits.counting import Places, Sorting, parts_of, spectra_of
+from calibrant._logits import numpy_twin
+from calibrant._logits.records import GroupIndex, RowGroups, parts_of, spectra_of
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _FAR = 30  # nats of surprisal, beyond which a target is too poor an anchor for its row
@@ -33,12 +33,12 @@ def as_logits(values: Column, name: str) -> Logits:
 def path_for(rows: Array, *sides: Logits) -> ModuleType:
     """The compiled kernels, or the path for tensors on another device."""
     if not len(rows):
-        return plain
+        return numpy_twin
     if any(is_tensor(logits) and logits.device.type != "cpu" for logits in sides):
-        from calibrant._logits import device
+        from calibrant._logits.device import operations
 
-        return device
-    from calibrant._logits import host
+        return operations
+    from calibrant._logits.cpu import host
 
     return host
 
@@ -51,21 +51,21 @@ def scored(
     spectrum: bool,
     name: str = "logits",
     *,
-    slices: Mapping[str, Coded] | None = None,
+    slices: Mapping[str, CodedField] | None = None,
     classes: bool = False,
 ) -> Batch:
     """The targets' log-probabilities, with the targets as their `text`. Each of the `slices` gets a spectrum too."""
     keys, block, folded = blocks_of(documents, len(rows))
-    nowhere, slices = Places.none(len(rows)), slices if slices and spectrum else {}
-    blocks, pools = Places(block, len(keys)) if spectrum else nowhere, keys[:0]
+    nowhere, slices = GroupIndex.none(len(rows)), slices if slices and spectrum else {}
+    blocks, pools = GroupIndex(block, len(keys)) if spectrum else nowhere, keys[:0]
     if classes:
         pools, pool = np.unique(
             keys * 0 if documents is None else pools_of(keys, logits.shape[-1]), return_inverse=True
         )
-    sorting = Sorting(
+    sorting = RowGroups(
         blocks,
         parts_of(blocks, slices) if slices and len(rows) else nowhere,
-        Places(pool[block], len(pools)) if classes else nowhere,
+        GroupIndex(pool[block], len(pools)) if classes else nowhere,
     )
     found = path_for(rows, logits).scan(logits, rows, targets, sorting)
     refuse_bad_rows(np.isnan(found.logprob), rows, logits, name)
@@ -113,7 +113,7 @@ def normalisers(logits: Logits, rows: Array, columns: Columns) -> Array:
     assert columns.text is not None
     found = np.column_stack((entries(logits, rows, columns.text[:, None])[:, 0], 0.0 - columns.logprob))
     far = np.flatnonzero(columns.logprob < -_FAR)
-    for part, surprisal in plain.surprisals(logits, rows[far]):
+    for part, surprisal in numpy_twin.surprisals(logits, rows[far]):
         surprisal = as_array(surprisal)
         found[far[part], 0] = entries(logits, rows[far[part]], surprisal.argmin(axis=1)[:, None])[:, 0]
         found[far[part], 1] = surprisal.min(axis=1)

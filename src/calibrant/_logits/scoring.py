@@ -12,11 +12,11 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.public import wrap
 from calibrant._core import fields
 from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import UNSPLIT, Asked, Coded, Splitting
+from calibrant._core.fields import NO_SLICE_FIELDS, CodedField, SliceFields, SliceRequest
 from calibrant._core.losses import LossLike, exponents, resolve
-from calibrant._core.reference import Referent
+from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
-from calibrant._logits.reference import against
+from calibrant._logits.divergence import against
 from calibrant._logits.rows import as_logits, path_for, row_at, scored, where
 
 _PROBED = 8  # rows that are looked at for being probabilities
@@ -58,7 +58,7 @@ def from_logits(
     [-1.3863, -1.3863]
     """
     powers, given = exponents(resolve(losses)), fields.given(slices)
-    splitting = Splitting(given, Asked(tuple(given), by_class))
+    splitting = SliceFields(given, SliceRequest(tuple(given), by_class))
     batch = score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference, splitting)
     return wrap(Scores, batch)
 
@@ -71,7 +71,7 @@ def score_logits(
     spectrum: bool = True,
     ignore_index: int | None = -100,
     reference: Column | None = None,
-    splitting: Splitting = UNSPLIT,
+    splitting: SliceFields = NO_SLICE_FIELDS,
 ) -> Batch:
     """As `from_logits`. `powers` are the k for which each row's sum of q ** k is wanted.
 
@@ -105,7 +105,7 @@ def score_logits(
         return batch
     if _are_distributions(true, rows):
         raise CalibrantError("the reference looks like probabilities, as its rows add up to 1; pass their logs")
-    return against(batch, logits, rows, true, Referent("reference", ""))
+    return against(batch, logits, rows, true, ReferenceId("reference", ""))
 
 
 def from_probabilities(
@@ -174,7 +174,7 @@ def score_probabilities(
                 "add a column for it, with zeros or with the share that you allow for unseen classes"
             )
     batch = score_logits(
-        table, targets, documents, powers, splitting=Splitting(slices, Asked(tuple(slices), True))
+        table, targets, documents, powers, splitting=SliceFields(slices, SliceRequest(tuple(slices), True))
     ).noting(origin)
     return batch if labels is None else with_names(batch, np.fromiter(map(str, column), object), labels)
 
@@ -246,7 +246,7 @@ def _spread(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Ar
     return rows if each == 1 else rows // each
 
 
-def _field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Coded:
+def _field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> CodedField:
     places = _spread(labels, f"slices[{quote(name)}]", shape, rows)
     values, codes = fields.coded(labels.reshape(-1), name)
-    return Coded(values, codes[places])
+    return CodedField(values, codes[places])

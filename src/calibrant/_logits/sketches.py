@@ -5,7 +5,7 @@ import numpy as np
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor
 from calibrant._core.batch import Columns
 from calibrant._core.lattice import AUDIT_EDGES
-from calibrant._core.reference import FLATTER, LEAST_LOG, Gaps, Kept
+from calibrant._core.reference import FLATTER, LEAST_LOG, PositionDivergences, ReferenceDistribution
 from calibrant._logits.rows import entries, in_floats, normalisers
 
 
@@ -19,18 +19,18 @@ def _rounded(logs: Array) -> Array:
         return logs.astype(np.float32)
 
 
-def kept_of(logits: Logits, columns: Columns, context: Array, size: int | None, keys: Array) -> Kept:
+def kept_of(logits: Logits, columns: Columns, context: Array, size: int | None, keys: Array) -> ReferenceDistribution:
     """All of these rows of logits, or a sketch of `size` entries that each row's 64-bit key seeds."""
     rows, top = np.arange(len(logits)), as_array(logits.argmax(-1)).astype(np.int32)
     width = np.full(len(rows), logits.shape[-1], np.int32)
     if size is None or size >= logits.shape[-1]:
-        return Kept(context, width, top, in_floats(logits).copy())
-    from calibrant._logits.host import sketch
+        return ReferenceDistribution(context, width, top, in_floats(logits).copy())
+    from calibrant._logits.cpu.host import sketch
 
     found, starts = normalisers(logits, rows, columns), (keys >> np.uint64(11)) / 2.0**53
     ids, rates = sketch(logits.cpu() if is_tensor(logits) else logits, found, starts, size)
     values = np.where(ids >= 0, _rounded(_logs(logits, np.maximum(ids, 0), found)), -np.inf)
-    return Kept(context, width, top, values, ids, rates)
+    return ReferenceDistribution(context, width, top, values, ids, rates)
 
 
 def chances(logprob: Array, rates: Array) -> Array:
@@ -38,7 +38,9 @@ def chances(logprob: Array, rates: Array) -> Array:
     return np.asarray(np.minimum(rates[:, :1] * next(parts) + rates[:, 1:] * next(parts), 1.0))
 
 
-def by_sketch(kept: Kept, logits: Logits, found: Array, block: Array, blocks: int) -> tuple[Gaps, Array, Array]:
+def by_sketch(
+    kept: ReferenceDistribution, logits: Logits, found: Array, block: Array, blocks: int
+) -> tuple[PositionDivergences, Array, Array]:
     """A model's gaps, the reference's mass by block and bucket, and its mass beyond the model's outcomes.
 
     `found` is the model's normalisers.
@@ -54,7 +56,7 @@ def by_sketch(kept: Kept, logits: Logits, found: Array, block: Array, blocks: in
         gap = np.where(weight > 0, _rounded(own) - (true - np.log1p(-padding)), 0.0)
         terms, excess, doubt = 0.0 - weight * gap, np.expm1(gap), 1 - chance
         centre = (doubt * terms).sum(axis=1, keepdims=True) / np.maximum(doubt.sum(axis=1, keepdims=True), 1e-300)
-        gaps = Gaps(
+        gaps = PositionDivergences(
             kl=terms.sum(axis=1),
             total_variation=(weight * np.maximum(0.0 - excess, 0.0)).sum(axis=1),
             agrees=as_array(logits.argmax(-1)) == kept.top,

@@ -14,9 +14,9 @@ from calibrant._base.public import wrap
 from calibrant._core.batch import Origin
 from calibrant._core.provenance import Provenance
 from calibrant._core.spectrum import Census, Spectrum
-from calibrant._models.abilities import Saved
 from calibrant._models.backoff import END, UNKNOWN, Backoff
 from calibrant._models.ngram.grams import as_texts
+from calibrant._models.protocols import Saved
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_census
 
 _SAMPLED_WORDS = 1_500_000

@@ -12,7 +12,7 @@ from calibrant._base.arrays import Array, Column, as_labels, as_weights, factori
 from calibrant._base.errors import CalibrantError, check_whole, quote
 from calibrant._core.formula import Formula
 from calibrant._core.losses import LossLike, formula_of
-from calibrant._models.abilities import log_probs
+from calibrant._models.protocols import log_probs
 
 M = TypeVar("M")
 _TOLERANCE = 1e-10

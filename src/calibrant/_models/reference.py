@@ -8,15 +8,15 @@ from calibrant._base.arrays import keys_of
 from calibrant._base.errors import CalibrantError
 from calibrant._core.grid import Grid
 from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
-from calibrant._core.reference import WORST, Against, Referent, Whole
+from calibrant._core.reference import WORST, ExactDivergence, ReferenceId, ReferenceStats
 from calibrant._core.results import Divergence
-from calibrant._models.abilities import Generates, ScoresTokens, behind, listing_of, log_probs
 from calibrant._models.listing import Listing
+from calibrant._models.protocols import Generates, ScoresTokens, behind, listing_of, log_probs
 
 NOT_A_TABLE = "the reference of a model of whole outcomes must list its own, as a table does"
 
 
-def against_table(model: object, table: Listing, name: str) -> Against:
+def against_table(model: object, table: Listing, name: str) -> ReferenceStats:
     """Exact, and so the same whatever the data."""
     if isinstance(behind(model), ScoresTokens | Generates):
         raise CalibrantError("a table is no reference for a language model; give another language model")
@@ -29,7 +29,7 @@ def against_table(model: object, table: Listing, name: str) -> Against:
         terms = np.where(own > -np.inf, share * (true - own), np.inf)
     # Only a model that lists its outcomes can say which is its likeliest. Of several that tie, any will do.
     agrees = np.nan if listing is None else float(own[true == true.max()].max() == listing.logprob.max())
-    whole = Whole(max(float(terms.sum()), 0.0), float(np.maximum(share - np.exp(own), 0).sum()), agrees)
+    whole = ExactDivergence(max(float(terms.sum()), 0.0), float(np.maximum(share - np.exp(own), 0).sum()), agrees)
     masses = np.zeros((2, 1, len(AUDIT_STARTS)))  # the model's own are in its spectrum
     masses[0, 0] = np.bincount(audit_bucket(cell_of(own)), share, len(AUDIT_STARTS))
 
@@ -43,4 +43,6 @@ def against_table(model: object, table: Listing, name: str) -> Against:
     worst = tuple(divergence(at) for at in np.lexsort((-share, -terms))[:WORST].tolist() if terms[at] > 0)
     keys = keys_of(table.labels[rows])
     identity = hashlib.sha256(np.sort(keys + true.astype(np.float32).view(np.uint32)).tobytes()).hexdigest()[:16]
-    return Against(Referent(name, identity), Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses), worst, whole=whole)
+    return ReferenceStats(
+        ReferenceId(name, identity), Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses), worst, whole=whole
+    )

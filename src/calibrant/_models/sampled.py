@@ -11,7 +11,7 @@ import numpy as np
 from calibrant._base.arrays import Array, Seed, own_stream
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
 from calibrant._core.spectrum import Census, tally
-from calibrant._models.abilities import Model, Outcomes, Samples, can_temper, log_probs
+from calibrant._models.protocols import Model, Outcomes, Samples, can_temper, log_probs
 
 ESTIMATES = 32
 DEFAULT_SAMPLES = 100_000

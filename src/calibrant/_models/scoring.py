@@ -11,13 +11,14 @@ from calibrant._base.arrays import Column, Seed, as_labels, encode
 from calibrant._base.errors import CalibrantError
 from calibrant._base.public import Public, record_of, wrap
 from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import UNSPLIT, Asked, Splitting, checked_fields, given
+from calibrant._core.fields import NO_SLICE_FIELDS, SliceFields, SliceRequest, checked_fields, given
 from calibrant._core.losses import LossLike, exponents, resolve
-from calibrant._core.reference import Keeping
+from calibrant._core.reference import SketchSpec
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Census, Spectrum
-from calibrant._models import abilities
-from calibrant._models.abilities import (
+from calibrant._models import protocols
+from calibrant._models.classes import with_classes
+from calibrant._models.protocols import (
     Model,
     Outcomes,
     Progress,
@@ -27,7 +28,6 @@ from calibrant._models.abilities import (
     can_sample,
     has_spectrum,
 )
-from calibrant._models.classes import with_classes
 from calibrant._models.reference import NOT_A_TABLE, against_table
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_census
 
@@ -76,12 +76,14 @@ def score(
     if isinstance(behind(model), ScoresTokens) and (keep_distribution or reference is not None):
         seed = rng if isinstance(rng, int) else int(np.random.default_rng(rng).integers(2**63))
         referring = Referring(
-            reference if behind(reference) is None else behind(reference), Keeping.of(sketch, seed), sketch is not None
+            reference if behind(reference) is None else behind(reference),
+            SketchSpec.of(sketch, seed),
+            sketch is not None,
         )
     elif keep_distribution:
         raise CalibrantError("only a language model keeps its distribution; a Table is a reference as it stands")
     elif reference is not None:
-        if (table := abilities.listing_of(reference)) is None:
+        if (table := protocols.listing_of(reference)) is None:
             raise CalibrantError(NOT_A_TABLE)
         against = against_table(model, table, "reference")
     fields = given(slices)
@@ -92,7 +94,7 @@ def score(
         documents,
         exponents(resolve(losses)),
         None,
-        Splitting(fields, Asked(tuple(fields), by_class)),
+        SliceFields(fields, SliceRequest(tuple(fields), by_class)),
     )
     return wrap(Scores, replace(batch, against=against or batch.against))
 
@@ -115,7 +117,7 @@ class Scorer:
         documents: Column | None,
         powers: Sequence[float],
         progress: Progress | None = None,
-        splitting: Splitting = UNSPLIT,
+        splitting: SliceFields = NO_SLICE_FIELDS,
     ) -> Batch:
         """As `score`. `powers` are the k for which the sum of q ** k is wanted."""
         outcomes = list(outcomes) if isinstance(outcomes, Iterator) else outcomes
@@ -135,8 +137,8 @@ class Scorer:
                     "give texts, or for a file pass --weight-column none"
                 )
             return record.score_tokens(labels, documents, self.spectrum, powers, progress, self.referring, splitting)
-        logprob = abilities.log_probs(self.model, cast(Outcomes, outcomes))
-        labels = record.judged(labels) if isinstance(record, abilities.Generates) else labels
+        logprob = protocols.log_probs(self.model, cast(Outcomes, outcomes))
+        labels = record.judged(labels) if isinstance(record, protocols.Generates) else labels
         texts = labels.dtype == object and set(map(type, labels)) == {str}
         nbytes = list(map(len, map(encode, labels))) if texts else None
         checked = record_of(
@@ -149,18 +151,18 @@ class Scorer:
             powers={k: np.full(len(labels), total) for k, total in sums.items()},
             fields=splitting.fields,
         )
-        batch = Batch(columns, census, record.origin() if isinstance(record, abilities.Explains) else Origin())
+        batch = Batch(columns, census, record.origin() if isinstance(record, protocols.Explains) else Origin())
         if splitting.asked.classes:
-            batch = with_classes(batch, abilities.listing_of(self.model))
-        if isinstance(record, abilities.CountsWords):
+            batch = with_classes(batch, protocols.listing_of(self.model))
+        if isinstance(record, protocols.CountsWords):
             weights = np.ones(len(labels)) if columns.weights is None else columns.weights
             batch = batch.noting(record.counted(labels, weights))
-        return batch.noting(record.tokenising(labels)) if isinstance(record, abilities.Tokenises) else batch
+        return batch.noting(record.tokenising(labels)) if isinstance(record, protocols.Tokenises) else batch
 
     @cached_property
     def _census(self) -> Census | None:
         model, record = self.model, behind(self.model)
-        if isinstance(record, abilities.Generates):
+        if isinstance(record, protocols.Generates):
             return record.sampled_census(self.samples, self.rng)
         if can_sample(model) and (self.samples is not None or not has_spectrum(self.model)):
             return sampled_census(model, model, DEFAULT_SAMPLES if self.samples is None else self.samples, self.rng)

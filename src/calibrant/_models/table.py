@@ -8,8 +8,8 @@ from calibrant._base.arrays import Array, Column, Seed, as_labels, as_weights, f
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole
 from calibrant._base.public import wrap
 from calibrant._core.spectrum import Spectrum
-from calibrant._models.abilities import Saved
 from calibrant._models.listing import Listing
+from calibrant._models.protocols import Saved
 
 
 class Table(Saved[Listing]):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from calibrant._analysis.cost import WORTH_REPAIR, is_off_by_class
+from calibrant._analysis.calibration.cost import WORTH_REPAIR, is_off_by_class
 from calibrant._core.results import Audit, Bucket, ModelResult, Result
 from calibrant._report import where
 from calibrant._report.numbers import figures, listed, percent, safe, short_names, shortened

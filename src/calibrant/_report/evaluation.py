@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING
 
-from calibrant._analysis.conclude import Conclusion
-from calibrant._analysis.gate import gate
-from calibrant._analysis.verdicts import Verdict
+from calibrant._analysis.compare.comparisons import Verdict
+from calibrant._analysis.compare.gates import gate
+from calibrant._analysis.evaluate import Conclusion
 from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Gates, PathLike
+from calibrant._base.options import GateOptions, PathLike
 from calibrant._core.reasons import Reason
 from calibrant._core.results import Comparison, Frozen, Result, Slice
 from calibrant._report import export
@@ -64,7 +64,7 @@ class Evaluation(Result):
         export.save(self, path)
 
 
-def evaluation_of(found: Conclusion, gates: Gates | None = None) -> Evaluation:
+def evaluation_of(found: Conclusion, gates: GateOptions | None = None) -> Evaluation:
     criteria = found.criteria
     settings = {
         "losses": tuple(loss.name for loss in criteria.losses),

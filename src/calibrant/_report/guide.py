@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from calibrant._analysis.cost import is_worth_repair
+from calibrant._analysis.calibration.cost import is_worth_repair
 from calibrant._core.results import BITS_PER_BYTE, KL, Result
 from calibrant._report import ranking, words
 from calibrant._report.numbers import counted, listed, safe, short_names

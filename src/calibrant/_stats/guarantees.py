@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from calibrant._core.formula import Constants, Formula
+from calibrant._core.formula import BoundConstants, Formula
 
 
 class Inapplicable(Exception):
@@ -20,7 +20,7 @@ class Setting:
     least: float = 0.0  # the candidate's least surprisal, ln z0
 
     @property
-    def constants(self) -> Constants:
+    def constants(self) -> BoundConstants:
         """C, D and c."""
         if self.loss.pooled:
             raise Inapplicable(f"{self.loss.name} is not a local loss")

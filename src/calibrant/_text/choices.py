@@ -4,14 +4,14 @@ import math
 from pathlib import Path
 
 from calibrant._base.errors import CalibrantError, check_whole, first_line, quote
-from calibrant._base.options import PROTOCOLS, PathLike, Running, Unset
+from calibrant._base.options import PROTOCOLS, ModelOptions, PathLike, Unset
 from calibrant._text.backend import Backend, EncoderDecoder
 
 _LONGEST_DEFAULT_WINDOW = 2048
 _LLAMA_CPP_WINDOW = 512
 
 
-def check_running(running: Running) -> None:
+def check_running(running: ModelOptions) -> None:
     """Refuse what no model can be run with, before one is loaded."""
     if running.temperature is not None and not 0 < running.temperature < math.inf:
         raise CalibrantError(f"temperature is {running.temperature}; give a positive number")
@@ -68,7 +68,7 @@ def template_in(path: PathLike) -> str:
     return template
 
 
-def window_and_stride(backend: Backend, running: Running) -> tuple[int, int]:
+def window_and_stride(backend: Backend, running: ModelOptions) -> tuple[int, int]:
     whole = running.protocol == "llama.cpp"
     window = running.window or int(min(backend.context, _LLAMA_CPP_WINDOW if whole else _LONGEST_DEFAULT_WINDOW))
     stride = window if whole else running.stride or max(window // 2, 1)

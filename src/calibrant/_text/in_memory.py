@@ -6,12 +6,12 @@ from typing import Protocol, runtime_checkable
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch
-from calibrant._models.abilities import Progress, Referring
+from calibrant._models.protocols import Progress, Referring
 from calibrant._text.backend import Backend
-from calibrant._text.outlines import Outline, check_alike
-from calibrant._text.referring import Given, Role, referent_of, rows_at_a_time
+from calibrant._text.outlines import InputFingerprint, check_alike
+from calibrant._text.referring import ReferenceRows, Role, referent_of, rows_at_a_time
 from calibrant._text.rows import Row
-from calibrant._text.windows import Script
+from calibrant._text.windows import TokenizedShard
 
 
 @runtime_checkable
@@ -25,11 +25,11 @@ class _Scorer(Protocol):
 
     def settings(self, rows: Sequence[Row]) -> dict[str, object]: ...
 
-    def script(self, rows: Sequence[Row], labels: Array) -> Script: ...
+    def script(self, rows: Sequence[Row], labels: Array) -> TokenizedShard: ...
 
     def perform(
         self,
-        script: Script,
+        script: TokenizedShard,
         spectrum: bool,
         powers: Sequence[float],
         progress: Progress | None,
@@ -38,13 +38,13 @@ class _Scorer(Protocol):
     ) -> Batch: ...
 
 
-def _outline(scorer: _Scorer, script: Script, rows: Sequence[Row]) -> Outline:
-    return Outline.of(scorer.backend.name, scorer.method(rows) | scorer.tokens(), [script.contexts()])
+def _outline(scorer: _Scorer, script: TokenizedShard, rows: Sequence[Row]) -> InputFingerprint:
+    return InputFingerprint.of(scorer.backend.name, scorer.method(rows) | scorer.tokens(), [script.contexts()])
 
 
 def parts(
-    model: _Scorer, script: Script, rows: Sequence[Row], labels: Array, referring: Referring
-) -> Iterator[tuple[Script, Given]]:
+    model: _Scorer, script: TokenizedShard, rows: Sequence[Row], labels: Array, referring: Referring
+) -> Iterator[tuple[TokenizedShard, ReferenceRows]]:
     """The model's script in parts, each with the reference's rows."""
     reference, keeping = referring.reference, referring.keeping
     if isinstance(reference, _Scorer):
@@ -53,7 +53,7 @@ def parts(
         for part in script.parts(rows_at_a_time(keeping.sketch, model.backend.vocabulary().size)):
             kept = reference.perform(part, False, (), None, rows, keeping).columns.kept
             assert kept is not None
-            yield part, Given(referent, kept)
+            yield part, ReferenceRows(referent, kept)
         return
     if not isinstance(reference, Batch) or (kept := reference.columns.kept) is None:
         raise CalibrantError(
@@ -64,5 +64,5 @@ def parts(
     name = str(settings.get("model") or "reference")
     if referring.sized and kept.ids is not None and settings["sketch"] != keeping.sketch:
         raise CalibrantError(f"the reference was kept as a sketch of {settings['sketch']} entries; leave out sketch=")
-    check_alike(Outline.of(name, settings, [kept.context]), _outline(model, script, rows))
-    yield script, Given(referent_of(name, settings), kept)
+    check_alike(InputFingerprint.of(name, settings, [kept.context]), _outline(model, script, rows))
+    yield script, ReferenceRows(referent_of(name, settings), kept)

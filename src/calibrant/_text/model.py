@@ -1,9 +1,9 @@
 """What users see of a language model, whatever its back end."""
 
-from calibrant._base.options import Running
+from calibrant._base.options import ModelOptions
 from calibrant._base.public import wrap
 from calibrant._calibration.logit_map import LogitMap
-from calibrant._models.abilities import Saved
+from calibrant._models.protocols import Saved
 from calibrant._text.backend import Backend
 from calibrant._text.first_tokens import FirstTokens, Openings
 from calibrant._text.scorer import TokenScorer
@@ -12,7 +12,7 @@ from calibrant._text.scorer import TokenScorer
 class TokenModel(Saved[TokenScorer]):
     """A causal language model, which is scored token by token."""
 
-    def __init__(self, backend: Backend, running: Running) -> None:
+    def __init__(self, backend: Backend, running: ModelOptions) -> None:
         self._record = TokenScorer.of(backend, running)
 
     def __repr__(self) -> str:

@@ -38,7 +38,7 @@ def identity_of(settings: Mapping[str, object]) -> str:
     return _checksum({key: value for key, value in settings.items() if key not in (*_INCIDENTAL, *_OF_KEEPING)})
 
 
-class Outline(NamedTuple):
+class InputFingerprint(NamedTuple):
     """What a model is given, in brief. The settings serve to say why two differ."""
 
     name: str
@@ -55,7 +55,7 @@ class Outline(NamedTuple):
         return cls(name, settings, rows, checksum % 2**64)
 
 
-def check_alike(reference: Outline, model: Outline) -> None:
+def check_alike(reference: InputFingerprint, model: InputFingerprint) -> None:
     both = f"{quote(model.name, 200)} and the reference {quote(reference.name, 200)}"
 
     def differs(key: str) -> bool:

@@ -14,7 +14,7 @@ from calibrant._core.batch import Origin
 from calibrant._core.provenance import Provenance
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens, Vocabulary
 from calibrant._text.rows import Completion, Conversation, Message, Row, opening_of
-from calibrant._text.templates import Reply, last_reply, leaves_out, shared_length
+from calibrant._text.templates import RenderedReply, last_reply, leaves_out, shared_length
 
 _LOSES = (
     "The tokens do not decode to the whole text. To compare tokenizers, take out of the data what one tokenizer lacks: "
@@ -32,7 +32,7 @@ _NO_TOOLS = "The chat template does not write the rows' tools, so the model did 
 
 
 @dataclass(frozen=True, eq=False)
-class Passage:
+class MaskedSequence:
     """One sequence. For each scored token it has its place, its piece of the text, and the bytes that count."""
 
     ids: Array
@@ -42,12 +42,12 @@ class Passage:
     restart: bool  # whether its first token is to begin every window
     prompt: Array | None = None  # for an encoder
 
-    def continues(self, earlier: "Passage") -> bool:
+    def continues(self, earlier: "MaskedSequence") -> bool:
         """Whether the earlier passage's tokens have here the very context that they have there."""
         reach = earlier.scored[-1] + 1
         return bool(reach <= self.scored[0]) and np.array_equal(self.ids[:reach], earlier.ids[:reach])
 
-    def after(self, earlier: "Passage") -> "Passage":
+    def after(self, earlier: "MaskedSequence") -> "MaskedSequence":
         scored = np.concatenate([earlier.scored, self.scored])
         return replace(self, scored=scored, pieces=earlier.pieces + self.pieces, nbytes=earlier.nbytes + self.nbytes)
 
@@ -66,7 +66,7 @@ def lost_bytes(text: str, decoded: str) -> int:
 
 
 @dataclass(eq=False)
-class Marker:
+class RowTokenizer:
     """Turns rows into passages, and keeps what is to be said of how that went."""
 
     backend: Backend
@@ -114,7 +114,7 @@ class Marker:
             )
         return coded
 
-    def passages(self, rows: Sequence[Row], names: Array) -> Iterator[list[Passage]]:
+    def passages(self, rows: Sequence[Row], names: Array) -> Iterator[list[MaskedSequence]]:
         """Those of each row, of which a row with nothing to score has none. `names` are for messages."""
         if isinstance(self.backend, EncoderDecoder) and not all(isinstance(row, Completion) for row in rows):
             raise CalibrantError(
@@ -143,7 +143,9 @@ class Marker:
                 self._left_out["texts with no token"] += 1
             yield found
 
-    def _passage(self, text: str, tokens: Tokens, places: Array, span: tuple[int, int], start: int | None) -> Passage:
+    def _passage(
+        self, text: str, tokens: Tokens, places: Array, span: tuple[int, int], start: int | None
+    ) -> MaskedSequence:
         """The tokens at these places are scored, after any `start` token. Only the bytes within `span` count."""
         if start is None and len(places) and places[0] == 0:
             places = places[1:]
@@ -153,10 +155,10 @@ class Marker:
         pieces, nbytes = [text[a:b] for a, b in whole], [len(encode(text[a:b])) for a, b in within]
         if start is None:
             restart = self.start is not None and tokens.ids[:1] in ([self.start], [self._vocabulary.beginning])
-            return Passage(np.array(tokens.ids, np.int64), places, pieces, nbytes, restart)
-        return Passage(np.array([start, *tokens.ids], np.int64), places + 1, pieces, nbytes, restart=True)
+            return MaskedSequence(np.array(tokens.ids, np.int64), places, pieces, nbytes, restart)
+        return MaskedSequence(np.array([start, *tokens.ids], np.int64), places + 1, pieces, nbytes, restart=True)
 
-    def _text(self, text: str, tokens: Tokens) -> Passage:
+    def _text(self, text: str, tokens: Tokens) -> MaskedSequence:
         return self._passage(text, tokens, np.arange(len(tokens.ids)), (0, len(text)), self.start)
 
     def _with_controls(self, text: str, edges: tuple[int, ...] = ()) -> Tokens:
@@ -181,7 +183,7 @@ class Marker:
         self._lost += lost_bytes(own, (self.backend.decode([[tokens.ids[at] for at in places]]) or [own])[0])
         return places if start < end else places[:0]
 
-    def _completion(self, row: Completion) -> Passage:
+    def _completion(self, row: Completion) -> MaskedSequence:
         if isinstance(self.backend, EncoderDecoder):
             prompt, tokens = self.backend.encode_pair(row.prompt, row.completion)
             self._checked([Tokens(prompt, None), tokens])
@@ -197,7 +199,7 @@ class Marker:
         places = self._within(text, tokens, join, len(text))
         return self._passage(text, tokens, places, (join, len(text)), None if started else self.start)
 
-    def _conversation(self, row: Conversation) -> list[Passage]:
+    def _conversation(self, row: Conversation) -> list[MaskedSequence]:
         """Replies share a passage as long as the template does not rewrite what came before."""
 
         def render(messages: list[Message], prompting: bool, **instead: object) -> str:
@@ -224,20 +226,20 @@ class Marker:
             return [self._whole(text)]
         if not row.replies:
             raise CalibrantError("it has no reply from the assistant; remove it, or pass --score all")
-        found: list[Passage] = []
+        found: list[MaskedSequence] = []
         for at in row.replies:
             passage = self._reply(last_reply(render, row.messages[: at + 1]))
             if len(passage.scored):
                 found.append(passage.after(found.pop()) if found and passage.continues(found[-1]) else passage)
         return found
 
-    def _whole(self, text: str) -> Passage:
+    def _whole(self, text: str) -> MaskedSequence:
         tokens = self._with_controls(text)
         passage = self._passage(text, tokens, self._within(text, tokens, 0, len(text)), (0, len(text)), None)
         control = np.isin(passage.ids[passage.scored], list(self._vocabulary.controls))
         return replace(passage, nbytes=np.where(control, 0, passage.nbytes).tolist())
 
-    def _reply(self, reply: Reply) -> Passage:
+    def _reply(self, reply: RenderedReply) -> MaskedSequence:
         """Its text, and what closes the turn as far as the first control token, without a newline after it."""
         text, closers = reply.text, self._vocabulary.controls | {self._vocabulary.end}
         following = self._with_controls(reply.following)

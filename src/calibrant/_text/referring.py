@@ -9,65 +9,65 @@ import numpy as np
 from calibrant._base.arrays import Array, Logits, keys_of, mix
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Batch
-from calibrant._core.reference import Keeping, Kept, Referent
+from calibrant._core.reference import ReferenceDistribution, ReferenceId, SketchSpec
 from calibrant._core.results import Divergence
-from calibrant._logits.reference import against
+from calibrant._logits.divergence import against
 from calibrant._logits.sketches import kept_of
 from calibrant._text.backend import Backend
-from calibrant._text.outlines import Outline, identity_of
-from calibrant._text.windows import Script
+from calibrant._text.outlines import InputFingerprint, identity_of
+from calibrant._text.windows import TokenizedShard
 
 _CONTEXT_TOKENS = 24
 _ENTRIES = 1 << 25  # of a distribution that are held at a time
 
 
-class Given(NamedTuple):
+class ReferenceRows(NamedTuple):
     """A reference's rows for one script."""
 
-    referent: Referent
-    kept: Kept
+    referent: ReferenceId
+    kept: ReferenceDistribution
 
 
-Role: TypeAlias = Keeping | Given
+Role: TypeAlias = SketchSpec | ReferenceRows
 
 
 class Reference(Protocol):
     """Where a reference's rows come from."""
 
     @property
-    def referent(self) -> Referent: ...
+    def referent(self) -> ReferenceId: ...
 
     @property
     def windows(self) -> int | None:
         """Their number, if it may cover only the first of a stream's."""
 
-    def take(self, script: Script) -> Kept:
+    def take(self, script: TokenizedShard) -> ReferenceDistribution:
         """The rows that have the script's `numbers`."""
 
 
 class Stored(Reference, Protocol):
     """One that was scored earlier."""
 
-    def outline(self, start: int | None) -> Outline:
+    def outline(self, start: int | None) -> InputFingerprint:
         """`start` is the model's start token, for a reference that does not record its own."""
 
 
-def referent_of(name: str, settings: Mapping[str, Any]) -> Referent:
+def referent_of(name: str, settings: Mapping[str, Any]) -> ReferenceId:
     """Of scores that were kept with these settings."""
     sketch = None if settings["sketch"] == "all" else settings["sketch"]
-    return Referent(name, identity_of(settings), sketch, settings.get("seed"))
+    return ReferenceId(name, identity_of(settings), sketch, settings.get("seed"))
 
 
 def rows_at_a_time(sketch: int | None, vocabulary: int) -> int:
     return max(_ENTRIES // (vocabulary if sketch is None else min(2 * sketch, vocabulary)), 1)
 
 
-def in_role(role: Role | None, script: Script) -> Callable[[Batch, Logits, Array], Batch]:
+def in_role(role: Role | None, script: TokenizedShard) -> Callable[[Batch, Logits, Array], Batch]:
     """What completes the scores of a chunk of logits, given the script's rows that they are for."""
     if role is None:
         return lambda batch, _logits, _rows: batch
     contexts = script.contexts()
-    if isinstance(role, Given):
+    if isinstance(role, ReferenceRows):
         if not np.array_equal(role.kept.context, contexts):
             raise CalibrantError("the reference does not fit the data; keep both unchanged during a run")
         # A sketch as large as the vocabulary is all of it.
@@ -82,7 +82,9 @@ def in_role(role: Role | None, script: Script) -> Callable[[Batch, Logits, Array
     return keeping
 
 
-def spelled(found: tuple[Divergence, ...], rows: Array, script: Script, backend: Backend) -> Iterator[Divergence]:
+def spelled(
+    found: tuple[Divergence, ...], rows: Array, script: TokenizedShard, backend: Backend
+) -> Iterator[Divergence]:
     """With text in place of ids. `rows` are the script's, in the order in which they were scored."""
     firsts = [item.first for item in script.windows]
 

@@ -11,25 +11,25 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column, Logits, as_labels, check_length, digest, encode
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import DOCUMENTS, Running
+from calibrant._base.options import DOCUMENTS, ModelOptions
 from calibrant._base.storage import Header, State
 from calibrant._calibration.logit_map import LogitMap, floor_notes, identity_of_map, is_plain, map_header
 from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import POSITION, UNSPLIT, Splitting
+from calibrant._core.fields import NO_SLICE_FIELDS, POSITION, SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._logits.sampling import tempered
 from calibrant._logits.scoring import score_logits
-from calibrant._models.abilities import Progress, Referring
+from calibrant._models.protocols import Progress, Referring
 from calibrant._text import in_memory
 from calibrant._text.backend import Backend, EncoderDecoder
 from calibrant._text.choices import check_running, start_id, template_in, window_and_stride
 from calibrant._text.outlines import tokens_checksum
-from calibrant._text.passages import Marker, Passage, cuts_of
+from calibrant._text.passages import MaskedSequence, RowTokenizer, cuts_of
 from calibrant._text.referring import Role, in_role, spelled
 from calibrant._text.rows import Completion, Conversation, Row, rows_of, short_fields
-from calibrant._text.streams import Stream
+from calibrant._text.streams import JoinedText
 from calibrant._text.token_names import token_names
-from calibrant._text.windows import Script, Window, batches, windows
+from calibrant._text.windows import TokenizedShard, Window, batches, windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
 MODEL_KINDS = ("language-model", "language-model-with-class-map")  # the first release refuses the second
@@ -52,7 +52,7 @@ class TokenScorer:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, backend: Backend, running: Running) -> Self:
+    def of(cls, backend: Backend, running: ModelOptions) -> Self:
         """With the usual settings where none are given."""
         check_running(running)
         protocol, everything = running.protocol or DOCUMENTS, running.score == "all"
@@ -140,8 +140,8 @@ class TokenScorer:
             logits = mapping(logits)
         return logits
 
-    def marker(self) -> Marker:
-        return Marker(self.backend, self.start, self.everything, self.template)
+    def marker(self) -> RowTokenizer:
+        return RowTokenizer(self.backend, self.start, self.everything, self.template)
 
     def encode(self, texts: Array) -> tuple[list[list[int]], list[list[str]]]:
         """Each text's token ids, and the pieces of the text that they cover."""
@@ -175,11 +175,13 @@ class TokenScorer:
             )
         return texts
 
-    def stream(self, rows: Sequence[Row], labels: Array, splitting: Splitting) -> Stream:
+    def stream(self, rows: Sequence[Row], labels: Array, splitting: SliceFields) -> JoinedText:
         """All the texts together, under a protocol that joins them."""
-        return Stream.of(self.marker(), self._plain(rows), labels, self.protocol, self.window, self.stride, splitting)
+        return JoinedText.of(
+            self.marker(), self._plain(rows), labels, self.protocol, self.window, self.stride, splitting
+        )
 
-    def script(self, rows: Sequence[Row], labels: Array, splitting: Splitting = UNSPLIT) -> Script:
+    def script(self, rows: Sequence[Row], labels: Array, splitting: SliceFields = NO_SLICE_FIELDS) -> TokenizedShard:
         """The work of scoring these rows. It needs no network, and refuses all that is wrong with them."""
         if self.protocol != DOCUMENTS:
             stream = self.stream(rows, labels, splitting)
@@ -206,12 +208,12 @@ class TokenScorer:
         text, documents = np.array(pieces, object), np.repeat(labels, lengths)
         fields = {name: np.repeat(column, lengths) for name, column in splitting.fields.items()}
         sizes, numbers = np.array(nbytes, np.float64), np.arange(len(text))
-        return Script(items, text, sizes, documents, {"text": checks}, origin, numbers, fields, splitting.asked)
+        return TokenizedShard(items, text, sizes, documents, {"text": checks}, origin, numbers, fields, splitting.asked)
 
-    def _overflows(self, passage: Passage) -> bool:
+    def _overflows(self, passage: MaskedSequence) -> bool:
         return bool(max(passage.scored[-1], 0 if passage.prompt is None else len(passage.prompt)) > self.window)
 
-    def _windows(self, passage: Passage, first: int) -> Iterator[Window]:
+    def _windows(self, passage: MaskedSequence, first: int) -> Iterator[Window]:
         prompt = None if passage.prompt is None else passage.prompt[-self.window :]
         return windows(
             passage.ids, passage.scored, first, self.window, self.stride, restart=passage.restart, prompt=prompt
@@ -243,7 +245,7 @@ class TokenScorer:
         powers: Sequence[float],
         progress: Progress | None,
         referring: Referring | None,
-        splitting: Splitting,
+        splitting: SliceFields,
     ) -> Batch:
         rows, notes = rows_of(texts)
         labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
@@ -263,7 +265,7 @@ class TokenScorer:
 
     def perform(
         self,
-        script: Script,
+        script: TokenizedShard,
         spectrum: bool,
         powers: Sequence[float],
         progress: Progress | None,
@@ -278,7 +280,7 @@ class TokenScorer:
             done = 0
             for logits, targets, places in self.chunks(script.windows):
                 order.append(places)
-                splitting = Splitting({name: script.fields[name][places] for name in audited}, script.asked)
+                splitting = SliceFields({name: script.fields[name][places] for name in audited}, script.asked)
                 batch = score_logits(logits, targets, script.documents[places], powers, spectrum, splitting=splitting)
                 yield completed(batch, logits, places)
                 done += len(places)

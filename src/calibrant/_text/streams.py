@@ -11,11 +11,11 @@ import numpy as np
 from calibrant._base.arrays import Array, encode, factorise
 from calibrant._base.errors import CalibrantError
 from calibrant._core.batch import Origin
-from calibrant._core.fields import Asked, Splitting
+from calibrant._core.fields import SliceFields, SliceRequest
 from calibrant._core.provenance import Provenance
 from calibrant._stats.intervals import effective_number
-from calibrant._text.passages import Marker, cuts_of
-from calibrant._text.windows import Script, Window
+from calibrant._text.passages import RowTokenizer, cuts_of
+from calibrant._text.windows import TokenizedShard, Window
 
 ENOUGH_DOCUMENTS = 20
 _SEPARATORS = {"joined": "\n\n", "llama.cpp": "\n"}
@@ -26,7 +26,7 @@ _BY_WINDOW = (
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class JoinedText:
     """The tokens of the joined texts, and the windows over them. It makes scripts without the model."""
 
     text: str
@@ -38,18 +38,18 @@ class Stream:
     documents: Array | None  # of each text, or None if there are too few, so that each window stands for one
     origin: Origin
     fields: Mapping[str, Array]  # of each text
-    asked: Asked
+    asked: SliceRequest
 
     @classmethod
     def of(
         cls,
-        marker: Marker,
+        marker: RowTokenizer,
         texts: Sequence[str],
         labels: Array,
         protocol: str,
         window: int,
         stride: int,
-        splitting: Splitting,
+        splitting: SliceFields,
     ) -> Self:
         separator = _SEPARATORS[protocol]
         text, sizes = separator.join(texts), np.array([len(item) + len(separator) for item in texts])
@@ -107,7 +107,7 @@ class Stream:
         origin = replace(self.origin, settings=self.origin.settings | {"clusters": "windows"})
         return replace(self, documents=None, origin=origin)
 
-    def script(self, chosen: Array, *, counted: bool) -> Script:
+    def script(self, chosen: Array, *, counted: bool) -> TokenizedShard:
         """Some windows, by their numbers. One script of a run is to carry the counts of the whole stream."""
         windows, first = [], 0
         for begin, target, end in self.spans[chosen].tolist():
@@ -133,7 +133,7 @@ class Stream:
             self.origin if counted else self.origin.uncounted(),
             {name: own[owners] for name, own in self.fields.items()},
         )
-        return Script(windows, pieces, nbytes, documents, {}, origin, numbers, fields, self.asked)
+        return TokenizedShard(windows, pieces, nbytes, documents, {}, origin, numbers, fields, self.asked)
 
 
 def _are_even(sizes: Array, labels: Array) -> bool:

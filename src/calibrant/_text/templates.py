@@ -53,7 +53,7 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-class Reply(NamedTuple):
+class RenderedReply(NamedTuple):
     """A conversation as far as one reply, whose own text is `text[start:end]`. What follows closes the turn."""
 
     text: str
@@ -64,7 +64,7 @@ class Reply(NamedTuple):
     following: str  # where nothing closes the turn: what the template would write if the user went on
 
 
-def last_reply(render: Render, messages: list[Message]) -> Reply:
+def last_reply(render: Render, messages: list[Message]) -> RenderedReply:
     """The template's own text around a reply is found by rendering a mark in the reply's place."""
     *before, reply = messages
     text = render(messages, False)
@@ -82,7 +82,7 @@ def last_reply(render: Render, messages: list[Message]) -> Reply:
     opening = opening if text[opening:start].isspace() else start
     end = max(len(text) - len(tail) if text.endswith(tail) else len(text.rstrip()), start)
     following = "" if tail else render([*marked, {"role": "user", "content": "?"}], False).rpartition(_MARK)[2]
-    return Reply(text, start, end, opening, _is_shortened(reply, text[start:end]), following)
+    return RenderedReply(text, start, end, opening, _is_shortened(reply, text[start:end]), following)
 
 
 def _said(reply: Message) -> list[str]:

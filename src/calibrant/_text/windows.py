@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, mix
 from calibrant._core.batch import Origin
-from calibrant._core.fields import POSITION, Asked, ranges_of
+from calibrant._core.fields import POSITION, SliceRequest, ranges_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class Window:
 
 
 @dataclass(frozen=True, eq=False)
-class Script:
+class TokenizedShard:
     """Work that is ready for a network: windows, and for each row of their scores all that the network does not say."""
 
     windows: list[Window]
@@ -47,7 +47,7 @@ class Script:
     origin: Origin
     numbers: Array  # each row's place among those of all the data
     fields: Mapping[str, Array]
-    asked: Asked
+    asked: SliceRequest
 
     def contexts(self) -> Array:
         return np.concatenate([np.empty(0, np.uint64), *(item.contexts() for item in self.windows)])
@@ -105,7 +105,7 @@ def windows(
         done += len(places)
 
 
-class Padded(NamedTuple):
+class PaddedBatch(NamedTuple):
     """Windows side by side, with the targets of their `wanted` positions and the rows where those belong."""
 
     tokens: Array
@@ -115,7 +115,7 @@ class Padded(NamedTuple):
     rows: Array
 
 
-def batches(items: list[Window], size: int | None, budget: int) -> Iterator[Padded]:
+def batches(items: list[Window], size: int | None, budget: int) -> Iterator[PaddedBatch]:
     """Longest first, so that too large a batch fails early.
 
     Without a `size`, a batch holds at most `budget` tokens and little padding. Padding is on the right, where a causal
@@ -134,5 +134,5 @@ def batches(items: list[Window], size: int | None, budget: int) -> Iterator[Padd
             wanted[row, item.wanted] = True
         prompts = [item.prompt for item in batch if item.prompt is not None]
         rows = np.concatenate([np.arange(item.first, item.first + len(item.targets)) for item in batch])
-        yield Padded(tokens, wanted, prompts, np.concatenate([item.targets for item in batch]), rows)
+        yield PaddedBatch(tokens, wanted, prompts, np.concatenate([item.targets for item in batch]), rows)
         at += len(batch)

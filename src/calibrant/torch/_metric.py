@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, distributed
 from torchmetrics import Metric
 
-from calibrant._analysis.conclude import conclude
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.summary import Summary, summarise
+from calibrant._analysis.evaluate import conclude
+from calibrant._analysis.summary.summary import Summary, summarise
 from calibrant._base.arrays import Array, as_array, mix
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import Judging
+from calibrant._base.options import EvaluationOptions
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike, exponents, resolve
 from calibrant._logits.scoring import score_logits
 from calibrant._report.evaluation import Evaluation, evaluation_of
@@ -43,7 +43,10 @@ class AuditMetric(Metric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._criteria, self.ignore_index = Criteria(resolve(losses), Judging(tolerance=tolerance)), ignore_index
+        self._criteria, self.ignore_index = (
+            Criteria(resolve(losses), EvaluationOptions(tolerance=tolerance)),
+            ignore_index,
+        )
         # A summary is no sum of tensors, so it travels as bytes, and the ranks' bytes are laid end to end.
         self.add_state("summaries", [], dist_reduce_fx="cat")
         self._store(Summary())

@@ -13,14 +13,14 @@ from calibrant._base.options import PathLike
 from calibrant._base.public import wrap
 from calibrant._core.losses import LossLike
 from calibrant._core.spectrum import Spectrum
-from calibrant._models.abilities import Saved
 from calibrant._models.fitting import FitReport, fittable, minimise, training_data
 from calibrant._models.ngram.alphabet import Characters, Words
 from calibrant._models.ngram.chain import Chain
+from calibrant._models.ngram.constrained_fit import fit_recalibrated
 from calibrant._models.ngram.counting import BATCH_CHARACTERS, Counts, count
 from calibrant._models.ngram.grams import Grams, as_texts
-from calibrant._models.ngram.sorting import fit_recalibrated
 from calibrant._models.ngram.trie import Events, Trie
+from calibrant._models.protocols import Saved
 
 MAX_ORDER = 6
 

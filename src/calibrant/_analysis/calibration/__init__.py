@@ -1,0 +1,1 @@
+"""Audits of calibration by bucket and by class, and losses after recalibration."""

@@ -1,0 +1,1 @@
+"""Comparisons of models: paired differences, rankings and gates."""

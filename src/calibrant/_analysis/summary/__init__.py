@@ -1,0 +1,1 @@
+"""Summaries of scores, which take bounded memory and can be merged."""

@@ -1,0 +1,1 @@
+"""Readers of held-out and training data."""

@@ -1,0 +1,1 @@
+"""Readers of saved models, ARPA files and saved references."""

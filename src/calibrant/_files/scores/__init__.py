@@ -1,0 +1,1 @@
+"""Readers of the scores that other tools write."""

@@ -1,0 +1,1 @@
+"""Readers of the responses of inference servers."""

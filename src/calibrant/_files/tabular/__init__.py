@@ -1,0 +1,1 @@
+"""Tables in any format, read as batches of rows."""

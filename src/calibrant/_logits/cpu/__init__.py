@@ -1,0 +1,1 @@
+"""The compiled kernels for logits in main memory."""

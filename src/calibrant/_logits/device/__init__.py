@@ -1,0 +1,1 @@
+"""The operations for logits on a GPU or another accelerator."""
