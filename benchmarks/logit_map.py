@@ -8,7 +8,6 @@ import sys
 from pathlib import Path
 
 import calibrant as cb
-from calibrant._base.public import record_of, rewrap
 from calibrant.hf import LanguageModel
 
 texts = [json.loads(line)["text"][:3000] for line in Path(sys.argv[1]).read_text().splitlines()]
@@ -24,7 +23,7 @@ def excess(scores, over):
 
 print("distortion | log loss over the original's: distorted | with a temperature | with a map | map minus temperature")
 for name, distortion in distortions.items():
-    model = rewrap(original, record_of(original).with_map(distortion))
+    model = original.with_map(distortion)
     repairs = (cb.calibrate(model, texts[::2], method=method) for method in ("temperature", "default"))
     scores = [cb.score(item, texts[1::2], spectrum=False) for item in (model, *repairs)]
     cells = [*(excess(item, reference) for item in scores), excess(scores[2], scores[1])]

@@ -3,11 +3,11 @@
 import ast
 import importlib
 import inspect
+import re
 from dataclasses import fields, is_dataclass
 from itertools import pairwise
 from pathlib import Path
 
-from calibrant._base.options import option_of
 from calibrant._jobs.plan import Plan
 
 MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf", "calibrant.sklearn")
@@ -17,6 +17,19 @@ RECORDS = (
     *("Slice", "SliceMean", "DocumentDifference", "ClassAudit", "ClassRow"),
     *("Provenance", "CalibratedModel", "Certificate", "Repair", "FitReport"),
 )
+# These classes have more members than the manual shows. The others are for Calibrant itself, and are free to change.
+WHOLE_OUTCOMES = ("log_prob", "sample", "spectrum", "save")
+SHOWN_MEMBERS = {
+    "CalibratedModel": ("certificate", "repair", *WHOLE_OUTCOMES),
+    "Evaluation": ("to_text", "to_frame", "to_markdown", "to_latex", "to_csv", "report", "to_dict"),
+    "FirstTokens": ("log_prob", "sample"),
+    "LanguageModel": ("first_tokens", "logit_map", "save"),
+    "Loss": ("name", "derivative"),
+    "NGram": ("fit", "fit_report", "tempered", *WHOLE_OUTCOMES),
+    "Scores": ("logprob", "spectrum", "concat", "save"),
+    "Spectrum": ("of", "logprob", "mass", "log_count"),
+    "Table": ("outcomes", *WHOLE_OUTCOMES),
+}
 MADE_ELSEWHERE = ("CalibrantError", "Model", "NGram", "Spectrum", "FirstTokens", "Bound", "LossCheck", "Finding")
 
 
@@ -26,7 +39,10 @@ def signature(function):
 
 
 def prose(thing):
+    """A docstring as Markdown, with its `Args:` as a list and its example in a block."""
     text, marker, example = inspect.cleandoc(thing.__doc__).partition(">>>")
+    text = re.sub(r"\n {8}(?=\S)", " ", text.replace("Args:\n", ""))
+    text = re.sub(r"^ {4}(\*{0,2}\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
     return text.strip() + (f"\n\n```python\n{marker}{example}\n```" if marker else "")
 
 
@@ -35,8 +51,9 @@ def own_classes(kind):
 
 
 def members(kind):
-    for name in dict.fromkeys(name for base in own_classes(kind) for name in vars(base) if not name.startswith("_")):
-        member = getattr(kind, name)
+    public = dict.fromkeys(name for base in own_classes(kind) for name in vars(base) if not name.startswith("_"))
+    for name in SHOWN_MEMBERS.get(kind.__name__, public):
+        member = getattr(kind, name, None)
         if isinstance(member, property) or inspect.isroutine(member):
             call = "" if isinstance(member, property) else signature(member)
             yield f"- `{name}{call}`: " + prose(member).replace("\n\n", "\n").replace("\n", "\n  ")
@@ -48,19 +65,20 @@ def table(header, rows):
 
 
 def field_table(kind):
-    """Each field, with the string that follows it in the source. A field without one is an error."""
+    """Each field, with the string that follows it in the source. A field without one is not part of the manual."""
     rows = {}
     for base in own_classes(kind):
         for line, after in pairwise(ast.parse(inspect.getsource(base)).body[0].body):
             if isinstance(line, ast.AnnAssign) and isinstance(after, ast.Expr):
                 typed = ast.unparse(line.annotation)
                 rows[line.target.id] = "`str`" if typed.startswith("Literal") else f"`{typed}`", after.value.value
-    return table(("Field", "Type", "Meaning"), [(f"`{item.name}`", *rows[item.name]) for item in fields(kind)])
+    shown = [(f"`{item.name}`", *rows[item.name]) for item in fields(kind) if item.name in rows]
+    return [table(("Field", "Type", "Meaning"), shown)] if shown else []
 
 
 def option_table():
-    options = [item for item in fields(Plan) if item.kw_only]
-    rows = [(f"`{item.name}`", f"`{option_of(item).name}`", option_of(item).help) for item in options]
+    options = {name: option for group in Plan.groups().values() for name, option in group.declared().items()}
+    rows = [(f"`{name}`", f"`{option.name}`", option.help) for name, option in options.items()]
     return table(("Option", "Flag", "Meaning"), rows)
 
 
@@ -71,7 +89,7 @@ def entry(name, thing):
     if name not in (*RECORDS, *MADE_ELSEWHERE):
         parts.insert(1, f"`{name}{signature(thing)}`")
     if is_dataclass(thing):
-        parts.append(field_table(thing))
+        parts += field_table(thing)
     return parts + (["\n".join(found)] if inspect.isclass(thing) and (found := list(members(thing))) else [])
 
 

@@ -10,7 +10,6 @@ from scipy.special import log_softmax
 
 import calibrant as cb
 from calibrant._base.options import ModelOptions
-from calibrant._base.public import record_of
 from calibrant._text.backend import Backend, Tokens, Vocabulary, Weights
 from calibrant._text.model import TokenModel
 
@@ -56,7 +55,7 @@ def sentences(rng, count, words=12):
 
 
 def backend(language_model):
-    return record_of(language_model).backend
+    return language_model.backend
 
 
 def only(evaluation):
@@ -92,7 +91,7 @@ def assert_same(found, wanted, rel=1e-6):
 
 
 def columns(scores):
-    return record_of(scores).columns
+    return scores.columns
 
 
 def write_rows(name, rows):

@@ -13,7 +13,7 @@ _NAMES = {
     "_calibration.calibrate": "calibrate",
     "_calibration.logit_map": "LogitMap",
     "_calibration.model": "CalibratedModel Repair",
-    "_core.batch": "Certificate",
+    "_core.totals": "Certificate",
     "_core.losses": "Loss loss",
     "_core.provenance": "Provenance",
     "_core.results": (
@@ -29,10 +29,10 @@ _NAMES = {
     "_models.protocols": "Model",
     "_models.fitting": "fit FitReport",
     "_models.ngram.model": "NGram",
-    "_models.scoring": "score",
+    "_jobs.score": "score",
     "_models.table": "Table",
     "_report.evaluation": "Evaluation",
-    "_report.plots": "plot",
+    "_report.plots.plot": "plot",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 _EDGES = ("gguf", "hf", "sklearn", "theory", "torch")
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from calibrant._calibration.calibrate import calibrate as calibrate
     from calibrant._calibration.logit_map import LogitMap as LogitMap
     from calibrant._calibration.model import CalibratedModel as CalibratedModel, Repair as Repair
-    from calibrant._core.batch import Certificate as Certificate
     from calibrant._core.losses import Loss as Loss, loss as loss
     from calibrant._core.provenance import Provenance as Provenance
     from calibrant._core.results import (
@@ -69,17 +68,18 @@ if TYPE_CHECKING:
     )
     from calibrant._core.scores import Scores as Scores
     from calibrant._core.spectrum import Spectrum as Spectrum
+    from calibrant._core.totals import Certificate as Certificate
     from calibrant._files.models.saved import load as load
     from calibrant._jobs.evaluate import evaluate as evaluate
     from calibrant._jobs.run import run as run
+    from calibrant._jobs.score import score as score
     from calibrant._logits.scoring import from_logits as from_logits, from_probabilities as from_probabilities
     from calibrant._models.fitting import FitReport as FitReport, fit as fit
     from calibrant._models.ngram.model import NGram as NGram
     from calibrant._models.protocols import Model as Model
-    from calibrant._models.scoring import score as score
     from calibrant._models.table import Table as Table
     from calibrant._report.evaluation import Evaluation as Evaluation
-    from calibrant._report.plots import plot as plot
+    from calibrant._report.plots.plot import plot as plot
 else:
     # Hidden from type checkers, which then catch a misspelt name.
     __all__ = sorted(_HOMES)

@@ -9,7 +9,7 @@ from scipy import stats
 from worlds import corpus
 
 import calibrant as cb
-from calibrant._analysis.summary import stream, terms
+from calibrant._analysis.summary import terms
 
 
 def of_losses(*losses, **options):
@@ -130,7 +130,7 @@ def test_the_documents_to_overturn_are_the_fewest_that_do(rows, kind):
 @pytest.mark.parametrize("documents", [None, np.arange(200) // 2])
 @pytest.mark.parametrize("outlier", [60, np.inf])
 def test_a_lead_that_rests_on_one_outlier_is_said_to(rng, documents, outlier, monkeypatch):
-    monkeypatch.setattr(stream, "CHUNK_ROWS", 64)
+    monkeypatch.setattr("calibrant._core.scores.CHUNK_ROWS", 64)
     first = 3 + rng.random(200)
     second = np.where(np.arange(200) == 7, outlier, first - 0.1 - 0.01 * rng.random(200))
     found = cb.evaluate(
@@ -143,7 +143,7 @@ def test_a_lead_that_rests_on_one_outlier_is_said_to(rng, documents, outlier, mo
 
 
 def test_past_the_limit_it_says_that_they_are_not_counted(monkeypatch):
-    monkeypatch.setattr(stream, "CHUNK_ROWS", 10)
+    monkeypatch.setattr("calibrant._core.scores.CHUNK_ROWS", 10)
     monkeypatch.setattr(terms, "EXACT_DOCUMENTS", 25)
     found = of_losses([1] * 39 + [50], [2] * 40)
     assert found.comparisons[0].documents_to_overturn is None and "not counted past" in found.warnings[-1]

@@ -7,7 +7,6 @@ from scipy.special import log_softmax
 from worlds import assert_same, corpus, covers, draw_rows, only, table, zipf
 
 import calibrant as cb
-from calibrant._analysis.summary import stream
 
 NAMES = np.array(list("abcdefgh"))
 
@@ -67,7 +66,7 @@ def test_batches_chunks_and_files_change_nothing(tmp_path_factory, seed, documen
     wanted = cb.evaluate(scored(slice(None)), by=by, losses="log").to_dict()
     cb.Scores.concat(scored(slice(at, at + step)) for at in range(0, 900, step)).save(path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stream, "CHUNK_ROWS", 254)
+        patch.setattr("calibrant._core.scores.CHUNK_ROWS", 254)
         assert_same(cb.evaluate(cb.load(path), by=by, losses="log").to_dict(), wanted, rel=1e-5)
 
 
@@ -201,7 +200,7 @@ def test_refusals(make, message):
 
 @pytest.mark.parametrize("chunk", [254, 1 << 17])
 def test_the_most_different_documents_are_those_of_a_direct_sum(rng, monkeypatch, chunk):
-    monkeypatch.setattr(stream, "CHUNK_ROWS", chunk)
+    monkeypatch.setattr("calibrant._core.scores.CHUNK_ROWS", chunk)
     owner, (one, two) = np.repeat(np.arange(1500), 3), rng.exponential(size=(2, 4500))
     two[3 * 1400 + 1] += 30
     shared = {"documents": [f"d{label}" for label in owner], "text": [f"t{row}" for row in range(4500)]}

@@ -1,17 +1,19 @@
 """Coverage and false verdicts, by seeded simulation."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from worlds import corpus, covers, only, table, zipf
 
 import calibrant as cb
+from calibrant._analysis.compare.planning import is_settled
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.planning import settled
-from calibrant._analysis.summary.summary import Summary, summarise
-from calibrant._base.public import record_of
-from calibrant._core.losses import resolve
+from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.summary.stream import summarise_all
+from calibrant._analysis.summary.summary import Summary
+from calibrant._jobs.scoring.sequential import LEAST_DOCUMENTS
 
 RUNS = 1000
 pytestmark = pytest.mark.slow
@@ -77,14 +79,14 @@ def test_equally_good_models_seldom_have_a_winner(models, rng):
 
 def peek(rng, effect, margin=0.0):
     """The documents scored when the rule stopped, looking after every fifth of 400 skewed and uneven ones."""
-    criteria, total = Criteria(resolve("log")), Summary()
+    criteria, total = replace(Criteria.of("log"), anytime=True), Summary()
     for first in range(0, 400, 5):
         lengths = np.maximum(rng.lognormal(1.5, 0.7, 5).astype(int), 1)
         documents = np.repeat(np.arange(first, first + 5), lengths)
         gap = np.repeat(rng.gamma(2, 0.1, 5) - 0.2 + effect, lengths)
         chunk = {"a": cb.Scores(-3 - gap, documents=documents), "b": cb.Scores(-3 + 0 * gap, documents=documents)}
-        total += summarise({name: record_of(scores) for name, scores in chunk.items()}, criteria.losses)
-        if settled(total, criteria, margin):
+        total = total.merge(summarise_all(chunk, criteria))
+        if first + 5 >= LEAST_DOCUMENTS and is_settled(Estimator.of(total, criteria), margin):
             return first + 5
     return None
 

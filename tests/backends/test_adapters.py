@@ -125,7 +125,7 @@ def test_revisions_and_adapters_by_id(cli, chat_models, hub):
     means = [model["losses"]["log"]["raw"]["mean"] for model in found]
     assert means[:3] == means[3:] and len(set(means)) == 3 and found[0]["settings"]["revision"] == "old"
     cli("calibrate", sources[0], "--data", "chat.jsonl", "-o", "mended")
-    assert cb.load("mended")._record.settings()["weights"] == found[0]["settings"]["weights"]
+    assert cb.load("mended").settings()["weights"] == found[0]["settings"]["weights"]
     assert "at 'new'" in cli("evaluate", "hf:us/model,revision=new", "--data", "chat.jsonl", status=2).err
     assert "has no revisions" in cli("evaluate", "hf:local,revision=old", "--data", "chat.jsonl", status=2).err
 
@@ -135,7 +135,7 @@ def test_device_auto_also_where_it_must_split_the_model(chat_models, monkeypatch
     assert cb.score(LanguageModel(chat_models[0], device="auto"), ROWS).logprob == pytest.approx(wanted)
     monkeypatch.setattr("transformers.integrations.accelerate.get_max_memory", lambda *_: {"cpu": 140_000})
     split = LanguageModel(chat_models[0], device="auto")
-    assert set(split._record.backend.network.hf_device_map.values()) == {"cpu", "disk"}
+    assert set(split.backend.network.hf_device_map.values()) == {"cpu", "disk"}
     assert cb.score(split, ROWS).logprob == pytest.approx(wanted, abs=1e-5)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from worlds import backend, columns, only, sentences, write_rows
 
+from calibrant._base.options import ModelOptions
+
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 import tiny
@@ -77,7 +79,7 @@ def test_the_protocol_is_llama_perplexitys(cli, peers, chat_models, rng, adds_be
 def test_offsets_with_real_vocabularies(peers, tiny_ggufs):
     text = "  Two  spaces,\tné 🦆 潮汐\n\n and a tail "
     for name in ("llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-neox", "deepseek-coder"):
-        words = Gguf(str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), cb._base.options.USUAL)
+        words = Gguf(str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), ModelOptions())
         (tokens,) = words.encode([text])
         decoded = words.decode([tokens.ids[: at + 1] for at in range(len(tokens.ids))])
         added = len(decoded[-1]) - len(text)  # a first space

@@ -12,9 +12,8 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import calibrant as cb
-from calibrant._base.public import record_of
-from calibrant._core.batch import Origin
-from calibrant._core.parquet import write_scores
+from calibrant._core.parquet import write_parquet
+from calibrant._core.totals import Origin
 
 TEXTS = [f"Barge {i} left the lock at dawn with {i * 7} sacks." for i in range(8)]
 SMALL = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -95,8 +94,8 @@ def test_lost_text_is_told_on_every_route(cli):
     )
     cb.run("hf:model", "d.txt", checkpoint="kept")
     (shard,) = Path("kept").glob("0/shard*")
-    batch = record_of(cb.load(shard))
-    write_scores(shard, [replace(batch, origin=Origin(settings=batch.origin.settings))])  # as an earlier release did
+    batch = cb.load(shard)
+    write_parquet(shard, [replace(batch, origin=Origin(settings=batch.origin.settings))])  # as an earlier release did
     assert "loses 9 byte" in " ".join(cb.run("hf:model", "d.txt", checkpoint="kept").warnings)
 
 
@@ -159,7 +158,7 @@ def test_networks_of_other_shapes_score_and_sample(words, shape):
     assert scores.logprob == pytest.approx(plainly(network, words), abs=1e-4)
     assert not any("run alone" in warning for warning in cb.evaluate(scores).warnings)
     assert np.isfinite(cb.score(model, [" ".join(TEXTS)]).logprob).all()
-    drawn, logprob = model.first_tokens(3)._record.generate(5, 1.0, (1.0,), np.random.default_rng(0))
+    drawn, logprob = model.first_tokens(3)._generate(5, 1.0, (1.0,), np.random.default_rng(0))
     assert model.first_tokens(3).log_prob([tuple(row) for row in drawn]) == pytest.approx(logprob[0], abs=1e-3)
 
 

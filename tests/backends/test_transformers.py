@@ -9,7 +9,6 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 from tiny import on_the_hub
 
 import calibrant as cb
-from calibrant._base.public import record_of
 from calibrant.hf import LanguageModel, LogitMapProcessor
 
 GEESE = "Nobody counted the geese."
@@ -27,14 +26,14 @@ def distilgpt2():
 @pytest.mark.slow
 def test_padding_and_the_start_token_do_not_change_a_score(distilgpt2):
     alone, batched = cb.score(distilgpt2, [GEESE]), cb.score(distilgpt2, [GEESE, GEESE * 5])
-    assert (len(alone), record_of(alone).columns.nbytes.sum()) == (6, 25)
+    assert (len(alone), alone.columns.nbytes.sum()) == (6, 25)
     assert [alone.logprob.sum(), batched.logprob[:6].sum()] == pytest.approx([-35.9443] * 2, abs=2e-4)
 
 
 @pytest.mark.slow
 def test_bytes_are_those_of_the_text_and_special_tokens_stay_text(distilgpt2):
     duck = cb.score(distilgpt2, ["🦆"])
-    assert (len(duck), record_of(duck).columns.nbytes.sum()) == (3, 4)
+    assert (len(duck), duck.columns.nbytes.sum()) == (3, 4)
     assert len(cb.score(distilgpt2, ["<|endoftext|>"])) > 1
 
 
@@ -125,7 +124,7 @@ def test_a_folder_without_a_tokenizer_and_a_type_that_would_be_ignored(tiny_mode
     with pytest.raises(cb.CalibrantError, match="keeps its type"):
         LanguageModel(backend(model).network, backend(model).tokenizer, dtype="bfloat16")
     half, tokenizer = backend(model).network.bfloat16(), backend(model).tokenizer
-    assert record_of(LanguageModel(half, tokenizer)).settings()["dtype"] == "bfloat16"
+    assert LanguageModel(half, tokenizer).settings()["dtype"] == "bfloat16"
     with pytest.raises(cb.CalibrantError, match="keeps its type"):
         LanguageModel(half, tokenizer, dtype="float32")
 

@@ -9,7 +9,6 @@ from worlds import only, sentences, table, zipf
 
 import calibrant as cb
 from calibrant import theory
-from calibrant._base.public import record_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SIZE = 300
@@ -57,7 +56,7 @@ def test_padded_certificates_are_seldom_false(rng):
         )
         logprob, claim = model.log_prob(np.arange(2000)), model.certificate
         levels, members = np.unique(logprob, return_inverse=True)
-        padded = np.exp(levels + [record_of(model).log_sizes[record_of(model).levels == level][0] for level in levels])
+        padded = np.exp(levels + [model.log_sizes[model.levels == level][0] for level in levels])
         true = np.bincount(members, p)
         sound = np.exp(logprob).sum() <= 1 and (np.bincount(members) * np.exp(levels) <= padded * (1 + 1e-9)).all()
         false += not (
@@ -124,9 +123,7 @@ def test_an_ngram_is_counted_and_sampled_exactly(rng):
     p = zipf(len(domain))
     model = cb.calibrate(base, domain[1:], counts=rng.multinomial(50_000, p[:-1] / p[:-1].sum()), max_length=8)
     logprob = model.log_prob(domain)
-    assert np.exp(logprob).sum() == pytest.approx(
-        1 - np.exp(record_of(model).levels[-1] + record_of(model).log_sizes[-1])
-    )
+    assert np.exp(logprob).sum() == pytest.approx(1 - np.exp(model.levels[-1] + model.log_sizes[-1]))
     drawn, expected = Counter(model.sample(100_000, rng=0)), 100_000 * np.exp(logprob)
     observed = np.array([drawn[text] for text in domain])[expected > 1]
     assert (

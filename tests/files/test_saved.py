@@ -11,7 +11,6 @@ from hypothesis import given, strategies as st
 from worlds import FIXTURES, assert_same, corpus, table, zipf
 
 import calibrant as cb
-from calibrant._base.public import record_of
 
 SAVED = FIXTURES / "saved"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -30,8 +29,8 @@ def again(tmp_path_factory):
 def test_plain_scores(again, rows):
     logprob, labels, counts = zip(*rows, strict=True)
     scores = cb.Scores(logprob, documents=labels, text=labels, counts=counts, nbytes=counts, ids=counts)
-    assert {name: column.tolist() for name, column in record_of(again(scores)).columns.named().items()} == {
-        name: column.tolist() for name, column in record_of(scores).columns.named().items()
+    assert {name: column.tolist() for name, column in again(scores).columns.named().items()} == {
+        name: column.tolist() for name, column in scores.columns.named().items()
     }
 
 
@@ -91,7 +90,7 @@ def test_a_damaged_file_is_refused_or_unharmed(thing, tmp_path):
                 refused += 1
                 continue
             mine, theirs = (
-                [item.logprob] if isinstance(item, cb.Scores) else list(record_of(item).state().arrays.values())
+                [item.logprob] if isinstance(item, cb.Scores) else list(item.state().arrays.values())
                 for item in (loaded, thing)
             )
             assert all(map(np.array_equal, mine, theirs))

@@ -10,7 +10,7 @@ from worlds import FIXTURES
 
 import calibrant as cb
 from calibrant._base.options import ReadOptions
-from calibrant._core.batch import Batch
+from calibrant._core.scores import Scores
 from calibrant._files.scores import batch_builder
 from calibrant._files.scores.reader import read_scores
 from calibrant._files.scores.servers import chunks
@@ -34,7 +34,7 @@ def lines(records, form="{}\n"):
 
 def read(content, name="r.jsonl", **how):
     Path(name).write_bytes((content if isinstance(content, str) else lines(content)).encode())
-    return Batch.concat(read_scores(name, ReadOptions(**how)))
+    return Scores.concat(read_scores(name, ReadOptions(**how)))
 
 
 def documents(batch):
@@ -139,7 +139,7 @@ def test_a_long_file_comes_in_batches_whose_counts_add_up(monkeypatch):
         records += [chunk(str(request), -1), chunk(str(request), -2, finish="stop") | {"timings": {"predicted_n": 3}}]
     Path("r.jsonl").write_text(lines([*records, ERROR]))
     batches = list(read_scores("r.jsonl", ReadOptions()))
-    whole = Batch.concat(batches)
+    whole = Scores.concat(batches)
     assert max(map(len, batches)) < 12 and (len(whole), len(documents(whole)), whole.origin.failed) == (81, 41, 1)
     assert whole.origin.source.left_out == {"missing tokens": 40} and "40 generated" in notes(whole)
     Path("r.jsonl").write_text(lines(records) + "broken\n")

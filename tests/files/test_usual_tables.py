@@ -12,7 +12,7 @@ from worlds import only
 
 import calibrant as cb
 from calibrant._base.options import ReadOptions
-from calibrant._core.batch import CHUNK_ROWS
+from calibrant._core.columns import CHUNK_ROWS
 from calibrant._files.data.columns import Use
 from calibrant._files.data.reading import Data, read_data
 

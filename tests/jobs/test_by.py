@@ -7,11 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from worlds import assert_same, long_tail, lookup, only, sentences, write_rows
+from worlds import Lookup, assert_same, long_tail, lookup, only, sentences, write_rows
 
 import calibrant as cb
-from calibrant._jobs import scoring
-from calibrant._text import scorer
 
 
 def sizes(result, by):
@@ -38,7 +36,7 @@ def rows(rng, cli):
 
 @pytest.fixture
 def models(tiny_models, monkeypatch):
-    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 500)
+    monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 500)
     return [f"{name}=hf:{folder}" for name, folder in zip("ab", tiny_models, strict=True)]
 
 
@@ -123,7 +121,7 @@ def test_an_end_token_that_comes_too_seldom_is_named(rng):
 
 
 def test_bad_fields_are_refused_before_a_model_is_opened(cli, rows, models, monkeypatch):
-    monkeypatch.setattr(scoring, "Job", None)
+    monkeypatch.setattr(Lookup, "encode", pytest.fail)
     write_rows("many.jsonl", [{"text": "a b", "url": f"u{at}"} for at in range(1001)])
     for data, by, message in (
         ("one.jsonl", "domian", "its fields are 'domain', 'meta.year', 'long', 'file', 'position', 'class'"),

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 from worlds import assert_same, corpus, sentences
 
+from calibrant._text.model import SHARD_CHARACTERS
+
 distributed = pytest.importorskip("distributed")
 
 import calibrant as cb
 from calibrant._jobs import runners
-from calibrant._text import scorer
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def test_an_unreadable_shard_is_named(cli, cluster):
 
 @pytest.mark.slow
 def test_a_killed_workers_shard_is_redone_and_counted_once(cli, cluster, tiny_models, rng):
-    Path("text.txt").write_text("\n".join(sentences(rng, 8 * scorer.SHARD_CHARACTERS // 30)))
+    Path("text.txt").write_text("\n".join(sentences(rng, 8 * SHARD_CHARACTERS // 30)))
     command, killed = ("evaluate", f"m=hf:{tiny_models[0]}", "--data", "text.txt", "--json"), []
 
     def kill_one():

@@ -9,13 +9,10 @@ import pytest
 from worlds import corpus, table, zipf
 
 import calibrant as cb
-from calibrant._analysis.compare.gates import gate
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.evaluate import conclude
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._base.options import GateOptions
-from calibrant._core.losses import resolve
-from calibrant._core.scores import batch_of
+from calibrant._checks.result import build_result
 
 
 def pair(harm, tokens=4):
@@ -35,9 +32,9 @@ def saved(scores):
 
 
 def check(harm, margin):
-    criteria = Criteria(resolve("log"))
-    summary = summarise_all({name: batch_of(own) for name, own in pair(harm, 1).items()}, criteria.losses)
-    return gate(conclude(summary, criteria), GateOptions(require_no_worse=margin), str).checks[0]
+    criteria = Criteria.of("log")
+    summary = summarise_all(pair(harm, 1), criteria)
+    return build_result(summary, criteria, GateOptions(require_no_worse=margin)).gate.checks[0]
 
 
 def spread(mean, size, count):

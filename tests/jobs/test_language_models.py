@@ -12,8 +12,6 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 
 import tiny
 
-from calibrant._text import scorer
-
 
 def test_a_killed_run_resumes_and_refuses_anything_else(cli, tiny_models, rng):
     Path("text.txt").write_text("\n".join(sentences(rng, 6000)))
@@ -35,7 +33,7 @@ def test_a_killed_run_resumes_and_refuses_anything_else(cli, tiny_models, rng):
 
 
 def test_until_settled_and_non_local_losses(cli, tiny_models, rng, monkeypatch):
-    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 2000)
+    monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 2000)
     Path("text.txt").write_text("\n".join(sentences(rng, 500)))
     found = cli(
         "evaluate",

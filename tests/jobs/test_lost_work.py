@@ -5,19 +5,18 @@ import signal
 import subprocess
 import sys
 import time
-import tomllib
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from packaging.requirements import Requirement
 from worlds import assert_same, only, sentences, zipf
 
 import calibrant as cb
 from calibrant._base import compiling, usable_cpus
-from calibrant._base.options import Workers
-from calibrant._jobs import runners, worker
+from calibrant._base.options import ClusterOptions
+from calibrant._jobs import runners
+from calibrant._jobs.scoring import worker
 
 COMMAND = [sys.executable, "-m", "calibrant"]
 SCORE = ("score", "m.csv", "--data", "d.txt", "-o", "out.parquet")
@@ -112,7 +111,7 @@ def test_workers_share_only_the_processors_that_are_allowed(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     before = dict(os.environ)
-    with runners.runner_for(Workers(workers=1)) as runner:
+    with runners.runner_for(ClusterOptions(workers=1)) as runner:
         assert runner.call(partial(os.getenv, "OMP_NUM_THREADS")) == str(usable_cpus()) == "3"
         with pytest.raises(cb.CalibrantError, match="TimeoutError: its own"):
             runner.call(partial(exec, "raise TimeoutError('its own')"))
@@ -142,12 +141,6 @@ def test_a_calibrated_table_under_a_non_local_loss_is_the_same_in_two_shards(mon
     cb.calibrate(table, table.sample(20_000, rng=0)).save("mended")
     Path("d.txt").write_text("\n".join(map(str, table.sample(3000, rng=1))))
     whole = cb.run("mended", "d.txt", loss="quadratic")
-    monkeypatch.setattr(worker, "SHARD_CHARACTERS", 5000)
+    monkeypatch.setattr("calibrant._jobs.scoring.jobs.OUTCOME_SHARD_CHARACTERS", 5000)
     assert only(whole).observations == 3000
     assert_same(cb.run("mended", "d.txt", loss="quadratic").to_dict(), whole.to_dict())
-
-
-def test_our_floor_for_accelerate_can_offload():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    (wanted,) = (item for item in map(Requirement, project["optional-dependencies"]["hf"]) if item.name == "accelerate")
-    assert "1.2.1" not in wanted.specifier and "1.3.0" in wanted.specifier

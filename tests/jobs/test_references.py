@@ -18,7 +18,6 @@ import tiny
 
 import calibrant as cb
 from calibrant._backends.loading import StoredModel
-from calibrant._text import referring, scorer
 
 SKETCH = ("--sketch", 64)
 
@@ -56,9 +55,12 @@ def test_live_saved_and_sharded_runs_agree(cli, models, monkeypatch, how):
     bare = {name: model | {"reference": None} for name, model in wanted["models"].items()}
     assert_same(wanted | {"models": bare, "comparisons": wanted["comparisons"][1:], "ranking": plain["ranking"]}, plain)
 
-    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 700), monkeypatch.setattr(referring, "_ENTRIES", 30_000)
+    (
+        monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 700),
+        monkeypatch.setattr("calibrant._jobs.scoring.jobs.REFERENCE_ENTRIES", 30_000),
+    )
     cli("score", reference, *data, "--keep-distribution", "-o", "ref.parquet")
-    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 1100)
+    monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 1100)
     cli("score", candidates[0], *data, "--reference", "ref.parquet", "-o", "far.parquet", "--batch-size", 1)
     cli("score", candidates[1], *data, "--reference", reference, "-o", "near.parquet")
     assert not list(Path().glob("*.parts"))

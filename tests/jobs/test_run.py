@@ -17,7 +17,7 @@ from worlds import assert_same, corpus, only, sentences, table, zipf
 import calibrant as cb
 from calibrant._cli import app
 from calibrant._files.scores import batch_builder
-from calibrant._jobs import worker
+from calibrant._jobs.scoring import worker
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def tables(cli):
 def scored(monkeypatch):
     """The sizes of the shards that are scored from now on. Shards are small."""
     sizes, score_shard = [], worker.score_shard
-    monkeypatch.setattr(worker, "SHARD_CHARACTERS", 4000)
+    monkeypatch.setattr("calibrant._jobs.scoring.jobs.OUTCOME_SHARD_CHARACTERS", 4000)
     monkeypatch.setattr(worker, "score_shard", lambda *task: sizes.append(len(task[2])) or score_shard(*task))
     return sizes
 

@@ -11,8 +11,7 @@ from worlds import assert_same, columns, corpus, only
 
 import calibrant as cb
 from calibrant._core.results import jsonable
-from calibrant._files.names import plain
-from calibrant._logits import divergence as comparing
+from calibrant._logits import divergence as comparing, numpy_twin
 from calibrant._logits.cpu import host
 
 
@@ -43,15 +42,15 @@ def test_the_kernel_and_its_twin_agree_with_scipy(seed, size, scale, noise, shif
     lp, lq = (log_softmax(side.astype(float), axis=1) for side in (p, q))
     with np.errstate(invalid="ignore"):
         wanted = np.where(np.exp(lp) > 0, np.exp(lp) * (lp - lq), 0).sum(axis=1)
-    found = [against(q, p, targets=targets)._record]
+    found = [against(q, p, targets=targets)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(comparing, "path_for", lambda *_: plain)
-        found.append(against(q, p, targets=targets)._record)
-    for gaps in (batch.columns.gaps for batch in found):
+        patch.setattr(comparing, "path_for", lambda *_: numpy_twin)
+        found.append(against(q, p, targets=targets))
+    for gaps in (batch.columns.divergences for batch in found):
         np.testing.assert_allclose(gaps.kl, wanted, rtol=2e-5, atol=1e-9)
         np.testing.assert_allclose(gaps.total_variation, np.abs(np.exp(lp) - np.exp(lq)).sum(axis=1) / 2, atol=1e-5)
         assert gaps.agrees.tolist() == (p.argmax(axis=1) == q.argmax(axis=1)).tolist()
-    np.testing.assert_allclose(*(batch.against.masses.values for batch in found), rtol=1e-4, atol=1e-300)
+    np.testing.assert_allclose(*(batch.totals.reference.masses.values for batch in found), rtol=1e-4, atol=1e-300)
 
 
 @pytest.mark.parametrize("shape", [(20_000, 10), (40, 500, 70)])
@@ -59,7 +58,7 @@ def test_every_one_of_very_many_rows_is_right(rng, shape):
     p = 2 * rng.normal(size=shape)
     q, targets = p + 0.2 * rng.normal(size=shape), rng.integers(shape[-1], size=shape[:-1])
     wanted = rel_entr(softmax(p, axis=-1), softmax(q, axis=-1)).sum(axis=-1).ravel()
-    np.testing.assert_allclose(columns(against(q, p, targets=targets)).gaps.kl, wanted, rtol=1e-4)
+    np.testing.assert_allclose(columns(against(q, p, targets=targets)).divergences.kl, wanted, rtol=1e-4)
 
 
 def test_tensors_of_any_type_and_layout(rng):
@@ -71,7 +70,9 @@ def test_tensors_of_any_type_and_layout(rng):
     wanted = rel_entr(*(side[:, :-1].double().softmax(-1).numpy() for side in (p, q))).sum(-1)[targets >= 0]
     turned = p.transpose(1, 2).contiguous().transpose(1, 2)
     for true in (p, turned, p.float().numpy()):
-        assert columns(against(q[:, :-1], true[:, :-1], targets=targets)).gaps.kl == pytest.approx(wanted, rel=1e-5)
+        assert columns(against(q[:, :-1], true[:, :-1], targets=targets)).divergences.kl == pytest.approx(
+            wanted, rel=1e-5
+        )
     assert result(p, p.float()).kl == cb.Estimate(0, 0, 0)
 
 
@@ -142,7 +143,7 @@ def test_a_models_padding_counts_and_a_references_is_left_out(rng, monkeypatch):
     wide_p, wide_q = (np.pad(side, ((0, 0), (0, 6)), constant_values=-8) for side in (p, q))
     wanted = result(wide_q, np.pad(p, ((0, 0), (0, 6)), constant_values=-np.inf))
     assert wanted.kl.mean > result(q, p).kl.mean + 1e-4
-    for path in (host, plain):
+    for path in (host, numpy_twin):
         monkeypatch.setattr(comparing, "path_for", lambda *_, path=path: path)
         for sides, true in (((wide_q, p), wanted), ((q, wide_p), result(q, p))):
             found = cb.evaluate(against(*sides))

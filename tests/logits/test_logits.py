@@ -7,7 +7,7 @@ from scipy.special import log_softmax
 from worlds import only
 
 import calibrant as cb
-from calibrant._files.names import plain
+from calibrant._logits import numpy_twin
 from calibrant._logits.cpu import host
 from calibrant._logits.records import GroupIndex, RowGroups
 
@@ -15,7 +15,7 @@ from calibrant._logits.records import GroupIndex, RowGroups
 def both(logits, targets):
     rows = np.arange(np.size(targets))
     sorting = RowGroups(GroupIndex(rows % 3, 3), GroupIndex(rows % 3 * 2 + rows % 2, 6), GroupIndex(rows % 3 // 2, 2))
-    return [path.scan(logits, rows, np.ravel(targets), sorting) for path in (host, plain)]
+    return [path.scan(logits, rows, np.ravel(targets), sorting) for path in (host, numpy_twin)]
 
 
 def assert_twins(logits, targets, tolerance=1e-5):

@@ -122,7 +122,7 @@ def test_scores_are_those_of_kenlms_query(cli, peers, rng, kind):
 def test_samples_follow_the_scores_also_where_a_listed_word_is_rarer_than_backing_off(order, rng, tmp_path):
     texts = [" ".join(rng.choice(list("ab"), rng.integers(0, 5), p=[0.9, 0.1])) for _ in range(30)]
     model = cb.load(written(katz(texts, order), tmp_path / "m.arpa"))
-    assert order == 1 or model._record.grams.mixture.kept[5:].min() < 0.9
+    assert order == 1 or model.grams.mixture.distribution[5:].min() < 0.9
     short = [" ".join(row) for k in range(4) for row in itertools.product(["a", "b", "<unk>"], repeat=k)]
     drawn, shares = Counter(model.sample(200_000, rng=1)), np.exp(model.log_prob(short))
     counts = [drawn[text] for text in short]

@@ -10,8 +10,7 @@ from scipy import stats
 from worlds import only, sentences
 
 import calibrant as cb
-from calibrant._base.public import record_of
-from calibrant._models.ngram import counting, grams, model as model_module
+from calibrant._models.ngram import counting, model as model_module
 
 corpora = st.lists(st.tuples(st.text("abc", max_size=5), st.floats(0.01, 50)), min_size=1, max_size=12)
 
@@ -246,9 +245,7 @@ def test_counting_in_batches_gives_the_fit_of_the_whole(rng, monkeypatch, unit, 
         monkeypatch.setattr(module, "BATCH_CHARACTERS", 64)
     for outcomes in (texts, iter(texts)):
         found = cb.NGram.fit(outcomes, order=order, unit=unit)
-        assert repr(found) == repr(whole) and record_of(found).mean_length == pytest.approx(
-            record_of(whole).mean_length
-        )
+        assert repr(found) == repr(whole) and found.mean_length == pytest.approx(whole.mean_length)
         assert found.log_prob([*texts, "q r"]) == pytest.approx(whole.log_prob([*texts, "q r"]), rel=1e-12)
         assert found.fit_report.objective == pytest.approx((-whole.log_prob(texts).mean(),))
 
@@ -256,7 +253,7 @@ def test_counting_in_batches_gives_the_fit_of_the_whole(rng, monkeypatch, unit, 
 def test_a_sampled_spectrum_is_saved_with_its_model(rng, tmp_path, monkeypatch):
     model = cb.NGram.fit(sentences(rng, 200), unit="word")
     model.save(tmp_path / "words")
-    monkeypatch.setattr(grams, "sampled_census", None)
+    monkeypatch.setattr("calibrant._models.ngram.model.sampled_spectrum", None)
     loaded = cb.load(tmp_path / "words")
     assert np.array_equal(loaded.spectrum().mass, model.spectrum().mass)
     with pytest.raises(TypeError):  # another temperature needs its own

@@ -48,7 +48,7 @@ def test_replies_share_a_pass_unless_the_template_rewrites_them():
     messages = chat("a", "<think>so</think>b", "c", "d", "e", "f")
     for template, passes in ((TURNS, 1), (FORGETS, 2)):
         rows, _ = cb._text.rows.rows_of(np.array([{"messages": messages}]))
-        assert len(model(template)._record.script(rows, np.arange(1)).windows) == passes
+        assert len(model(template).tokenize(rows, np.arange(1)).windows) == passes
 
 
 @given(st.lists(st.text("ab \n<>|é🦆", max_size=6).map(lambda text: "é" + text), min_size=2, max_size=5))

@@ -14,7 +14,6 @@ import tiny
 from tokenizers import processors
 
 import calibrant as cb
-from calibrant._text import scorer
 from calibrant.hf import LanguageModel
 
 NETWORK, WORDS = tiny.llama(), tiny.tokenizer()
@@ -98,7 +97,7 @@ def test_shards_checkpoints_maps_and_early_stopping(cli, chat_models, rng, monke
     models = [f"a=hf:{chat_models[0]}", f"b=hf:{chat_models[0]},temperature=0.5"]
     flags = ["--data", "d.txt", "--protocol", protocol, "--window", 32, "--json"]
     whole = cli("evaluate", *models, *flags).json
-    monkeypatch.setattr(scorer, "SHARD_CHARACTERS", 2000)
+    monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 2000)
     cli("evaluate", *models, *flags, "--checkpoint", "kept")
     Path("kept/0/shard-000000.parquet").unlink(), Path("kept/1/shard-000002.parquet").unlink()
     again = cli("evaluate", *models, *flags, "--checkpoint", "kept").json

@@ -33,7 +33,7 @@ def judged(model, true=TRUE, texts=TEXTS, **options):
 def test_a_sketch_has_its_size_and_all_that_is_certain(seed, size, width, scale, possible):
     logits = (scale * np.random.default_rng(seed).normal(size=(1, width))).astype(np.float32)
     logits[:, possible:] = -np.inf
-    kept = columns(cb.score(lookup(logits), ["\1"], keep_distribution=True, sketch=size, rng=seed)).kept
+    kept = columns(cb.score(lookup(logits), ["\1"], keep_distribution=True, sketch=size, rng=seed)).distribution
     true, ids = log_softmax(logits.astype(float), axis=1), kept.ids[kept.ids >= 0]
     found = chances(true, kept.rates)[0]
     assert abs(len(ids) - found.sum()) < 1.001 and found.sum() < size + 0.01 and (found[ids] > 0).all()
@@ -88,10 +88,10 @@ def test_over_200_seeds_it_is_unbiased():
     exact, texts = judged(NOISY, texts=TEXTS[:12], sketch="all")[0], TEXTS[:12]
     scores = [cb.score(lookup(NOISY), texts, reference=lookup(TRUE), rng=seed) for seed in range(200)]
     for name in ("kl", "total_variation"):
-        means = [getattr(columns(own).gaps, name).mean() for own in scores]
+        means = [getattr(columns(own).divergences, name).mean() for own in scores]
         print(name, getattr(exact, name).mean, np.mean(means), stats.sem(means))
         assert abs(np.mean(means) - getattr(exact, name).mean) < 3 * stats.sem(means) < 2e-3 * np.mean(means)
-    masses = np.array([own._record.against.masses.values[0].sum(axis=0) / len(own) for own in scores])
+    masses = np.array([own.totals.reference.masses.values[0].sum(axis=0) / len(own) for own in scores])
     masses, wanted = masses[:, masses.any(axis=0)][:, :13], [own.observed for own in exact.calibration.buckets[:13]]
     assert (np.abs(masses.mean(axis=0) - wanted) < 4 * stats.sem(masses) + 1e-6 * np.array(wanted)).all()
 

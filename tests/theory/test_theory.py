@@ -12,7 +12,7 @@ from worlds import FIXTURES
 import calibrant as cb
 from calibrant import theory as th
 from calibrant._calibration.certificate import Limits
-from calibrant._core.losses import formula_of
+from calibrant._core.losses import loss as find_loss
 
 GOLDEN = {entry["id"]: entry for entry in json.loads((FIXTURES / "golden.json").read_text())["entries"]}
 NAMES = {
@@ -116,7 +116,7 @@ def tie(p, _):
 
 SINGLES = {
     "growth_constants": lambda *_: {
-        key: formula_of(NAMES[key]).constants.growth for key in GOLDEN["growth_constants"]["value"]
+        key: find_loss(NAMES[key]).constants.growth for key in GOLDEN["growth_constants"]["value"]
     },
     "cx_observation1": lambda p, q: th.gap(of_z(np.square), p, q),
     "cx_theorem1_tie": lambda p, q: th.gap(of_z(np.asarray), p, q),
@@ -131,7 +131,7 @@ SINGLES = {
         "actual": -cb.loss("squared-log").derivative(math.log(0.1)),
         "printed": 2 * math.log(10) + 2,
     },
-    "cx_table2_C": lambda *_: {"actual": formula_of("log-power:0.5").constants.curvature(4), "printed": 4**-0.5},
+    "cx_table2_C": lambda *_: {"actual": find_loss("log-power:0.5").constants.curvature(4), "printed": 4**-0.5},
     "cx_table2_loglog": table2_loglog,
     "cx_table2_sqrt": lambda *_: printed_theorem_6(
         lambda z: 1 / (4 * z**0.5), lambda z: 2 * z**0.5, math.sqrt, 1e30, 1, 1e-30, 1e-30
@@ -177,14 +177,14 @@ def random_pair(seed, alpha1=0.0):
     return p, q / q.sum()
 
 
-def slack(name, seed, alpha1=0.0, form="sharp", inflation=1.0):
+def slack(name, seed, alpha1=0.0, form="sharp", design_effect=1.0):
     p, q = random_pair(seed, alpha1)
     least, alpha2 = th.smallest_alphas(p, q)[0]
     options = {"alpha1": least, "alpha2": max(alpha2, 1e-4)} if alpha1 else {}
     bound = th.strong_properness(
         name, len(p), th.l1_distance(p, q), max_probability=min(q.max() * (1 + 1e-12), 1), form=form, **options
     ).value
-    return math.inf if bound is None or p.max() == 1 else th.gap(name, p, q) - inflation * bound
+    return math.inf if bound is None or p.max() == 1 else th.gap(name, p, q) - design_effect * bound
 
 
 @pytest.mark.parametrize("name", [*LOCAL, "quadratic", "inverse-root", "power:0.25"])
@@ -195,12 +195,12 @@ def test_no_gap_is_below_its_bound(name, seed):
 
 @pytest.mark.parametrize("name", [*LOCAL[:-1], "inverse-root"])
 def test_an_inflated_bound_is_caught(name):
-    assert min(slack(name, seed, inflation=2.5) for seed in range(300)) < -1e-12
+    assert min(slack(name, seed, design_effect=2.5) for seed in range(300)) < -1e-12
 
 
 @pytest.mark.parametrize("name", LOCAL)
 def test_the_constants_bound_the_true_derivatives(name):
-    loss, constants = cb.loss(name), formula_of(name).constants
+    loss, constants = cb.loss(name), find_loss(name).constants
     for L in np.geomspace(0.05, 30, 25):
         slope = -float(loss.derivative(-L))
         second = float(mp.diff(lambda s: -float(loss.derivative(-float(s))), L, h=1e-6 * L))

@@ -4,8 +4,10 @@ from itertools import islice
 
 import numpy as np
 
-from calibrant._core.batch import Batch, Columns, Origin
+from calibrant._core.columns import Columns
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 
 
 def recognises(file):
@@ -16,4 +18,4 @@ def read(file, request):
     for number, line in enumerate(islice(file.lines(), 1, None)):
         logprob = -np.log(2) * np.array(line.split(), float)
         documents = np.full(len(logprob), f"{request.prefix}{number}", object)
-        yield Batch(Columns(logprob, documents=documents), origin=Origin(source=Provenance("toy", unit="bits")))
+        yield Scores.of(Columns(logprob, documents=documents), origin=Origin(source=Provenance("toy", unit="bits")))

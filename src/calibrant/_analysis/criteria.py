@@ -1,32 +1,76 @@
 """What a summary is judged by."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Self
 
-from calibrant._base.errors import CalibrantError
+from calibrant._analysis.metrics import METRICS, STANDARD_METRICS, Metric, find_metric, metric_of_loss
+from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import EvaluationOptions
 from calibrant._core.fields import NO_SLICES, SliceRequest
-from calibrant._core.formula import Formula
+from calibrant._core.losses import LossLike, exponents, resolve
 from calibrant._stats.intervals import Level
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Criteria:
-    """If `anytime`, the intervals hold however the run was stopped."""
+    """The options of an evaluation, with each name resolved to the loss or the metric that it stands for."""
 
-    losses: list[Formula]
-    judging: EvaluationOptions = EvaluationOptions()  # noqa: RUF009 (it is frozen)
-    anytime: bool = False
-    asked: SliceRequest = NO_SLICES
+    losses: list[Metric]
+    metrics: list[Metric]  # those that were asked for beside the losses
+    rank_by: Metric | None  # one of those two lists, if the user chose
+    evaluation_options: EvaluationOptions = field(default_factory=EvaluationOptions)
+    anytime: bool = False  # whether the intervals hold however the run was stopped
+    slice_request: SliceRequest = NO_SLICES
     class_groups: Mapping[str, str] | None = None
 
-    def __post_init__(self) -> None:
-        if not self.losses:
+    @classmethod
+    def of(
+        cls,
+        losses: LossLike | Iterable[LossLike],
+        options: EvaluationOptions | None = None,
+        by: str | Iterable[str] | None = None,
+        class_groups: Mapping[str, str] | None = None,
+    ) -> Self:
+        """Return the criteria for options as users give them. A `rank_by` that is no loss is added to the metrics."""
+        options = options or EvaluationOptions()
+        loss_metrics = [metric_of_loss(loss) for loss in resolve(losses)]
+        if not loss_metrics:
             raise CalibrantError("there is no loss to evaluate; name at least one")
-        if self.class_groups is not None and not self.asked.classes:
+        slice_request = SliceRequest.of(by)
+        if class_groups is not None and not slice_request.classes:
             raise CalibrantError("--class-groups is for the audit by class; give --by class too")
+
+        names = [options.metrics] if isinstance(options.metrics, str) else list(options.metrics or ())
+        metrics = [find_metric(name) for name in dict.fromkeys(names)]
+        rank_by = None
+        if options.rank_by is not None:
+            known = {metric.name: metric for metric in (*METRICS, *loss_metrics)}
+            if (rank_by := known.get(options.rank_by)) is None:
+                raise CalibrantError(
+                    f"--rank-by is {quote(options.rank_by)}; choose from {', '.join(known)}, or add it with --loss"
+                )
+            if rank_by.loss is None and rank_by not in metrics:
+                metrics.append(rank_by)
+        return cls(
+            losses=loss_metrics,
+            metrics=metrics,
+            rank_by=rank_by,
+            evaluation_options=options,
+            slice_request=slice_request,
+            class_groups=class_groups,
+        )
 
     @property
     def level(self) -> Level:
         """The error rate of a single interval."""
-        return Level(1 - self.judging.confidence, self.anytime)
+        return Level(1 - self.evaluation_options.confidence, self.anytime)
+
+    @property
+    def powers(self) -> list[float]:
+        """The k for which the losses need the sum of q ** k over all outcomes."""
+        return exponents(metric.loss for metric in self.losses if metric.loss)
+
+    def metric_named(self, name: str) -> Metric:
+        """Return the loss or the metric behind a name in the result."""
+        return next(metric for metric in (*self.losses, *self.metrics, *STANDARD_METRICS) if metric.name == name)

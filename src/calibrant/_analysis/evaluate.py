@@ -1,69 +1,52 @@
-"""From a summary to figures and verdicts."""
+"""From a summary to the figures of a result."""
 
-from dataclasses import dataclass, replace
-from itertools import combinations
+from dataclasses import replace
 
-from calibrant._analysis.calibration.classes import audit_classes, class_cautions
-from calibrant._analysis.cautions import cautions, of_pairs
-from calibrant._analysis.compare.comparisons import DRAWS_PER_BUCKET, Judge, Verdict
-from calibrant._analysis.compare.ranking import Place, ranking
-from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.figures import figures_of
-from calibrant._analysis.slices import Slices, conclude_slices
-from calibrant._analysis.summary.pairing import Match, check_reference, match_of
-from calibrant._analysis.summary.summary import Summary
-from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.results import ModelResult
-from calibrant._stats.intervals import Level
+from calibrant._analysis.calibration.classes import audit_classes
+from calibrant._analysis.compare.comparisons import compare_pair
+from calibrant._analysis.compare.ranking import rank_models
+from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.models import analyse_model
+from calibrant._analysis.slices import analyse_slices
+from calibrant._base import VERSION
+from calibrant._core.results import Result
 
 
-@dataclass(frozen=True)
-class Conclusion:
-    """All that was found, before a view words the reasons."""
-
-    criteria: Criteria
-    buckets: int  # as used, which is fewer than asked for on little data
-    pair_level: Level
-    models: dict[str, ModelResult]
-    verdicts: list[Verdict]
-    warnings: tuple[str, ...]
-    slices: Slices
-    ranking: list[Place]
-    exact: bool  # whether the target is known, so that nothing was sampled
-
-
-def judge_of(summary: Summary, criteria: Criteria) -> tuple[Judge, dict[tuple[str, str], Match]]:
-    """A judge that is corrected for the number of pairs, and how each pair can be compared."""
-    for name, model in summary.models.items():
-        if not model.tallies.observations:
-            raise CalibrantError(f"{quote(name)} has no observations; check its weights")
-    pairs = list(combinations(summary.models, 2))
-    draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
-    buckets = min([criteria.judging.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
-    judge = Judge(summary, buckets, criteria.judging.buckets, criteria.level.shared(len(pairs)))
-    matches = {}
-    for a, b in pairs:
-        matches[a, b] = match_of(a, summary.models[a], b, summary.models[b])
-        check_reference(a, summary.models[a].against, b, summary.models[b].against)
-    return judge, matches
+def analyse(estimator: Estimator) -> Result:
+    """Return every model's figures, the comparisons, the slices and the ranking. Warnings and gates come later."""
+    summary, criteria = estimator.summary, estimator.criteria
+    comparisons = [item for (a, b), match in estimator.matches.items() for item in compare_pair(estimator, a, b, match)]
+    models = {name: analyse_model(estimator, name, criteria.level) for name in summary.models}
+    if criteria.slice_request.classes:
+        for name, model in summary.models.items():
+            models[name] = replace(models[name], classes=audit_classes(name, model, criteria))
+    slices, slice_means = analyse_slices(estimator, models, comparisons)
+    return Result(
+        confidence=criteria.evaluation_options.confidence,
+        warnings=(),
+        models=models,
+        comparisons=tuple(comparisons),
+        settings=_settings(estimator),
+        slices=tuple(slices),
+        slice_means=tuple(slice_means),
+        ranking=rank_models(estimator, models),
+    )
 
 
-def conclude(summary: Summary, criteria: Criteria) -> Conclusion:
-    judge, matches = judge_of(summary, criteria)
-    verdicts = [item for (a, b), match in matches.items() for item in judge.pair(a, b, match, criteria.losses)]
-    models = {name: figures_of(name, judge, criteria, criteria.level) for name in summary.models}
-    for name in summary.models if criteria.asked.classes else ():
-        models[name] = replace(models[name], classes=audit_classes(name, summary.models[name], criteria))
-    warned: dict[str, list[str]] = {}
-    for name, model in models.items():
-        for text in (
-            *cautions(name, model, judge, criteria.losses),
-            *class_cautions(name, summary.models[name], model, criteria),
-        ):
-            warned.setdefault(text, []).append(name)
-    warnings = [text if len(names) == len(models) else f"{', '.join(names)}: {text}" for text, names in warned.items()]
-    slices = conclude_slices(judge, criteria, models, verdicts)
-    warnings += [*of_pairs(summary), *slices.warnings]
-    exact = all(model.exact for model in summary.models.values())
-    places = ranking(judge, criteria, models, matches)
-    return Conclusion(criteria, judge.buckets, judge.level, models, verdicts, tuple(warnings), slices, places, exact)
+def _settings(estimator: Estimator) -> dict[str, object]:
+    criteria = estimator.criteria
+    settings: dict[str, object] = {
+        "losses": tuple(loss.name for loss in criteria.losses),
+        "buckets": estimator.buckets,
+        "tolerance": criteria.evaluation_options.tolerance,
+        "comparison_confidence": 1 - estimator.level.alpha,
+        "anytime_valid": criteria.anytime,
+        "version": VERSION,
+    }
+    if criteria.slice_request.names():
+        settings["by"] = criteria.slice_request.names()
+    if criteria.metrics:
+        settings["metrics"] = tuple(metric.name for metric in criteria.metrics)
+    if criteria.rank_by is not None:
+        settings["rank_by"] = criteria.rank_by.name
+    return settings

@@ -15,11 +15,9 @@ from calibrant._base import usable_cpus
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ModelOptions, PathLike, TextProtocol
-from calibrant._base.public import wrap
 from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, Weights
-from calibrant._text.choices import check_running
+from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
-from calibrant._text.scorer import TokenScorer
 
 _ALL_LAYERS = 999
 _TILE = 8  # tokens
@@ -28,7 +26,7 @@ _UNKNOWN, _CONTROL = 1, 8  # bits of a token's attributes
 
 class Gguf(Backend):
     def __init__(self, name: str, running: ModelOptions) -> None:
-        check_running(running)
+        check_protocol(running)
         self.name, self._path = name, os.path.abspath(os.path.expanduser(name))
         self.source = self._path if self._path.endswith(".gguf") else f"gguf:{self._path}"
         if not os.path.isfile(self._path):
@@ -169,12 +167,20 @@ class LanguageModel(TokenModel):
         score: Literal["replies", "all"] = "replies",
         chat_template: PathLike | None = None,
     ) -> None:
-        running = ModelOptions(threads=threads, gpu_layers=gpu_layers, temperature=temperature)
-        running = running.over(ModelOptions(window=window, stride=stride, start_token=start_token))
-        running = running.over(ModelOptions(protocol=protocol, score=score, chat_template=chat_template))
+        running = ModelOptions(
+            threads=threads,
+            gpu_layers=gpu_layers,
+            window=window,
+            stride=stride,
+            start_token=start_token,
+            temperature=temperature,
+            protocol=protocol,
+            score=score,
+            chat_template=chat_template,
+        )
         super().__init__(Gguf(os.fspath(path), running), running)
-        self._record.backend.weights()
+        self.backend.weights()
 
 
 def open_model(source: str, running: ModelOptions) -> LanguageModel:
-    return wrap(LanguageModel, TokenScorer.of(Gguf(source.removeprefix("gguf:"), running), running))
+    return LanguageModel.from_backend(Gguf(source.removeprefix("gguf:"), running), running)

@@ -8,11 +8,9 @@ from typing import TYPE_CHECKING, Literal
 
 from calibrant._base.errors import CalibrantError, require
 from calibrant._base.options import ModelOptions, PathLike, TextProtocol
-from calibrant._base.public import wrap
 from calibrant._text.backend import Backend
-from calibrant._text.choices import check_running
+from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
-from calibrant._text.scorer import TokenScorer
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -65,7 +63,7 @@ def _backend(
     model: PathLike | Module, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions, *, now: bool
 ) -> Backend:
     """Weights that are stored are loaded `now`, or else when they are needed."""
-    check_running(running)
+    check_protocol(running)
     require("torch", "hf")
     require("transformers", "hf")
     from calibrant._backends.encoder_decoder import Seq2Seq
@@ -105,4 +103,4 @@ def _as_asked(
 
 
 def open_model(source: str, running: ModelOptions) -> LanguageModel:
-    return wrap(LanguageModel, TokenScorer.of(_backend(source.removeprefix("hf:"), None, running, now=False), running))
+    return LanguageModel.from_backend(_backend(source.removeprefix("hf:"), None, running, now=False), running)

@@ -13,7 +13,7 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from calibrant._base.errors import CalibrantError, first_line, quote, require
-from calibrant._base.options import USUAL, ModelOptions
+from calibrant._base.options import ModelOptions
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
@@ -93,7 +93,7 @@ class StoredModel:
 
     @classmethod
     def find(cls, name: str, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions) -> Self:
-        if running.over(USUAL).dtype not in DTYPES:
+        if running.dtype not in (None, *DTYPES):
             raise CalibrantError(f"unknown dtype {quote(running.dtype)}; choose from {', '.join(DTYPES)}")
         place = base = ModelLocation(os.path.expanduser(name), running.revision, running.trust_remote_code)
         local, adapter = os.path.isdir(place.name), None
@@ -131,9 +131,15 @@ class StoredModel:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
+    def is_accelerated(self) -> bool:
+        """Return whether the weights will be loaded onto a GPU or the like."""
+        if self.running.device in (None, "auto"):
+            return torch.cuda.is_available()
+        return not str(self.running.device).startswith("cpu")
+
     def load(self) -> PreTrainedModel:
         device = self.running.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        options = {"dtype": getattr(torch, str(self.running.over(USUAL).dtype)), "output_loading_info": True}
+        options = {"dtype": getattr(torch, self.running.dtype or "float32"), "output_loading_info": True}
         options |= {"device_map": "auto"} if device == "auto" else {}
         with self.base.reading():
             network, report = self._loader().from_pretrained(self.base.name, **self.base.options, **options)

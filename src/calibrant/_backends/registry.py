@@ -1,37 +1,31 @@
 """Which back end opens which source."""
 
 import importlib
-from fnmatch import fnmatchcase
 
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import ModelOptions
+from calibrant._base.options import LANGUAGE_MODEL, ModelOptions
 from calibrant._text.model import TokenModel
 
-# A pattern of sources, and the module whose `open_model(source, running) -> TokenModel` opens them.
-BACKENDS = {
-    "hf:*": "calibrant._backends.language_model",
-    "gguf:*": "calibrant._backends.gguf",
-    "*.[gG][gG][uU][fF]": "calibrant._backends.gguf",
-}
-
-
-def _pattern_of(source: str) -> str | None:
-    return next((pattern for pattern in BACKENDS if fnmatchcase(source, pattern)), None)
-
-
-def backend_of(source: str) -> str | None:
-    """The module that opens a source, if it is a language model."""
-    return BACKENDS.get(_pattern_of(source) or "")
+# For each `NAME:` that a source may start with, the module whose `open_model(source, options) -> TokenModel` opens it.
+BACKENDS = {"hf": "calibrant._backends.language_model", "gguf": "calibrant._backends.gguf"}
+_FILE_ENDINGS = {".gguf": "gguf"}  # of the files that need no prefix
 
 
 def prefix_of(source: str) -> str:
-    """What stands before a model's path or id, such as `hf:`. A file that is known by its ending has none."""
-    return (_pattern_of(source) or "").partition("*")[0]
+    """Return what stands before a model's path or id, such as `hf:`, or nothing if no back end is named there."""
+    return next((f"{name}:" for name in BACKENDS if source.startswith(f"{name}:")), "")
 
 
-def open_language_model(source: str, running: ModelOptions) -> TokenModel:
-    """Its weights may not be loaded yet."""
-    if (module := backend_of(source)) is None:
+def backend_of(source: str) -> str | None:
+    """Return the name of the back end that opens a source, or None if the source is not a language model."""
+    by_ending = (name for ending, name in _FILE_ENDINGS.items() if source.lower().endswith(ending))
+    return prefix_of(source).removesuffix(":") or next(by_ending, None)
+
+
+def open_language_model(source: str, options: ModelOptions) -> TokenModel:
+    """Open a model with those of the options that its back end takes. Its weights may not be loaded yet."""
+    if (backend := backend_of(source)) is None:
         raise CalibrantError(f"no back end of this release opens {quote(source, 200)}; upgrade Calibrant")
-    model: TokenModel = importlib.import_module(module).open_model(source, running)
+    module = importlib.import_module(BACKENDS[backend])
+    model: TokenModel = module.open_model(source, options.for_source((LANGUAGE_MODEL, backend)))
     return model

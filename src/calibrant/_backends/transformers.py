@@ -28,7 +28,6 @@ class Transformers(Tokenizing):
         self._model, self.tokenizer = model, tokenizer
         self.config = model.config if is_encoder_decoder(model.config) else model.config.get_text_config()
         stored = isinstance(model, StoredModel)
-        self._revision = model.place.revision if stored else None
         virtual = getattr(model.adapter, "num_virtual_tokens", 0) if stored else virtual_tokens(model)
         lengths = (getattr(self.config, key, None) for key in _CONTEXT_NAMES)
         self.context = next((length for length in lengths if length), math.inf) - virtual
@@ -48,9 +47,6 @@ class Transformers(Tokenizing):
         with explained(self.name):
             return super().vocabulary()._replace(size=self.network.get_input_embeddings().weight.shape[0])
 
-    def settings(self) -> dict[str, object]:
-        return {"revision": self._revision} if self._revision else {}
-
     @cached_property
     def _checksum(self) -> str:
         """Of the vocabulary, and of a spread of values from every tensor."""
@@ -65,6 +61,8 @@ class Transformers(Tokenizing):
         return Weights(self._checksum, str(self.network.dtype).removeprefix("torch."))
 
     def accelerated(self) -> bool:
+        if isinstance(self._model, StoredModel):
+            return self._model.is_accelerated()
         return any(weight.device.type not in ("cpu", "meta") for weight in self.network.parameters())
 
     @contextmanager

@@ -5,20 +5,23 @@ None means that an option was not given. This module imports nothing heavy, as `
 
 import enum
 import math
+import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, fields, replace
+from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, get_args, get_origin
 
-from calibrant._base.errors import CalibrantError, check_fraction, check_whole, quote
+from calibrant._base.errors import CalibrantError, check_whole, quote
 
 PathLike: TypeAlias = str | os.PathLike[str]
-G = TypeVar("G", bound="OptionGroup")
 TextProtocol: TypeAlias = Literal["documents", "joined", "llama.cpp"]
-PROTOCOLS: tuple[TextProtocol, ...] = get_args(TextProtocol)
-DOCUMENTS = PROTOCOLS[0]
-_WHERE, _LONG = "Slices and classes", "Long runs"
+Effect: TypeAlias = Literal["input", "scores"]
+DOCUMENTS: TextProtocol = "documents"
+LANGUAGE_MODEL = "language model"  # a kind of source, beside the name of each back end
+SHOWING = "Showing the result"
+_SLICES, _REFERENCE, _LONG_RUNS = "Slices and classes", "Distance from an original", "Long runs"
 
 
 class Unset(enum.Enum):
@@ -29,51 +32,171 @@ class Unset(enum.Enum):
 
 @dataclass(frozen=True)
 class Option:
-    """How an option appears on the command line. By default its name and type are the field's, and a path is text."""
+    """The declaration of one option. Its flag, its validation and its place in saved settings follow from this."""
 
     help: str
     metavar: str | None = None
-    name: str | None = None
-    typed: object = None
-    per_model: bool = False  # whether `MODEL,key=value` may set it
+    name: str | None = None  # the flag, by default the field's name with dashes
+    typed: object = None  # the flag's type, by default the field's, with a path as text
+    panel: str | None = None  # the title that `--help` lists it under, by default that of its group
+    # The limits of a number. One of type int has only `at_least` and `at_most`.
+    at_least: float = -math.inf
+    above: float = -math.inf
+    below: float = math.inf
+    at_most: float = math.inf
+    sources: tuple[str, ...] = ()  # the kinds of source that take it, if not every model does
+    per_model: bool = False  # whether `MODEL,key=value` may set it for one source
+    changes: Effect | None = None  # "input" if it changes the tokens that a model sees, "scores" if only its output
+
+    def validate(self, value: object) -> None:
+        """Refuse a value that is not among the option's choices, or not within its limits."""
+        types = get_args(self.typed) or (self.typed,)
+        choices = [choice for part in types if get_origin(part) is Literal for choice in get_args(part)]
+        if choices and value not in choices:
+            raise CalibrantError(f"{self.name} is {quote(value)}; choose from {', '.join(map(quote, choices))}")
+        if int in types:
+            check_whole(str(self.name), value, int(max(self.at_least, 0)), self.at_most)  # type: ignore[arg-type]
+        if float in types and not self._allows(value):
+            limits = {"at least": self.at_least, "above": self.above, "below": self.below, "at most": self.at_most}
+            wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
+            raise CalibrantError(f"{self.name} is {quote(value)}; give a finite number {wanted}".rstrip())
+
+    def _allows(self, value: object) -> bool:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return False
+        return self.at_least <= value <= self.at_most and self.above < value < self.below
+
+    def applies_to(self, kinds: Collection[str]) -> bool:
+        """Return whether a source that is of these kinds takes the option."""
+        return not self.sources or any(kind in self.sources for kind in kinds)
 
 
+@cache
 def option_of(field: Field[Any]) -> Option:
-    """The flag that a field declares, with its name and type filled in."""
-    declared: Any = field.type
-    flag: Option = declared.__metadata__[0]
-    typed = str | None if str in get_args(declared.__origin__) else declared.__origin__
-    return replace(flag, name=flag.name or "--" + field.name.replace("_", "-"), typed=flag.typed or typed)
+    """Return the option that a field declares, with its flag's name and type filled in."""
+    annotation: Any = field.type
+    option: Option = annotation.__metadata__[0]
+    typed = str | None if str in get_args(annotation.__origin__) else annotation.__origin__
+    return replace(option, name=option.name or "--" + field.name.replace("_", "-"), typed=option.typed or typed)
+
+
+def as_paths(paths: PathLike | Iterable[PathLike] | None, name: str) -> list[PathLike]:
+    """Return one path, or several, as a list. Anything that is not a path is refused."""
+    if paths is None:
+        return []
+    listed = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    if not all(isinstance(path, str | os.PathLike) for path in listed):
+        raise CalibrantError(f"{name} takes paths, or strings such as 'hf:ID'; for what is in memory use score()")
+    return listed
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptionGroup:
-    title: ClassVar[str] = "Options"  # under which `--help` lists them
+    """Options that are passed around together. Each is validated when the group is made."""
 
-    def part(self, kind: type[G]) -> G:
-        """Only the options of one of the groups that this one inherits."""
-        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})
+    title: ClassVar[str] = "Options"
 
-    def over(self, other: Self) -> Self:
-        """These options where they were given, and otherwise the other's."""
-        given = (field.name for field in fields(self) if getattr(self, field.name) is not field.default)
-        return replace(other, **{name: getattr(self, name) for name in given})
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is field.default:
+                continue
+            if isinstance(value, numbers.Real) and not isinstance(value, int | float):  # one of NumPy's numbers
+                value = int(value) if isinstance(value, numbers.Integral) else float(value)
+            elif isinstance(value, Iterator):
+                value = list(value)
+            object.__setattr__(self, field.name, value)
+            option_of(field).validate(value)
+
+    @classmethod
+    def declared(cls) -> dict[str, Option]:
+        """Return the group's options by the names of their fields."""
+        return {field.name: option_of(field) for field in fields(cls)}
+
+    def given(self) -> dict[str, Any]:
+        """Return the values of the options that were given, by name."""
+        names = [field.name for field in fields(self) if getattr(self, field.name) is not field.default]
+        return {name: getattr(self, name) for name in names}
+
+    def with_defaults(self, defaults: Self) -> Self:
+        """Return these options where they were given, and otherwise those of `defaults`."""
+        return replace(defaults, **self.given())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoringOptions(OptionGroup):
+    """What is computed beside each log-probability while a model is scored or a file is read."""
+
+    title = "Judging"
+
+    losses: Annotated[
+        Any, Option("A loss; repeat for more. See `calibrant losses`.", "NAME", "--loss", list[str] | None)
+    ] = None
+    by: Annotated[
+        str | Iterable[str] | None,
+        Option(
+            "Slice by a field of the data, or by file, position or class. Repeat for more.",
+            "FIELD",
+            typed=list[str] | None,
+            panel=_SLICES,
+        ),
+    ] = None
+    reference: Annotated[
+        PathLike | None,
+        Option(
+            "Also give the KL from this: a model, its kept scores, logits, or llama.cpp's base file.",
+            "[NAME=]REF",
+            panel=_REFERENCE,
+        ),
+    ] = None
+    sketch: Annotated[
+        int | str | None,
+        Option("A reference's entries for each token. By default 272; all is exact.", "N|all", panel=_REFERENCE),
+    ] = None
+    seed: Annotated[
+        int, Option("The seed of a sketch, and of the order under --until-settled.", panel=_LONG_RUNS, at_least=0)
+    ] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reference is not None:
+            as_paths([self.reference], "reference")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluationOptions(OptionGroup):
-    title = "EvaluationOptions"
+    """How scores are judged, and where the result goes."""
 
-    confidence: Annotated[float, Option("The level of the intervals.")] = 0.95
-    buckets: Annotated[int, Option("Buckets for calibrated losses.")] = 32
-    tolerance: Annotated[float, Option("How far observed / expected may be from 1.")] = 0.1
+    title = ScoringOptions.title
 
-    def __post_init__(self) -> None:
-        check_fraction("confidence", self.confidence)
-        check_fraction("tolerance", self.tolerance)
-        check_whole("buckets", self.buckets, 2)
-        if self.buckets > 1024:
-            raise CalibrantError(f"buckets is {self.buckets}; give at most 1024, as buckets must be wider than cells")
+    metrics: Annotated[
+        str | Iterable[str] | None,
+        Option(
+            "Also compare this: bits-per-byte, kl, total-variation or top1-agreement. Repeat for more.",
+            "NAME",
+            "--metric",
+            list[str] | None,
+        ),
+    ] = None
+    rank_by: Annotated[
+        str | None, Option("The loss or metric that leads the ranking, and that the gates judge.", "NAME")
+    ] = None
+    confidence: Annotated[float, Option("The level of the intervals.", above=0, below=1)] = 0.95
+    # With more than 1,024, a bucket would be narrower than a cell of the spectrum.
+    buckets: Annotated[int, Option("Buckets for calibrated losses.", at_least=2, at_most=1024)] = 32
+    tolerance: Annotated[float, Option("How far observed / expected may be from 1.", above=0, below=1)] = 0.1
+    class_groups: Annotated[
+        PathLike | Mapping[Any, object] | None,
+        Option("A table of class and group, in place of groups by expected frequency.", "FILE", panel=_SLICES),
+    ] = None
+    report: Annotated[
+        PathLike | Iterable[PathLike] | None,
+        Option("Also write .html, .md, .tex, .csv or .json.", "FILE", typed=list[Path] | None, panel=SHOWING),
+    ] = None
+
+    def class_group_files(self) -> list[PathLike]:
+        """Return the file that `class_groups` names, as a list that is empty if it names none."""
+        return [self.class_groups] if isinstance(self.class_groups, str | os.PathLike) else []
 
 
 class Margin(NamedTuple):
@@ -85,17 +208,9 @@ class Margin(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outputs(OptionGroup):
-    title = "Showing the result"
-
-    report: Annotated[
-        PathLike | Iterable[PathLike] | None,
-        Option("Also write .html, .md, .tex, .csv or .json.", "FILE", typed=list[Path] | None),
-    ] = None
-
-
-@dataclass(frozen=True, kw_only=True)
 class GateOptions(OptionGroup):
+    """The checks that make a run pass or fail."""
+
     title = "Gates for CI (a failure exits with 1)"
 
     require_no_worse: Annotated[
@@ -106,14 +221,24 @@ class GateOptions(OptionGroup):
     ] = None
     fail_if_worse: Annotated[
         float | None,
-        Option("Fail only if a source is shown to be worse than the first by more than this.", "MARGIN"),
+        Option(
+            "Fail only if a source is shown to be worse than the first by more than this.",
+            "MARGIN",
+            at_least=0,
+        ),
     ] = None
     fail_if_miscalibrated: Annotated[bool, Option("Fail if a source other than the baseline is miscalibrated.")] = False
     max_kl: Annotated[
-        float | None, Option("Fail unless every source's KL from the reference is shown to be below this.", "NATS")
+        float | None,
+        Option("Fail unless every source's KL from the reference is shown to be below this.", "NATS", above=0),
     ] = None
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.required_margin()
+
     def required_margin(self) -> Margin | None:
+        """Return the margin of `require_no_worse`, which is a number or a percentage of perplexity."""
         if self.require_no_worse is None:
             return None
         text = str(self.require_no_worse).strip()
@@ -132,114 +257,151 @@ class GateOptions(OptionGroup):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Referencing(OptionGroup):
-    title = "Distance from an original"
+class StoppingOptions(OptionGroup):
+    """Stopping a run early, and carrying one on later."""
 
-    reference: Annotated[
-        PathLike | None,
-        Option("Also give the KL from this: a model, its kept scores, logits, or llama.cpp's base file.", "[NAME=]REF"),
-    ] = None
-    sketch: Annotated[
-        int | Literal["all"] | None,
-        Option("A reference's entries for each token. By default 272; all is exact.", "N|all", typed=str | None),
-    ] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Slicing(OptionGroup):
-    title = _WHERE
-
-    by: Annotated[
-        str | Iterable[str] | None,
-        Option(
-            "Slice by a field of the data, or by file, position or class. Repeat for more.",
-            "FIELD",
-            typed=list[str] | None,
-        ),
-    ] = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Grouping(OptionGroup):
-    title = _WHERE
-
-    class_groups: Annotated[
-        PathLike | Mapping[Any, object] | None,
-        Option("A table of class and group, in place of groups by expected frequency.", "FILE"),
-    ] = None
-
-    def group_files(self) -> list[PathLike]:
-        return [self.class_groups] if isinstance(self.class_groups, str | os.PathLike) else []
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stopping(OptionGroup):
-    """Stopping early, and carrying on later."""
-
-    title = _LONG
+    title = _LONG_RUNS
 
     until_settled: Annotated[bool, Option("Score in random order, and stop once the first loss is settled.")] = False
-    margin: Annotated[float, Option("With --until-settled: a difference too small to matter.")] = 0.0
-    seed: Annotated[int, Option("The seed of a sketch, and of the order under --until-settled.")] = 0
+    margin: Annotated[float, Option("With --until-settled: a difference too small to matter.", at_least=0)] = 0.0
     checkpoint: Annotated[
-        PathLike | None,
-        Option("With --data: keep shards here, and carry on from them.", "FOLDER"),
+        PathLike | None, Option("With --data: keep shards here, and carry on from them.", "FOLDER")
     ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.margin and not self.until_settled:
+            raise CalibrantError(
+                "--margin goes with --until-settled; for a gate use --fail-if-worse MARGIN or --require-no-worse MARGIN"
+            )
+        if self.checkpoint is not None:
+            as_paths([self.checkpoint], "--checkpoint")
+
+
+_ANY, _HF, _GGUF = (LANGUAGE_MODEL,), ("hf",), ("gguf",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(OptionGroup):
-    """How to run a model. What is not given is as a saved model was fitted, and otherwise as in `USUAL`."""
+    """How to run a model. What is not given is as a saved model was fitted, and otherwise the default."""
 
     title = "Running models"
 
     protocol: Annotated[
         TextProtocol | None,
-        Option("Language models: each text apart (the default), the transformers guide's way, or llama-perplexity's."),
+        Option(
+            "Language models: each text apart (the default), the transformers guide's way, or llama-perplexity's.",
+            sources=_ANY,
+            changes="input",
+        ),
     ] = None
     score: Annotated[
         Literal["replies", "all"] | None,
-        Option("Language models: of conversations and completions, score only the replies (the default), or all."),
+        Option(
+            "Language models: of conversations and completions, score only the replies (the default), or all.",
+            sources=_ANY,
+            changes="input",
+        ),
     ] = None
-    chat_template: Annotated[
-        PathLike | None, Option("Language models: a Jinja file, in place of the model's own.", "FILE", per_model=True)
-    ] = None
-    batch_size: Annotated[int | None, Option("Language models: windows in a batch.", per_model=True)] = None
     window: Annotated[
         int | None,
-        Option("Language models: the most tokens seen at once. By default the context, up to 2048.", per_model=True),
+        Option(
+            "Language models: the most tokens seen at once. By default the context, up to 2048.",
+            at_least=1,
+            sources=_ANY,
+            per_model=True,
+            changes="input",
+        ),
     ] = None
     stride: Annotated[
         int | None,
-        Option("Language models: new tokens in each later window. By default half a window.", per_model=True),
+        Option(
+            "Language models: new tokens in each later window. By default half a window.",
+            at_least=1,
+            sources=_ANY,
+            per_model=True,
+            changes="input",
+        ),
     ] = None
     start_token: Annotated[
         str | int | Unset | None,
-        Option("Language models: what begins each window; auto (the default), none or a token.", per_model=True),
+        Option(
+            "Language models: what begins each window; auto (the default), none or a token.",
+            sources=_ANY,
+            per_model=True,
+            changes="input",
+        ),
     ] = Unset.NOT_GIVEN
+    chat_template: Annotated[
+        PathLike | None,
+        Option(
+            "Language models: a Jinja file, in place of the model's own.",
+            "FILE",
+            sources=_ANY,
+            per_model=True,
+            changes="input",
+        ),
+    ] = None
     temperature: Annotated[
-        float | None, Option("Language models: divide the logits by this. By default 1.", per_model=True)
+        float | None,
+        Option(
+            "Language models: divide the logits by this. By default 1.",
+            above=0,
+            sources=_ANY,
+            per_model=True,
+            changes="scores",
+        ),
     ] = None
     first_tokens: Annotated[
-        int | None, Option("Language models: judge each document's first so many tokens as one outcome.")
+        int | None,
+        Option("Language models: judge each document's first so many tokens as one outcome.", at_least=1, sources=_ANY),
     ] = None
     device: Annotated[
         str | None,
-        Option("hf: cpu, cuda, cuda:1, mps, or auto for all there are. By default a CUDA GPU if any.", per_model=True),
+        Option(
+            "hf: cpu, cuda, cuda:1, mps, or auto for all there are. By default a CUDA GPU if any.",
+            sources=_HF,
+            per_model=True,
+        ),
     ] = None
-    dtype: Annotated[str | None, Option("hf: float32 (default), bfloat16, float16 or float64.", per_model=True)] = None
-    revision: Annotated[str | None, Option("hf: a branch, tag or commit on the hub.", per_model=True)] = None
-    trust_remote_code: Annotated[bool, Option("hf: run code from the model's repository.")] = False
-    threads: Annotated[int | None, Option("GGUF: CPU threads. By default one for each processor.", per_model=True)] = (
-        None
-    )
+    dtype: Annotated[
+        str | None,
+        Option("hf: float32 (default), bfloat16, float16 or float64.", sources=_HF, per_model=True, changes="scores"),
+    ] = None
+    revision: Annotated[
+        str | None, Option("hf: a branch, tag or commit on the hub.", sources=_HF, per_model=True, changes="scores")
+    ] = None
+    batch_size: Annotated[int | None, Option("hf: windows in a batch.", at_least=1, sources=_HF, per_model=True)] = None
+    trust_remote_code: Annotated[bool, Option("hf: run code from the model's repository.", sources=_HF)] = False
+    threads: Annotated[
+        int | None,
+        Option("GGUF: CPU threads. By default one for each processor.", at_least=1, sources=_GGUF, per_model=True),
+    ] = None
+    # The back end records the number that it ended up with, so a saved model does not ask for a GPU that is not there.
     gpu_layers: Annotated[
-        int | None, Option("GGUF: layers on the GPU. By default all, if llama.cpp was built for one.", per_model=True)
+        int | None,
+        Option(
+            "GGUF: layers on the GPU. By default all, if llama.cpp was built for one.", sources=_GGUF, per_model=True
+        ),
     ] = None
-    samples: Annotated[int | None, Option("Draws from the model, where its spectrum is estimated.")] = None
+    samples: Annotated[
+        int | None, Option("Draws from the model, where its spectrum is estimated.", at_least=1, changes="scores")
+    ] = None
 
+    @classmethod
+    def names_that_change(cls, effect: Effect) -> list[str]:
+        """Return the names of the options that have this effect."""
+        return [name for name, option in cls.declared().items() if option.changes == effect]
 
-USUAL = ModelOptions(protocol=DOCUMENTS, score="replies", dtype="float32", start_token="auto", temperature=1.0)
+    def settings(self, effect: Effect) -> dict[str, Any]:
+        """Return the given options that have this effect. Checkpoints and references compare them."""
+        names = self.names_that_change(effect)
+        return {name: value for name, value in self.given().items() if name in names}
+
+    def for_source(self, kinds: Collection[str]) -> Self:
+        """Return only the options that a source of these kinds takes."""
+        options = self.declared()
+        return type(self)(**{name: value for name, value in self.given().items() if options[name].applies_to(kinds)})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,7 +411,7 @@ class ReadOptions(OptionGroup):
     title = "Reading files"
 
     format: Annotated[str | None, Option("The format, if it is not recognised.")] = None
-    column: Annotated[str | None, Option("The column of scores or weights.")] = None
+    column: Annotated[str | None, Option("The column of scores.")] = None
     values: Annotated[
         Literal["logprob", "nll", "prob", "count", "logits", "positive"] | None,
         Option("What that column holds. positive: a binary classifier's probability of class 1."),
@@ -268,17 +430,28 @@ class ReadOptions(OptionGroup):
     encoding: Annotated[str | None, Option("The text encoding, if not UTF-8.")] = None
     targets: Annotated[PathLike | None, Option("An .npy of targets, for an .npy of logits.")] = None
     map: Annotated[
-        PathLike | None,
-        Option("A saved map to apply to logits. For one source only, write FILE,map=MAP."),
+        PathLike | None, Option("A saved map to apply to logits. For one source only, write FILE,map=MAP.")
     ] = None
     renormalise: Annotated[bool, Option("Score lm-eval's gold choice among the choices, and audit it.")] = False
 
+    def __post_init__(self) -> None:
+        if self.log_base in (2, 10):  # type: ignore[comparison-overlap]
+            object.__setattr__(self, "log_base", f"{self.log_base:g}")
+        super().__post_init__()
+
 
 @dataclass(frozen=True, kw_only=True)
-class Workers(OptionGroup):
-    """Where shards run. With neither, they run in this process."""
+class ClusterOptions(OptionGroup):
+    """Where shards run. With neither option, they run in this process."""
 
-    title = _LONG
+    title = _LONG_RUNS
 
-    workers: Annotated[int | None, Option("Start this many worker processes on this machine.")] = None
+    workers: Annotated[
+        int | None, Option("Start this many worker processes on this machine.", at_least=1, at_most=1024)
+    ] = None
     scheduler: Annotated[str | None, Option("Use the Dask scheduler at this address.")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers is not None and self.scheduler is not None:
+            raise CalibrantError("give --workers to start a local cluster or --scheduler to use one, not both")

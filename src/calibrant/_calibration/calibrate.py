@@ -4,27 +4,26 @@ import math
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Column, Seed, as_labels, log, own_stream
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.public import Public, ours, rewrap, wrap
 from calibrant._calibration.groupings import Grouping, Listed, grouping_of
 from calibrant._calibration.logit_map import LogitMap, TakesMap
-from calibrant._calibration.model import CalibratedModel, Levels, Repair
+from calibrant._calibration.model import CalibratedModel, Repair
 from calibrant._calibration.paper import paper_levels
 from calibrant._calibration.practical import CertificateRequest, by_counting, distance_moved
-from calibrant._core.batch import Certificate
 from calibrant._core.class_groups import by_number, checked_groups
 from calibrant._core.scores import checked_weights
-from calibrant._models.arpa import Sentences
-from calibrant._models.protocols import Model, Outcomes, behind, listing_of, log_probs
-from calibrant._models.table import Table
+from calibrant._core.totals import Certificate
+from calibrant._models.arpa import Arpa
+from calibrant._models.protocols import Model, Outcomes, log_probs
+from calibrant._models.table import table_of_model
 
 DEFAULT_SAMPLES = 200_000
-Mapped = TypeVar("Mapped", bound=Public[TakesMap])
+Mapped = TypeVar("Mapped", bound=TakesMap)
 
 
 @overload
@@ -56,7 +55,7 @@ def calibrate(
     floor: float | None = ...,
 ) -> Mapped: ...
 def calibrate(
-    model: Model | Public[TakesMap],
+    model: Model | TakesMap,
     outcomes: Column,
     *,
     counts: Column | None = None,
@@ -73,7 +72,7 @@ def calibrate(
     class_bias: bool = False,
     class_groups: Mapping[Any, object] | None = None,
     floor: float | None = None,
-) -> CalibratedModel | Public[TakesMap]:
+) -> CalibratedModel | TakesMap:
     """A new model that gives each group of `model`'s outcomes the mass that independent held-out draws show it has.
 
     Give `buckets`, or the `alpha1` and `alpha2` to be certified with probability 1 - `delta`; by default the number of
@@ -84,6 +83,7 @@ def calibrate(
     A language model gets a `LogitMap` instead, which has no certificate; there `method` may be "temperature", and
     `class_bias`, `class_groups` (by token) and `floor` are as in `LogitMap.fit`.
 
+    >>> from calibrant import Table
     >>> model = calibrate(Table(["a", "b"], [9, 1]), ["a", "b"], counts=[6000, 4000])
     >>> np.exp(model.log_prob(["a", "b"])).round(2).tolist(), model.certificate.alpha1 < 0.05
     ([0.6, 0.4], True)
@@ -91,23 +91,23 @@ def calibrate(
     labels = as_labels(outcomes, "outcomes")
     if not len(labels):
         raise CalibrantError("there are no outcomes to calibrate on; give held-out draws")
-    if (own := ours(model)) is not None and isinstance(tokens := behind(own), TakesMap):
+    if isinstance(model, TakesMap):
         if method == "paper" or any(
             item is not None for item in (counts, probs, buckets, alpha1, alpha2, max_length, domain_size)
         ):
             raise CalibrantError(
                 "a language model gets a map of its logits, without buckets, weights or a certificate; give only texts"
             )
-        groups = None if class_groups is None else by_number(tokens.class_names(), checked_groups(class_groups))
+        groups = None if class_groups is None else by_number(model.class_names(), checked_groups(class_groups))
         mapping = LogitMap.fit(
-            tokens.logits_and_targets(labels),
+            model.logits_and_targets(labels),
             temperature_only=method == "temperature",
             rng=rng,
             class_bias=class_bias,
             class_groups=groups,
             floor=floor,
         )
-        return rewrap(cast("Public[TakesMap]", own), tokens.with_map(mapping))
+        return model.with_map(mapping)
     if not isinstance(model, Model):
         raise CalibrantError(
             f"a {type(model).__name__} has no method log_prob(outcomes); for a classifier or any other conditional "
@@ -115,10 +115,8 @@ def calibrate(
         )
     if class_bias or class_groups is not None or floor is not None:
         raise CalibrantError("class biases and a floor are for logits and language models; leave them out")
-    if isinstance(sentences := behind(model), Sentences) and sentences.improper:
-        raise CalibrantError(
-            f"a certificate needs a distribution, and this model's {sentences.improper}; renormalise it"
-        )
+    if isinstance(model, Arpa) and model.improper:
+        raise CalibrantError(f"a certificate needs a distribution, and this model's {model.improper}; renormalise it")
     if method not in ("default", "paper"):
         raise CalibrantError(f"method is {quote(method)}; for a model of whole outcomes give 'default' or 'paper'")
     request = CertificateRequest(buckets, alpha1, alpha2, delta, max_length, domain_size, samples, own_stream(rng))
@@ -127,8 +125,7 @@ def calibrate(
     weights = np.ones(len(labels)) if given is None else given
     data, weights = labels[weights > 0], weights[weights > 0]
     data = data.tolist() if data.dtype == object else data
-    if not isinstance(model, Table) and (listing := listing_of(model)) is not None:
-        model = wrap(Table, listing)
+    model = table_of_model(model) or model
     before = -log_probs(model, data)
     grouping = grouping_of(model, max_length, bounded=request.log_domain is not None)
     if isinstance(grouping, Listed) and request.log_domain is not None:
@@ -149,7 +146,7 @@ def calibrate(
             "that the certificate does not cover; give max_length or domain_size",
             stacklevel=2,
         )
-    return wrap(CalibratedModel, made)
+    return made
 
 
 def _check_coverage(grouping: Grouping, data: Outcomes, weights: Array, surprisal: Array) -> None:
@@ -173,7 +170,7 @@ def _check_coverage(grouping: Grouping, data: Outcomes, weights: Array, surprisa
 
 def _by_the_paper(
     grouping: Grouping, surprisal: Array, weights: Array, exact: bool, request: CertificateRequest
-) -> Levels:
+) -> CalibratedModel:
     if not isinstance(grouping, Listed) or not request.alphas:
         raise CalibrantError("the paper's algorithm needs a Table, and alpha1 and alpha2")
     edges, levels, sizes = paper_levels(
@@ -183,4 +180,4 @@ def _by_the_paper(
     certificate = Certificate(*request.alphas, request.delta, request.alphas[0], math.log(sizes.sum()))
     losses = (float(np.average(values, weights=weights)) for values in (surprisal, -grouping.apply(levels, surprisal)))
     repair = Repair(len(np.unique(levels[sizes > 0])), distance_moved(grouping, levels, None, 0.0, request), *losses)
-    return Levels(grouping, levels, log(sizes), certificate, repair)
+    return CalibratedModel(grouping, levels, log(sizes), certificate, repair)

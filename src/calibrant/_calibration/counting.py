@@ -14,7 +14,7 @@ from scipy import special
 from calibrant._base.arrays import Array, Column, as_labels, log
 from calibrant._models.ngram.alphabet import Characters
 from calibrant._models.ngram.chain import Automaton
-from calibrant._models.ngram.grams import Grams
+from calibrant._models.ngram.model import NGram
 
 _STEPS = (0.025, 0.05, 0.1)  # nats in one step of the counting lattice; rounding blurs the model's order
 _USUAL_DEPTH = 60.0  # nats
@@ -34,14 +34,14 @@ def log_strings(max_length: int) -> float:
 
 @dataclass(frozen=True, eq=False)
 class Strings:
-    model: Grams
+    model: NGram
     alphabet: Characters
     machine: Automaton
     max_length: int
     step: float
 
     @classmethod
-    def of(cls, model: Grams, max_length: int, step: float | None = None) -> Self | None:
+    def of(cls, model: NGram, max_length: int, step: float | None = None) -> Self | None:
         """At this step, or else at the finest that memory allows. None if the model's strings cannot be counted."""
         if not isinstance(model.alphabet, Characters) or model.automaton is None:
             return None

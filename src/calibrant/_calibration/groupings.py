@@ -12,10 +12,10 @@ from scipy import special
 from calibrant._base.arrays import Array, Column, as_labels, log
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration import counting
-from calibrant._models.listing import Listing
-from calibrant._models.ngram.grams import Grams
-from calibrant._models.protocols import Model, Outcomes, behind, can_sample, listing_of, log_probs
+from calibrant._models.ngram.model import NGram
+from calibrant._models.protocols import Model, Outcomes, can_sample, log_probs
 from calibrant._models.sampled import draw
+from calibrant._models.table import Table, table_of_model
 from calibrant._stats.shares import kl_limits
 
 
@@ -67,7 +67,7 @@ class Listed(Grouping):
     """A table's outcomes."""
 
     how = "listed"
-    listing: Listing
+    listing: Table
 
     def surprisal(self, outcomes: Outcomes) -> Array:
         """NaN for what the table does not list."""
@@ -112,10 +112,9 @@ class Sampled(Grouping):
 
 def grouping_of(model: Model, max_length: int | None, *, bounded: bool, step: float | None = None) -> Grouping:
     """The most exact grouping that a model allows, as yet without edges. A saved one gives the `step` it counted by."""
-    if (listing := listing_of(model)) is not None:
+    if (listing := table_of_model(model)) is not None:
         return Listed(base=model, listing=listing)
-    grams = behind(model)
-    if max_length and isinstance(grams, Grams) and (strings := counting.Strings.of(grams, max_length, step)):
+    if max_length and isinstance(model, NGram) and (strings := counting.Strings.of(model, max_length, step)):
         return Counted(base=model, max_length=max_length, strings=strings)
     return Sampled(base=model, max_length=max_length, rescaled=not bounded)
 

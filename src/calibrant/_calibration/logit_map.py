@@ -148,7 +148,7 @@ class LogitMap:
 
 @runtime_checkable
 class TakesMap(Protocol):
-    """The record behind a conditional model that a map can repair."""
+    """A language model, as far as `calibrate` needs to know it to fit a map to its logits."""
 
     def logits_and_targets(self, texts: Array) -> Iterator[tuple[Logits, Array]]: ...
 

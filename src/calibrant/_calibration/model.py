@@ -11,14 +11,12 @@ import numpy as np
 from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, check_length, log
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole
-from calibrant._base.public import wrap
 from calibrant._calibration.counting import group_of
 from calibrant._calibration.groupings import Counted, Grouping, Listed, Sampled, grouping_of
-from calibrant._core.batch import Certificate, Origin
-from calibrant._core.spectrum import Census, Spectrum, tally
-from calibrant._models.listing import Listing
-from calibrant._models.protocols import CountsWords, Model, Outcomes, Samples, Saved, Saves, behind
-from calibrant._models.sampled import sampled_census
+from calibrant._core.spectrum import Spectrum, tally
+from calibrant._core.totals import Certificate, Origin
+from calibrant._models.protocols import BuiltInModel, Model, Outcomes, Samples
+from calibrant._models.sampled import sampled_spectrum
 from calibrant._models.table import Table
 
 _MOST_PROPOSALS = 1e9
@@ -38,15 +36,21 @@ class Repair:
     """The calibrated model's."""
 
 
-@dataclass(frozen=True, eq=False)
-class Levels:
-    """The record behind a `CalibratedModel`: for each group, one outcome's log-probability and the log of its size."""
+@dataclass(frozen=True, eq=False, repr=False)
+class CalibratedModel(BuiltInModel):
+    """What `calibrate` makes of a model of whole outcomes."""
 
     grouping: Grouping
-    levels: Array
-    log_sizes: Array
+    levels: Array  # for each group, the log-probability of each of its outcomes
+    log_sizes: Array  # for each group, the log of its number of outcomes
     certificate: Certificate
+    """How well it is calibrated."""
     repair: Repair
+    """How far it moved from the original, and what that did to the log loss."""
+
+    def __repr__(self) -> str:
+        claim = self.certificate
+        return f"CalibratedModel({self.grouping.base!r}, alpha1={claim.alpha1:.3g}, alpha2={claim.alpha2:.3g})"
 
     def origin(self) -> Origin:
         """Its scores carry the certificate, if that covers the whole domain."""
@@ -54,26 +58,36 @@ class Levels:
         padding = f"About {claim.padding:.1%} of the model's mass is padding, which no outcome has."
         return Origin((padding,) if claim.padding else (), certificate=None if claim.uncovered else claim)
 
-    def counted(self, texts: Array, weights: Array) -> Origin:
-        original = behind(self.grouping.base)
-        return original.counted(texts, weights) if isinstance(original, CountsWords) else Origin()
+    @property
+    def _original(self) -> BuiltInModel:
+        """The model that was calibrated or, for a user's own, the defaults that stand for it."""
+        return self.grouping.base if isinstance(self.grouping.base, BuiltInModel) else BuiltInModel()
 
-    def log_prob(self, outcomes: Outcomes) -> Array:
-        """The natural-log probability of each outcome."""
-        return self.grouping.apply(self.levels, self.grouping.surprisal(outcomes))
+    def origin_of(self, outcomes: Array, weights: Array) -> Origin:
+        return self._original.origin_of(outcomes, weights)
+
+    def scored_part(self, outcomes: Array) -> Array:
+        return self._original.scored_part(outcomes)
+
+    def log_prob(self, outcomes: Column) -> Array:
+        """Return the natural-log probability of each outcome. Outside the domain it is -inf."""
+        return self.grouping.apply(self.levels, self.grouping.surprisal(cast(Outcomes, outcomes)))
 
     @cached_property
-    def _listing(self) -> Listing | None:
+    def _table(self) -> Table | None:
         if not isinstance(self.grouping, Listed):
             return None
-        return Listing(self.grouping.listing.labels, self.levels[self.grouping.members])
+        return Table.from_logprob(self.grouping.listing.labels, self.levels[self.grouping.members])
 
-    def listing(self) -> Listing | None:
-        return self._listing
+    def as_table(self) -> Table | None:
+        return self._table
 
-    def sample(self, n: int, rng: np.random.Generator) -> list[Any]:
-        if self._listing is not None:
-            return wrap(Table, self._listing).sample(n, rng)
+    def sample(self, n: int, rng: Seed = None) -> list[Any]:
+        """Return `n` independent draws. Padding is never drawn."""
+        check_whole("n", n, 0, MOST_SAMPLES)
+        rng = np.random.default_rng(rng)
+        if self._table is not None:
+            return self._table.sample(n, rng)
         if not isinstance(self.grouping, Counted):
             return self._by_rejection(n, rng)
         mass = np.exp(self.levels + self.log_sizes)
@@ -84,7 +98,7 @@ class Levels:
         ceiling = float(np.max(self.levels + np.append(grouping.edges, 0.0 if grouping.rescaled else -np.inf)))
         if not grouping.rescaled and (left_out := math.exp(self.levels[-1] + self.log_sizes[-1])):
             why = "the original model cannot reach the last group evenly"
-            warnings.warn(f"{why}, so samples leave out its mass of {left_out:.2g}", stacklevel=4)
+            warnings.warn(f"{why}, so samples leave out its mass of {left_out:.2g}", stacklevel=3)
         if not -20 < ceiling < math.log(_MOST_PROPOSALS / max(n, 1)):
             raise CalibrantError(f"{n} samples would take too many from the original model, which is far from this one")
         kept: list[object] = []
@@ -96,19 +110,23 @@ class Levels:
             kept += [outcomes[at] for at in rng.permutation(np.flatnonzero(reachable & (rng.random(batch) < chance)))]
         return kept[:n]
 
+    def spectrum(self) -> Spectrum:
+        """Return the spectrum: exact where the groups were listed or counted, and otherwise from seeded samples."""
+        return self._spectrum
+
     @cached_property
-    def census(self) -> Census:
-        if self._listing is not None:
-            return self._listing.census
+    def _spectrum(self) -> Spectrum:
+        if self._table is not None:
+            return self._table.spectrum()
         if isinstance(self.grouping, Sampled):
-            return sampled_census(self, cast(Samples, self.grouping.base))
+            return sampled_spectrum(self, cast(Samples, self.grouping.base))
         used = self.log_sizes > -np.inf
-        return Census(tally(self.levels[used], self.log_sizes[used]), bounded=False)
+        return Spectrum(tally(self.levels[used], self.log_sizes[used]), bounded=False)
 
     def state(self) -> storage.State:
         """What a saved file holds. The original model is in it too, if it can be saved."""
-        grouping, original = self.grouping, behind(self.grouping.base)
-        base, inner = original.state() if isinstance(original, Saves) else (None, {})
+        grouping = self.grouping
+        base, inner = self._original.state() or (None, {})
         step = grouping.strings.step if isinstance(grouping, Counted) else None
         header: storage.Header = {"kind": "calibrated", "base": base, "how": grouping.how}
         header |= {"max_length": grouping.max_length, "rescaled": grouping.rescaled, "step": step}
@@ -129,34 +147,3 @@ class Levels:
             raise ValueError("the calibrated model is not a distribution")
         claim, repair = Certificate(**header["certificate"]), Repair(**header["repair"])
         return cls(replace(grouping, edges=arrays["edges"]), levels, sizes, claim, repair)
-
-
-class CalibratedModel(Saved[Levels]):
-    """What `calibrate` makes of a model of whole outcomes."""
-
-    @property
-    def certificate(self) -> Certificate:
-        """How well it is calibrated."""
-        return self._record.certificate
-
-    @property
-    def repair(self) -> Repair:
-        """How far it moved from the original, and what that did to the log loss."""
-        return self._record.repair
-
-    def __repr__(self) -> str:
-        claim = self.certificate
-        return f"CalibratedModel({self._record.grouping.base!r}, alpha1={claim.alpha1:.3g}, alpha2={claim.alpha2:.3g})"
-
-    def log_prob(self, outcomes: Column) -> Array:
-        """The natural-log probability of each outcome. Outside the domain it is -inf."""
-        return self._record.log_prob(cast(Outcomes, outcomes))
-
-    def sample(self, n: int, rng: Seed = None) -> list[Any]:
-        """`n` independent draws. Padding is never drawn."""
-        check_whole("n", n, 0, MOST_SAMPLES)
-        return self._record.sample(n, np.random.default_rng(rng))
-
-    def spectrum(self) -> Spectrum:
-        """The spectrum: exact where the groups were listed or counted, and otherwise from seeded samples."""
-        return wrap(Spectrum, self._record.census)

@@ -14,8 +14,8 @@ from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_fraction,
 from calibrant._calibration.certificate import Limits, Pilot, draws_needed
 from calibrant._calibration.counting import group_of, log_strings
 from calibrant._calibration.groupings import Counted, Grouping, Listed, Sampled, padded_sizes
-from calibrant._calibration.model import Levels, Repair
-from calibrant._core.batch import Certificate
+from calibrant._calibration.model import CalibratedModel, Repair
+from calibrant._core.totals import Certificate
 
 PILOT_SHARE = 0.1
 _DRAWS_PER_BUCKET = 50
@@ -107,7 +107,7 @@ def _parted(levels: Array) -> Array:
 
 def by_counting(
     grouping: Grouping, surprisal: Array, before: Array, weights: Array, exact: bool, request: CertificateRequest
-) -> Levels:
+) -> CalibratedModel:
     """Calibrate from the data's surprisals: those that decide groups, and the model's own `before`."""
     sampled, total = isinstance(grouping, Sampled), weights.sum()
     design = weights if exact else request.rng.binomial(weights.astype(np.int64), PILOT_SHARE)
@@ -157,7 +157,7 @@ def by_counting(
     after = -grouping.apply(levels + left_out, surprisal)
     losses = (float(np.average(values[weights > 0], weights=weights[weights > 0])) for values in (before, after))
     repair = Repair(int(used.sum()), distance_moved(grouping, levels, own, certificate.padding, request), *losses)
-    return Levels(grouping, levels, log_sizes, certificate, repair)
+    return CalibratedModel(grouping, levels, log_sizes, certificate, repair)
 
 
 def distance_moved(

@@ -35,7 +35,7 @@ def demo(
     ] = Path("calibrant-demo.png"),
     seed: Seed = 0,
     as_json: AsJson = False,
-    how: ReadOptions,
+    read_options: ReadOptions,
 ) -> None:
     """Rerun the paper's experiment: trigram models of English words with foreign noise."""
     from matplotlib.figure import Figure
@@ -48,15 +48,15 @@ def demo(
     from calibrant._jobs.evaluate import evaluate
     from calibrant._jobs.inputs import inputs_of
     from calibrant._models.table import Table
-    from calibrant._report.plots import plot
+    from calibrant._report.plots.plot import plot
 
     if words is None:
         target, clean = experiment.noisy_words()
     else:
-        data = Data.concat(read_data([words], how, Use.TRAINING))
+        data = Data.concat(read_data([words], read_options, Use.TRAINING))
         target = Table(data.outcomes, [1] * len(data) if data.weights is None else data.weights)
         clean = set(target.outcomes)
-    clean = set(Data.concat(read_data([english], how, Use.TRAINING)).outcomes) if english else clean
+    clean = set(Data.concat(read_data([english], read_options, Use.TRAINING)).outcomes) if english else clean
     found = experiment.run(target, clean, seed)
     figure = Figure(figsize=(10.4, 3.9), layout="constrained")
     left, right = figure.subplots(1, 2)
@@ -73,8 +73,9 @@ def demo(
 
 
 def _show(found: Experiment, size: int, clean: str) -> None:
-    from calibrant._report import numbers, terminal
-    from calibrant._report.text_table import TextTable
+    from calibrant._report import numbers
+    from calibrant._report.blocks import TextTable
+    from calibrant._report.views import terminal
 
     out, models = terminal.console(), found.evaluation.models
     out.print(f"Character trigrams fitted to {size:,} words")

@@ -10,18 +10,37 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import ModelOptions, ReadOptions, Referencing, Slicing, Workers
-from calibrant._cli.flags import SHOWING, AsJson, DataFiles, ModelSource, Output
+from calibrant._base.options import (
+    SHOWING,
+    ClusterOptions,
+    EvaluationOptions,
+    GateOptions,
+    ModelOptions,
+    ReadOptions,
+    ScoringOptions,
+    StoppingOptions,
+)
+from calibrant._cli.flags import AsJson, DataFiles, MaybeData, ModelSource, Output
 from calibrant._cli.output import print_json, tell, warn
-from calibrant._jobs.plan import Losses, Plan, Saving
+from calibrant._jobs.plan import Plan
 
 if TYPE_CHECKING:
     from calibrant._core.results import Result
 
 
 def evaluate(
-    plan: Plan,
+    sources: Annotated[
+        list[str], typer.Argument(metavar="[NAME=]SOURCE...", help="Files of scores or, with --data, models.")
+    ],
     *,
+    data: MaybeData = None,
+    scoring: ScoringOptions,
+    evaluation: EvaluationOptions,
+    gates: GateOptions,
+    stopping: StoppingOptions,
+    model: ModelOptions,
+    read: ReadOptions,
+    cluster: ClusterOptions,
     details: Annotated[
         bool, typer.Option("--details", help="Print every table, below the ranking.", rich_help_panel=SHOWING)
     ] = False,
@@ -33,17 +52,19 @@ def evaluate(
     with counts or probabilities. Without it, a source is a file or a quoted glob of scores, or - for standard input.
     --reference adds each source's KL from another model. A gate that fails makes the exit status 1.
     """
-    from calibrant._jobs.run import carry_out
+    from calibrant._jobs.run import run_plan
 
-    result = carry_out(plan, shlex.join(["calibrant", *sys.argv[1:]]), partial(_show, details=details, as_json=as_json))
+    plan = Plan(sources, list(data or ()), scoring, evaluation, gates, stopping, model, read, cluster)
+    result = run_plan(plan, shlex.join(["calibrant", *sys.argv[1:]]), partial(_show, details=details, as_json=as_json))
     if result.gate is not None:
         _show_gate(result)
 
 
 def _show(result: Result, *, details: bool, as_json: bool) -> None:
-    from calibrant._report import terminal, words
+    from calibrant._report.sections import verdict
+    from calibrant._report.views import terminal
 
-    for name, line in words.sources(result):
+    for name, line in verdict.sources(result):
         tell("read", f"{name}: {line}")
     warn(result.warnings)
     if as_json:
@@ -53,7 +74,7 @@ def _show(result: Result, *, details: bool, as_json: bool) -> None:
 
 
 def _show_gate(result: Result) -> None:
-    from calibrant._report.words import gate_lines
+    from calibrant._report.sections.verdict import gate_lines
 
     assert result.gate is not None
     for check in result.gate.checks:
@@ -74,26 +95,30 @@ def score(
     keep_distribution: Annotated[
         bool, typer.Option("--keep-distribution", help="Also save what makes these scores a --reference.")
     ] = False,
-    referencing: Referencing,
-    slicing: Slicing,
-    seed: Annotated[int, typer.Option(min=0, help="The seed of a sketch.")] = 0,
-    under: Losses,
-    running: ModelOptions,
-    how: ReadOptions,
-    where: Workers,
+    scoring: ScoringOptions,
+    model_options: ModelOptions,
+    read: ReadOptions,
+    cluster: ClusterOptions,
 ) -> None:
     """Save a model's scores as Parquet. After a kill, the same command carries on.
 
     The data's short fields are saved too, and --by adds what the audit of their slices, or of the classes, needs.
     --loss is needed only for the non-local losses, which take another pass over the logits.
     """
-    from calibrant._jobs.saving import save
-    from calibrant._report.words import how_read
+    from calibrant._jobs.score import score_to_file
+    from calibrant._report.sections.verdict import how_read
 
-    options = {
-        key: value for group in (referencing, slicing, under, running, how, where) for key, value in vars(group).items()
-    }
-    name, origin = save(Saving(model, data, output, keep_distribution, seed, **options), partial(tell, "note"))
+    name, origin = score_to_file(
+        model,
+        data,
+        output,
+        keep_distribution=keep_distribution,
+        scoring=scoring,
+        model_options=model_options,
+        read=read,
+        cluster=cluster,
+        notify=partial(tell, "note"),
+    )
     if origin.source is not None:
         tell("read", f"{name}: {how_read(origin.source)}")
     warn(origin.notes)

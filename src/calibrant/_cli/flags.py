@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import MISSING, Field, fields
+from dataclasses import Field, fields
 from pathlib import Path
 from typing import Annotated, Literal, get_type_hints
 
 import typer
 
-from calibrant._base.options import OptionGroup, Outputs, Unset, option_of
+from calibrant._base.options import SHOWING, OptionGroup, ScoringOptions, Unset, option_of
 from calibrant._cli.output import tell
 from calibrant._files.scores.formats import formats
 
@@ -19,7 +19,10 @@ _DATA = typer.Option(
 DataFiles = Annotated[list[str], _DATA]
 MaybeData = Annotated[list[str] | None, _DATA]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
-SHOWING = Outputs.title
+
+LossNames = Annotated[
+    list[str] | None, typer.Option("--loss", metavar="NAME", help=ScoringOptions.declared()["losses"].help)
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.", rich_help_panel=SHOWING)]
 ModelSource = Annotated[
     str, typer.Argument(metavar="MODEL", help="hf:ID, a GGUF or ARPA file, a saved model, or a table.")
@@ -31,19 +34,10 @@ Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 def _parameter(field: Field[object], title: str) -> inspect.Parameter:
     flag = option_of(field)
     typed = Literal[*formats()] | None if field.name == "format" else flag.typed
-    if field.default is MISSING:
-        annotation = Annotated[typed, typer.Argument(metavar=flag.metavar, help=flag.help)]  # type: ignore[valid-type]
-        return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
-    declared = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, rich_help_panel=title)
+    declared = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, rich_help_panel=flag.panel or title)
     option = Annotated[typed, declared]  # type: ignore[valid-type]
     default = None if isinstance(field.default, Unset) else field.default
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=option)
-
-
-def _title(group: type[OptionGroup], name: str) -> str:
-    """That of the group that declares this field."""
-    declaring = next(kind for kind in group.__mro__ if name in inspect.get_annotations(kind))
-    return str(vars(declaring).get("title", OptionGroup.title))
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -53,8 +47,7 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     parameters: list[inspect.Parameter] = []
     for item in inspect.signature(command).parameters.values():
         if item.name in groups:
-            own = sorted(fields(groups[item.name]), key=lambda field: bool(field.kw_only))
-            parameters += [_parameter(field, _title(groups[item.name], field.name)) for field in own]
+            parameters += [_parameter(field, groups[item.name].title) for field in fields(groups[item.name])]
         else:
             parameters.append(item.replace(annotation=hints[item.name], kind=item.KEYWORD_ONLY))
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, cast
 import typer
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import EvaluationOptions, Grouping, ModelOptions, ReadOptions
+from calibrant._base.options import EvaluationOptions, ModelOptions, ReadOptions
 from calibrant._cli.flags import AsJson, MaybeData, ModelSource, Output, Seed
 from calibrant._cli.output import print_json, tell, warn
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def _say_how_read(name: str, source: Provenance, notes: tuple[str, ...]) -> None:
-    from calibrant._report.words import how_read
+    from calibrant._report.sections.verdict import how_read
 
     tell("read", f"{name}: {how_read(source)}")
     warn(notes)
@@ -43,7 +43,7 @@ def fit(
         bool, typer.Option("--recalibrated", help="Minimise the loss left after calibrate.")
     ] = False,
     as_json: AsJson = False,
-    how: ReadOptions,
+    read_options: ReadOptions,
 ) -> None:
     """Fit an n-gram model of strings under a loss."""
     from calibrant._base.outputs import claimed
@@ -53,7 +53,7 @@ def fit(
     from calibrant._models.ngram.model import NGram
 
     with claimed(output, inputs_of([], [file])):
-        data = Streamed(read_data([file], how, Use.TRAINING))
+        data = Streamed(read_data([file], read_options, Use.TRAINING))
         of_this_kind = partial(NGram.fit, order=order, unit=unit, smoothing=smoothing, alpha=alpha)
         model = of_this_kind(data.outcomes, data.weights, loss=loss, iterations=iterations, recalibrated=recalibrated)
         _say_how_read(file, data.source, data.notes)
@@ -75,14 +75,14 @@ def sample(
     count: Annotated[int, typer.Option("-n", "--count", min=0, help="How many.")] = 20,
     seed: Annotated[int | None, typer.Option(min=0, help="The random seed.")] = None,
     as_json: AsJson = False,
-    how: ReadOptions,
+    read_options: ReadOptions,
 ) -> None:
     """Print samples from a saved model, an ARPA file or a table, one a line."""
     from calibrant._jobs.sources import Source
     from calibrant._models.protocols import can_sample
     from calibrant._report.numbers import safe
 
-    source = Source.parse(model, ModelOptions(), how)
+    source = Source.parse(model, ModelOptions(), read_options)
     found = None if source.is_language_model() else source.load()
     if found is None or not can_sample(found.model):
         raise CalibrantError(
@@ -119,12 +119,14 @@ def calibrate(
     class_bias: Annotated[
         bool, typer.Option("--class-bias", help="For logits: also fit a bias for each class.")
     ] = False,
-    grouping: Grouping,
+    class_groups: Annotated[
+        str | None, typer.Option(metavar="FILE", help=EvaluationOptions.declared()["class_groups"].help)
+    ] = None,
     floor: Annotated[float | None, typer.Option(help="For logits: the least probability of any outcome.")] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
     running: ModelOptions,
-    how: ReadOptions,
+    read_options: ReadOptions,
 ) -> None:
     """Repair a model's calibration, with a certificate where one can be had.
 
@@ -136,20 +138,20 @@ def calibrate(
     from calibrant._calibration.model import CalibratedModel
     from calibrant._files.data.reading import Data
     from calibrant._files.tabular.class_groups import class_groups_of
-    from calibrant._jobs.inputs import data_for, inputs_of
+    from calibrant._jobs.inputs import inputs_of, read_data_for
     from calibrant._jobs.mapping import audits_of_table, map_of_file
     from calibrant._jobs.sources import one_source
     from calibrant._text.model import TokenModel
 
-    source = one_source(model, running, how)
+    source = one_source(model, running, read_options)
     if running.first_tokens:
         raise CalibrantError("a model of first tokens cannot be saved; calibrate it in Python")
     made: LogitMap | CalibratedModel | TokenModel
     claim = {"buckets": buckets, "alpha1": alpha1, "alpha2": alpha2, "max_length": max_length}
     if data is None and (any(claim.values()) or method == "paper"):
         raise CalibrantError("a certificate needs held-out draws; give them with --data")
-    groups, audits = class_groups_of(grouping.class_groups, how), None
-    with claimed(output, inputs_of([source], [*(data or ()), *grouping.group_files()])):
+    groups, audits = class_groups_of(class_groups, read_options), None
+    with claimed(output, inputs_of([source], [*(data or ()), *filter(None, [class_groups])])):
         if data is None:
             fit = partial(
                 LogitMap.fit, temperature_only=method == "temperature", rng=seed, class_bias=class_bias, floor=floor
@@ -159,7 +161,7 @@ def calibrate(
             if not as_json and os.path.isfile(source.where):
                 audits = audits_of_table(source, fit, groups)
         else:
-            held_out, (base, read, notes) = Data.concat(data_for([source], data, how)), source.load()
+            held_out, (base, read, notes) = Data.concat(read_data_for([source], data, read_options)), source.load()
             _say_how_read(source.name, replace(read, data=held_out.source), notes + held_out.notes)
             if held_out.documents is not None and not isinstance(base, TokenModel):
                 warn(["the data has documents, but the certificate holds only if its rows are independent draws"])
@@ -203,13 +205,14 @@ def _show_certificate(made: CalibratedModel, as_json: bool) -> None:
 
 
 def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
-    from calibrant._report import audit_words, terminal
+    from calibrant._report.sections import audit_text
+    from calibrant._report.views import terminal
 
     out, tolerance = terminal.console(), EvaluationOptions.tolerance
     out.print("As it stands", style="bold")
-    terminal.show_sentences(out, list(audit_words.of_model(name, before, tolerance)))
+    terminal.show_sentences(out, list(audit_text.of_model(name, before, tolerance)))
     out.print(f"\nRepaired, on {after.observations:,} rows that a trial fit did not see", style="bold")
-    terminal.show_sentences(out, list(audit_words.of_model(name, after, tolerance)))
+    terminal.show_sentences(out, list(audit_text.of_model(name, after, tolerance)))
     out.print()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -11,12 +12,11 @@ import typer
 
 from calibrant._base.errors import CalibrantError, check_fraction, quote
 from calibrant._base.options import EvaluationOptions, ModelOptions, ReadOptions
-from calibrant._cli.flags import AsJson
+from calibrant._cli.flags import AsJson, LossNames
 from calibrant._cli.output import print_json, tell, warn
-from calibrant._jobs.plan import Losses
 
 if TYPE_CHECKING:
-    from calibrant._analysis.planning import Need
+    from calibrant._analysis.compare.planning import SampleSize
     from calibrant.theory import Bound
 
 _SIZE_HELP = "The number of outcomes: 50000, 5e4 or 50257^1024."
@@ -53,8 +53,8 @@ def _cell(bound: Bound, gap: Bound | None = None) -> str:
 def _show(
     title: str, header: tuple[str, ...], rows: Sequence[tuple[str, ...]], notes: list[tuple[str, str]], labels: int = 1
 ) -> None:
-    from calibrant._report import terminal
-    from calibrant._report.text_table import TextTable
+    from calibrant._report.blocks import TextTable
+    from calibrant._report.views import terminal
 
     out = terminal.console()
     terminal.show_table(out, TextTable(title, header, rows, labels))
@@ -66,7 +66,7 @@ def _show(
 def plan(
     pilot: Annotated[list[str] | None, typer.Argument(metavar="[PILOT]...", help="A pilot's files of scores.")] = None,
     *,
-    under: Losses,
+    loss_names: LossNames = None,
     domain_size: Annotated[str | None, typer.Option(metavar="N", help=_SIZE_HELP)] = None,
     precision: Annotated[float | None, typer.Option(metavar="GAMMA", help="The error allowed in a mean loss.")] = None,
     distance: Annotated[
@@ -81,15 +81,15 @@ def plan(
     power: Annotated[float, typer.Option(help="With a pilot: the chance of finding the difference.")] = 0.8,
     difference: Annotated[float | None, typer.Option(help="With a pilot: what to find, if not its own.")] = None,
     as_json: AsJson = False,
-    how: ReadOptions,
+    read_options: ReadOptions,
 ) -> None:
     """Say how many samples are needed: by the theory's guarantees, or going by a pilot."""
     from calibrant import theory
     from calibrant._core.losses import DEFAULT_LOSSES, resolve
 
-    names = tuple(loss.name for loss in resolve(under.losses or DEFAULT_LOSSES))
+    names = tuple(loss.name for loss in resolve(loss_names or DEFAULT_LOSSES))
     if pilot and not (domain_size or precision or distance):
-        return _from_pilot(pilot, under, delta, power, difference, as_json, how)
+        return _from_pilot(pilot, names, delta, power, difference, as_json, read_options)
     if pilot or domain_size is None or (precision is None) == (distance is None):
         raise CalibrantError("give either a pilot's files, or --domain-size with one of --precision and --distance")
     size, goal = parse_size(domain_size), distance if precision is None else precision
@@ -112,36 +112,37 @@ def plan(
 
 def _from_pilot(
     files: list[str],
-    under: Losses,
+    names: tuple[str, ...],
     delta: float,
     power: float,
     difference: float | None,
     as_json: bool,
-    how: ReadOptions,
+    read_options: ReadOptions,
 ) -> None:
+    from calibrant._analysis.compare.planning import documents_needed
     from calibrant._analysis.criteria import Criteria
-    from calibrant._analysis.evaluate import conclude
-    from calibrant._analysis.planning import documents_needed
-    from calibrant._core.losses import DEFAULT_LOSSES, resolve
+    from calibrant._checks.result import build_result
     from calibrant._jobs.reading import summarise_files
     from calibrant._jobs.runners import Runner
     from calibrant._jobs.sources import sources_of
     from calibrant._report.numbers import safe
-    from calibrant._report.words import how_read, sentence
+    from calibrant._report.sections.verdict import how_read
 
     check_fraction("--power", power)
     check_fraction("--delta", delta)
     if len(files) < 2 or not (difference is None or difference > 0):
         raise CalibrantError("a pilot needs the scores of at least two models, and --difference must be positive")
-    criteria = Criteria(resolve(under.losses or DEFAULT_LOSSES), EvaluationOptions(confidence=1 - delta))
-    pilot = conclude(summarise_files(sources_of(files, ModelOptions(), how), criteria.losses, Runner()), criteria)
+    criteria = Criteria.of(names, EvaluationOptions(confidence=1 - delta))
+    pilot = build_result(summarise_files(sources_of(files, ModelOptions(), read_options), criteria, Runner()), criteria)
     for name, model in pilot.models.items():
         if model.source is not None:
             tell("read", f"{name}: {how_read(model.source)}")
     warn(pilot.warnings)
     records, rows, notes = [], [], []
-    for need in documents_needed(pilot, power, difference):
-        pair, note = need.verdict, "; ".join(map(sentence, need.reasons))
+    level = criteria.level.shared(math.comb(len(pilot.models), 2))
+    for pair in pilot.comparisons:
+        need = documents_needed(pair, pilot.models[pair.a].documents, level, power, difference)
+        note = need.note
         figures = {"settled": need.settled, "documents": need.documents, "more_documents": need.more_documents}
         records.append({"a": pair.a, "b": pair.b, "loss": pair.loss, **figures, "note": note})
         rows.append((pair.loss, safe(f"{pair.a} - {pair.b}"), *_need_cells(need)))
@@ -153,7 +154,7 @@ def _from_pilot(
     return _show(title, ("loss", "pair", "in all", "more"), rows, notes, 2)
 
 
-def _need_cells(need: Need) -> tuple[str, str]:
+def _need_cells(need: SampleSize) -> tuple[str, str]:
     if need.documents is None:
         return "n/a", "n/a"
     return f"{need.documents:,}", "settled" if need.settled and not need.more_documents else f"{need.more_documents:,}"
@@ -161,7 +162,7 @@ def _need_cells(need: Need) -> tuple[str, str]:
 
 def losses(
     *,
-    under: Losses,
+    loss_names: LossNames = None,
     domain_size: Annotated[str, typer.Option(metavar="N", help=_SIZE_HELP)] = "50000",
     distance: Annotated[float, typer.Option(metavar="EPS", help="An l1 distance from the truth.")] = 0.5,
     precision: Annotated[float, typer.Option(metavar="GAMMA", help="The error allowed in a mean loss.")] = 0.1,
@@ -173,9 +174,9 @@ def losses(
     """List the losses, with their guarantees on a domain (the paper's Tables 1 and 2)."""
     from calibrant import theory
     from calibrant._core.losses import catalogue, resolve
-    from calibrant._report import terminal
+    from calibrant._report.views import terminal
 
-    size, found = parse_size(domain_size), resolve(under.losses or catalogue())
+    size, found = parse_size(domain_size), resolve(loss_names or catalogue())
 
     def guarantees(name: str, slack: float) -> dict[str, Bound]:
         options: dict[str, Any] = {"alpha1": slack, "max_probability": max_probability}

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from calibrant._base.arrays import Array, log
+from calibrant._base.merging import Mergeable, keep_first, merge
 from calibrant._base.storage import Header, State, labels_from_array, labels_to_array
 from calibrant._core.fields import check_values
 from calibrant._core.grid import BLOCKS, Grid
 from calibrant._core.lattice import AUDIT_STARTS
-from calibrant._core.spectrum import Census
+from calibrant._core.spectrum import Spectrum
 
 _MOST_NARROW = 1 << 14  # classes, beyond which there are fewer pools
 _WIDE_POOLS = 32
@@ -25,11 +26,13 @@ def pools_of(keys: Array, classes: int) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class ClassMasses:
+class ClassMasses(Mergeable):
     """The sum of each class's probabilities over the rows of each pool. Rows without documents are one pool."""
 
     grid: Grid  # [0, pool, class]
     names: Array | None = None  # unless the classes are only numbered
+
+    merge_rules = {"grid": merge, "names": keep_first}  # without an offset, as pools do not follow row numbers
 
     def __len__(self) -> int:
         return len(self.grid.cells)
@@ -41,38 +44,33 @@ class ClassMasses:
 
 
 @dataclass(frozen=True, eq=False)
-class Breakdown:
-    """Whatever some of a model's batches lack is dropped when they are joined."""
+class Breakdown(Mergeable):
+    """A spectrum for each slice of the data, and the probability that the model gives to each class."""
 
     # By field and value: count, mass and mass times surprisal, by block and by the audit's bucket.
     spectra: Mapping[str, Mapping[str, Grid]] = field(default_factory=dict)
     classes: ClassMasses | None = None
 
-    def followed_by(self, other: Breakdown, turn: int | None) -> Breakdown:
-        """`turn` counts the rows before the other's, if they lack documents."""
+    def merge(self, other: Breakdown, offset: int = 0) -> Breakdown:
+        """Return the sum of what both have. A field or the classes that only one has would be incomplete, and go."""
         spectra = {}
-        for name in filter(other.spectra.__contains__, self.spectra):
-            spectra[name] = own = dict(self.spectra[name])
-            for value, grid in other.spectra[name].items():
-                grid = grid if turn is None else grid.fold(turn)
-                own[value] = own[value] + grid if value in own else grid
-            check_values(name, len(own))
+        for name in self.spectra:
+            if name in other.spectra:
+                # Every grid is moved on, also that of a value which the earlier rows do not have.
+                later = {value: grid.fold(offset) if offset else grid for value, grid in other.spectra[name].items()}
+                spectra[name] = merge(self.spectra[name], later)
+                check_values(name, len(spectra[name]))
         if self.classes is None or other.classes is None or not self.classes.is_like(other.classes):
             return Breakdown(spectra)
-        return Breakdown(spectra, replace(self.classes, grid=self.classes.grid + other.classes.grid))
-
-    def remainder(self) -> Breakdown:
-        """What the later slices of a batch carry, so that the slices join up to the whole again."""
-        classes = None if self.classes is None else replace(self.classes, grid=self.classes.grid.emptied())
-        return Breakdown({name: {} for name in self.spectra}, classes)
+        return Breakdown(spectra, self.classes.merge(other.classes))
 
     def named(self, names: Array) -> Breakdown:
         return self if self.classes is None else replace(self, classes=replace(self.classes, names=names))
 
-    def census(self, name: str, value: str) -> Census:
+    def spectrum(self, name: str, value: str) -> Spectrum:
         """One slice's spectrum, which is as coarse as the audit."""
         grid = self.spectra[name][value]
-        return Census(replace(grid, values=log(grid.values), logs=True), conditional=True)
+        return Spectrum(replace(grid, values=log(grid.values), logs=True), conditional=True)
 
     def state(self) -> State:
         header: Header = {"spectra": {}}

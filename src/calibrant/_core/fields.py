@@ -19,10 +19,11 @@ _RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 6
 
 
 class SliceRequest(NamedTuple):
-    """What scoring is to count apart: a spectrum for each value of some fields, and each class's mass."""
+    """What the result is to be broken down by, which scoring has to count separately."""
 
-    fields: tuple[str, ...] = ()
-    classes: bool = False
+    fields: tuple[str, ...] = ()  # each value of these fields gets a spectrum of its own
+    classes: bool = False  # whether each class's probabilities are summed
+    keep_short: bool = False  # whether the data's other short fields are kept too, without spectra
 
     @classmethod
     def of(cls, by: str | Iterable[str] | None) -> "SliceRequest":
@@ -44,7 +45,7 @@ class SliceFields(NamedTuple):
     """Some rows' fields, with what is asked."""
 
     fields: Mapping[str, Array]
-    asked: SliceRequest
+    slice_request: SliceRequest
 
 
 NO_SLICE_FIELDS = SliceFields({}, NO_SLICES)

@@ -6,12 +6,13 @@ from typing import Self
 import numpy as np
 
 from calibrant._base.arrays import Array, keys_of, runs
+from calibrant._base.merging import Mergeable
 
 BLOCKS = 127  # a prime, so that no common batch or sequence length falls into step with it
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class Grid(Mergeable):
     """`values[layer, block, cell]`, for the blocks and cells that occur.
 
     Each document has its own block until there are more than `limit`. Then the grid is folded: a document's block
@@ -41,10 +42,6 @@ class Grid:
         values = self._add.reduceat(self.values[:, order], starts, axis=1)
         return replace(self, keys=keys[order][starts], values=values, folded=True)
 
-    def emptied(self) -> Self:
-        """Without its blocks, so that it adds nothing."""
-        return replace(self, keys=self.keys[:0], values=self.values[:, :0])
-
     def spread(self, keys: Array, cells: Array) -> Array:
         """The values on a larger set of keys and cells, both sorted."""
         out = np.full((len(self.values), len(keys), len(cells)), -np.inf if self.logs else 0.0)
@@ -55,12 +52,15 @@ class Grid:
             out[:, rows[:, None], np.searchsorted(cells, self.cells)] = self.values
         return out
 
-    def __add__(self, other: Self) -> Self:
+    def merge(self, other: Self, offset: int = 0) -> Self:
+        """Return the sum of the two grids, once the other's blocks are moved on by `offset`."""
+        if offset:
+            other = other.fold(offset)
         if self.folded != other.folded:
-            return self.fold() + other.fold()
+            return self.fold().merge(other.fold())
         keys, cells = union(self.keys, other.keys), union(self.cells, other.cells)
         if len(keys) > self.limit:
-            return self.fold() + other.fold()
+            return self.fold().merge(other.fold())
         values, rows = self.spread(keys, cells), np.searchsorted(keys, other.keys)
         values[:, rows] = self._add(values[:, rows], other.spread(other.keys, cells))
         return replace(self, keys=keys, cells=cells, values=values)

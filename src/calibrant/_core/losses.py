@@ -1,64 +1,161 @@
 """`Loss`, and every built-in loss, written once as a function g of the surprisal s = ln(1/q)."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from calibrant._base.arrays import Column, as_array, is_tensor, namespace, refuse_where
+from calibrant._base.arrays import Array, Column, as_array, is_tensor, namespace, refuse_where
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.public import Public, record_of, wrap
-from calibrant._core.formula import BoundConstants, Curve, Formula, PowerSumTerm, quietly
 
-DEFAULT_LOSSES = ("log", "shifted-loglog", "linear")
-_OfSurprisal: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of the library that s belongs to
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Curve: TypeAlias = Callable[[Any], Any]  # elementwise, on numbers, arrays and tensors alike
+V = TypeVar("V", float, Array, "Tensor")
+_GRID = np.geomspace(1e-4, 200, 600)
 
 
-class Loss(Public[Formula]):
+@dataclass(frozen=True)
+class BoundConstants:
+    """What the bounds need to know of f(z) = g(ln z). Each function takes L = ln z, so that z may be astronomical."""
+
+    curvature: Callable[[float], float]  # C: non-increasing, and at most -z^2 f''(z)
+    sharp: Callable[[float], float] | None  # C*: such a C whose reciprocal is concave in z
+    slope: Callable[[float, float], float]  # D at L, valid from the model's least surprisal (the second argument) on
+    growth: float  # c: the least constant with f(z) + offset <= c sqrt(z)
+    offset: float = 0.0  # added to make the loss non-negative
+
+
+@dataclass(frozen=True)
+class PowerSumTerm:
+    """The term that makes a loss non-local: `factor` times the sum of q ** `exponent` over all outcomes."""
+
+    factor: float
+    exponent: float
+
+
+class Loss:
     """A loss of one natural-log probability, elementwise on NumPy arrays and torch tensors.
 
-    `function` maps a log-probability to its loss. `derivative` is its derivative with respect to that
-    log-probability, found by central differences if left out. Built-in losses come from `calibrant.loss`.
+    Built-in losses come from `calibrant.loss`.
+
+    Args:
+        name: What the loss is called in results.
+        function: The loss of a log-probability.
+        derivative: Its derivative with respect to that log-probability. By default it is found by central differences.
 
     >>> cubic = Loss("cube-root", lambda logprob: -np.exp(logprob / 3))
     >>> float(cubic(0.0))
     -1.0
     """
 
+    # Only built-in losses have these.
+    constants: BoundConstants | None = None
+    proper: bool = False
+    pooled: PowerSumTerm | None = None
+    advice: str | None = None  # when to pick the loss
+
     def __init__(self, name: str, function: Curve, derivative: Curve | None = None) -> None:
-        self.name, self._record = name, Formula(name, function, derivative)
+        self._name = name
+        self._function = function
+        self._derivative = derivative
+
+    @property
+    def name(self) -> str:
+        """What the loss is called in results."""
+        return self._name
 
     def __repr__(self) -> str:
         return f"Loss({self.name!r})"
 
     def __call__(self, logprob: Any) -> Any:
-        """The loss of each log-probability."""
-        return self._record.value(self._surprisal(logprob))
+        """Return the loss of each log-probability."""
+        return self.value(self._surprisal(logprob))
 
     def derivative(self, logprob: Any) -> Any:
-        """The derivative of the loss with respect to each log-probability."""
-        return 0.0 - self._record.slope(self._surprisal(logprob))
+        """Return the derivative of the loss with respect to each log-probability."""
+        return 0.0 - self.slope(self._surprisal(logprob))
 
     def _surprisal(self, logprob: Column) -> Any:
-        self._record.require_local("be computed from one log-probability; evaluate it on a table or on logits")
+        self.require_local("be computed from one log-probability; evaluate it on a table or on logits")
         if is_tensor(logprob):
             return 0.0 - logprob
         values = as_array(logprob).astype(np.float64, copy=False)
         refuse_where(~(values.ravel() <= 0), values.ravel(), "logprob", "a natural-log probability is at most 0")
         return 0.0 - values
 
+    def is_same_as(self, other: Loss) -> bool:
+        """Return whether two losses of one name are known to be the same function."""
+        return self._function == other._function or (isinstance(self, _BuiltIn) and isinstance(other, _BuiltIn))
+
+    def value(self, surprisal: V) -> V:
+        """g(s); for a non-local loss, its local part."""
+        return quietly(self._function, 0.0 - surprisal)
+
+    def slope(self, surprisal: V) -> V:
+        """g'(s)."""
+        if self._derivative is not None:
+            return 0.0 - quietly(self._derivative, 0.0 - surprisal)
+        step = 1e-5 * (namespace(surprisal).clip(surprisal, 1e-4, 1.0) + 1e-4 * surprisal)
+        below = namespace(surprisal).clip(surprisal - step, 0.0, None)
+        return quietly(lambda s: (self.value(s + step) - self.value(below)) / (s + step - below), surprisal)
+
+    @property
+    def is_log(self) -> bool:
+        """Whether this is log loss, the one local loss that is proper without calibration."""
+        return self.proper and self.pooled is None
+
+    @property
+    def unbounded_below(self) -> bool:
+        """Whether it falls without limit as q nears 1, as loglog does."""
+        return bool(self.value(0.0) == -math.inf)
+
+    def require_local(self, purpose: str) -> None:
+        if self.pooled:
+            raise CalibrantError(f"{self.name} depends on every outcome's probability, so it cannot {purpose}")
+
+    def concave_in_surprisal(self) -> bool:
+        """Whether g rises ever more slowly, on a grid. Majorise-minimise needs it."""
+        slope = self.slope(_GRID)
+        return bool((slope >= 0).all()) and _never_rises(slope)
+
+    def calibrated_proper(self) -> bool:
+        """Whether f is non-decreasing and concave, on a grid: f'(z) is g'(s) exp(-s)."""
+        slope = self.slope(_GRID)
+        return bool((slope >= 0).all()) and _never_rises(slope * np.exp(-_GRID))
+
+
+def _never_rises(values: Array) -> bool:
+    usable = values[np.isfinite(values)]
+    return bool((np.diff(usable) <= 1e-4 * np.abs(usable[:-1]) + 1e-9).all())
+
+
+def quietly(function: Curve, values: V) -> V:
+    """Infinite losses are results, so NumPy is not to warn of them."""
+    if is_tensor(values):
+        return cast(V, function(values))
+    with np.errstate(all="ignore"):
+        return cast(V, function(np.asarray(values, np.float64)))
+
+
+DEFAULT_LOSSES = ("log", "shifted-loglog", "linear")
+_OfSurprisal: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of the library that s belongs to
+
 
 LossLike: TypeAlias = str | Loss
 
 
-class _BuiltIn(Formula):
+class _BuiltIn(Loss):
     """Built-in losses hold lambdas, so they are pickled by name."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        return formula_of, (self.name,)
+        return loss, (self.name,)
 
 
 def _define(
@@ -70,18 +167,23 @@ def _define(
     *,
     proper: bool = False,
     pooled: PowerSumTerm | None = None,
-) -> Formula:
-    curves = (lambda x: g(0.0 - x, namespace(x))), (lambda x: 0.0 - slope(0.0 - x, namespace(x)))
-    return _BuiltIn(name, *curves, constants, proper or pooled is not None, pooled, advice)
+) -> Loss:
+    """Return a built-in loss, given its value and its slope as functions of the surprisal."""
+    made = _BuiltIn(name, lambda x: g(0.0 - x, namespace(x)), lambda x: 0.0 - slope(0.0 - x, namespace(x)))
+    made.constants = constants
+    made.proper = proper or pooled is not None
+    made.pooled = pooled
+    made.advice = advice
+    return made
 
 
-def _log(name: str) -> Formula:
+def _log(name: str) -> Loss:
     advice = "The default: proper without calibration, and most sensitive to the tail."
     constants = BoundConstants(lambda _: 1.0, lambda _: 1.0, lambda *_: 1.0, 2 / math.e)
     return _define(name, lambda s, _: s, lambda s, xp: xp.ones_like(s), advice, constants, proper=True)
 
 
-def _log_power(name: str, p: float) -> Formula:
+def _log_power(name: str, p: float) -> Loss:
     if p == 1:
         return _log(name)
     constants = BoundConstants(
@@ -94,7 +196,7 @@ def _log_power(name: str, p: float) -> Formula:
     return _define(name, lambda s, _: s**p, lambda s, _: p * s ** (p - 1), advice, constants)
 
 
-def _loglog(name: str) -> Formula:
+def _loglog(name: str) -> Loss:
     constants = BoundConstants(
         lambda L: (1 + L) / L**2, lambda L: 1 / L, lambda _, least: 1 / least if least else math.inf, 0.2638607706336345
     )
@@ -102,7 +204,7 @@ def _loglog(name: str) -> Formula:
     return _define(name, lambda s, xp: xp.log(s), lambda s, _: 1 / s, advice, constants)
 
 
-def _shifted_loglog(name: str) -> Formula:
+def _shifted_loglog(name: str) -> Loss:
     def curvature(L: float) -> float:
         return (2 + L) / (1 + L) ** 2
 
@@ -111,7 +213,7 @@ def _shifted_loglog(name: str) -> Formula:
     return _define(name, lambda s, xp: xp.log1p(s), lambda s, _: 1 / (1 + s), advice, constants)
 
 
-def _squared_log(name: str) -> Formula:
+def _squared_log(name: str) -> Loss:
     constants = BoundConstants(lambda _: 2.0, lambda _: 2.0, lambda L, _: 4 + 2 * L, 16 / math.e)
     advice = "When missing a rare outcome is worse than log loss says."
     return _define(name, lambda s, _: (2 + s) ** 2, lambda s, _: 4 + 2 * s, advice, constants)
@@ -130,24 +232,24 @@ def _power_constants(a: float, scale: float, offset: float) -> BoundConstants:
     return BoundConstants(curvature, curvature if a <= 1 else None, slope, scale * growth, offset)
 
 
-def _linear(name: str) -> Formula:
+def _linear(name: str) -> Loss:
     advice = "The chance that one sample is right; bounded, and blind to the tail."
     return _define(name, lambda s, xp: -xp.exp(-s), lambda s, xp: xp.exp(-s), advice, _power_constants(1, 1, 1))
 
 
-def _root(name: str) -> Formula:
+def _root(name: str) -> Loss:
     advice = "Bounded like linear, but sees further into the tail."
     constants = _power_constants(0.5, 0.5, 1)
     return _define(name, lambda s, xp: -xp.exp(-s / 2), lambda s, xp: xp.exp(-s / 2) / 2, advice, constants)
 
 
-def _inverse_sqrt(name: str) -> Formula:
+def _inverse_sqrt(name: str) -> Loss:
     constants = BoundConstants(lambda _: 0.25, lambda _: 0.25, lambda L, _: float(quietly(np.exp, L / 2)) / 2, 1.0)
     advice = "Small domains only: a few rare outcomes decide it."
     return _define(name, lambda s, xp: xp.exp(s / 2), lambda s, xp: xp.exp(s / 2) / 2, advice, constants)
 
 
-def _box_cox(name: str, a: float) -> Formula:
+def _box_cox(name: str, a: float) -> Loss:
     if a == 0:
         return _log(name)
     advice = "A dial from log (A = 0) to linear (A = 1); for training on noisy labels."
@@ -156,7 +258,7 @@ def _box_cox(name: str, a: float) -> Formula:
     )
 
 
-def _tailr(name: str, gamma: float) -> Formula:
+def _tailr(name: str, gamma: float) -> Loss:
     """The loss whose gradient is log loss's times TaiLr's weight, q / (gamma + (1 - gamma) q)."""
     return _define(
         name,
@@ -166,20 +268,20 @@ def _tailr(name: str, gamma: float) -> Formula:
     )
 
 
-def _quadratic(name: str) -> Formula:
+def _quadratic(name: str) -> Loss:
     advice = "Half the Brier score: proper and bounded, but weak on large domains."
     return _define(
         name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, pooled=PowerSumTerm(0.5, 2.0)
     )
 
 
-def _power(name: str, a: float, scale: float = 1.0) -> Formula:
+def _power(name: str, a: float, scale: float = 1.0) -> Loss:
     advice, factor = "Strongly proper on any domain without calibration; noisy in the tail.", scale * (1 - a)
     curves = (lambda s, xp: factor * xp.exp(a * s)), (lambda s, xp: factor * a * xp.exp(a * s))
     return _define(name, *curves, advice, pooled=PowerSumTerm(scale * a, 1 - a))
 
 
-_PLAIN: dict[str, Callable[[str], Formula]] = {
+_PLAIN: dict[str, Callable[[str], Loss]] = {
     "log": _log,
     "loglog": _loglog,
     "shifted-loglog": _shifted_loglog,
@@ -192,7 +294,7 @@ _PLAIN: dict[str, Callable[[str], Formula]] = {
     "inverse-root": lambda name: _power(name, 0.5, 2.0),
 }
 # For each family: its maker, the parameter's range as a test and in words, and a typical value.
-_FAMILIES: dict[str, tuple[Callable[[str, float], Formula], Callable[[float], bool], str, float]] = {
+_FAMILIES: dict[str, tuple[Callable[[str, float], Loss], Callable[[float], bool], str, float]] = {
     "log-power": (_log_power, lambda p: 0 < p <= 1, "above 0 and at most 1", 0.5),
     "box-cox": (_box_cox, lambda a: -1 < a < math.inf, "above -1", 0.25),
     "power": (_power, lambda a: 0 < a < 1, "strictly between 0 and 1", 0.25),
@@ -217,17 +319,6 @@ def loss(name: LossLike) -> Loss:
     """
     if isinstance(name, Loss):
         return name
-    found = formula_of(name)
-    made = wrap(Loss, found)
-    made.name = found.name
-    return made
-
-
-def formula_of(name: LossLike) -> Formula:
-    """The record of a loss, or of the built-in loss of this name."""
-    if isinstance(name, Loss):
-        found = record_of(name)
-        return found if found.name == name.name else replace(found, name=name.name)
     family, colon, parameter = str(name).strip().lower().replace("_", "-").partition(":")
     if not colon and family in _PLAIN:
         return _PLAIN[family](family)
@@ -243,17 +334,16 @@ def formula_of(name: LossLike) -> Formula:
     return make(f"{family}:{parameter.strip() or value}", value)
 
 
-def resolve(losses: LossLike | Iterable[LossLike]) -> list[Formula]:
+def resolve(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
     """Names or losses as a list without repeats."""
-    found: dict[str, Formula] = {}
+    found: dict[str, Loss] = {}
     for item in [losses] if isinstance(losses, str | Loss) else losses:
-        made = formula_of(item)
-        built_in = bool(made.advice)  # which a user's loss has none of; a family's member is made anew each time
-        if found.setdefault(made.name, made) != made and not built_in:
+        made = loss(item)
+        if not found.setdefault(made.name, made).is_same_as(made):
             raise CalibrantError(f"two different losses are named {quote(made.name)}; rename one")
     return list(found.values())
 
 
-def exponents(losses: Iterable[Formula]) -> list[float]:
+def exponents(losses: Iterable[Loss]) -> list[float]:
     """The k for which these losses need the sum of q ** k over all outcomes."""
     return sorted({item.pooled.exponent for item in losses if item.pooled})

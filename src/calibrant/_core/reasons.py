@@ -1,42 +1,42 @@
-"""Why a verdict or a plan is withheld or qualified: a code and its values. `_report/words.py` has the sentences."""
+"""Why a comparison has no winner, or a pilot gives no plan."""
 
-from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 # With fewer independent units, not even a sign test can reach 95%.
 UNITS_FOR_WINNER = 6
 
 
-class Code(Enum):
+class Reason(Enum):
+    """Code tests for the member. Its value is the sentence that users see, with blanks for a model and a loss."""
+
     # No amount of data gives a winner.
-    DIFFERENT_TOKENS = auto()
-    DIFFERENT_TEXT = auto()
-    CENSORED = auto()
-    BOTH_INFINITE = auto()
-    OWN_OUTPUT = auto()
-    NO_SPECTRUM = auto()
-    IMPROPER = auto()
-    UNSAMPLED_BUCKET = auto()
-    UNSTABLE = auto()
-    LOSES_TEXT = auto()
-    SLICE_AS_IT_STANDS = auto()
+    DIFFERENT_TOKENS = "not comparable: the models cut the text into different tokens"
+    DIFFERENT_TEXT = (
+        "not comparable: the models were scored on different parts of the text, as their windows, tokenizers or chat "
+        "templates differ"
+    )
+    CENSORED = "censored values hide the largest losses"
+    BOTH_INFINITE = "both losses are infinite"
+    UNDEFINED = "{loss} is not known for one of the models"
+    OWN_OUTPUT = "the scores of {model} are of its own output, not of held-out data"
+    NO_SPECTRUM = "{model} has no spectrum, and raw {loss} rewards overconfidence"
+    IMPROPER = "this loss is not proper even among calibrated models"
+    UNSAMPLED_BUCKET = "the data reaches a bucket that a model's samples miss"
+    UNSTABLE = "{loss} is unstable where q exceeds 1/e; use shifted-loglog"
+    LOSES_TEXT = "the tokenizer of {model} loses some of the text, so its losses are too low"
+    SLICE_NOT_RECALIBRATED = "raw {loss} rewards overconfidence, and a slice is not recalibrated on its own"
     # More data would, but the pilot has no difference to plan from.
-    COARSE_BUCKETS = auto()
+    COARSE_BUCKETS = "there are too few observations to recalibrate {model}"
     # The difference means what it should, so a study can be planned from it.
-    FEW_UNITS = auto()
-    NOT_ROBUST = auto()
-    WORSE_RAW = auto()
-    # Of a plan.
-    NO_SPREAD = auto()
-    NO_DIFFERENCE = auto()
-    PILOTS_DIFFERENCE = auto()
-    OTHER_BUCKETS = auto()
+    FEW_UNITS = f"a winner needs data worth at least {UNITS_FOR_WINNER} independent documents or draws"
+    NOT_ROBUST = "{model} leads, but not under every way of recalibrating"
+    WORSE_RAW = "{model} is worse as it stands"
+    # These qualify a plan.
+    NO_SPREAD = "the pilot shows no spread to plan from"
+    NO_DIFFERENCE = "the pilot shows no difference; give --difference"
+    PILOTS_DIFFERENCE = "if the pilot's difference is the true one; it may well be 0"
+    OTHER_BUCKETS = "at least, as the verdict also tries other buckets"
 
-
-@dataclass(frozen=True)
-class Reason:
-    """A code, with the model and the loss that it is about, where it is about one."""
-
-    code: Code
-    model: str = ""
-    loss: str = ""
+    def explain(self, model: str = "", loss: str = "") -> str:
+        """Return the sentence, with the model and the loss that it is about."""
+        return self.value.format(model=model, loss=loss)

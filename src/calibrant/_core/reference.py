@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._base.merging import Mergeable, keep_first
 from calibrant._base.storage import Header, State
 from calibrant._core.grid import Grid
 from calibrant._core.results import Divergence
@@ -86,39 +87,39 @@ class ExactDivergence(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class ReferenceStats:
+class ReferenceStats(Mergeable):
     """All of a model's standing against a reference that is not in its rows."""
 
-    referent: ReferenceId
+    reference_id: ReferenceId
     masses: Grid  # the reference's and the model's own, by block and by the audit's bucket of the model's probability
     worst: tuple[Divergence, ...] = ()
     checksum: int = 0  # of the reference's logits, and the same in any order of rows
-    whole: ExactDivergence | None = None
+    exact: ExactDivergence | None = None
 
-    def followed_by(self, other: ReferenceStats, rows: int, *, documents: bool) -> ReferenceStats:
-        """With the next batch, which comes after so many rows."""
-        if replace(other.referent, name=self.referent.name, seed=self.referent.seed) != self.referent:
+    merge_rules = {
+        "reference_id": keep_first,
+        "worst": lambda first, second: worst_of((*first, *second)),
+        "checksum": lambda first, second: (first + second) % 2**64,
+    }
+
+    def merge(self, other: ReferenceStats, offset: int = 0) -> ReferenceStats:
+        """Return the totals over both batches, which must have been scored against one reference."""
+        if replace(other.reference_id, name=self.reference_id.name, seed=self.reference_id.seed) != self.reference_id:
             raise CalibrantError(
-                f"some of one model's scores are against {quote(self.referent.name)} and others against another "
+                f"some of one model's scores are against {quote(self.reference_id.name)} and others against another "
                 "reference or size of sketch; score them all against one"
             )
-        if self.whole is not None:
-            return self
-        masses = self.masses + (other.masses if documents else other.masses.fold(rows))
-        worst = worst_of((*self.worst, *(replace(item, row=item.row + rows) for item in other.worst)))
-        return replace(self, masses=masses, worst=worst, checksum=(self.checksum + other.checksum) % 2**64)
+        return self if self.exact is not None else super().merge(other, offset)
 
-    def remainder(self) -> ReferenceStats:
-        """What the later slices of a batch carry, so that the slices join up to the whole again."""
-        if self.whole is not None:
-            return self
-        return ReferenceStats(self.referent, self.masses.emptied())
+    def renumber_rows(self, first: int) -> ReferenceStats:
+        """Return a copy whose worst positions are numbered from the row `first`."""
+        return replace(self, worst=tuple(replace(item, row=item.row + first) for item in self.worst))
 
     def state(self) -> State:
         header: Header = {
-            "referent": asdict(self.referent),
+            "referent": asdict(self.reference_id),
             "worst": list(map(asdict, self.worst)),
-            "whole": self.whole,
+            "whole": self.exact,
         }
         header |= {"checksum": self.checksum, "folded": self.masses.folded}
         return State(header, {name: getattr(self.masses, name) for name in ("keys", "cells", "values")})

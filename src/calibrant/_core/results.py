@@ -1,34 +1,14 @@
 """The frozen records that an evaluation is made of. Their fields are the keys of the JSON result."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypeAlias, TypedDict, TypeVar
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from calibrant._core.provenance import Provenance
+from calibrant._core.reasons import Reason
 
-BITS_PER_BYTE, KL = "bits-per-byte", "kl"
-V = TypeVar("V")
 Direction: TypeAlias = Literal["overconfident", "underconfident", "thin tail", "thick tail", "uneven"]
-
-
-class Frozen(Mapping[str, V]):
-    """A mapping that cannot be changed and, unlike `MappingProxyType`, can be pickled."""
-
-    def __init__(self, items: Mapping[str, V]) -> None:
-        self._items = dict(items)
-
-    def __getitem__(self, key: str) -> V:
-        return self._items[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
 
 
 @dataclass(frozen=True)
@@ -218,6 +198,8 @@ class ClassAudit:
     """From the one that the model expects most down."""
     items: tuple[ClassRow, ...]
     """The classes, in their own order. Of more than 5,000, only those that came, or were expected, 10 times."""
+    by_frequency: bool
+    """Whether the groups are ranges of expected frequency, and not the user's own."""
 
 
 @dataclass(frozen=True)
@@ -252,6 +234,8 @@ class ModelResult:
     """How far it is from the reference, if it was scored against one."""
     classes: ClassAudit | None = None
     """The audit by class, if it was asked for."""
+    metrics: Mapping[str, Estimate] = field(default_factory=dict)
+    """Each metric that was asked for, by its name."""
 
 
 @dataclass(frozen=True)
@@ -269,15 +253,15 @@ class DocumentDifference:
 
 
 @dataclass(frozen=True)
-class Pair:
-    """The figures of a comparison."""
+class Comparison:
+    """Two models under one loss or metric. Differences are a - b, so under a loss a negative one favours a."""
 
     a: str
     """The first model's name."""
     b: str
     """The second model's name."""
     loss: str
-    """The loss's name, "kl" for models with a reference, or "bits-per-byte" for those with different tokenizers."""
+    """The name of the loss or metric. Models with a reference get "kl", and different tokenizers "bits-per-byte"."""
     basis: Literal["raw", "calibrated"]
     """Whether `difference` is of the "raw" or of the "calibrated" losses."""
     difference: Estimate | None
@@ -288,12 +272,6 @@ class Pair:
     """The better model's name, if one is shown to be better."""
     better_after_recalibration: str | None = None
     """The model that is better once both are recalibrated. It is the winner unless it is clearly worse raw."""
-
-
-@dataclass(frozen=True)
-class Comparison(Pair):
-    """Two models under one loss. Differences are a - b, so a negative one favours a."""
-
     reason: str | None = None
     """Why there is no winner, in words, if it is not just that the interval holds 0."""
     most_different: tuple[DocumentDifference, ...] = ()
@@ -307,6 +285,8 @@ class Comparison(Pair):
     """
     documents_to_separate: int | None = None
     """About how many documents show a difference of this size, with 80% power. None where no number would."""
+    # What `reason` says, for code to test. It is not in the JSON.
+    withheld: Reason | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -316,11 +296,11 @@ class Rank:
     name: str
     """The model's name."""
     loss: str
-    """What all are ranked by: "kl", or "bits-per-byte" across tokenizers, or the first loss that can be judged."""
+    """What all are ranked by: `rank_by`, else "kl", else "bits-per-byte" across tokenizers, else the first loss."""
     value: Estimate
     """Its own figure, which under an improper loss is the calibrated one."""
     behind_best: Estimate
-    """That less the leader's, paired. Undefined if they cannot be compared."""
+    """How much worse that is than the leader's, paired. Undefined if they cannot be compared."""
     could_be_best: bool
     """False only if the leader is shown to beat it."""
     perplexity_change: Estimate | None
@@ -354,7 +334,7 @@ class SliceMean:
     minus: str | None
     """If the figure is a difference, the other model's name."""
     loss: str
-    """The loss's name, "kl" or "bits-per-byte"."""
+    """The name of the loss or metric."""
     pooled: Estimate
     """With each observation counting the same, as in the whole result."""
     unweighted: Estimate
@@ -401,7 +381,7 @@ class Result:
     comparisons: tuple[Comparison, ...]
     """Each pair of models under each loss."""
     settings: Mapping[str, Any]
-    """`losses`, `buckets`, `tolerance`, `comparison_confidence`, `anytime_valid`, `version`, `by`, `stopping`."""
+    """`losses`, `buckets`, `tolerance`, `comparison_confidence`, `anytime_valid`, `version`, and more if used."""
     gate: Gate | None = None
     """The outcome of the gates, if `run` was given any."""
     slices: tuple[Slice, ...] = ()
@@ -421,7 +401,7 @@ class Result:
 def jsonable(value: object) -> object:
     """Records, mappings and numbers as values that strict JSON can hold."""
     if is_dataclass(value):
-        return {own.name: jsonable(getattr(value, own.name)) for own in fields(value)}
+        return {own.name: jsonable(getattr(value, own.name)) for own in fields(value) if own.compare}
     if isinstance(value, Mapping):
         return {key: jsonable(item) for key, item in value.items()}
     if isinstance(value, tuple | list):

@@ -1,20 +1,21 @@
 """What a model said about held-out outcomes."""
 
-from collections.abc import Iterable, Mapping
-from typing import Self
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Column, as_floats, as_labels, as_weights, check_length, refuse_where
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
-from calibrant._base.public import Public, record_of, wrap
-from calibrant._core.batch import SENTINELS, Batch, Columns
+from calibrant._core.columns import CHUNK_ROWS, SENTINELS, Columns
 from calibrant._core.fields import checked_fields
 from calibrant._core.spectrum import Spectrum
+from calibrant._core.totals import Origin, Totals
 
 
-class Scores(Public[Batch]):
+class Scores:
     """One natural-log probability for each held-out outcome.
 
     `counts` says how many times each outcome was drawn. `probs` instead gives a target distribution that is known
@@ -26,6 +27,9 @@ class Scores(Public[Batch]):
     >>> Scores([-0.5, -2.0, -1.0], documents=["a", "a", "b"])
     Scores(3 rows, no spectrum)
     """
+
+    columns: Columns
+    totals: Totals
 
     def __init__(
         self,
@@ -48,40 +52,140 @@ class Scores(Public[Batch]):
         documents, ids, text = labels(documents, "documents"), labels(ids, "ids"), labels(text, "text")
         sizes = None if nbytes is None else _checked_sizes(nbytes, len(values))
         fields = checked_fields(slices, len(values))
-        self._record = Batch(Columns(values, counts, probs, documents, ids, sizes, text, fields=fields))
+        self.columns = Columns(values, counts, probs, documents, ids, sizes, text, fields=fields)
+        self.totals = Totals(len(values))
+
+    @classmethod
+    def from_parts(cls, columns: Columns, totals: Totals) -> Self:
+        """Return scores made of columns and totals that are already validated."""
+        scores = cls.__new__(cls)
+        scores.columns, scores.totals = columns, totals
+        return scores
+
+    @classmethod
+    def of(cls, columns: Columns, spectrum: Spectrum | None = None, origin: Origin | None = None) -> Self:
+        """Return scores made of validated columns, with the spectrum and the origin of exactly those rows."""
+        return cls.from_parts(columns, Totals(len(columns), spectrum, origin or Origin()))
 
     @property
     def logprob(self) -> Array:
         """The log-probabilities, as read-only float64."""
-        return self._record.columns.logprob
+        return self.columns.logprob
 
     @property
     def spectrum(self) -> Spectrum | None:
         """What the model expected, where the source could say."""
-        return None if self._record.census is None else wrap(Spectrum, self._record.census)
+        return self.totals.spectrum
+
+    @property
+    def origin(self) -> Origin:
+        """Where the scores came from."""
+        return self.totals.origin
+
+    @property
+    def layout(self) -> frozenset[str]:
+        """The names of what the scores hold, which must be the same in all of one model's batches."""
+        names = self.columns.required_names
+        if self.columns.distribution is not None:
+            model = [self.origin.settings.get(key) for key in ("weights", "dtype", "temperature", "maps")]
+            names.add(f"{self.columns.distribution.values.shape[1]:,} entries of the distribution of {model}")
+        if self.totals.reference is not None:
+            names.add("a reference" if self.totals.reference.reference_id.sketch is None else "a sketched reference")
+        if self.spectrum is not None:
+            names.add("a spectrum")
+        return frozenset(names)
 
     def __len__(self) -> int:
-        return len(self._record)
+        return len(self.columns)
 
     def __repr__(self) -> str:
-        return f"Scores({len(self)} rows, {'with a' if self._record.census else 'no'} spectrum)"
+        return f"Scores({len(self)} rows, {'with a' if self.spectrum else 'no'} spectrum)"
+
+    def take(self, rows: Array | slice) -> Self:
+        """Return some of the rows, or the rows in another order, with the totals unchanged."""
+        return self.from_parts(self.columns[rows], self.totals)
+
+    def with_columns(self, **changes: Any) -> Self:
+        """Return a copy in which some columns are replaced."""
+        return self.from_parts(replace(self.columns, **changes), self.totals)
+
+    def with_totals(self, **changes: Any) -> Self:
+        """Return a copy in which some totals are replaced."""
+        return self.from_parts(self.columns, replace(self.totals, **changes))
+
+    def with_origin(self, **changes: Any) -> Self:
+        """Return a copy in which some fields of the origin are replaced."""
+        return self.with_totals(origin=replace(self.origin, **changes))
+
+    def merge_origin(self, more: Origin) -> Self:
+        """Return a copy with more notes and counts added to its origin."""
+        return self.with_totals(origin=self.origin.merge(more))
 
     @classmethod
     def concat(cls, batches: Iterable[Self]) -> Self:
         """Join one model's batches. Equal document labels in different batches mean the same document."""
-        return wrap(cls, Batch.concat(map(batch_of, batches)))
+        stream = ScoreStream(batches)
+        parts = list(stream.rows())
+        if not parts:
+            raise CalibrantError("there are no batches to join; give at least one Scores")
+        return cls.from_parts(Columns.concat([part for part in parts if len(part)] or parts[:1]), stream.totals)
 
     def save(self, path: PathLike) -> None:
         """Write a Parquet file, spectrum included, that `load` and `calibrant evaluate` read back."""
-        from calibrant._core.parquet import write_scores
-
-        write_scores(path, [self._record])
+        write_scores(path, [self])
 
 
-def batch_of(scores: Scores) -> Batch:
-    if not isinstance(scores, Scores):
-        raise CalibrantError(f"expected Scores, not {type(scores).__name__}; wrap log-probabilities in Scores()")
-    return record_of(scores)
+class ScoreStream:
+    """One pass over one model's batches. It hands out their rows, and adds up their totals as they go by."""
+
+    def __init__(self, batches: Iterable[Scores]) -> None:
+        self._batches = batches
+        self.totals = Totals()
+        self.layout: frozenset[str] = frozenset()
+
+    def rows(self) -> Iterator[Columns]:
+        """Yield each batch's rows. A batch that holds other things than the first is refused."""
+        for index, batch in enumerate(self._batches):
+            if not isinstance(batch, Scores):
+                raise CalibrantError(f"expected Scores, not {type(batch).__name__}; wrap log-probabilities in Scores()")
+            if batch.totals.rows:
+                self.layout = self.layout or batch.layout
+                if odd := " and ".join(sorted(self.layout ^ batch.layout)):
+                    raise CalibrantError(f"only one of batches 0 and {index} has {odd}; give it for all or for none")
+            offset = self.totals.rows if batch.columns.documents is None else 0
+            self.totals = self.totals.merge(batch.totals, offset)
+            yield batch.columns
+
+    def chunks(self) -> Iterator[Columns]:
+        """Yield the rows in chunks of one size, so that a result does not depend on how they were batched."""
+        parts: list[Columns] = []
+        room = CHUNK_ROWS
+        for columns in self.rows():
+            while len(columns) >= room:
+                yield Columns.concat([*parts, columns[:room]])
+                columns = columns[room:]
+                parts, room = [], CHUNK_ROWS
+            if len(columns):
+                parts.append(columns)
+                room -= len(columns)
+        if parts:
+            yield Columns.concat(parts)
+
+
+def write_scores(path: PathLike, batches: Iterable[Scores]) -> Origin:
+    """Write batches as one Parquet file, holding one at a time, and return the origin of them all."""
+    from calibrant._core.parquet import write_parquet
+
+    stream = ScoreStream(batches)
+    write_parquet(path, stream.rows(), lambda: stream.totals)
+    return stream.totals.origin
+
+
+def read_saved_scores(path: PathLike, *, only: Collection[str] | None = None) -> Iterator[Scores]:
+    """Yield the batches of a file that `write_scores` wrote. `only` is as in `read_parquet`."""
+    from calibrant._core.parquet import read_parquet
+
+    return (Scores.from_parts(columns, totals) for columns, totals in read_parquet(path, only=only))
 
 
 def _checked_logprob(logprob: Column) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column, as_floats, check_length, log, refuse_where
 from calibrant._base.errors import CalibrantError
-from calibrant._base.public import Public, record_of, wrap
+from calibrant._base.merging import Mergeable
 from calibrant._base.storage import State
 from calibrant._core import lattice
 from calibrant._core.grid import Grid
@@ -17,9 +17,13 @@ COUNT, MASS = 0, 1
 NATS = 2  # mass times surprisal, which only a spectrum as coarse as the audit has
 
 
-@dataclass(frozen=True, eq=False)
-class Census:
-    """The record behind a `Spectrum`."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Spectrum(Mergeable):
+    """For each narrow cell of log-probability, the model's mass in it and the number of outcomes in it.
+
+    Spectra come from `Model.spectrum()`, from `from_logits`, or for a model of your own from `Spectrum.of`.
+    Those of a conditional model add, position by position.
+    """
 
     # Logs of count and mass. A block is a group of documents if the model is conditional, an independent estimate
     # if the spectrum was sampled, and otherwise the whole.
@@ -44,24 +48,20 @@ class Census:
         """The sum of q ** exponent over all outcomes, if they are listed."""
         return None if self.listed is None else float(np.exp(exponent * self.listed).sum())
 
-    def __add__(self, other: Census) -> Census:
+    def __add__(self, other: Spectrum) -> Spectrum:
+        if not isinstance(other, Spectrum):
+            raise CalibrantError(f"a spectrum adds only to another, not to a {type(other).__name__}")
         if not (self.conditional and other.conditional):
             raise CalibrantError("only the spectra of conditional models add; this one already covers its domain")
-        return replace(self, grid=self.grid + other.grid)
+        return self.merge(other)
 
-    def followed_by(self, other: Census, turn: int | None) -> Census:
-        """The spectrum once another batch is appended. `turn` counts the rows before it, if they lack documents."""
-        if self.conditional or other.conditional:
-            return self + (other if turn is None else replace(other, grid=other.grid.fold(turn)))
+    def merge(self, other: Spectrum, offset: int = 0) -> Spectrum:
+        """Return the spectrum of two batches: the sum for a conditional model, and otherwise the one they share."""
+        if self.conditional and other.conditional:
+            return replace(self, grid=self.grid.merge(other.grid, offset))
         if other is not self and not np.array_equal(self.grid.values, other.grid.values):
             raise CalibrantError("these batches were scored by different models; evaluate them as {name: scores}")
         return self
-
-    def remainder(self) -> Census:
-        """What the later slices of a batch carry, so that the slices join up to the whole again."""
-        if not self.conditional:
-            return self
-        return replace(self, grid=self.grid.emptied())
 
     def state(self) -> State:
         grid = self.grid
@@ -69,7 +69,7 @@ class Census:
         return State(flags, {"keys": grid.keys, "cells": grid.cells, "values": grid.values})
 
     @classmethod
-    def restore(cls, state: State) -> Census:
+    def restore(cls, state: State) -> Spectrum:
         flags, arrays = state
         keys, cells, values = arrays["keys"], arrays["cells"], arrays["values"]
         ordered = (np.diff(cells) > 0).all() and cells[0] >= 0 and cells[-1] < lattice.CELLS
@@ -77,14 +77,6 @@ class Census:
             raise ValueError("the spectrum is inconsistent")
         grid = Grid(keys, cells, values, bool(flags["folded"]), logs=True)
         return cls(grid, bool(flags["conditional"]), bool(flags["bounded"]), int(flags["draws"]))
-
-
-class Spectrum(Public[Census]):
-    """For each narrow cell of log-probability, the model's mass in it and the number of outcomes in it.
-
-    Spectra come from `Model.spectrum()`, from `from_logits`, or for a model of your own from `Spectrum.of`.
-    Those of a conditional model add, position by position.
-    """
 
     @classmethod
     def of(cls, logprob: Column, log_count: Column | None = None) -> Spectrum:
@@ -98,7 +90,7 @@ class Spectrum(Public[Census]):
         values = as_floats(logprob, "logprob")
         refuse_where(~(values <= 0), values, "logprob", "a natural-log probability is at most 0")
         sizes = None if log_count is None else check_length(as_floats(log_count, "log_count"), "log_count", len(values))
-        made = wrap(cls, Census(tally(values, sizes), listed=values if sizes is None else None))
+        made = cls(tally(values, sizes), listed=values if sizes is None else None)
         if not abs(made.mass.sum() - 1) < 1e-4:
             raise CalibrantError(f"these probabilities add up to {made.mass.sum():.6g}; give the whole distribution")
         return made
@@ -106,31 +98,20 @@ class Spectrum(Public[Census]):
     @property
     def logprob(self) -> Array:
         """The highest log-probability of each occupied cell, in falling order."""
-        return np.asarray(-lattice.EDGES[self._record.grid.cells])
+        return np.asarray(-lattice.EDGES[self.grid.cells])
 
     @property
     def mass(self) -> Array:
         """The probability in each cell. It adds up to 1, or for a conditional model to the number of positions."""
-        return np.asarray(np.exp(self._record.pooled(MASS)))
+        return np.asarray(np.exp(self.pooled(MASS)))
 
     @property
     def log_count(self) -> Array:
         """The log of the number of outcomes in each cell."""
-        return self._record.pooled(COUNT)
+        return self.pooled(COUNT)
 
     def __repr__(self) -> str:
-        return f"Spectrum({len(self._record.grid.cells)} cells, mass {self.mass.sum():.6g})"
-
-    def __add__(self, other: Spectrum) -> Spectrum:
-        if not isinstance(other, Spectrum):
-            raise CalibrantError(f"a spectrum adds only to another, not to a {type(other).__name__}")
-        return wrap(Spectrum, self._record + record_of(other))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spectrum) and record_of(other) is self._record
-
-    def __hash__(self) -> int:
-        return id(self._record)
+        return f"Spectrum({len(self.grid.cells)} cells, mass {self.mass.sum():.6g})"
 
 
 def tally(logprob: Array, log_count: Array | None = None, block: Array | None = None, blocks: int = 1) -> Grid:

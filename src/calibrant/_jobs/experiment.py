@@ -8,11 +8,10 @@ from functools import partial
 import numpy as np
 
 from calibrant._base.errors import CalibrantError, require
-from calibrant._base.public import record_of
 from calibrant._core.scores import Scores
 from calibrant._jobs.evaluate import evaluate
+from calibrant._jobs.score import score
 from calibrant._models.ngram.model import NGram
-from calibrant._models.scoring import score
 from calibrant._models.table import Table
 from calibrant._report.evaluation import Evaluation
 
@@ -55,7 +54,7 @@ class Experiment:
 
 def run(target: Table, clean: set[str], seed: int) -> Experiment:
     """Fit the paper's two models and the direct one, and judge them against the target, which is known exactly."""
-    words, shares = target.outcomes, np.exp(record_of(target).logprob)
+    words, shares = target.outcomes, np.exp(target.logprob)
     fit = partial(NGram.fit, words, shares, smoothing=0)
     models: dict[str, Table | NGram] = {"p": target, "q1": fit(), "q2": fit(alpha=1.4)}
     try:

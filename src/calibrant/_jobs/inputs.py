@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from calibrant._analysis.summary.pairing import check_method
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import DOCUMENTS, PathLike, ReadOptions
-from calibrant._core.fields import POSITION
+from calibrant._base.options import PathLike, ReadOptions
+from calibrant._core.fields import NO_SLICES, POSITION, SliceRequest
 from calibrant._files.data.columns import Use
-from calibrant._files.data.dataset import Dataset
+from calibrant._files.data.dataset import Dataset, read_dataset
 from calibrant._files.open.paths import named, places
-from calibrant._files.tabular.fields import NO_FIELDS, Wanted
-from calibrant._jobs.sources import Source, refuse_idle_flags
+from calibrant._jobs.sources import Source, refuse_unused_options
 
 
 def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
@@ -20,34 +19,32 @@ def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathL
     names: list[PathLike] = [named(item)[1] for item in data]
     names += [place.path for name in names if os.path.isdir(name) for place in places([name])]
     for source in sources:
-        own = (source.place, source.how.targets, source.how.map, source.running.chat_template)
+        own = (source.place, source.read_options.targets, source.read_options.map, source.model_options.chat_template)
         names += [name for name in own if name]
     patterns = [os.path.expanduser(name) for name in names]
     return [*patterns, *(name for pattern in patterns for name in glob.glob(pattern, recursive=True))]
 
 
-def data_for(
+def read_data_for(
     sources: Sequence[Source],
     files: Sequence[PathLike],
-    how: ReadOptions,
+    read_options: ReadOptions,
     reference: Source | None = None,
-    wanted: Wanted = NO_FIELDS,
+    wanted: SliceRequest = NO_SLICES,
 ) -> Dataset:
     """The held-out data, as these models take it."""
     for source in sources:
         source.check()
-    refuse_idle_flags([*sources, reference] if reference and reference.is_language_model() else sources)
+    refuse_unused_options([*sources, *filter(None, [reference])])
     models = [source for source in sources if source.is_language_model()]
-    for source in sources:
-        if source not in models and source.method() != {"protocol": DOCUMENTS, "score": "replies"}:
-            raise CalibrantError(f"--protocol and --score are for language models, and {source.name} is not one")
-    if POSITION in wanted.asked.fields and models and not all(map(Source.scores_tokens, sources)):
+    if POSITION in wanted.fields and models and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError("--by position is for language models that are scored token by token; leave it out")
     if not models:
-        return Dataset(files, how, Use.DRAWS, wanted)
+        return read_dataset(files, read_options, Use.DRAWS, wanted)
     for other in models[1:]:
-        check_method(models[0].name, models[0].method(), other.name, other.method())
-    data = Dataset(files, how, Use.VERBATIM if models[0].method()["protocol"] == "llama.cpp" else Use.PROSE, wanted)
+        check_method(models[0].name, models[0].task_settings(), other.name, other.task_settings())
+    use = Use.VERBATIM if models[0].task_settings()["protocol"] == "llama.cpp" else Use.PROSE
+    data = read_dataset(files, read_options, use, wanted)
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(
             "the data has prompts or conversations, which only a language model scores, and not by its first tokens; "

@@ -10,16 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.evaluate import conclude
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._base.arrays import Array, keys_of
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
-from calibrant._core.batch import Batch, Origin
+from calibrant._checks.result import build_result
 from calibrant._core.class_groups import by_number
-from calibrant._core.fields import SliceFields, SliceRequest
-from calibrant._core.losses import resolve
+from calibrant._core.fields import SliceFields
 from calibrant._core.results import ModelResult
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files.open.streams import opened
 from calibrant._files.scores import arrays, class_columns, classes, tables
 from calibrant._jobs.sources import Source
@@ -51,7 +51,7 @@ class _Output(NamedTuple):
 def _output(source: Source) -> Iterator[_Output]:
     if source.has_backend:
         raise CalibrantError(_NO_OUTPUT)
-    with opened(source.where, source.how) as file:
+    with opened(source.where, source.read_options) as file:
         if arrays.recognises(file):
             if (whole := arrays.whole_output(file, arrays.read_arrays(file))) is None:
                 raise CalibrantError(_NO_OUTPUT)
@@ -113,12 +113,12 @@ def audits_of_table(
 def _audited(
     output: _Output, parts: Iterator[_Part], mapping: LogitMap | None, groups: Mapping[str, str] | None
 ) -> ModelResult:
-    criteria = Criteria(resolve("log"), asked=SliceRequest.of("class"), class_groups=groups)
+    criteria = Criteria.of("log", by="class", class_groups=groups)
     labels = np.array(output.classes, object)
 
-    def scored(part: _Part) -> Batch:
+    def scored(part: _Part) -> Scores:
         logits = part.logits if mapping is None else mapping(part.logits)
-        batch = score_logits(logits, part.targets, part.documents, splitting=SliceFields({}, criteria.asked))
+        batch = score_logits(logits, part.targets, part.documents, slice_fields=SliceFields({}, criteria.slice_request))
         return with_names(batch, labels, labels[part.targets])
 
-    return conclude(summarise_all({"it": map(scored, parts)}, criteria.losses), criteria).models["it"]
+    return build_result(summarise_all({"it": map(scored, parts)}, criteria), criteria).models["it"]

@@ -4,10 +4,9 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 
 from calibrant._analysis.calibration.cost import is_off_by_class, is_worth_repair
-from calibrant._base.options import OptionGroup, option_of
+from calibrant._base.options import OptionGroup
 from calibrant._core.results import ModelResult
 from calibrant._files.open.streams import opened
 from calibrant._files.scores import saved_scores
@@ -28,36 +27,39 @@ def repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan
 
 def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
     """Not if it has been already, or if only its scores are at hand."""
-    repaired = source.how.map or "maps" in model.settings or (model.source and "Calibrated" in model.source.format)
-    if repaired or source.running.first_tokens or source.how.renormalise or "-" in plan.data_files():
+    repaired = source.read_options.map or "maps" in model.settings
+    if repaired or source.model_options.first_tokens or source.read_options.renormalise or "-" in plan.data:
         return False
-    if plan.data is not None:
+    if plan.data:
+        if source.saved_header.get("kind") == "calibrated":
+            return False
         return source.is_language_model() or not model.zero_probability
     if not os.path.isfile(source.where):
         return False
-    with opened(source.where, source.how) as file:
+    with opened(source.where, source.read_options) as file:
         return not saved_scores.recognises(file)
 
 
 def _command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
     yield from ("calibrant", "calibrate", f"./{source.where}" if source.where.startswith("-") else source.where)
-    for path in plan.data_files():
+    for path in plan.data:
         yield from ("--data", os.fspath(path))
-    yield from _flags(source.running)
-    yield from _flags(source.how)
+    if plan.data:
+        yield from _flags(source.model_options.for_source(source.kinds()))
+    yield from _flags(source.read_options)
     if is_off_by_class(model):
         yield "--class-bias"
-        for path in plan.group_files():
+        for path in plan.evaluation.class_group_files():
             yield from ("--class-groups", os.fspath(path))
     if model.zero_probability:
         yield from ("--floor", _FLOOR)
     name = re.sub(r"[^\w.]+", "-", source.name.rpartition("/")[2]).strip("-.") or "model"
-    yield from ("-o", f"{name}-map" if plan.data is None else f"{name}-calibrated")
+    yield from ("-o", f"{name}-calibrated" if plan.data else f"{name}-map")
 
 
 def _flags(group: OptionGroup) -> Iterator[str]:
-    for field in fields(group):
-        if (value := getattr(group, field.name)) is not field.default:
-            yield str(option_of(field).name)
-            if value is not True:
-                yield "none" if value is None else str(value)
+    """Yield the command-line arguments that give these options."""
+    for name, value in group.given().items():
+        yield str(group.declared()[name].name)
+        if value is not True:
+            yield "none" if value is None else str(value)

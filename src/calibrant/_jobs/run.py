@@ -1,127 +1,200 @@
-"""Carrying out a Plan."""
+"""`run` and `calibrant evaluate`: from a plan to its result."""
 
-import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import ParamSpec
+from typing import Any, Literal
 
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.evaluate import Conclusion, conclude
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import EvaluationOptions, GateOptions, ModelOptions, ReadOptions, Workers
+from calibrant._base.options import (
+    EvaluationOptions,
+    PathLike,
+    ScoringOptions,
+    StoppingOptions,
+    TextProtocol,
+    Unset,
+    as_paths,
+)
 from calibrant._base.outputs import claimed
-from calibrant._core.fields import SliceRequest
-from calibrant._core.losses import DEFAULT_LOSSES, resolve
+from calibrant._checks.result import build_result
+from calibrant._core.losses import DEFAULT_LOSSES, LossLike
 from calibrant._core.reference import SketchSpec
-from calibrant._core.results import Frozen
+from calibrant._core.results import Result
 from calibrant._files.tabular.class_groups import class_groups_of
-from calibrant._files.tabular.fields import Wanted
-from calibrant._jobs.checkpoints import Checkpoint
-from calibrant._jobs.inputs import data_for, inputs_of
-from calibrant._jobs.plan import Plan
+from calibrant._jobs.inputs import inputs_of, read_data_for
+from calibrant._jobs.plan import Plan, Sources
 from calibrant._jobs.reading import summarise_files
-from calibrant._jobs.reference import as_the_reference_ran, checked, ready, reference_source
 from calibrant._jobs.repair import repairs
 from calibrant._jobs.runners import runner_for
-from calibrant._jobs.scoring import summarise_models
-from calibrant._jobs.sequential import until_settled
+from calibrant._jobs.scoring.checkpoints import Checkpoint
+from calibrant._jobs.scoring.models import open_jobs, summarise_jobs
+from calibrant._jobs.scoring.references import open_reference_file, parse_reference
+from calibrant._jobs.scoring.sequential import score_until_settled
 from calibrant._jobs.sources import Source, sources_of
-from calibrant._report import export
-from calibrant._report.evaluation import Evaluation, evaluation_of
-
-P = ParamSpec("P")
+from calibrant._report.evaluation import Evaluation
+from calibrant._report.views import export
 
 
-def carry_out(plan: Plan, command: str | None = None, show: Callable[[Evaluation], object] | None = None) -> Evaluation:
-    """The result, with its gates. All that can be refused without a model is refused first.
+def run(
+    sources: Sources,
+    data: PathLike | Iterable[PathLike] | None = None,
+    *,
+    losses: LossLike | Iterable[LossLike] | None = None,
+    loss: LossLike | Iterable[LossLike] | None = None,
+    by: str | Iterable[str] | None = None,
+    reference: PathLike | None = None,
+    sketch: int | Literal["all"] | None = None,
+    seed: int = ScoringOptions.seed,
+    metrics: str | Iterable[str] | None = None,
+    rank_by: str | None = None,
+    confidence: float = EvaluationOptions.confidence,
+    buckets: int = EvaluationOptions.buckets,
+    tolerance: float = EvaluationOptions.tolerance,
+    class_groups: PathLike | Mapping[Any, object] | None = None,
+    report: PathLike | Iterable[PathLike] | None = None,
+    require_no_worse: float | str | None = None,
+    fail_if_worse: float | None = None,
+    fail_if_miscalibrated: bool = False,
+    max_kl: float | None = None,
+    until_settled: bool = False,
+    margin: float = StoppingOptions.margin,
+    checkpoint: PathLike | None = None,
+    protocol: TextProtocol | None = None,
+    score: Literal["replies", "all"] | None = None,
+    window: int | None = None,
+    stride: int | None = None,
+    start_token: str | int | Unset | None = Unset.NOT_GIVEN,
+    chat_template: PathLike | None = None,
+    temperature: float | None = None,
+    first_tokens: int | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    batch_size: int | None = None,
+    trust_remote_code: bool = False,
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    samples: int | None = None,
+    format: str | None = None,
+    column: str | None = None,
+    values: Literal["logprob", "nll", "prob", "count", "logits", "positive"] | None = None,
+    log_base: Literal["e", "2", "10", 2, 10] | None = None,
+    text_column: str | None = None,
+    document_column: str | None = None,
+    weight_column: str | None = None,
+    sheet: str | None = None,
+    decimal: Literal[".", ","] | None = None,
+    total_row: Literal["drop", "keep"] | None = None,
+    encoding: str | None = None,
+    targets: PathLike | None = None,
+    map: PathLike | None = None,
+    renormalise: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> Evaluation:
+    """Do all that `calibrant evaluate` does, and return the result.
+
+    Each flag is an argument: `--until-settled` is `until_settled=True`, and a repeated flag takes a list. A gate that
+    fails raises nothing: see the result's `gate`. A script that uses `workers` must call this under
+    `if __name__ == "__main__":`.
+
+    Args:
+        sources: One source, a list of them, or a mapping from names to them. Each is a path, or a string as on the
+            command line. With `data` they are models, and otherwise files of scores.
+        data: The held-out data: a path, or a list of paths.
+        loss: The same as `losses`, under the name of its flag.
+    """
+    options = dict(locals())
+    if loss is not None:
+        if losses is not None:
+            raise TypeError("run() takes loss or losses, not both")
+        options["losses"] = loss
+    return run_plan(Plan.of(**options))
+
+
+def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation], object] | None = None) -> Evaluation:
+    """Return a plan's result, with its gates. All that can be refused without a model is refused first.
 
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
     """
-    losses, groups = (
-        resolve(DEFAULT_LOSSES if plan.losses is None else plan.losses),
-        class_groups_of(plan.class_groups, plan.part(ReadOptions)),
-    )
-    criteria = Criteria(losses, plan.part(EvaluationOptions), asked=SliceRequest.of(plan.by), class_groups=groups)
-    SketchSpec.of(plan.sketch, plan.seed)  # which refuses a bad size before the data is read
-    reference = reference_source(plan.reference, plan.part(ModelOptions), plan.part(ReadOptions))
-    sources = sources_of(plan.sources, as_the_reference_ran(plan.part(ModelOptions), reference), plan.part(ReadOptions))
-    for flag, margin in (("--fail-if-worse", plan.fail_if_worse), ("--require-no-worse", plan.require_no_worse)):
-        if margin is not None and len(sources) < 2:
-            raise CalibrantError(f"{flag} needs a baseline first and then a candidate")
-    reports = {path.resolve(): path for path in plan.report_paths()}.values()
+    if plan.scoring.losses is None:
+        plan = replace(plan, scoring=replace(plan.scoring, losses=DEFAULT_LOSSES))
+    class_groups = class_groups_of(plan.evaluation.class_groups, plan.read)
+    criteria = Criteria.of(plan.scoring.losses, plan.evaluation, plan.scoring.by, class_groups)
+    SketchSpec.of(plan.scoring.sketch, plan.scoring.seed)  # which refuses a bad size before the data is read
+    sources, reference = _parse_sources(plan)
+    paths = (Path(os.path.expanduser(path)) for path in as_paths(plan.evaluation.report, "--report"))
+    reports = {path.resolve(): path for path in paths}.values()
+    other_inputs = [*plan.data, *plan.evaluation.class_group_files()]
+
     with ExitStack() as stack:
         for path in reports:
-            stack.enter_context(
-                claimed(
-                    path, inputs_of([*sources, *filter(None, [reference])], [*plan.data_files(), *plan.group_files()])
-                )
-            )
-            export.renderer(path)
-        stores: dict[Source | None, Checkpoint] = {}  # the reference's is under None, as it may be a source too
-        if plan.checkpoint is not None:
-            folder = Path(os.path.expanduser(plan.checkpoint))
-            stores = {source: Checkpoint(folder / str(index)) for index, source in enumerate(sources)}
-            stores |= {} if reference is None else {None: Checkpoint(folder / "reference")}
-        for store in stores.values():
-            stack.enter_context(store.held())
-        found, more = _found(plan, sources, reference, criteria, stores)
-        result = evaluation_of(found, plan.part(GateOptions))
-        commands = Frozen(repairs(result.models, sources, plan))
-        result = replace(result, settings=Frozen({**result.settings, **more}), repairs=commands)
+            stack.enter_context(claimed(path, inputs_of([*sources, *filter(None, [reference])], other_inputs)))
+            export.renderer(path)  # which refuses an unknown ending
+        if plan.data:
+            result = _evaluate_models(plan, sources, reference, criteria, stack)
+        else:
+            with runner_for(plan.cluster) as runner:
+                summary = summarise_files(sources, criteria, runner, reference)
+            result = build_result(summary, criteria, plan.gates)
+        evaluation = Evaluation.of(replace(result, repairs=repairs(result.models, sources, plan)))
         if show is not None:
-            stack.callback(show, result)
-        settings = {**result.settings, "command": command} if command else result.settings
+            stack.callback(show, evaluation)
+        settings = {**evaluation.settings, "command": command} if command else evaluation.settings
         for path in reports:
-            replace(result, settings=settings).report(path)
-    return result
+            replace(evaluation, settings=settings).report(path)
+    return evaluation
 
 
-def _found(
-    plan: Plan,
-    sources: list[Source],
-    reference: Source | None,
-    criteria: Criteria,
-    stores: dict[Source | None, Checkpoint],
-) -> tuple[Conclusion, dict[str, object]]:
-    """With any settings that the run adds."""
-    data = (
-        None
-        if plan.data is None
-        else data_for(sources, plan.data_files(), plan.part(ReadOptions), reference, Wanted(criteria.asked))
-    )
-    with runner_for(plan.part(Workers)) as runner:
-        if data is None:
-            return conclude(summarise_files(sources, criteria.losses, runner, reference, criteria.asked), criteria), {}
-        found = checked(reference, sources, data, runner, plan.sketch, plan.seed)
-        if plan.until_settled:
-            return until_settled(sources, data, criteria, plan.margin, plan.seed, runner, found, plan.part(GateOptions))
-        with ready(found, data, runner, stores.get(None)) as purpose:
-            summary = summarise_models(sources, data, criteria.losses, runner, stores, purpose)
-    return conclude(summary, criteria), {}
+def _parse_sources(plan: Plan) -> tuple[list[Source], Source | None]:
+    """Return the sources and the reference, once it is known that there are enough sources for the options."""
+    reference = parse_reference(plan.scoring.reference, plan.model, plan.read)
+    saved = open_reference_file(reference)
+    model_options = plan.model if saved is None else plan.model.with_defaults(saved.model_options)
+    sources = sources_of(plan.sources, model_options, plan.read)
+    if len(sources) < 2:
+        if plan.gates.fail_if_worse is not None:
+            raise CalibrantError("--fail-if-worse needs a baseline first and then a candidate")
+        if plan.gates.require_no_worse is not None:
+            raise CalibrantError("--require-no-worse needs a baseline first and then a candidate")
+        if plan.stopping.until_settled:
+            raise CalibrantError("--until-settled compares models; give at least two")
+    return sources, reference
 
 
-def _with_the_arguments_of(make: Callable[P, Plan]) -> Callable[P, Evaluation]:
-    """So that the Plan's fields, declared once, are what editors and `help` show for `run`."""
-    signature = inspect.signature(make).replace(return_annotation=Evaluation)
+def _evaluate_models(
+    plan: Plan, sources: list[Source], reference: Source | None, criteria: Criteria, stack: ExitStack
+) -> Result:
+    """Score the models on the plan's data and return the result. Checkpoints are held until `stack` closes."""
 
-    def run(*args: P.args, **kwargs: P.kwargs) -> Evaluation:
-        """All that `calibrant evaluate` does, with its options as arguments: `--until-settled` is `until_settled=True`.
+    def hold_checkpoint(name: str) -> Checkpoint:
+        checkpoint = Checkpoint(Path(os.path.expanduser(str(plan.stopping.checkpoint)), name))
+        stack.enter_context(checkpoint.held())
+        return checkpoint
 
-        `sources` is one source, a list of them, or a mapping from names to them. Each is a path, or a string as on the
-        command line. With `data` they are models, and otherwise files of scores. A repeated flag takes a list, and
-        `--loss` is `loss` or, as elsewhere, `losses`. A gate that fails raises nothing: see the result's `gate`.
-        A script that uses `workers` must call this under `if __name__ == "__main__":`.
-        """
-        if "loss" in kwargs and "losses" not in kwargs:
-            kwargs["losses"] = kwargs.pop("loss")
-        signature.bind(*args, **kwargs)
-        return carry_out(make(*args, **kwargs))
-
-    run.__dict__["__signature__"], run.__qualname__ = signature, "run"
-    return run
-
-
-run = _with_the_arguments_of(Plan)
+    checkpoints: dict[str, Checkpoint] = {}
+    reference_checkpoint = None
+    if plan.stopping.checkpoint is not None:
+        checkpoints = {source.name: hold_checkpoint(str(index)) for index, source in enumerate(sources)}
+        reference_checkpoint = None if reference is None else hold_checkpoint("reference")
+    data = read_data_for(sources, plan.data, plan.read, reference, criteria.slice_request)
+    sequential = plan.stopping.until_settled
+    with (
+        runner_for(plan.cluster) as runner,
+        open_jobs(
+            sources,
+            data.as_one_shard() if sequential else data,
+            runner,
+            plan.scoring,
+            reference=reference,
+            side_by_side=sequential,
+            reference_checkpoint=reference_checkpoint,
+        ) as jobs,
+    ):
+        if sequential:
+            return score_until_settled(jobs, criteria, plan.gates, margin=plan.stopping.margin, seed=plan.scoring.seed)
+        summary = summarise_jobs(jobs, criteria, checkpoints)
+    return build_result(summary, criteria, plan.gates)

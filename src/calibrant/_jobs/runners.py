@@ -13,8 +13,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from calibrant._base import VERSION, usable_cpus
-from calibrant._base.errors import CalibrantError, check_whole, first_line, require
-from calibrant._base.options import Workers
+from calibrant._base.errors import CalibrantError, first_line, require
+from calibrant._base.options import ClusterOptions
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -154,13 +154,11 @@ def _local_cluster(workers: int, stack: ExitStack) -> object:
 
 
 @contextmanager
-def runner_for(where: Workers) -> Iterator[Runner]:
+def runner_for(where: ClusterOptions) -> Iterator[Runner]:
     """This process, a new cluster on loopback, or an existing one."""
     if where.workers is None and where.scheduler is None:
         yield Runner()
         return
-    if where.workers is not None and where.scheduler is not None:
-        raise CalibrantError("give --workers to start a local cluster or --scheduler to use one, not both")
     distributed = require("distributed", "cluster")
     with ExitStack() as stack:
         logger = logging.getLogger("distributed")
@@ -168,7 +166,6 @@ def runner_for(where: Workers) -> Iterator[Runner]:
         logger.setLevel(logging.CRITICAL)
         address: object = where.scheduler
         if where.workers is not None:
-            check_whole("--workers", where.workers, most=1024)
             address = _local_cluster(where.workers, stack)
         try:
             client = stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS))

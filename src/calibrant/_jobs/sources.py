@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self, get_args
@@ -11,7 +11,8 @@ from typing import NamedTuple, Self, get_args
 from calibrant._backends.registry import backend_of, open_language_model, prefix_of
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import DOCUMENTS, USUAL, ModelOptions, PathLike, ReadOptions, option_of
+from calibrant._base.migrations import upgrade_language_model_header
+from calibrant._base.options import DOCUMENTS, LANGUAGE_MODEL, ModelOptions, PathLike, ReadOptions
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.provenance import Provenance
 from calibrant._files.data.columns import Use
@@ -25,15 +26,9 @@ from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Sources
 from calibrant._models.protocols import Model
 from calibrant._models.table import Table
-from calibrant._text.model import TokenModel
-from calibrant._text.scorer import MODEL_KINDS
+from calibrant._text.model import MODEL_KINDS, TokenModel
 
 _MAP = ",map="
-_PER_MODEL = {
-    field.name: get_args(option_of(field).typed)[0] for field in fields(ModelOptions) if option_of(field).per_model
-}
-_ONLY_HF, _ONLY_GGUF = ("device", "dtype", "revision", "batch_size"), ("threads", "gpu_layers")
-_NOT_FOR_ARPA = "The options for language models, such as --temperature and --window, change nothing in an ARPA model."
 
 
 class LoadedModel(NamedTuple):
@@ -50,30 +45,29 @@ class Source:
 
     name: str
     where: str
-    running: ModelOptions
-    how: ReadOptions
+    model_options: ModelOptions
+    read_options: ReadOptions
 
     @classmethod
-    def parse(cls, text: str, running: ModelOptions, how: ReadOptions) -> Self:
+    def parse(cls, text: str, running: ModelOptions, read_options: ReadOptions) -> Self:
         """`[NAME=]SOURCE`. After a language model, `,key=value` sets an option for it alone."""
         cuts = [-1, *(at for at, char in enumerate(text) if char == "=")]
         cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.partition(",")[0].find("="))
-        source = cls.unnamed(text[cut + 1 :], running, how)
+        source = cls.unnamed(text[cut + 1 :], running, read_options)
         return replace(source, name=text[:cut]) if cut > 0 else source
 
     @classmethod
-    def unnamed(cls, text: str, running: ModelOptions, how: ReadOptions) -> Self:
+    def unnamed(cls, text: str, running: ModelOptions, read_options: ReadOptions) -> Self:
         """`SOURCE`, under the name that it has by default."""
         model, *settings = text.split(",")
         if backend_of(model):
-            _refuse_others(model, settings)
             name = ",".join([_name_of(model), *settings])
-            return cls(name, model, _with_settings(running, settings), how)
+            return cls(name, model, _apply_settings(running, model, settings), read_options)
         where, _, mapping = text.partition(_MAP)
         name = "stdin" if where == "-" else Path(unpacked_name(where)).stem
         if mapping:
-            name, how = f"{name}+{Path(mapping).stem}", replace(how, map=mapping)
-        return cls(name, os.path.expanduser(where), _with_settings(running, []), how)
+            name, read_options = f"{name}+{Path(mapping).stem}", replace(read_options, map=mapping)
+        return cls(name, os.path.expanduser(where), _apply_settings(running, where, []), read_options)
 
     @property
     def has_backend(self) -> bool:
@@ -114,43 +108,49 @@ class Source:
                 f"there is no file {quote(self.where, 200)}; for a Hugging Face model write hf:{self.where}"
             )
 
-    def is_language_model(self) -> bool:
-        """Without loading it."""
-        return self.has_backend or self._saved_language_model is not None
-
     @cached_property
-    def _saved_language_model(self) -> storage.Header | None:
+    def saved_header(self) -> storage.Header:
+        """The header of a model that Calibrant saved. For any other source it is empty."""
         if self.has_backend or not os.path.isfile(self.where) or not starts_as_archive(self.where):
-            return None
-        with opened(self.where, self.how) as file, storage.opening(self.where):
-            header = storage.header_of(file.path) if file.kind == "zip" else None
-        return header if header and header["kind"] in MODEL_KINDS else None
+            return {}
+        with opened(self.where, self.read_options) as file, storage.opening(self.where):
+            return storage.header_of(file.path) if file.kind == "zip" else {}
 
-    def method(self) -> dict[str, object]:
-        """A language model's protocol and what it scores, without loading it."""
-        saved = self._saved_language_model
-        running = self.running if saved is None else as_fitted(saved, self.running)
-        return {"protocol": running.protocol or DOCUMENTS, "score": running.score or "replies"}
+    def is_language_model(self) -> bool:
+        """Return whether it is a language model or a saved calibration of one, without loading it."""
+        return self.has_backend or self.saved_header.get("kind") in MODEL_KINDS
 
     def scores_tokens(self) -> bool:
-        return self.running.first_tokens is None and self.is_language_model()
+        """Return whether each of its observations is a token, and not a whole outcome."""
+        return self.model_options.first_tokens is None and self.is_language_model()
+
+    def kinds(self) -> tuple[str, ...]:
+        """Return the kinds of source that it is, as `Option.sources` names them."""
+        if not self.is_language_model():
+            return ()
+        model = self.where if self.has_backend else upgrade_language_model_header(self.saved_header)["source"]
+        return LANGUAGE_MODEL, str(backend_of(model))
+
+    def task_settings(self) -> dict[str, object]:
+        """Return a language model's protocol and which tokens it scores, without loading it."""
+        options = self.model_options if self.has_backend else as_fitted(self.saved_header, self.model_options)
+        return {"protocol": options.protocol or DOCUMENTS, "score": options.score or "replies"}
 
     def load(self) -> LoadedModel:
         if self.has_backend:
-            return LoadedModel(open_language_model(self.where, self.running), Provenance("language model"))
+            return LoadedModel(open_language_model(self.where, self.model_options), Provenance("language model"))
         self.check()
         if os.path.isfile(self.where):
-            with opened(self.where, self.how) as file:
+            with opened(self.where, self.read_options) as file:
                 if saved_scores.recognises(file):
                     raise CalibrantError("it holds scores, not a model; evaluate it without --data")
                 if file.kind == "zip":
-                    model = read_archive(file.path, self.running)
+                    model = read_archive(file.path, self.model_options)
                     return LoadedModel(model, Provenance(f"saved {type(model).__name__}"))
                 if arpa.recognises(file):
                     source = Provenance(file.described("ARPA"), unit="scored by the sentence")
-                    idle = replace(self.running, samples=None).over(USUAL) != USUAL
-                    return LoadedModel(arpa.read(file), source, (_NOT_FOR_ARPA,) if idle else ())
-        data = Data.concat(read_data([self.where], self.how, Use.MODEL))
+                    return LoadedModel(arpa.read(file), source)
+        data = Data.concat(read_data([self.where], self.read_options, Use.MODEL))
         if data.weights is None:
             raise CalibrantError(
                 f"{self.where} has no column of counts or probabilities, so it is no model; add one, or see --column"
@@ -159,7 +159,7 @@ class Source:
 
 
 def _name_of(model: str) -> str:
-    return model.removeprefix("hf:") if _is_hf(model) else _stem(model.removeprefix(prefix_of(model)))
+    return model.removeprefix("hf:") if backend_of(model) == "hf" else _stem(model.removeprefix(prefix_of(model)))
 
 
 def _is_arpa(place: str) -> bool:
@@ -172,37 +172,32 @@ def _stem(place: str) -> str:
     return Path(place).stem if place.lower().endswith(".gguf") else place
 
 
-def _refuse_others(model: str, settings: list[str]) -> None:
-    """A setting for one model that would change nothing is a slip."""
+def refuse_unused_options(sources: Sequence[Source]) -> None:
+    """Refuse an option that was given and that none of the sources takes."""
+    kinds = {kind for source in sources for kind in source.kinds()}
+    options = ModelOptions.declared()
+    for source in sources:
+        for name in source.model_options.given():
+            if not options[name].applies_to(kinds):
+                raise CalibrantError(f"{options[name].name} applies to none of these models; leave it out")
+
+
+def _apply_settings(options: ModelOptions, model: str, settings: list[str]) -> ModelOptions:
+    """Return the options with the `key=value` settings that follow one model's name."""
+    per_model = {name: option for name, option in ModelOptions.declared().items() if option.per_model}
     for setting in settings:
-        if setting.partition("=")[0].replace("-", "_") in (_ONLY_GGUF if _is_hf(model) else _ONLY_HF):
-            raise CalibrantError(f"{quote(setting)} does not apply to {quote(model, 200)}; leave it out")
-
-
-def refuse_idle_flags(sources: Sequence[Source]) -> None:
-    """So is a flag for one back end in a run that has only models of the other."""
-    if not all(source.has_backend for source in sources) or len(kinds := {_is_hf(s.where) for s in sources}) > 1:
-        return
-    for name in _ONLY_GGUF if kinds.pop() else _ONLY_HF:
-        if getattr(sources[0].running, name) is not None:
-            raise CalibrantError(f"--{name.replace('_', '-')} applies to none of these models; leave it out")
-
-
-def _is_hf(model: str) -> bool:
-    return model.startswith("hf:")
-
-
-def _with_settings(running: ModelOptions, settings: list[str]) -> ModelOptions:
-    for setting in settings:
-        key, _, value = setting.partition("=")
+        key, _, text = setting.partition("=")
         key = key.replace("-", "_")
         try:
-            running = replace(running, **{key: _PER_MODEL[key](value)})
+            value = get_args(per_model[key].typed)[0](text)
         except (KeyError, ValueError):
             raise CalibrantError(
-                f"cannot read the setting {quote(setting)}; write KEY=VALUE, with a key among {', '.join(_PER_MODEL)}"
+                f"cannot read the setting {quote(setting)}; write KEY=VALUE, with a key among {', '.join(per_model)}"
             ) from None
-    return replace(running, start_token=None) if str(running.start_token).lower() == "none" else running
+        if not per_model[key].applies_to((LANGUAGE_MODEL, str(backend_of(model)))):
+            raise CalibrantError(f"{quote(setting)} does not apply to {quote(model, 200)}; leave it out")
+        options = replace(options, **{key: value})
+    return replace(options, start_token=None) if str(options.start_token).lower() == "none" else options
 
 
 def _is_source(text: str) -> bool:
@@ -214,9 +209,9 @@ def _is_source(text: str) -> bool:
     return glob.has_magic(text) and bool(glob.glob(text, recursive=True))
 
 
-def one_source(text: str, running: ModelOptions, how: ReadOptions) -> Source:
+def one_source(text: str, running: ModelOptions, read_options: ReadOptions) -> Source:
     """For a command that takes a single model."""
-    first, *others = Source.parse(text, running, how).expanded()
+    first, *others = Source.parse(text, running, read_options).expanded()
     if others:
         raise CalibrantError(f"{quote(text, 200)} matches {len(others) + 1} models; give one at a time")
     return first
@@ -231,11 +226,12 @@ def _text_of(source: PathLike) -> str:
     return os.fspath(source)
 
 
-def sources_of(given: Sources, running: ModelOptions, how: ReadOptions) -> list[Source]:
+def sources_of(given: Sources, running: ModelOptions, read_options: ReadOptions) -> list[Source]:
     """Sources with distinct names. Files of one stem are told apart by their paths."""
     if isinstance(given, Mapping):
         sources = [
-            replace(Source.unnamed(_text_of(item), running, how), name=str(name)) for name, item in given.items()
+            replace(Source.unnamed(_text_of(item), running, read_options), name=str(name))
+            for name, item in given.items()
         ]
     else:
         items = list(given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
@@ -243,7 +239,7 @@ def sources_of(given: Sources, running: ModelOptions, how: ReadOptions) -> list[
             raise CalibrantError("a set has no order, and the first source is the baseline; give a list")
         texts = list(map(_text_of, items))
         sources = [
-            (Source.parse if isinstance(item, str) else Source.unnamed)(text, running, how)
+            (Source.parse if isinstance(item, str) else Source.unnamed)(text, running, read_options)
             for item, text in zip(items, texts, strict=True)
         ]
         stems = [source.name for source in sources]

@@ -1,14 +1,12 @@
 """Scores of logits, set against a reference's logits or against what was kept of them."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array, Logits, as_array, mix
 from calibrant._base.errors import CalibrantError
-from calibrant._core.batch import Batch, Origin
 from calibrant._core.grid import Grid, blocks_of
 from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.reference import (
@@ -20,7 +18,9 @@ from calibrant._core.reference import (
     worst_of,
 )
 from calibrant._core.results import Divergence
+from calibrant._core.scores import Scores
 from calibrant._core.spectrum import MASS
+from calibrant._core.totals import Origin
 from calibrant._logits.rows import entries, in_floats, normalisers, path_for, refuse_bad_rows, row_at, scored
 from calibrant._logits.sketches import by_sketch
 
@@ -39,8 +39,8 @@ _HEAVY = "At some positions that padding holds over {:.1%} of the probability."
 
 
 def against(
-    batch: Batch, logits: Logits, rows: Array, reference: "Logits | ReferenceDistribution", referent: ReferenceId
-) -> Batch:
+    batch: Scores, logits: Logits, rows: Array, reference: "Logits | ReferenceDistribution", reference_id: ReferenceId
+) -> Scores:
     """`batch` is what `scored` made of these rows."""
     widths = (
         logits.shape[-1],
@@ -48,7 +48,7 @@ def against(
     )
     found = normalisers(logits, rows, batch.columns)
     keys, block, folded = blocks_of(batch.columns.documents, len(rows))
-    blocks = (np.zeros_like(block), 0) if batch.census is None else (block, len(keys))
+    blocks = (np.zeros_like(block), 0) if batch.spectrum is None else (block, len(keys))
     true: Logits | ReferenceDistribution
     if isinstance(reference, ReferenceDistribution) and reference.ids is not None:
         true, (gaps, observed, beyond) = reference, by_sketch(reference, logits, found, *blocks)
@@ -62,24 +62,26 @@ def against(
             "too likely to be padding; give a reference over the same outcomes"
         )
     masses = np.zeros((2, len(keys), 0))
-    if batch.census is not None and len(rows):
-        masses = np.stack((observed, np.exp(batch.census.grid.by_bucket(AUDIT_STARTS)[MASS])))
+    if batch.spectrum is not None and len(rows):
+        masses = np.stack((observed, np.exp(batch.spectrum.grid.by_bucket(AUDIT_STARTS)[MASS])))
     shown = _for_one_position(gaps)
     worst = worst_of(_divergence(at, rows, true, logits, batch, shown[at]) for at in _worst_rows(shown))
     checksum = 0 if isinstance(reference, ReferenceDistribution) else _checksum(reference, rows, _targets(batch))
-    standing = ReferenceStats(referent, Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded), worst, checksum)
+    standing = ReferenceStats(
+        reference_id, Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded), worst, checksum
+    )
     notes = [] if widths[0] == widths[1] else [(_WIDER if widths[0] > widths[1] else _NARROWER).format(*widths)]
     notes += [_HEAVY.format(share) for share in (0.1, 0.01, _LITTLE) if padding > share][:1]
-    return replace(batch, columns=replace(batch.columns, gaps=gaps), against=standing).noting(Origin(tuple(notes)))
+    return batch.with_columns(divergences=gaps).with_totals(reference=standing).merge_origin(Origin(tuple(notes)))
 
 
-def _targets(batch: Batch) -> Array:
+def _targets(batch: Scores) -> Array:
     assert batch.columns.text is not None
     return batch.columns.text
 
 
 def _exactly(
-    whole: Logits, logits: Logits, rows: Array, batch: Batch, found: Array, block: Array, blocks: int
+    whole: Logits, logits: Logits, rows: Array, batch: Scores, found: Array, block: Array, blocks: int
 ) -> tuple[PositionDivergences, Array, Array]:
     """As `by_sketch`, from the whole of the reference's logits."""
     width, beyond = logits.shape[-1], np.zeros(len(rows))
@@ -92,7 +94,7 @@ def _exactly(
     return PositionDivergences(kl, variation, agrees > 0), masses, beyond
 
 
-def _beyond(logits: Logits, rows: Array, batch: Batch, width: int, name: str) -> Array:
+def _beyond(logits: Logits, rows: Array, batch: Scores, width: int, name: str) -> Array:
     """The mass of scored rows past their first `width` outcomes."""
     if logits.shape[-1] <= width:
         return np.zeros(len(rows))
@@ -155,7 +157,7 @@ def _likeliest(logprob: Array, ids: Array | None) -> tuple[tuple[str, float], ..
 
 
 def _divergence(
-    at: int, rows: Array, true: "Logits | ReferenceDistribution", logits: Logits, batch: Batch, kl: float
+    at: int, rows: Array, true: "Logits | ReferenceDistribution", logits: Logits, batch: Scores, kl: float
 ) -> Divergence:
     """With outcomes by their ids."""
     own, columns, ids = _row(logits, rows[at]), batch.columns, None

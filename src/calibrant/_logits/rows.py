@@ -7,12 +7,13 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column, Logits, as_array, is_tensor, log
 from calibrant._base.errors import CalibrantError, first_line
-from calibrant._core.batch import Batch, Columns
 from calibrant._core.breakdown import Breakdown, class_masses, pools_of
+from calibrant._core.columns import Columns
 from calibrant._core.fields import CodedField
 from calibrant._core.grid import Grid, blocks_of
 from calibrant._core.lattice import EDGES
-from calibrant._core.spectrum import COUNT, MASS, Census
+from calibrant._core.scores import Scores
+from calibrant._core.spectrum import COUNT, MASS, Spectrum
 from calibrant._logits import numpy_twin
 from calibrant._logits.records import GroupIndex, RowGroups, parts_of, spectra_of
 
@@ -53,7 +54,7 @@ def scored(
     *,
     slices: Mapping[str, CodedField] | None = None,
     classes: bool = False,
-) -> Batch:
+) -> Scores:
     """The targets' log-probabilities, with the targets as their `text`. Each of the `slices` gets a spectrum too."""
     keys, block, folded = blocks_of(documents, len(rows))
     nowhere, slices = GroupIndex.none(len(rows)), slices if slices and spectrum else {}
@@ -77,14 +78,16 @@ def scored(
         class_masses(pools, found.classes) if classes else None,
     )
     columns = Columns(found.logprob, text=targets, documents=documents, class_ids=targets if classes else None)
-    return Batch(columns, _census(found.spectra, keys, folded) if spectrum else None, breakdown=breakdown)
+    return Scores.of(columns, _spectrum(found.spectra, keys, folded) if spectrum else None).with_totals(
+        breakdown=breakdown
+    )
 
 
-def _census(spectra: Array, keys: Array, folded: bool) -> Census:
+def _spectrum(spectra: Array, keys: Array, folded: bool) -> Spectrum:
     cells = np.flatnonzero(spectra.sum(axis=0)[:, COUNT])
     logs = log(np.ascontiguousarray(spectra.take(cells, axis=1).transpose(2, 0, 1)))
     logs[MASS] -= EDGES[cells]
-    return Census(Grid(keys, cells, logs, folded, logs=True), conditional=True)
+    return Spectrum(Grid(keys, cells, logs, folded, logs=True), conditional=True)
 
 
 def in_floats(logits: Logits) -> Array:

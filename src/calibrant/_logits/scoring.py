@@ -3,19 +3,17 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, log
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.public import wrap
 from calibrant._core import fields
-from calibrant._core.batch import Batch, Origin
 from calibrant._core.fields import NO_SLICE_FIELDS, CodedField, SliceFields, SliceRequest
 from calibrant._core.losses import LossLike, exponents, resolve
 from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._logits.divergence import against
 from calibrant._logits.rows import as_logits, path_for, row_at, scored, where
 
@@ -58,9 +56,8 @@ def from_logits(
     [-1.3863, -1.3863]
     """
     powers, given = exponents(resolve(losses)), fields.given(slices)
-    splitting = SliceFields(given, SliceRequest(tuple(given), by_class))
-    batch = score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference, splitting)
-    return wrap(Scores, batch)
+    slice_fields = SliceFields(given, SliceRequest(tuple(given), by_class))
+    return score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference, slice_fields)
 
 
 def score_logits(
@@ -71,8 +68,8 @@ def score_logits(
     spectrum: bool = True,
     ignore_index: int | None = -100,
     reference: Column | None = None,
-    splitting: SliceFields = NO_SLICE_FIELDS,
-) -> Batch:
+    slice_fields: SliceFields = NO_SLICE_FIELDS,
+) -> Scores:
     """As `from_logits`. `powers` are the k for which each row's sum of q ** k is wanted.
 
     All the fields are kept, and those that are asked for get spectra.
@@ -82,25 +79,22 @@ def score_logits(
     if documents is not None:
         labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
         owners = as_labels(labels.reshape(-1), "documents")[_spread(labels, "documents", shape, rows)]
-    coded = {name: _field(values, name, shape, rows) for name, values in splitting.fields.items()}
+    coded = {name: _field(values, name, shape, rows) for name, values in slice_fields.fields.items()}
     true = None if reference is None else as_logits(reference, "reference")
     if true is not None and (true.shape[:-1] != logits.shape[:-1] or not true.ndim or not true.shape[-1]):
         raise CalibrantError(
             f"logits has shape {tuple(logits.shape)} and reference has {tuple(true.shape)}; "
             "give the reference's logits for the same positions"
         )
-    audited = {name: coded[name] for name in splitting.asked.fields if name in coded}
+    audited = {name: coded[name] for name in slice_fields.slice_request.fields if name in coded}
     for name, field in audited.items():
         fields.check_values(name, len(field.values))
-    batch = scored(logits, rows, chosen, owners, spectrum, slices=audited, classes=splitting.asked.classes)
+    batch = scored(logits, rows, chosen, owners, spectrum, slices=audited, classes=slice_fields.slice_request.classes)
     warn_of_probabilities(logits, rows, batch.columns.logprob)
     origin = Origin(notes=(_INDEPENDENT,) if documents is None and logits.ndim > 2 else ())
     kept = {name: field.column() for name, field in coded.items()}
-    batch = replace(
-        batch,
-        columns=replace(batch.columns, powers=path_for(rows, logits).power_sums(logits, rows, powers), fields=kept),
-        origin=origin,
-    )
+    batch = batch.with_columns(powers=path_for(rows, logits).power_sums(logits, rows, powers), fields=kept)
+    batch = batch.with_totals(origin=origin)
     if true is None:
         return batch
     if _are_distributions(true, rows):
@@ -127,7 +121,7 @@ def from_probabilities(
     [-0.2231]
     """
     powers = exponents(resolve(losses))
-    return wrap(Scores, score_probabilities(probabilities, targets, documents, powers, classes, fields.given(slices)))
+    return score_probabilities(probabilities, targets, documents, powers, classes, fields.given(slices))
 
 
 def logs_of(rows: Column) -> tuple[Array, Origin]:
@@ -157,7 +151,7 @@ def score_probabilities(
     powers: Sequence[float],
     classes: Column | None,
     slices: Mapping[str, Array],
-) -> Batch:
+) -> Scores:
     (table, origin), labels = logs_of(rows), None
     if classes is not None:
         column = {label: index for index, label in enumerate(as_labels(classes, "classes").tolist())}
@@ -174,14 +168,14 @@ def score_probabilities(
                 "add a column for it, with zeros or with the share that you allow for unseen classes"
             )
     batch = score_logits(
-        table, targets, documents, powers, splitting=SliceFields(slices, SliceRequest(tuple(slices), True))
-    ).noting(origin)
+        table, targets, documents, powers, slice_fields=SliceFields(slices, SliceRequest(tuple(slices), True))
+    ).merge_origin(origin)
     return batch if labels is None else with_names(batch, np.fromiter(map(str, column), object), labels)
 
 
-def with_names(batch: Batch, classes: Array, outcomes: Array) -> Batch:
+def with_names(batch: Scores, classes: Array, outcomes: Array) -> Scores:
     """With a name for each class, and for each row's."""
-    return replace(batch, columns=replace(batch.columns, text=outcomes), breakdown=batch.breakdown.named(classes))
+    return batch.with_columns(text=outcomes).with_totals(breakdown=batch.totals.breakdown.named(classes))
 
 
 def _explained_by_rounding(rows: Array, miss: Array) -> Array:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor
-from calibrant._core.batch import Columns
+from calibrant._core.columns import Columns
 from calibrant._core.lattice import AUDIT_EDGES
 from calibrant._core.reference import FLATTER, LEAST_LOG, PositionDivergences, ReferenceDistribution
 from calibrant._logits.rows import entries, in_floats, normalisers

@@ -10,14 +10,13 @@ import numpy as np
 from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, as_labels, encode
 from calibrant._base.errors import MOST_SAMPLES, check_whole
-from calibrant._base.public import wrap
-from calibrant._core.batch import Origin
 from calibrant._core.provenance import Provenance
-from calibrant._core.spectrum import Census, Spectrum
+from calibrant._core.spectrum import Spectrum
+from calibrant._core.totals import Origin
 from calibrant._models.backoff import END, UNKNOWN, Backoff
-from calibrant._models.ngram.grams import as_texts
-from calibrant._models.protocols import Saved
-from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_census
+from calibrant._models.ngram.model import as_texts
+from calibrant._models.protocols import BuiltInModel
+from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_spectrum
 
 _SAMPLED_WORDS = 1_500_000
 _BATCH = 1 << 15
@@ -29,9 +28,9 @@ def _split(texts: list[str]) -> list[list[bytes]]:
     return [encode(text).split() for text in texts]
 
 
-@dataclass(frozen=True, eq=False)
-class Sentences:
-    """The record behind `Arpa`."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Arpa(BuiltInModel):
+    """A distribution over sentences, in which every word outside the vocabulary is the one word `<unk>`."""
 
     words: list[str]
     grams: Backoff
@@ -42,7 +41,11 @@ class Sentences:
     def _index(self) -> dict[bytes, int]:
         return {encode(word): number for number, word in enumerate(self.words)}
 
+    def __repr__(self) -> str:
+        return f"Arpa(order {len(self.grams.levels)}, {self.grams.size} words, {len(self.grams.keys) - 1} n-grams)"
+
     def log_prob(self, outcomes: Column) -> Array:
+        """Return the natural-log probability of each sentence, after `<s>` and with its `</s>`."""
         texts, sums = as_texts(as_labels(outcomes, "outcomes")), [np.empty(0)]
         for at in range(0, len(texts), _BATCH):
             rows = [[*row, b"</s>"] for row in _split(texts[at : at + _BATCH])]
@@ -54,16 +57,22 @@ class Sentences:
             sums.append(np.add.reduceat(logprob, starts))
         return np.concatenate(sums)
 
-    def sample(self, n: int, rng: np.random.Generator) -> list[str]:
-        words, lengths = self.grams.sample(n, rng)
+    def sample(self, n: int, rng: Seed = None) -> list[str]:
+        """Return `n` independent sentences."""
+        check_whole("n", n, 0, MOST_SAMPLES)
+        words, lengths = self.grams.sample(n, np.random.default_rng(rng))
         spelled = np.array(self.words, object)[words]
         return [" ".join(row) for row in np.split(spelled, np.cumsum(lengths))[:-1]]
 
+    def spectrum(self) -> Spectrum:
+        """Return the spectrum, which is estimated from seeded samples."""
+        return self._spectrum
+
     @cached_property
-    def census(self) -> Census:
+    def _spectrum(self) -> Spectrum:
         mean_length = self.grams.sample(64, np.random.default_rng(0))[1].mean()
         samples = int(np.clip(_SAMPLED_WORDS / (mean_length + 1), 512, DEFAULT_SAMPLES))
-        return sampled_census(self, replace(self, normalised=True), samples)
+        return sampled_spectrum(self, replace(self, normalised=True), samples)
 
     @cached_property
     def improper(self) -> str | None:
@@ -77,7 +86,7 @@ class Sentences:
         note = f"The model's {self.improper}. Its scores are as in the file, and its samples are normalised."
         return Origin((*self.notes, note) if self.improper else self.notes)
 
-    def counted(self, texts: Array, weights: Array) -> Origin:
+    def origin_of(self, texts: Array, weights: Array) -> Origin:
         rows = _split(texts.tolist())
         unknown = [[word for word in row if word not in self._index] for row in rows]
         count = sum(map(len, unknown))
@@ -111,24 +120,3 @@ class Sentences:
         if not (listed and sound and (np.diff(keys) > 0).all() and grams.levels):
             raise ValueError("the n-grams are inconsistent")
         return cls(words, grams, tuple(header["notes"]))
-
-
-class Arpa(Saved[Sentences]):
-    """A distribution over sentences, in which every word outside the vocabulary is the one word `<unk>`."""
-
-    def __repr__(self) -> str:
-        grams = self._record.grams
-        return f"Arpa(order {len(grams.levels)}, {grams.size} words, {len(grams.keys) - 1} n-grams)"
-
-    def log_prob(self, outcomes: Column) -> Array:
-        """The natural-log probability of each sentence, after `<s>` and with its `</s>`."""
-        return self._record.log_prob(outcomes)
-
-    def sample(self, n: int, rng: Seed = None) -> list[str]:
-        """`n` independent sentences."""
-        check_whole("n", n, 0, MOST_SAMPLES)
-        return self._record.sample(n, np.random.default_rng(rng))
-
-    def spectrum(self) -> Spectrum:
-        """The spectrum, from seeded samples."""
-        return wrap(Spectrum, self._record.census)

@@ -25,7 +25,7 @@ class Mixture(NamedTuple):
     running: Array  # the sum of the direct parts of all nodes before each
     children: Array  # each node's first
     mass: Array  # of all words after each node
-    kept: Array  # the share of the draws of each node that the true model would make too
+    distribution: Array  # the share of the draws of each node that the true model would make too
     true_mass: Array
 
 
@@ -126,7 +126,7 @@ class Backoff:
                 return
             words = self._propose(states, rng)
             nodes, _ = self._step(states, words, self._shorter[0])
-            taken = rng.random(len(alive)) < self.mixture.kept[nodes]
+            taken = rng.random(len(alive)) < self.mixture.distribution[nodes]
             states, going = np.where(taken, nodes, states), ~taken | (words != END)
             yield alive[taken & going], words[taken & going]
             alive, states = alive[going], states[going]

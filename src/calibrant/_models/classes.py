@@ -6,14 +6,14 @@ import numpy as np
 
 from calibrant._base.arrays import keys_of
 from calibrant._base.errors import CalibrantError
-from calibrant._core.batch import Batch
 from calibrant._core.breakdown import Breakdown, class_masses, pools_of
-from calibrant._models.listing import Listing
+from calibrant._core.scores import Scores
+from calibrant._models.table import Table
 
 _MOST_CLASSES = 1 << 20
 
 
-def with_classes(batch: Batch, listing: Listing | None) -> Batch:
+def with_classes(batch: Scores, listing: Table | None) -> Scores:
     """The last class holds whatever the table does not list."""
     columns = batch.columns
     if listing is None or len(listing.labels) > _MOST_CLASSES or columns.probs is not None:
@@ -27,5 +27,5 @@ def with_classes(batch: Batch, listing: Listing | None) -> Batch:
     pools, pool = np.unique(pools_of(keys, len(shares)), return_inverse=True)
     masses = class_masses(pools, np.outer(np.bincount(pool, columns.counts), shares))
     names = np.array([*map(str, listing.labels.tolist()), "(not in the table)"], object)
-    columns = replace(columns, class_ids=listing.find(columns.text) % len(shares))
-    return replace(batch, columns=columns, breakdown=Breakdown(classes=replace(masses, names=names)))
+    batch = batch.with_columns(class_ids=listing.find(columns.text) % len(shares))
+    return batch.with_totals(breakdown=Breakdown(classes=replace(masses, names=names)))

@@ -10,8 +10,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column, as_labels, as_weights, factorise
 from calibrant._base.errors import CalibrantError, check_whole, quote
-from calibrant._core.formula import Formula
-from calibrant._core.losses import LossLike, formula_of
+from calibrant._core.losses import Loss, LossLike, loss as find_loss
 from calibrant._models.protocols import log_probs
 
 M = TypeVar("M")
@@ -41,9 +40,9 @@ def training_data(outcomes: Column, weights: Column | None) -> tuple[Array, Arra
     return (labels, mass) if mass.all() else (labels[mass > 0], mass[mass > 0])
 
 
-def fittable(name: LossLike) -> Formula:
+def fittable(name: LossLike) -> Loss:
     """The loss, if majorise-minimise can lower it."""
-    loss = formula_of(name)
+    loss = find_loss(name)
     loss.require_local("be fitted by reweighting the data; it is proper, so fit under log")
     if not loss.concave_in_surprisal():
         raise CalibrantError(
@@ -54,7 +53,7 @@ def fittable(name: LossLike) -> Formula:
 
 
 def minimise(
-    refit: Callable[[Array], tuple[M, Array]], labels: Array, weights: Array, loss: Formula, iterations: int
+    refit: Callable[[Array], tuple[M, Array]], labels: Array, weights: Array, loss: Loss, iterations: int
 ) -> tuple[M, FitReport]:
     """Majorise-minimise. `refit(weights)` gives a model and its log-probability of each outcome.
 
@@ -91,7 +90,7 @@ def minimise(
     return model, report
 
 
-def _collapsed(labels: Array, weights: Array, first: Array, last: Array, loss: Formula) -> bool:
+def _collapsed(labels: Array, weights: Array, first: Array, last: Array, loss: Loss) -> bool:
     top = int(np.argmax(last))
     if loss.proper or last[top] < math.log(0.5):
         return False

@@ -1,24 +1,20 @@
-"""What a model can do, as small protocols.
+"""What a model of whole outcomes can do.
 
-A user's model declares what it can do by having the methods that `Model` documents. The other protocols are met by the
-record behind one of our own models, so no attribute of a user's can be mistaken for them.
+A user's model declares what it can do by having the methods that `Model` documents. Whatever else Calibrant asks of a
+model it asks only of a `BuiltInModel`, so no attribute of a user's model is called by mistake.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard, TypeVar, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeGuard, runtime_checkable
 
 import numpy as np
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array, Column, Seed, as_floats, check_length, refuse_where
+from calibrant._base.arrays import Array, Seed, as_floats, check_length, refuse_where
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
-from calibrant._base.public import Public, ours, record_of
-from calibrant._core.batch import Batch, Origin
-from calibrant._core.fields import SliceFields
-from calibrant._core.reference import SketchSpec
-from calibrant._core.spectrum import Census, Spectrum
-from calibrant._models.listing import Listing
+from calibrant._core.spectrum import Spectrum
+from calibrant._core.totals import Origin
 
 Outcomes: TypeAlias = Sequence[object] | Array
 Progress: TypeAlias = Callable[[float], object]  # takes the share of some work that is done
@@ -62,91 +58,41 @@ def has_spectrum(model: object) -> TypeGuard[HasSpectrum]:
     return hasattr(model, "spectrum")
 
 
-def behind(model: object) -> object:
-    """The record behind one of our own models, which may meet the protocols below. None for any other."""
-    found = ours(model)
-    return None if found is None else record_of(found)
+class BuiltInModel:
+    """The base of Calibrant's own models of whole outcomes."""
 
+    def state(self) -> storage.State | None:
+        """Return what a saved file holds, or None if the model cannot be saved.
 
-@runtime_checkable
-class Lists(Protocol):
-    def listing(self) -> Listing | None:
-        """Every outcome with its probability, if this model of the class has them."""
-
-
-@runtime_checkable
-class Saves(Protocol):
-    def state(self) -> storage.State:
-        """What a saved file holds. Its header's `kind` tells `_files/models/saved.py` how to read it."""
-
-
-@runtime_checkable
-class Explains(Protocol):
-    def origin(self) -> Origin:
-        """What is to be known of its scores. A model too large to be identified by its state has settings here."""
-
-
-@runtime_checkable
-class Generates(Protocol):
-    def judged(self, outcomes: Array) -> Array:
-        """The part of each outcome that `log_prob` scores."""
-
-    def sampled_census(self, samples: int | None, rng: Seed) -> Census:
-        """Its spectrum from its own samples, by a way that is cheaper than sampling and then scoring."""
-
-
-@runtime_checkable
-class Tokenises(Protocol):
-    def tokenising(self, texts: Array) -> Origin:
-        """What is lost or misread when the texts are cut into tokens."""
-
-
-@runtime_checkable
-class CountsWords(Protocol):
-    def counted(self, texts: Array, weights: Array) -> Origin:
-        """The words in these sentences, and those that it does not know."""
-
-
-class Referring(NamedTuple):
-    """Scoring against a reference, or else as one."""
-
-    reference: object  # the record behind a model or behind Scores, or None
-    keeping: SketchSpec
-    sized: bool  # whether the user chose the size of the sketch
-
-
-@runtime_checkable
-class ScoresTokens(Protocol):
-    def score_tokens(
-        self,
-        texts: Array,
-        documents: Column | None,
-        spectrum: bool,
-        powers: Sequence[float],
-        progress: Progress | None,
-        referring: Referring | None,
-        splitting: SliceFields,
-    ) -> Batch:
-        """One row for each token of each text."""
-
-    def shard_characters(self) -> int:
-        """How much text makes some seconds of work."""
-
-
-S_co = TypeVar("S_co", bound=Saves, covariant=True)
-
-
-class Saved(Public[S_co]):
-    """A model that can be written to a file."""
+        The header's `kind` tells `_files/models/saved.py` how to read it.
+        """
+        return None
 
     def save(self, path: PathLike) -> None:
         """Write the model to a file that `load` and the command line read."""
-        storage.save(path, self._record.state())
+        if (state := self.state()) is None:
+            raise CalibrantError(f"{self!r} cannot be saved; make it again in Python")
+        storage.save(path, state)
 
+    def as_table(self) -> Model | None:
+        """Return the same distribution as a `Table`, if the model lists its outcomes."""
+        return None
 
-def listing_of(model: object) -> Listing | None:
-    record = behind(model)
-    return record.listing() if isinstance(record, Lists) else None
+    def origin(self) -> Origin:
+        """Return the notes, the settings and any certificate that go with all of the model's scores."""
+        return Origin()
+
+    def origin_of(self, outcomes: Array, weights: Array) -> Origin:
+        """Return the notes and counts that go with the scores of these outcomes, such as text that is not scored."""
+        return Origin()
+
+    def scored_part(self, outcomes: Array) -> Array:
+        """Return the part of each outcome that `log_prob` scores."""
+        return outcomes
+
+    def estimate_spectrum(self, samples: int | None, rng: Seed) -> Spectrum | None:
+        """Return a spectrum from the model's own samples, if it has a quicker way than to sample and then score."""
+        return None
 
 
 def log_probs(model: object, outcomes: Outcomes) -> Array:

@@ -5,23 +5,20 @@ import hashlib
 import numpy as np
 
 from calibrant._base.arrays import keys_of
-from calibrant._base.errors import CalibrantError
 from calibrant._core.grid import Grid
 from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
 from calibrant._core.reference import WORST, ExactDivergence, ReferenceId, ReferenceStats
 from calibrant._core.results import Divergence
-from calibrant._models.listing import Listing
-from calibrant._models.protocols import Generates, ScoresTokens, behind, listing_of, log_probs
+from calibrant._models.protocols import log_probs
+from calibrant._models.table import Table, table_of_model
 
 NOT_A_TABLE = "the reference of a model of whole outcomes must list its own, as a table does"
 
 
-def against_table(model: object, table: Listing, name: str) -> ReferenceStats:
+def against_table(model: object, table: Table, name: str) -> ReferenceStats:
     """Exact, and so the same whatever the data."""
-    if isinstance(behind(model), ScoresTokens | Generates):
-        raise CalibrantError("a table is no reference for a language model; give another language model")
     rows = np.flatnonzero(table.logprob > -np.inf)
-    labels, true, listing = table.labels[rows], table.logprob[rows], listing_of(model)
+    labels, true, listing = table.labels[rows], table.logprob[rows], table_of_model(model)
     if listing is not None and labels.dtype != listing.labels.dtype:  # one was read from a file, as text
         labels = listing.from_text(np.array(list(map(str, labels)), object))
     own, share = log_probs(model, labels), np.exp(true)
@@ -44,5 +41,5 @@ def against_table(model: object, table: Listing, name: str) -> ReferenceStats:
     keys = keys_of(table.labels[rows])
     identity = hashlib.sha256(np.sort(keys + true.astype(np.float32).view(np.uint32)).tobytes()).hexdigest()[:16]
     return ReferenceStats(
-        ReferenceId(name, identity), Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses), worst, whole=whole
+        ReferenceId(name, identity), Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses), worst, exact=whole
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Seed, own_stream
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
-from calibrant._core.spectrum import Census, tally
+from calibrant._core.spectrum import Spectrum, tally
 from calibrant._models.protocols import Model, Outcomes, Samples, can_temper, log_probs
 
 ESTIMATES = 32
@@ -29,9 +29,9 @@ def draw(model: Samples, n: int, rng: np.random.Generator) -> tuple[Outcomes, Ar
     return outcomes, logprob
 
 
-def sampled_census(
+def sampled_spectrum(
     model: Model, base: Samples, samples: int = DEFAULT_SAMPLES, rng: Seed = 0, *, tempered: bool = True
-) -> Census:
+) -> Spectrum:
     """Estimate each cell's size as the mean of 1 / m(x) over draws from a proposal m, in independent batches.
 
     The proposal is `base` or, where it has `tempered`, an even mixture of it and flatter versions. Its own share keeps
@@ -46,12 +46,14 @@ def sampled_census(
         outcomes, own = draw(part, each, generator)
         scores.append([own if other is part else log_probs(other, outcomes) for other in (model, *parts)])
     logprob: Array = np.concatenate(scores, axis=1)
-    return weighted_census(logprob[0], np.logaddexp.reduce(logprob[1:], axis=0) - math.log(len(parts)), each, generator)
+    return weighted_spectrum(
+        logprob[0], np.logaddexp.reduce(logprob[1:], axis=0) - math.log(len(parts)), each, generator
+    )
 
 
-def weighted_census(logprob: Array, proposal: Array, own_draws: int, rng: np.random.Generator) -> Census:
+def weighted_spectrum(logprob: Array, proposal: Array, own_draws: int, rng: np.random.Generator) -> Spectrum:
     """From draws' log-probabilities under the model and the proposal, each component's draws being consecutive."""
     # A sampler may return its draws sorted, so each component's are dealt to the batches at random.
     deals = [rng.permutation(own_draws) % ESTIMATES for _ in range(len(logprob) // own_draws)]
     grid = tally(logprob, -proposal - math.log(len(logprob) / ESTIMATES), np.concatenate(deals), ESTIMATES)
-    return Census(replace(grid, folded=True), bounded=False, draws=own_draws)
+    return Spectrum(replace(grid, folded=True), bounded=False, draws=own_draws)

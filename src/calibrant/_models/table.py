@@ -1,18 +1,19 @@
 """A distribution given by listing its outcomes."""
 
-from typing import Any
+from functools import cached_property
+from itertools import repeat
+from typing import Any, Self
 
 import numpy as np
 
+from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, as_labels, as_weights, factorise, log
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole
-from calibrant._base.public import wrap
-from calibrant._core.spectrum import Spectrum
-from calibrant._models.listing import Listing
-from calibrant._models.protocols import Saved
+from calibrant._core.spectrum import Spectrum, tally
+from calibrant._models.protocols import BuiltInModel
 
 
-class Table(Saved[Listing]):
+class Table(BuiltInModel):
     """A model that lists its outcomes. Weights are normalised, and repeated outcomes add up.
 
     An outcome that is not listed has probability 0.
@@ -33,30 +34,95 @@ class Table(Saved[Listing]):
         top = int(np.argmax(mass))
         if mass[top] > mass.sum() / 2:
             logprob[top] = -np.log1p((mass[:top].sum() + mass[top + 1 :].sum()) / mass[top])
-        self._record = Listing(labels.copy(), logprob)
+        self.labels = labels.copy()  # distinct, and in order if they are integers
+        self.logprob = logprob
+
+    @classmethod
+    def from_logprob(cls, labels: Array, logprob: Array) -> Self:
+        """Return a table of labels that are already distinct, with log-probabilities that are already normalised."""
+        table = cls.__new__(cls)
+        table.labels, table.logprob = labels, logprob
+        return table
 
     @property
     def outcomes(self) -> list[Any]:
         """The distinct outcomes."""
-        return list(self._record.labels.tolist())
+        return list(self.labels.tolist())
 
     def __len__(self) -> int:
-        return len(self._record.labels)
+        return len(self.labels)
 
     def __repr__(self) -> str:
         return f"Table({len(self)} outcomes)"
 
     def log_prob(self, outcomes: Column) -> Array:
         """The natural-log probability of each outcome."""
-        rows = self._record.find(outcomes)
-        return np.where(rows < 0, -np.inf, self._record.logprob[rows])
+        rows = self.find(outcomes)
+        return np.where(rows < 0, -np.inf, self.logprob[rows])
 
     def sample(self, n: int, rng: Seed = None) -> list[Any]:
         """`n` independent draws. `rng` is a seed or a NumPy generator."""
         check_whole("n", n, 0, MOST_SAMPLES)
-        rows = np.random.default_rng(rng).choice(len(self), n, p=np.exp(self._record.logprob))
-        return list(self._record.labels[rows].tolist())
+        rows = np.random.default_rng(rng).choice(len(self), n, p=np.exp(self.logprob))
+        return list(self.labels[rows].tolist())
 
     def spectrum(self) -> Spectrum:
         """The exact spectrum."""
-        return wrap(Spectrum, self._record.census)
+        return self._spectrum
+
+    @cached_property
+    def _spectrum(self) -> Spectrum:
+        return Spectrum(tally(self.logprob), listed=self.logprob, labels=self.labels)
+
+    def as_table(self) -> Self:
+        return self
+
+    @cached_property
+    def _index(self) -> dict[object, int]:
+        return {outcome: row for row, outcome in enumerate(self.labels.tolist())}
+
+    def find(self, outcomes: Column) -> Array:
+        """Return each outcome's row, or -1 if it is not listed."""
+        labels, own = as_labels(outcomes, "outcomes"), self.labels
+        if object in (labels.dtype, own.dtype):
+            return np.fromiter(map(self._index.get, labels.tolist(), repeat(-1)), np.int64, len(labels))
+        consecutive = int(own[-1]) - int(own[0]) == len(own) - 1
+        rows = np.clip(labels - own[0] if consecutive else np.searchsorted(own, labels), 0, len(own) - 1)
+        return np.where(own[rows] == labels, rows, -1)
+
+    @cached_property
+    def _labels_by_text(self) -> dict[str, object]:
+        """The labels that are not text, by how they are written, unless a label that is text is written so too."""
+        return {
+            str(label): label for label in self._index if not isinstance(label, str) and str(label) not in self._index
+        }
+
+    def from_text(self, texts: Array) -> Array:
+        """Return the labels that these texts from a file stand for, such as 7 for "7"."""
+        if self.labels.dtype != object:
+            return np.array([int(text) if _is_integer(text) else text for text in texts], object)
+        if not self._labels_by_text:
+            return texts
+        return np.fromiter((self._labels_by_text.get(text, text) for text in texts), object)
+
+    def state(self) -> storage.State:
+        arrays = {"outcomes": storage.labels_to_array(self.labels), "logprob": self.logprob}
+        return storage.State({"kind": "table"}, arrays)
+
+    @classmethod
+    def restore(cls, state: storage.State) -> Self:
+        """Return the table that `state` saved."""
+        labels, logprob = storage.labels_from_array(state.arrays["outcomes"]), state.arrays["logprob"]
+        if logprob.shape != labels.shape or not abs(np.exp(logprob).sum() - 1) < 1e-6:
+            raise ValueError("the table is not a distribution")
+        return cls.from_logprob(labels, logprob)
+
+
+def _is_integer(text: str) -> bool:
+    return text.isascii() and text.removeprefix("-").isdigit() and len(text) < 19
+
+
+def table_of_model(model: object) -> Table | None:
+    """Return a model as a table, if it is one of Calibrant's own and lists its outcomes."""
+    table = model.as_table() if isinstance(model, BuiltInModel) else None
+    return table if isinstance(table, Table) else None

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from calibrant._analysis.compare.comparisons import Verdict
-from calibrant._analysis.compare.gates import gate
-from calibrant._analysis.evaluate import Conclusion
-from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import GateOptions, PathLike
-from calibrant._core.reasons import Reason
-from calibrant._core.results import Comparison, Frozen, Result, Slice
-from calibrant._report import export
-from calibrant._report.markdown import markdown
-from calibrant._report.words import sentence
+from calibrant._base.options import PathLike
+from calibrant._core.results import Result
+from calibrant._report.views import export
+from calibrant._report.views.markdown import markdown
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -25,17 +19,22 @@ if TYPE_CHECKING:
 class Evaluation(Result):
     """A frozen result. Its attributes, but for `repairs`, are the keys of `to_dict()`. It prints as in the terminal."""
 
+    @classmethod
+    def of(cls, result: Result) -> Evaluation:
+        """Return the same result, with the methods that show and save it."""
+        return cls(**vars(result))
+
     def __repr__(self) -> str:
         return self.to_text()
 
     def to_text(self, *, details: bool = False) -> str:
         """The terminal view: the ranking and the verdict or, with `details`, every table too."""
-        from calibrant._report.terminal import as_text
+        from calibrant._report.views.terminal import as_text
 
         return as_text(self, details=details)
 
     def _repr_html_(self) -> str:
-        from calibrant._report.page import fragment
+        from calibrant._report.views.page import fragment
 
         return fragment(self)
 
@@ -62,41 +61,3 @@ class Evaluation(Result):
     def report(self, path: PathLike) -> None:
         """Write a self-contained `.html` page or, by the file's ending, `.md`, `.tex`, `.csv` or `.json`."""
         export.save(self, path)
-
-
-def evaluation_of(found: Conclusion, gates: GateOptions | None = None) -> Evaluation:
-    criteria = found.criteria
-    settings = {
-        "losses": tuple(loss.name for loss in criteria.losses),
-        "buckets": found.buckets,
-        "tolerance": criteria.judging.tolerance,
-        "comparison_confidence": 1 - found.pair_level.alpha,
-        "anytime_valid": criteria.anytime,
-        "version": VERSION,
-    }
-    if criteria.asked.names():
-        settings["by"] = criteria.asked.names()
-    slices = (
-        Slice(item.by, item.value or None, Frozen(item.models), tuple(map(_comparison, item.verdicts)))
-        for item in found.slices.found
-    )
-    return Evaluation(
-        criteria.judging.confidence,
-        found.warnings,
-        Frozen(found.models),
-        tuple(map(_comparison, found.verdicts)),
-        Frozen(settings),
-        gate=None if gates is None else gate(found, gates, sentence),
-        slices=tuple(slices),
-        slice_means=tuple(found.slices.means),
-        ranking=tuple(replace(rank, reason=_worded(withheld)) for rank, withheld in found.ranking),
-    )
-
-
-def _worded(reason: Reason | None) -> str | None:
-    return None if reason is None else sentence(reason)
-
-
-def _comparison(verdict: Verdict) -> Comparison:
-    figures = {field.name: getattr(verdict, field.name) for field in fields(verdict)}
-    return Comparison(reason=_worded(figures.pop("withheld")), **figures)

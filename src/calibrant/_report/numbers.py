@@ -5,7 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from calibrant._core.results import Estimate
+from calibrant._analysis.metrics import Metric, describe_metric
+from calibrant._core.results import Estimate, Result
 
 MISSING = "n/a"
 
@@ -105,3 +106,28 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 def counted(count: int, unit: str) -> str:
     return f"{count:,} {unit}" + ("" if count == 1 else "s")
+
+
+def metric_in(result: Result, name: str) -> Metric:
+    """Return the loss or the metric that a name in a result stands for."""
+    return describe_metric(name, result.settings["losses"])
+
+
+def format_value(metric: Metric, estimate: Estimate | None) -> str:
+    """Return a metric's value with its interval, in the metric's own format."""
+    if estimate is None or metric.format == "decimals":
+        return plus_minus(estimate)
+    return figures(estimate, share=metric.format == "percent")
+
+
+def format_mean(metric: Metric, estimate: Estimate | None) -> str:
+    """Return a metric's value without its interval."""
+    return format_value(metric, estimate and Estimate(estimate.mean))
+
+
+def format_difference(metric: Metric, difference: Estimate | None) -> str:
+    """Return a difference in a metric with its interval. A difference of percentages is in percentage points."""
+    if difference is None or metric.format != "percent" or math.isnan(difference.mean):
+        return plus_minus(difference)
+    ends = f" ({100 * difference.low:.3g} to {100 * difference.high:.3g})" if difference.low < difference.high else ""
+    return f"{100 * difference.mean:.3g}{ends} points"

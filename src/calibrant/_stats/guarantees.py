@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from calibrant._core.formula import BoundConstants, Formula
+from calibrant._core.losses import BoundConstants, Loss
 
 
 class Inapplicable(Exception):
@@ -14,7 +14,7 @@ class Inapplicable(Exception):
 class Setting:
     """A loss, a domain, and what is known of the candidate."""
 
-    loss: Formula
+    loss: Loss
     log_size: float
     alpha1: float = 0.0
     least: float = 0.0  # the candidate's least surprisal, ln z0

@@ -8,24 +8,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant._base.arrays import Array, log
+from calibrant._base.merging import Mergeable
 
 _LEAST, _RATE, _CELLS = 1e-15, 256, 256 * 48  # cells for each factor e, up to 7e5
 
 
 @dataclass(frozen=True, eq=False)
-class Histogram:
+class Histogram(Mergeable):
     """Good to 0.2% between its ends. Less counts as 0, and more as the largest value."""
 
     counts: Array
     largest: float
 
+    merge_rules = {"largest": max}
+
     @classmethod
     def of(cls, values: Array) -> Histogram:
         cells = np.clip((log(np.maximum(values, 0.0)) - math.log(_LEAST)) * _RATE, 0, _CELLS - 1).astype(np.int64)
         return cls(np.bincount(cells, minlength=_CELLS), float(values.max(initial=0.0)))
-
-    def __add__(self, other: Histogram) -> Histogram:
-        return Histogram(self.counts + other.counts, max(self.largest, other.largest))
 
     def quantile(self, share: float) -> float:
         """Between the two nearest values, as NumPy's."""

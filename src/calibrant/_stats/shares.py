@@ -20,7 +20,7 @@ def clopper_pearson(hits: Array, trials: Array | float, tail: float) -> tuple[Ar
     return np.where((hits > 0) & ~underflow, low, 0.0), np.where(misses > 0, high, 1.0)
 
 
-def inflation(hits: Array, expected: Array, trials: Array, level: Level) -> Array:
+def design_effect(hits: Array, expected: Array, trials: Array, level: Level) -> Array:
     """How many observations are worth one independent draw, in each bucket (after Korn and Graubard).
 
     It is never below 1. A sparse bucket takes at least the dense ones' median, since its own spread says little.

@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from calibrant._base.arrays import Array, keys_of, runs
+from calibrant._base.merging import Mergeable
 from calibrant._core.grid import Grid, union
 from calibrant._stats.intervals import Mean, clustered
 
@@ -24,7 +25,7 @@ K = TypeVar("K", bound=Hashable)  # what names a column
 
 
 @dataclass(frozen=True, eq=False)
-class Moments(Generic[K]):
+class Moments(Mergeable, Generic[K]):
     """Means and centred cross-products of columns, over independent draws."""
 
     names: tuple[K, ...]
@@ -50,7 +51,8 @@ class Moments(Generic[K]):
                         products[i, j] = products[j, i] = np.einsum("i,i", weighted, other)
         return cls(tuple(columns), draws, means, products)
 
-    def __add__(self, other: Moments[K]) -> Moments[K]:
+    def merge(self, other: Moments[K], offset: int = 0) -> Moments[K]:
+        """Return the moments of both samples, by Chan's formula."""
         draws, gap = self.draws + other.draws, other.means - self.means
         share = other.draws / draws if draws else 0.0
         with np.errstate(all="ignore"):
@@ -84,7 +86,7 @@ class Moments(Generic[K]):
 
 
 @dataclass(frozen=True, eq=False)
-class DocumentSums(Generic[K]):
+class DocumentSums(Mergeable, Generic[K]):
     """One model's column totals for each document."""
 
     names: tuple[K, ...]
@@ -104,9 +106,10 @@ class DocumentSums(Generic[K]):
         grid = Grid(keys, np.zeros(1, int), np.array(sums)[..., None], limit=EXACT_DOCUMENTS)
         return cls(tuple(columns), grid, keys, documents[starts[first]])
 
-    def __add__(self, other: DocumentSums[K]) -> DocumentSums[K]:
+    def merge(self, other: DocumentSums[K], offset: int = 0) -> DocumentSums[K]:
+        """Return the sums over both batches. A document that is in both gets one sum."""
         smallest = union(self.smallest, other.smallest)[:COUNTED_DOCUMENTS]
-        grid, labels = self.grid + other.grid, None
+        grid, labels = self.grid.merge(other.grid), None
         if not grid.folded and self.labels is not None and other.labels is not None:
             labels = np.empty(len(grid.keys), np.result_type(self.labels, other.labels))
             labels[np.searchsorted(grid.keys, other.grid.keys)] = other.labels

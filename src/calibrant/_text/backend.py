@@ -105,7 +105,7 @@ class Backend(ABC):
         return None
 
     def accelerated(self) -> bool:
-        """Whether it runs on a GPU or the like, and so takes larger shards."""
+        """Return whether it will run on a GPU or the like, and so takes larger shards. This loads no weights."""
         return False
 
     def batch_tokens(self) -> int:

@@ -1,28 +1,459 @@
-"""What users see of a language model, whatever its back end."""
+"""A language model over any back end: scored token by token, or with a text's first tokens as one outcome."""
 
-from calibrant._base.options import ModelOptions
-from calibrant._base.public import wrap
-from calibrant._calibration.logit_map import LogitMap
-from calibrant._models.protocols import Saved
-from calibrant._text.backend import Backend
-from calibrant._text.first_tokens import FirstTokens, Openings
-from calibrant._text.scorer import TokenScorer
+from __future__ import annotations
+
+import copy
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from calibrant._base import storage
+from calibrant._base.arrays import Array, Column, Logits, Seed, as_labels, digest, encode, keys_of, mix, own_stream
+from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
+from calibrant._base.options import DOCUMENTS, ModelOptions, PathLike
+from calibrant._calibration.logit_map import LogitMap, floor_notes, identity_of_map, is_plain, map_header
+from calibrant._core.fields import NO_SLICE_FIELDS, POSITION, SliceFields
+from calibrant._core.provenance import Provenance
+from calibrant._core.reference import ReferenceDistribution, ReferenceId, SketchSpec
+from calibrant._core.scores import Scores
+from calibrant._core.spectrum import Spectrum
+from calibrant._core.totals import Origin
+from calibrant._logits import sampling
+from calibrant._logits.divergence import against
+from calibrant._logits.sampling import tempered
+from calibrant._logits.scoring import from_logits, score_logits
+from calibrant._logits.sketches import kept_of
+from calibrant._models.protocols import BuiltInModel, Progress
+from calibrant._models.sampled import ESTIMATES, weighted_spectrum
+from calibrant._text.backend import Backend, EncoderDecoder, Tokens
+from calibrant._text.defaults import check_protocol, start_id, template_in, window_and_stride
+from calibrant._text.fingerprints import tokens_checksum
+from calibrant._text.passages import MaskedSequence, RowTokenizer, cuts_of
+from calibrant._text.reference import adjust_to_distribution, decode_divergences
+from calibrant._text.rows import Completion, Conversation, Row, rows_of
+from calibrant._text.streams import JoinedText
+from calibrant._text.token_names import token_names
+from calibrant._text.windows import TokenizedShard, Window, batches, windows
+
+SHARD_CHARACTERS = 1 << 14  # on a CPU
+# The kinds of saved file. The second has class biases or a floor, which release 68b900e would have ignored.
+MODEL_KINDS = ("language-model", "language-model-with-class-map")
+_FIRST_TOKEN_SAMPLES = 1024
+_SAMPLING_BATCH = 128
+_SAMPLING_TEMPERATURES = (1.0, 1.15)
+_RUN_ALONE = (
+    "The network's scores depend on what else is in a batch, as under dynamic quantisation or LongRoPE, so each "
+    "window was run alone. They may still depend on the later tokens of a window, or on its length."
+)
 
 
-class TokenModel(Saved[TokenScorer]):
-    """A causal language model, which is scored token by token."""
+class TokenModel:
+    """A causal language model. Rows are cut into windows without the network, and then the windows are scored."""
 
-    def __init__(self, backend: Backend, running: ModelOptions) -> None:
-        self._record = TokenScorer.of(backend, running)
+    def __init__(self, backend: Backend, options: ModelOptions) -> None:
+        check_protocol(options)
+        self.backend = backend
+        self.protocol = options.protocol or DOCUMENTS
+        self.scores_prompts = options.score == "all"
+        if isinstance(backend, EncoderDecoder) and (self.scores_prompts or self.protocol != DOCUMENTS):
+            raise CalibrantError(
+                f"{backend.name} is an encoder-decoder, which scores only completions; leave out --score and --protocol"
+            )
+        self.window, self.stride = window_and_stride(backend, options)
+        self.start = start_id(backend, options.start_token, self.protocol)
+        self.temperature = options.temperature or 1.0
+        self.template = None if options.chat_template is None else template_in(options.chat_template)
+        self.options = replace(
+            options,
+            protocol=self.protocol,
+            score=None,
+            window=self.window,
+            stride=self.stride,
+            start_token=self.start,
+            chat_template=None,
+            temperature=self.temperature,
+        )
+        self.maps: tuple[LogitMap, ...] = ()
+        self.notes: tuple[str, ...] = ()
+        self.provenance = Provenance("language model")
+
+    @classmethod
+    def from_backend(cls, backend: Backend, options: ModelOptions) -> Self:
+        """Return a model over a back end that is already open, whatever a subclass's own constructor takes."""
+        model = cls.__new__(cls)
+        TokenModel.__init__(model, backend, options)
+        return model
 
     def __repr__(self) -> str:
-        return f"LanguageModel({self._record.backend.name!r})"
+        return f"LanguageModel({self.backend.name!r})"
 
     def first_tokens(self, k: int) -> FirstTokens:
-        """The model of a text's first `k` tokens as one outcome, which is audited against its own samples."""
-        return wrap(FirstTokens, Openings(self._record, k))
+        """Return the model of a text's first `k` tokens as one outcome, which is audited against its own samples."""
+        return FirstTokens(self, k)
 
     @property
     def logit_map(self) -> LogitMap | None:
         """The map that `calibrate` fitted, if it made this model."""
-        return self._record.maps[-1] if self._record.maps else None
+        return self.maps[-1] if self.maps else None
+
+    def with_map(self, mapping: LogitMap) -> Self:
+        """Return a copy that applies one more map to its logits."""
+        model = copy.copy(self)
+        model.maps = (*self.maps, mapping)
+        return model
+
+    def save(self, path: PathLike) -> None:
+        """Write the model to a file that `load` and the command line read. It names the weights, and holds none."""
+        header = {
+            "kind": MODEL_KINDS[not all(map(is_plain, self.maps))],
+            "source": self.backend.source,
+            "settings": self.settings(),
+            "score": "all" if self.scores_prompts else None,
+            "chat_template": self.template,
+            "maps": [map_header(mapping) for mapping in self.maps],
+        }
+        storage.save(path, storage.State(header, {}))
+
+    def input_settings(self, rows: Sequence[Row]) -> dict[str, object]:
+        """Return the settings that decide which tokens the network sees, for rows of these kinds."""
+        settings = self.options.settings("input")
+        if not all(isinstance(row, str) for row in rows):
+            settings["score"] = "all" if self.scores_prompts else "replies"
+        if any(isinstance(row, Conversation) for row in rows):
+            template = self.template or self.backend.chat_template() or ""
+            settings["chat_template"] = hashlib.sha256(encode(template)).hexdigest()[:16]
+        return settings
+
+    def vocabulary_settings(self) -> dict[str, object]:
+        """Return the checksum by which a reference and a model are known to have one vocabulary."""
+        return {"tokens": tokens_checksum(self.backend.spellings())}
+
+    def settings(self, rows: Sequence[Row] = ()) -> dict[str, object]:
+        """Return all that decides the scores of rows of these kinds. This loads the weights."""
+        weights = self.backend.weights()
+        settings: dict[str, object] = {"model": self.backend.name, "weights": weights.checksum}
+        settings |= self.input_settings(rows) | self.options.settings("scores")
+        settings |= {"dtype": weights.dtype, **self.backend.settings()}
+        if self.maps:
+            settings["maps"] = [identity_of_map(mapping) for mapping in self.maps]
+        return settings
+
+    def origin(self, rows: Sequence[Row] = ()) -> Origin:
+        """Return the notes, settings and provenance that go with the scores of rows of these kinds."""
+        notes = [*self.notes, *(note for mapping in self.maps for note in floor_notes(mapping))]
+        if self.runs_windows_alone():
+            notes.append(_RUN_ALONE)
+        source = replace(self.provenance, unit=self._describe_scoring(rows))
+        return Origin(tuple(notes), settings=self.settings(rows), source=source)
+
+    def _describe_scoring(self, rows: Sequence[Row]) -> str:
+        parts = ["scored token by token", f"{self.protocol} protocol"]
+        if not all(isinstance(row, str) for row in rows):
+            kind = "completions" if all(isinstance(row, Completion) for row in rows) else "replies"
+            parts.append(f"prompts and {kind}" if self.scores_prompts else f"{kind} only")
+        if self.protocol != DOCUMENTS:
+            parts.append(f"windows of {self.window:,} moved by {self.stride:,}")
+        if isinstance(self.backend, EncoderDecoder) or all(isinstance(row, Conversation) for row in rows):
+            return ", ".join(parts)
+        if self.start is None:
+            parts.append("no start token")
+        else:
+            (text,) = self.backend.decode([[self.start]]) or [""]
+            parts.append(f"start token {quote(text or self.start)}")
+        return ", ".join(parts)
+
+    def runs_windows_alone(self) -> bool:
+        """Return whether each window needs a batch of its own, because its logits would depend on the others."""
+        with self.backend.running(self.window):
+            return self.backend.batch_matters(self.window)
+
+    def shard_characters(self) -> int:
+        """Return how much text makes some seconds of work."""
+        return 16 * SHARD_CHARACTERS if self.backend.accelerated() else SHARD_CHARACTERS
+
+    def vocabulary_size(self) -> int:
+        """Return the number of token ids that the network takes."""
+        return self.backend.vocabulary().size
+
+    def class_names(self) -> Array:
+        """Return each token's name as a class."""
+        return token_names(self.backend, self.vocabulary_size())
+
+    def row_tokenizer(self) -> RowTokenizer:
+        """Return a new tokenizer of rows, which collects the notes on the rows that it is given."""
+        return RowTokenizer(self.backend, self.start, self.scores_prompts, self.template)
+
+    def join_texts(self, rows: Sequence[Row], documents: Array, slices: SliceFields) -> JoinedText:
+        """Tokenise all the texts as one, for a protocol that joins them."""
+        texts = [row for row in rows if isinstance(row, str)]
+        if len(texts) < len(rows):
+            raise CalibrantError(
+                f"the {self.protocol} protocol joins plain texts, and the data has prompts or conversations; "
+                "leave out --protocol"
+            )
+        return JoinedText.of(self.row_tokenizer(), texts, documents, self.protocol, self.window, self.stride, slices)
+
+    def tokenize(self, rows: Sequence[Row], documents: Array, slices: SliceFields = NO_SLICE_FIELDS) -> TokenizedShard:
+        """Cut rows into windows of tokens. This needs no weights, and refuses any row that cannot be scored."""
+        if self.protocol != DOCUMENTS:
+            joined = self.join_texts(rows, documents, slices)
+            return joined.take(np.arange(len(joined)), joined.origin)
+        tokenizer = self.row_tokenizer()
+        all_windows: list[Window] = []
+        pieces: list[str] = []
+        nbytes: list[int] = []
+        lengths = np.zeros(len(rows), np.int64)
+        truncated_prompts = 0
+        for index, sequences in enumerate(tokenizer.passages(rows, documents)):
+            for sequence in sequences:
+                all_windows += self._windows(sequence, len(pieces))
+                pieces += sequence.pieces
+                nbytes += sequence.nbytes
+                lengths[index] += len(sequence.scored)
+            if not isinstance(rows[index], str) and any(map(self._overflows, sequences)):
+                truncated_prompts += 1
+
+        # Each row's checksum stands at its first token, so that a document's sum is the same under any tokenizer.
+        checksums = np.zeros(len(pieces))
+        scored_rows = np.flatnonzero(lengths)
+        checksums[(np.cumsum(lengths) - lengths)[scored_rows]] = [digest(str(rows[at])) for at in scored_rows.tolist()]
+        origin = tokenizer.origin()
+        if truncated_prompts:
+            note = (
+                f"Some prompts, with their replies, are longer than the window of {self.window:,} tokens, so the model "
+                "did not see their beginning. If its context allows, raise --window."
+            )
+            source = Provenance("language model", left_out={"beginnings of long prompts": truncated_prompts})
+            origin = origin.merge(Origin((note,), source=source))
+        return TokenizedShard(
+            windows=all_windows,
+            text=np.array(pieces, object),
+            nbytes=np.array(nbytes, np.float64),
+            documents=np.repeat(documents, lengths),
+            digests={"text": checksums},
+            origin=origin,
+            numbers=np.arange(len(pieces)),
+            fields={name: np.repeat(column, lengths) for name, column in slices.fields.items()},
+            slice_request=slices.slice_request,
+        )
+
+    def _overflows(self, sequence: MaskedSequence) -> bool:
+        prompt_length = 0 if sequence.prompt is None else len(sequence.prompt)
+        return bool(max(sequence.scored[-1], prompt_length) > self.window)
+
+    def _windows(self, sequence: MaskedSequence, first: int) -> Iterator[Window]:
+        prompt = None if sequence.prompt is None else sequence.prompt[-self.window :]
+        return windows(
+            sequence.ids, sequence.scored, first, self.window, self.stride, restart=sequence.restart, prompt=prompt
+        )
+
+    def adjust_logits(self, logits: Logits) -> Logits:
+        """Apply the temperature and then each map."""
+        logits = tempered(logits, self.temperature)
+        for mapping in self.maps:
+            logits = mapping(logits)
+        return logits
+
+    def run_windows(self, items: list[Window]) -> Iterator[tuple[Logits, Array, Array]]:
+        """Run the network, and yield chunks of logits with their targets and their row numbers."""
+        if not items:
+            raise CalibrantError("the texts have no token to score; give texts that are not empty")
+        backend = self.backend
+        batch_size = 1 if self.runs_windows_alone() else self.options.batch_size
+        with backend.running(self.window):
+            for batch in batches(items, batch_size, backend.batch_tokens()):
+                if isinstance(backend, EncoderDecoder):
+                    chunks = backend.logits_given(batch.prompts, batch.tokens, batch.wanted)
+                else:
+                    chunks = backend.logits(batch.tokens, batch.wanted)
+                done = 0
+                for logits in chunks:
+                    part = slice(done, done + len(logits))
+                    done += len(logits)
+                    yield self.adjust_logits(logits), batch.targets[part], batch.rows[part]
+
+    def logits_and_targets(self, texts: Array) -> Iterator[tuple[Logits, Array]]:
+        """Yield the logits and targets that a map is fitted to."""
+        shard = self.tokenize(rows_of(texts)[0], np.arange(len(texts)))
+        return ((logits, targets) for logits, targets, _ in self.run_windows(shard.windows))
+
+    def score_shard(
+        self,
+        shard: TokenizedShard,
+        *,
+        spectrum: bool,
+        powers: Sequence[float],
+        keep: SketchSpec | None = None,
+        reference: tuple[ReferenceId, ReferenceDistribution] | None = None,
+        progress: Progress | None = None,
+    ) -> Scores:
+        """Return the scores of a shard's tokens.
+
+        Args:
+            shard: The windows to run.
+            spectrum: Whether to count the whole vocabulary at each position.
+            powers: The k for which a non-local loss needs each position's sum of q ** k.
+            keep: How much of each position's distribution to keep, so that the scores can be a reference.
+            reference: A reference, with its distributions at the shard's rows.
+            progress: Called with the share of the shard that is done.
+        """
+        contexts = shard.contexts() if keep or reference else np.empty(0, np.uint64)
+        if reference and not np.array_equal(reference[1].context, contexts):
+            raise CalibrantError("the reference does not fit the data; keep both unchanged during a run")
+        sliced_by = [name for name in shard.slice_request.fields if name in shard.fields and name != POSITION]
+        order: list[Array] = []
+
+        def score_chunks() -> Iterator[Scores]:
+            done = 0
+            for logits, targets, rows in self.run_windows(shard.windows):
+                order.append(rows)
+                slices = SliceFields({name: shard.fields[name][rows] for name in sliced_by}, shard.slice_request)
+                scores = score_logits(logits, targets, shard.documents[rows], powers, spectrum, slice_fields=slices)
+                if reference:
+                    reference_id = adjust_to_distribution(*reference)
+                    scores = against(scores, logits, np.arange(len(rows)), reference[1].rows(rows), reference_id)
+                if keep:
+                    # A position's sketch is seeded by its context and its document, and so not by how rows are batched.
+                    seeds = mix(contexts[rows] ^ mix(keys_of(shard.documents[rows]) + np.uint64(keep.seed % 2**64)))
+                    kept = kept_of(logits, scores.columns, contexts[rows], keep.sketch, seeds)
+                    scores = scores.with_columns(distribution=kept)
+                yield scores
+                done += len(rows)
+                if progress is not None:
+                    progress(done / len(shard.numbers))
+
+        scores = Scores.concat(score_chunks())
+        return self._label_scores(scores, shard, np.concatenate(order))
+
+    def _label_scores(self, scores: Scores, shard: TokenizedShard, rows: Array) -> Scores:
+        """Return scores in the shard's order, with text in place of token ids. `rows` are in the order of scoring."""
+        scores = scores.take(np.argsort(rows))
+        scores = scores.with_columns(
+            text=shard.text, nbytes=shard.nbytes, digests=shard.digests, fields=shard.all_fields()
+        )
+        reference, breakdown = scores.totals.reference, scores.totals.breakdown
+        if reference is not None:
+            reference = replace(reference, worst=tuple(decode_divergences(reference.worst, rows, shard, self.backend)))
+        if breakdown.classes is not None:
+            breakdown = breakdown.named(token_names(self.backend, len(breakdown.classes)))
+        return scores.with_totals(origin=shard.origin.merge(scores.origin), reference=reference, breakdown=breakdown)
+
+
+class FirstTokens(BuiltInModel):
+    """A distribution over sequences of k tokens, or fewer that close with the end token.
+
+    An outcome is a text, which is cut or closed to fit, or a tuple of token ids as `sample` returns them.
+    """
+
+    def __init__(self, model: TokenModel, k: int) -> None:
+        check_whole("the number of first tokens", k)
+        if model.protocol != DOCUMENTS:
+            raise CalibrantError(f"first tokens are those of documents, which the {model.protocol} protocol joins")
+        if model.start is None or k > model.window:
+            raise CalibrantError(
+                f"judging first tokens needs a start token, and at most {model.window} of them, the window"
+            )
+        self._model = model
+        self._k = k
+        self._end = model.backend.vocabulary().end
+
+    def __repr__(self) -> str:
+        return f"{self._model!r}.first_tokens({self._k})"
+
+    def log_prob(self, outcomes: Column) -> Array:
+        """Return the natural-log probability of each outcome."""
+        labels = as_labels(outcomes, "outcomes")
+        if isinstance(labels[0], tuple):
+            sequences = [self._cut_or_close(list(ids)) for ids in labels]
+        else:
+            sequences = [self._cut_or_close(tokens.ids) for tokens in self._encode(labels)]
+        lengths = np.array([len(ids) for ids in sequences])
+        items = [
+            Window(np.array([self._model.start, *ids[:-1]]), np.arange(len(ids)), np.array(ids), first)
+            for ids, first in zip(sequences, np.cumsum(lengths) - lengths, strict=True)
+            if ids
+        ]
+        sequence_of_row = np.repeat(np.arange(len(sequences)), lengths)
+        logprob = np.zeros(len(sequences))
+        for logits, targets, rows in self._model.run_windows(items):
+            np.add.at(logprob, sequence_of_row[rows], from_logits(logits, targets, spectrum=False).logprob)
+        return logprob
+
+    def sample(self, n: int, rng: Seed = None) -> list[tuple[int, ...]]:
+        """Return `n` independent sequences of token ids."""
+        check_whole("n", n, 0, MOST_SAMPLES)
+        tokens, _ = self._generate(n, 1.0, (), np.random.default_rng(rng))
+        return [tuple(row[row >= 0].tolist()) for row in tokens]
+
+    def origin(self) -> Origin:
+        note = f"Each observation is the first {self._k} token(s) of a text, taken as one outcome."
+        origin = self._model.origin()
+        return Origin((note, *origin.notes), settings={**origin.settings, "first_tokens": self._k})
+
+    def origin_of(self, outcomes: Array, weights: Array) -> Origin:
+        tokenizer = self._model.row_tokenizer()
+        tokenizer.encode([text for text in outcomes if isinstance(text, str)])
+        return replace(tokenizer.origin(), source=None)
+
+    def scored_part(self, outcomes: Array) -> Array:
+        if not isinstance(outcomes[0], str):
+            return outcomes
+        cuts = (cuts_of(text, tokens) for text, tokens in zip(outcomes, self._encode(outcomes), strict=True))
+        return np.array([text[: ends[: self._k + 1][-1]] for text, ends in zip(outcomes, cuts, strict=True)], object)
+
+    def estimate_spectrum(self, samples: int | None, rng: Seed) -> Spectrum:
+        """Return the spectrum from samples, of which half come from a flatter model. None has to be scored again."""
+        samples = samples or _FIRST_TOKEN_SAMPLES
+        check_whole("samples", samples, 4 * ESTIMATES, MOST_SAMPLES)
+        generator = own_stream(rng)
+        half = samples // (2 * ESTIMATES) * ESTIMATES
+        halves = [self._generate(half, at, _SAMPLING_TEMPERATURES, generator)[1] for at in _SAMPLING_TEMPERATURES]
+        logprob = np.concatenate(halves, axis=1)
+        return weighted_spectrum(logprob[0], np.logaddexp(*logprob) - math.log(2), half, generator)
+
+    def _encode(self, texts: Array) -> list[Tokens]:
+        for index, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise CalibrantError(f"outcomes[{index}] is {quote(text)}; first tokens are those of plain texts")
+        return self._model.row_tokenizer().encode(list(texts))
+
+    def _cut_or_close(self, ids: list[int]) -> list[int]:
+        """Return a sequence cut after k tokens or after its end token, or closed with one if it is shorter."""
+        ids = ids[: self._k]
+        if self._end is None:
+            if len(ids) < self._k:
+                raise CalibrantError(
+                    f"a text has fewer than {self._k} tokens, and the tokenizer has no end token; judge fewer"
+                )
+            return ids
+        if self._end in ids:
+            return ids[: ids.index(self._end) + 1]
+        return [*ids, self._end][: self._k]
+
+    def _generate(
+        self, n: int, drawn_at: float, scored_at: tuple[float, ...], rng: np.random.Generator
+    ) -> tuple[Array, Array]:
+        """Return draws at one temperature, padded with -1, and their log-probabilities at each of some others."""
+        model = self._model
+        tokens = np.full((n, self._k), -1)
+        logprob = np.zeros((len(scored_at), n))
+        batch_size = 1 if model.runs_windows_alone() else _SAMPLING_BATCH
+        with model.backend.running(model.window):
+            for first in range(0, n, batch_size):
+                rows = np.arange(first, min(first + batch_size, n))
+                next_logits = model.backend.decoder()
+                last = np.full(len(rows), model.start)
+                unfinished = np.ones(len(rows), bool)
+                for step in range(self._k):
+                    logits = sampling.on_host(model.adjust_logits(next_logits(last)))
+                    last = sampling.draw(tempered(logits, drawn_at), rng)
+                    for totals, temperature in zip(logprob, scored_at, strict=True):
+                        scores = from_logits(tempered(logits, temperature), last, spectrum=False)
+                        totals[rows[unfinished]] += scores.logprob[unfinished]
+                    tokens[rows[unfinished], step] = last[unfinished]
+                    unfinished &= last != self._end
+        return tokens, logprob

@@ -10,8 +10,8 @@ from jinja2 import TemplateSyntaxError
 
 from calibrant._base.arrays import Array, encode
 from calibrant._base.errors import CalibrantError, first_line, quote
-from calibrant._core.batch import Origin
 from calibrant._core.provenance import Provenance
+from calibrant._core.totals import Origin
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens, Vocabulary
 from calibrant._text.rows import Completion, Conversation, Message, Row, opening_of
 from calibrant._text.templates import RenderedReply, last_reply, leaves_out, shared_length

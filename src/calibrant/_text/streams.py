@@ -10,9 +10,9 @@ import numpy as np
 
 from calibrant._base.arrays import Array, encode, factorise
 from calibrant._base.errors import CalibrantError
-from calibrant._core.batch import Origin
 from calibrant._core.fields import SliceFields, SliceRequest
 from calibrant._core.provenance import Provenance
+from calibrant._core.totals import Origin
 from calibrant._stats.intervals import effective_number
 from calibrant._text.passages import RowTokenizer, cuts_of
 from calibrant._text.windows import TokenizedShard, Window
@@ -38,7 +38,7 @@ class JoinedText:
     documents: Array | None  # of each text, or None if there are too few, so that each window stands for one
     origin: Origin
     fields: Mapping[str, Array]  # of each text
-    asked: SliceRequest
+    slice_request: SliceRequest
 
     @classmethod
     def of(
@@ -49,7 +49,7 @@ class JoinedText:
         protocol: str,
         window: int,
         stride: int,
-        splitting: SliceFields,
+        slice_fields: SliceFields,
     ) -> Self:
         separator = _SEPARATORS[protocol]
         text, sizes = separator.join(texts), np.array([len(item) + len(separator) for item in texts])
@@ -73,10 +73,21 @@ class JoinedText:
         source = Provenance("language model", left_out={what: count for what, count in left_out.items() if count})
         settings = {"text_checksum": hashlib.sha256(encode(text)).hexdigest()[:16]}
         settings["clusters"] = "documents" if enough else "windows"
-        origin = replace(marker.origin() + Origin(() if enough else (_BY_WINDOW,), source=source), settings=settings)
-        fields = {name: column[filled] for name, column in splitting.fields.items() if filled.any()}
+        origin = replace(
+            marker.origin().merge(Origin(() if enough else (_BY_WINDOW,), source=source)), settings=settings
+        )
+        fields = {name: column[filled] for name, column in slice_fields.fields.items() if filled.any()}
         return cls(
-            text, ids, cuts, spans, marker.start, starts, labels if enough else None, origin, fields, splitting.asked
+            text,
+            ids,
+            cuts,
+            spans,
+            marker.start,
+            starts,
+            labels if enough else None,
+            origin,
+            fields,
+            slice_fields.slice_request,
         )
 
     def __len__(self) -> int:
@@ -96,19 +107,19 @@ class JoinedText:
             return self
         source = Provenance("language model", left_out={"windows past the reference's last": len(self) - count})
         note = f"The reference has only the first {count:,} of the text's {len(self):,} windows, so only those count."
-        stream = replace(self, spans=self.spans[:count], origin=self.origin + Origin((note,), source=source))
+        stream = replace(self, spans=self.spans[:count], origin=self.origin.merge(Origin((note,), source=source)))
         reached = np.searchsorted(self.starts, self.cuts[self.spans[count - 1, 2]])
         if self.documents is None or len(factorise(self.documents[:reached])[0]) >= ENOUGH_DOCUMENTS:
             return stream
-        return replace(stream, origin=stream.origin + Origin((_BY_WINDOW,))).by_window()
+        return replace(stream, origin=stream.origin.merge(Origin((_BY_WINDOW,)))).by_window()
 
     def by_window(self) -> Self:
         """With each window as a document."""
         origin = replace(self.origin, settings=self.origin.settings | {"clusters": "windows"})
         return replace(self, documents=None, origin=origin)
 
-    def script(self, chosen: Array, *, counted: bool) -> TokenizedShard:
-        """Some windows, by their numbers. One script of a run is to carry the counts of the whole stream."""
+    def take(self, chosen: Array, origin: Origin) -> TokenizedShard:
+        """Return a shard of some of the windows, by their numbers, with the origin that it is to carry."""
         windows, first = [], 0
         for begin, target, end in self.spans[chosen].tolist():
             tokens = self.ids[begin:end].copy()
@@ -129,11 +140,8 @@ class JoinedText:
         numbers = np.concatenate(
             [self._firsts[at] + np.arange(len(item.targets)) for at, item in zip(chosen, windows, strict=True)]
         )
-        origin, fields = (
-            self.origin if counted else self.origin.uncounted(),
-            {name: own[owners] for name, own in self.fields.items()},
-        )
-        return TokenizedShard(windows, pieces, nbytes, documents, {}, origin, numbers, fields, self.asked)
+        fields = {name: column[owners] for name, column in self.fields.items()}
+        return TokenizedShard(windows, pieces, nbytes, documents, {}, origin, numbers, fields, self.slice_request)
 
 
 def _are_even(sizes: Array, labels: Array) -> bool:

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from calibrant._base.arrays import Array, mix
-from calibrant._core.batch import Origin
 from calibrant._core.fields import POSITION, SliceRequest, ranges_of
+from calibrant._core.totals import Origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class TokenizedShard:
     origin: Origin
     numbers: Array  # each row's place among those of all the data
     fields: Mapping[str, Array]
-    asked: SliceRequest
+    slice_request: SliceRequest
 
     def contexts(self) -> Array:
         return np.concatenate([np.empty(0, np.uint64), *(item.contexts() for item in self.windows)])
@@ -57,33 +57,30 @@ class TokenizedShard:
         seen = (item.wanted + 1 + item.size - len(item.tokens) for item in self.windows)
         return {**self.fields, POSITION: ranges_of(np.concatenate([np.empty(0, np.int64), *seen]))}
 
-    def part(self, chosen: Array, *, counted: bool) -> Self:
-        """Some windows, by their numbers. One part is to carry the counts of the whole."""
+    def take(self, chosen: Array, origin: Origin) -> Self:
+        """Return a shard of some of the windows, by their numbers, with the origin that it is to carry."""
         items = [self.windows[at] for at in chosen]
         rows = np.concatenate([np.arange(item.first, item.first + len(item.targets)) for item in items])
         firsts = np.cumsum([0, *(len(item.targets) for item in items)]).tolist()
-        items = [replace(item, first=first) for item, first in zip(items, firsts, strict=False)]
-        digests = {kind: column[rows] for kind, column in self.digests.items()}
-        origin = self.origin if counted else self.origin.uncounted()
-        fields = {name: column[rows] for name, column in self.fields.items()}
-        return type(self)(
-            items,
-            self.text[rows],
-            self.nbytes[rows],
-            self.documents[rows],
-            digests,
-            origin,
-            self.numbers[rows],
-            fields,
-            self.asked,
+        return replace(
+            self,
+            windows=[replace(item, first=first) for item, first in zip(items, firsts, strict=False)],
+            text=self.text[rows],
+            nbytes=self.nbytes[rows],
+            documents=self.documents[rows],
+            digests={kind: column[rows] for kind, column in self.digests.items()},
+            origin=origin,
+            numbers=self.numbers[rows],
+            fields={name: column[rows] for name, column in self.fields.items()},
         )
 
-    def parts(self, rows: int) -> list[Self]:
-        """In pieces of about so many rows, and at least a window."""
-        if len(self.numbers) <= rows:
+    def split(self, rows: int | None) -> list[Self]:
+        """Return pieces of about so many rows, and of at least one window. The first carries the whole's origin."""
+        if rows is None or len(self.numbers) <= rows:
             return [self]
         cuts = np.flatnonzero(np.diff([item.first // rows for item in self.windows])) + 1
-        return [self.part(chosen, counted=not chosen[0]) for chosen in np.split(np.arange(len(self.windows)), cuts)]
+        pieces = np.split(np.arange(len(self.windows)), cuts)
+        return [self.take(chosen, Origin() if chosen[0] else self.origin) for chosen in pieces]
 
 
 def windows(

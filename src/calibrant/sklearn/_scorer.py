@@ -9,7 +9,6 @@ import numpy as np
 from sklearn.utils.multiclass import unique_labels
 
 from calibrant._base.errors import CalibrantError
-from calibrant._base.public import record_of
 from calibrant._core.losses import LossLike, loss as find_loss
 from calibrant._jobs.evaluate import evaluate
 from calibrant._logits.scoring import from_logits
@@ -23,9 +22,9 @@ def scorer(loss: LossLike = "log", *, calibrated: bool = False) -> Callable[[Any
     recalibration and needs folds of some hundreds of rows. A class that a model never saw has probability 0.
     """
     found = find_loss(loss)
-    if calibrated and record_of(found).pooled:
+    if calibrated and found.pooled:
         raise CalibrantError(f"{found.name} is proper, and has no calibrated form; leave out calibrated")
-    if not calibrated and not record_of(found).proper:
+    if not calibrated and not found.proper:
         warnings.warn(
             f"raw {found.name} rewards overconfidence; to choose a model by it, pass calibrated=True", stacklevel=2
         )

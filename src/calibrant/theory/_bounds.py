@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from calibrant._base.errors import CalibrantError, check_fraction, quote
-from calibrant._core.losses import LossLike, formula_of
+from calibrant._core.losses import LossLike, loss as find_loss
 from calibrant._stats.guarantees import Inapplicable, Setting
 from calibrant.theory._proper import strong_properness_constant
 
@@ -53,7 +53,7 @@ def setting_of(
         raise CalibrantError(f"max_probability is {max_probability}; give a number from 1 / domain size to 1")
     if form not in ("sharp", "paper"):
         raise CalibrantError(f"form is {quote(form)}; give 'sharp' or 'paper'")
-    return Setting(formula_of(loss), math.log(domain_size), alpha1, 0.0 - math.log(max_probability))
+    return Setting(find_loss(loss), math.log(domain_size), alpha1, 0.0 - math.log(max_probability))
 
 
 def check_distance(distance: float) -> None:

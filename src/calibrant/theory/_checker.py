@@ -8,8 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._core.formula import Formula
-from calibrant._core.losses import LossLike, formula_of
+from calibrant._core.losses import Loss, LossLike, loss as find_loss
 from calibrant.theory._bounds import setting_of
 
 Pair: TypeAlias = tuple[list[float], list[float]]
@@ -60,7 +59,7 @@ class LossCheck:
         return "\n".join([*lines, f"C = {self.C:.4g}, D = {self.D:.4g}, c = {self.c:.4g}", self.caveat])
 
 
-def _gap(loss: Formula, p: Array, q: Array) -> float:
+def _gap(loss: Loss, p: Array, q: Array) -> float:
     """The gap, or 0 if it is within rounding error of that."""
     with np.errstate(all="ignore"):
         terms = p[p > 0, None] * np.stack([loss.value(-np.log(values[p > 0])) for values in (q, p)], axis=1)
@@ -86,7 +85,7 @@ def _any_pairs() -> Iterator[tuple[Array, Array]]:
             yield p, p**power / (p**power).sum()
 
 
-def _search(loss: Formula, pairs: Iterator[tuple[Array, Array]], kind: str) -> Finding:
+def _search(loss: Loss, pairs: Iterator[tuple[Array, Array]], kind: str) -> Finding:
     for p, q in pairs:
         if (value := _gap(loss, p, q)) < 0:
             detail = (
@@ -103,7 +102,7 @@ def check_loss(loss: LossLike, domain_size: float = 50_000) -> LossCheck:
     >>> found.proper.holds, found.calibrated_proper.holds
     (False, True)
     """
-    found = formula_of(loss)
+    found = find_loss(loss)
     found.require_local("be checked as a local loss; it is proper by construction")
     log_size = setting_of(loss, domain_size, 0.0, 1.0).log_size
     grid = np.geomspace(1e-3, log_size, 400)
@@ -134,7 +133,7 @@ def check_loss(loss: LossLike, domain_size: float = 50_000) -> LossCheck:
     return LossCheck(proper, calibrated, strong, _concentrating(found, lowest, values), max(C, 0.0), D, c)
 
 
-def _concentrating(loss: Formula, lowest: float, values: Array) -> Finding:
+def _concentrating(loss: Loss, lowest: float, values: Array) -> Finding:
     """Whether polylog(N) samples do. The witness is the truth itself, with one outcome too rare to be drawn."""
     with np.errstate(all="ignore"):
         power = np.log(np.abs(values[-1] / values[np.searchsorted(_SURPRISALS, 30)])) / 30

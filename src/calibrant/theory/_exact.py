@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column, as_floats, as_weights, log
 from calibrant._base.errors import CalibrantError
-from calibrant._core.losses import Loss, LossLike, formula_of
+from calibrant._core.losses import Loss, LossLike, loss as find_loss
 
 MOST_ENUMERATED = 10
 _ROUNDING = 1e-12
@@ -36,7 +36,7 @@ def expected_loss(loss: LossLike | Callable[[Array], Array], p: Column, q: Colum
     """
     p, q = pair(p, q)
     if isinstance(loss, str | Loss):
-        found = formula_of(loss)
+        found = find_loss(loss)
         values = found.value(0.0 - np.minimum(log(q), 0.0))
         if found.pooled:
             values = values + found.pooled.factor * (q**found.pooled.exponent).sum()

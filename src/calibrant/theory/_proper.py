@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array, Column
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.losses import LossLike, formula_of
+from calibrant._core.losses import LossLike, loss as find_loss
 from calibrant.theory._exact import distribution, pair
 
 
@@ -62,7 +62,7 @@ def strong_properness_constant(loss: LossLike, domain_size: float, norm: Literal
     >>> round(strong_properness_constant("inverse-root", 1000), 6)
     0.707107
     """
-    found = formula_of(loss)
+    found = find_loss(loss)
     if not found.proper:
         raise CalibrantError(f"{found.name} is not proper without calibration; see strong_properness")
     if norm not in ("l1", "l2") or not domain_size >= 2:

@@ -8,17 +8,16 @@ import torch
 from torch import Tensor
 
 from calibrant._base.errors import CalibrantError, check_whole, quote
-from calibrant._core.formula import Formula
-from calibrant._core.losses import LossLike, formula_of, loss as find_loss
+from calibrant._core.losses import Loss, LossLike, loss as find_loss
 from calibrant.torch._surprisal import surprisal, widest
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 Per: TypeAlias = Literal["token", "sequence"]
 
 
-def _trainable(name: LossLike) -> Formula:
+def _trainable(name: LossLike) -> Loss:
     """The loss, with a warning if it is unsafe to train on."""
-    loss = formula_of(name)
+    loss = find_loss(name)
     loss.require_local("be trained on here; choose a local loss")
     if not torch.compiler.is_compiling() and loss.constants is not None:
         if loss.unbounded_below:
@@ -33,7 +32,7 @@ def _trainable(name: LossLike) -> Formula:
     return loss
 
 
-def _reduced(s: Tensor, weight: Tensor, loss: Formula, reduction: str, per: str, log_share: float | Tensor) -> Tensor:
+def _reduced(s: Tensor, weight: Tensor, loss: Loss, reduction: str, per: str, log_share: float | Tensor) -> Tensor:
     if reduction not in ("mean", "sum", "none") or per not in ("token", "sequence"):
         raise CalibrantError(
             f"reduction is {quote(reduction)} and per is {quote(per)}; give mean, sum or none, and token or sequence"
@@ -117,7 +116,7 @@ def local_loss(
 
 
 def _of_soft_targets(
-    logits: Tensor, targets: Tensor, loss: Formula, weight: Tensor | None, reduction: str, log_share: float | Tensor
+    logits: Tensor, targets: Tensor, loss: Loss, weight: Tensor | None, reduction: str, log_share: float | Tensor
 ) -> Tensor:
     """The expected loss under each row of class probabilities."""
     shares = targets if weight is None else targets * weight.view(-1, *[1] * (logits.ndim - 2))
@@ -127,7 +126,7 @@ def _of_soft_targets(
     return values if reduction == "none" else values.sum() / (max(values.numel(), 1) if reduction == "mean" else 1)
 
 
-def _off_zero(s: Tensor, loss: Formula) -> Tensor:
+def _off_zero(s: Tensor, loss: Loss) -> Tensor:
     """For a loss whose slope is infinite at q = 1: a surprisal that has rounded to 0 is taken as 1e-9."""
     steep = ~torch.isfinite(loss.slope(torch.zeros((), dtype=s.dtype, device=s.device)))
     return torch.where(steep & (s <= 0), 1e-9, s)

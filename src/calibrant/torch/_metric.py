@@ -11,14 +11,15 @@ from torch import Tensor, distributed
 from torchmetrics import Metric
 
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.evaluate import conclude
-from calibrant._analysis.summary.summary import Summary, summarise
+from calibrant._analysis.summary.stream import summarise_all
+from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import Array, as_array, mix
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions
-from calibrant._core.losses import DEFAULT_LOSSES, LossLike, exponents, resolve
+from calibrant._checks.result import build_result
+from calibrant._core.losses import DEFAULT_LOSSES, LossLike
 from calibrant._logits.scoring import score_logits
-from calibrant._report.evaluation import Evaluation, evaluation_of
+from calibrant._report.evaluation import Evaluation
 
 _NAME = "model"
 
@@ -44,7 +45,7 @@ class AuditMetric(Metric):
     ) -> None:
         super().__init__(**kwargs)
         self._criteria, self.ignore_index = (
-            Criteria(resolve(losses), EvaluationOptions(tolerance=tolerance)),
+            Criteria.of(losses, EvaluationOptions(tolerance=tolerance)),
             ignore_index,
         )
         # A summary is no sum of tensors, so it travels as bytes, and the ranks' bytes are laid end to end.
@@ -64,7 +65,7 @@ class AuditMetric(Metric):
         data = b"".join(part.cpu().numpy().tobytes() for part in parts)
         stream, total = io.BytesIO(data), Summary()
         while stream.tell() < len(data):
-            total += pickle.load(stream)
+            total = total.merge(pickle.load(stream))
         return total
 
     def persistent(self, mode: bool = False) -> None:
@@ -72,12 +73,12 @@ class AuditMetric(Metric):
 
     def update(self, logits: Tensor, targets: Tensor, reference: Tensor | None = None) -> None:
         """Add a batch. `reference` is another model's logits for it, to be given with every batch or with none."""
-        total, losses, documents = self._summary(), self._criteria.losses, None
+        total, documents = self._summary(), None
         if logits.ndim > 2 and targets.shape == logits.shape[:-1]:
             documents = self._labels(targets, total.models[_NAME].tallies.rows if total.models else 0)
-        batch = score_logits(logits, targets, documents, exponents(losses), True, self.ignore_index, reference)
+        batch = score_logits(logits, targets, documents, self._criteria.powers, True, self.ignore_index, reference)
         if len(batch):
-            self._store(total + summarise({_NAME: batch}, losses))
+            self._store(total.merge(summarise_all({_NAME: batch}, self._criteria)))
 
     def _labels(self, targets: Tensor, done: int) -> Array:
         """A label for each sequence, from its rank and the rows before it, so that equal sequences stay apart.
@@ -94,7 +95,7 @@ class AuditMetric(Metric):
     def _evaluation(self) -> Evaluation:
         if not (total := self._summary()).models:
             raise CalibrantError("the metric has no observations; call update with targets that are not all ignored")
-        return evaluation_of(conclude(total, self._criteria))
+        return Evaluation.of(build_result(total, self._criteria))
 
     def evaluation(self) -> Evaluation:
         """The whole result, over all ranks."""

@@ -8,7 +8,7 @@ import numpy as np
 from calibrant._analysis.summary.observed import Observed
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import ZERO, cell_of
-from calibrant._core.spectrum import COUNT, MASS
+from calibrant._core.spectrum import COUNT, MASS, Spectrum
 
 # Logits are often masked with -1e4 or -1e9. Unless the data reaches them, such outcomes swell no bucket.
 _MASKED = int(cell_of(np.array(-1000.0)))
@@ -37,21 +37,21 @@ class Buckets:
     shares: Array  # [block of the spectrum, bucket]: the share of that sum
 
     @classmethod
-    def of(cls, seen: Observed, count: int, *, flatten: bool) -> Self:
+    def of(cls, seen: Observed, spectrum: Spectrum, count: int, *, flatten: bool) -> Self:
         """About `count` buckets. An unbounded last one is never flattened, and q = 0 stays 0."""
-        census, grid = seen.census, seen.grid
+        grid = seen.grid
         occupied = grid.values[0].any(axis=0)
         cells, hits = grid.cells[occupied], grid.values[0][:, occupied]
         mass, positive = hits.sum(axis=0), cells != ZERO
         cuts = equal_mass_cuts(mass[positive], count) if positive.any() else np.empty(0, int)
-        if census.stops_short:
-            cuts = cuts[cells[cuts] < census.grid.cells[-1]]
-        masked = census.conditional and (cells[positive] < _MASKED).all()
+        if spectrum.stops_short:
+            cuts = cuts[cells[cuts] < spectrum.grid.cells[-1]]
+        masked = spectrum.conditional and (cells[positive] < _MASKED).all()
         starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED, ZERO] if masked else [ZERO]))
 
         flat = np.full(len(starts), flatten)
-        flat[LAST], flat[-1] = flatten and census.bounded, False
-        logs = census.grid.by_bucket(starts)
+        flat[LAST], flat[-1] = flatten and spectrum.bounded, False
+        logs = spectrum.grid.by_bucket(starts)
         sizes = np.where(flat, logs[COUNT], logs[MASS])
         sizes[:, -1] = 0.0
         log_size = np.logaddexp.reduce(sizes, axis=0)

@@ -1,6 +1,6 @@
 """The audit by class: each one's count against the sum of its probabilities (docs/methods.md#classes)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,9 +11,8 @@ from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.breakdown import ClassMasses
-from calibrant._core.class_groups import as_given, by_frequency, matched
-from calibrant._core.fields import lookalikes
-from calibrant._core.results import INFINITE, UNDEFINED, ClassAudit, ClassRow, Estimate, ModelResult
+from calibrant._core.class_groups import as_given, by_frequency
+from calibrant._core.results import INFINITE, UNDEFINED, ClassAudit, ClassRow, Estimate
 from calibrant._stats.intervals import Level
 from calibrant._stats.shares import bursty_limits, clopper_pearson
 
@@ -21,19 +20,19 @@ _ALL_LISTED = 5000  # classes
 _LACKING, _SHORTFALL = 50, 5  # a sparse class that is expected this often, and this many times more than it came
 
 
-def _names(masses: ClassMasses) -> Array:
+def class_names(masses: ClassMasses) -> Array:
     return np.array(list(map(str, range(len(masses)))), object) if masses.names is None else masses.names
 
 
 def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAudit:
     """The groups have half of the error rate, and the classes share the other half."""
-    masses, seen = model.breakdown.classes, model.class_hits
+    masses, seen = model.totals.breakdown.classes, model.class_hits
     if masses is None or seen is None:
         raise CalibrantError(
             f"the scores of {quote(name)} do not hold each class's probabilities over all of their rows. Those need a "
             "classifier's or a language model's whole output: score it with --by class, or in Python by_class=True"
         )
-    due, names = masses.grid.values[0], _names(masses)
+    due, names = masses.grid.values[0], class_names(masses)
     hits = seen.grid.spread(masses.grid.keys, masses.grid.cells)[0]
     independent = model.documents >= model.tallies.observations
     if independent:
@@ -50,7 +49,7 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
         level = criteria.level.shared(2 * int(wanted.sum()))
         low[wanted], high[wanted] = _limits(own[:, wanted], theirs[:, wanted], hits.sum(axis=1), level, independent)
         figures = np.column_stack((own.sum(axis=0), theirs.sum(axis=0), low, high)).tolist()
-        total, tolerance = model.tallies.observations, criteria.judging.tolerance
+        total, tolerance = model.tallies.observations, criteria.evaluation_options.tolerance
         return [
             _row(label, row, judged, total, tolerance)
             for label, row, judged in zip(labels, figures, wanted, strict=True)
@@ -68,12 +67,12 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
     # A group that holds nearly everything is within the tolerance whatever its classes do.
     telling = items if max(row.expected for row in by_group) >= MASS_FOR_CALIBRATED else by_group
     inside = [(row.observed, row.expected) for row in telling if row.status == "inside"]
-    mass_inside = float(np.sum(inside, axis=0).min()) if inside and not _lacking(items, model) else 0.0
+    mass_inside = float(np.sum(inside, axis=0).min()) if inside and not underrepresented_classes(items, model) else 0.0
     verdict = verdict_of({row.status for row in (*by_group, *items)}, mass_inside)
-    return ClassAudit(verdict, tuple(by_group), tuple(items))
+    return ClassAudit(verdict, tuple(by_group), tuple(items), by_frequency=given is None)
 
 
-def _lacking(items: Iterable[ClassRow], model: ModelSummary) -> list[ClassRow]:
+def underrepresented_classes(items: Iterable[ClassRow], model: ModelSummary) -> list[ClassRow]:
     """The classes that came too seldom to be judged, though they were often expected."""
     due = ((row, row.expected * model.tallies.observations) for row in items if row.status == "sparse")
     return [row for row, expected in due if expected >= max(_LACKING, _SHORTFALL * row.count)]
@@ -96,29 +95,3 @@ def _row(name: str, figures: list[float], judged: bool, total: int, tolerance: f
     status = status_of(ratio, tolerance, unsampled=False)
     assert status != "unsampled"
     return ClassRow(name[:200], count, count / total, expected / total, ratio, status if judged else "sparse")
-
-
-def class_cautions(name: str, model: ModelSummary, result: ModelResult, criteria: Criteria) -> Iterator[str]:
-    masses = model.breakdown.classes
-    if masses is None or model.class_hits is None:
-        return
-    if criteria.class_groups is not None:
-        used = set(matched(_names(masses), criteria.class_groups).values())
-        if unknown := [label for label in criteria.class_groups if label not in used]:
-            yield f"{len(unknown):,} label(s) in the class groups, such as {quote(unknown[0])}, name no class."
-        if alike := lookalikes(criteria.class_groups.values()):
-            yield f"The class groups {alike}"
-    if result.classes and (lacking := _lacking(result.classes.items, model)):
-        worst = max(lacking, key=lambda row: row.expected)
-        due = worst.expected * model.tallies.observations
-        yield (
-            f"{len(lacking):,} class(es) came in too few documents to be judged, though they were often expected: "
-            f"{quote(worst.name)} came {worst.count:,.0f} time(s), of {due:,.0f} expected. Unless it comes in rare "
-            "bursts, the model gives it too much."
-        )
-    unseen = result.classes is None and result.calibration is not None
-    if unseen and audit_classes(name, model, criteria).verdict == "miscalibrated":
-        yield (
-            "Some classes come more or less often than the model expects, which the audit by probability may not "
-            "show. To see them, evaluate with --by class."
-        )

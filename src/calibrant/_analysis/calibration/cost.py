@@ -8,7 +8,7 @@ import numpy as np
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array, log
 from calibrant._core.results import INFINITE, Bucket, Direction, Estimate, ModelResult
-from calibrant._core.spectrum import Census
+from calibrant._core.spectrum import Spectrum
 from calibrant._stats.divergence import Noise, corrected, log_sums_without_each, over_blocks, over_draws, terms
 from calibrant._stats.intervals import Level, effective_number
 
@@ -18,30 +18,30 @@ _CONFIDENCE = 1.25  # a factor on the odds of the head
 
 
 def cost_of(
-    model: ModelSummary, census: Census, hits: Array, log_masses: Array, level: Level, *, of_slice: bool
+    model: ModelSummary, spectrum: Spectrum, hits: Array, log_masses: Array, level: Level, *, of_slice: bool
 ) -> Estimate:
     """From the observed weight by block and bucket, and the log of the spectrum's mass by its own blocks.
 
     Without documents, a slice's rows and its spectrum are dealt into different blocks, so those cannot be paired.
     """
-    if census.draws:
+    if spectrum.draws:
         hits, log_masses = _where_sampled(hits, log_masses)
     counts, total = hits.sum(axis=0), hits.sum()
-    log_expected = np.logaddexp.reduce(log_masses) - math.log(total if census.conditional else len(log_masses))
+    log_expected = np.logaddexp.reduce(log_masses) - math.log(total if spectrum.conditional else len(log_masses))
     plain, noises = float(terms(counts / total, log_expected).sum()), []
     if math.isinf(plain):
         return INFINITE
-    if census.draws:
+    if spectrum.draws:
         without = log_sums_without_each(log_masses) - math.log(len(log_masses) - 1)
         noises.append(Noise.of(plain, terms(counts / total, without).sum(axis=1)))
     if model.exact:
         return corrected(plain, noises, 0.0, level)
     sizes = hits.sum(axis=1)
-    by_block = model.sums is not None or (census.conditional and not of_slice)
+    by_block = model.sums is not None or (spectrum.conditional and not of_slice)
     if not by_block or np.count_nonzero(sizes) < 2:
         found = corrected(plain, [*noises, over_draws(counts, log_expected)], 2 / total, level)
         return found if model.documents > 1 and model.sums is None else Estimate(found.mean)
-    log_due = log_masses if census.conditional else log(sizes)[:, None] + log_expected
+    log_due = log_masses if spectrum.conditional else log(sizes)[:, None] + log_expected
     return corrected(plain, [*noises, _clustered(hits, log_due)], 2 / total, level)
 
 

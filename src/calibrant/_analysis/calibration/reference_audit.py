@@ -21,28 +21,29 @@ _CLIPPED = -6  # log10 of the probability under which llama.cpp's base file says
 
 
 def audit_against(model: ModelSummary, against: ReferenceStats, level: Level, tolerance: float) -> Audit | None:
-    if model.observed is None:
+    spectrum = model.spectrum
+    if model.observed is None or spectrum is None:
         return None
-    census = model.observed.census
-    if against.whole is not None:
+    if against.exact is not None:
         grid = replace(against.masses, values=against.masses.values[[OBSERVED]])
-        seen = replace(model.observed, census=replace(census, labels=None), grid=grid, evidence={})
-        return audit(replace(model, exact=True, sums=None), seen, level, tolerance)
+        seen = replace(model.observed, grid=grid, evidence={})
+        totals = replace(model.totals, spectrum=replace(spectrum, labels=None))
+        return audit(replace(model, exact=True, sums=None, observed=seen, totals=totals), level, tolerance)
     observed, expected = against.masses.values
     used = np.flatnonzero((against.masses.values > _LEAST_MASS).any(axis=(0, 1)))
     each, total, buckets = level.shared(len(used)), expected.sum(), []
     for at in used:
-        ratio = _ratio(observed[:, at], expected[:, at], against.referent, each)
-        if against.referent.clipped and -math.inf < AUDIT_LOG10[at] <= _CLIPPED:
+        ratio = _ratio(observed[:, at], expected[:, at], against.reference_id, each)
+        if against.reference_id.clipped and -math.inf < AUDIT_LOG10[at] <= _CLIPPED:
             ratio = Estimate(math.nan)
         masses = observed[:, at].sum() / total, expected[:, at].sum() / total
         status = status_of(ratio, tolerance, math.isnan(ratio.mean))
         buckets.append(bucket_of(AUDIT_LOG10[at : at + 2], math.nan, *masses, ratio, status))
     method = "the reference's mass, clustered by document" if model.sums else "the reference's mass"
-    return audit_of(buckets, census, level, method, cost_against(observed[:, used], expected[:, used], level))
+    return audit_of(buckets, spectrum, level, method, cost_against(observed[:, used], expected[:, used], level))
 
 
-def _ratio(observed: Array, expected: Array, referent: ReferenceId, level: Level) -> Estimate:
+def _ratio(observed: Array, expected: Array, reference_id: ReferenceId, level: Level) -> Estimate:
     """From each block's masses in one bucket."""
     if expected.sum() < _LEAST_MASS:
         return INFINITE
@@ -50,10 +51,10 @@ def _ratio(observed: Array, expected: Array, referent: ReferenceId, level: Level
         ratio = float(observed.sum() / expected.sum())
     enough = max(min(DENSE_BLOCKS, len(expected)), 2)
     if np.count_nonzero(expected) < enough:
-        return Estimate(ratio if ratio or referent.sketch is None else math.nan)
-    if referent.sketch is None or np.count_nonzero(observed) >= enough:
+        return Estimate(ratio if ratio or reference_id.sketch is None else math.nan)
+    if reference_id.sketch is None or np.count_nonzero(observed) >= enough:
         return Estimate(ratio, *ratio_limits(observed, expected, level))
     # Few entries fell here. A mass m draws at least `rate` times m of them, which limits it from above.
-    rate = referent.sketch * HEAD
+    rate = reference_id.sketch * HEAD
     most = float(special.gammainccinv(rate * observed.sum() + 1, level.alpha / 2)) / rate
     return Estimate(ratio if ratio or most < expected.sum() else math.nan, 0.0, most / float(expected.sum()))

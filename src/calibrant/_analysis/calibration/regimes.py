@@ -16,7 +16,8 @@ from calibrant._analysis.calibration.buckets import LAST, Buckets
 from calibrant._analysis.summary.observed import Observed
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array, log
-from calibrant._core.formula import Formula
+from calibrant._core.losses import Loss
+from calibrant._core.spectrum import Spectrum
 from calibrant._stats.intervals import Mean, clustered
 
 _PRIOR = 0.5  # observations added to each bucket, so that one that a fit found empty still has some mass
@@ -53,7 +54,7 @@ class Recalibrated:
 class PlugIn:
     """The loss under the shifts that are fitted to all the data."""
 
-    loss: Formula
+    loss: Loss
     values: Array  # [cell]
     value: float  # their mean over the data
     slopes: Array  # [bucket]: the derivative of their total with respect to its shift
@@ -63,8 +64,9 @@ class PlugIn:
 class Recalibration(ABC):
     """What the regimes share."""
 
-    def __init__(self, seen: Observed, count: int, *, flatten: bool) -> None:
-        self.census, self.buckets, self.flatten = seen.census, Buckets.of(seen, count, flatten=flatten), flatten
+    def __init__(self, seen: Observed, spectrum: Spectrum, count: int, *, flatten: bool) -> None:
+        self.spectrum, self.flatten = spectrum, flatten
+        self.buckets = Buckets.of(seen, spectrum, count, flatten=flatten)
         self.mass, self.weights = self.buckets.hits.sum(axis=0), self.buckets.hits.sum(axis=1)  # by cell, by block
         self.observed, self.total = self.buckets.observed.sum(axis=0), self.weights.sum()  # by bucket, in all
 
@@ -84,13 +86,13 @@ class Recalibration(ABC):
     @property
     def outside_guarantee(self) -> float:
         """The share of the data in an unbounded last bucket."""
-        return 0.0 if self.census.bounded else float(self.observed[LAST] / self.total)
+        return 0.0 if self.spectrum.bounded else float(self.observed[LAST] / self.total)
 
     def surprisals(self) -> Array:
         """[cell], under the fit to all the data. Rescaling a conditional model's top bucket stops at q = 1."""
         return np.asarray(np.maximum(self.buckets.base + self.shift()[self.buckets.bucket], 0.0))
 
-    def loss(self, loss: Formula, raw: float) -> Recalibrated:
+    def loss(self, loss: Loss, raw: float) -> Recalibrated:
         """The loss after recalibration. `raw` is the loss before."""
         buckets, surprisal = self.buckets, self.surprisals()
         values = loss.value(surprisal)
@@ -105,13 +107,15 @@ class Recalibration(ABC):
         found = self.estimate(PlugIn(loss, values, value, slopes, rounding if math.isfinite(rounding) else 0.0))
         # docs/methods.md#a-sampled-spectrum
         estimates = len(buckets.shares)
-        sampling = float(np.var(buckets.shares @ slopes / self.total, ddof=1) * estimates) if self.census.draws else 0.0
+        sampling = (
+            float(np.var(buckets.shares @ slopes / self.total, ddof=1) * estimates) if self.spectrum.draws else 0.0
+        )
         return replace(found, sampling=sampling, estimates=estimates)
 
-    def uplift(self, loss: Formula) -> float:
+    def uplift(self, loss: Loss) -> float:
         """What the loss gains from scaling up an unbounded last bucket. Its shape is kept, so that may be a cheat."""
         last = self.buckets.bucket == len(self.observed) + LAST
-        if self.census.bounded or not last.any():
+        if self.spectrum.bounded or not last.any():
             return 0.0
         before = self.buckets.surprisal[last]
         after = np.maximum(before + min(self.shift()[LAST], 0.0), 0.0)
@@ -208,9 +212,9 @@ class Conditional(CrossFitted):
         return np.asarray(self.buckets.shares @ slopes)
 
 
-def regime_of(model: ModelSummary, seen: Observed) -> type[Recalibration]:
+def regime_of(model: ModelSummary, spectrum: Spectrum) -> type[Recalibration]:
     if model.exact:
         return KnownTarget
-    if seen.census.conditional:
+    if spectrum.conditional:
         return Conditional
     return IndependentDraws if model.sums is None else Draws

@@ -1,25 +1,22 @@
 """How few documents a difference rests on (docs/methods.md#overturning)."""
 
-import math
-
 import numpy as np
 
+from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
 from calibrant._analysis.summary.passages import SHOWN, extremes
 from calibrant._analysis.summary.summary import Summary
-from calibrant._analysis.summary.terms import BYTES, DIVERGENCE, ZEROS, Quantity
 from calibrant._base.arrays import Array
 from calibrant._core.results import DocumentDifference
 from calibrant._stats.intervals import TIE
 
 
-def most_different(
-    summary: Summary, a: str, b: str, quantity: Quantity, per: Quantity
-) -> tuple[DocumentDifference, ...]:
+def most_different(summary: Summary, a: str, b: str, metric: Metric) -> tuple[DocumentDifference, ...]:
     """None are named once there are so many documents that they are summed in groups."""
-    first, second, unit = summary.models[a], summary.models[b], math.log(2) if per == BYTES else 1.0
+    first, second = summary.models[a], summary.models[b]
+    quantity, per, unit = metric.numerator, metric.denominator, metric.unit
     passages = summary.passages.found.get((a, b, quantity), ())
     if summary.joint is not None:
-        size = summary.joint.draws
+        size = summary.joint.draws * summary.ratio(per, WEIGHT, a).value * unit
         rows = [passages[at] for at in extremes(np.array([item.total for item in passages]), SHOWN)]
         return tuple(
             DocumentDifference((row.label or str(row.place))[:200], row.total / size, row.tokens, row.differences)
@@ -54,9 +51,10 @@ def _column(summary: Summary, name: str, quantity: Quantity) -> Array:
     return sums[quantity]
 
 
-def documents_to_overturn(summary: Summary, a: str, b: str, quantity: Quantity, per: Quantity) -> int | None:
+def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> int | None:
     """Those with an infinite loss go first, and then those that add most."""
-    difference = summary.mean(quantity, per, a, b).value
+    quantity, per = metric.numerator, metric.denominator
+    difference = summary.mean(metric, a, b).value
     if summary.models[a].exact or not is_counted(summary) or not abs(difference) > 0:
         return None
     worse, better = (a, b) if difference > 0 else (b, a)
@@ -65,7 +63,7 @@ def documents_to_overturn(summary: Summary, a: str, b: str, quantity: Quantity, 
     if np.isfinite(difference):
         return _fewest(columns, counts)
     tallies = summary.models[worse].tallies
-    if quantity == DIVERGENCE or not tallies.plus_infinity[quantity] == tallies.zero > 0:
+    if metric.needs_reference or not tallies.plus_infinity[quantity] == tallies.zero > 0:
         return None
     finite = _column(summary, worse, ZEROS) == 0
     more = _fewest(columns[:, finite], counts[finite]) if finite.any() else None

@@ -1,78 +1,88 @@
 """The models in order, and which of them could be the best (docs/methods.md#ranking)."""
 
+import copy
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
 
-from calibrant._analysis.compare.comparisons import Judge
-from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.compare.comparisons import compare, perplexity_change
+from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
-from calibrant._analysis.summary.terms import NATS, WEIGHT
-from calibrant._core.formula import Formula
-from calibrant._core.losses import resolve
-from calibrant._core.reasons import Reason
-from calibrant._core.results import BITS_PER_BYTE, KL, UNDEFINED, Estimate, ModelResult, Rank
+from calibrant._analysis.summary.summary import Summary
+from calibrant._base.errors import CalibrantError
+from calibrant._core.results import UNDEFINED, Estimate, ModelResult, Rank
 
-_LEVEL = Estimate(0.0, 0.0, 0.0)
+_ZERO = Estimate(0.0, 0.0, 0.0)
 
 
-class Place(NamedTuple):
-    """A rank whose `reason` is yet to be worded."""
+def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tuple[Rank, ...]:
+    """Return the models from the best down.
 
-    rank: Rank
-    withheld: Reason | None
+    Each is tested against the leader, one-sided at alpha / (K - 1). Two models keep the level of their comparison.
+    """
+    metric = _ranking_metric(estimator, models)
+    values = {name: _ranked_value(estimator, metric, name, model) for name, model in models.items()}
 
+    def sort_key(name: str) -> tuple[bool, float]:
+        badness = metric.harm(values[name]).mean
+        return _has_losses_too_low(estimator.summary, name), math.inf if math.isnan(badness) else badness
 
-def ranking(
-    judge: Judge, criteria: Criteria, models: Mapping[str, ModelResult], matches: Mapping[tuple[str, str], Match]
-) -> list[Place]:
-    """Each is set against the leader, one-sided at alpha / (K - 1). Two models keep the level of their verdict."""
-    loss = next((loss for loss in criteria.losses if _can_rank(judge, loss, models)), None) or resolve("log")[0]
-    measure, values = _values(judge, criteria, loss, models, set(matches.values()))
-    best, *others = sorted(models, key=lambda name: (_is_flattered(judge, name), _or_infinity(values[name].mean)))
-    judge = replace(judge, level=criteria.level.shared(max(len(others), 2) / 2))
-    places = [Place(Rank(best, measure, values[best], _LEVEL, True, _LEVEL, None), None)]
+    best, *others = sorted(models, key=sort_key)
+    one_sided = copy.copy(estimator)
+    one_sided.level = estimator.criteria.level.shared(max(len(others), 2) / 2)
+    ranks = [Rank(best, metric.name, values[best], _ZERO, could_be_best=True, perplexity_change=_ZERO, reason=None)]
     for name in others:
-        match = matches.get((name, best)) or matches[best, name]
-        paired_by = Match.TEXT if measure == BITS_PER_BYTE and match is Match.OUTCOMES else match
-        found = judge.verdicts(name, best, paired_by, [loss])
-        verdict = next((item for item in found if item.loss == measure), found[0])
-        behind, change = verdict.difference or UNDEFINED, judge.perplexity_change(name, best, match)
-        rank = Rank(name, measure, values[name], behind, verdict.winner != best, change, None)
-        places.append(Place(rank, verdict.withheld))
-    return places
+        match = estimator.matches.get((name, best)) or estimator.matches[best, name]
+        comparison = compare(one_sided, name, best, match, metric)
+        rank = Rank(
+            name=name,
+            loss=metric.name,
+            value=values[name],
+            behind_best=metric.harm(comparison.difference or UNDEFINED),
+            could_be_best=comparison.winner != best,
+            perplexity_change=perplexity_change(one_sided, name, best, match),
+            reason=comparison.reason,
+        )
+        ranks.append(rank)
+    return tuple(ranks)
 
 
-def _can_rank(judge: Judge, loss: Formula, models: Mapping[str, ModelResult]) -> bool:
-    """An order by a raw improper loss would put the most overconfident model first."""
-    if loss.proper:
+def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> Metric:
+    """Return the user's choice, or else KL, or else bits per byte if tokens differ, or else the first fit loss."""
+    summary, chosen = estimator.summary, estimator.criteria.rank_by
+    if chosen is not None:
+        if not _can_rank_by(summary, chosen, models):
+            raise CalibrantError(
+                f"these models cannot be ranked by {chosen.label}, which rewards overconfidence and cannot be judged "
+                "after recalibration here; leave out --rank-by"
+            )
+        return chosen
+    if all(summary.has(KL, name) for name in models):
+        return KL
+    tokens_differ = any(match is not Match.OUTCOMES for match in estimator.matches.values())
+    if tokens_differ and all(summary.has(BITS_PER_BYTE, name) for name in models):
+        return BITS_PER_BYTE
+    return next((loss for loss in estimator.criteria.losses if _can_rank_by(summary, loss, models)), LOG_LOSS)
+
+
+def _can_rank_by(summary: Summary, metric: Metric, models: Mapping[str, ModelResult]) -> bool:
+    """Return whether an order by this metric is sound. One by a raw improper loss would reward overconfidence."""
+    loss = metric.loss
+    if loss is None or loss.proper:
         return True
-    unstable = loss.unbounded_below and any(model.top_logprob > -1 for model in judge.summary.models.values())
+    unstable = loss.unbounded_below and any(model.top_logprob > -1 for model in summary.models.values())
     recalibrated = all(model.losses[loss.name].calibrated for model in models.values())
     return recalibrated and not unstable and loss.calibrated_proper()
 
 
-def _values(
-    judge: Judge, criteria: Criteria, loss: Formula, models: Mapping[str, ModelResult], matches: set[Match]
-) -> tuple[str, dict[str, Estimate]]:
-    divergences = {name: model.reference.kl for name, model in models.items() if model.reference}
-    if len(divergences) == len(models):
-        return KL, divergences
-    by_byte = {name: model.bits_per_byte for name, model in models.items() if model.bits_per_byte}
-    if matches - {Match.OUTCOMES} and len(by_byte) == len(models):
-        return BITS_PER_BYTE, by_byte
-    if loss not in criteria.losses:
-        return loss.name, {name: judge.interval(criteria.level, NATS, WEIGHT, name) for name in models}
-    results = {name: model.losses[loss.name] for name, model in models.items()}
-    return loss.name, {name: own.raw if loss.proper else own.calibrated or own.raw for name, own in results.items()}
+def _ranked_value(estimator: Estimator, metric: Metric, name: str, model: ModelResult) -> Estimate:
+    if metric.loss is not None and not metric.loss.proper and (calibrated := model.losses[metric.name].calibrated):
+        return calibrated
+    return estimator.interval(estimator.criteria.level, metric, name)
 
 
-def _is_flattered(judge: Judge, name: str) -> bool:
-    """Whether its losses are known to be too low, so that it cannot lead."""
-    model, least = judge.summary.models[name], min(own.origin.lost_bytes for own in judge.summary.models.values())
-    return bool(model.tallies.censored or model.origin.generated or model.origin.lost_bytes > least)
-
-
-def _or_infinity(value: float) -> float:
-    return math.inf if math.isnan(value) else value
+def _has_losses_too_low(summary: Summary, name: str) -> bool:
+    """Return whether a model's losses are known to be too low, so that it cannot lead."""
+    model = summary.models[name]
+    least_lost = min(other.origin.lost_bytes for other in summary.models.values())
+    return bool(model.tallies.censored or model.origin.generated or model.origin.lost_bytes > least_lost)

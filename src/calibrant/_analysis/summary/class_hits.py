@@ -7,17 +7,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrant._base.arrays import Array, keys_of, runs
-from calibrant._core.batch import Columns
+from calibrant._base.merging import Mergeable, merge
 from calibrant._core.breakdown import pools_of
+from calibrant._core.columns import Columns
 from calibrant._core.grid import Grid
 
 ENOUGH_DOCUMENTS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class ClassHits:
+class ClassHits(Mergeable):
     grid: Grid  # [0, pool, class], in the pools of the classes' masses
     pairs: Array  # a row of classes over a row of documents' keys, with up to `ENOUGH_DOCUMENTS` for a class
+
+    merge_rules = {"grid": merge, "pairs": lambda first, second: _few(np.hstack((first, second)))}
 
     @classmethod
     def of(cls, columns: Columns, classes: int) -> ClassHits:
@@ -40,9 +43,6 @@ class ClassHits:
                 ]
             )
         return cls(Grid(pools, cells, table.reshape(1, len(pools), -1).astype(np.float64), folded=True), pairs)
-
-    def __add__(self, other: ClassHits) -> ClassHits:
-        return ClassHits(self.grid + other.grid, _few(np.hstack((self.pairs, other.pairs))))
 
     def widespread(self, classes: int) -> Array:
         """Whether each class is in enough documents."""

@@ -10,31 +10,35 @@ from typing import NamedTuple
 import numpy as np
 
 from calibrant._base.arrays import Array, factorise, own_stream, runs
+from calibrant._base.merging import Mergeable
 from calibrant._core import lattice
-from calibrant._core.batch import Columns
+from calibrant._core.columns import Columns
 from calibrant._core.grid import BLOCKS, Grid, blocks_of
 from calibrant._core.results import Excerpt
-from calibrant._core.spectrum import Census
+from calibrant._core.spectrum import Spectrum
 
 KEPT = 128  # labels for each bucket. Beyond one chunk of rows the weights shown are lower bounds.
 _EXCERPTS = 2
 _CONTEXT = 10
 
 
+def _heaviest_of_both(first: Counter[object], second: Counter[object]) -> Counter[object]:
+    return Counter(dict((first + second).most_common(KEPT)))
+
+
 @dataclass(frozen=True)
-class Evidence:
+class Evidence(Mergeable):
     """For one bucket: the heaviest outcomes and documents, and excerpts with the weight of their documents."""
 
     outcomes: Counter[object] = field(default_factory=Counter)
     documents: Counter[object] = field(default_factory=Counter)
     excerpts: tuple[tuple[float, Excerpt], ...] = ()
 
-    def __add__(self, other: Evidence) -> Evidence:
-        outcomes, documents = self.outcomes + other.outcomes, self.documents + other.documents
-        excerpts = sorted(self.excerpts + other.excerpts, key=lambda pair: -pair[0])[:_EXCERPTS]
-        return Evidence(
-            Counter(dict(outcomes.most_common(KEPT))), Counter(dict(documents.most_common(KEPT))), tuple(excerpts)
-        )
+    merge_rules = {
+        "outcomes": _heaviest_of_both,
+        "documents": _heaviest_of_both,
+        "excerpts": lambda first, second: tuple(sorted(first + second, key=lambda pair: -pair[0])[:_EXCERPTS]),
+    }
 
 
 def gather(columns: Columns, bucket: Array, *, tokens: bool) -> dict[int, Evidence]:
@@ -84,16 +88,15 @@ _DEALT_SINGLY = 64  # a row with more draws is dealt out by one multinomial
 
 
 @dataclass(frozen=True, eq=False)
-class Observed:
-    """All that the audit and the calibrated loss need."""
+class Observed(Mergeable):
+    """Where the data fell. The audit and the calibrated loss set this against the model's spectrum."""
 
-    census: Census
     grid: Grid  # observed weight
     surprisal: Array  # weighted sum of surprisal, for every cell
     evidence: dict[int, Evidence]
 
     @classmethod
-    def of(cls, columns: Columns, census: Census, *, in_turn: bool) -> Observed:
+    def of(cls, columns: Columns, spectrum: Spectrum, *, in_turn: bool) -> Observed:
         """A conditional model's spectrum has its rows dealt `in_turn`, and so must any model that is paired with it."""
         weights, cell = columns.weights, lattice.cell_of(columns.logprob)
         occupied = np.bincount(cell, minlength=lattice.CELLS) > 0
@@ -107,17 +110,9 @@ class Observed:
             table = _deal(slot, len(cells), weights)
         finite = np.where(cell == lattice.ZERO, 0.0, -columns.logprob)
         surprisal = np.bincount(cell, finite if weights is None else finite * weights, lattice.CELLS)
-        tokens = census.conditional and columns.text is not None and columns.text.dtype == object
+        tokens = spectrum.conditional and columns.text is not None and columns.text.dtype == object
         evidence = gather(columns, lattice.audit_bucket(cell), tokens=tokens)
-        return cls(census, Grid(keys, cells, table[None].astype(np.float64), folded), surprisal, evidence)
-
-    def followed_by(self, other: Observed, turn: int | None) -> Observed:
-        """With the next batch added. `turn` counts the rows so far, if they lack documents."""
-        evidence = other.evidence | self.evidence
-        for bucket in self.evidence.keys() & other.evidence.keys():
-            evidence[bucket] = self.evidence[bucket] + other.evidence[bucket]
-        grid = self.grid + (other.grid if turn is None else other.grid.fold(turn))
-        return Observed(self.census.followed_by(other.census, turn), grid, self.surprisal + other.surprisal, evidence)
+        return cls(Grid(keys, cells, table[None].astype(np.float64), folded), surprisal, evidence)
 
 
 def _deal(slot: Array, cells: int, counts: Array | None) -> Array:

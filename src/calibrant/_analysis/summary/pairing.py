@@ -5,13 +5,13 @@ from enum import Enum, auto
 
 import numpy as np
 
+from calibrant._analysis.metrics import BYTES, QuantityKind
 from calibrant._analysis.summary.summary import REPEATED_IDS, ModelSummary
-from calibrant._analysis.summary.terms import BYTES, QuantityKind
 from calibrant._base.arrays import Array, keys_of
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import DOCUMENTS
-from calibrant._core.batch import Batch, Columns
+from calibrant._core.columns import Columns
 from calibrant._core.reference import ReferenceStats
+from calibrant._core.scores import Scores
 
 _MOST_UNSHARED = 0.01  # of the bytes
 
@@ -40,7 +40,7 @@ def check_chunk(chunk: Mapping[str, Columns], names: list[str], done: int) -> No
         _check_rows(chunk, names, done)
 
 
-def order_by_id(models: Mapping[str, Batch]) -> dict[str, Batch]:
+def order_by_id(models: Mapping[str, Scores]) -> dict[str, Scores]:
     """Models without documents, with their rows in the first one's order of ids."""
     ordered = dict(models)
     with_ids = [(name, batch.columns.ids) for name, batch in models.items() if batch.columns.ids is not None]
@@ -56,7 +56,7 @@ def order_by_id(models: Mapping[str, Batch]) -> dict[str, Batch]:
             if len(np.unique(keys)) < len(keys):
                 raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         order = np.argsort(own)
-        ordered[b] = models[b].rows(order[np.searchsorted(own[order], first)])
+        ordered[b] = models[b].take(order[np.searchsorted(own[order], first)])
     return ordered
 
 
@@ -93,9 +93,11 @@ def _check_rows(chunk: Mapping[str, Columns], names: list[str], done: int) -> No
 
 def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[str, object]) -> None:
     """Refuse language models whose settings show that they were not given the same task."""
-    for key, usual in (("protocol", DOCUMENTS), ("score", "all")):
-        one, two = first.get(key, usual), second.get(key, usual)
-        if one != two and ("window" in first or key in first) and ("window" in second or key in second):
+    if "protocol" not in first or "protocol" not in second:  # one of them is no language model
+        return
+    for key in ("protocol", "score"):
+        one, two = first.get(key, "all"), second.get(key, "all")  # plain texts have no `score`, and are scored whole
+        if one != two:
             raise CalibrantError(
                 f"{quote(a)} has --{key} {one} and {quote(b)} has --{key} {two}, so their scores cannot be paired; "
                 "score both in the same way"
@@ -103,11 +105,15 @@ def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[st
 
 
 def check_reference(a: str, first: ReferenceStats | None, b: str, second: ReferenceStats | None) -> None:
-    if first and second and (first.referent.identity, first.checksum) != (second.referent.identity, second.checksum):
+    if (
+        first
+        and second
+        and (first.reference_id.identity, first.checksum) != (second.reference_id.identity, second.checksum)
+    ):
+        names = f"{quote(first.reference_id.name, 200)} and {quote(second.reference_id.name, 200)}"
         raise CalibrantError(
-            f"{quote(a)} and {quote(b)} were scored against different references ({quote(first.referent.name, 200)} "
-            f"and {quote(second.referent.name, 200)}, which differ in weights, runtime or settings), so their KLs "
-            "cannot be compared; score both against one"
+            f"{quote(a)} and {quote(b)} were scored against different references ({names}, which differ in weights, "
+            "runtime or settings), so their KLs cannot be compared; score both against one"
         )
 
 

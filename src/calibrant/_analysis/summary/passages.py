@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._analysis.summary.terms import DIVERGENCE, NATS, Quantity, Terms
+from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.metrics import KL, NATS, Quantity
+from calibrant._analysis.summary.terms import Terms
 from calibrant._base.arrays import Array, keys_of, runs
-from calibrant._core.batch import Columns
+from calibrant._base.merging import Mergeable
+from calibrant._core.columns import Columns
 from calibrant._stats.totals import DocumentSums
 
 SHOWN = 5  # on either side
@@ -32,14 +35,14 @@ class Passage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Passages:
+class Passages(Mergeable):
     found: Mapping[tuple[str, str, Quantity], tuple[Passage, ...]] = field(default_factory=dict)
 
-    def followed_by(self, other: Passages, rows: int) -> Passages:
-        """Without documents, so many `rows` come before the other's."""
+    def merge(self, other: Passages, offset: int = 0) -> Passages:
+        """Return, for each pair of models, the most different passages of both batches."""
         found = dict(self.found)
         for key, later in other.found.items():
-            both = (*found.get(key, ()), *(item._replace(place=item.place + rows) for item in later))
+            both = (*found.get(key, ()), *(item._replace(place=item.place + offset) for item in later))
             found[key] = tuple(both[at] for at in extremes(np.array([item.total for item in both]), _KEPT))
         return replace(self, found=found)
 
@@ -83,14 +86,16 @@ class Side:
         return list(map(str, self.columns.text[rows])), np.asarray(self.terms[quantity])[rows]
 
 
-def passages_of(sides: Mapping[str, Side], names: Sequence[str], losses: Sequence[Quantity]) -> Passages:
+def passages_of(sides: Mapping[str, Side], names: Sequence[str], criteria: Criteria) -> Passages:
     """`names` are all the models, of which some may have ended before this chunk."""
     found: dict[tuple[str, str, Quantity], tuple[Passage, ...]] = {}
     for a, b in combinations(names if len(sides) > 1 else (), 2):
         if a not in sides or b not in sides:
             continue
         first, second = sides[a], sides[b]
-        shared = [DIVERGENCE] if DIVERGENCE in first.terms and DIVERGENCE in second.terms else []
+        optional = (metric.numerator for metric in (KL, *criteria.metrics))
+        shared = [quantity for quantity in optional if quantity in first.terms and quantity in second.terms]
+        losses = [metric.numerator for metric in criteria.losses]
         if first.sums is None:
             found |= {(a, b, quantity): tuple(_rows(first, second, quantity)) for quantity in (*shared, *losses)}
         elif first.has_text and second.has_text and (a == names[0] or len(names) <= _ALL_PAIRS):

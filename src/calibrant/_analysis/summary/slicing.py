@@ -1,20 +1,21 @@
 """Cutting a chunk of rows into the slices of a field, each with a summary of its own."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.summary import FieldSummary, Repeats, SliceSummary, summarise
 from calibrant._base.arrays import Array, factorise, keys_of, runs
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.batch import Batch, Columns, Origin
+from calibrant._core.columns import Columns
 from calibrant._core.fields import CLASS, POSITION, check_values, no_such_field, ranges_of
-from calibrant._core.formula import Formula
 from calibrant._core.grid import Grid, blocks_of, union
 from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
-from calibrant._core.losses import exponents
+from calibrant._core.scores import Scores, ScoreStream
+from calibrant._core.totals import Origin, Totals
 
 _MOST_COUNTED = 1 << 20  # documents whose rows so far are remembered
 _COUNTED = (
@@ -23,13 +24,12 @@ _COUNTED = (
 )
 
 
-def with_positions(name: str, chunks: Iterable[Batch]) -> Iterator[Batch]:
-    """Scores that lack the field `position` get one, from each row's place in its document."""
+def with_positions(name: str, stream: ScoreStream) -> Iterator[Columns]:
+    """Yield the stream's chunks with the field `position`. Rows that lack it get their place in their document."""
     known, counts = np.empty(0, np.uint64), np.empty(0, np.int64)
-    for chunk in chunks:
-        columns = chunk.columns
+    for columns in stream.chunks():
         if POSITION in columns.fields:
-            yield chunk
+            yield columns
             continue
         if columns.documents is None:
             raise CalibrantError(
@@ -49,24 +49,24 @@ def with_positions(name: str, chunks: Iterable[Batch]) -> Iterator[Batch]:
         fields = {**columns.fields, POSITION: ranges_of(places + before[own][document] + 1)}
         before[own] += sizes
         known, counts = both, before
-        yield replace(chunk, columns=replace(columns, fields=fields)).noting(Origin((_COUNTED,)))
+        stream.totals = stream.totals.merge(Totals(origin=Origin((_COUNTED,))))
+        yield replace(columns, fields=fields)
 
 
-def sliced(chunk: Mapping[str, Batch], field: str, losses: Sequence[Formula], names: Sequence[str]) -> FieldSummary:
+def sliced(chunk: Mapping[str, Scores], field: str, criteria: Criteria, names: Sequence[str]) -> FieldSummary:
     _check(chunk, field)
-    members: dict[str, dict[str, Batch]] = {}
+    members: dict[str, dict[str, Scores]] = {}
     coded = {name: factorise(batch.columns.fields[field]) for name, batch in chunk.items()}
     for name, (values, codes) in coded.items():
         check_values(field, len(values))
         batch, order = chunk[name], np.argsort(codes.astype(np.uint16), kind="stable")
-        rows, rest = _bare(batch, losses)[order], batch.continued(batch.columns)
-        against = None if rest.against is None or rest.against.whole else rest.against
+        rows = _bare(batch, criteria.powers)[order]
         for value, start, size in zip(values, *runs(codes[order]), strict=True):
-            members.setdefault(value, {})[name] = Batch(rows[start : start + size], None, batch.origin, against)
+            members.setdefault(value, {})[name] = Scores.of(rows[start : start + size])
     audited = [name for name, batch in chunk.items() if _has_spectra(batch, field)]
     parts = {
         value: SliceSummary(
-            summarise(own, losses, names=names, skewed=True, of_slice=True),
+            summarise(own, criteria, names, of_slice=True),
             {name: _hits(own[name].columns) for name in audited if name in own},
         )
         for value, own in members.items()
@@ -75,12 +75,12 @@ def sliced(chunk: Mapping[str, Batch], field: str, losses: Sequence[Formula], na
     return FieldSummary(field, parts, _repeats(chunk[first].columns, coded[first][1]))
 
 
-def _check(chunk: Mapping[str, Batch], field: str) -> None:
+def _check(chunk: Mapping[str, Scores], field: str) -> None:
     for name, batch in chunk.items():
         if field not in batch.columns.fields:
             also = [] if batch.columns.documents is None else [POSITION]
             raise no_such_field(
-                field, quote(name), [*batch.columns.fields, *also, *([CLASS] if batch.breakdown.classes else [])]
+                field, quote(name), [*batch.columns.fields, *also, *([CLASS] if batch.totals.breakdown.classes else [])]
             )
     (a, first), *rest = ((name, batch.columns) for name, batch in chunk.items())
     for b, other in rest if first.documents is None else ():
@@ -91,15 +91,17 @@ def _check(chunk: Mapping[str, Batch], field: str) -> None:
             )
 
 
-def _bare(batch: Batch, losses: Sequence[Formula]) -> Columns:
+def _bare(batch: Scores, exponents: Sequence[float]) -> Columns:
     """What a slice is summarised from. It has no spectrum, so its rows carry what a non-local loss takes from one."""
-    sums = {k: batch.census.power_sum(k) for k in exponents(losses)} if batch.census else {}
+    sums = {k: batch.spectrum.power_sum(k) for k in exponents} if batch.spectrum else {}
     powers = {k: np.full(len(batch), total) for k, total in sums.items() if total is not None}
-    return replace(batch.columns, powers={**powers, **batch.columns.powers}, fields={}, class_ids=None, kept=None)
+    return replace(
+        batch.columns, powers={**powers, **batch.columns.powers}, fields={}, class_ids=None, distribution=None
+    )
 
 
-def _has_spectra(batch: Batch, field: str) -> bool:
-    return batch.census is not None and (not batch.census.conditional or field in batch.breakdown.spectra)
+def _has_spectra(batch: Scores, field: str) -> bool:
+    return batch.spectrum is not None and (not batch.spectrum.conditional or field in batch.totals.breakdown.spectra)
 
 
 def _hits(columns: Columns) -> Grid:

@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
 from calibrant._analysis.summary.class_hits import ClassHits
 from calibrant._analysis.summary.observed import Observed
 from calibrant._analysis.summary.passages import Passages, Side, passages_of
-from calibrant._analysis.summary.terms import (
-    WEIGHT,
-    ZEROS,
-    Quantity,
-    RowTerms,
-    Tallies,
-    checksums,
-    quantity_of,
-    squares_of,
-    terms_of,
-)
+from calibrant._analysis.summary.terms import RowTerms, Tallies, checksums, metric_values, terms_of
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.batch import Batch, Columns, Origin
-from calibrant._core.breakdown import Breakdown
+from calibrant._base.merging import Mergeable, keep_first
+from calibrant._core.columns import Columns
 from calibrant._core.fields import check_values
-from calibrant._core.formula import Formula
 from calibrant._core.grid import Grid
 from calibrant._core.reference import ReferenceStats
+from calibrant._core.scores import Scores
+from calibrant._core.spectrum import Spectrum
+from calibrant._core.totals import Origin, Totals
 from calibrant._stats.intervals import Mean, effective_number
 from calibrant._stats.quantiles import Histogram
-from calibrant._stats.totals import DocumentSums, Moments, document_ratio, document_skew
+from calibrant._stats.totals import EXACT_DOCUMENTS, DocumentSums, Moments, document_ratio, document_skew
 
 REPEATED_IDS = (
     "repeats an id, so its rows cannot be paired; if ids label groups of rows, give them as documents "
@@ -42,98 +36,98 @@ REPEATED_IDS = (
 _EXAMPLES = 5
 
 
-@dataclass(frozen=True, eq=False)
-class ModelSummary:
-    layout: frozenset[str]
+def _require_same_layout(first: frozenset[str], second: frozenset[str]) -> frozenset[str]:
+    if odd := " and ".join(sorted(first ^ second)):
+        raise CalibrantError(f"only some of one model's batches or files have {odd}; give it for all or for none")
+    return first
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ModelSummary(Mergeable):
+    """What was summed over one model's rows, beside the totals that came with those rows."""
+
+    layout: frozenset[str] = frozenset()
+    totals: Totals = field(default_factory=Totals)
     exact: bool  # whether the target is known exactly, not sampled
-    has_bytes: bool
+    metrics: frozenset[str]  # the names of the metrics, other than losses, that the rows have values of
     tallies: Tallies
     top_logprob: float
     zeros: tuple[str, ...]  # some observations of probability 0, for a warning
-    origin: Origin
     sums: DocumentSums[Quantity] | None  # None without documents
     observed: Observed | None  # None without a spectrum
-    against: ReferenceStats | None = None
     divergences: Histogram | None = None  # of the positions' KL
-    breakdown: Breakdown = field(default_factory=Breakdown)
     class_hits: ClassHits | None = None
+
+    merge_rules = {
+        "layout": _require_same_layout,
+        "exact": keep_first,
+        "metrics": keep_first,
+        "top_logprob": max,
+        "zeros": lambda first, second: (first + second)[:_EXAMPLES],
+    }
 
     @property
     def documents(self) -> int:
         """The number of documents, where without any each observation is one."""
         return self.tallies.observations if self.sums is None else self.sums.count
 
-    def __add__(self, other: ModelSummary) -> ModelSummary:
-        if odd := " and ".join(sorted(self.layout ^ other.layout)):
-            raise CalibrantError(f"only some of one model's batches or files have {odd}; give it for all or for none")
-        sums = observed = class_hits = None
-        turn = self.tallies.rows if self.sums is None else None
-        breakdown = self.breakdown.followed_by(other.breakdown, turn)
-        if breakdown.classes and self.class_hits and other.class_hits:
-            class_hits = self.class_hits + other.class_hits
-        if self.sums is not None and other.sums is not None:
-            sums = self.sums + other.sums
-        if self.observed is not None and other.observed is not None:
-            observed = self.observed.followed_by(other.observed, turn)
-        top, zeros = max(self.top_logprob, other.top_logprob), (self.zeros + other.zeros)[:_EXAMPLES]
-        tallies, origin = self.tallies + other.tallies, self.origin + other.origin
-        added = replace(
-            self, tallies=tallies, top_logprob=top, zeros=zeros, origin=origin, sums=sums, observed=observed
-        )
-        added = replace(added, breakdown=breakdown, class_hits=class_hits)
-        if self.against is None or other.against is None:
-            return added
-        against = self.against.followed_by(other.against, self.tallies.rows, documents=sums is not None)
-        divergences = self.divergences and other.divergences and self.divergences + other.divergences
-        return replace(added, against=against, divergences=divergences)
+    @property
+    def origin(self) -> Origin:
+        """Where the scores came from."""
+        return self.totals.origin
+
+    @property
+    def spectrum(self) -> Spectrum | None:
+        """What the model expected of the rows."""
+        return self.totals.spectrum
+
+    @property
+    def reference(self) -> ReferenceStats | None:
+        """The totals against the reference, if the model was scored against one."""
+        return self.totals.reference
 
 
-class Repeats(NamedTuple):
-    """Whether a field follows from the outcome, going by the draws of an outcome that came before."""
+@dataclass(frozen=True, eq=False)
+class Repeats(Mergeable):
+    """Evidence on whether a field follows from the outcome, from the draws that repeat an earlier outcome."""
 
-    crossings: float  # those that are in another slice than its first
+    crossings: float  # the repeats that are in another slice than the outcome's first draw
     by_chance: float  # how many would be, if the field had nothing to do with the outcome
     is_outcome: bool  # whether each slice has had one outcome, and each outcome one slice
 
-    def merged(self, other: Repeats) -> Repeats:
-        return Repeats(
-            self.crossings + other.crossings, self.by_chance + other.by_chance, self.is_outcome and other.is_outcome
-        )
+    merge_rules = {"is_outcome": operator.and_}
 
 
 @dataclass(frozen=True, eq=False)
-class SliceSummary:
-    """The rows of one slice."""
+class SliceSummary(Mergeable):
+    """The summary of the rows of one slice."""
 
-    summary: Summary  # without spectra, which come with a model's `breakdown`
+    summary: Summary  # without totals: a slice's spectrum is in the pooled totals' `breakdown`
     hits: Mapping[str, Grid]  # for each model that can be audited, by block and by the audit's bucket
 
-    def __add__(self, other: SliceSummary) -> SliceSummary:
-        return SliceSummary(self.summary + other.summary, _added(self.hits, other.hits))
-
 
 @dataclass(frozen=True, eq=False)
-class FieldSummary:
-    """The slices of one field."""
+class FieldSummary(Mergeable):
+    """The summaries of the slices of one field."""
 
     name: str
     parts: Mapping[str, SliceSummary]
     repeats: Repeats
 
-    def __add__(self, other: FieldSummary) -> FieldSummary:
-        check_values(self.name, len(parts := _added(self.parts, other.parts)))
-        return FieldSummary(self.name, parts, self.repeats.merged(other.repeats))
+    merge_rules = {"name": keep_first}
+
+    def __post_init__(self) -> None:
+        check_values(self.name, len(self.parts))
 
 
-_Summed = TypeVar("_Summed", ModelSummary, Grid, SliceSummary, FieldSummary)
-
-
-def _added(first: Mapping[str, _Summed], second: Mapping[str, _Summed]) -> dict[str, _Summed]:
-    return {**first, **{key: first[key] + item if key in first else item for key, item in second.items()}}
+def _join_while_few(first: RowTerms | None, second: RowTerms | None) -> RowTerms | None:
+    if first is None or second is None or len(first.counts) + len(second.counts) > EXACT_DOCUMENTS:
+        return None
+    return first.merge(second)
 
 
 @dataclass(frozen=True, eq=False)
-class Summary:
+class Summary(Mergeable):
     """Models with documents are summed apart, in any order. Without documents, their rows go side by side."""
 
     models: dict[str, ModelSummary] = field(default_factory=dict)
@@ -142,16 +136,35 @@ class Summary:
     fields: Mapping[str, FieldSummary] = field(default_factory=dict)
     rows: RowTerms | None = None
 
-    def __add__(self, other: Summary) -> Summary:
-        joint = self.joint + other.joint if self.joint and other.joint else self.joint or other.joint
-        rows = next(iter(self.models.values())).tallies.rows if self.joint else 0
-        passages = self.passages.followed_by(other.passages, rows)
-        kept = self.rows or other.rows
-        if self.joint and other.joint:
-            kept = self.rows and self.rows.followed_by(other.rows)
-        return Summary(_added(self.models, other.models), joint, passages, _added(self.fields, other.fields), kept)
+    merge_rules = {"rows": _join_while_few}
 
-    def mean(self, quantity: Quantity, per: Quantity, a: str, b: str | None = None) -> Mean:
+    def merge(self, other: Summary, offset: int = 0) -> Summary:
+        """Return the summary of these rows and the other's. A summary counts its own rows, so it needs no offset."""
+        if not self.models:
+            return other
+        if not other.models:
+            return self
+        rows_before = next(iter(self.models.values())).tallies.rows
+        return super().merge(other, 0 if self.joint is None else rows_before)
+
+    def has(self, metric: Metric, name: str) -> bool:
+        """Return whether a model's scores allow this metric."""
+        model = self.models[name]
+        return metric.loss is not None or metric.name in model.metrics or self.is_known_exactly(metric, name)
+
+    def is_known_exactly(self, metric: Metric, name: str) -> bool:
+        """Return whether a model's value of the metric does not depend on the data."""
+        return metric.exact_value(self.models[name].totals) is not None
+
+    def mean(self, metric: Metric, a: str, b: str | None = None) -> Mean:
+        """Return a metric with its variance, for model a or, paired, for a minus b."""
+        if (exact := metric.exact_value(self.models[a].totals)) is not None:
+            subtracted = None if b is None else metric.exact_value(self.models[b].totals)
+            return Mean(exact if subtracted is None else exact - subtracted)
+        ratio = self.ratio(metric.numerator, metric.denominator, a, b)
+        return Mean(ratio.value / metric.unit, ratio.variance / metric.unit**2, ratio.df)
+
+    def ratio(self, quantity: Quantity, per: Quantity, a: str, b: str | None = None) -> Mean:
         """The total of `quantity` over the total of `per`, for model a or, paired, for a minus b."""
         signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
         infinite = []
@@ -176,12 +189,12 @@ class Summary:
         """That of a `mean` by weight: of KL, of total variation, or of a loss in a slice."""
         signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
         if self.joint is not None:
-            squares = {(name, quantity): (name, squares_of(quantity)) for name in signs}
+            squares = {(name, quantity): (name, quantity._replace(squared=True)) for name in signs}
             return self.joint.skew(dict(zip(squares, signs.values(), strict=True)), squares)
         sums = {name: model.sums for name in signs if (model := self.models[name]).sums}
         return document_skew(sums[a][quantity] - (0 if b is None else sums[b][quantity]), sums[a][WEIGHT])
 
-    def units(self, name: str) -> float:
+    def effective_sample_size(self, name: str) -> float:
         """How many independent units of equal weight the data is worth."""
         model = self.models[name]
         if model.exact:
@@ -200,24 +213,26 @@ def _as_if_of(wanted: Array, totals: Array, sizes: Array) -> Array:
 
 
 def summarise(
-    chunk: Mapping[str, Batch],
-    losses: Sequence[Formula],
+    chunk: Mapping[str, Scores],
+    criteria: Criteria,
+    names: Sequence[str],
     *,
-    names: Sequence[str] = (),
-    skewed: bool = False,
     of_slice: bool = False,
 ) -> Summary:
-    """Summarise one chunk of each model. `names` are all the models, of which some may have ended before it.
+    """Summarise the rows of one chunk of each model. Totals are only looked at here, and are added by the caller.
+
+    `names` are all the models, of which some may have ended before it.
 
     If they are to be compared, documents get checksums of their outcomes.
     """
-    compared, sides = len(names or chunk) > 1, {}
+    compared, sides = len(names) > 1, {}
     models: dict[str, ModelSummary] = {}
     joint: dict[tuple[str, Quantity], Array | float] = {}
-    in_turn = any(batch.census is not None and batch.census.conditional for batch in chunk.values())
+    in_turn = any(batch.spectrum is not None and batch.spectrum.conditional for batch in chunk.values())
     for name, batch in chunk.items():
-        columns, weights, gaps = batch.columns, batch.columns.weights, batch.columns.gaps
-        tallies, terms = terms_of(name, batch, losses, skewed=skewed)
+        columns, weights, gaps = batch.columns, batch.columns.weights, batch.columns.divergences
+        values = metric_values(name, batch, criteria)
+        tallies, terms = terms_of(batch, values, sliced=bool(criteria.slice_request.fields))
         if tallies.repeated_ids and compared:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         if compared and not of_slice:
@@ -227,24 +242,20 @@ def summarise(
             joint |= {(name, quantity): values for quantity, values in terms.items()}
         else:
             sums = DocumentSums.of(terms | checksums(columns) if compared else terms, weights, columns.documents)
-        sides[name], classes = Side(columns, terms, sums), batch.breakdown.classes
+        sides[name], classes = Side(columns, terms, sums), batch.totals.breakdown.classes
         weighted = columns.logprob if weights is None else columns.logprob[weights > 0]
         models[name] = ModelSummary(
-            layout=batch.layout,
             exact=columns.probs is not None,
-            has_bytes=columns.nbytes is not None,
+            metrics=frozenset(metric.name for metric in values if metric.loss is None),
             tallies=tallies,
             top_logprob=float(np.fmax.reduce(weighted, initial=-np.inf)),
             zeros=_zeros(columns) if tallies.zero else (),
-            origin=batch.origin,
             sums=sums,
-            observed=None if batch.census is None else Observed.of(columns, batch.census, in_turn=in_turn),
-            against=batch.against,
+            observed=None if batch.spectrum is None else Observed.of(columns, batch.spectrum, in_turn=in_turn),
             divergences=gaps and Histogram.of(gaps.kl if gaps.steady_kl is None else gaps.steady_kl),
-            breakdown=batch.breakdown,
-            class_hits=None if classes is None else ClassHits.of(columns, len(classes)),
+            class_hits=None if classes is None or columns.class_ids is None else ClassHits.of(columns, len(classes)),
         )
-    passages = Passages() if of_slice else passages_of(sides, names or list(chunk), list(map(quantity_of, losses)))
+    passages = Passages() if of_slice else passages_of(sides, names, criteria)
     rows = RowTerms.of(joint, weights, len(batch)) if joint and compared and not of_slice else None
     return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None, passages, rows=rows)
 

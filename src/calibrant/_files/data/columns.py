@@ -74,17 +74,17 @@ def _flag(given: str | None, columns: list[str], needed: bool) -> str | None:
 
 def _weight(table: TableFile, use: Use) -> tuple[str | None, bool]:
     """The column of weights, and whether the user named it."""
-    how, head, present = table.file.how, table.head, list(table.head.columns)
-    if how.weight_column == "none" and use is not Use.MODEL:
+    read_options, head, present = table.file.read_options, table.head, list(table.head.columns)
+    if read_options.weight_column == "none" and use is not Use.MODEL:
         return None, True
-    given = None if how.weight_column == "none" or UNLABELLED in present else how.weight_column
+    given = None if read_options.weight_column == "none" or UNLABELLED in present else read_options.weight_column
     usual = [*names.COUNT, *names.TARGET_PROB, *names.SCORES, "unlabelled"]
     unexplained = any(names.plain(name) not in (*names.TEXT, *names.DOCUMENT, *names.ID) for name in present)
     if named := _flag(given, present, use is Use.TRAINING or (use is not Use.MODEL and unexplained)):
         return named, True
     if use.is_prose:
         usual = [name for name in usual if names.SCORES.get(name, ("",))[0] not in ("logprob", "nll")]
-    found = names.find(present, usual, how.column)
+    found = names.find(present, usual, read_options.column)
     if len(found) > 1:
         raise CalibrantError(
             f"columns {names.listing(found)} could each hold the weights; choose with --weight-column (or --column)"
@@ -92,7 +92,7 @@ def _weight(table: TableFile, use: Use) -> tuple[str | None, bool]:
     by_outcome = len(present) == 2 and present[0] == INDEX and use in (Use.MODEL, Use.TRAINING)
     if not found and by_outcome and _are_numbers(head, present[1]) and not _are_numbers(head, INDEX):
         return present[1], False  # pandas before 2.0 gave value_counts() the name of what it counted
-    return next(iter(found), None), bool(how.column)
+    return next(iter(found), None), bool(read_options.column)
 
 
 def _text(table: TableFile, use: Use, weight: str | None) -> tuple[str, list[str]]:
@@ -100,7 +100,7 @@ def _text(table: TableFile, use: Use, weight: str | None) -> tuple[str, list[str
     head, present = table.head, [name for name in table.head.columns if name not in (weight, UNLABELLED)]
     others = [name for name in present if not name.startswith(("(column", "(rank"))] or present[:1]
     usual = names.first(others, names.TEXT) or (others[0] if len(others) == 1 else None)
-    if named := _flag(table.file.how.text_column, others, use is not Use.MODEL or usual is None):
+    if named := _flag(table.file.read_options.text_column, others, use is not Use.MODEL or usual is None):
         return named, []
     if usual and names.plain(usual) == "text":
         return usual, []
@@ -128,13 +128,13 @@ def _text(table: TableFile, use: Use, weight: str | None) -> tuple[str, list[str
 
 def choose(table: TableFile, use: Use, sliced: Collection[str]) -> Chosen:
     """The columns' roles, with a note on each that could be otherwise. `sliced` are those that hold fields."""
-    how, name, present = table.file.how, table.file.name, list(table.head.columns)
-    if how.values in ("positive", "logits"):
-        raise CalibrantError(f"--values {how.values} is for a classifier's predictions, which take no --data")
+    read_options, name, present = table.file.read_options, table.file.name, list(table.head.columns)
+    if read_options.values in ("positive", "logits"):
+        raise CalibrantError(f"--values {read_options.values} is for a classifier's predictions, which take no --data")
     weight, named = _weight(table, use)
     text, rivals = _text(table, use, weight)
     rest = [column for column in present if column not in (text, weight)]
-    documents = _flag(how.document_column, rest, use is not Use.MODEL) or names.first(rest, names.DOCUMENT)
+    documents = _flag(read_options.document_column, rest, use is not Use.MODEL) or names.first(rest, names.DOCUMENT)
     ids, key = names.first(rest, names.ID), names.plain(weight or "")
     kind, base = names.SCORES.get(key, (None, None))
     if key in (*names.TARGET_PROB, *names.COUNT):
@@ -150,10 +150,12 @@ def choose(table: TableFile, use: Use, sliced: Collection[str]) -> Chosen:
     unused = [column for column in rest if column not in (documents, ids, *sliced) and not column.startswith("(")]
     if unused and not weight and not named:
         notes.append(f"Columns not used: {names.listing(unused)}. If one holds counts, pass --column.")
-    assumed = bool(weight) and not named and not how.values and use is not Use.MODEL
+    assumed = bool(weight) and not named and not read_options.values and use is not Use.MODEL
     if assumed and key not in _SURELY_WEIGHTS and (unused or key not in _ALONE_WEIGHTS):
         notes.append(
             f"The rows of {name} were weighted by {quote(weight)}. If it is no weight, pass --weight-column none."
         )
     doubted = assumed and kind == "nll"
-    return Chosen(text, weight, how.values or kind, how.log_base or base, doubted, documents, ids, tuple(notes))
+    return Chosen(
+        text, weight, read_options.values or kind, read_options.log_base or base, doubted, documents, ids, tuple(notes)
+    )

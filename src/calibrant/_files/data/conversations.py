@@ -26,7 +26,7 @@ def _holds_messages(column: pa.Array) -> bool:
 
 def fields_of(table: TableFile) -> dict[str, str]:
     """The column of each field of a row, if the table has conversations or completions."""
-    columns, chosen = table.head.columns, table.file.how.text_column
+    columns, chosen = table.head.columns, table.file.read_options.text_column
     named = {field: name for field in rows.FIELDS for name in names.find(columns, [names.plain(field)])[:1]}
     found = {key: name for key, name in named.items() if key not in rows.MESSAGES or _holds_messages(columns[name])}
     if chosen and _holds_messages(columns[name := names.find(columns, (), chosen)[0]]):
@@ -38,7 +38,7 @@ def fields_of(table: TableFile) -> dict[str, str]:
 
 def has_other_text(table: TableFile, fields: dict[str, str]) -> bool:
     """Whether the user, or a column named `text`, asks for plain texts all the same."""
-    if chosen := table.file.how.text_column:
+    if chosen := table.file.read_options.text_column:
         return names.first(table.head.columns, (), chosen) != fields.get("messages")
     return names.first(table.head.columns, ["text"]) is not None
 
@@ -47,7 +47,7 @@ def unseen_prompts(table: TableFile, fields: dict[str, str], text: str) -> tuple
     """A note for a table that is read as the plain texts of one column, but has prompts."""
     read = f"The column {quote(text)} of {table.file.name} was scored whole, as plain text"
     if fields:
-        cure = "leave out --text-column" if table.file.how.text_column else f"remove the column {quote(text)}"
+        cure = "leave out --text-column" if table.file.read_options.text_column else f"remove the column {quote(text)}"
         return (f"{read}. To score only the replies, each after its prompt, {cure}.",)
     prompts = names.first((name for name in table.head.columns if name != text), _PROMPTS)
     if prompts is None or names.plain(text) == "text":

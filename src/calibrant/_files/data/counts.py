@@ -56,8 +56,8 @@ def sided(file: File, layout: Layout, *, uniq: bool) -> Layout:
         return layout
     if not all(looks_numeric(field) for line in lines for field in split(line, layout.delimiter)):
         return layout
-    if file.how.weight_column in ("first", "last"):
-        return replace(layout, columns=_FIRST if file.how.weight_column == "first" else _LAST)
+    if file.read_options.weight_column in ("first", "last"):
+        return replace(layout, columns=_FIRST if file.read_options.weight_column == "first" else _LAST)
     first = uniq and _from_uniq(lines)
     note = (
         f"In {file.name} either column could hold the counts (uniq -c puts them first), and the "
@@ -87,7 +87,7 @@ def listed(file: File, regular: Layout | None) -> Layout | None:
     regular = sided(file, regular, uniq=True)
     if not regular.skip and _have_colons(lines):
         return replace(regular, cut=_after_a_colon)
-    counts = names.first(regular.columns, (*names.COUNT, "unlabelled", *names.SCORES), file.how.column)
+    counts = names.first(regular.columns, (*names.COUNT, "unlabelled", *names.SCORES), file.read_options.column)
     return replace(regular, cut=_count_first if counts == regular.columns[0] else _count_last)
 
 
@@ -100,7 +100,7 @@ def _irregular(file: File, lines: list[str]) -> Layout | None:
         return None
     first = all(_fits(line, _count_first, 0) for line in file.lines() if line.strip())
     last = all(_fits(line, _count_last, 1) for line in file.lines() if line.strip())
-    side = file.how.weight_column
+    side = file.read_options.weight_column
     if first and (side == "first" or (side != "last" and (not last or _from_uniq(lines)))):
         return Layout(_FIRST, SPACES, 0, _count_first)
     if not last:

@@ -4,88 +4,140 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
-from calibrant._base.arrays import encode
+from calibrant._base.arrays import encode, runs
 from calibrant._base.options import PathLike, ReadOptions
-from calibrant._core.fields import CLASS, FILE, POSITION, are_short, check_values, filled, no_such_field
+from calibrant._core.fields import (
+    CLASS,
+    FILE,
+    NO_SLICES,
+    POSITION,
+    SliceRequest,
+    are_short,
+    check_values,
+    filled,
+    no_such_field,
+)
 from calibrant._core.provenance import Provenance, merged
 from calibrant._files.data.columns import Use
 from calibrant._files.data.reading import BLANK_LINES, Data, read_data
 from calibrant._files.open.paths import places
-from calibrant._files.tabular.fields import NO_FIELDS, Wanted
 from calibrant._text.rows import Row
 
 _HELD_BYTES = 64 << 20
 _HEADING = re.compile(r"\s*(=+ .* =+|#{1,6} .*)\s*")
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Dataset:
-    """Data that is read through once first, so that a fault in it shows before any model runs."""
+    """The held-out data that models are scored on, which can be gone through any number of times."""
 
-    def __init__(self, patterns: Sequence[PathLike], how: ReadOptions, use: Use, wanted: Wanted = NO_FIELDS) -> None:
-        self._read, self.asked = partial(read_data, patterns, how, use, wanted), wanted.asked
-        given = [os.fspath(pattern) for pattern in patterns]
-        self.name = given[0] if len(given) == 1 else given
-        files = [place.path for place in places(patterns)]
-        large = all(map(os.path.isfile, files)) and sum(map(os.path.getsize, files)) > _HELD_BYTES
-        self._held = None if large else Data.concat(self._read())
-        read: Provenance | None = None
-        kinds: dict[type, Row] = {}
-        self.characters, self.cut_into_lines, checksum = 0, False, hashlib.sha256()
-        values: dict[str, set[str]] = {}
-        sliced = hashlib.sha256()
-        for batch in self._batches():
-            self._gather(batch, values)
-            sliced.update(
-                encode(json.dumps([batch.fields.get(name, np.empty(0)).tolist() for name in self.asked.fields]))
-            )
-            if use.is_prose:
-                kinds |= {type(row): row for row in batch.outcomes}
-                self.cut_into_lines |= not self.characters and set(kinds) == {str} and _is_cut_into_lines(batch)
-            self.characters += int(batch.sizes().sum())
-            read = merged(read, batch.source)
-            # Checkpoints keep this checksum, so what goes into it never changes.
-            content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
-            checksum.update(encode(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
-        self.checksum, self.source = checksum.hexdigest()[:16], read
-        self.kinds = list(kinds.values())  # for a language model, one row of each kind that there is
-        self.fields = [name for name, own in values.items() if name in self.asked.fields or are_short(own)]
-        self.fields_checksum = sliced.hexdigest()[:16]
-        for name in self.asked.fields:
-            if name not in values and not (name == POSITION and use.is_prose):
-                raise no_such_field(name, "the data", self._present(patterns, how, use))
+    batches: Callable[[], Iterable[Data]]
+    slice_request: SliceRequest
+    fields: Sequence[str]  # those that every shard has
+    characters: int
+    kinds: Sequence[Row]  # for a language model, one row of each kind that there is
+    settings: Mapping[str, object] = field(default_factory=dict)  # the name and the checksum of its files
+    source: Provenance | None = None
+    fields_checksum: str = ""
+    cut_into_lines: bool = False  # whether its rows look like the lines of one running text
+    is_one_shard: bool = False
 
-    def _gather(self, batch: Data, values: dict[str, set[str]]) -> None:
-        """Each field's values, until there are too many."""
-        for name, column in batch.fields.items():
-            if name in self.asked.fields or are_short(values.setdefault(name, set())):
-                values.setdefault(name, set()).update(column)
-            if name in self.asked.fields:
-                check_values(name, len(values[name]))
+    @classmethod
+    def in_memory(cls, data: Data) -> Self:
+        """Return a dataset of the rows that a user gave in Python."""
+        return cls(
+            batches=lambda: [data],
+            slice_request=data.slice_request,
+            fields=list(data.fields),
+            characters=int(data.sizes().sum()),
+            kinds=list({type(row): row for row in data.outcomes}.values()),
+            is_one_shard=True,
+        )
 
-    @staticmethod
-    def _present(patterns: Sequence[PathLike], how: ReadOptions, use: Use) -> list[str]:
-        """A pipe cannot be read again."""
-        files = [pattern for pattern in patterns if all(os.path.isfile(place.path) for place in places([pattern]))]
-        found = [name for pattern in files for name in next(read_data([pattern], how, use, Wanted(short=True))).fields]
-        return [*found, FILE, *([POSITION, CLASS] if use.is_prose else [])]
-
-    def _batches(self) -> Iterator[Data]:
-        return self._read() if self._held is None else iter([self._held])
+    def as_one_shard(self) -> Self:
+        """Return the same data, held in memory and never cut."""
+        whole = Data.concat(self)
+        return replace(self, batches=lambda: [whole], is_one_shard=True)
 
     def __iter__(self) -> Iterator[Data]:
-        return (replace(batch, fields=filled(batch.fields, self.fields, len(batch))) for batch in self._batches())
+        return (replace(batch, fields=filled(batch.fields, self.fields, len(batch))) for batch in self.batches())
 
-    def shards(self, characters: int) -> Iterator[Data]:
+    def shards(self, characters: int) -> Iterator[tuple[Data, float]]:
+        """Yield runs of rows with about so many characters, each with its share of all the characters."""
         for batch in self:
             sizes = batch.sizes()
-            starts = np.flatnonzero(np.diff((np.cumsum(sizes) - sizes) // characters, prepend=-1))
-            yield from (batch[start:stop] for start, stop in zip(starts, [*starts[1:], len(batch)], strict=True))
+            numbers = np.zeros_like(sizes) if self.is_one_shard else (np.cumsum(sizes) - sizes) // characters
+            for start, length in zip(*runs(numbers), strict=True):
+                yield batch[start : start + length], sizes[start : start + length].sum() / self.characters
+
+
+def read_dataset(
+    patterns: Sequence[PathLike], read_options: ReadOptions, use: Use, wanted: SliceRequest = NO_SLICES
+) -> Dataset:
+    """Read the data through once, so that a fault in it shows before any model runs. Small data stays in memory."""
+    files = [place.path for place in places(patterns)]
+    batches: Callable[[], Iterable[Data]] = partial(read_data, patterns, read_options, use, wanted)
+    if not all(map(os.path.isfile, files)) or sum(map(os.path.getsize, files)) <= _HELD_BYTES:
+        batches = [Data.concat(batches())].copy
+
+    source: Provenance | None = None
+    kinds: dict[type, Row] = {}
+    values: dict[str, set[str]] = {}
+    characters, cut_into_lines = 0, False
+    checksum, fields_checksum = hashlib.sha256(), hashlib.sha256()
+    for batch in batches():
+        _collect_values(batch, wanted, values)
+        if use.is_prose:
+            kinds |= {type(row): row for row in batch.outcomes}
+            cut_into_lines |= not characters and set(kinds) == {str} and _is_cut_into_lines(batch)
+        characters += int(batch.sizes().sum())
+        source = merged(source, batch.source)
+        # Checkpoints keep these checksums, so what goes into them never changes.
+        content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
+        checksum.update(encode(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
+        sliced_by = [batch.fields.get(name, np.empty(0)).tolist() for name in wanted.fields]
+        fields_checksum.update(encode(json.dumps(sliced_by)))
+
+    for name in wanted.fields:
+        if name not in values and not (name == POSITION and use.is_prose):
+            raise no_such_field(name, "the data", _available_fields(patterns, read_options, use))
+    given = [os.fspath(pattern) for pattern in patterns]
+    return Dataset(
+        batches=batches,
+        slice_request=wanted,
+        fields=[name for name, distinct in values.items() if name in wanted.fields or are_short(distinct)],
+        characters=characters,
+        kinds=list(kinds.values()),
+        settings={"data": given[0] if len(given) == 1 else given, "data_checksum": checksum.hexdigest()[:16]},
+        source=source,
+        fields_checksum=fields_checksum.hexdigest()[:16],
+        cut_into_lines=cut_into_lines,
+    )
+
+
+def _collect_values(batch: Data, wanted: SliceRequest, values: dict[str, set[str]]) -> None:
+    """Add the batch's values of each field to `values`, until a field has too many to be kept."""
+    for name, column in batch.fields.items():
+        distinct = values.setdefault(name, set())
+        if name in wanted.fields or are_short(distinct):
+            distinct.update(column)
+        if name in wanted.fields:
+            check_values(name, len(distinct))
+
+
+def _available_fields(patterns: Sequence[PathLike], read_options: ReadOptions, use: Use) -> list[str]:
+    """Return the fields that the data could be sliced by. Those of a pipe are missed, as it cannot be read again."""
+    files = [pattern for pattern in patterns if all(os.path.isfile(place.path) for place in places([pattern]))]
+    every_field = SliceRequest(keep_short=True)
+    names = [name for pattern in files for name in next(read_data([pattern], read_options, use, every_field)).fields]
+    return [*names, FILE, *([POSITION, CLASS] if use.is_prose else [])]
 
 
 def _is_cut_into_lines(data: Data) -> bool:

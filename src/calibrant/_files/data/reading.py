@@ -21,11 +21,11 @@ from calibrant._files.data.columns import Use, choose
 from calibrant._files.open.paths import DataPath, places
 from calibrant._files.open.streams import File, opened
 from calibrant._files.scores.tables import NATS, unit_of
-from calibrant._files.tabular.fields import NO_FIELDS, Fields, Wanted, holders
+from calibrant._files.tabular.fields import Fields, holders
 from calibrant._files.tabular.frames import TableFile, TotalRow, is_structured, table_of, weights
 from calibrant._files.tabular.layout import detect
 from calibrant._files.tabular.numbers import Numbers
-from calibrant._models.protocols import listing_of
+from calibrant._models.table import table_of_model
 from calibrant._text.rows import MESSAGES
 
 _BATCH_CHARACTERS = 4 << 20
@@ -46,7 +46,7 @@ class Data:
     notes: tuple[str, ...] = ()
     source: Provenance = _LINES
     fields: Mapping[str, Array] = field(default_factory=dict)
-    asked: SliceRequest = NO_SLICES  # what scoring it is to count apart
+    slice_request: SliceRequest = NO_SLICES  # what scoring it is to count apart
 
     def __len__(self) -> int:
         return len(self.outcomes)
@@ -72,8 +72,8 @@ class Data:
         return self.weights if self.exact else None
 
     @property
-    def splitting(self) -> SliceFields:
-        return SliceFields(self.fields, self.asked)
+    def slice_fields(self) -> SliceFields:
+        return SliceFields(self.fields, self.slice_request)
 
     def sizes(self) -> Array:
         """The characters of each outcome, with one for its end."""
@@ -81,7 +81,7 @@ class Data:
 
     def outcomes_for(self, model: object) -> Array:
         """The outcomes as a model names them. Files hold them as text, where a table may list numbers."""
-        listing = listing_of(model)
+        listing = table_of_model(model)
         return self.outcomes if listing is None else listing.from_text(self.outcomes)
 
     @classmethod
@@ -102,7 +102,7 @@ class Data:
     def added_up(self) -> Self:
         """Rows stay apart that lie in different slices. Another field that does not follow from the outcome goes."""
         codes = factorise(self.outcomes)[1]
-        for name in filter(self.fields.__contains__, self.asked.fields):
+        for name in filter(self.fields.__contains__, self.slice_request.fields):
             values, own = factorise(self.fields[name])
             codes = np.unique(codes * len(values) + own, return_inverse=True)[1]
         rows = self[np.unique(codes, return_index=True)[1]]
@@ -132,32 +132,40 @@ def _source_of(parts: Iterable[Data]) -> Provenance:
     return reduce(merged, (part.source for part in parts), None) or _LINES
 
 
-def read_data(patterns: Sequence[PathLike], how: ReadOptions, use: Use, wanted: Wanted = NO_FIELDS) -> Iterator[Data]:
+def read_data(
+    patterns: Sequence[PathLike], read_options: ReadOptions, use: Use, wanted: SliceRequest = NO_SLICES
+) -> Iterator[Data]:
     """Batches from these files, globs or folders, in order."""
     done, found = 0, places(patterns)
     several = len({place.folder for place in found} - {None}) > 1
     for (name, folder), group in groupby(found, key=lambda place: place[1:]):
         own = list(group)
-        batches = _files(own, how, use, wanted) if folder is None else _documents(own, how, "" if several else folder)
+        batches = (
+            _files(own, read_options, use, wanted)
+            if folder is None
+            else _documents(own, read_options, "" if several else folder)
+        )
         for batch, paths in batches:
             if len(batch):
                 ids = np.arange(done, done + len(batch)) if batch.ids is None else batch.ids
                 fields = dict(batch.fields)
-                if wanted.short or FILE in wanted.asked.fields:
+                if wanted.keep_short or FILE in wanted.fields:
                     fields.setdefault(FILE, np.broadcast_to(np.array(name or paths, object), len(batch)))
                 yield replace(
-                    batch, ids=ids, source=replace(batch.source, name=name), fields=fields, asked=wanted.asked
+                    batch, ids=ids, source=replace(batch.source, name=name), fields=fields, slice_request=wanted
                 )
             done += len(batch)
 
 
-def _files(files: Iterable[DataPath], how: ReadOptions, use: Use, wanted: Wanted) -> Iterator[tuple[Data, str]]:
+def _files(
+    files: Iterable[DataPath], read_options: ReadOptions, use: Use, wanted: SliceRequest
+) -> Iterator[tuple[Data, str]]:
     for place in files:
-        with opened(place.path, how) as file:
+        with opened(place.path, read_options) as file:
             yield from ((batch, place.path) for batch in _read(file, use, wanted))
 
 
-def _documents(files: Iterable[DataPath], how: ReadOptions, folder: str) -> Iterator[tuple[Data, list[str]]]:
+def _documents(files: Iterable[DataPath], read_options: ReadOptions, folder: str) -> Iterator[tuple[Data, list[str]]]:
     """The whole text of each file, named by its path from `folder`, beside the folder that it lies in."""
     texts: dict[str, str] = {}
     size = empty = 0
@@ -168,7 +176,7 @@ def _documents(files: Iterable[DataPath], how: ReadOptions, folder: str) -> Iter
         return data, [Path(folder, name).parent.as_posix() for name in texts]
 
     for place in files:
-        with opened(place.path, how) as file:
+        with opened(place.path, read_options) as file:
             if file.kind != "text" or file.sheet or file.suffix in _TABLES:
                 raise CalibrantError(
                     "it is not plain text, and each file of a folder is read as one document; name the files that "
@@ -188,14 +196,14 @@ def _documents(files: Iterable[DataPath], how: ReadOptions, folder: str) -> Iter
     yield batch()
 
 
-def _read(file: File, use: Use, wanted: Wanted) -> Iterator[Data]:
+def _read(file: File, use: Use, wanted: SliceRequest) -> Iterator[Data]:
     if file.kind in ("npy", "zip", "safetensors"):
         raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
-    if file.how.format == "lines":
+    if file.read_options.format == "lines":
         return _lines(file, use, ())
     if is_structured(file):
         return _table(table_of(file, None, scores=False), use, (), wanted)
-    tabular = file.suffix in (".csv", ".tsv") or file.how.format == "table"
+    tabular = file.suffix in (".csv", ".tsv") or file.read_options.format == "table"
     of_counts = use in (Use.MODEL, Use.TRAINING)
     also = (*names.PROSE, *MESSAGES) if use.is_prose else names.PROSE
     layout = detect(file, needs_values=not tabular, row_names=tabular or of_counts, also=also)
@@ -246,17 +254,22 @@ def _oddities(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
     return ()
 
 
-def _with_prompts(table: TableFile, fields: dict[str, str], notes: tuple[str, ...], wanted: Wanted) -> Iterator[Data]:
-    how, rest = table.file.how, [name for name in table.head.columns if name not in fields.values()]
-    if how.weight_column not in (None, "none"):
+def _with_prompts(
+    table: TableFile, fields: dict[str, str], notes: tuple[str, ...], wanted: SliceRequest
+) -> Iterator[Data]:
+    read_options, rest = table.file.read_options, [name for name in table.head.columns if name not in fields.values()]
+    if read_options.weight_column not in (None, "none"):
         raise CalibrantError("conversations and completions cannot be weighted; leave out --weight-column")
-    groups = {"documents": names.first(rest, names.DOCUMENT, how.document_column), "ids": names.first(rest, names.ID)}
+    groups = {
+        "documents": names.first(rest, names.DOCUMENT, read_options.document_column),
+        "ids": names.first(rest, names.ID),
+    }
     roles = {"messages" if field in MESSAGES else field: name for field, name in reversed(fields.items())}
     roles = {role: roles[role] for role in (["messages"] if "messages" in roles else ["prompt", "completion"])}
     unused = [
         name
         for name in rest
-        if name not in (*groups.values(), *holders(table.head, wanted.asked)) and not name.startswith("(")
+        if name not in (*groups.values(), *holders(table.head, wanted)) and not name.startswith("(")
     ]
     notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",) if unused else ()
     source = Provenance(table.format, roles | {role: name for role, name in groups.items() if name})
@@ -267,16 +280,16 @@ def _with_prompts(table: TableFile, fields: dict[str, str], notes: tuple[str, ..
         yield Data(rows, documents=documents, ids=ids, notes=notes, source=source, fields=others.of(frame))
 
 
-def _table(table: TableFile, use: Use, notes: tuple[str, ...], wanted: Wanted) -> Iterator[Data]:
+def _table(table: TableFile, use: Use, notes: tuple[str, ...], wanted: SliceRequest) -> Iterator[Data]:
     fields = conversations.fields_of(table) if use.is_prose else {}
     if fields and not conversations.has_other_text(table, fields):
         yield from _with_prompts(table, fields, notes, wanted)
         return
-    file, how, chosen = table.file, table.file.how, choose(table, use, holders(table.head, wanted.asked))
+    file, read_options, chosen = table.file, table.file.read_options, choose(table, use, holders(table.head, wanted))
     others = Fields(table, wanted, chosen.text, (chosen.weight, chosen.documents, chosen.ids, *fields.values()))
     weight, kind, draws = chosen.weight, chosen.kind, use is Use.DRAWS or use.is_prose
     notes += conversations.unseen_prompts(table, fields, chosen.text) if use.is_prose else ()
-    reader, total = Numbers(how.decimal, None if kind in ("count", None) else table.decimal), TotalRow(file)
+    reader, total = Numbers(read_options.decimal, None if kind in ("count", None) else table.decimal), TotalRow(file)
     odd: tuple[str, ...] = ()
     mass = 0.0
     for frame in chain([table.head], table.rest):

@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.public import wrap
 from calibrant._files.open.streams import File
 from calibrant._files.tabular.numbers import looks_numeric
-from calibrant._models.arpa import Arpa, Sentences
+from calibrant._models.arpa import Arpa
 from calibrant._models.backoff import UNKNOWN, Backoff, find
 
 MOST_GRAMS, MOST_ORDER = 200_000_000, 32
@@ -145,6 +144,4 @@ def read(file: File) -> Arpa:
             raise CalibrantError(f"it lists a {order}-gram that ends in {quote(word)} twice; remove one")
         logprob.append(values[rising] * math.log(10))
         backoff.append(weights[rising] * (math.log(10) if order < len(counts) else 0))
-    return wrap(
-        Arpa, Sentences(words, Backoff(len(words), keys, np.concatenate(logprob), np.concatenate(backoff)), notes)
-    )
+    return Arpa(words, Backoff(len(words), keys, np.concatenate(logprob), np.concatenate(backoff)), notes)

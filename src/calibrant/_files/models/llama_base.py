@@ -9,8 +9,10 @@ import numpy as np
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
+from calibrant._base.options import ModelOptions
 from calibrant._core.reference import ReferenceDistribution, ReferenceId
-from calibrant._text.outlines import InputFingerprint
+from calibrant._text.fingerprints import InputFingerprint
+from calibrant._text.reference import Reference
 from calibrant._text.windows import TokenizedShard, Window
 
 _MAGIC = b"_logits_"
@@ -18,20 +20,22 @@ _HEADER = len(_MAGIC) + 12
 _CLIPPED_AT = 16.0  # nats under the likeliest token
 
 
-def recognises(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
+def open_reference(path: str, name: str) -> Reference | None:
+    """Open the file as a reference, or return None if llama-perplexity did not write it."""
     with storage.opening(path), open(path, "rb") as stream:
-        return stream.read(len(_MAGIC)) == _MAGIC
+        is_base_file = stream.read(len(_MAGIC)) == _MAGIC
+    return LlamaCppReference(path, name) if is_base_file else None
 
 
-class LlamaCppReference:
+class LlamaCppReference(Reference):
+    """A base file, which is always of the llama.cpp protocol and records its window."""
+
     def __init__(self, path: str, name: str) -> None:
         self._path = path
         with storage.opening(path), open(path, "rb") as stream:
             stream.seek(len(_MAGIC))
             self.window, self._width, windows = np.frombuffer(stream.read(12), "<i4").tolist()
-            self.windows: int = windows
+            self.windows = windows
             self._each = self.window - 1 - self.window // 2  # the scored positions of a window
             self._start, self._step = _HEADER + 4 * self.window * windows, 8 + 2 * (self._width + self._width % 2)
             size, wanted = os.path.getsize(path), self._start + windows * self._each * self._step
@@ -42,7 +46,12 @@ class LlamaCppReference:
                 )
             self._tokens = np.frombuffer(stream.read(self._start - _HEADER), "<i4").reshape(windows, self.window)
             identity = hashlib.sha256(self._tokens.tobytes() + stream.read(8 * self._step)).hexdigest()[:16]
-        self.referent = ReferenceId(name, identity, clipped=True)
+        self._id = ReferenceId(name, identity, clipped=True)
+        self.model_options = ModelOptions(protocol="llama.cpp", window=self.window)
+
+    @property
+    def id(self) -> ReferenceId:
+        return self._id
 
     def _contexts(self, start: int | None, windows: Array) -> Iterator[Array]:
         places = np.arange(self.window // 2 + 1, self.window)
@@ -52,9 +61,9 @@ class LlamaCppReference:
                 tokens[0] = start
             yield Window(tokens, places - 1, tokens[places], 0).contexts()
 
-    def outline(self, start: int | None) -> InputFingerprint:
-        settings = {"protocol": "llama.cpp", "window": self.window}
-        return InputFingerprint.of(self.referent.name, settings, self._contexts(start, np.arange(self.windows)))
+    def fingerprint(self, start: int | None) -> InputFingerprint:
+        contexts = self._contexts(start, np.arange(len(self._tokens)))
+        return InputFingerprint.of(self.id.name, self.model_options.settings("input"), contexts)
 
     def take(self, script: TokenizedShard) -> ReferenceDistribution:
         """A log-probability is scale * code + least. Where the row was clipped, the code 0 is only an upper limit."""

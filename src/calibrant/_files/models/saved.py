@@ -2,29 +2,24 @@
 
 import os
 import warnings
-from dataclasses import replace
 from typing import Any
 
 from calibrant._backends.registry import open_language_model
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import DOCUMENTS, ModelOptions, PathLike, ReadOptions
-from calibrant._base.public import ours, record_of, rewrap, wrap
+from calibrant._base.migrations import upgrade_language_model_header
+from calibrant._base.options import ModelOptions, PathLike, ReadOptions
 from calibrant._calibration.logit_map import MAP_KINDS, LogitMap, restore_map
-from calibrant._calibration.model import CalibratedModel, Levels
+from calibrant._calibration.model import CalibratedModel
 from calibrant._core import parquet
-from calibrant._core.batch import Batch
-from calibrant._core.scores import Scores
+from calibrant._core.scores import Scores, read_saved_scores
 from calibrant._files.models import arpa
 from calibrant._files.open.streams import opened
-from calibrant._models.arpa import Arpa, Sentences
-from calibrant._models.listing import Listing
-from calibrant._models.ngram.grams import Grams
+from calibrant._models.arpa import Arpa
 from calibrant._models.ngram.model import NGram
 from calibrant._models.protocols import Model
 from calibrant._models.table import Table
-from calibrant._text.model import TokenModel
-from calibrant._text.scorer import MODEL_KINDS
+from calibrant._text.model import MODEL_KINDS, TokenModel
 
 
 def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
@@ -37,7 +32,7 @@ def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
         with open(path, "rb") as stream:
             magic = stream.read(4)
         if magic == b"PAR1" and parquet.is_saved_scores(path):
-            return wrap(Scores, Batch.concat(parquet.read_scores(path)))
+            return Scores.concat(read_saved_scores(path))
         if magic != b"PK\x03\x04":
             with opened(os.fspath(path), ReadOptions()) as file:
                 if arpa.recognises(file):
@@ -69,42 +64,49 @@ def read_map(path: PathLike) -> LogitMap:
         return restore_map(header)
 
 
-def as_fitted(header: storage.Header, running: ModelOptions) -> ModelOptions:
-    """How to run a saved language model. Its stride and start token go with the protocol that it was fitted under."""
-    saved = {"protocol": DOCUMENTS, "revision": None, "score": header.get("score"), **header["settings"]}
-    kept = ["dtype", "temperature", "revision", "protocol", "score"]
-    if running.protocol in (None, saved["protocol"]):
-        kept += ["window", "stride", "start_token"]
-    return running.over(ModelOptions(**{key: saved[key] for key in kept}))
+def as_fitted(header: storage.Header, options: ModelOptions) -> ModelOptions:
+    """Return the options for a saved language model: those that are given, and otherwise those of its fit.
+
+    Its window, stride and start token go with the protocol that it was fitted under.
+    """
+    header = upgrade_language_model_header(header)
+    saved = {**header["settings"], "score": header["score"]}
+    names = [*ModelOptions.names_that_change("scores"), "protocol", "score"]
+    if options.protocol in (None, saved["protocol"]):
+        names += ModelOptions.names_that_change("input")
+    return options.with_defaults(ModelOptions(**{name: saved[name] for name in names if name in saved}))
 
 
-def _language_model(header: storage.Header, running: ModelOptions, model: Model | TokenModel | None) -> TokenModel:
-    saved = header["settings"]
-    source = header.get("source", f"hf:{saved['model']}")
-    made = open_language_model(source, as_fitted(header, running)) if model is None else ours(model) or model
-    if not isinstance(made, TokenModel):
-        raise CalibrantError(f"it calibrates a language model, not a {type(made).__name__}; pass a LanguageModel")
-    scorer = record_of(made)
-    if model is None and scorer.template is None:
-        scorer = replace(scorer, template=header.get("chat_template"))
-    if model is None and (own := scorer.backend.weights()).dtype == saved["dtype"] and own.checksum != saved["weights"]:
-        note = (
-            f"The map was fitted to other weights than {scorer.backend.name} has now. If you changed them in memory, "
-            "save them to a folder and calibrate that, or pass the model: load(path, model=...)."
-        )
-        warnings.warn(note, stacklevel=4)
-        scorer = replace(scorer, notes=(note,))
-    return rewrap(made, replace(scorer, maps=(*scorer.maps, *map(restore_map, header["maps"]))))
+def _language_model(header: storage.Header, options: ModelOptions, model: Model | TokenModel | None) -> TokenModel:
+    """Return a language model with its saved maps applied. Unless it is given, it is opened by its saved name."""
+    header = upgrade_language_model_header(header)
+    if model is None:
+        model = open_language_model(header["source"], as_fitted(header, options))
+        if model.template is None:
+            model.template = header["chat_template"]
+        weights, saved = model.backend.weights(), header["settings"]
+        if weights.dtype == saved["dtype"] and weights.checksum != saved["weights"]:
+            note = (
+                f"The map was fitted to other weights than {model.backend.name} has now. If you changed them in "
+                "memory, save them to a folder and calibrate that, or pass the model: load(path, model=...)."
+            )
+            warnings.warn(note, stacklevel=4)
+            model.notes = (note,)
+    if not isinstance(model, TokenModel):
+        raise CalibrantError(f"it calibrates a language model, not a {type(model).__name__}; pass a LanguageModel")
+    for saved_map in header["maps"]:
+        model = model.with_map(restore_map(saved_map))
+    return model
 
 
 def _of_whole_outcomes(state: storage.State, model: Model | TokenModel | None) -> Model:
     header, arrays = state
     if header["kind"] == "table":
-        return wrap(Table, Listing.restore(state))
+        return Table.restore(state)
     if header["kind"] == "ngram":
-        return wrap(NGram, Grams.restore(state))
+        return NGram.restore(state)
     if header["kind"] == "arpa":
-        return wrap(Arpa, Sentences.restore(state))
+        return Arpa.restore(state)
     if header["kind"] != "calibrated":
         raise CalibrantError(
             f"it holds a model of kind {quote(header['kind'])}, unknown to this release; upgrade Calibrant"
@@ -116,4 +118,4 @@ def _of_whole_outcomes(state: storage.State, model: Model | TokenModel | None) -
         raise CalibrantError(
             "it calibrates a model that could not be saved with it; pass that model: load(path, model=...)"
         )
-    return wrap(CalibratedModel, Levels.restore(state, model))
+    return CalibratedModel.restore(state, model)

@@ -2,19 +2,27 @@
 
 import numpy as np
 
+from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._core import parquet
-from calibrant._core.batch import KEPT
-from calibrant._core.reference import ReferenceDistribution
-from calibrant._text.outlines import InputFingerprint
-from calibrant._text.referring import referent_of
+from calibrant._core.columns import KEPT
+from calibrant._core.reference import ReferenceDistribution, ReferenceId
+from calibrant._text.fingerprints import InputFingerprint
+from calibrant._text.reference import Reference, reference_id_of
 from calibrant._text.windows import TokenizedShard
 
 
-class SavedReference:
-    windows = None
+def open_reference(path: str, name: str) -> Reference | None:
+    """Open the file as a reference, or return None if it does not hold saved scores."""
+    with storage.opening(path), open(path, "rb") as stream:
+        is_parquet = stream.read(4) == b"PAR1"
+    return SavedReference(path, name) if is_parquet and parquet.is_saved_scores(path) else None
+
+
+class SavedReference(Reference):
+    """A Parquet file of scores that kept their distributions."""
 
     def __init__(self, path: PathLike, name: str) -> None:
         self._path = path
@@ -25,16 +33,18 @@ class SavedReference:
                 raise CalibrantError(
                     "it holds scores but no distribution; make it with `calibrant score --keep-distribution`"
                 )
-            self.settings: dict[str, object] = parquet.state_of(file).header["origin"]["settings"]
+            self.settings: dict[str, object] = parquet.header_of(file)["origin"]["settings"]
             self._ends = np.cumsum([file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)])
-            self.referent = referent_of(name, self.settings)
+            self._id = reference_id_of(name, self.settings)
 
-    def outline(self, start: int | None) -> InputFingerprint:
+    @property
+    def id(self) -> ReferenceId:
+        return self._id
+
+    def fingerprint(self, start: int | None) -> InputFingerprint:
         with parquet.opened(self._path, self._metadata) as file:
             groups = (file.read_row_group(at, [KEPT + "context"], use_threads=False) for at in range(len(self._ends)))
-            return InputFingerprint.of(
-                self.referent.name, self.settings, (parquet.to_numpy(group[0]) for group in groups)
-            )
+            return InputFingerprint.of(self.id.name, self.settings, (parquet.to_numpy(group[0]) for group in groups))
 
     def take(self, script: TokenizedShard) -> ReferenceDistribution:
         found: dict[str, Array] = {}

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote
-from calibrant._core.batch import CHUNK_ROWS
+from calibrant._core.columns import CHUNK_ROWS
 
 FREE_BYTES, MOST_RATIO = 128 << 20, 200  # a file may unpack to so many bytes, plus so many times its size
 MOST_AT_ONCE = 256 << 20  # bytes that are unpacked into memory in one piece

@@ -32,7 +32,7 @@ class File:
 
     name: str  # as the user gave it
     path: Path
-    how: ReadOptions
+    read_options: ReadOptions
     kind: str = "text"  # or parquet, arrow, zip, npy, safetensors
     packing: str | None = None  # the compression that it came in. Only gzipped text is still packed at `path`.
     sheet: str | None = None  # of a workbook, which is CSV at `path`
@@ -53,7 +53,7 @@ class File:
 
     def lines(self) -> Iterator[str]:
         """The lines without their ends, which may be of any kind."""
-        with io.TextIOWrapper(self.binary(), self.how.encoding or "utf-8") as text:
+        with io.TextIOWrapper(self.binary(), self.read_options.encoding or "utf-8") as text:
             filled = 0
             for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
                 if not line.isspace():
@@ -70,7 +70,7 @@ class File:
 
     def text(self) -> str:
         """All of it, with its line ends as newlines."""
-        with io.TextIOWrapper(self.binary(), self.how.encoding or "utf-8") as stream:
+        with io.TextIOWrapper(self.binary(), self.read_options.encoding or "utf-8") as stream:
             text = stream.read(MAX_LINE + 1)
         if len(text) > MAX_LINE:
             raise CalibrantError(f"it is past the limit of {MAX_LINE >> 20} Mi characters for one document; split it")
@@ -172,16 +172,16 @@ def rereadable(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def opened(name: str, how: ReadOptions, copy: Path | None = None) -> Iterator[File]:
+def opened(name: str, read_options: ReadOptions, copy: Path | None = None) -> Iterator[File]:
     """Open a file, or its `rereadable` copy. Whatever goes wrong inside is reported with the file's name."""
     try:
-        "".encode(how.encoding or "utf-8")
+        "".encode(read_options.encoding or "utf-8")
     except (LookupError, UnicodeError):
-        raise CalibrantError(f"unknown --encoding {how.encoding!r}; try utf-16, cp1252 or latin-1") from None
+        raise CalibrantError(f"unknown --encoding {read_options.encoding!r}; try utf-16, cp1252 or latin-1") from None
     with ExitStack() as stack:
         path = copy or stack.enter_context(rereadable(name))
-        with _blaming(_shown(name), how.encoding):
-            yield _unwrapped(File(_shown(name), path, how), stack)
+        with _blaming(_shown(name), read_options.encoding):
+            yield _unwrapped(File(_shown(name), path, read_options), stack)
 
 
 def _unwrapped(file: File, stack: ExitStack) -> File:
@@ -204,8 +204,10 @@ def _unwrapped(file: File, stack: ExitStack) -> File:
         from calibrant._files.open.workbooks import write_sheet
 
         with storage.opening(file.name):
-            sheet = write_sheet(file.path, file.how, path := temporary())
-        return replace(file, path=path, how=replace(file.how, encoding=None), kind="text", sheet=sheet)
+            sheet = write_sheet(file.path, file.read_options, path := temporary())
+        return replace(
+            file, path=path, read_options=replace(file.read_options, encoding=None), kind="text", sheet=sheet
+        )
     return file
 
 

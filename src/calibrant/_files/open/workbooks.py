@@ -67,15 +67,17 @@ def _text(cell: object, decimal: str) -> str:
     return str(cell).upper() if isinstance(cell, bool) else str(cell)
 
 
-def write_sheet(path: Path, how: ReadOptions, target: Path) -> str:
+def write_sheet(path: Path, read_options: ReadOptions, target: Path) -> str:
     """Write the workbook's one sheet, or the one asked for, and give its name."""
     _check_size(path)
     try:
         with path.open("rb") as stream, target.open("w", encoding="utf-8", newline="") as copy:
             book = python_calamine.CalamineWorkbook.from_filelike(stream)
-            sheet = book.get_sheet_by_name(name := _chosen(book, how.sheet))
+            sheet = book.get_sheet_by_name(name := _chosen(book, read_options.sheet))
             rows = sheet.iter_rows() if sheet.height else ()
-            csv.writer(copy).writerows([_text(cell, how.decimal or ".") for cell in row] for row in rows if row != [""])
+            csv.writer(copy).writerows(
+                [_text(cell, read_options.decimal or ".") for cell in row] for row in rows if row != [""]
+            )
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # what a library in Rust raises; it cannot be imported
             raise

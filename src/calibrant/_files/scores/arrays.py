@@ -16,9 +16,11 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import floor_notes
-from calibrant._core.batch import CHUNK_ROWS, Batch, Origin
+from calibrant._core.columns import CHUNK_ROWS
 from calibrant._core.fields import is_the_outcome
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files import names
 from calibrant._files.models.saved import read_map
 from calibrant._files.open.containers import tensors
@@ -86,15 +88,15 @@ def whole_output(
     file: File, arrays: dict[str, Array], usual: Array | None = None, by: Sequence[str] = ()
 ) -> Whole | None:
     """`usual` stands for targets that the file lacks, and `by` names the fields that will be read."""
-    choices = list(arrays) if file.how.column else [key for key in arrays if arrays[key].ndim > 1]
+    choices = list(arrays) if file.read_options.column else [key for key in arrays if arrays[key].ndim > 1]
     name = names.first(
-        choices, (*names.LOGITS, *names.PROBABILITIES, "predictions", "unlabelled"), file.how.column or None
+        choices, (*names.LOGITS, *names.PROBABILITIES, "predictions", "unlabelled"), file.read_options.column or None
     )
     key = names.first(arrays, _TARGETS)
     if name is None or arrays[name].ndim < 2:
         return None
-    if file.how.targets:
-        with opened(os.fspath(file.how.targets), file.how) as other:
+    if file.read_options.targets:
+        with opened(os.fspath(file.read_options.targets), file.read_options) as other:
             if other.kind != "npy":
                 raise CalibrantError("--targets takes an .npy file of integers")
             targets = np.array(read_arrays(other)[UNLABELLED])
@@ -120,14 +122,14 @@ def whole_output(
     named = names.plain(name) in (*names.LOGITS, *names.PROBABILITIES)
     if (
         not named
-        and not file.how.values
+        and not file.read_options.values
         and first.min() >= 0
         and abs(first.sum() - 1) < max(min(len(first), 50) / 199, 0.01)
     ):
         raise CalibrantError("its rows could be probabilities or logits; pass --values prob or --values logits")
-    if file.how.values == "positive" or file.how.weight_column not in (None, "none"):
+    if file.read_options.values == "positive" or file.read_options.weight_column not in (None, "none"):
         raise CalibrantError("it holds a model's whole output, which takes no --values positive or --weight-column")
-    documents = names.first(arrays, names.DOCUMENT, file.how.document_column)
+    documents = names.first(arrays, names.DOCUMENT, file.read_options.document_column)
     notes = []
     if unused := [
         other for other in arrays if other not in (name, key, mask, documents, *(match(field, arrays) for field in by))
@@ -138,8 +140,10 @@ def whole_output(
             f"Each target in {file.name} was scored by the logits at its own position. A causal language model's "
             "labels need shifting first: save logits[:, :-1] with labels[:, 1:]."
         )
-    probabilities = file.how.values == "prob" if file.how.values else names.plain(name) in names.PROBABILITIES
-    roles = {"scores": name, "outcomes": os.fspath(file.how.targets or key or "")}
+    probabilities = (
+        file.read_options.values == "prob" if file.read_options.values else names.plain(name) in names.PROBABILITIES
+    )
+    roles = {"scores": name, "outcomes": os.fspath(file.read_options.targets or key or "")}
     roles |= {"documents": documents or "(first axis)"} if documents or output.ndim > 2 else {}
     unit = f"{'probabilities' if probabilities else 'logits'} of {output.shape[-1]:,} outcomes"
     ignored = int(np.count_nonzero(targets == -100)) if targets.dtype.kind == "i" else 0
@@ -152,14 +156,14 @@ def recognises(file: File) -> bool:
     return file.kind in _FORMATS
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Batch]:
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     """Batches of scores, from a model's whole output or from columns."""
     arrays = read_arrays(file)
-    whole = whole_output(file, arrays, by=request.asked.fields)
+    whole = whole_output(file, arrays, by=request.slice_request.fields)
     return _of_columns(file, arrays, request) if whole is None else _of_output(file, arrays, whole, request)
 
 
-def _of_columns(file: File, arrays: dict[str, Array], request: ReadRequest) -> Iterator[Batch]:
+def _of_columns(file: File, arrays: dict[str, Array], request: ReadRequest) -> Iterator[Scores]:
     if request.reference:
         raise CalibrantError(NOT_AGAINST_LOGITS)
     shapes = {array.shape for array in arrays.values()}
@@ -179,16 +183,16 @@ def _of_columns(file: File, arrays: dict[str, Array], request: ReadRequest) -> I
     return tables.read_table(TableFile(file, file.described(_FORMATS[file.kind]), next(frames), frames), request)
 
 
-def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: ReadRequest) -> Iterator[Batch]:
+def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: ReadRequest) -> Iterator[Scores]:
     """Each sequence of three-dimensional logits is a document, unless the file has its own."""
     output, targets, probabilities, notes, source = whole
     origin = Origin(notes, source=source)
     documents = np.char.add(request.prefix, np.arange(len(output)).astype(str)) if output.ndim > 2 else None
-    if key := names.first(arrays, names.DOCUMENT, file.how.document_column):
+    if key := names.first(arrays, names.DOCUMENT, file.read_options.document_column):
         documents = arrays[key]
     if documents is not None and documents.shape[:1] != output.shape[:1]:
         raise CalibrantError(f"its documents have shape {documents.shape}; give one for each of the {len(output)} rows")
-    if any(match(name, arrays) == source.columns["outcomes"] for name in request.asked.fields):
+    if any(match(name, arrays) == source.columns["outcomes"] for name in request.slice_request.fields):
         raise is_the_outcome(source.columns["outcomes"])
     fields = among(
         {
@@ -196,10 +200,10 @@ def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: Read
             for name, array in arrays.items()
             if array.shape == targets.shape[: array.ndim] and array.ndim and name != source.columns["outcomes"]
         },
-        request.asked,
+        request.slice_request,
     )
-    mapping = read_map(file.how.map) if file.how.map else None
-    origin += Origin(() if mapping is None else floor_notes(mapping))
+    mapping = read_map(file.read_options.map) if file.read_options.map else None
+    origin = origin.merge(Origin(() if mapping is None else floor_notes(mapping)))
     true = request.reference and _reference(request.reference, whole, documents if key else None)
     for part in chunks(output, small=bool(probabilities or mapping or (true and true.probabilities))):
         try:
@@ -212,16 +216,16 @@ def _of_output(file: File, arrays: dict[str, Array], whole: Whole, request: Read
                 own,
                 request.powers,
                 reference=reference,
-                splitting=request.splitting(slices, targets[part].shape[:1]),
-            ).noting(noted)
+                slice_fields=request.slice_fields(slices, targets[part].shape[:1]),
+            ).merge_origin(noted)
         except CalibrantError as error:
             raise CalibrantError(f"counting from row {part.start}, {error}" if part.start else str(error)) from None
-        if batch.against and request.reference:
-            referent = replace(batch.against.referent, name=request.reference.name)
-            batch = replace(batch, against=replace(batch.against, referent=referent))
+        if batch.totals.reference and request.reference:
+            reference_id = replace(batch.totals.reference.reference_id, name=request.reference.name)
+            batch = batch.with_totals(reference=replace(batch.totals.reference, reference_id=reference_id))
         if len(batch):
-            yield batch.noting(origin)
-            origin = origin.uncounted()
+            yield batch.merge_origin(origin)
+            origin = Origin()  # the first batch carries it for the whole file
 
 
 def _checked(whole: Whole, part: slice) -> tuple[Array, Origin]:
@@ -230,14 +234,14 @@ def _checked(whole: Whole, part: slice) -> tuple[Array, Origin]:
 
 def _reference(referred: ReferenceFile, own: Whole, documents: Array | None) -> Whole:
     """The reference's output for the same positions. Any targets and documents in it show that they are the same."""
-    with opened(referred.path, referred.how) as file:
+    with opened(referred.path, referred.read_options) as file:
         arrays = read_arrays(file) if recognises(file) else {}
         true = whole_output(file, arrays, own.targets) if arrays else None
         if true is None:
             raise CalibrantError("it is no file of logits; to set models against a reference, give --data")
         if true.targets.shape != own.targets.shape or (true.targets != own.targets)[own.targets != -100].any():
             raise CalibrantError("its targets are not those of the model's file; give logits for the same data")
-        key = names.first(arrays, names.DOCUMENT, file.how.document_column)
+        key = names.first(arrays, names.DOCUMENT, file.read_options.document_column)
         if key and documents is not None and not np.array_equal(arrays[key], documents):
             raise CalibrantError("its documents are not those of the model's file; give logits in the same order")
     return true

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from calibrant._base.errors import CalibrantError, first_line, quote
-from calibrant._core.batch import CHUNK_ROWS, Batch, Columns, Origin
+from calibrant._core.columns import CHUNK_ROWS, Columns
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 
 NATURAL_LOGS = "natural-log probabilities"
 
@@ -70,7 +72,7 @@ class BatchBuilder:
     def full(self) -> bool:
         return len(self) >= CHUNK_ROWS
 
-    def take(self, origin: Origin) -> Batch:
+    def take(self, origin: Origin) -> Scores:
         """The rows so far. A column that some of them lack is left out."""
         if not len(self):
             raise CalibrantError("it holds no log-probabilities; ask the tool that wrote it to include them")
@@ -82,4 +84,4 @@ class BatchBuilder:
             digests={self._digest: np.array(self._checksums)} if len(self._checksums) == len(self) else {},
         )
         self._clear()
-        return Batch(columns, None, origin)
+        return Scores.of(columns, None, origin)

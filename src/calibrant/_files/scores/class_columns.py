@@ -73,10 +73,10 @@ def labels_in(frame: Frame, name: str) -> set[str]:
     return set() if column.type.num_fields else set(map(canonical, column[: 10 * _PROBED_ROWS].to_pylist()))
 
 
-def binary_column(frame: Frame, how: ReadOptions, but: str | None = None) -> str | None:
+def binary_column(frame: Frame, read_options: ReadOptions, but: str | None = None) -> str | None:
     """A label of two values at most or, failing that, a column of yes and no."""
     others = [name for name in frame.columns if name != but and not name.startswith("(")]
-    for name in names.find(others, (*names.TRUTH, "outcome"), how.text_column)[:1]:
+    for name in names.find(others, (*names.TRUTH, "outcome"), read_options.text_column)[:1]:
         if 0 < len(labels := labels_in(frame, name)) <= 2 and (len(labels) == 2 or labels <= {*NO, *YES}):
             return name
     for name in others:
@@ -93,24 +93,24 @@ def _adds_up(rows: Array) -> bool:
     return bool(len(rows) and rows.min() >= 0 and near.mean() > 0.5)
 
 
-def _kind(name: str, rows: Array, how: ReadOptions) -> str | None:
+def _kind(name: str, rows: Array, read_options: ReadOptions) -> str | None:
     """What a set of columns with this name or prefix holds, if it is a model's whole output."""
     with np.errstate(over="ignore"):
-        if how.values == "logits" or "logit" in names.plain(name) or _adds_up(np.exp(rows)):
+        if read_options.values == "logits" or "logit" in names.plain(name) or _adds_up(np.exp(rows)):
             return "logits"
     return "prob" if _adds_up(rows) else None
 
 
-def _in_lists(head: Frame, truth: str, how: ReadOptions) -> list[Predictions]:
-    usual = [names.plain(how.column)] if how.column else [*names.WHOLE, *names.SCORES, "scores"]
+def _in_lists(head: Frame, truth: str, read_options: ReadOptions) -> list[Predictions]:
+    usual = [names.plain(read_options.column)] if read_options.column else [*names.WHOLE, *names.SCORES, "scores"]
     for name in (name for name in names.find(head.columns, usual) if is_list(head.columns[name])):
         try:
-            rows = Predictions(truth, [name], "prob").rows(head, Numbers(how.decimal, "."))
+            rows = Predictions(truth, [name], "prob").rows(head, Numbers(read_options.decimal, "."))
         except CalibrantError:
             if names.plain(name) == "logits":
                 raise
             continue
-        if kind := _kind(name, rows, how):
+        if kind := _kind(name, rows, read_options):
             return [Predictions(truth, [name], kind)]
     return []
 
@@ -122,7 +122,7 @@ def _numbers(table: TableFile, name: str) -> Array | None:
     if good.mean() > 0.5:
         with suppress(CalibrantError):
             values = np.full(len(frame), np.nan)
-            values[good] = frame.where(good).numbers(name, Numbers(table.file.how.decimal, table.decimal))
+            values[good] = frame.where(good).numbers(name, Numbers(table.file.read_options.decimal, table.decimal))
             return values
     return None
 
@@ -138,7 +138,7 @@ def _are_marks(values: Array | None) -> bool:
 
 def _in_columns(table: TableFile, truth: str) -> list[Predictions]:
     """Sets of columns that share a prefix or, failing that, that are named as the classes are or could be shares."""
-    how, labels = table.file.how, labels_in(table.head, truth)
+    read_options, labels = table.file.read_options, labels_in(table.head, truth)
     numbers = {
         name: values
         for name in table.head.columns
@@ -150,18 +150,18 @@ def _in_columns(table: TableFile, truth: str) -> list[Predictions]:
     for name in numbers:
         for prefix in {name[: cut.end()] for cut in _BOUNDARY.finditer(name)}:
             groups.setdefault(prefix, []).append(name)
-    if how.values == "logits":  # nothing shows which columns are logits but their names
+    if read_options.values == "logits":  # nothing shows which columns are logits but their names
         others = [list(numbers)] if all(canonical(name) in labels for name in numbers) else []
     else:
         others = [[name for name in numbers if _are_shares(numbers[name]) and not _are_marks(numbers[name])]]
         others.append([name for name in numbers if canonical(name) in labels])
-    if how.column:
-        groups, others = {how.column: [name for name in numbers if name.startswith(how.column)]}, []
+    if read_options.column:
+        groups, others = {read_options.column: [name for name in numbers if name.startswith(read_options.column)]}, []
     for candidates in (groups.items(), *([("", group)] for group in others)):
         found = []
         for prefix, group in (item for item in candidates if len(item[1]) > 1):
             rows = np.column_stack([numbers[name] for name in group])
-            if (kind := _kind(prefix, rows, how)) and (how.column or not _are_marks(rows)):
+            if (kind := _kind(prefix, rows, read_options)) and (read_options.column or not _are_marks(rows)):
                 found.append(Predictions(truth, group, kind))
         if found := [one for one in found if not any(set(one.columns) < set(other.columns) for other in found)]:
             return list({tuple(one.columns): one for one in found}.values())
@@ -171,13 +171,13 @@ def _in_columns(table: TableFile, truth: str) -> list[Predictions]:
 
 def _positive(table: TableFile, truth: str) -> Predictions:
     others = [name for name in table.head.columns if name != truth and not name.startswith("(")]
-    found = names.find(others, (*names.POSITIVE, *names.PROB), table.file.how.column)
+    found = names.find(others, (*names.POSITIVE, *names.PROB), table.file.read_options.column)
     if not found:
         shares = [name for name in others if _are_shares(values := _numbers(table, name)) and not _are_marks(values)]
         found = names.find(shares, names.PREDICTED) or shares
     if len(found) != 1:
         raise CalibrantError(f"which of {names.listing(others)} is the positive class's probability? Pass --column")
-    if not table.file.how.column and re.search(r"(?i)(\D0|neg|negative|false)$", found[0]):
+    if not table.file.read_options.column and re.search(r"(?i)(\D0|neg|negative|false)$", found[0]):
         raise CalibrantError(f"{quote(found[0])} is named for class 0; give that of class 1, or name it with --column")
     return Predictions(truth, found, "positive")
 
@@ -194,28 +194,28 @@ def as_rows(table: TableFile) -> TableFile:
 
 def _truth(table: TableFile) -> str | None:
     """The likeliest column, unless it is one of fractions, and so a class that has such a name."""
-    how = table.file.how
-    for name in names.find(table.head.columns, names.TRUTH, how.text_column):
+    read_options = table.file.read_options
+    for name in names.find(table.head.columns, names.TRUTH, read_options.text_column):
         values = _numbers(table, name)
         fractions = values is not None and (np.abs(np.modf(values)[0]) > 0).any()
         if not fractions and not table.head.columns[name].type.num_fields:
             return name
-    return binary_column(table.head, how, how.column) if how.values == "positive" else None
+    return binary_column(table.head, read_options, read_options.column) if read_options.values == "positive" else None
 
 
 def find(table: TableFile) -> Predictions | None:
     """The table's predictions, if it has a true label beside a model's whole output."""
-    how, head, truth = table.file.how, table.head, _truth(table)
+    read_options, head, truth = table.file.read_options, table.head, _truth(table)
     if truth is None:
-        if how.values == "positive" or how.format == "classes":
+        if read_options.values == "positive" or read_options.format == "classes":
             raise CalibrantError("no column is named like the true label (y_true, target, label); pass --text-column")
         return None
-    if how.values == "positive":
+    if read_options.values == "positive":
         return _positive(table, truth)
-    if how.values in ("nll", "count"):
+    if read_options.values in ("nll", "count"):
         return None
-    found = _in_lists(head.first_rows(_PROBED_ROWS), truth, how)
-    if not found and how.column not in head.columns:
+    found = _in_lists(head.first_rows(_PROBED_ROWS), truth, read_options)
+    if not found and read_options.column not in head.columns:
         found = _in_columns(table, truth)
     found = [one for one in found if one.kind == "prob"] or found
     if len(found) > 1:
@@ -223,8 +223,12 @@ def find(table: TableFile) -> Predictions | None:
             f"the sets of columns that start at {names.listing(one.columns[0] for one in found)} could each be the "
             "predictions; give the start of their names with --column"
         )
-    if not found and how.values == "logits":
+    if not found and read_options.values == "logits":
         raise CalibrantError("it is not clear which columns are the logits; give them one prefix, such as logit_")
-    if not found and not how.values and names.find([how.column] if how.column else head.columns, names.POSITIVE):
+    if (
+        not found
+        and not read_options.values
+        and names.find([read_options.column] if read_options.column else head.columns, names.POSITIVE)
+    ):
         return _positive(table, truth)
     return found[0] if found else None

@@ -11,14 +11,15 @@ import numpy as np
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.logit_map import floor_notes, in_order_of
-from calibrant._core.batch import Batch, Origin
 from calibrant._core.class_groups import are_numbers
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files import names
 from calibrant._files.models.saved import read_map
 from calibrant._files.scores.class_columns import NO, YES, Predictions, canonical, labels_in
 from calibrant._files.scores.reader import ReadRequest
-from calibrant._files.tabular.fields import Fields, Wanted, holders
+from calibrant._files.tabular.fields import Fields, holders
 from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._files.tabular.numbers import Numbers
 from calibrant._logits.scoring import logs_of, score_logits, with_names
@@ -80,17 +81,20 @@ class Rows(NamedTuple):
 
 def rows_of(table: TableFile, found: Predictions, sliced: Collection[str] = ()) -> tuple[list[str], Iterator[Rows]]:
     """The classes' names, and the predictions as logits. `sliced` are columns that will be read as fields."""
-    how, head = table.file.how, table.head
+    read_options, head = table.file.read_options, table.head
     rest = [name for name in head.columns if name not in (found.truth, *found.columns)]
-    weights = None if how.weight_column == "none" else names.first(rest, names.WEIGHTS, how.weight_column)
+    weights = (
+        None if read_options.weight_column == "none" else names.first(rest, names.WEIGHTS, read_options.weight_column)
+    )
     if weights:
         raise CalibrantError(
             f"a classifier's rows cannot be weighted by {quote(weights)}; repeat them, or pass --weight-column none"
         )
-    documents = names.first(rest, names.DOCUMENT, how.document_column) or names.first(rest, names.ID)
-    reader = Numbers(how.decimal, table.decimal)
+    documents = names.first(rest, names.DOCUMENT, read_options.document_column) or names.first(rest, names.ID)
+    reader = Numbers(read_options.decimal, table.decimal)
     classes = found.classes(
-        found.rows(head.first_rows(1), Numbers(how.decimal, table.decimal)).shape[1], labels_in(head, found.truth)
+        found.rows(head.first_rows(1), Numbers(read_options.decimal, table.decimal)).shape[1],
+        labels_in(head, found.truth),
     )
     numbering, note = _numbering(head, found, classes)
     notes = [note] if note else []
@@ -111,7 +115,7 @@ def rows_of(table: TableFile, found: Predictions, sliced: Collection[str] = ()) 
             raise frame.refusal(found.columns[0], 0, "does not have one number for each class")
         with _counting_from(frame):
             logits, noted = (rows, Origin()) if found.kind == "logits" else logs_of(rows)
-        return Rows(frame, logits, targets, noted + origin)
+        return Rows(frame, logits, targets, noted.merge(origin))
 
     return classes, map(each, chain([head], table.rest))
 
@@ -124,12 +128,17 @@ def _counting_from(frame: Frame) -> Iterator[None]:
         raise CalibrantError(f"counting its row {frame.start + 1} as row 0, {error}") from None
 
 
-def read(table: TableFile, found: Predictions, request: ReadRequest) -> Iterator[Batch]:
+def read(table: TableFile, found: Predictions, request: ReadRequest) -> Iterator[Scores]:
     """Batches with a spectrum and the classes' masses. A row's id is its document, so that models pair in any order."""
-    fields = Fields(table, Wanted(request.asked), found.truth, found.columns)
-    classes, frames = rows_of(table, found, holders(table.head, request.asked))
-    mapping, notes = in_order_of(read_map(table.file.how.map), classes) if table.file.how.map else (None, ())
-    labels, request = np.array(classes, object), request._replace(asked=request.asked._replace(classes=True))
+    fields = Fields(table, request.slice_request, found.truth, found.columns)
+    classes, frames = rows_of(table, found, holders(table.head, request.slice_request))
+    mapping, notes = (
+        in_order_of(read_map(table.file.read_options.map), classes) if table.file.read_options.map else (None, ())
+    )
+    labels, request = (
+        np.array(classes, object),
+        request._replace(slice_request=request.slice_request._replace(classes=True)),
+    )
     for frame, logits, targets, origin in frames:
         assert origin.source is not None
         column, slices = origin.source.columns.get("documents"), fields.required(frame)
@@ -140,8 +149,8 @@ def read(table: TableFile, found: Predictions, request: ReadRequest) -> Iterator
                 targets,
                 documents,
                 request.powers,
-                splitting=request.splitting(slices, targets.shape),
+                slice_fields=request.slice_fields(slices, targets.shape),
             )
         if not are_numbers(classes):
             batch = with_names(batch, labels, labels[targets])
-        yield batch.noting(origin + Origin((*notes, *floor_notes(mapping)) if mapping else ()))
+        yield batch.merge_origin(origin.merge(Origin((*notes, *floor_notes(mapping)) if mapping else ())))

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files.open.streams import File
 from calibrant._files.scores.batch_builder import BatchBuilder, expecting, logprob_of
 from calibrant._files.scores.reader import ReadRequest
@@ -63,7 +64,7 @@ def _sentences(file: File, notes: list[str]) -> Iterator[list[_Word]]:
             yield words[start:]
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Batch]:
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     """Batches of scores, with each sentence as a document. KenLM's own summary is not used, as it can be wrong."""
     rows, notes = BatchBuilder(), list[str]()
     unknown = known = 0

@@ -2,15 +2,16 @@
 
 import ast
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from calibrant._base.arrays import digest
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files.open.streams import File
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, expecting, logprob_of
 from calibrant._files.scores.events import holds_events
@@ -161,7 +162,7 @@ def _source(rows: list[_Row], others: int, renormalised: bool) -> Provenance:
     return Provenance("lm-eval", columns, unit, left_out={"rows of other filters": others} if others else {})
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Batch]:
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     """The gold answers' scores, renormalised over each question's choices if that is asked for."""
     rows: dict[str, _Row] = {}
     filters: dict[str, None] = {}
@@ -185,25 +186,23 @@ def read(file: File, request: ReadRequest) -> Iterator[Batch]:
         gathered.add(row.document, [row.logprobs[answer]], nbytes=row.nbytes, checksums=row.checksum)
     if odd := sum(not _agrees(row, answer) for row, answer in zip(found, gold, strict=True) if len(row.logprobs) > 1):
         notes.append(f"In {odd} question(s) lm-eval's acc does not fit the target; check that it is the right choice.")
-    if width > 1 and not file.how.renormalise:
+    if width > 1 and not file.read_options.renormalise:
         notes.append(
             "These are the gold choices' own probabilities. Pass --renormalise to score and audit among the choices."
         )
-    source = _source(found, others, file.how.renormalise)
+    source = _source(found, others, file.read_options.renormalise)
     whole = "Each observation is a whole sequence, so perplexity is not per token."
     scores = gathered.take(Origin((*notes, whole), source=source))
-    fields = in_records([row.doc for row in found], request.asked)
-    if not file.how.renormalise:
-        yield replace(scores, columns=replace(scores.columns, fields=fields))
+    fields = in_records([row.doc for row in found], request.slice_request)
+    if not file.read_options.renormalise:
+        yield scores.with_columns(fields=fields)
         return
     if min(len(row.logprobs) for row in found) < 2:
         raise CalibrantError("--renormalise needs a multiple-choice task, but a row has only one continuation")
     logits = np.array([row.logprobs + [-np.inf] * (width - len(row.logprobs)) for row in found])
     among = score_logits(
-        logits, gold, scores.columns.documents, request.powers, splitting=request.splitting(fields, (len(gold),))
+        logits, gold, scores.columns.documents, request.powers, slice_fields=request.slice_fields(fields, (len(gold),))
     )
-    yield replace(
-        among,
-        columns=replace(among.columns, digests=scores.columns.digests),
+    yield among.with_columns(digests=scores.columns.digests).with_totals(
         origin=Origin(tuple(notes), source=source),
     )

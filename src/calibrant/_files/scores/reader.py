@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -12,8 +11,8 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import ReadOptions
-from calibrant._core.batch import Batch
 from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest
+from calibrant._core.scores import Scores
 from calibrant._files.open.streams import File, opened
 from calibrant._files.scores.formats import READERS
 
@@ -28,20 +27,20 @@ class ReferenceFile(NamedTuple):
 
     name: str
     path: str
-    how: ReadOptions
+    read_options: ReadOptions
 
 
 class ReadRequest(NamedTuple):
     prefix: str = ""  # for the labels of documents that have only a place, to keep a source's files apart
     powers: Sequence[float] = ()  # the k for which the sum of q ** k is wanted, where the file has all of q
     reference: ReferenceFile | None = None
-    asked: SliceRequest = NO_SLICES  # a reader that has no such fields or classes may ignore it
+    slice_request: SliceRequest = NO_SLICES  # a reader that has no such fields or classes may ignore it
     file: str = ""  # the value of the field `file`
 
-    def splitting(self, fields: Mapping[str, Array], shape: tuple[int, ...]) -> SliceFields:
+    def slice_fields(self, fields: Mapping[str, Array], shape: tuple[int, ...]) -> SliceFields:
         """With the field `file`, if that is asked for and the file has none of its own."""
-        own = {FILE: np.full(shape, self.file, object)} if FILE in self.asked.fields else {}
-        return SliceFields(own | dict(fields), self.asked)
+        own = {FILE: np.full(shape, self.file, object)} if FILE in self.slice_request.fields else {}
+        return SliceFields(own | dict(fields), self.slice_request)
 
 
 class Reader(Protocol):
@@ -50,16 +49,16 @@ class Reader(Protocol):
     def recognises(self, file: File) -> bool:
         """Whether the file is of its format, going by how it starts. The file may be of any kind."""
 
-    def read(self, file: File, request: ReadRequest) -> Iterator[Batch]:
+    def read(self, file: File, request: ReadRequest) -> Iterator[Scores]:
         """The scores. Each batch's origin has a `source` that says how it was read, and notes on what was assumed."""
 
 
 def _reader_of(file: File, request: ReadRequest) -> Reader:
-    chosen = file.how.format if file.kind == "text" else None
+    chosen = file.read_options.format if file.kind == "text" else None
     for entry in READERS:
         reader: Reader = importlib.import_module(entry.module)
         if chosen in entry.formats if chosen else reader.recognises(file):
-            if file.how.map and not entry.takes_map:
+            if file.read_options.map and not entry.takes_map:
                 raise CalibrantError(NO_LOGITS)
             if request.reference and not entry.takes_reference:
                 raise CalibrantError(NOT_AGAINST_LOGITS)
@@ -68,14 +67,14 @@ def _reader_of(file: File, request: ReadRequest) -> Reader:
 
 
 def read_scores(
-    name: str, how: ReadOptions, request: ReadRequest | None = None, copy: Path | None = None
-) -> Iterator[Batch]:
+    name: str, read_options: ReadOptions, request: ReadRequest | None = None, copy: Path | None = None
+) -> Iterator[Scores]:
     """The batches of one file. A pipe that was read already is given as its `copy`."""
     request = request or ReadRequest()
-    with opened(name, how, copy) as file:
+    with opened(name, read_options, copy) as file:
         batches = filter(len, _reader_of(file, request).read(file, request))
         if (first := next(batches, None)) is None:
             raise CalibrantError("it holds no scores; check that its lists are not empty and its targets not all -100")
         for batch in chain([first], batches):
-            fields = request.splitting(batch.columns.fields, (len(batch),)).fields
-            yield replace(batch, columns=replace(batch.columns, fields=fields))
+            fields = request.slice_fields(batch.columns.fields, (len(batch),)).fields
+            yield batch.with_columns(fields=fields)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from calibrant._core import parquet
-from calibrant._core.batch import Batch
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores, read_saved_scores
 from calibrant._files.open.streams import File
 from calibrant._files.scores.reader import ReadRequest
 
@@ -14,8 +14,8 @@ def recognises(file: File) -> bool:
     return file.kind == "parquet" and parquet.is_saved_scores(file.path)
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Batch]:
-    for batch in parquet.read_scores(file.path, only=request.asked.fields):
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+    for batch in read_saved_scores(file.path, only=request.slice_request.fields):
         made = batch.origin.source
         source = Provenance("saved scores") if made is None else replace(made, format=f"saved scores ({made.format})")
-        yield replace(batch, origin=replace(batch.origin, source=source))
+        yield batch.with_origin(source=source) if batch.totals.rows else batch

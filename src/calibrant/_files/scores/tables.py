@@ -13,14 +13,16 @@ import pyarrow.compute as pc
 
 from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.batch import SENTINELS, Batch, Columns, Origin
+from calibrant._core.columns import SENTINELS, Columns
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files import names
 from calibrant._files.models import arpa
 from calibrant._files.open.streams import File
 from calibrant._files.scores import class_columns, classes, first_rows
 from calibrant._files.scores.reader import NO_LOGITS, ReadRequest
-from calibrant._files.tabular.fields import Fields, Wanted, holders
+from calibrant._files.tabular.fields import Fields, holders
 from calibrant._files.tabular.frames import Frame, TableFile, TotalRow, is_structured, table_of, weights
 from calibrant._files.tabular.layout import UNLABELLED, detect
 from calibrant._files.tabular.numbers import Numbers, is_list, is_text
@@ -35,7 +37,7 @@ def recognises(file: File) -> bool:
     return True
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Batch]:
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     return read_table(table_in(file), request)
 
 
@@ -52,24 +54,33 @@ def table_in(file: File) -> TableFile:
     return table_of(file, layout, scores=True)
 
 
-def read_table(table: TableFile, request: ReadRequest) -> Iterator[Batch]:
+def read_table(table: TableFile, request: ReadRequest) -> Iterator[Scores]:
     """A classifier's predictions, or else one column of scores. Such a column comes first, unless it is theirs."""
-    how, columns = table.file.how, table.head.columns
-    own = [name for name in columns if name == how.column] if how.column else _score_columns(list(columns), None)
-    asked, rows = how.values == "positive" or how.format == "classes", class_columns.as_rows(table)
+    read_options, columns = table.file.read_options, table.head.columns
+    own = (
+        [name for name in columns if name == read_options.column]
+        if read_options.column
+        else _score_columns(list(columns), None)
+    )
+    slice_request, rows = (
+        read_options.values == "positive" or read_options.format == "classes",
+        class_columns.as_rows(table),
+    )
     try:
-        predictions = None if how.format == "table" and len(own) == 1 and not asked else class_columns.find(rows)
+        predictions = (
+            None if read_options.format == "table" and len(own) == 1 and not slice_request else class_columns.find(rows)
+        )
     except CalibrantError:
-        if len(own) != 1 or asked:
+        if len(own) != 1 or slice_request:
             raise
         predictions = None
     if predictions is None:
-        if how.format == "classes":
+        if read_options.format == "classes":
             raise CalibrantError("no columns beside the true label add up to 1; for logits pass --values logits")
         return _scores(table, request, [])
     # The one column of scores may be all of the predictions, or that of a class with a name such as `loss`.
     is_a_class = bool(own) and class_columns.canonical(own[0]) in class_columns.labels_in(rows.head, predictions.truth)
-    if asked or len(own) != 1 or own == predictions.columns or is_a_class:
+    if slice_request or len(own) != 1 or own == predictions.columns or is_a_class:
         return classes.read(rows, predictions, request)
     note = (
         f"{quote(own[0])} in {table.file.name} was read as the true outcome's score. To read and audit the "
@@ -85,7 +96,7 @@ def _score_columns(columns: list[str], given: str | None) -> list[str]:
 
 def _value_column(file: File, columns: list[str]) -> tuple[str, str | None, str | None]:
     """The column of scores, with what it holds and the base of its logarithms where those are known."""
-    found = _score_columns(columns, file.how.column)
+    found = _score_columns(columns, file.read_options.column)
     if len(found) > 1:
         raise CalibrantError(f"columns {names.listing(found)} could each hold the scores; choose one with --column")
     if not found:
@@ -98,11 +109,11 @@ def _value_column(file: File, columns: list[str]) -> tuple[str, str | None, str 
             f"--column or, {advice}"
         )
     kind, base = names.SCORES.get(names.plain(found[0]), (None, None))
-    if file.how.values in ("count", "logits"):
+    if file.read_options.values in ("count", "logits"):
         raise CalibrantError(
-            f"--values {file.how.values} does not describe a column of scores; use logprob, nll or prob"
+            f"--values {file.read_options.values} does not describe a column of scores; use logprob, nll or prob"
         )
-    return found[0], file.how.values or kind, file.how.log_base or base
+    return found[0], file.read_options.values or kind, file.read_options.log_base or base
 
 
 def unit_of(kind: str | None, base: str | None) -> str:
@@ -168,9 +179,12 @@ class _Roles:
 
     @classmethod
     def of(cls, file: File, present: list[str], nested: bool) -> Self:
-        documents, ids = names.first(present, names.DOCUMENT, file.how.document_column), names.first(present, names.ID)
+        documents, ids = (
+            names.first(present, names.DOCUMENT, file.read_options.document_column),
+            names.first(present, names.ID),
+        )
         counts, probs = names.first(present, names.COUNT[:-1]), names.first(present, names.TARGET_PROB)
-        if chosen := file.how.weight_column:
+        if chosen := file.read_options.weight_column:
             column = None if chosen == "none" else names.first(present, (), chosen)
             counts, probs = (None, column) if names.plain(chosen) in names.TARGET_PROB else (column, None)
         if nested:
@@ -181,26 +195,29 @@ class _Roles:
             raise CalibrantError(
                 f"it has both {quote(counts)} and {quote(probs)} as weights; choose with --weight-column"
             )
-        text, nbytes = names.first(present, names.TEXT, file.how.text_column), names.first(present, names.BYTES)
+        text, nbytes = (
+            names.first(present, names.TEXT, file.read_options.text_column),
+            names.first(present, names.BYTES),
+        )
         return cls(documents, None if ids == documents else ids, text, counts, probs, nbytes)
 
 
 def _assumptions(table: TableFile, value: str, kind: str | None, base: str | None, roles: _Roles) -> Iterator[str]:
     """A note on each column that has another usual reading than the one taken."""
-    file, how, head = table.file, table.file.how, table.head
-    if value == UNLABELLED and not how.values and not how.log_base:
+    file, read_options, head = table.file, table.file.read_options, table.head
+    if value == UNLABELLED and not read_options.values and not read_options.log_base:
         yield f"{file.name} has no header, so its values were read as natural-log probabilities."
     if list(head.columns) == [UNLABELLED] and head.columns[value][0].as_py() == "0" and len(head) > 1:
         yield f"The first line of {file.name}, 0, was read as a score. If it is pandas' header, pass --column 0."
     if kind == "nll" and base is None and names.plain(value).startswith("surpris"):
         yield f"{quote(value)} was read as nats, but many tools write bits; pass --log-base 2 or --log-base e."
-    if roles.counts and not how.weight_column and names.plain(roles.counts) not in ("count", "counts"):
+    if roles.counts and not read_options.weight_column and names.plain(roles.counts) not in ("count", "counts"):
         yield (
             f"The rows of {file.name} were weighted by {quote(roles.counts)}, as numbers of draws. If it is something "
             f"else, such as a word's frequency in another corpus, pass --weight-column none."
         )
     rows = class_columns.as_rows(table).head
-    if kind == "prob" and not how.values and (truth := class_columns.binary_column(rows, how, value)):
+    if kind == "prob" and not read_options.values and (truth := class_columns.binary_column(rows, read_options, value)):
         yield (
             f"{quote(value)} was read as the probability of each row's own {quote(truth)}. If it is that of class 1, "
             "as a binary classifier gives it, these figures are wrong: pass --values positive (or else --values prob)."
@@ -230,10 +247,10 @@ def _scored(
     return frame, values
 
 
-def _scores(table: TableFile, request: ReadRequest, notes: list[str]) -> Iterator[Batch]:
-    file, how, head, prefix = table.file, table.file.how, table.head, request.prefix
+def _scores(table: TableFile, request: ReadRequest, notes: list[str]) -> Iterator[Scores]:
+    file, read_options, head, prefix = table.file, table.file.read_options, table.head, request.prefix
     value, kind, base = _value_column(file, list(head.columns))
-    if how.map:
+    if read_options.map:
         raise CalibrantError(NO_LOGITS)
     nested = is_list(head.columns[value])
     present = [name for name in (_exploded(head, value, prefix) if nested else head).columns if name != value]
@@ -242,15 +259,15 @@ def _scores(table: TableFile, request: ReadRequest, notes: list[str]) -> Iterato
     if sequences is None and roles.text and not roles.ids:
         sequences = first_rows.WHOLE_FILE
     readers = {
-        name: Numbers(how.decimal, table.decimal if name in (value, roles.probs) else None)
+        name: Numbers(read_options.decimal, table.decimal if name in (value, roles.probs) else None)
         for name in (value, *present)
     }
     notes += _assumptions(table, value, kind, base, roles)
-    fields = Fields(table, Wanted(request.asked), roles.text, (value, *astuple(roles)))
+    fields = Fields(table, request.slice_request, roles.text, (value, *astuple(roles)))
     if unused := [
         name
         for name in present
-        if name not in (*astuple(roles), *holders(head, request.asked)) and not name.startswith("(")
+        if name not in (*astuple(roles), *holders(head, request.slice_request)) and not name.startswith("(")
     ]:
         advice = "" if roles.documents else " If one groups correlated rows, pass --document-column."
         notes.append(f"Columns not used: {names.listing(unused)}.{advice}")
@@ -301,5 +318,5 @@ def _scores(table: TableFile, request: ReadRequest, notes: list[str]) -> Iterato
         left_out = total.left_out | ({first_rows.LEFT_OUT: unscored} if unscored else {})
         if unscored:
             notes.append(f"In {file.name}, each document's first token that has no score is left out.")
-        yield Batch(columns, None, Origin(tuple(dict.fromkeys(notes)), source=replace(source, left_out=left_out)))
+        yield Scores.of(columns, None, Origin(tuple(dict.fromkeys(notes)), source=replace(source, left_out=left_out)))
         unscored = 0

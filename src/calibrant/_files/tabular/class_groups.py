@@ -18,10 +18,10 @@ _CLASS = ("class", "label", "token", "name", "classname", "outcome", "word", "id
 _ADVICE = 'give a table with the columns class and group, or JSON such as {"cat": "animal"}'
 
 
-def class_groups_of(given: PathLike | Mapping[Any, object] | None, how: ReadOptions) -> dict[str, str] | None:
+def class_groups_of(given: PathLike | Mapping[Any, object] | None, read_options: ReadOptions) -> dict[str, str] | None:
     if not isinstance(given, str | os.PathLike):
         return None if given is None else checked_groups(given)
-    with opened(os.path.expanduser(given), ReadOptions(encoding=how.encoding)) as file:
+    with opened(os.path.expanduser(given), ReadOptions(encoding=read_options.encoding)) as file:
         groups: dict[object, object] = {}
         for label, group in _pairs(file):
             if isinstance(label, list | dict):

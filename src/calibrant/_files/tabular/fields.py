@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,6 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import (
     CLASS,
     FILE,
-    NO_SLICES,
     POSITION,
     CodedField,
     SliceRequest,
@@ -32,16 +30,6 @@ from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._files.tabular.numbers import is_text
 
 BUILT_IN = (FILE, POSITION)
-
-
-class Wanted(NamedTuple):
-    """The fields that are to be read of some data."""
-
-    asked: SliceRequest = NO_SLICES
-    short: bool = False  # whether every other short one is too
-
-
-NO_FIELDS = Wanted()
 
 
 def _objects(column: pa.Array) -> list[Mapping[str, object]] | None:
@@ -92,18 +80,20 @@ def match(name: str, present: Collection[str]) -> str | None:
     )
 
 
-def holders(frame: Frame, asked: SliceRequest) -> list[str]:
+def holders(frame: Frame, slice_request: SliceRequest) -> list[str]:
     """The columns that may hold what is asked for."""
-    tops = {part for name in asked.fields for part in (name, name.partition(".")[0])}
+    tops = {part for name in slice_request.fields for part in (name, name.partition(".")[0])}
     return [column for top in sorted(tops) if (column := match(top, frame.columns))]
 
 
 class Fields:
     """Reads them from each frame of one table. `taken` are the columns that have other roles."""
 
-    def __init__(self, table: TableFile, wanted: Wanted, outcome: str | None, taken: Collection[str | None]) -> None:
+    def __init__(
+        self, table: TableFile, wanted: SliceRequest, outcome: str | None, taken: Collection[str | None]
+    ) -> None:
         self._table, self._wanted, self._taken, self._seen = table, wanted, {outcome, *taken}, set[str]()
-        for name in wanted.asked.fields:
+        for name in wanted.fields:
             if outcome is not None and match(name, table.head.columns) == outcome:
                 raise is_the_outcome(outcome)
 
@@ -117,11 +107,11 @@ class Fields:
 
     def of(self, frame: Frame) -> dict[str, Array]:
         """Those that the frame has."""
-        found, held = {}, _single_values(frame, holders(frame, self._wanted.asked))
-        for name, column in self._others(frame).items() if self._wanted.short else ():
+        found, held = {}, _single_values(frame, holders(frame, self._wanted))
+        for name, column in self._others(frame).items() if self._wanted.keep_short else ():
             if name != CLASS:
                 found[name] = _coded(column, name).column()
-        for name in self._wanted.asked.fields:
+        for name in self._wanted.fields:
             if (key := match(name, held)) is not None:
                 found[name] = asked_for(name, _coded(held[key], name))
             elif (key := match(name, frame.columns)) is not None and pa.types.is_list(frame.columns[key].type):
@@ -134,7 +124,7 @@ class Fields:
         """All that are asked for, but for those that need no column. JSON may come to a key only in later rows."""
         found = self.of(frame)
         self._seen |= found.keys()
-        for name in self._wanted.asked.fields:
+        for name in self._wanted.fields:
             if name not in found and name not in BUILT_IN:
                 if name not in self._seen and (frame.last or not self._table.file.is_json):
                     raise no_such_field(name, "it", [*self.present(), *BUILT_IN])
@@ -142,15 +132,15 @@ class Fields:
         return found
 
 
-def in_records(records: list[dict[str, object]], asked: SliceRequest) -> dict[str, Array]:
+def in_records(records: list[dict[str, object]], slice_request: SliceRequest) -> dict[str, Array]:
     """The fields that are asked for, from one object for each row."""
-    return among(from_records(records) if asked.fields else {}, asked)
+    return among(from_records(records) if slice_request.fields else {}, slice_request)
 
 
-def among(columns: Mapping[str, Array], asked: SliceRequest) -> dict[str, Array]:
+def among(columns: Mapping[str, Array], slice_request: SliceRequest) -> dict[str, Array]:
     """The same from arrays of any shape."""
     found = {}
-    for name in asked.fields:
+    for name in slice_request.fields:
         if (key := match(name, columns)) is not None:
             found[name] = asked_for(name, coded(columns[key].ravel(), name)).reshape(columns[key].shape)
         elif name not in BUILT_IN:

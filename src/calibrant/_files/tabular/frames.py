@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote
-from calibrant._core.batch import CHUNK_ROWS
+from calibrant._core.columns import CHUNK_ROWS
 from calibrant._core.parquet import to_numpy
 from calibrant._files.open.containers import arrow_columns
 from calibrant._files.open.streams import File
@@ -148,7 +148,7 @@ def _delimited(file: File, layout: Layout) -> Iterator[dict[str, pa.Array]]:
         return "error"
 
     reading = pa_csv.ReadOptions(column_names=layout.columns, skip_rows=layout.skip, block_size=MAX_ROW)
-    reading.encoding, reading.use_threads = file.how.encoding or "utf8", False
+    reading.encoding, reading.use_threads = file.read_options.encoding or "utf8", False
     parsing = pa_csv.ParseOptions(delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=uneven)
     parsing.quote_char = '"' if _is_quoted(file, layout) else False
     converting = pa_csv.ConvertOptions(column_types=dict.fromkeys(layout.columns, pa.string()))
@@ -236,7 +236,7 @@ class TotalRow:
     """Watches a column of values for a last row that only sums or averages the others."""
 
     def __init__(self, file: File) -> None:
-        self._choice, self._sum = file.how.total_row, 0.0
+        self._choice, self._sum = file.read_options.total_row, 0.0
         self.left_out: dict[str, int] = {}
 
     def trimmed(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:

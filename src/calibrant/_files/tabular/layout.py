@@ -67,7 +67,7 @@ def _is_header(fields: list[str], also: Collection[str]) -> bool:
 def _from_pandas(file: File, head: list[tuple[int, str]]) -> Layout | None:
     """Columns without a name get the headers 0 and 1."""
     number, line = head[0] if head else (0, "")
-    name = "0" if file.how.column == "0" else UNLABELLED
+    name = "0" if file.read_options.column == "0" else UNLABELLED
     if line in (",0", ";0", "\t0"):
         worded = head[1:] and not any(looks_numeric(later.rpartition(line[0])[2]) for _, later in head[1:])
         return Layout([INDEX, "text" if worded else name], line[0], number + 1)
@@ -84,7 +84,7 @@ def detect(file: File, *, needs_values: bool, row_names: bool = True, also: Coll
     head = [(number, line) for number, line in enumerate(file.head()) if not is_blank(line)]
     if series := _from_pandas(file, head):
         return series
-    flags = (file.how.column, file.how.text_column, file.how.weight_column)
+    flags = (file.read_options.column, file.read_options.text_column, file.read_options.weight_column)
     flagged = {names.plain(name) for name in flags if name and name not in ("none", "first", "last")}
     known = _VALUES | flagged | (set() if needs_values else _LABELS | set(also))
     options: list[tuple[tuple[bool, bool, int], Layout]] = []

@@ -27,7 +27,7 @@ def json_columns(file: File, *, scores: bool) -> Iterator[dict[str, pa.Array]]:
 
 def _unfolded(whole: dict[str, object], file: File, scores: bool) -> Iterable[object]:
     """The rows of a file that is one object, which may be a whole table or a single row."""
-    flagged = [names.plain(name) for name in (file.how.column, file.how.text_column) if name]
+    flagged = [names.plain(name) for name in (file.read_options.column, file.read_options.text_column) if name]
 
     def named(keys: Iterable[str], usual: Iterable[str] = names.ALL) -> float:
         wanted = {*usual, *flagged}

@@ -9,19 +9,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
 from calibrant._analysis.calibration.buckets import equal_mass_cuts
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.evaluate import conclude
+from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.evaluate import analyse
 from calibrant._analysis.summary.stream import summarise_all
-from calibrant._base.arrays import Array, log
-from calibrant._core.batch import Batch, Columns
-from calibrant._core.formula import Formula
+from calibrant._base.arrays import Array, Column, Seed, log
+from calibrant._core.columns import Columns
+from calibrant._core.losses import Loss
+from calibrant._core.scores import Scores
+from calibrant._core.spectrum import Spectrum
 from calibrant._models.fitting import FitReport
-from calibrant._models.ngram.grams import Grams
+from calibrant._models.ngram.chain import Chain
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -32,9 +35,30 @@ _RATE = 0.15
 _SYMBOLS_PER_STEP = 150_000
 
 
+class _Trainable(Protocol):
+    """What this fit needs of an `NGram`, whose module imports this one."""
+
+    @property
+    def chain(self) -> Chain: ...
+
+    @property
+    def mean_length(self) -> float: ...
+
+    def uses(self, texts: list[str]) -> csr_array: ...
+
+    def log_prob(self, outcomes: Column) -> Array: ...
+
+    def sample(self, n: int, rng: Seed) -> list[str]: ...
+
+    def spectrum(self) -> Spectrum: ...
+
+
+M = TypeVar("M", bound=_Trainable)
+
+
 def fit_recalibrated(
-    model_of: Callable[[Array], Grams], uses: csr_array, labels: Array, weights: Array, loss: Formula, steps: int
-) -> tuple[Grams, FitReport]:
+    model_of: Callable[[Array], M], uses: csr_array, labels: Array, weights: Array, loss: Loss, steps: int
+) -> tuple[M, FitReport]:
     """Descend from the plain fit. `model_of` takes the longest n-grams' counts; `uses` counts them in each string."""
     rng, counts, shares = np.random.default_rng(0), weights @ uses, weights / weights.sum()
     plain = model = model_of(counts)
@@ -57,7 +81,7 @@ def fit_recalibrated(
     return plain, FitReport(f"recalibrated {loss.name}", (before,), converged=False)
 
 
-def _pulls(data: Array, shares: Array, samples: Array, loss: Formula) -> tuple[Array, Array]:
+def _pulls(data: Array, shares: Array, samples: Array, loss: Loss) -> tuple[Array, Array]:
     """The weight of each string of the data and of each sample, from their surprisals."""
     values, index = np.unique(data, return_inverse=True)
     cuts = equal_mass_cuts(np.bincount(index, shares), _BUCKETS)
@@ -77,8 +101,11 @@ def _pulls(data: Array, shares: Array, samples: Array, loss: Formula) -> tuple[A
     return shares * weight(data, own), ratio[drawn] * weight(samples, drawn) / len(samples)
 
 
-def _calibrated_loss(model: Grams, labels: Array, shares: Array, loss: Formula) -> float:
+def _calibrated_loss(model: _Trainable, labels: Array, shares: Array, loss: Loss) -> float:
     """What `evaluate` gives, with the training data as the target."""
-    summary = summarise_all({"": Batch(Columns(logprob=model.log_prob(labels), probs=shares), model.census)}, [loss])
-    found = conclude(summary, Criteria([loss])).models[""].losses[loss.name].calibrated
+    criteria = Criteria.of(loss)
+    scores = Scores.of(Columns(logprob=model.log_prob(labels), probs=shares), model.spectrum())
+    found = (
+        analyse(Estimator.of(summarise_all({"": scores}, criteria), criteria)).models[""].losses[loss.name].calibrated
+    )
     return found.mean if found else np.inf

@@ -14,7 +14,7 @@ from calibrant._base.compiling import compiled
 from calibrant._base.errors import CalibrantError
 from calibrant._core.grid import Grid
 from calibrant._core.lattice import CELLS, EDGES, WIDTH, cell_of
-from calibrant._core.spectrum import Census
+from calibrant._core.spectrum import Spectrum
 from calibrant._models.ngram.chain import Automaton
 
 _REACH = 3000.0  # nats
@@ -74,7 +74,7 @@ def _advance(
     return float(edges[step])
 
 
-def lattice_census(machine: Automaton) -> Census:
+def lattice_spectrum(machine: Automaton) -> Spectrum:
     """The spectrum. Unless the model's strings run out, its last cell holds all the mass from there on."""
     edges, step_of = _steps(_REACH + machine.cost.max())
     span = int(step_of[int(machine.cost.max() / WIDTH)]) + 3
@@ -94,7 +94,7 @@ def lattice_census(machine: Automaton) -> Census:
     cells = np.flatnonzero(out[1])
     values = log(out[:, cells])
     values[0] += EDGES[cells]
-    return Census(Grid(np.zeros(1, np.uint64), cells, values[:, None], logs=True), bounded=not rest)
+    return Spectrum(Grid(np.zeros(1, np.uint64), cells, values[:, None], logs=True), bounded=not rest)
 
 
 @compiled

@@ -1,37 +1,163 @@
 """`NGram`, and its fit."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import Literal, Self
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array, Column, Seed, factorise, log
+from calibrant._base.arrays import Array, Column, Seed, as_labels, factorise, log
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
 from calibrant._base.options import PathLike
-from calibrant._base.public import wrap
 from calibrant._core.losses import LossLike
 from calibrant._core.spectrum import Spectrum
 from calibrant._models.fitting import FitReport, fittable, minimise, training_data
-from calibrant._models.ngram.alphabet import Characters, Words
-from calibrant._models.ngram.chain import Chain
+from calibrant._models.ngram.alphabet import CODE_POINTS, Characters, Words
+from calibrant._models.ngram.chain import Automaton, Chain
 from calibrant._models.ngram.constrained_fit import fit_recalibrated
 from calibrant._models.ngram.counting import BATCH_CHARACTERS, Counts, count
-from calibrant._models.ngram.grams import Grams, as_texts
-from calibrant._models.ngram.trie import Events, Trie
-from calibrant._models.protocols import Saved
+from calibrant._models.ngram.trie import Events, Keys, Trie
+from calibrant._models.protocols import BuiltInModel
+from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_spectrum
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_LATTICE_MOVES = 400_000
+_LATTICE_LENGTH = 60  # the mean length past which strings are sampled rather than counted
+_SAMPLED_SYMBOLS = 1_500_000
+_SAVED_LENGTH = 10_000  # the mean length past which samples take too long for a spectrum to be saved unasked
+_BATCH = 1 << 13
 MAX_ORDER = 6
 
 
-class NGram(Saved[Grams]):
+def as_texts(labels: Array) -> list[str]:
+    texts: list[str] = labels.tolist()
+    if not set(map(type, texts)) <= {str, np.str_}:
+        index = next(index for index, text in enumerate(texts) if not isinstance(text, str))
+        raise CalibrantError(f"outcomes[{index}] is {quote(texts[index])}; an n-gram models strings")
+    return texts
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NGram(BuiltInModel):
     """A distribution over all strings, in which each character or word depends on the few before it.
 
     >>> model = NGram.fit(["ab", "ac"], order=2, smoothing=0)
     >>> np.exp(model.log_prob(["ab", "b"])).tolist()
     [0.5, 0.0]
     """
+
+    alphabet: Characters | Words
+    chain: Chain
+    mean_length: float
+    report: FitReport
+    saved: Spectrum | None = None  # its spectrum, from a file
+
+    @property
+    def order(self) -> int:
+        return len(self.chain.direct)
+
+    def sum_over(self, outcomes: Column, term: Callable[[Array], Array]) -> Array:
+        """For each string, the sum of `term(log-probability)` over its symbols and its end."""
+        texts, sums = as_texts(as_labels(outcomes, "outcomes")), [np.empty(0)]
+        step = max(_BATCH, len(self.chain.direct[-1]) // 8)
+        for at in range(0, len(texts), step):
+            symbols, lengths, shares = self.alphabet.encode(texts[at : at + step])
+            events = Events.of(symbols, lengths, self.order, self.chain.start)
+            logprob = log(self.chain.probability(events.history, events.symbols))
+            logprob[events.symbols == self.chain.unseen] += shares
+            sums.append(np.add.reduceat(term(logprob), events.starts))
+        return np.concatenate(sums)
+
+    def uses(self, texts: list[str]) -> csr_array:
+        """How often each string has each of the longest n-grams."""
+        trie = self.chain.trie
+        events = Events.of(*self.alphabet.encode(texts)[:2], self.order, self.chain.start)
+        context = trie.locate(events.history, len(events.symbols))[-1]
+        return trie.uses(trie.grams[-1].find(context * trie.size + events.symbols), events.starts)
+
+    def log_prob(self, outcomes: Column) -> Array:
+        """Return the natural-log probability of each string."""
+        # A certain symbol's probability can round to just above 1, so the sum stops at 0.
+        return np.minimum(self.sum_over(outcomes, np.asarray), 0.0)
+
+    def sample(self, n: int, rng: Seed = None) -> list[str]:
+        """Return `n` independent strings. `rng` is a seed or a NumPy generator."""
+        check_whole("n", n, 0, MOST_SAMPLES)
+        generator = np.random.default_rng(rng)
+        return self.alphabet.decode(*self.chain.sample(n, generator), generator)
+
+    def tempered(self, temperature: float) -> Self:
+        """Return a flatter model (above 1) or a sharper one, with the same strings possible."""
+        if not 0.05 <= temperature <= 20:
+            raise CalibrantError(f"temperature is {temperature}; give a number from 0.05 to 20")
+        return replace(self, chain=self.chain.tempered(temperature), saved=None)
+
+    @cached_property
+    def automaton(self) -> Automaton | None:
+        """Its states and moves, where its strings can be counted."""
+        if self.mean_length > _LATTICE_LENGTH:
+            return None
+        if isinstance(self.alphabet, Characters):
+            return self.chain.automaton(self.alphabet.log_unseen, _LATTICE_MOVES)
+        return None if self.chain.backoff[-1].any() else self.chain.automaton(0.0, _LATTICE_MOVES)
+
+    def spectrum(self) -> Spectrum:
+        """Return the spectrum, by dynamic programming or, for a very large or smoothed word model, from samples."""
+        return self._spectrum
+
+    @cached_property
+    def _spectrum(self) -> Spectrum:
+        if self.saved is not None:
+            return self.saved
+        if self.automaton is None:
+            samples = int(np.clip(_SAMPLED_SYMBOLS / (self.mean_length + 1), 512, DEFAULT_SAMPLES))
+            return sampled_spectrum(self, self, samples, tempered=self.mean_length <= 20)
+        from calibrant._models.ngram.lattice import lattice_spectrum
+
+        return lattice_spectrum(self.automaton)
+
+    def state(self) -> storage.State:
+        chain, seen = self.chain, self.alphabet.seen
+        arrays = {"alphabet": storage.labels_to_array(np.array(seen, object)) if isinstance(seen, list) else seen}
+        for k, (contexts, grams) in enumerate(zip(chain.trie.contexts, chain.trie.grams, strict=True)):
+            arrays |= {f"contexts{k}": contexts.values, f"grams{k}": grams.values}
+            arrays |= {f"direct{k}": chain.direct[k], f"backoff{k}": chain.backoff[k]}
+        header = {"kind": "ngram", "order": self.order, "unit": "word" if isinstance(seen, list) else "char"}
+        return storage.State({**header, "mean_length": self.mean_length, "fit": asdict(self.report)}, arrays)
+
+    def state_with_spectrum(self) -> storage.State:
+        """`state` is without it, as checkpoints know a model by that."""
+        header, arrays = state = self.state()
+        if self.mean_length > _SAVED_LENGTH or self.automaton is not None:
+            return state
+        try:
+            flags, own = self.spectrum().state()
+        except CalibrantError:  # as where a sharpened model's strings never end, which scoring will say
+            return state
+        return storage.State(header | {"spectrum": flags}, arrays | {f"spectrum/{name}": own[name] for name in own})
+
+    @classmethod
+    def restore(cls, state: storage.State) -> NGram:
+        header, arrays = state
+        seen, levels = storage.labels_from_array(arrays["alphabet"]), range(header["order"])
+        alphabet = Words(as_texts(seen)) if header["unit"] == "word" else Characters(seen)
+        contexts, grams, direct, backoff = (
+            [arrays[f"{name}{k}"] for k in levels] for name in ("contexts", "grams", "direct", "backoff")
+        )
+        chain = Chain(Trie(len(alphabet) + 3, list(map(Keys, contexts)), list(map(Keys, grams))), direct, backoff)
+        spelled = header["unit"] == "word" or ((seen >= 0) & (seen < CODE_POINTS)).all()
+        if not (spelled and levels and math.isfinite(header["mean_length"]) and _is_sound(chain)):
+            raise ValueError("the n-gram is not a distribution")
+        report = FitReport(**{**header["fit"], "objective": tuple(header["fit"]["objective"])})
+        saved = Spectrum.restore(storage.part_of(state, "spectrum")) if "spectrum" in header else None
+        return cls(alphabet, chain, header["mean_length"], report, saved)
 
     @classmethod
     def fit(
@@ -69,7 +195,7 @@ class NGram(Saved[Grams]):
         objective, kind = fittable(loss), Characters if unit == "char" else Words
         counted = objective.is_log and not recalibrated  # so that the fit needs only each n-gram's weight
         if counted and alpha == 1 and weights is None and isinstance(outcomes, Iterator):
-            return wrap(cls, _by_counts(count(_in_batches(outcomes), kind, int(order)), smoothing, objective.name))
+            return cls._from_counts(count(_in_batches(outcomes), kind, int(order)), smoothing, objective.name)
         labels, mass = training_data(outcomes, weights)
         mass = mass / min(mass.mean(), 1)
         if alpha != 1:
@@ -79,18 +205,18 @@ class NGram(Saved[Grams]):
             labels, mass = training_data(labels, powered * (mass.sum() / powered.sum()))
         texts = as_texts(labels)
         if counted:
-            return wrap(cls, _by_counts(count([(texts, mass)], kind, int(order)), smoothing, objective.name))
+            return cls._from_counts(count([(texts, mass)], kind, int(order)), smoothing, objective.name)
         alphabet = kind.of(texts)
         symbols, lengths, _ = alphabet.encode(texts)
         events = Events.of(symbols, lengths, int(order), len(alphabet) + 2)
         trie, gram = Trie.of(events, len(alphabet) + 3)
         uses, mean_length = trie.uses(gram, events.starts), float(np.average(lengths, weights=mass))
 
-        def model_of(counts: Array) -> Grams:
+        def model_of(counts: Array) -> NGram:
             unfinished = FitReport(objective.name, (), converged=False)
-            return Grams(alphabet, Chain.estimate(trie, counts, smoothing), mean_length, unfinished)
+            return cls(alphabet, Chain.estimate(trie, counts, smoothing), mean_length, unfinished)
 
-        def refit(reweighted: Array) -> tuple[Grams, Array]:
+        def refit(reweighted: Array) -> tuple[NGram, Array]:
             model = model_of(reweighted @ uses)
             return model, uses @ log(model.chain.of_longest())
 
@@ -98,43 +224,30 @@ class NGram(Saved[Grams]):
             model, report = fit_recalibrated(model_of, uses, labels, mass, objective, iterations)
         else:
             model, report = minimise(refit, labels, mass, objective, iterations)
-        return wrap(cls, replace(model, report=report))
+        return cls(alphabet, model.chain, mean_length, report)
+
+    @classmethod
+    def _from_counts(cls, counts: Counts, smoothing: float, loss: str) -> Self:
+        """Return the fit under log loss, which needs only the weight of each n-gram."""
+        chain = Chain.estimate(counts.trie, counts.weights, smoothing)
+        nats = float(counts.weights @ np.maximum(-log(chain.of_longest()), 0.0)) / counts.mass
+        return cls(counts.alphabet, chain, counts.length / counts.mass, FitReport(loss, (nats,), converged=True))
 
     @property
     def fit_report(self) -> FitReport:
         """How the fit went."""
-        return self._record.report
+        return self.report
 
     def save(self, path: PathLike) -> None:
         """Write the model to a file that `load` and the command line read.
 
         A spectrum that is found from samples takes some seconds, so it is found now and saved too.
         """
-        storage.save(path, self._record.state_with_spectrum())
+        storage.save(path, self.state_with_spectrum())
 
     def __repr__(self) -> str:
-        grams = self._record
-        unit = "characters" if isinstance(grams.alphabet, Characters) else "words"
-        return f"NGram(order {grams.order}, {len(grams.alphabet)} {unit}, {len(grams.chain.direct[-1])} n-grams)"
-
-    def log_prob(self, outcomes: Column) -> Array:
-        """The natural-log probability of each string."""
-        return self._record.log_prob(outcomes)
-
-    def sample(self, n: int, rng: Seed = None) -> list[str]:
-        """`n` independent strings. `rng` is a seed or a NumPy generator."""
-        check_whole("n", n, 0, MOST_SAMPLES)
-        return self._record.sample(n, np.random.default_rng(rng))
-
-    def tempered(self, temperature: float) -> Self:
-        """A flatter model (above 1) or a sharper one, with the same strings possible."""
-        if not 0.05 <= temperature <= 20:
-            raise CalibrantError(f"temperature is {temperature}; give a number from 0.05 to 20")
-        return wrap(type(self), self._record.tempered(temperature))
-
-    def spectrum(self) -> Spectrum:
-        """The spectrum, by dynamic programming or, for a very large or smoothed word model, from seeded samples."""
-        return wrap(Spectrum, self._record.census)
+        unit = "characters" if isinstance(self.alphabet, Characters) else "words"
+        return f"NGram(order {self.order}, {len(self.alphabet)} {unit}, {len(self.chain.direct[-1])} n-grams)"
 
 
 def _in_batches(outcomes: Iterator[object]) -> Iterator[tuple[list[str], Array]]:
@@ -149,7 +262,14 @@ def _in_batches(outcomes: Iterator[object]) -> Iterator[tuple[list[str], Array]]
     yield texts, np.ones(len(texts))
 
 
-def _by_counts(counts: Counts, smoothing: float, loss: str) -> Grams:
-    chain = Chain.estimate(counts.trie, counts.weights, smoothing)
-    nats = float(counts.weights @ np.maximum(-log(chain.of_longest()), 0.0)) / counts.mass
-    return Grams(counts.alphabet, chain, counts.length / counts.mass, FitReport(loss, (nats,), converged=True))
+def _is_sound(chain: Chain) -> bool:
+    """Return whether a chain that was read from a file is a distribution."""
+    trie = chain.trie
+    if not all((np.diff(keys.values, prepend=-1) > 0).all() for keys in (*trie.contexts, *trie.grams)):
+        return False
+    for owner, contexts, direct, backoff in zip(trie.owners, trie.contexts, chain.direct, chain.backoff, strict=True):
+        if owner[-1] + 1 != len(contexts.values) or min(direct.min(), backoff.min()) < 0:
+            return False
+        if not np.allclose(np.bincount(owner, direct) + backoff, 1):
+            return False
+    return all(index.min() >= 0 for index in trie.shorter)

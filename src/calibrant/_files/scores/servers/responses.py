@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.batch import Batch, Origin
 from calibrant._core.provenance import Provenance, merged
+from calibrant._core.scores import Scores
+from calibrant._core.totals import Origin
 from calibrant._files.open.streams import File
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, expecting
 from calibrant._files.scores.events import holds_events, values
@@ -79,7 +80,7 @@ def _replies(file: File) -> Iterator[tuple[int, Reply]]:
     """Each request's whole reply, with its place."""
     streams, events, seen, in_events = Streams(), ResponseEvents(), set[str](), holds_events(file)
     for where, record in values(file):
-        with expecting(where, file.how.format or "OpenAI, vLLM, llama.cpp, Ollama or SGLang"):
+        with expecting(where, file.read_options.format or "OpenAI, vLLM, llama.cpp, Ollama or SGLang"):
             if "custom_id" in record:
                 streams.add(_in_batch(record, seen))
             elif not events.takes(record):
@@ -186,9 +187,9 @@ class _Scores:
         return origin
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Batch]:
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     """Batches of scores. Each request, or each of its prompts, is a document, labelled by `custom_id` or by place."""
-    scores, held = _Scores(file.how.format), list[Batch]()
+    scores, held = _Scores(file.read_options.format), list[Scores]()
     for place, reply in _replies(file):
         scores.add(f"{request.prefix}{place}" if reply.custom_id is None else reply.custom_id, reply)
         if scores.rows.full:
@@ -198,5 +199,5 @@ def read(file: File, request: ReadRequest) -> Iterator[Batch]:
     if len(scores.rows) or not held:
         held.append(scores.rows.take(scores.origin()))
     notes = tuple(note.format(count=count, file=file.name) for note, count in scores.counted.items() if count)
-    held[-1] = held[-1].noting(scores.origin() + Origin(notes))
+    held[-1] = held[-1].merge_origin(scores.origin().merge(Origin(notes)))
     yield from held

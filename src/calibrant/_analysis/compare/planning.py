@@ -1,0 +1,69 @@
+"""Whether a comparison is settled, and how much more data would settle it."""
+
+import math
+from dataclasses import dataclass
+
+from calibrant._analysis.compare.comparisons import compare, has_valid_difference
+from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
+from calibrant._analysis.summary.summary import Summary
+from calibrant._core.reasons import Reason
+from calibrant._core.results import Comparison
+from calibrant._stats.intervals import Level, units_needed
+
+
+@dataclass(frozen=True)
+class SampleSize:
+    """The documents that a new study would need in all, and beyond the pilot's. None if the pilot cannot say."""
+
+    settled: bool
+    documents: int | None = None
+    more_documents: int | None = None
+    note: str = ""
+
+
+def documents_needed(pilot: Comparison, documents: int, level: Level, power: float, size: float | None) -> SampleSize:
+    """Return the sample size at which a true difference of this `size`, by default the pilot's, shows with this power.
+
+    The pilot has so many `documents`, and its interval is at this `level` (docs/methods.md#planning-from-a-pilot).
+    """
+    if (pilot.winner or pilot.better_after_recalibration) and size is None:
+        return SampleSize(settled=True, documents=documents, more_documents=0)
+    difference = pilot.difference
+    if difference is None or not has_valid_difference(pilot) or not 0 < difference.high - difference.low < math.inf:
+        return SampleSize(settled=False, note=pilot.reason or Reason.NO_SPREAD.explain())
+    notes = []
+    if size is None:
+        size = abs(difference.mean)
+        notes.append(Reason.PILOTS_DIFFERENCE.explain())
+    if size < 1e-9 * (difference.high - difference.low):
+        return SampleSize(settled=False, note=Reason.NO_DIFFERENCE.explain())
+    if pilot.basis == "calibrated":
+        notes.append(Reason.OTHER_BUCKETS.explain())
+    total = units_needed(difference, documents, size, level, power)
+    return SampleSize(pilot.winner is not None, total, max(total - documents, 0), "; ".join(notes))
+
+
+def deciding_metric(summary: Summary, criteria: Criteria) -> Metric:
+    """Return what a run that stops early is settled by: the user's choice, or else KL, or else the first loss."""
+    has_reference = all(summary.has(KL, name) for name in summary.models)
+    return criteria.rank_by or (KL if has_reference else criteria.losses[0])
+
+
+def is_settled(estimator: Estimator, margin: float) -> bool:
+    """Return whether every pair has a winner, or a difference that is known to be within `margin`.
+
+    Pairs whose tokens differ are judged by bits per byte (docs/methods.md#stopping-early).
+    """
+    metric = deciding_metric(estimator.summary, estimator.criteria)
+    for (a, b), match in estimator.matches.items():
+        comparison = compare(estimator, a, b, match, metric)
+        if comparison.withheld is Reason.DIFFERENT_TOKENS:
+            comparison = compare(estimator, a, b, match, BITS_PER_BYTE)
+        if comparison.winner or comparison.better_after_recalibration:
+            continue
+        difference = comparison.difference
+        if difference is None or not -margin <= difference.low <= difference.high <= margin:
+            return False
+    return True

@@ -1,0 +1,35 @@
+"""What the files of earlier releases lack. Each function brings one kind of header up to today's form.
+
+Release 68b900e wrote format 1 before language models had a choice of protocol, and before scores recorded how they
+were read.
+"""
+
+from typing import Any
+
+from calibrant._base.options import DOCUMENTS
+
+
+def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a model's saved settings, with the protocol that a language model of release 68b900e was run under."""
+    return {"protocol": DOCUMENTS, **settings} if "window" in settings else settings
+
+
+def upgrade_scores_header(header: dict[str, Any]) -> dict[str, Any]:
+    """Return the header of a file of scores, with every key that is written today."""
+    origin = header["origin"] | {"settings": upgrade_settings(header["origin"]["settings"])}
+    return {"source": None, "lost_bytes": 0, "words": 0, **header, "origin": origin}
+
+
+def upgrade_language_model_header(header: dict[str, Any]) -> dict[str, Any]:
+    """Return the header of a calibrated language model, with every key that is written today."""
+    settings = upgrade_settings(header["settings"])
+    return {"source": f"hf:{settings['model']}", "score": None, "chat_template": None, **header, "settings": settings}
+
+
+def is_trusted_shard(header: dict[str, Any]) -> bool:
+    """Return whether a checkpoint's shard can be used as it is.
+
+    Those of release 68b900e do not count the text that a tokenizer loses, and are wrong for a calibrated table of
+    integers, so they are scored again.
+    """
+    return header.get("source") is not None

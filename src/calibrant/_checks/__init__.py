@@ -1,0 +1,1 @@
+"""Checks on a finished analysis, each with its sentence: the warnings that a result carries, and the gates."""

@@ -1,0 +1,85 @@
+"""What scores hold apart from their rows: totals over those rows, which can only be added."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from calibrant._base.merging import Mergeable, keep_first
+from calibrant._core.breakdown import Breakdown
+from calibrant._core.provenance import Provenance, merged
+from calibrant._core.reference import ReferenceStats
+from calibrant._core.spectrum import Spectrum
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """With probability 1 - `delta` over independent draws, the model is (`alpha1`, `alpha2`)-calibrated."""
+
+    alpha1: float
+    """Every level of probability has at least 1 - alpha1 times its true mass."""
+    alpha2: float
+    """The levels with more than 1 + alpha1 times their true mass hold at most this much of the model's."""
+    delta: float
+    """The chance that the certificate is false."""
+    shortfall: float
+    """The least alpha1 for the lower limit alone, which is all that the bounds on losses need."""
+    log_domain_size: float
+    """The natural log of the number of outcomes that it covers, or inf if the domain has no bound."""
+    uncovered: float = 0.0
+    """If not 0, nothing is claimed of a last group that has up to this much of the true mass."""
+    padding: float = 0.0
+    """If not 0, the claim is about the domain enlarged by dummy outcomes, which take about this much of the mass."""
+
+
+def join_notes(*groups: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the notes of all the groups in order, each once."""
+    return tuple(dict.fromkeys(note for group in groups for note in group))
+
+
+@dataclass(frozen=True)
+class Origin(Mergeable):
+    """Where scores came from, and what the model or the reader found while it made them."""
+
+    notes: tuple[str, ...] = ()  # shown as warnings with every result
+    failed: int = 0  # lines of a file that held an error in place of scores
+    generated: bool = False  # whether they are scores of the model's own output, not of held-out data
+    settings: dict[str, Any] = field(default_factory=dict)
+    certificate: Certificate | None = None
+    source: Provenance | None = None
+    lost_bytes: int = 0  # bytes of the text that its tokens do not decode to
+    words: float = 0.0  # the weighted number of words, with sentence ends, where each sentence is one observation
+
+    merge_rules = {
+        "notes": join_notes,
+        "generated": operator.or_,
+        "settings": keep_first,
+        "certificate": keep_first,
+        "source": merged,
+    }
+
+
+@dataclass(frozen=True, eq=False)
+class Totals(Mergeable):
+    """Totals over `rows` rows of one model's scores.
+
+    Totals cannot be cut. Where rows are read in pieces, the first piece carries the totals of them all, and each later
+    piece carries `Totals()`, which covers no rows and so adds nothing.
+    """
+
+    rows: int = 0
+    spectrum: Spectrum | None = None
+    origin: Origin = field(default_factory=Origin)
+    reference: ReferenceStats | None = None
+    breakdown: Breakdown = field(default_factory=Breakdown)
+
+    def merge(self, other: Totals, offset: int = 0) -> Totals:
+        """Return the totals over these rows and the other's. Totals over no rows add only their origin."""
+        if not self.rows:
+            return replace(other, origin=other.origin.merge(self.origin))
+        if not other.rows:
+            return replace(self, origin=self.origin.merge(other.origin))
+        if other.reference is not None:
+            other = replace(other, reference=other.reference.renumber_rows(self.rows))
+        return super().merge(other, offset)

@@ -1,0 +1,1 @@
+"""Scoring models on held-out data, shard by shard. `score`, `run` and the commands all take this one route."""

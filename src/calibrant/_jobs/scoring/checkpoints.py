@@ -1,0 +1,93 @@
+"""Finished shards on disk, from which a killed run carries on."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from calibrant._base import storage
+from calibrant._base.errors import CalibrantError
+from calibrant._base.migrations import is_trusted_shard, upgrade_settings
+from calibrant._base.outputs import locked
+from calibrant._core import parquet
+from calibrant._core.losses import Loss, exponents, resolve
+from calibrant._core.scores import Scores, read_saved_scores, write_scores
+
+_MANIFEST = "manifest.json"
+_OWN = re.compile(r"\.?(manifest\.json|shard-(\d+)\.parquet)(\.\w+\.tmp)?")
+
+
+class Checkpoint:
+    """A folder of shards, with a manifest of what they are the scores of."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def _shard(self, index: int) -> Path:
+        return self.folder / f"shard-{index:06d}.parquet"
+
+    def _written(self) -> set[int]:
+        return {int(match[2]) for path in self.folder.glob("shard-*.parquet") if (match := _OWN.fullmatch(path.name))}
+
+    def finished(self) -> set[int]:
+        """Return the numbers of the shards that are there and need not be scored again."""
+        return {index for index in self._written() if self._is_trusted(index)}
+
+    def _is_trusted(self, index: int) -> bool:
+        with parquet.opened(self._shard(index)) as file:
+            return is_trusted_shard(parquet.header_of(file))
+
+    def open(self, identity: dict[str, object], losses: Sequence[Loss]) -> list[Loss]:
+        """Start, or carry on if the shards so far have this identity. Returns the losses to score the others for.
+
+        Only a non-local loss needs anything of a shard, and then all the shards must have it.
+        """
+        pooled = [loss.name for loss in losses if loss.pooled]
+        wanted = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": pooled}))
+        manifest = self.folder / _MANIFEST
+        if not self._written():
+            storage.write_text(manifest, json.dumps(wanted, indent=1))
+        with storage.opening(manifest):
+            found = upgrade_settings(json.loads(manifest.read_bytes()))
+            storage.check_format(found)
+            # Format 1 may name local losses here too.
+            kept = [loss for loss in resolve(found["losses"]) if loss.pooled]
+        if set(exponents(losses)) <= set(exponents(kept)):
+            wanted["losses"] = found["losses"]
+        if odd := sorted(key for key in wanted.keys() | found.keys() if wanted.get(key) != found.get(key)):
+            changes = "; ".join(f"{key} was {found.get(key)} and is now {wanted.get(key)}" for key in odd)
+            raise CalibrantError(
+                f"{self.folder} holds a different run ({changes}). Repeat that run's command, or delete the folder"
+            )
+        return kept
+
+    def keep(self, index: int, batch: Scores) -> None:
+        write_scores(self._shard(index), [batch])
+
+    def shards(self, count: int) -> Iterator[Scores]:
+        return (Scores.concat(read_saved_scores(self._shard(index))) for index in range(count))
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keep other runs out of the folder, and add to an error that finished work is safe."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise CalibrantError(f"cannot create {self.folder}: {error.strerror}; choose another place") from error
+        try:
+            with locked(self.folder / ".lock", self.folder):
+                yield
+        except (CalibrantError, KeyboardInterrupt) as error:
+            if count := len(self._written()):
+                error.add_note(f"{count} finished shard(s) are kept in {self.folder}")
+            raise
+        finally:
+            with suppress(OSError):
+                self.folder.rmdir()  # if it is empty
+
+    def clear(self) -> None:
+        """Delete the shards and then the manifest."""
+        for path in sorted(self.folder.iterdir(), reverse=True):
+            if _OWN.fullmatch(path.name):
+                path.unlink()
