@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,16 @@ def foreign_names(tree):
 def test_no_module_uses_the_underscore_names_of_another():
     assert list(foreign_names(ast.parse("from a import _b\nhasattr(c, '_d')"))) == ["_b", "_d"]
     assert [(path.name, name) for path, tree in MODULES.items() for name in foreign_names(tree)] == []
+
+
+def test_each_class_name_is_used_once():
+    names = Counter(node.name for tree in MODULES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef))
+    assert {name for name, count in names.items() if count > 1} == {"LanguageModel"}
+
+
+def test_no_folder_has_over_16_modules():
+    sizes = Counter(path.parent.name for path in MODULES)
+    assert max(sizes.values()) <= 16, sizes
 
 
 def test_every_waiver_of_that_rule_has_a_reason():

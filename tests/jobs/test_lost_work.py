@@ -16,7 +16,7 @@ import calibrant as cb
 from calibrant._base import compiling, usable_cpus
 from calibrant._base.options import ClusterOptions
 from calibrant._jobs import runners
-from calibrant._jobs.scoring import worker
+from calibrant._jobs.sources import Source
 
 COMMAND = [sys.executable, "-m", "calibrant"]
 SCORE = ("score", "m.csv", "--data", "d.txt", "-o", "out.parquet")
@@ -33,14 +33,14 @@ def files(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_model_loads(monkeypatch):
-    monkeypatch.setattr(worker, "_load", lambda source: pytest.fail("a model was loaded"))
+    monkeypatch.setattr(Source, "load", lambda source: pytest.fail("a model was loaded"))
 
 
 def stalled(*arguments):
     """A command that has started to score, and goes no further."""
     script = (
-        "import sys, time, calibrant._cli as cli, calibrant._jobs.worker as worker\n"
-        "worker.score_shard = lambda *_: print(flush=True) or time.sleep(600)\n"
+        "import sys, time, calibrant._cli as cli, calibrant as cb\n"
+        "cb.Table.log_prob = lambda *_: print(flush=True) or time.sleep(600)\n"
         "cli.main(sys.argv[1:])"
     )
     process = subprocess.Popen([sys.executable, "-c", script, *arguments], stdout=subprocess.PIPE)
@@ -86,7 +86,7 @@ def test_a_closed_pipe_or_a_full_disk_keeps_the_report_and_fails_no_gate():
 
 
 def test_a_bug_is_no_failed_gate(cli, monkeypatch):
-    monkeypatch.setattr(worker, "_load", lambda source: 1 / 0)
+    monkeypatch.setattr(cb.Table, "log_prob", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in cli(*SCORE, status=3).err
 
 

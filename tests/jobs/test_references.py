@@ -10,7 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.special import rel_entr
-from worlds import assert_same, sentences, write_rows
+from worlds import Lookup, assert_same, lookup, sentences, write_rows
+
+from calibrant._backends.transformers import Transformers
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -130,7 +132,7 @@ def test_what_does_not_fit_is_refused_before_any_scoring(cli, models, chat_model
             "joined",
         ): "differ in --protocol (joined and documents)",
         (far, f"{near},window=4", *data, "--reference", reference): "differ in --window",
-        (far, *data, "--reference", "ref.parquet", "--sketch", "all"): "saved as a sketch of 272",
+        (far, *data, "--reference", "ref.parquet", "--sketch", "all"): "a sketch of 272",
         (far, *data, "--reference", "s.parquet"): "--keep-distribution",
         (far, *data, "--reference", "cut.parquet"): "damaged",
         (far, *data, "--reference", "t.csv"): "no reference for a language model",
@@ -185,3 +187,42 @@ def test_workers_and_a_kill_change_nothing(cli, models, rng):
     assert "seed was 0" in cli(*command, "--checkpoint", "kept", "--seed", 1, status=2).err
     assert "reference was" in cli(*command[:5], "--checkpoint", "kept", status=2).err
     assert_same(cli(*command, "--checkpoint", "kept").json, wanted)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--checkpoint kept",
+        "--until-settled",
+        "--protocol joined --window 32",
+        "--protocol llama.cpp --window 32 --until-settled",
+    ],
+)
+def test_each_model_tokenises_the_data_once(cli, chat_models, rng, monkeypatch, flags):
+    texts = [f"{text} number {number}." for number, text in enumerate(sentences(rng, 60))]
+    write_rows("data.jsonl", [{"text": text} for text in texts])
+    base, tuned = (f"hf:{folder}" for folder in chat_models)
+    encoded, encode = [], Transformers.encode
+    monkeypatch.setattr(Transformers, "encode", lambda backend, rows: encoded.extend(rows) or encode(backend, rows))
+    monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 700)
+    for _ in range(2 if "checkpoint" in flags else 1):  # the second run finds every shard finished
+        encoded.clear()
+        cli(
+            "evaluate",
+            f"a={tuned}",
+            f"b={base},temperature=2",
+            "--reference",
+            base,
+            "--data",
+            "data.jsonl",
+            *flags.split(),
+        )
+        assert ["".join(encoded).count(text) for text in texts] == [3] * len(texts)
+
+
+def test_in_python_too_each_model_tokenises_the_data_once(rng, monkeypatch):
+    texts, encoded, encode = sentences(rng, 30), [], Lookup.encode
+    monkeypatch.setattr(Lookup, "encode", lambda backend, rows: encoded.extend(rows) or encode(backend, rows))
+    cb.score(lookup(rng.normal(size=(128, 128))), texts, reference=lookup(rng.normal(size=(128, 128))))
+    assert sorted(encoded) == sorted(texts * 2)

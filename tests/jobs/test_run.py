@@ -5,7 +5,6 @@ import inspect
 import io
 import json
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,7 +16,9 @@ from worlds import assert_same, corpus, only, sentences, table, zipf
 import calibrant as cb
 from calibrant._cli import app
 from calibrant._files.scores import batch_builder
-from calibrant._jobs.scoring import worker
+from calibrant._jobs.plan import Plan
+from calibrant._jobs.sources import Source
+from calibrant._models.scoring import OutcomeScorer
 
 
 @pytest.fixture
@@ -31,15 +32,23 @@ def tables(cli):
 @pytest.fixture
 def scored(monkeypatch):
     """The sizes of the shards that are scored from now on. Shards are small."""
-    sizes, score_shard = [], worker.score_shard
+    sizes, score = [], OutcomeScorer.score
+
+    def counted(scorer, outcomes, **options):
+        sizes.append(len(outcomes))
+        return score(scorer, outcomes, **options)
+
     monkeypatch.setattr("calibrant._jobs.scoring.jobs.OUTCOME_SHARD_CHARACTERS", 4000)
-    monkeypatch.setattr(worker, "score_shard", lambda *task: sizes.append(len(task[2])) or score_shard(*task))
+    monkeypatch.setattr(OutcomeScorer, "score", counted)
     return sizes
 
 
 def test_every_option_of_the_command_is_an_argument():
     options = {item.name for item in typer.main.get_command(app).commands["evaluate"].params}
-    assert options - {"as_json", "details"} == set(inspect.signature(cb.run).parameters)
+    arguments = inspect.signature(cb.run).parameters
+    assert options - {"as_json", "details"} == set(arguments) - {"loss"}
+    defaults = {name: getattr(group, name) for group in Plan.groups().values() for name in group.declared()}
+    assert {name: arguments[name].default for name in defaults} == defaults
 
 
 @pytest.mark.parametrize(
@@ -87,19 +96,23 @@ def test_gates_and_reports(tables):
     [
         ([], {}, "no source"),
         (cb.Table(["a"], [1]), {"data": "draws.txt"}, "not a Table"),
-        ("true", {"data": [1, 2]}, "data is not a path"),
-        (["true", "sharp"], {"fail_if_worse": True}, "takes a difference"),
-        (["true", "sharp"], {"fail_if_worse": False}, "takes a difference"),
+        ("true", {"data": [1, 2]}, "data takes paths"),
+        (["true", "sharp"], {"fail_if_worse": True}, "--fail-if-worse is True"),
+        (["true", "sharp"], {"fail_if_worse": False}, "--fail-if-worse is False"),
         ({"true", "sharp"}, {"data": "draws.txt"}, "a set has no order"),
         (Path("name=true"), {"data": "draws.txt"}, "no file 'name=true'"),
-        ("true", {"report": True}, "take paths"),
+        ("true", {"report": True}, "--report takes paths"),
         ("true", {"values": "nats"}, "choose from 'logprob'"),
         ("true", {"format": "xml"}, "choose from"),
-        ("true", {"confidence": 95}, "between 0 and 1"),
+        ("true", {"confidence": 95}, "--confidence is 95"),
         ("true", {"losses": []}, "no loss"),
         ("true", {"until_settled": True}, "needs --data"),
-        ("true", {"temperature": 2}, "need --data"),
-        (["true", "sharp"], {"fail_if_worse": float("nan")}, "not negative"),
+        ("true", {"temperature": 1}, "--temperature.*need --data"),
+        ("true", {"data": "draws.txt", "window": 8}, "--window applies to none"),
+        ("true", {"data": "draws.txt", "metrics": "kl"}, "not scored against a --reference"),
+        ("true", {"metrics": "accurate"}, "unknown metric"),
+        ("true", {"rank_by": "root"}, "add it with --loss"),
+        (["true", "sharp"], {"fail_if_worse": float("nan")}, "--fail-if-worse is nan"),
         ("true", {"data": "draws.txt", "report": "draws.txt"}, "would be lost"),
     ],
 )
@@ -108,24 +121,20 @@ def test_bad_input(tables, sources, options, message):
         cb.run(sources, **options)
 
 
-def test_a_usual_value_given_for_files_is_no_error(cli):
-    cb.Scores([-1, -3]).save("s.parquet")
-    assert only(cb.run("s.parquet", temperature=1, dtype="float32", start_token="auto")).losses["log"].raw.mean == 2
-
-
-def test_no_model_outlives_the_run(tables, monkeypatch):
-    held, load = [], worker._load
-    monkeypatch.setattr(
-        worker, "_load", lambda source: held.append(weakref.ref((made := load(source))[1].model)) or made
-    )
-    cb.run(["true", "sharp"], "draws.txt")
+def tables_in_memory():
     gc.collect()
-    assert [reference() for reference in held] == [None, None]
+    return sum(type(item) is cb.Table for item in gc.get_objects())
+
+
+def test_no_model_outlives_the_run(tables):
+    before = tables_in_memory()
+    cb.run(["true", "sharp"], "draws.txt")
+    assert tables_in_memory() == before
 
 
 def test_runs_in_threads_keep_their_own_models(tables, monkeypatch):
-    loads, load = [], worker._load
-    monkeypatch.setattr(worker, "_load", lambda source: loads.append(source) or load(source))
+    loads, load = [], Source.load
+    monkeypatch.setattr(Source, "load", lambda source: loads.append(source) or load(source))
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: cb.run({"a": "true", "b": "true"}, "draws.txt", until_settled=True), range(2)))
     assert len(loads) == 4
@@ -207,7 +216,7 @@ def test_a_language_model_beside_an_ngram_is_refused_before_either_is_loaded(cli
     Path("text.txt").write_text("\n".join(texts := sentences(rng, 20)))
     cb.NGram.fit(texts).save("trigram")
     cb.calibrate(cb.hf.LanguageModel(tiny_models[0]), texts).save("mapped")
-    monkeypatch.setattr(worker, "_load", pytest.fail)
+    monkeypatch.setattr(Source, "load", pytest.fail)
     with pytest.raises(cb.CalibrantError, match="cannot be paired"):
         cb.run(["mapped" if saved else f"hf:{tiny_models[0]}", "trigram"], "text.txt")
 

@@ -29,14 +29,18 @@ def write_lines():
     write("lines.txt", texts(8))
 
 
-# For each file that `calibrant score` finished: what writes its inputs, and the command.
-SCORED = {
-    "language-model-scores.parquet": (write_lines, "score hf:tiny --data lines.txt --loss quadratic --temperature 0.5"),
-    "table-scores.parquet": (write_tables, "score sharp.csv --data counts.csv --loss quadratic"),
+# The checkpoints of release 5a84ff0: what writes their inputs, and their commands.
+LATER_CHECKPOINTS = {
+    "against-a-reference": (
+        write_articles,
+        "evaluate m=hf:tiny,temperature=2 --reference hf:tiny --sketch 8 --data articles.jsonl --dtype float64",
+    ),
+    "joined": (write_articles, "evaluate m=hf:tiny --data articles.jsonl --protocol joined --by position"),
+    "table": (write_tables, "evaluate m=sharp-table --data draws.txt --loss log --loss quadratic"),
 }
 
-# For each folder of shards: what writes its inputs, the command, and the tolerance of its result. The tables are saved
-# ones, because a manifest has a checksum of their logarithms, whose last digit may depend on the processor.
+# For each folder of shards of release 68b900e: what writes its inputs, the command, and the tolerance of its result.
+# The tables are saved ones, because a manifest has a checksum of their logarithms, whose last digit may vary.
 RESUMED = {
     "language-model.parquet.parts": (
         write_articles,

@@ -1,16 +1,13 @@
-"""What release 68b900e saved still opens, and what it left unfinished is carried on from."""
+"""What each release saved still opens, and what it left unfinished is carried on from."""
 
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pins import RELEASE, assert_as_released, outcome, recorded
-from released_files import OPENED, RESUMED, finish
-
-import calibrant as cb
+from pins import RELEASE, assert_as_released, outcome, recorded, run
+from released_files import LATER_CHECKPOINTS, OPENED, RESUMED, finish
 
 RELEASED = recorded("files")
 
@@ -27,18 +24,10 @@ def test_a_saved_file_gives_what_it_gave(name):
     assert_as_released(outcome(case), RELEASED[name], tolerance)
 
 
-@pytest.mark.parametrize("folder", RESUMED)
-def test_a_resumed_run_gives_the_result_of_an_uninterrupted_one(folder):
-    prepare, _, tolerance = RESUMED[folder]
-    prepare()
-    assert_as_released(outcome(finish, folder), RELEASED[folder], tolerance)
-    assert Path(folder).exists() == folder.endswith("checkpoint")
-
-
 def mark(folder):
     """Lower the kept shards' log-probabilities by 1, which scoring again would undo. Returns the number of rows."""
     rows = 0
-    for path in Path(folder).glob("shard-*.parquet"):
+    for path in Path(folder).rglob("shard-*.parquet"):
         shard, metadata = pq.read_table(path), pq.read_metadata(path).metadata
         lowered = pa.array(shard["logprob"].to_numpy() - 1)
         shard = shard.set_column(shard.column_names.index("logprob"), "logprob", lowered)
@@ -48,25 +37,25 @@ def mark(folder):
     return rows
 
 
-@pytest.mark.parametrize("folder", [name for name in RESUMED if name.endswith(".parts")])
-def test_score_uses_the_kept_shard_and_scores_the_rest(folder):
-    RESUMED[folder][0]()
-    kept, released = cb.load(f"{folder}/shard-000000.parquet").logprob, RELEASED[folder]["result"]
-    rows = mark(folder)
-    finish(folder)
-    found = cb.load(folder.removesuffix(".parts")).logprob
-    assert rows < len(found) == released["rows"]
-    assert np.array_equal(found[:rows], kept - 1)
-    before = released["evaluation"]["models"]["model"]["losses"]["log"]["raw"]["mean"]
-    assert -found.mean() == pytest.approx(before + rows / len(found), rel=1e-5)
+@pytest.mark.parametrize("folder", RESUMED)
+def test_a_checkpoint_of_68b900e_opens_and_its_shards_are_scored_again(folder):
+    prepare, _, tolerance = RESUMED[folder]
+    prepare()
+    mark(folder)
+    assert_as_released(outcome(finish, folder), RELEASED[folder], tolerance)
+    assert Path(folder).exists() == folder.endswith("checkpoint")
 
 
-@pytest.mark.parametrize("folder", [name for name in RESUMED if name.endswith("checkpoint")])
-def test_evaluate_uses_each_models_kept_shards(folder):
-    RESUMED[folder][0]()
-    released = RELEASED[folder]["result"]["models"]
-    rows = {name: mark(f"{folder}/{index}") for index, name in enumerate(released)}
-    found = finish(folder)["models"]
-    for name, model in released.items():
-        wanted = model["losses"]["log"]["raw"]["mean"] + rows[name] / model["observations"]
-        assert found[name]["losses"]["log"]["raw"]["mean"] == pytest.approx(wanted, rel=1e-5)
+@pytest.mark.parametrize("folder", LATER_CHECKPOINTS)
+def test_a_checkpoint_of_5a84ff0_keeps_its_shards(folder):
+    """The fixtures are the first model's first shard from each command, with the manifest."""
+    prepare, command = LATER_CHECKPOINTS[folder]
+    prepare()
+    shutil.copytree(RELEASE.with_name("release-5a84ff0") / folder, folder)
+    rows = mark(f"{folder}/0")
+    resumed, fresh = (
+        run(f"{command} --json {flags}")["json"]["models"]["m"] for flags in (f"--checkpoint {folder}", "")
+    )
+    expected = fresh["losses"]["log"]["raw"]["mean"] + rows / fresh["observations"]
+    assert resumed["losses"]["log"]["raw"]["mean"] == pytest.approx(expected, rel=1e-5)
+    assert resumed["settings"] == fresh["settings"]

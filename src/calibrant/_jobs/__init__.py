@@ -1,1 +1,1 @@
-"""Long work, in shards: scoring models and summarising files, here or on a cluster, with checkpoints."""
+"""Whole jobs: `evaluate`, `score` and `run`, here or on a cluster, with checkpoints."""

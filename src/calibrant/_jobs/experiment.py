@@ -20,21 +20,22 @@ DRAWS = 10_000
 LOSSES = ("log", "loglog")
 
 
-def _frequencies(language: str, count: int) -> Counter[str]:
-    """The commonest words in lower case and without accents, leaving out any with a character beyond a to z."""
-    wordfreq, found = require("wordfreq", "demo"), Counter[str]()
+def _word_frequencies(language: str, count: int) -> Counter[str]:
+    """Return the frequencies of the commonest words that, without their accents, have only the letters a to z."""
+    wordfreq = require("wordfreq", "demo")
+    frequencies = Counter[str]()
     shares = wordfreq.get_frequency_dict(language, "small" if count <= 10_000 else "best")
     for word, share in Counter(shares).most_common(count):
         plain = "".join(char for char in unicodedata.normalize("NFKD", word) if not unicodedata.combining(char))
         if plain.isascii() and plain.isalpha():
-            found[plain] += share
-    return found
+            frequencies[plain] += share
+    return frequencies
 
 
 def noisy_words() -> tuple[Table, set[str]]:
-    """The target, built from wordfreq's lists, and the English words."""
-    english = _frequencies("en", 36_663)
-    foreign = sorted(_frequencies("fr", 10_000) | _frequencies("de", 10_000))
+    """Return the target, which is built from wordfreq's lists, and the English words in it."""
+    english = _word_frequencies("en", 36_663)
+    foreign = sorted(_word_frequencies("fr", 10_000) | _word_frequencies("de", 10_000))
     weights = np.array(list(english.values()))
     shares = np.append((1 - NOISE) * weights / weights.sum(), np.full(len(foreign), NOISE / len(foreign)))
     return Table([*english, *foreign], shares), set(english)

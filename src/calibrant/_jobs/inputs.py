@@ -15,12 +15,12 @@ from calibrant._jobs.sources import Source, refuse_unused_options
 
 
 def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
-    """Every file and model folder that a run reads."""
+    """Return every file and model folder that a run reads, so that no output overwrites one."""
     names: list[PathLike] = [named(item)[1] for item in data]
     names += [place.path for name in names if os.path.isdir(name) for place in places([name])]
     for source in sources:
-        own = (source.place, source.read_options.targets, source.read_options.map, source.model_options.chat_template)
-        names += [name for name in own if name]
+        options = source.read_options.targets, source.read_options.map, source.model_options.chat_template
+        names += [name for name in (source.place, *options) if name]
     patterns = [os.path.expanduser(name) for name in names]
     return [*patterns, *(name for pattern in patterns for name in glob.glob(pattern, recursive=True))]
 
@@ -30,21 +30,21 @@ def read_data_for(
     files: Sequence[PathLike],
     read_options: ReadOptions,
     reference: Source | None = None,
-    wanted: SliceRequest = NO_SLICES,
+    slice_request: SliceRequest = NO_SLICES,
 ) -> Dataset:
-    """The held-out data, as these models take it."""
+    """Read the held-out data in the form that these models take, once they are known to go together."""
     for source in sources:
         source.check()
     refuse_unused_options([*sources, *filter(None, [reference])])
     models = [source for source in sources if source.is_language_model()]
-    if POSITION in wanted.fields and models and not all(map(Source.scores_tokens, sources)):
+    if POSITION in slice_request.fields and models and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError("--by position is for language models that are scored token by token; leave it out")
     if not models:
-        return read_dataset(files, read_options, Use.DRAWS, wanted)
+        return read_dataset(files, read_options, Use.DRAWS, slice_request)
     for other in models[1:]:
         check_method(models[0].name, models[0].task_settings(), other.name, other.task_settings())
     use = Use.VERBATIM if models[0].task_settings()["protocol"] == "llama.cpp" else Use.PROSE
-    data = read_dataset(files, read_options, use, wanted)
+    data = read_dataset(files, read_options, use, slice_request)
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(
             "the data has prompts or conversations, which only a language model scores, and not by its first tokens; "

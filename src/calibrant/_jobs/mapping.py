@@ -32,23 +32,29 @@ _NO_OUTPUT = (
 _LEAST_DOCUMENTS, _LEAST_ROWS = 30, 300
 
 
-class _Part(NamedTuple):
+class _LabelledLogits(NamedTuple):
+    """One batch of a file's rows."""
+
     logits: Array
     targets: Array
     documents: Array | None
 
 
-class _Output(NamedTuple):
-    parts: Iterator[_Part]
+class _LogitsFile(NamedTuple):
+    """A file of logits or of a classifier's predictions, open for one pass."""
+
+    parts: Iterator[_LabelledLogits]
     origin: Origin
     classes: list[str] | None = None  # of a table
 
     def by_number(self, groups: Mapping[str, str] | None) -> Mapping[str, str] | Mapping[int, str] | None:
+        """Return the groups with each class given by its column number, as `LogitMap.fit` takes them."""
         return groups if groups is None or self.classes is None else by_number(np.array(self.classes, object), groups)
 
 
 @contextmanager
-def _output(source: Source) -> Iterator[_Output]:
+def _open_logits(source: Source) -> Iterator[_LogitsFile]:
+    """Open a source that holds every class's logit or probability, and refuse any other."""
     if source.has_backend:
         raise CalibrantError(_NO_OUTPUT)
     with opened(source.where, source.read_options) as file:
@@ -56,8 +62,8 @@ def _output(source: Source) -> Iterator[_Output]:
             if (whole := arrays.whole_output(file, arrays.read_arrays(file))) is None:
                 raise CalibrantError(_NO_OUTPUT)
             slices = arrays.chunks(whole.output, small=True)
-            parts = (_Part(whole.logits(part), whole.targets[part], None) for part in slices)
-            yield _Output(parts, Origin(whole.notes, source=whole.source))
+            parts = (_LabelledLogits(whole.logits(part), whole.targets[part], None) for part in slices)
+            yield _LogitsFile(parts, Origin(whole.notes, source=whole.source))
             return
         table = class_columns.as_rows(tables.table_in(file))
         if (predictions := class_columns.find(table)) is None:
@@ -66,59 +72,63 @@ def _output(source: Source) -> Iterator[_Output]:
         first = next(frames)
         column = first.origin.source and first.origin.source.columns.get("documents")
         rows = chain([first], frames)
-        parts = (_Part(own.logits, own.targets, own.frame.labels(column) if column else None) for own in rows)
-        yield _Output(parts, first.origin, names)
+        parts = (
+            _LabelledLogits(batch.logits, batch.targets, batch.frame.labels(column) if column else None)
+            for batch in rows
+        )
+        yield _LogitsFile(parts, first.origin, names)
 
 
 def map_of_file(
     source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
 ) -> tuple[LogitMap, Origin]:
-    """`fit` is `LogitMap.fit` with its other options. The origin says how the file was read."""
-    with _output(source) as output:
-        made = fit((part[:2] for part in output.parts), class_groups=output.by_number(groups))
-    return replace(made, classes=tuple(output.classes) if made.biases and output.classes else None), output.origin
+    """Return the map that is fitted to a file, and how the file was read. `fit` is `LogitMap.fit` with its options."""
+    with _open_logits(source) as output:
+        mapping = fit((part[:2] for part in output.parts), class_groups=output.by_number(groups))
+    return replace(mapping, classes=tuple(output.classes) if mapping.biases and output.classes else None), output.origin
 
 
-def _third(parts: Iterator[_Part], *, held_out: bool) -> Iterator[_Part]:
-    """A third of the documents, or the other two."""
+def _split_off_third(parts: Iterator[_LabelledLogits], *, held_out: bool) -> Iterator[_LabelledLogits]:
+    """Yield the rows of the third of the documents that is held out, or else those of the other two."""
     done = 0
     for logits, targets, documents in parts:
         labels = np.arange(done, done + len(logits)) if documents is None else documents
         done += len(logits)
         if (chosen := (keys_of(labels) % np.uint64(3) == 0) == held_out).any():
-            yield _Part(logits[chosen], targets[chosen], labels[chosen])
+            yield _LabelledLogits(logits[chosen], targets[chosen], labels[chosen])
 
 
 def audits_of_table(
     source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
 ) -> tuple[ModelResult, ModelResult] | None:
-    """A table's result as it stands, and that of a third of it under a map fitted to the rest, if it has enough rows.
+    """Return a table's result as it stands, and that of a third of it under a map that is fitted to the rest.
 
-    A map would pass on its own rows whether or not it holds on others.
+    With too few rows, return None. A map would pass on its own rows whether or not it holds on others.
     """
-    with _output(source) as output:
+    with _open_logits(source) as output:
         if output.classes is None:
             return None
-        before = _audited(output, output.parts, None, groups)
+        before = _audit(output, output.parts, None, groups)
     if before.documents < _LEAST_DOCUMENTS or before.observations < _LEAST_ROWS:
         return None
-    with _output(source) as output, warnings.catch_warnings():
+    with _open_logits(source) as output, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the fit to all the rows has given them
-        rest = (part[:2] for part in _third(output.parts, held_out=False))
+        rest = (part[:2] for part in _split_off_third(output.parts, held_out=False))
         trial = fit(rest, class_groups=output.by_number(groups))
-    with _output(source) as output:
-        return before, _audited(output, _third(output.parts, held_out=True), trial, groups)
+    with _open_logits(source) as output:
+        return before, _audit(output, _split_off_third(output.parts, held_out=True), trial, groups)
 
 
-def _audited(
-    output: _Output, parts: Iterator[_Part], mapping: LogitMap | None, groups: Mapping[str, str] | None
+def _audit(
+    output: _LogitsFile, parts: Iterator[_LabelledLogits], mapping: LogitMap | None, groups: Mapping[str, str] | None
 ) -> ModelResult:
+    """Return the result of some rows with the audit by class, after applying any map."""
     criteria = Criteria.of("log", by="class", class_groups=groups)
     labels = np.array(output.classes, object)
 
-    def scored(part: _Part) -> Scores:
+    def score_part(part: _LabelledLogits) -> Scores:
         logits = part.logits if mapping is None else mapping(part.logits)
         batch = score_logits(logits, part.targets, part.documents, slice_fields=SliceFields({}, criteria.slice_request))
         return with_names(batch, labels, labels[part.targets])
 
-    return build_result(summarise_all({"it": map(scored, parts)}, criteria), criteria).models["it"]
+    return build_result(summarise_all({"it": map(score_part, parts)}, criteria), criteria).models["it"]

@@ -17,16 +17,16 @@ _FLOOR = "1e-8"
 
 
 def repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan) -> dict[str, str]:
-    """By the models' names."""
+    """Return, by the model's name, the command that repairs each model that would gain from it."""
     return {
-        source.name: shlex.join(_command(source, model, plan))
+        source.name: shlex.join(_build_command(source, model, plan))
         for source in sources
         if is_worth_repair(model := models[source.name]) and _can_be_repaired(source, model, plan)
     }
 
 
 def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
-    """Not if it has been already, or if only its scores are at hand."""
+    """Return whether `calibrate` takes the source: it is not repaired already, and more than its scores is at hand."""
     repaired = source.read_options.map or "maps" in model.settings
     if repaired or source.model_options.first_tokens or source.read_options.renormalise or "-" in plan.data:
         return False
@@ -40,13 +40,14 @@ def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
         return not saved_scores.recognises(file)
 
 
-def _command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
+def _build_command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
+    """Yield the words of the command, with the options that the source was evaluated under."""
     yield from ("calibrant", "calibrate", f"./{source.where}" if source.where.startswith("-") else source.where)
     for path in plan.data:
         yield from ("--data", os.fspath(path))
     if plan.data:
-        yield from _flags(source.model_options.for_source(source.kinds()))
-    yield from _flags(source.read_options)
+        yield from _as_flags(source.model_options.for_source(source.kinds()))
+    yield from _as_flags(source.read_options)
     if is_off_by_class(model):
         yield "--class-bias"
         for path in plan.evaluation.class_group_files():
@@ -57,7 +58,7 @@ def _command(source: Source, model: ModelResult, plan: Plan) -> Iterator[str]:
     yield from ("-o", f"{name}-calibrated" if plan.data else f"{name}-map")
 
 
-def _flags(group: OptionGroup) -> Iterator[str]:
+def _as_flags(group: OptionGroup) -> Iterator[str]:
     """Yield the command-line arguments that give these options."""
     for name, value in group.given().items():
         yield str(group.declared()[name].name)

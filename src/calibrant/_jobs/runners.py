@@ -31,11 +31,12 @@ class Runner:
     local = True
 
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
-        """Each task's number and result, exactly once, as it finishes."""
+        """Yield each task's number and result, exactly once, as it finishes."""
         for index, task in enumerate(tasks):
             yield index, task()
 
     def call(self, task: Task[T]) -> T:
+        """Run one task and return its result."""
         return next(self.run([task]))[1]
 
 
@@ -48,14 +49,15 @@ class DaskRunner(Runner):
         self._client = client
 
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
-        """Each task's number and result, exactly once. After a failure, the tasks under way still finish."""
+        """Yield each task's number and result, exactly once. After a failure, the tasks under way still finish."""
         distributed = require("distributed", "cluster")
-        waiting, failure = enumerate(tasks), None
+        waiting = enumerate(tasks)
+        failure = None
         running: dict[Future, int] = {}
         while True:
             room = sum(self._client.nthreads().values()) + 1 - len(running)
             for index, task in islice(waiting, 0 if failure else max(room, 0)):
-                running[self._client.submit(partial(_guarded, VERSION, task), pure=False)] = index
+                running[self._client.submit(partial(_run_on_worker, VERSION, task), pure=False)] = index
             if not running:
                 break
             try:
@@ -79,6 +81,7 @@ class DaskRunner(Runner):
             raise failure
 
     def wait_for_a_worker(self) -> None:
+        """Wait until the cluster has a worker, and stop with an error if none comes."""
         try:
             self._client.wait_for_workers(1, timeout=WORKER_SECONDS)
         except (OSError, RuntimeError) as error:
@@ -91,8 +94,8 @@ def _cluster_error(error: Exception) -> CalibrantError:
     return CalibrantError(f"the cluster could not finish a shard ({first_line(error)}); see the workers' logs")
 
 
-def _guarded(version: str, task: Task[T]) -> T | CalibrantError:
-    """A task's own error comes back as a value, so that none is taken for one of the cluster's."""
+def _run_on_worker(version: str, task: Task[T]) -> T | CalibrantError:
+    """Run a task on a worker. Its own error is returned as a value, so that none is taken for one of the cluster's."""
     if version != VERSION:
         return CalibrantError(f"a worker has Calibrant {VERSION}, not {version}; install the same release everywhere")
     try:
@@ -104,7 +107,7 @@ def _guarded(version: str, task: Task[T]) -> T | CalibrantError:
 
 
 def in_order(results: Iterable[tuple[int, T]]) -> Iterator[T]:
-    """Results by task number, so that sums do not depend on which worker was quicker."""
+    """Yield results in the order of their tasks, so that sums do not depend on which worker was quicker."""
     early: dict[int, T] = {}
     wanted = 0
     for index, result in results:
@@ -114,7 +117,7 @@ def in_order(results: Iterable[tuple[int, T]]) -> Iterator[T]:
             wanted += 1
 
 
-def _restore(environment: dict[str, str | None]) -> None:
+def _restore_environment(environment: dict[str, str | None]) -> None:
     for name, value in environment.items():
         if value is None:
             os.environ.pop(name, None)
@@ -124,20 +127,20 @@ def _restore(environment: dict[str, str | None]) -> None:
 
 @contextmanager
 def _ignoring_interrupts() -> Iterator[None]:
-    """Workers that start inside it inherit this, and so leave Ctrl-C to the process that stops them."""
+    """Ignore Ctrl-C, so that workers which start meanwhile leave it to the process that stops them."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is not None:
             stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
         yield
 
 
-def _local_cluster(workers: int, stack: ExitStack) -> object:
-    """Workers on loopback, which share out the CPUs and last as long as `stack`."""
+def _start_local_cluster(workers: int, stack: ExitStack) -> object:
+    """Start workers on loopback, which share out the CPUs and last as long as `stack`."""
     threads = str(max(usable_cpus() // workers, 1))
     limits = {f"{library}_NUM_THREADS": threads for library in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
     # Dask hands these to a worker by setting them in this process, each time that it starts one.
     before = {name: os.environ.get(name) for name in (*limits, "PYTHONHASHSEED")}
-    stack.callback(_restore, before)
+    stack.callback(_restore_environment, before)
     stack.enter_context(require("dask", "cluster").config.set({"distributed.nanny.pre-spawn-environ": limits}))
     loopback = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
     private = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": loopback}
@@ -149,14 +152,14 @@ def _local_cluster(workers: int, stack: ExitStack) -> object:
         raise CalibrantError(
             f'the workers did not start ({first_line(error)}); in a script, call run under `if __name__ == "__main__":`'
         ) from error
-    _restore(before)
+    _restore_environment(before)
     return stack.enter_context(cluster)
 
 
 @contextmanager
-def runner_for(where: ClusterOptions) -> Iterator[Runner]:
-    """This process, a new cluster on loopback, or an existing one."""
-    if where.workers is None and where.scheduler is None:
+def runner_for(options: ClusterOptions) -> Iterator[Runner]:
+    """Yield the runner that the options ask for: this process, a new cluster on loopback, or an existing cluster."""
+    if options.workers is None and options.scheduler is None:
         yield Runner()
         return
     distributed = require("distributed", "cluster")
@@ -164,14 +167,14 @@ def runner_for(where: ClusterOptions) -> Iterator[Runner]:
         logger = logging.getLogger("distributed")
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
-        address: object = where.scheduler
-        if where.workers is not None:
-            address = _local_cluster(where.workers, stack)
+        address: object = options.scheduler
+        if options.workers is not None:
+            address = _start_local_cluster(options.workers, stack)
         try:
             client = stack.enter_context(distributed.Client(address, timeout=CONNECT_SECONDS))
         except (OSError, ValueError) as error:
             raise CalibrantError(
-                f"cannot reach a Dask scheduler at {where.scheduler}; "
+                f"cannot reach a Dask scheduler at {options.scheduler}; "
                 "check the address, and that `dask scheduler` runs there"
             ) from error
         runner = DaskRunner(client)

@@ -1,7 +1,9 @@
-"""What a run calls a source: its name, and the model behind it."""
+"""Sources: the files of scores and the models that a user names, each with the name that it has in results."""
 
 import glob
 import os
+import zipfile
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -49,25 +51,27 @@ class Source:
     read_options: ReadOptions
 
     @classmethod
-    def parse(cls, text: str, running: ModelOptions, read_options: ReadOptions) -> Self:
-        """`[NAME=]SOURCE`. After a language model, `,key=value` sets an option for it alone."""
+    def parse(cls, text: str, model_options: ModelOptions, read_options: ReadOptions) -> Self:
+        """Parse `[NAME=]SOURCE`. After a language model, `,key=value` sets an option for it alone."""
+        # A path may hold `=` too, so the name ends at the first one that is followed by a source that exists.
         cuts = [-1, *(at for at, char in enumerate(text) if char == "=")]
         cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.partition(",")[0].find("="))
-        source = cls.unnamed(text[cut + 1 :], running, read_options)
+        source = cls.unnamed(text[cut + 1 :], model_options, read_options)
         return replace(source, name=text[:cut]) if cut > 0 else source
 
     @classmethod
-    def unnamed(cls, text: str, running: ModelOptions, read_options: ReadOptions) -> Self:
-        """`SOURCE`, under the name that it has by default."""
+    def unnamed(cls, text: str, model_options: ModelOptions, read_options: ReadOptions) -> Self:
+        """Parse a source without a name, and give it its default one."""
         model, *settings = text.split(",")
         if backend_of(model):
-            name = ",".join([_name_of(model), *settings])
-            return cls(name, model, _apply_settings(running, model, settings), read_options)
+            name = ",".join([_default_name(model), *settings])
+            return cls(name, model, _apply_settings(model_options, model, settings), read_options)
         where, _, mapping = text.partition(_MAP)
         name = "stdin" if where == "-" else Path(unpacked_name(where)).stem
         if mapping:
-            name, read_options = f"{name}+{Path(mapping).stem}", replace(read_options, map=mapping)
-        return cls(name, os.path.expanduser(where), _apply_settings(running, where, []), read_options)
+            name = f"{name}+{Path(mapping).stem}"
+            read_options = replace(read_options, map=mapping)
+        return cls(name, os.path.expanduser(where), _apply_settings(model_options, where, []), read_options)
 
     @property
     def has_backend(self) -> bool:
@@ -79,25 +83,28 @@ class Source:
         """Its path, glob or id on the hub."""
         return os.path.expanduser(self.where.removeprefix(prefix_of(self.where)))
 
-    def expanded(self) -> list[Self]:
-        """One source for each language model or ARPA file that a glob matches, in the order of their numbers."""
+    def expand(self) -> list[Self]:
+        """Return one source for each language model or ARPA file that a glob matches, in natural order."""
         is_model = self.has_backend or _is_arpa(self.where)
         if not is_model or not glob.has_magic(self.place) or os.path.exists(self.place):
             return [self]
-        prefix, found = prefix_of(self.where), sorted(glob.glob(self.place, recursive=True), key=naturally)
-        found = [path.rstrip("/") for path in found if os.path.isdir(path) == (prefix == "hf:")]
-        if not found:
+        prefix = prefix_of(self.where)
+        paths = sorted(glob.glob(self.place, recursive=True), key=naturally)
+        paths = [path.rstrip("/") for path in paths if os.path.isdir(path) == (prefix == "hf:")]
+        if not paths:
             kind = "folder" if prefix == "hf:" else "file"
             raise CalibrantError(f"no {kind} matches {quote(self.place, 200)}; check the pattern")
-        usual = _name_of(self.where)
+        default_name = _default_name(self.where)
 
-        def name(path: str) -> str:
-            if self.name.startswith(usual):
-                return _name_of(prefix + path) + self.name.removeprefix(usual)
+        def name_match(path: str) -> str:
+            if self.name.startswith(default_name):
+                return _default_name(prefix + path) + self.name.removeprefix(default_name)
             return f"{self.name}/{Path(path).name}"
 
-        alike = len(set(map(name, found))) < len(found)
-        return [replace(self, name=path if alike else name(path), where=prefix + path) for path in found]
+        names = [name_match(path) for path in paths]
+        if len(set(names)) < len(paths):
+            names = paths
+        return [replace(self, name=name, where=prefix + path) for name, path in zip(names, paths, strict=True)]
 
     def check(self) -> None:
         """Refuse a model file that is not there, before time goes into other models."""
@@ -114,7 +121,8 @@ class Source:
         if self.has_backend or not os.path.isfile(self.where) or not starts_as_archive(self.where):
             return {}
         with opened(self.where, self.read_options) as file, storage.opening(self.where):
-            return storage.header_of(file.path) if file.kind == "zip" else {}
+            is_ours = file.kind == "zip" and zipfile.Path(file.path, storage.HEADER).exists()
+            return storage.header_of(file.path) if is_ours else {}
 
     def is_language_model(self) -> bool:
         """Return whether it is a language model or a saved calibration of one, without loading it."""
@@ -137,6 +145,7 @@ class Source:
         return {"protocol": options.protocol or DOCUMENTS, "score": options.score or "replies"}
 
     def load(self) -> LoadedModel:
+        """Open the source as a model: a language model, a saved one, an ARPA file or else a table."""
         if self.has_backend:
             return LoadedModel(open_language_model(self.where, self.model_options), Provenance("language model"))
         self.check()
@@ -153,23 +162,24 @@ class Source:
         data = Data.concat(read_data([self.where], self.read_options, Use.MODEL))
         if data.weights is None:
             raise CalibrantError(
-                f"{self.where} has no column of counts or probabilities, so it is no model; add one, or see --column"
+                f"{self.where} has no column of counts or probabilities, so it is no model; add one, or name it with "
+                "--weight-column"
             )
         return LoadedModel(Table(data.outcomes, data.weights), data.source, data.notes)
 
 
-def _name_of(model: str) -> str:
-    return model.removeprefix("hf:") if backend_of(model) == "hf" else _stem(model.removeprefix(prefix_of(model)))
+def _default_name(model: str) -> str:
+    """Return a model's name in results: a hub id or a folder as it is written, and a file by its stem."""
+    place = model.removeprefix(prefix_of(model))
+    if backend_of(model) == "hf":
+        return place
+    if _is_arpa(place):
+        return Path(unpacked_name(place)).stem
+    return Path(place).stem if place.lower().endswith(".gguf") else place
 
 
 def _is_arpa(place: str) -> bool:
     return unpacked_name(place).lower().endswith(".arpa")
-
-
-def _stem(place: str) -> str:
-    if _is_arpa(place):
-        return Path(unpacked_name(place)).stem
-    return Path(place).stem if place.lower().endswith(".gguf") else place
 
 
 def refuse_unused_options(sources: Sequence[Source]) -> None:
@@ -201,6 +211,7 @@ def _apply_settings(options: ModelOptions, model: str, settings: list[str]) -> M
 
 
 def _is_source(text: str) -> bool:
+    """Return whether the text names standard input, a back end's model, or a path or a glob that exists."""
     text = os.path.expanduser(text.partition(_MAP)[0])
     if backend_of(model := text.partition(",")[0]):
         text = model
@@ -209,15 +220,15 @@ def _is_source(text: str) -> bool:
     return glob.has_magic(text) and bool(glob.glob(text, recursive=True))
 
 
-def one_source(text: str, running: ModelOptions, read_options: ReadOptions) -> Source:
-    """For a command that takes a single model."""
-    first, *others = Source.parse(text, running, read_options).expanded()
+def one_source(text: str, model_options: ModelOptions, read_options: ReadOptions) -> Source:
+    """Parse the source of a command that takes a single model."""
+    first, *others = Source.parse(text, model_options, read_options).expand()
     if others:
         raise CalibrantError(f"{quote(text, 200)} matches {len(others) + 1} models; give one at a time")
     return first
 
 
-def _text_of(source: PathLike) -> str:
+def _as_text(source: PathLike) -> str:
     if not isinstance(source, str | os.PathLike):
         raise CalibrantError(
             f"a source is a path or a string such as 'hf:ID', not a {type(source).__name__}; "
@@ -226,28 +237,32 @@ def _text_of(source: PathLike) -> str:
     return os.fspath(source)
 
 
-def sources_of(given: Sources, running: ModelOptions, read_options: ReadOptions) -> list[Source]:
-    """Sources with distinct names. Files of one stem are told apart by their paths."""
+def _parse_list(items: Sequence[PathLike], model_options: ModelOptions, read_options: ReadOptions) -> list[Source]:
+    """Parse a list of sources. A `Path` never holds a name. Files of one stem are named by their paths."""
+    sources = []
+    for item in items:
+        parse = Source.parse if isinstance(item, str) else Source.unnamed
+        sources.append(parse(_as_text(item), model_options, read_options))
+    name_counts = Counter(source.name for source in sources)
+    return [
+        replace(source, name=os.fspath(item)) if name_counts[source.name] > 1 else source
+        for source, item in zip(sources, items, strict=True)
+    ]
+
+
+def sources_of(given: Sources, model_options: ModelOptions, read_options: ReadOptions) -> list[Source]:
+    """Parse one source, a list of them or a mapping from names to them, and return sources with distinct names."""
+    if isinstance(given, set | frozenset) and len(given) > 1:
+        raise CalibrantError("a set has no order, and the first source is the baseline; give a list")
     if isinstance(given, Mapping):
         sources = [
-            replace(Source.unnamed(_text_of(item), running, read_options), name=str(name))
+            replace(Source.unnamed(_as_text(item), model_options, read_options), name=str(name))
             for name, item in given.items()
         ]
     else:
-        items = list(given if isinstance(given, Iterable) and not isinstance(given, str) else [given])
-        if isinstance(given, set | frozenset) and len(items) > 1:
-            raise CalibrantError("a set has no order, and the first source is the baseline; give a list")
-        texts = list(map(_text_of, items))
-        sources = [
-            (Source.parse if isinstance(item, str) else Source.unnamed)(text, running, read_options)
-            for item, text in zip(items, texts, strict=True)
-        ]
-        stems = [source.name for source in sources]
-        sources = [
-            replace(source, name=text) if stems.count(source.name) > 1 else source
-            for source, text in zip(sources, texts, strict=True)
-        ]
-    sources = [each for source in sources for each in source.expanded()]
+        items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        sources = _parse_list(items, model_options, read_options)
+    sources = [match for source in sources for match in source.expand()]
     if not sources:
         raise CalibrantError("there is no source to evaluate; give at least one")
     if len({source.name for source in sources}) < len(sources):

@@ -39,33 +39,35 @@ class Checkpoint:
             return is_trusted_shard(parquet.header_of(file))
 
     def open(self, identity: dict[str, object], losses: Sequence[Loss]) -> list[Loss]:
-        """Start, or carry on if the shards so far have this identity. Returns the losses to score the others for.
+        """Start, or carry on if the shards so far have this identity, and return the losses to score the others for.
 
         Only a non-local loss needs anything of a shard, and then all the shards must have it.
         """
         pooled = [loss.name for loss in losses if loss.pooled]
-        wanted = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": pooled}))
+        current = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": pooled}))
         manifest = self.folder / _MANIFEST
         if not self._written():
-            storage.write_text(manifest, json.dumps(wanted, indent=1))
+            storage.write_text(manifest, json.dumps(current, indent=1))
         with storage.opening(manifest):
-            found = upgrade_settings(json.loads(manifest.read_bytes()))
-            storage.check_format(found)
+            saved = upgrade_settings(json.loads(manifest.read_bytes()))
+            storage.check_format(saved)
             # Format 1 may name local losses here too.
-            kept = [loss for loss in resolve(found["losses"]) if loss.pooled]
-        if set(exponents(losses)) <= set(exponents(kept)):
-            wanted["losses"] = found["losses"]
-        if odd := sorted(key for key in wanted.keys() | found.keys() if wanted.get(key) != found.get(key)):
-            changes = "; ".join(f"{key} was {found.get(key)} and is now {wanted.get(key)}" for key in odd)
+            saved_losses = [loss for loss in resolve(saved["losses"]) if loss.pooled]
+        if set(exponents(losses)) <= set(exponents(saved_losses)):
+            current["losses"] = saved["losses"]
+        if changed := sorted(key for key in current.keys() | saved.keys() if current.get(key) != saved.get(key)):
+            changes = "; ".join(f"{key} was {saved.get(key)} and is now {current.get(key)}" for key in changed)
             raise CalibrantError(
                 f"{self.folder} holds a different run ({changes}). Repeat that run's command, or delete the folder"
             )
-        return kept
+        return saved_losses
 
     def keep(self, index: int, batch: Scores) -> None:
+        """Save one finished shard."""
         write_scores(self._shard(index), [batch])
 
     def shards(self, count: int) -> Iterator[Scores]:
+        """Yield the scores of the first so many shards."""
         return (Scores.concat(read_saved_scores(self._shard(index))) for index in range(count))
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Things that wait on the disk."""
+"""Sequences that are kept in a temporary file, so that they take no memory until they are read."""
 
 import pickle
 import tempfile
@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 class Spool(Generic[T]):
-    """They are in a file that has no name, which lasts as long as this does."""
+    """A sequence that is written to the disk when it is made, and can be read any number of times.
+
+    Its file has no name, and is deleted with this object.
+    """
 
     def __init__(self, items: Iterable[T]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -1,0 +1,79 @@
+"""Metrics beside the losses, and the one that leads the ranking."""
+
+import numpy as np
+import pytest
+from worlds import corpus, table, zipf
+
+import calibrant as cb
+
+
+@pytest.fixture
+def copies(rng):
+    """Two copies of a model. The sharp one keeps every top outcome, and the noisy one has the lower KL."""
+    logits, targets, documents = corpus(rng)
+    models = {"sharp": 1.6 * logits, "noisy": logits + 0.3 * rng.normal(size=logits.shape)}
+    scores = {name: cb.from_logits(x, targets, documents=documents, reference=logits) for name, x in models.items()}
+    return scores, np.mean(models["noisy"].argmax(axis=1) == logits.argmax(axis=1))
+
+
+def test_a_metric_is_the_figure_that_the_reference_result_has(copies):
+    scores, agreement = copies
+    result = cb.evaluate(scores, metrics=["top1-agreement", "total-variation", "kl"])
+    model = result.models["noisy"]
+    assert model.metrics["top1-agreement"].mean == pytest.approx(agreement)
+    figures = model.reference.top1_agreement, model.reference.total_variation, model.reference.kl
+    assert tuple(model.metrics.values()) == figures
+    names = ["kl", "log", "shifted-loglog", "linear", "top1-agreement", "total-variation"]
+    assert [pair.loss for pair in result.comparisons] == names
+
+
+def test_rank_by_leads_the_ranking_in_the_metrics_own_direction(copies):
+    scores, agreement = copies
+    assert [rank.name for rank in cb.evaluate(scores).ranking] == ["noisy", "sharp"]
+    best, other = cb.evaluate(scores, rank_by="top1-agreement").ranking
+    assert (best.name, best.value.mean, other.could_be_best) == ("sharp", 1, False)
+    assert other.behind_best.mean == pytest.approx(1 - agreement)
+
+
+def test_gates_judge_what_leads_the_ranking(copies, tmp_path):
+    files = [tmp_path / f"{name}.parquet" for name in copies[0]]
+    for scores, file in zip(copies[0].values(), files, strict=True):
+        scores.save(file)
+    assert cb.run(files, require_no_worse=0.01).gate.passed
+    assert not cb.run(files, require_no_worse=0.01, rank_by="top1-agreement").gate.passed
+    assert cb.run(files, require_no_worse="1%", rank_by="top1-agreement").gate.checks[0].passed is None
+
+
+def test_a_loss_that_can_be_cheated_does_not_lead_without_recalibration():
+    scores = {"a": cb.Scores([-1, -2] * 9), "b": cb.Scores([-0.1, -9] * 9)}
+    with pytest.raises(cb.CalibrantError, match="cannot be ranked by linear"):
+        cb.evaluate(scores, rank_by="linear")
+
+
+def test_a_metric_from_a_table_is_exact_and_is_in_no_slice():
+    truth, draws = table(zipf(30)), np.arange(600) % 30
+    options = {"reference": truth, "slices": {"half": np.arange(600) // 300}}
+    scores = {str(power): cb.score(table(zipf(30, power)), draws, **options) for power in (1.2, 2)}
+    result = cb.evaluate(scores, rank_by="total-variation", by="half")
+    distance = np.abs(zipf(30) - zipf(30, 2)).sum() / 2
+    assert result.ranking[1].value == cb.Estimate(*[pytest.approx(distance)] * 3)
+    assert result.slices[0].models["2"].metrics == {} and "total variation" in result.to_text(details=True)
+
+
+@pytest.mark.parametrize("name", ["kl", "bits-per-byte"])
+def test_a_users_loss_is_not_taken_for_the_metric_of_its_name(rng, name):
+    logits, targets, documents = corpus(rng)
+    options = {"documents": documents, "slices": {"half": documents % 2}}
+    scores = {str(scale): cb.from_logits(scale * logits, targets, **options) for scale in (1, 0.5)}
+
+    def views(loss_name):
+        result = cb.evaluate(scores, losses=cb.Loss(loss_name, lambda logprob: np.log1p(-logprob)), by="half")
+        return result.to_csv(), " ".join(result.to_text(details=True).split())
+
+    other_name = "Z" * len(name)
+    assert views(name) == tuple(view.replace(other_name, name) for view in views(other_name))
+
+
+def test_a_loss_may_not_share_its_name_with_a_metric_in_the_result(copies):
+    with pytest.raises(cb.CalibrantError, match="rename the loss"):
+        cb.evaluate(copies[0], losses=cb.Loss("kl", np.negative))
