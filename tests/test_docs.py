@@ -12,7 +12,7 @@ import pytest
 from worlds import sentences, write_rows
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.name: page for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")))}
 TEXTS = {name: page.read_text("utf-8") for name, page in PAGES.items()}
 EXAMPLE = re.compile(r"^```(pycon|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 HUB_IDS = ("distilbert/distilgpt2", "openai-community/gpt2")
