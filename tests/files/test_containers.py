@@ -89,6 +89,30 @@ def test_joined_streams_are_all_read_and_a_cut_one_is_refused(ending):
         cb.run(put("cut", pack(CSV)[:-6]))
 
 
+@pytest.mark.parametrize("ending", PACKERS)
+@pytest.mark.parametrize("name", ["s.csv", "s.jsonl"])
+def test_damage_far_into_a_compressed_file_is_reported(name, ending, rng):
+    row = "{}\n" if name == "s.csv" else '{{"nll": {}}}\n'
+    text = "nll\n" * (name == "s.csv") + "".join(map(row.format, rng.random(20_000)))
+    packed = PACKERS[ending](text.encode())
+    half = len(packed) // 2
+    for content in (packed[:half], packed[:half] + b"\xff" * half):
+        with pytest.raises(cb.CalibrantError, match=f"{name}.* damaged"):
+            cb.run(put(f"{name}.{ending}", content))
+
+
+@pytest.mark.parametrize(("ending", "name"), [("gz", "gzip"), ("zst", "zstd"), ("bz2", "bzip2"), ("xz", "xz")])
+def test_the_content_tells_the_compression_whatever_the_name(ending, name):
+    assert only(cb.run(put("s.csv.gz", PACKERS[ending](CSV)))).source.format == f"CSV in {name}"
+    assert only(cb.run(put(f"s.csv.{ending}", CSV))).source.format == "CSV"
+    with pytest.raises(cb.CalibrantError, match="compressed twice"):
+        cb.run(put("twice", PACKERS[ending](gzip.compress(CSV))))
+
+
+def test_zstd_that_starts_with_a_skippable_frame_as_pzstd_writes_it():
+    assert_clean(put("s.csv.zst", b"\x50\x2a\x4d\x18\x04\0\0\0abcd" + PACKERS["zst"](CSV)))
+
+
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 @pytest.mark.parametrize("words", [pa.string_view(), pa.large_string(), pa.dictionary(pa.int8(), pa.string())])
 def test_arrow(new, words):
@@ -145,7 +169,7 @@ def test_a_pickle_is_not_opened():
 
 @pytest.mark.parametrize("ending", ["zst", "bz2", "xz"])
 def test_the_limit_on_unpacking(ending, monkeypatch):
-    monkeypatch.setattr(containers, "FREE_BYTES", 1 << 20)
+    monkeypatch.setattr(containers, "UNPACKED_ALLOWANCE", 1 << 20)
     with pytest.raises(cb.CalibrantError, match="unpacks to more than the limit"):
         cb.run(put("bomb", PACKERS[ending](b"-1\n" * (1 << 20))))
 

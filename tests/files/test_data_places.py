@@ -57,6 +57,14 @@ def test_a_folder_that_is_not_of_documents(cli, files, message):
         read("d")
 
 
+def test_a_glob_is_read_in_the_order_of_its_numbers(cli):
+    put({"part10.txt": b"ten", "part2.txt": b"two", "part1.txt": b"one", "part[1].txt": b"brackets"})
+    assert read("part[0-9]*.txt").outcomes.tolist() == ["one", "two", "ten"]
+    assert read("part[1].txt").outcomes.tolist() == ["brackets"]
+    with pytest.raises(CalibrantError, match="no file matches"):
+        read("other*.txt")
+
+
 def test_a_name_is_split_off_unless_the_path_exists(cli):
     put({"a.txt": b"plain", "x=a.txt": b"odd", "m.csv": b"word,count\nplain,1\nodd,1\n", "docs/b.txt": b"odd"})
     assert [

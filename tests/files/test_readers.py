@@ -185,6 +185,29 @@ def test_log_bases_probabilities_globs_and_standard_input(cli, monkeypatch):
     assert list(cli("evaluate", "-", "--json").json["models"]) == ["stdin"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("word", ["fox", "café"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("d.txt", "{}\n"), ("d.csv", "word,count\n{},1\n"), ("d.jsonl", '"{}"\n'), ("folder/d.txt", "{}")],
+)
+def test_text_is_utf8_unless_an_encoding_is_named(cli, name, text, word, encoding):
+    Path("folder").mkdir()
+    write(name, text.format(word).encode(encoding))
+    given = [name.partition("/")[0]]
+    assert Data.concat(read_data(given, ReadOptions(encoding=encoding), Use.DRAWS)).outcomes.tolist() == [word]
+    if (word, encoding) != ("fox", "cp1252"):  # That one is valid UTF-8.
+        with pytest.raises(cb.CalibrantError, match="--encoding"):
+            Data.concat(read_data(given, ReadOptions(), Use.DRAWS))
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_a_byte_order_mark_is_no_part_of_an_outcome(cli, encoding):
+    joined = write("d.txt", "fox\n".encode("utf-8-sig") + "owl\n".encode("utf-8-sig"))
+    data = Data.concat(read_data([joined], ReadOptions(encoding=encoding), Use.DRAWS))
+    assert data.outcomes.tolist() == ["fox", "owl"]
+
+
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_logits_in_numpy_files(cli, rng, save):
     logits, targets = np.asfortranarray(rng.normal(size=(30, 9, 11)).astype(np.float32)), rng.integers(11, size=(30, 9))
@@ -221,7 +244,7 @@ def test_tables_of_outcomes(content, tmp_path):
         ("word,count\nthe,2.5\n", "--values prob"),
         ("word,count\na,b,5\n", "3 fields"),
         ("word,count\ncafé,5\n".encode("cp1252"), "--encoding"),
-        ("word,count,prob\nthe,5,1\n", "--column"),
+        ("word,count,prob\nthe,5,1\n", "--weight-column"),
         ("word,count\n", "no rows"),
         ("\n\n", "empty"),
     ],
@@ -307,8 +330,9 @@ def test_limits_and_pickles(cli, monkeypatch):
 )
 def test_damage_gives_a_result_or_a_message(tmp_path_factory, content, at, junk):
     at %= len(content)
-    path = write(str(tmp_path_factory.getbasetemp() / "damaged"), content[:at] + junk + content[at + 3 :])
+    path = write(str(tmp_path_factory.getbasetemp() / "scores"), content[:at] + junk + content[at + 3 :])
     try:
         assert only(cb.run(path)).observations > 0
     except cb.CalibrantError as error:
-        assert "damaged" in str(error) or "batches" in str(error)
+        assert str(error).startswith(path) or "batches" in str(error)
+        assert "; " in str(error), "The message gives no cure."

@@ -215,6 +215,29 @@ def test_counts_that_cannot_be_read_are_not_taken_for_text(text, cause):
         data("m.txt", text, Use.TRAINING)
 
 
+@pytest.mark.parametrize("use", [Use.MODEL, Use.TRAINING])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.csv", "word,seen,count\nfox,6,1\nbarn owl,3,1\nhen,1,1\n"),
+        ("m.txt", "seen word\n6 fox\n3 barn owl\n1 hen\n"),
+        ("m.json", {word: {"seen": count} for word, count in PHRASES.items()}),
+    ],
+)
+def test_the_weights_of_data_are_named_by_weight_column_only(name, text, use):
+    found = data(name, text, use, weight_column="seen")
+    assert dict(zip(found.outcomes, found.weights, strict=True)) == PHRASES
+    with pytest.raises(cb.CalibrantError, match="--weight-column"):
+        data(name, text, use, column="seen")
+
+
+def test_column_is_refused_where_there_are_no_scores_to_name(cli):
+    put("m.csv", "word,count\nfox,3\nowl,1\n")
+    put("d.txt", "fox\nowl\n")
+    for command in (("evaluate", "m.csv", "--data", "d.txt"), ("fit", "m.csv", "-o", "model")):
+        assert "--weight-column" in cli(*command, "--column", "count", status=2).err
+
+
 def test_two_columns_of_numbers_name_the_flag_that_settles_them():
     assert "either column" in data("m.txt", "6 404\n3 200\n", Use.MODEL).notes[0]
     assert data("m.txt", "6 404\n3 200\n", Use.MODEL, weight_column="first").weights.tolist() == [6, 3]
@@ -276,7 +299,9 @@ def test_a_field_of_the_data_is_no_weight_without_a_word():
 
 
 def test_every_file_of_the_data_is_used_once(cli):
-    put("m.csv", "word,count\nfox,3\nowl,1\n"), put("a.txt", "fox\n\nfox\n"), put("b.txt", "owl\n")
+    put("m.csv", "word,count\nfox,3\nowl,1\n")
+    put("a.txt", "fox\n\nfox\n")
+    put("b.txt", "owl\n")
     model = cli("evaluate", "m.csv", "--data", "a.txt", "--data", "b.txt", "--json").json["models"]["m"]
     assert model["observations"] == 3 and model["source"]["data"]["left_out"] == {"blank lines": 1}
     assert "twice" in cli("evaluate", "m.csv", "--data", "a.txt", "--data", "?.txt", status=2).err

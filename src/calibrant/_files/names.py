@@ -1,11 +1,14 @@
-"""The usual names of columns."""
+"""The usual names of columns, and how to look a column up by them.
+
+The names are written without case, spaces or punctuation, and each tuple lists the likeliest first.
+"""
 
 import re
 from collections.abc import Collection, Iterable
 
 from calibrant._base.errors import CalibrantError, quote
 
-_LOGS = ("prob", "probs", "probability", "p", "q", "likelihood", "lik")
+_PROBABILITY_WORDS = ("prob", "probs", "probability", "p", "q", "likelihood", "lik")
 _SURPRISALS = ("nll", "surprisal", "surprise", "loss", "logloss", "neglogprob", "negativeloglikelihood")
 PROB = ("prob", "probs", "probability", "probabilities", "p", "q")
 # Each name of a column of scores, with what it holds and the base of its logarithm where the name gives one.
@@ -14,7 +17,7 @@ SCORES: dict[str, tuple[str, str | None]] = {
         f"{token}{log}{word}": ("logprob", base)
         for token in ("", "token")
         for log, base in (("log", None), ("ln", "e"), ("log2", "2"), ("log10", "10"))
-        for word in _LOGS
+        for word in _PROBABILITY_WORDS
     },
     "ll": ("logprob", None),
     **{
@@ -25,19 +28,20 @@ SCORES: dict[str, tuple[str, str | None]] = {
     **dict.fromkeys(PROB, ("prob", None)),
 }
 COUNT = ("count", "counts", "freq", "frequency", "occurrences", "weight", "weights", "n")
-TARGET_PROB = ("targetprob", "trueprob")
+TARGET_PROB = ("targetprob", "trueprob")  # an outcome's probability under a known target distribution
 TEXT = ("text", "outcome", "word", "token", "tokens", "string", "item", "label", "class", "name", "sentence", "tokenid")
 _GROUP = ("group", "groupid")
 DOCUMENT = ("document", "documents", "documentid", "doc", "docid", "article", "articleid", "sentenceid", *_GROUP)
 EXAMPLE = ("exampleid", "sampleid")
 ID = ("id", "ids", "rowid", *EXAMPLE)
 BYTES = ("nbytes", "numbytes", "bytecount", "bytes")
-WEIGHTS = (*COUNT[:-1], "sampleweight", *TARGET_PROB)
+WEIGHTS = (*(name for name in COUNT if name != "n"), "sampleweight", *TARGET_PROB)
 PROSE = ("text", "content", "sentence", "body", "passage", "paragraph", "review", "code", "prompt", "question")
 
-# Of a classifier's predictions
+# The names below are those in a table of a classifier's predictions.
 _SURELY_TRUE = ("ytrue", "truelabel", "trueclass", "groundtruth", "goldlabel", "gold", "truth", "true", "actual")
 TRUTH = (*_SURELY_TRUE, "target", "targets", "ytest", "y", "label", "labels", "labelid", "labelids", "class")
+# A binary classifier's probability of class 1.
 POSITIVE = tuple(
     pattern.format(word)
     for word in ("prob", "proba", "probability")
@@ -46,13 +50,14 @@ POSITIVE = tuple(
 PREDICTED = ("proba", "yscore", "score", "predprob", "predproba", "ypred", "prediction", "pred", "predicted", "p1")
 LOGITS = ("logits", "logprobs", "logprob")
 PROBABILITIES = (*PROB, "proba", "yprob", "yproba")
-WHOLE = (*LOGITS, "predictions", *PROBABILITIES)
+WHOLE = (*LOGITS, "predictions", *PROBABILITIES)  # a column that holds a number for every class
+# Names that are never taken for the name of a class.
 BESIDE_CLASSES = {
     *TRUTH,
     *DOCUMENT,
     *ID,
     *WEIGHTS,
-    *PREDICTED[:-1],
+    *(name for name in PREDICTED if name != "p1"),
     "predictedlabel",
     "confidence",
     "index",
@@ -63,26 +68,33 @@ ALL = {*SCORES, *COUNT, *TARGET_PROB, *TEXT, *DOCUMENT, *ID, *BYTES, *PROSE, *TR
 
 
 def plain(name: str) -> str:
-    """A name without case, spaces or punctuation."""
+    """Return a name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def find(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> list[str]:
-    """The column that a flag names, or else those with a usual name, likeliest first."""
+    """Return the columns that have one of the `usual` names, likeliest first.
+
+    If the user has `given` a name, return that column alone, and refuse a name that no column has.
+    """
     columns = list(columns)
     if given is None:
-        order = list(usual)
-        return sorted((name for name in columns if plain(name) in usual), key=lambda name: order.index(plain(name)))
-    found = [name for name in columns if name == given] or [name for name in columns if plain(name) == plain(given)]
-    if not found:
-        raise CalibrantError(f"there is no column {quote(given)}; the columns are {listing(columns)}")
-    return found[:1]
+        preference = list(usual)
+        matches = [name for name in columns if plain(name) in usual]
+        return sorted(matches, key=lambda name: preference.index(plain(name)))
+    if given in columns:
+        return [given]
+    for name in columns:
+        if plain(name) == plain(given):
+            return [name]
+    raise CalibrantError(f"there is no column {quote(given)}; the columns are {listing(columns)}")
 
 
 def first(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> str | None:
-    """The likeliest such column, if there is one."""
+    """Return the column that the user has `given`, or else the likeliest with a `usual` name, or None."""
     return next(iter(find(columns, usual, given)), None)
 
 
 def listing(columns: Iterable[str]) -> str:
+    """Return the first twelve names, quoted for a message."""
     return ", ".join(quote(name, 30) for name in list(columns)[:12])

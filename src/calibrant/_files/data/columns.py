@@ -1,4 +1,4 @@
-"""Which columns of a table of data hold the outcomes and their weights."""
+"""Choosing the columns of a table of data that hold the outcomes, their weights and their documents."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -7,155 +7,199 @@ from enum import Enum, auto
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile
-from calibrant._files.tabular.layout import INDEX, UNLABELLED
+from calibrant._files.tabular.layout import INDEX, UNLABELLED, has_header
 from calibrant._files.tabular.numbers import is_text, looks_numeric
 
-_LABELS = ("label", "class", "name", "tokenid", "item")
+# These are usual names of outcomes, but are unlikely to be the text for a language model.
+_CLASS_NAMES = ("label", "class")
+_NEVER_PROSE = (*_CLASS_NAMES, "name")
+_SELDOM_PROSE = (*_NEVER_PROSE, "tokenid", "item")
+
 _SURELY_WEIGHTS = ("count", "counts", *names.TARGET_PROB, "unlabelled")
-_ALONE_WEIGHTS = ("freq", "frequency", "occurrences", *names.PROB)  # if the table has nothing but them and outcomes
+_WEIGHTS_IF_ALONE = ("freq", "frequency", "occurrences", *names.PROB)  # if no column of the table goes unused
 
 
 class Use(Enum):
     """What the outcomes are read for."""
 
-    MODEL = auto()
+    MODEL = auto()  # a table that is itself a model
     TRAINING = auto()
     DRAWS = auto()  # held out, for models of whole outcomes
     PROSE = auto()  # held out, for a language model
-    VERBATIM = auto()  # the same, but blank lines are kept
+    VERBATIM = auto()  # like PROSE, but blank lines are kept
 
     @property
     def is_prose(self) -> bool:
         return self in (Use.PROSE, Use.VERBATIM)
 
+    @property
+    def is_held_out(self) -> bool:
+        return self not in (Use.MODEL, Use.TRAINING)
 
-@dataclass(frozen=True)
-class Chosen:
-    text: str
-    weight: str | None
-    kind: str | None  # of the weights, as `--values` names it
-    base: str | None
-    only_if_whole: bool  # the weights are to be trusted only if they add up to 1
+
+@dataclass(frozen=True, kw_only=True)
+class DataColumns:
+    """The name of the column that has each role, and how to read the weights."""
+
+    outcomes: str
     documents: str | None
     ids: str | None
+    weights: str | None
+    weight_kind: str | None  # as `--values` names it
+    log_base: str | None
+    must_sum_to_one: bool  # whether the weights are to be trusted only if they add up to 1
     notes: tuple[str, ...]
 
     def roles(self) -> dict[str, str]:
-        roles = {"outcomes": self.text, "documents": self.documents, "ids": self.ids}
+        """Return the columns by role, as the `read:` line shows them."""
+        roles = {"outcomes": self.outcomes, "documents": self.documents, "ids": self.ids}
         return {role: name for role, name in roles.items() if name}
 
 
-def _cells(head: Frame, name: str) -> list[str]:
-    """A column's first cells, if it is of text."""
-    return [cell or "" for cell in head.columns[name][:100].to_pylist()] if is_text(head.columns[name]) else []
+def _sample_texts(head: Frame, name: str) -> list[str]:
+    """Return a column's first cells, or none if it is not stored as text."""
+    column = head.columns[name]
+    return [cell or "" for cell in column[:100].to_pylist()] if is_text(column) else []
 
 
-def _are_numbers(head: Frame, name: str) -> bool:
-    return all(map(looks_numeric, _cells(head, name)))
+def _holds_words(head: Frame, name: str) -> bool:
+    """Return whether a column starts with some text that is not a number."""
+    return not all(map(looks_numeric, _sample_texts(head, name)))
 
 
-def _prose(head: Frame, columns: list[str]) -> list[str]:
-    """The columns that are named like running text, or look like it."""
-    found = []
-    for name in columns:
-        cells = _cells(head, name)
-        long = sum(len(cell.split()) > 2 or (len(cell) > 15 and not cell.isascii()) for cell in cells)
-        named = names.plain(name) in names.PROSE and not _are_numbers(head, name)
-        if named or (long > len(cells) / 2 and names.plain(name) not in _LABELS[:3]):
-            found.append(name)
-    return found
+def _holds_prose(head: Frame, name: str) -> bool:
+    """Return whether a column is named like running text, or looks like it."""
+    if names.plain(name) in names.PROSE and _holds_words(head, name):
+        return True
+    cells = _sample_texts(head, name)
+    # Some scripts put no spaces between words.
+    long_cells = sum(len(cell.split()) > 2 or (len(cell) > 15 and not cell.isascii()) for cell in cells)
+    return long_cells > len(cells) / 2 and names.plain(name) not in _NEVER_PROSE
 
 
-def _flag(given: str | None, columns: list[str], needed: bool) -> str | None:
-    """The column that a flag names. One set of flags serves both models and data, so it may be meant for the other."""
-    there = any(names.plain(name) == names.plain(given or "") for name in columns)
-    return names.first(columns, (), given) if given and (there or needed) else None
+def _find_flagged(flag: str | None, columns: list[str], *, required: bool) -> str | None:
+    """Return the column that a flag names. If there is none, refuse the flag only if it is `required` here.
+
+    One set of flags serves both models and data, so a flag may be meant for the other.
+    """
+    if not flag:
+        return None
+    is_present = any(names.plain(name) == names.plain(flag) for name in columns)
+    return names.first(columns, (), flag) if is_present or required else None
 
 
-def _weight(table: TableFile, use: Use) -> tuple[str | None, bool]:
-    """The column of weights, and whether the user named it."""
-    read_options, head, present = table.file.read_options, table.head, list(table.head.columns)
-    if read_options.weight_column == "none" and use is not Use.MODEL:
+def _choose_weights(table: TableFile, use: Use) -> tuple[str | None, bool]:
+    """Return the column of weights, if there is one, and whether `--weight-column` settled that."""
+    head = table.head
+    columns = list(head.columns)
+    flag = table.file.read_options.weight_column
+    if flag == "none" and use is not Use.MODEL:
         return None, True
-    given = None if read_options.weight_column == "none" or UNLABELLED in present else read_options.weight_column
-    usual = [*names.COUNT, *names.TARGET_PROB, *names.SCORES, "unlabelled"]
-    unexplained = any(names.plain(name) not in (*names.TEXT, *names.DOCUMENT, *names.ID) for name in present)
-    if named := _flag(given, present, use is Use.TRAINING or (use is not Use.MODEL and unexplained)):
-        return named, True
-    if use.is_prose:
-        usual = [name for name in usual if names.SCORES.get(name, ("",))[0] not in ("logprob", "nll")]
-    found = names.find(present, usual, read_options.column)
-    if len(found) > 1:
+    if flag != "none" and UNLABELLED not in columns:
+        could_have_weights = any(names.plain(name) not in (*names.TEXT, *names.DOCUMENT, *names.ID) for name in columns)
+        required = use is Use.TRAINING or (use.is_held_out and could_have_weights)
+        if flagged := _find_flagged(flag, columns, required=required):
+            return flagged, True
+
+    # In data for a language model, a log-probability or a loss is a remark on the row.
+    score_names = names.PROB if use.is_prose else names.SCORES
+    candidates = names.find(columns, [*names.COUNT, *names.TARGET_PROB, *score_names, "unlabelled"])
+    if len(candidates) > 1:
         raise CalibrantError(
-            f"columns {names.listing(found)} could each hold the weights; choose with --weight-column (or --column)"
+            f"columns {names.listing(candidates)} could each hold the weights; choose with --weight-column"
         )
-    by_outcome = len(present) == 2 and present[0] == INDEX and use in (Use.MODEL, Use.TRAINING)
-    if not found and by_outcome and _are_numbers(head, present[1]) and not _are_numbers(head, INDEX):
-        return present[1], False  # pandas before 2.0 gave value_counts() the name of what it counted
-    return next(iter(found), None), bool(read_options.column)
+    if candidates:
+        return candidates[0], False
+    # Before version 2.0, pandas gave the result of value_counts() the name of what it counted.
+    is_series = len(columns) == 2 and columns[0] == INDEX
+    if is_series and not use.is_held_out and _holds_words(head, INDEX) and not _holds_words(head, columns[1]):
+        return columns[1], False
+    return None, False
 
 
-def _text(table: TableFile, use: Use, weight: str | None) -> tuple[str, list[str]]:
-    """The column of outcomes, and others that could be it."""
-    head, present = table.head, [name for name in table.head.columns if name not in (weight, UNLABELLED)]
-    others = [name for name in present if not name.startswith(("(column", "(rank"))] or present[:1]
-    usual = names.first(others, names.TEXT) or (others[0] if len(others) == 1 else None)
-    if named := _flag(table.file.read_options.text_column, others, use is not Use.MODEL or usual is None):
-        return named, []
-    if usual and names.plain(usual) == "text":
-        return usual, []
-    indexed = INDEX in present and not _are_numbers(head, INDEX) and use in (Use.MODEL, Use.TRAINING)
-    if indexed and not names.first(others, names.TEXT):
-        return INDEX, [name for name in others if name != INDEX and not _are_numbers(head, name)]
-    prose, advice = _prose(head, others), "pass --text-column"
+def _choose_outcomes(table: TableFile, use: Use, weight_column: str | None) -> tuple[str, list[str]]:
+    """Return the column of outcomes, and the others that could be it."""
+    head = table.head
+    columns = [name for name in head.columns if name not in (weight_column, UNLABELLED)]
+    candidates = [name for name in columns if not name.startswith(("(column", "(rank"))] or columns[:1]
+    by_name = names.first(candidates, names.TEXT)
+    default = candidates[0] if len(candidates) == 1 else by_name
+    required = use is not Use.MODEL or default is None
+    if flagged := _find_flagged(table.file.read_options.text_column, candidates, required=required):
+        return flagged, []
+    default_key = names.plain(default or "")
+    if default and default_key == "text":
+        return default, []
+    if by_name is None and not use.is_held_out and INDEX in columns and _holds_words(head, INDEX):
+        return INDEX, [name for name in candidates if name != INDEX and _holds_words(head, name)]
+
+    advice = "pass --text-column"
     if use.is_prose:
         advice += " or, for a prompt and its reply, name the columns prompt and completion"
-    rivals = [name for name in prose if name != usual]
-    if (use.is_prose or usual is None) and usual not in prose:
+    prose = [name for name in candidates if _holds_prose(head, name)]
+    if default is None or (use.is_prose and default not in prose):
         if len(prose) == 1:
             return prose[0], []
-        worded = [name for name in others if name != usual and not _are_numbers(head, name)]
-        key = names.plain(usual or "")
-        if prose or key in _LABELS[:2] or (key in _LABELS and worded):
-            choices = names.listing(prose or others)
+        has_other_words = any(_holds_words(head, name) for name in candidates if name != default)
+        if prose or default_key in _CLASS_NAMES or (default_key in _SELDOM_PROSE and has_other_words):
+            choices = names.listing(prose or candidates)
             raise CalibrantError(f"it is not clear which of the columns {choices} holds the text; {advice}")
-    if usual is None:
+    if default is None:
         raise CalibrantError(
             f"none of the columns {names.listing(head.columns)} is named text, word or outcome; {advice}"
         )
-    return usual, rivals
+    return default, [name for name in prose if name != default]
 
 
-def choose(table: TableFile, use: Use, sliced: Collection[str]) -> Chosen:
-    """The columns' roles, with a note on each that could be otherwise. `sliced` are those that hold fields."""
-    read_options, name, present = table.file.read_options, table.file.name, list(table.head.columns)
-    if read_options.values in ("positive", "logits"):
-        raise CalibrantError(f"--values {read_options.values} is for a classifier's predictions, which take no --data")
-    weight, named = _weight(table, use)
-    text, rivals = _text(table, use, weight)
-    rest = [column for column in present if column not in (text, weight)]
-    documents = _flag(read_options.document_column, rest, use is not Use.MODEL) or names.first(rest, names.DOCUMENT)
-    ids, key = names.first(rest, names.ID), names.plain(weight or "")
-    kind, base = names.SCORES.get(key, (None, None))
-    if key in (*names.TARGET_PROB, *names.COUNT):
-        kind = "count" if key in names.COUNT else "prob"
+def _infer_weight_kind(normalised_name: str) -> tuple[str | None, str | None]:
+    """Return what a column of weights holds and the base of its logarithms, as far as its name tells."""
+    if normalised_name in names.COUNT:
+        return "count", None
+    if normalised_name in names.TARGET_PROB:
+        return "prob", None
+    return names.SCORES.get(normalised_name, (None, None))
+
+
+def choose_columns(table: TableFile, use: Use, slice_columns: Collection[str]) -> DataColumns:
+    """Return the columns' roles, with a note on each choice that could be wrong."""
+    file = table.file
+    options = file.read_options
+    if options.values in ("positive", "logits"):
+        raise CalibrantError(f"--values {options.values} is for a classifier's predictions, which take no --data")
+    weight_column, is_flagged = _choose_weights(table, use)
+    outcome_column, alternatives = _choose_outcomes(table, use, weight_column)
+    others = [name for name in table.head.columns if name not in (outcome_column, weight_column)]
+    document_column = _find_flagged(options.document_column, others, required=use is not Use.MODEL)
+    document_column = document_column or names.first(others, names.DOCUMENT)
+    id_column = names.first(others, names.ID)
+    unused = [name for name in others if name not in (document_column, id_column, *slice_columns) and has_header(name)]
+
+    weight_key = names.plain(weight_column or "")
+    weight_kind, log_base = _infer_weight_kind(weight_key)
+    is_assumed = bool(weight_column) and not is_flagged and not options.values and use is not Use.MODEL
+
     notes = []
-    if rivals:
+    if alternatives:
         notes.append(
-            f"The outcomes of {name} were read from {quote(text)}. If they are in {names.listing(rivals)}, "
-            "pass --text-column."
+            f"The outcomes of {file.name} were read from {quote(outcome_column)}. If they are in "
+            f"{names.listing(alternatives)}, pass --text-column."
         )
-    if weight == UNLABELLED and not table.file.is_json:
-        notes.append(f"{name} has no header, and was read as outcomes with weights (else pass --format lines).")
-    unused = [column for column in rest if column not in (documents, ids, *sliced) and not column.startswith("(")]
-    if unused and not weight and not named:
-        notes.append(f"Columns not used: {names.listing(unused)}. If one holds counts, pass --column.")
-    assumed = bool(weight) and not named and not read_options.values and use is not Use.MODEL
-    if assumed and key not in _SURELY_WEIGHTS and (unused or key not in _ALONE_WEIGHTS):
+    if weight_column == UNLABELLED and not file.is_json:
+        notes.append(f"{file.name} has no header, and was read as outcomes with weights (else pass --format lines).")
+    if unused and not weight_column and not is_flagged:
+        notes.append(f"Columns not used: {names.listing(unused)}. If one holds counts, pass --weight-column.")
+    if is_assumed and weight_key not in _SURELY_WEIGHTS and (unused or weight_key not in _WEIGHTS_IF_ALONE):
         notes.append(
-            f"The rows of {name} were weighted by {quote(weight)}. If it is no weight, pass --weight-column none."
+            f"The rows of {file.name} were weighted by {quote(weight_column)}. If it is no weight, pass "
+            "--weight-column none."
         )
-    doubted = assumed and kind == "nll"
-    return Chosen(
-        text, weight, read_options.values or kind, read_options.log_base or base, doubted, documents, ids, tuple(notes)
+    return DataColumns(
+        outcomes=outcome_column,
+        documents=document_column,
+        ids=id_column,
+        weights=weight_column,
+        weight_kind=options.values or weight_kind,
+        log_base=options.log_base or log_base,
+        must_sum_to_one=is_assumed and weight_kind == "nll",
+        notes=tuple(notes),
     )

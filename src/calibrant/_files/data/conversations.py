@@ -1,4 +1,4 @@
-"""Tables whose rows are conversations, or prompts with their completions."""
+"""Reading tables whose rows are conversations, or prompts with their completions."""
 
 import json
 import re
@@ -12,70 +12,83 @@ from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._text import rows
 
-_PROMPTS = ("prompt", "instruction", "question", "query", "input", "inputs")
+_PROMPT_NAMES = ("prompt", "instruction", "question", "query", "input", "inputs")
 _LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*{.*["'](role|from)["']""", re.DOTALL)
 
 
-def _holds_messages(column: pa.Array) -> bool:
-    """Going by the first cell that holds anything."""
+def _holds_lists(column: pa.Array) -> bool:
+    """Return whether the first cell that is not empty is a list, or the JSON of one."""
     for cell in column[:100].drop_null().to_pylist():
         if cell not in ([], "[]", ""):
             return isinstance(cell, list) or (isinstance(cell, str) and cell.lstrip().startswith(("[{", "[\n", '["')))
     return False
 
 
-def fields_of(table: TableFile) -> dict[str, str]:
-    """The column of each field of a row, if the table has conversations or completions."""
-    columns, chosen = table.head.columns, table.file.read_options.text_column
-    named = {field: name for field in rows.FIELDS for name in names.find(columns, [names.plain(field)])[:1]}
-    found = {key: name for key, name in named.items() if key not in rows.MESSAGES or _holds_messages(columns[name])}
-    if chosen and _holds_messages(columns[name := names.find(columns, (), chosen)[0]]):
-        cell = columns[name].drop_null()[0].as_py()
-        if _LIST_OF_MESSAGES.match(cell if isinstance(cell, str) else json.dumps(cell, default=str)):
-            return found | {"messages": name}
-    return found if rows.has_prompts(found) else {}
+def _holds_messages(column: pa.Array) -> bool:
+    if not _holds_lists(column):
+        return False
+    cell = column.drop_null()[0].as_py()
+    return bool(_LIST_OF_MESSAGES.match(cell if isinstance(cell, str) else json.dumps(cell, default=str)))
 
 
-def has_other_text(table: TableFile, fields: dict[str, str]) -> bool:
-    """Whether the user, or a column named `text`, asks for plain texts all the same."""
-    if chosen := table.file.read_options.text_column:
-        return names.first(table.head.columns, (), chosen) != fields.get("messages")
+def find_conversation_columns(table: TableFile) -> dict[str, str]:
+    """Return the column for each part of a row, such as `messages` or `prompt`, or {} for a table of plain texts."""
+    columns = table.head.columns
+    parts = {}
+    for part in rows.FIELDS:
+        name = names.first(columns, [names.plain(part)])
+        if name is not None and (part not in rows.MESSAGES or _holds_lists(columns[name])):
+            parts[part] = name
+    if text_column := table.file.read_options.text_column:
+        name = names.find(columns, (), text_column)[0]
+        if _holds_messages(columns[name]):
+            return parts | {"messages": name}
+    return parts if rows.has_prompts(parts) else {}
+
+
+def prefers_plain_text(table: TableFile, parts: dict[str, str]) -> bool:
+    """Return whether `--text-column`, or a column named `text`, asks for plain texts though there are conversations."""
+    if text_column := table.file.read_options.text_column:
+        return names.first(table.head.columns, (), text_column) != parts.get("messages")
     return names.first(table.head.columns, ["text"]) is not None
 
 
-def unseen_prompts(table: TableFile, fields: dict[str, str], text: str) -> tuple[str, ...]:
-    """A note for a table that is read as the plain texts of one column, but has prompts."""
-    read = f"The column {quote(text)} of {table.file.name} was scored whole, as plain text"
-    if fields:
-        cure = "leave out --text-column" if table.file.read_options.text_column else f"remove the column {quote(text)}"
-        return (f"{read}. To score only the replies, each after its prompt, {cure}.",)
-    prompts = names.first((name for name in table.head.columns if name != text), _PROMPTS)
-    if prompts is None or names.plain(text) == "text":
+def note_unused_prompts(table: TableFile, parts: dict[str, str], text_column: str) -> tuple[str, ...]:
+    """Return a note if a table has prompts, though it is read as the plain texts of one column."""
+    how_read = f"The column {quote(text_column)} of {table.file.name} was scored whole, as plain text"
+    if parts:
+        was_flagged = table.file.read_options.text_column
+        cure = "leave out --text-column" if was_flagged else f"remove the column {quote(text_column)}"
+        return (f"{how_read}. To score only the replies, each after its prompt, {cure}.",)
+    prompt_column = names.first((name for name in table.head.columns if name != text_column), _PROMPT_NAMES)
+    if prompt_column is None or names.plain(text_column) == "text":
         return ()
     return (
-        f"{read}, and the model did not see {quote(prompts)}. If that is its prompt, name the two columns prompt and "
-        "completion.",
+        f"{how_read}, and the model did not see {quote(prompt_column)}. If that is its prompt, name the two columns "
+        "prompt and completion.",
     )
 
 
-def _cell(field: str, value: object) -> object:
-    """A prompt or a completion may be text, or the JSON of some messages."""
-    if field in rows.MESSAGES and value == "":
+def _parse_cell(part: str, cell: object) -> object:
+    """Return a cell's value. A prompt or a completion may be text, or the JSON of some messages."""
+    if part in rows.MESSAGES and cell == "":
         return None
-    if field not in ("prompt", "completion") or not isinstance(value, str) or not _LIST_OF_MESSAGES.match(value):
-        return value
+    if part not in ("prompt", "completion") or not isinstance(cell, str) or not _LIST_OF_MESSAGES.match(cell):
+        return cell
     try:
-        return json.loads(value)
+        return json.loads(cell)
     except (ValueError, RecursionError):
-        return value
+        return cell
 
 
-def rows_in(frame: Frame, fields: dict[str, str]) -> Array:
-    found = np.empty(len(frame), object)
-    cells = zip(*(frame.columns[name].to_pylist() for name in fields.values()), strict=True)
-    for at, row in enumerate(cells):
+def parse_conversations(frame: Frame, parts: dict[str, str]) -> Array:
+    """Return an array of objects with the conversation, or the prompt and completion, in each row of a frame."""
+    parsed = np.empty(len(frame), object)
+    columns = [frame.columns[name].to_pylist() for name in parts.values()]
+    for index, cells in enumerate(zip(*columns, strict=True)):
+        record = {part: _parse_cell(part, cell) for part, cell in zip(parts, cells, strict=True)}
         try:
-            found[at] = rows.row_of({field: _cell(field, value) for field, value in zip(fields, row, strict=True)})
+            parsed[index] = rows.row_of(record)
         except CalibrantError as error:
-            raise CalibrantError(f"row {frame.start + at + 1} {error}") from None
-    return found
+            raise CalibrantError(f"row {frame.start + index + 1} {error}") from None
+    return parsed

@@ -1,4 +1,4 @@
-"""Lists of counts that are not regular tables: with phrases, with ranks, or as `uniq -c` writes them."""
+"""Finding the layout of lists of counts that are not regular tables: with phrases, with ranks, or from `uniq -c`."""
 
 import re
 from collections.abc import Callable
@@ -7,124 +7,176 @@ from dataclasses import replace
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
 from calibrant._files.open.streams import File
-from calibrant._files.tabular.layout import DELIMITERS, QUOTED, SPACES, UNLABELLED, Layout, split
+from calibrant._files.tabular.layout import (
+    CHARACTER_DELIMITERS,
+    QUOTED,
+    SPACES,
+    UNLABELLED,
+    Layout,
+    normalise_flags,
+    split_fields,
+)
 from calibrant._files.tabular.numbers import looks_numeric
 
-_FIRST, _LAST = [UNLABELLED, "outcome"], ["outcome", UNLABELLED]
-_SIDES = "--weight-column first or --weight-column last"
-_PRINTED = re.compile(r"""\s*(Counter\(|defaultdict\(.{1,40}?, )?(\{|\[[(\[])(['"].{0,200}?['"]|\d+)[:,] ?\d+[,)}\]]""")
+_COUNT_FIRST = [UNLABELLED, "outcome"]
+_COUNT_LAST = ["outcome", UNLABELLED]
+_RANKED = ["(rank)", "outcome", UNLABELLED]
+_SIDE_FLAGS = "--weight-column first or --weight-column last"
+_PYTHON_REPR = re.compile(
+    r"""\s*(Counter\(|defaultdict\(.{1,40}?, )?(\{|\[[(\[])(['"].{0,200}?['"]|\d+)[:,] ?\d+[,)}\]]"""
+)
+_QUOTED_OUTCOME_AND_COUNT = r'"(\\"|[^"])*+" [\d.e+-]+\s*'
 
 
-def _count_first(line: str) -> list[str]:
-    return [*line.strip().split(None, 1), ""][:2]  # uniq counts empty lines too
+def _split_first_word(line: str) -> list[str]:
+    return [*line.strip().split(None, 1), ""][:2]  # uniq counts empty lines too.
 
 
-def _count_last(line: str) -> list[str]:
+def _split_last_word(line: str) -> list[str]:
     return line.strip().rsplit(None, 1)
 
 
-def _after_a_colon(line: str) -> list[str]:
+def _split_at_colon(line: str) -> list[str]:
     return [field.strip() for field in line.rsplit(":", 1)]
 
 
-def _after_a_rank(line: str) -> list[str]:
-    return _count_last(_count_first(line)[1])
+def _split_without_rank(line: str) -> list[str]:
+    _, rest = _split_first_word(line)
+    return _split_last_word(rest)
 
 
-def _fits(line: str, cut: Callable[[str], list[str]], at: int) -> bool:
-    fields = cut(line)
-    return len(fields) == 2 and looks_numeric(fields[at]) and not fields[at].endswith(".")
+def _is_count(word: str) -> bool:
+    return looks_numeric(word) and not word.endswith(".")  # A full stop marks an ordinal, or the end of a sentence.
 
 
-def _from_uniq(lines: list[str]) -> bool:
-    """GNU's uniq sets each count right in 7 places."""
+def _starts_with_count(line: str) -> bool:
+    return _is_count(_split_first_word(line)[0])
+
+
+def _ends_with_count(line: str) -> bool:
+    fields = _split_last_word(line)
+    return len(fields) == 2 and _is_count(fields[1])
+
+
+def _is_uniq_output(lines: list[str]) -> bool:
+    """Return whether each line starts with a count that is aligned right in 7 places, as GNU's uniq sets it."""
     return lines[0].startswith(" ") and all(re.match(r"(?=[ \d]{6}\d) *\d+( |$)", line) for line in lines)
 
 
-def _have_colons(lines: list[str]) -> bool:
+def _has_colons(lines: list[str]) -> bool:
     return all(re.search(r"\S:\s+\S+\s*$", line) for line in lines)
 
 
-def _are_ranks(fields: list[str]) -> bool:
-    return len(fields) > 1 and any(fields == [str(at + start) for at in range(len(fields))] for start in (0, 1))
+def _is_ranking(fields: list[str]) -> bool:
+    """Return whether the fields count up from 0 or from 1."""
+    return len(fields) > 1 and any(fields == [str(start + step) for step in range(len(fields))] for start in (0, 1))
 
 
-def sided(file: File, layout: Layout, *, uniq: bool) -> Layout:
-    """Two columns of numbers without a header, with the counts on the side that is asked for or is likelier."""
-    lines = [line for line in file.head() if line.strip()]
+def _read_first_lines(file: File) -> list[str]:
+    return [line for line in file.head() if line.strip()]
+
+
+def choose_count_side(file: File, layout: Layout, *, may_be_uniq: bool) -> Layout:
+    """Return the layout of two columns of numbers without a header, with the counts on the requested or likelier side.
+
+    Any other layout is returned as it is.
+    """
     if layout.skip or len(layout.columns) != 2:
         return layout
-    if not all(looks_numeric(field) for line in lines for field in split(line, layout.delimiter)):
+    lines = _read_first_lines(file)
+    if not all(looks_numeric(field) for line in lines for field in split_fields(line, layout.delimiter)):
         return layout
-    if file.read_options.weight_column in ("first", "last"):
-        return replace(layout, columns=_FIRST if file.read_options.weight_column == "first" else _LAST)
-    first = uniq and _from_uniq(lines)
-    note = (
-        f"In {file.name} either column could hold the counts (uniq -c puts them first), and the "
-        f"{'first' if first else 'last'} was taken; settle it with {_SIDES}."
-    )
-    return replace(layout, columns=_FIRST if first else _LAST, notes=(*layout.notes, note))
+    side = file.read_options.weight_column
+    notes = layout.notes
+    if side not in ("first", "last"):
+        side = "first" if may_be_uniq and _is_uniq_output(lines) else "last"
+        notes += (
+            f"In {file.name} either column could hold the counts (uniq -c puts them first), and the {side} was taken; "
+            f"settle it with {_SIDE_FLAGS}.",
+        )
+    return replace(layout, columns=_COUNT_FIRST if side == "first" else _COUNT_LAST, notes=notes)
 
 
-def listed(file: File, regular: Layout | None) -> Layout | None:
-    """The layout of a list of counts, given the one that it has as a regular table. None if it is no such list."""
-    head = [(number, line) for number, line in enumerate(file.head()) if line.strip()]
-    skip = head[0][0] + 1 if head[1:] and head[0][1].strip() == '"x"' else 0  # R's header for a named vector
-    for columns in (_LAST, ["(rank)", *_LAST]):
-        quoted = r'"\d+" ' * (len(columns) - 2) + r'"(\\"|[^"])*+" [\d.e+-]+\s*'
-        if all(re.fullmatch(quoted, line) for _, line in head[bool(skip) :]):
-            return Layout(columns, QUOTED, skip)
+def detect_count_list(file: File, regular: Layout | None) -> Layout | None:
+    """Return the layout of a list of counts, or None if it is no such list.
+
+    `regular` is the layout that the file has as a regular table, if it has one.
+    """
+    lines = _read_first_lines(file)
+    through_first_line = len(file.head(0))
+    if layout := _detect_r_output(lines, through_first_line):
+        return layout
     if regular is not None and (regular.delimiter != SPACES or len(regular.columns) != 2):
-        return sided(file, regular, uniq=True)
-    if _PRINTED.match(head[0][1]):
+        return choose_count_side(file, regular, may_be_uniq=True)
+    if _PYTHON_REPR.match(lines[0]):
         raise CalibrantError("it is a Counter or a dict as Python prints it; write it with json.dump, to a .json file")
-    lines = [line for _, line in head]
-    header = lines[0].split()
-    if regular is None and len(header) == 2 and names.first(header, names.COUNT) and names.first(header, names.TEXT):
-        regular = Layout(header, SPACES, head[0][0] + 1)
     if regular is None:
-        return _irregular(file, lines)
-    regular = sided(file, regular, uniq=True)
-    if not regular.skip and _have_colons(lines):
-        return replace(regular, cut=_after_a_colon)
-    counts = names.first(regular.columns, (*names.COUNT, "unlabelled", *names.SCORES), file.read_options.column)
-    return replace(regular, cut=_count_first if counts == regular.columns[0] else _count_last)
+        header = lines[0].split()
+        if len(header) != 2 or not names.first(header, names.COUNT) or not names.first(header, names.TEXT):
+            return _detect_irregular(file, lines)
+        regular = Layout(header, SPACES, skip=through_first_line)
+    regular = choose_count_side(file, regular, may_be_uniq=True)
+    return replace(regular, splitter=_choose_splitter(file, regular, lines))
 
 
-def _irregular(file: File, lines: list[str]) -> Layout | None:
-    for delimiter in DELIMITERS[:-1]:
-        rows = [split(line, delimiter) for line in lines]
-        if all(len(row) == 3 and looks_numeric(row[2]) for row in rows) and _are_ranks([row[0] for row in rows]):
-            return Layout(["(rank)", *_LAST], delimiter, 0)
+def _detect_r_output(lines: list[str], through_first_line: int) -> Layout | None:
+    """Return the layout of a named vector or a table from R's write.table, whose columns have no names."""
+    skip = 0
+    if len(lines) > 1 and lines[0].strip() == '"x"':  # R's header for a named vector
+        skip = through_first_line
+        lines = lines[1:]
+    if all(re.fullmatch(_QUOTED_OUTCOME_AND_COUNT, line) for line in lines):
+        return Layout(_COUNT_LAST, QUOTED, skip)
+    if all(re.fullmatch(r'"\d+" ' + _QUOTED_OUTCOME_AND_COUNT, line) for line in lines):
+        return Layout(_RANKED, QUOTED, skip)
+    return None
+
+
+def _choose_splitter(file: File, layout: Layout, lines: list[str]) -> Callable[[str], list[str]]:
+    """Return how to split two columns with spaces between them, so that an outcome may hold spaces too."""
+    if not layout.skip and _has_colons(lines):
+        return _split_at_colon
+    flagged = normalise_flags(file.read_options.weight_column) if layout.skip else set()
+    count_column = names.first(layout.columns, (*flagged, *names.COUNT, "unlabelled", *names.SCORES))
+    return _split_first_word if count_column == layout.columns[0] else _split_last_word
+
+
+def _detect_irregular(file: File, lines: list[str]) -> Layout | None:
+    """Return the layout of a list without a header that has ranks, or has outcomes of several words."""
+    for delimiter in CHARACTER_DELIMITERS:
+        rows = [split_fields(line, delimiter) for line in lines]
+        if all(len(row) == 3 and looks_numeric(row[2]) for row in rows) and _is_ranking([row[0] for row in rows]):
+            return Layout(_RANKED, delimiter, skip=0)
     if all(len(line.split()) == 1 for line in lines):
         return None
-    first = all(_fits(line, _count_first, 0) for line in file.lines() if line.strip())
-    last = all(_fits(line, _count_last, 1) for line in file.lines() if line.strip())
+
+    could_be_first = all(_starts_with_count(line) for line in file.lines() if line.strip())
+    could_be_last = all(_ends_with_count(line) for line in file.lines() if line.strip())
     side = file.read_options.weight_column
-    if first and (side == "first" or (side != "last" and (not last or _from_uniq(lines)))):
-        return Layout(_FIRST, SPACES, 0, _count_first)
-    if not last:
+    if could_be_first and side != "last" and (side == "first" or not could_be_last or _is_uniq_output(lines)):
+        return Layout(_COUNT_FIRST, SPACES, skip=0, splitter=_split_first_word)
+    if not could_be_last:
         return None
     if side != "last":
-        if first and _are_ranks([line.split()[0] for line in lines]):
-            note = f"The first number on each line of {file.name} was read as a rank (else pass {_SIDES})."
-            return Layout(_LAST, SPACES, 0, _after_a_rank, (note,))
-        if first or all(looks_numeric(line.split()[-2]) for line in lines):
+        if could_be_first and _is_ranking([line.split()[0] for line in lines]):
+            note = f"The first number on each line of {file.name} was read as a rank (else pass {_SIDE_FLAGS})."
+            return Layout(_COUNT_LAST, SPACES, skip=0, splitter=_split_without_rank, notes=(note,))
+        if could_be_first or all(looks_numeric(line.split()[-2]) for line in lines):
             raise CalibrantError(
                 f"its lines, such as {quote(lines[0])}, have three columns or more, and several could be the count; "
-                f"add a header or, if the rest of a line is the outcome, pass {_SIDES} (or else --format lines)"
+                f"add a header or, if the rest of a line is the outcome, pass {_SIDE_FLAGS} (or else --format lines)"
             )
-    return Layout(_LAST, SPACES, 0, _after_a_colon if _have_colons(lines) else _count_last)
+    return Layout(_COUNT_LAST, SPACES, skip=0, splitter=_split_at_colon if _has_colons(lines) else _split_last_word)
 
 
-def nearly_listed(file: File) -> tuple[str, ...]:
-    """A note on lines of text of which most look like counts."""
-    lines = [line for line in file.head() if line.strip()]
-    for cut, at in ((_count_last, 1), (_count_first, 0)):
-        if sum(len(line.split()) > 1 and _fits(line, cut, at) for line in lines) > len(lines) / 2:
-            odd = next((line for line in file.lines() if line.strip() and not _fits(line, cut, at)), lines[0])
+def note_possible_counts(file: File) -> tuple[str, ...]:
+    """Return a note if most lines of a file that is read as plain texts look like counts."""
+    lines = _read_first_lines(file)
+    for has_count in (_ends_with_count, _starts_with_count):
+        if sum(len(line.split()) > 1 and has_count(line) for line in lines) > len(lines) / 2:
+            exception = next((line for line in file.lines() if line.strip() and not has_count(line)), lines[0])
             return (
-                f"Most lines of {file.name} look like counts, but {quote(odd)} does not, so each was read as one "
+                f"Most lines of {file.name} look like counts, but {quote(exception)} does not, so each was read as one "
                 "text. If they are counts, remove such lines; if not, pass --format lines.",
             )
     return ()

@@ -30,7 +30,7 @@ from calibrant._files.data.reading import BLANK_LINES, Data, read_data
 from calibrant._files.open.paths import places
 from calibrant._text.rows import Row
 
-_HELD_BYTES = 64 << 20
+_MAX_BYTES_IN_MEMORY = 64 << 20  # Larger files are read again on each pass.
 _HEADING = re.compile(r"\s*(=+ .* =+|#{1,6} .*)\s*")
 
 
@@ -41,7 +41,7 @@ class Dataset:
     batches: Callable[[], Iterable[Data]]
     slice_request: SliceRequest
     fields: Sequence[str]  # those that every shard has
-    characters: int
+    characters: int  # in all the outcomes, with one for the end of each
     kinds: Sequence[Row]  # for a language model, one row of each kind that there is
     settings: Mapping[str, object] = field(default_factory=dict)  # the name and the checksum of its files
     source: Provenance | None = None
@@ -70,33 +70,38 @@ class Dataset:
         return (replace(batch, fields=filled(batch.fields, self.fields, len(batch))) for batch in self.batches())
 
     def shards(self, characters: int) -> Iterator[tuple[Data, float]]:
-        """Yield runs of rows with about so many characters, each with its share of all the characters."""
+        """Yield runs of rows with about this many characters, each with its share of the dataset's characters."""
         for batch in self:
             sizes = batch.sizes()
-            numbers = np.zeros_like(sizes) if self.is_one_shard else (np.cumsum(sizes) - sizes) // characters
-            for start, length in zip(*runs(numbers), strict=True):
-                yield batch[start : start + length], sizes[start : start + length].sum() / self.characters
+            shard_indices = np.zeros_like(sizes) if self.is_one_shard else (np.cumsum(sizes) - sizes) // characters
+            for start, length in zip(*runs(shard_indices), strict=True):
+                rows = slice(start, start + length)
+                yield batch[rows], sizes[rows].sum() / self.characters
 
 
 def read_dataset(
     patterns: Sequence[PathLike], read_options: ReadOptions, use: Use, wanted: SliceRequest = NO_SLICES
 ) -> Dataset:
     """Read the data through once, so that a fault in it shows before any model runs. Small data stays in memory."""
-    files = [place.path for place in places(patterns)]
+    files = [entry.path for entry in places(patterns)]
     batches: Callable[[], Iterable[Data]] = partial(read_data, patterns, read_options, use, wanted)
-    if not all(map(os.path.isfile, files)) or sum(map(os.path.getsize, files)) <= _HELD_BYTES:
+    has_pipe = not all(map(os.path.isfile, files))
+    if has_pipe or sum(map(os.path.getsize, files)) <= _MAX_BYTES_IN_MEMORY:
         batches = [Data.concat(batches())].copy
 
     source: Provenance | None = None
     kinds: dict[type, Row] = {}
-    values: dict[str, set[str]] = {}
-    characters, cut_into_lines = 0, False
-    checksum, fields_checksum = hashlib.sha256(), hashlib.sha256()
+    field_values: dict[str, set[str]] = {}
+    characters = 0
+    cut_into_lines = False
+    checksum = hashlib.sha256()
+    fields_checksum = hashlib.sha256()
     for batch in batches():
-        _collect_values(batch, wanted, values)
+        _collect_field_values(batch, wanted, field_values)
         if use.is_prose:
             kinds |= {type(row): row for row in batch.outcomes}
-            cut_into_lines |= not characters and set(kinds) == {str} and _is_cut_into_lines(batch)
+            if characters == 0 and set(kinds) == {str}:  # The first batch decides.
+                cut_into_lines = _is_cut_into_lines(batch)
         characters += int(batch.sizes().sum())
         source = merged(source, batch.source)
         # Checkpoints keep these checksums, so what goes into them never changes.
@@ -106,13 +111,13 @@ def read_dataset(
         fields_checksum.update(encode(json.dumps(sliced_by)))
 
     for name in wanted.fields:
-        if name not in values and not (name == POSITION and use.is_prose):
-            raise no_such_field(name, "the data", _available_fields(patterns, read_options, use))
+        if name not in field_values and not (name == POSITION and use.is_prose):
+            raise no_such_field(name, "the data", _list_available_fields(patterns, read_options, use))
     given = [os.fspath(pattern) for pattern in patterns]
     return Dataset(
         batches=batches,
         slice_request=wanted,
-        fields=[name for name, distinct in values.items() if name in wanted.fields or are_short(distinct)],
+        fields=[name for name, distinct in field_values.items() if name in wanted.fields or are_short(distinct)],
         characters=characters,
         kinds=list(kinds.values()),
         settings={"data": given[0] if len(given) == 1 else given, "data_checksum": checksum.hexdigest()[:16]},
@@ -122,34 +127,41 @@ def read_dataset(
     )
 
 
-def _collect_values(batch: Data, wanted: SliceRequest, values: dict[str, set[str]]) -> None:
-    """Add the batch's values of each field to `values`, until a field has too many to be kept."""
+def _collect_field_values(batch: Data, slice_request: SliceRequest, field_values: dict[str, set[str]]) -> None:
+    """Add the batch's distinct values of each field to `field_values`, until a field has too many to be kept."""
     for name, column in batch.fields.items():
-        distinct = values.setdefault(name, set())
-        if name in wanted.fields or are_short(distinct):
+        distinct = field_values.setdefault(name, set())
+        if name in slice_request.fields or are_short(distinct):
             distinct.update(column)
-        if name in wanted.fields:
+        if name in slice_request.fields:
             check_values(name, len(distinct))
 
 
-def _available_fields(patterns: Sequence[PathLike], read_options: ReadOptions, use: Use) -> list[str]:
+def _list_available_fields(patterns: Sequence[PathLike], read_options: ReadOptions, use: Use) -> list[str]:
     """Return the fields that the data could be sliced by. Those of a pipe are missed, as it cannot be read again."""
-    files = [pattern for pattern in patterns if all(os.path.isfile(place.path) for place in places([pattern]))]
     every_field = SliceRequest(keep_short=True)
-    names = [name for pattern in files for name in next(read_data([pattern], read_options, use, every_field)).fields]
-    return [*names, FILE, *([POSITION, CLASS] if use.is_prose else [])]
+    fields: list[str] = []
+    for pattern in patterns:
+        if all(os.path.isfile(entry.path) for entry in places([pattern])):
+            fields += next(read_data([pattern], read_options, use, every_field)).fields
+    return [*fields, FILE, POSITION, CLASS] if use.is_prose else [*fields, FILE]
 
 
 def _is_cut_into_lines(data: Data) -> bool:
-    """Whether the rows are the lines of running text: with blank ones or headings among them, or wrapped."""
+    """Return whether the rows are the lines of a running text: with blank ones or headings among them, or wrapped."""
     lines = [row.rstrip("\n") for row in data.outcomes if row.strip()]
     if data.documents is not None or len(lines) < 5 or any("\n" in line for line in lines):
         return False
-    blank = len(data) - len(lines) + data.source.left_out.get(BLANK_LINES, 0)
+    blank_lines = len(data) - len(lines) + data.source.left_out.get(BLANK_LINES, 0)
     headings = sum(bool(_HEADING.fullmatch(line[:300])) for line in lines)
-    if blank >= max(3, len(lines) / 20) or max(2, len(lines) / 100) <= headings < len(lines) / 2:
-        return True
+    has_paragraphs = blank_lines >= max(3, len(lines) / 20)
+    has_headings = max(2, len(lines) / 100) <= headings < len(lines) / 2
+    return has_paragraphs or has_headings or _is_wrapped(lines)
+
+
+def _is_wrapped(lines: list[str]) -> bool:
+    """Return whether most lines run to a common margin and break in the middle of a sentence."""
     width = max(map(len, lines))
-    runs_on = sum(len(line) > 0.75 * width and line.rstrip()[-1] not in ".!?\"')" for line in lines)
-    sentences = sum(bool(re.search(r"[.!?] ", line)) for line in lines)
-    return 50 <= width <= 130 and runs_on > 0.6 * len(lines) and sentences > 0.2 * len(lines)
+    unfinished = sum(len(line) > 0.75 * width and line.rstrip()[-1] not in ".!?\"')" for line in lines)
+    with_sentence_end = sum(bool(re.search(r"[.!?] ", line)) for line in lines)
+    return 50 <= width <= 130 and unfinished > 0.6 * len(lines) and with_sentence_end > 0.2 * len(lines)

@@ -1,4 +1,4 @@
-"""Held-out or training data, and tables that are models: outcomes, with weights or documents where there are any."""
+"""Reading held-out data, training data and tables that are models: outcomes, with any weights and documents."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,48 +17,51 @@ from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest, f
 from calibrant._core.provenance import Provenance, merged
 from calibrant._files import names
 from calibrant._files.data import conversations, counts
-from calibrant._files.data.columns import Use, choose
+from calibrant._files.data.columns import DataColumns, Use, choose_columns
 from calibrant._files.open.paths import DataPath, places
 from calibrant._files.open.streams import File, opened
 from calibrant._files.scores.tables import NATS, unit_of
 from calibrant._files.tabular.fields import Fields, holders
-from calibrant._files.tabular.frames import TableFile, TotalRow, is_structured, table_of, weights
-from calibrant._files.tabular.layout import detect
+from calibrant._files.tabular.frames import Frame, TableFile, TotalRow, is_structured, table_of, weights
+from calibrant._files.tabular.layout import Layout, detect, has_header
 from calibrant._files.tabular.numbers import Numbers
 from calibrant._models.table import table_of_model
 from calibrant._text.rows import MESSAGES
 
+BLANK_LINES = "blank lines"  # a key of `Provenance.left_out`
 _BATCH_CHARACTERS = 4 << 20
-_LINES = Provenance("lines")
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
-BLANK_LINES = "blank lines"
+_DEFAULT_SOURCE = Provenance("lines")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """Outcomes: text, or any `Row` for a language model. `weights` are draws or, if `exact`, a known target's."""
+    """Rows of data. Each of the arrays has one entry for each row."""
 
-    outcomes: Array
+    outcomes: Array  # text or, for a language model, any `Row`
     weights: Array | None = None
-    exact: bool = False
+    exact: bool = False  # whether the weights are the probabilities of a known target, and not counts of draws
     documents: Array | None = None
     ids: Array | None = None  # what names each row, if a model treats rows as documents
     notes: tuple[str, ...] = ()
-    source: Provenance = _LINES
-    fields: Mapping[str, Array] = field(default_factory=dict)
-    slice_request: SliceRequest = NO_SLICES  # what scoring it is to count apart
+    source: Provenance = _DEFAULT_SOURCE
+    fields: Mapping[str, Array] = field(default_factory=dict)  # what the rows can be sliced by
+    slice_request: SliceRequest = NO_SLICES  # the slices that scoring is to keep totals for
 
     def __len__(self) -> int:
         return len(self.outcomes)
 
     def __getitem__(self, rows: Array | slice) -> Self:
-        columns = {name: column[rows] for name, column in vars(self).items() if isinstance(column, np.ndarray)}
+        columns = {name: column[rows] for name, column in self._arrays().items()}
         fields = {name: column[rows] for name, column in self.fields.items()}
-        return replace(self, fields=fields, **columns)  # type: ignore[arg-type]
+        return replace(self, fields=fields, **columns)
+
+    def _arrays(self) -> dict[str, Any]:
+        return {name: column for name, column in vars(self).items() if isinstance(column, np.ndarray)}
 
     @property
     def labels(self) -> Array:
-        """Each row's document, for a model that treats rows as documents where there are no others."""
+        """Each row's document or, if there are no documents, its id, so that each row is a document of its own."""
         labels = self.ids if self.documents is None else self.documents
         assert labels is not None
         return labels
@@ -76,247 +79,343 @@ class Data:
         return SliceFields(self.fields, self.slice_request)
 
     def sizes(self) -> Array:
-        """The characters of each outcome, with one for its end."""
+        """Return the number of characters in each outcome, plus one for its end."""
         return np.fromiter(map(len, self.outcomes), np.int64, len(self)) + 1
 
     def outcomes_for(self, model: object) -> Array:
-        """The outcomes as a model names them. Files hold them as text, where a table may list numbers."""
-        listing = table_of_model(model)
-        return self.outcomes if listing is None else listing.from_text(self.outcomes)
+        """Return the outcomes as a model names them. Files hold them as text, where a table may list numbers."""
+        table = table_of_model(model)
+        return self.outcomes if table is None else table.from_text(self.outcomes)
 
     @classmethod
     def concat(cls, batches: Iterable[Self]) -> Self:
-        """All of it in memory. Where there are weights and no documents, repeated outcomes add up."""
+        """Join batches in memory. Where there are weights and no documents, repeated outcomes are merged."""
         parts = list(batches)
         if len({(part.weights is None, part.exact, part.documents is None) for part in parts}) > 1:
             raise CalibrantError("the files of the data have different columns; give them all the same ones")
-        names_ = [name for name, column in vars(parts[0]).items() if isinstance(column, np.ndarray)]
-        columns = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names_}
-        notes = tuple(dict.fromkeys(chain(*(part.notes for part in parts))))
-        wanted = dict.fromkeys(name for part in parts for name in part.fields)
-        each = [filled(part.fields, wanted, len(part)) for part in parts]
-        fields = {name: np.concatenate([own[name] for own in each]) for name in wanted}
-        whole = replace(parts[0], notes=notes, source=_source_of(parts), fields=fields, **columns)  # type: ignore[arg-type]
-        return whole if whole.weights is None or whole.documents is not None else whole.added_up()
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts]) for name in cls._arrays(parts[0])
+        }
+        field_names = dict.fromkeys(name for part in parts for name in part.fields)
+        fields_by_part = [filled(part.fields, field_names, len(part)) for part in parts]
+        joined = replace(
+            parts[0],
+            notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
+            source=reduce(merged, (part.source for part in parts), None) or _DEFAULT_SOURCE,
+            fields={name: np.concatenate([fields[name] for fields in fields_by_part]) for name in field_names},
+            **columns,
+        )
+        return joined if joined.weights is None or joined.documents is not None else joined.merge_repeats()
 
-    def added_up(self) -> Self:
-        """Rows stay apart that lie in different slices. Another field that does not follow from the outcome goes."""
-        codes = factorise(self.outcomes)[1]
-        for name in filter(self.fields.__contains__, self.slice_request.fields):
-            values, own = factorise(self.fields[name])
-            codes = np.unique(codes * len(values) + own, return_inverse=True)[1]
-        rows = self[np.unique(codes, return_index=True)[1]]
+    def merge_repeats(self) -> Self:
+        """Return one row for each outcome in each requested slice, with the sum of its weights.
+
+        A field that differs between rows that are merged is dropped.
+        """
+        _, codes = factorise(self.outcomes)
+        for name in self.slice_request.fields:
+            if name in self.fields:
+                values, field_codes = factorise(self.fields[name])
+                _, codes = np.unique(codes * len(values) + field_codes, return_inverse=True)
+        _, first_indices = np.unique(codes, return_index=True)
+        rows = self[first_indices]
         fields = {name: column for name, column in rows.fields.items() if (column[codes] == self.fields[name]).all()}
         return replace(rows, weights=np.bincount(codes, self.weights), ids=None, fields=fields)
 
 
 class Streamed:
-    """Training data. Outcomes without weights are read as they are used, and only then is it known how they were."""
+    """Training data. Outcomes without weights are read only as they are used.
+
+    So `source` and `notes`, which say how the data was read, are complete only once `outcomes` has been used up.
+    """
 
     def __init__(self, batches: Iterator[Data]) -> None:
-        first = next(batches)
-        first = first if first.weights is None else Data.concat(chain([first], batches))
-        self.weights, self.source, self.notes = first.weights, first.source, first.notes
-        self.outcomes = (
-            first.outcomes if self.weights is not None else chain(first.outcomes, self._rest(first[:0], batches))
-        )
+        head = next(batches)
+        self.outcomes: Array | Iterator[str]
+        if head.weights is None:
+            self.outcomes = chain(head.outcomes, self._stream_rest(head[:0], batches))
+        else:
+            head = Data.concat(chain([head], batches))
+            self.outcomes = head.outcomes
+        self.weights = head.weights
+        self.source = head.source
+        self.notes = head.notes
 
-    def _rest(self, known: Data, batches: Iterator[Data]) -> Iterator[str]:
+    def _stream_rest(self, metadata: Data, batches: Iterator[Data]) -> Iterator[str]:
+        """Yield the outcomes of the later batches. `metadata` has no rows, and gathers their sources and notes."""
         for batch in batches:
-            known = Data.concat([known, batch[:0]])
-            self.source, self.notes = known.source, known.notes
+            metadata = Data.concat([metadata, batch[:0]])
+            self.source = metadata.source
+            self.notes = metadata.notes
             yield from batch.outcomes
-
-
-def _source_of(parts: Iterable[Data]) -> Provenance:
-    return reduce(merged, (part.source for part in parts), None) or _LINES
 
 
 def read_data(
     patterns: Sequence[PathLike], read_options: ReadOptions, use: Use, wanted: SliceRequest = NO_SLICES
 ) -> Iterator[Data]:
-    """Batches from these files, globs or folders, in order."""
-    done, found = 0, places(patterns)
-    several = len({place.folder for place in found} - {None}) > 1
-    for (name, folder), group in groupby(found, key=lambda place: place[1:]):
-        own = list(group)
-        batches = (
-            _files(own, read_options, use, wanted)
-            if folder is None
-            else _documents(own, read_options, "" if several else folder)
+    """Yield batches from these files, globs or folders, in order. Rows without ids are numbered from 0."""
+    if read_options.column is not None:
+        raise CalibrantError(
+            "--column names a column of scores, which data and table models do not have; "
+            "name their counts or probabilities with --weight-column, and their outcomes with --text-column"
         )
-        for batch, paths in batches:
-            if len(batch):
-                ids = np.arange(done, done + len(batch)) if batch.ids is None else batch.ids
-                fields = dict(batch.fields)
-                if wanted.keep_short or FILE in wanted.fields:
-                    fields.setdefault(FILE, np.broadcast_to(np.array(name or paths, object), len(batch)))
-                yield replace(
-                    batch, ids=ids, source=replace(batch.source, name=name), fields=fields, slice_request=wanted
-                )
-            done += len(batch)
-
-
-def _files(
-    files: Iterable[DataPath], read_options: ReadOptions, use: Use, wanted: SliceRequest
-) -> Iterator[tuple[Data, str]]:
-    for place in files:
-        with opened(place.path, read_options) as file:
-            yield from ((batch, place.path) for batch in _read(file, use, wanted))
-
-
-def _documents(files: Iterable[DataPath], read_options: ReadOptions, folder: str) -> Iterator[tuple[Data, list[str]]]:
-    """The whole text of each file, named by its path from `folder`, beside the folder that it lies in."""
-    texts: dict[str, str] = {}
-    size = empty = 0
-
-    def batch() -> tuple[Data, list[str]]:
-        source = Provenance("folder of text files", left_out={"empty files": empty} if empty else {})
-        data = Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
-        return data, [Path(folder, name).parent.as_posix() for name in texts]
-
-    for place in files:
-        with opened(place.path, read_options) as file:
-            if file.kind != "text" or file.sheet or file.suffix in _TABLES:
-                raise CalibrantError(
-                    "it is not plain text, and each file of a folder is read as one document; name the files that "
-                    f"you want with a quoted pattern, such as '{os.path.join(str(place.folder), '*' + file.suffix)}'"
-                )
-            text = file.text()
-        if not text.strip():
-            empty += 1
+    rows_before = 0
+    for batch, name, paths in _read_inputs(places(patterns), read_options, use=use, slice_request=wanted):
+        if not len(batch):
             continue
-        if size > _BATCH_CHARACTERS:
-            yield batch()
-            texts, size, empty = {}, 0, 0
-        texts[Path(os.path.relpath(place.path, folder or ".")).as_posix()] = text
-        size += len(text)
+        ids = np.arange(rows_before, rows_before + len(batch)) if batch.ids is None else batch.ids
+        rows_before += len(batch)
+        fields = dict(batch.fields)
+        if wanted.keep_short or FILE in wanted.fields:
+            fields.setdefault(FILE, np.broadcast_to(np.array(name or paths, object), len(batch)))
+        yield replace(batch, ids=ids, source=replace(batch.source, name=name), fields=fields, slice_request=wanted)
+
+
+def _read_inputs(
+    inputs: list[DataPath], read_options: ReadOptions, *, use: Use, slice_request: SliceRequest
+) -> Iterator[tuple[Data, str | None, str | list[str]]]:
+    """Yield each batch with the name that the user gave its input, and with its file or else each row's folder."""
+    has_several_folders = len({entry.folder for entry in inputs} - {None}) > 1
+    for (name, folder), entries in groupby(inputs, key=lambda entry: (entry.name, entry.folder)):
+        paths = [entry.path for entry in entries]
+        if folder is None:
+            for path in paths:
+                with opened(path, read_options) as file:
+                    for batch in _read_file(file, use, slice_request):
+                        yield batch, name, path
+        else:
+            root = "" if has_several_folders else folder  # Ids must differ from folder to folder.
+            for batch in _read_folder(paths, read_options, folder=folder, root=root):
+                yield batch, name, [Path(root, document).parent.as_posix() for document in batch.labels]
+
+
+def _read_folder(paths: list[str], read_options: ReadOptions, *, folder: str, root: str) -> Iterator[Data]:
+    """Yield batches in which each file of a folder is one row, whose id is its path from `root`."""
+    texts: dict[str, str] = {}
+    characters = 0
+    empty_files = 0
+    for path in paths:
+        text = _read_document(path, read_options, folder)
+        if not text.strip():
+            empty_files += 1
+            continue
+        if characters > _BATCH_CHARACTERS:
+            yield _batch_documents(texts, empty_files)
+            texts = {}
+            characters = 0
+            empty_files = 0
+        texts[Path(os.path.relpath(path, root or ".")).as_posix()] = text
+        characters += len(text)
     if not texts:
-        raise CalibrantError(f"the files in {place.folder} are all empty; check that whatever wrote them has finished")
-    yield batch()
+        raise CalibrantError(f"the files in {folder} are all empty; check that whatever wrote them has finished")
+    yield _batch_documents(texts, empty_files)
 
 
-def _read(file: File, use: Use, wanted: SliceRequest) -> Iterator[Data]:
+def _read_document(path: str, read_options: ReadOptions, folder: str) -> str:
+    with opened(path, read_options) as file:
+        if file.kind != "text" or file.sheet or file.suffix in _TABLE_SUFFIXES:
+            raise CalibrantError(
+                "it is not plain text, and each file of a folder is read as one document; name the files that "
+                f"you want with a quoted pattern, such as '{os.path.join(folder, '*' + file.suffix)}'"
+            )
+        return file.read_text()
+
+
+def _batch_documents(texts: dict[str, str], empty_files: int) -> Data:
+    source = Provenance("folder of text files", left_out={"empty files": empty_files} if empty_files else {})
+    return Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
+
+
+def _read_file(file: File, use: Use, slice_request: SliceRequest) -> Iterator[Data]:
+    """Yield the batches of a file, which is read as a table if it is one, and otherwise as one outcome a line."""
     if file.kind in ("npy", "zip", "safetensors"):
         raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
     if file.read_options.format == "lines":
-        return _lines(file, use, ())
-    if is_structured(file):
-        return _table(table_of(file, None, scores=False), use, (), wanted)
-    tabular = file.suffix in (".csv", ".tsv") or file.read_options.format == "table"
-    of_counts = use in (Use.MODEL, Use.TRAINING)
-    also = (*names.PROSE, *MESSAGES) if use.is_prose else names.PROSE
-    layout = detect(file, needs_values=not tabular, row_names=tabular or of_counts, also=also)
-    layout = layout if layout and len(layout.columns) > (0 if layout.skip else 1) else None
-    if of_counts:
-        layout = counts.listed(file, layout)
+        return _read_lines(file, use, notes=())
+    layout = None
+    if not is_structured(file):
+        layout = _detect_data_layout(file, use)
+        if layout is None:
+            return _read_lines(file, use, notes=() if use.is_held_out else counts.note_possible_counts(file))
+
+    table = table_of(file, layout, scores=False)
+    notes = layout.notes if layout else ()
+    parts = conversations.find_conversation_columns(table) if use.is_prose else {}
+    if parts and not conversations.prefers_plain_text(table, parts):
+        return _read_conversations(table, parts, slice_request=slice_request, notes=notes)
+    return _read_outcomes(table, use, parts=parts, slice_request=slice_request, notes=notes)
+
+
+def _detect_data_layout(file: File, use: Use) -> Layout | None:
+    """Return the layout of a text file, or None if each of its lines is one outcome."""
+    must_be_table = file.suffix in (".csv", ".tsv") or file.read_options.format == "table"
+    layout = detect(
+        file,
+        needs_values=not must_be_table,
+        row_names=must_be_table or not use.is_held_out,
+        also=(*names.PROSE, *MESSAGES) if use.is_prose else names.PROSE,
+    )
+    if layout and not layout.skip and len(layout.columns) == 1:
+        layout = None  # Lines that are each one number are outcomes.
+    if not use.is_held_out:
+        layout = counts.detect_count_list(file, layout)
     elif layout:
-        layout = counts.sided(file, layout, uniq=False)
-    if layout:
-        return _table(table_of(file, layout, scores=False), use, layout.notes, wanted)
-    if tabular:
+        layout = counts.choose_count_side(file, layout, may_be_uniq=False)
+    if layout is None and must_be_table:
         raise CalibrantError(
             f"it starts with {quote(file.head(0)[-1])}, and no header names the columns (such as word and count); "
-            "name them with --text-column and --column, or pass --format lines if each line is one outcome"
+            "name them with --text-column and --weight-column, or pass --format lines if each line is one outcome"
         )
-    return _lines(file, use, counts.nearly_listed(file) if of_counts else ())
+    return layout
 
 
-def _lines(file: File, use: Use, notes: tuple[str, ...]) -> Iterator[Data]:
-    file.head(0)
-    blank = 0
+def _read_lines(file: File, use: Use, *, notes: tuple[str, ...]) -> Iterator[Data]:
+    """Yield batches in which each line is one outcome."""
+    file.head(0)  # This refuses an empty file.
+    blank_lines = 0
 
-    def filled() -> Iterator[str]:
-        nonlocal blank
+    def skip_blank_lines() -> Iterator[str]:
+        nonlocal blank_lines
         for line in file.lines():
             if line.strip() or use is Use.VERBATIM:
                 yield line
             else:
-                blank += 1
+                blank_lines += 1
 
-    odd: tuple[str, ...] = ()
-    lines = filled()
-    for first in lines:
-        batch = [first, *islice(lines, max(_BATCH_CHARACTERS // max(len(first), 32), 16))]
-        odd = odd or (() if use is Use.VERBATIM else _oddities(file, batch))
-        source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank} if blank else {})
-        blank = 0
-        yield Data(np.array(batch, object), notes=notes + odd, source=source)
+    stray_spaces: tuple[str, ...] = ()
+    lines = skip_blank_lines()
+    for line in lines:
+        more_lines = max(_BATCH_CHARACTERS // max(len(line), 32), 16)
+        outcomes = [line, *islice(lines, more_lines)]
+        if not stray_spaces and use is not Use.VERBATIM:
+            stray_spaces = _note_stray_spaces(file, outcomes)
+        source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank_lines} if blank_lines else {})
+        blank_lines = 0
+        yield Data(np.array(outcomes, object), notes=notes + stray_spaces, source=source)
 
 
-def _oddities(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
-    """A note on the first outcome that may be a slip: an empty one, or a word with spaces around it."""
-    for item in outcomes:
-        if not item:
+def _note_stray_spaces(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
+    """Return a note on the first outcome that may be a slip: an empty one, or a word with spaces around it."""
+    for outcome in outcomes:
+        if not outcome:
             return (f"An empty outcome in {file.name} was read as the empty string.",)
-        if item != item.strip() and len(item.split(None, 1)) < 2:
-            return (f"Spaces around an outcome, as in {quote(item, 30)} in {file.name}, are part of it.",)
+        if outcome != outcome.strip() and len(outcome.split(None, 1)) < 2:
+            return (f"Spaces around an outcome, as in {quote(outcome, 30)} in {file.name}, are part of it.",)
     return ()
 
 
-def _with_prompts(
-    table: TableFile, fields: dict[str, str], notes: tuple[str, ...], wanted: SliceRequest
+def _read_labels(frame: Frame, name: str | None) -> Array | None:
+    return frame.labels(name) if name else None
+
+
+def _read_conversations(
+    table: TableFile, parts: dict[str, str], *, slice_request: SliceRequest, notes: tuple[str, ...]
 ) -> Iterator[Data]:
-    read_options, rest = table.file.read_options, [name for name in table.head.columns if name not in fields.values()]
-    if read_options.weight_column not in (None, "none"):
+    """Yield batches of conversations, or of prompts with completions. `parts` gives the column of each part."""
+    options = table.file.read_options
+    if options.weight_column not in (None, "none"):
         raise CalibrantError("conversations and completions cannot be weighted; leave out --weight-column")
-    groups = {
-        "documents": names.first(rest, names.DOCUMENT, read_options.document_column),
-        "ids": names.first(rest, names.ID),
-    }
-    roles = {"messages" if field in MESSAGES else field: name for field, name in reversed(fields.items())}
-    roles = {role: roles[role] for role in (["messages"] if "messages" in roles else ["prompt", "completion"])}
-    unused = [
-        name
-        for name in rest
-        if name not in (*groups.values(), *holders(table.head, wanted)) and not name.startswith("(")
-    ]
-    notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",) if unused else ()
-    source = Provenance(table.format, roles | {role: name for role, name in groups.items() if name})
-    others = Fields(table, wanted, None, (*fields.values(), *groups.values()))
-    for frame in chain([table.head], table.rest):
-        documents, ids = (frame.labels(name) if name else None for name in groups.values())
-        rows = conversations.rows_in(frame, fields)
-        yield Data(rows, documents=documents, ids=ids, notes=notes, source=source, fields=others.of(frame))
+    others = [name for name in table.head.columns if name not in parts.values()]
+    document_column = names.first(others, names.DOCUMENT, options.document_column)
+    id_column = names.first(others, names.ID)
+    used = (document_column, id_column, *holders(table.head, slice_request))
+    if unused := [name for name in others if name not in used and has_header(name)]:
+        notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",)
+
+    roles: dict[str, str | None]
+    if message_columns := [name for part, name in parts.items() if part in MESSAGES]:
+        roles = {"messages": message_columns[0]}
+    else:
+        roles = {"prompt": parts["prompt"], "completion": parts["completion"]}
+    roles |= {"documents": document_column, "ids": id_column}
+    source = Provenance(table.format, {role: name for role, name in roles.items() if name})
+    field_reader = Fields(table, slice_request, outcome=None, taken=(*parts.values(), document_column, id_column))
+    for frame in table.frames():
+        yield Data(
+            documents=_read_labels(frame, document_column),
+            ids=_read_labels(frame, id_column),
+            outcomes=conversations.parse_conversations(frame, parts),
+            notes=notes,
+            source=source,
+            fields=field_reader.read_present(frame),
+        )
 
 
-def _table(table: TableFile, use: Use, notes: tuple[str, ...], wanted: SliceRequest) -> Iterator[Data]:
-    fields = conversations.fields_of(table) if use.is_prose else {}
-    if fields and not conversations.has_other_text(table, fields):
-        yield from _with_prompts(table, fields, notes, wanted)
+def _read_outcomes(
+    table: TableFile, use: Use, *, parts: dict[str, str], slice_request: SliceRequest, notes: tuple[str, ...]
+) -> Iterator[Data]:
+    """Yield batches from a table with one column of outcomes. `parts` are any columns of conversations beside it."""
+    columns = choose_columns(table, use, holders(table.head, slice_request))
+    taken = (columns.weights, columns.documents, columns.ids, *parts.values())
+    field_reader = Fields(table, slice_request, outcome=columns.outcomes, taken=taken)
+    if use.is_prose:
+        notes += conversations.note_unused_prompts(table, parts, columns.outcomes)
+    notes += columns.notes
+
+    total_row = TotalRow(table.file)
+    stray_spaces: tuple[str, ...] = ()
+    for frame, row_weights, kind in _read_weights(table, columns, use=use, total_row=total_row):
+        outcomes = frame.labels(columns.outcomes, trim=False)
+        if outcomes.dtype != object:
+            outcomes = outcomes.astype(str).astype(object)
+        if not stray_spaces and use is not Use.VERBATIM:
+            stray_spaces = _note_stray_spaces(table.file, outcomes)
+        source = Provenance(
+            table.format,
+            columns=columns.roles(),
+            unit=unit_of(kind, columns.log_base) if columns.weights else None,
+            weights=columns.weights,
+            left_out=total_row.left_out,
+        )
+        yield Data(
+            outcomes,
+            weights=row_weights,
+            exact=kind != "count",
+            documents=_read_labels(frame, columns.documents),
+            ids=_read_labels(frame, columns.ids),
+            notes=notes + stray_spaces,
+            source=source,
+            fields=field_reader.read_present(frame),
+        )
+
+
+def _read_weights(
+    table: TableFile, columns: DataColumns, *, use: Use, total_row: TotalRow
+) -> Iterator[tuple[Frame, Array | None, str]]:
+    """Yield each frame with its weights, if there are any, and what the file gave them as, in the words of `--values`.
+
+    Logarithms become probabilities. Weights of an unknown kind are counts, unless they are fractions that add up to 1.
+    """
+    name = columns.weights
+    kind = columns.weight_kind or "count"
+    if not name:
+        yield from ((frame, None, kind) for frame in table.frames())
         return
-    file, read_options, chosen = table.file, table.file.read_options, choose(table, use, holders(table.head, wanted))
-    others = Fields(table, wanted, chosen.text, (chosen.weight, chosen.documents, chosen.ids, *fields.values()))
-    weight, kind, draws = chosen.weight, chosen.kind, use is Use.DRAWS or use.is_prose
-    notes += conversations.unseen_prompts(table, fields, chosen.text) if use.is_prose else ()
-    reader, total = Numbers(read_options.decimal, None if kind in ("count", None) else table.decimal), TotalRow(file)
-    odd: tuple[str, ...] = ()
-    mass = 0.0
-    for frame in chain([table.head], table.rest):
-        values = None
-        if weight:
-            frame, values = total.trimmed(frame, weight, frame.numbers(weight, reader))
-            with np.errstate(all="ignore"):
-                if kind in ("logprob", "nll"):
-                    values = np.exp((values if kind == "logprob" else -values) * NATS[chosen.base or "e"])
-                mass += values.sum()
-            if kind is None and frame.last and not frame.start and abs(mass - 1) < 1e-3 and (values % 1).any():
-                kind = "prob"
-            if draws and kind in ("count", None):
-                why = "is not a whole number of draws; for shares of a known target pass --values prob, "
-                why += "or for no weights --weight-column none"
-                frame.refuse(weight, np.isfinite(values) & (np.floor(values) != values), why)
-            weights(frame, weight, values, whole=draws and kind in ("count", None))
-            if chosen.only_if_whole and frame.last and not abs(mass - 1) < 1e-3:
-                raise CalibrantError(
-                    f"its column {quote(weight)} could give each row's share of the target, or be only a remark on "
-                    f"the row; pass --weight-column none to count each row once, or --weight-column {weight}"
-                )
-        outcomes = frame.labels(chosen.text, trim=False)
-        outcomes = outcomes if outcomes.dtype == object else outcomes.astype(str).astype(object)
-        odd = odd or (() if use is Use.VERBATIM else _oddities(file, outcomes))
-        documents, ids = (frame.labels(name) if name else None for name in (chosen.documents, chosen.ids))
-        unit = unit_of(kind or "count", chosen.base) if weight else None
-        source = Provenance(table.format, chosen.roles(), unit, weight, total.left_out)
-        exact = kind not in ("count", None)
-        yield Data(outcomes, values, exact, documents, ids, notes + chosen.notes + odd, source, others.of(frame))
+    # In a count, 1.234 is as likely to have a thousands separator as a decimal mark.
+    parser = Numbers(table.file.read_options.decimal, usual=None if kind == "count" else table.decimal)
+    total = 0.0
+    for frame in table.frames():
+        frame, values = total_row.trimmed(frame, name, frame.numbers(name, parser))
+        with np.errstate(all="ignore"):
+            if kind in ("logprob", "nll"):
+                values = np.exp((values if kind == "logprob" else -values) * NATS[columns.log_base or "e"])
+            total += values.sum()
+        sums_to_one = abs(total - 1) < 1e-3
+        is_only_frame = frame.last and not frame.start
+        if columns.weight_kind is None and is_only_frame and sums_to_one and (values % 1).any():
+            kind = "prob"
+
+        are_draws = use.is_held_out and kind == "count"
+        if are_draws:
+            why = (
+                "is not a whole number of draws; for shares of a known target pass --values prob, "
+                "or for no weights --weight-column none"
+            )
+            frame.refuse(name, np.isfinite(values) & (np.floor(values) != values), why)
+        weights(frame, name, values, whole=are_draws)
+        if columns.must_sum_to_one and frame.last and not sums_to_one:
+            raise CalibrantError(
+                f"its column {quote(name)} could give each row's share of the target, or be only a remark on "
+                f"the row; pass --weight-column none to count each row once, or --weight-column {name}"
+            )
+        yield frame, values, kind

@@ -1,33 +1,34 @@
-"""Telling what a file is wrapped in, and unpacking it within limits."""
+"""Recognising binary formats, and unpacking compressed, Arrow and safetensors files within limits."""
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from xopen import xopen
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.columns import CHUNK_ROWS
 
-FREE_BYTES, MOST_RATIO = 128 << 20, 200  # a file may unpack to so many bytes, plus so many times its size
-MOST_AT_ONCE = 256 << 20  # bytes that are unpacked into memory in one piece
-START_BYTES = 512
-_STARTS = {
-    "gzip": rb"\x1f\x8b",
-    "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)",
-    "xz": rb"\xfd7zXZ\0",
+# A file may unpack to this many bytes, plus this many times its own size.
+UNPACKED_ALLOWANCE = 128 << 20
+MAX_UNPACKED_RATIO = 200
+MAX_UNPACKED_IN_MEMORY = 256 << 20  # bytes that are unpacked into memory in one piece
+
+_SIGNATURE_BYTES = 512
+_SIGNATURES = {
     "parquet": rb"PAR1",
     "zip": rb"PK\x03\x04",
     "npy": rb"\x93NUM",
@@ -39,12 +40,6 @@ _STARTS = {
     "kenlm": rb"mmap lm http",
     "xls": rb"\xd0\xcf\x11\xe0",
 }
-UNPACKERS: dict[str, Callable[[Path], IO[bytes] | gzip.GzipFile]] = {
-    "gzip": gzip.open,
-    "zstd": lambda path: pa.input_stream(path.open("rb"), compression="zstd"),
-    "bzip2": bz2.open,
-    "xz": lzma.open,
-}
 _REFUSALS = {
     "pickle": "it is a pickle, as torch.save writes, and opening one can run code; "
     "write the arrays with safetensors.torch.save_file or numpy.savez, or a table with to_parquet",
@@ -53,35 +48,64 @@ _REFUSALS = {
     "tar": "it is a tar archive; unpack it",
     "xls": "it is an old or encrypted workbook; save it as .xlsx without a password, or as CSV",
 }
-_FRAME_MAGIC = (0xFD2FB528, 0x184D2204)  # of zstd and of LZ4
-_SAFE_TYPES = {"F": "f", "I": "i", "U": "u"}
+_COMPRESSION_NAMES = {gzip.GzipFile: "gzip", bz2.BZ2File: "bzip2", lzma.LZMAFile: "xz"}
+_ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with one, which xopen does not know
+_ZSTD_FRAME_MAGIC = 0xFD2FB528
+_LZ4_FRAME_MAGIC = 0x184D2204
+_NUMPY_KINDS = {"F": "f", "I": "i", "U": "u"}  # by the first letter of a safetensors type
 
 
 def unpacked_name(name: str) -> str:
+    """Return a file's name without an ending such as `.gz`."""
     return re.sub(r"(?i)\.(gz|zstd?|bz2|xz)$", "", name)
 
 
-def kind_by_start(start: bytes) -> str:
-    return next((kind for kind, pattern in _STARTS.items() if re.match(pattern, start)), "text")
+@contextmanager
+def open_unpacked(path: Path) -> Iterator[tuple[IO[bytes], str | None]]:
+    """Yield a stream of a file's unpacked bytes, and the name of its compression, or None if it has none."""
+    # Given a stream without a name, xopen goes by the content. A download named .gz is often unpacked already.
+    with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as packed:
+        format = "zst" if _ZSTD_SKIPPABLE_FRAME.match(packed.peek(4)) else None
+        with xopen(packed, "rb", threads=0, format=format) as stream:
+            if stream is packed:
+                yield stream, None
+                return
+            compression = next((name for kind, name in _COMPRESSION_NAMES.items() if isinstance(stream, kind)), "zstd")
+            try:
+                yield stream, compression
+            except (ValueError, MemoryError, pa.ArrowException):
+                raise  # These come from whatever reads the unpacked bytes.
+            except Exception as error:  # Each library that xopen may choose has its own kinds.
+                raise CalibrantError(f"it is damaged ({first_line(error)}); compress or fetch it again") from error
+
+
+def _is_compressed(start: bytes) -> bool:
+    with io.BytesIO(start) as packed, xopen(packed, "rb", threads=0) as stream:
+        return stream is not packed
+
+
+def peek(path: Path) -> tuple[str, str | None]:
+    """Return the kind of content that a file starts with once it is unpacked, and the name of its compression."""
+    with open_unpacked(path) as (stream, compression):
+        start = stream.read(_SIGNATURE_BYTES)
+    if _is_compressed(start):
+        raise CalibrantError("it is compressed twice; unpack it once")
+    kind = next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, start)), "text")
+    return kind, compression
 
 
 def starts_as_archive(path: str) -> bool:
-    """Whether a file is a zip archive, compressed or not, without unpacking more than its start."""
+    """Return whether a file is a zip archive, compressed or not, without unpacking more than its start."""
     try:
-        with open(path, "rb") as stream:
-            kind = kind_by_start(stream.read(START_BYTES))
-        if kind in UNPACKERS:
-            with UNPACKERS[kind](Path(path)) as inner:
-                kind = kind_by_start(inner.read(START_BYTES))
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException):
-        return False  # whatever opens it next will say why
+        kind, _ = peek(Path(path))
+    except (OSError, CalibrantError):
+        return False  # Whatever opens it next will say why.
     return kind == "zip"
 
 
-def kind_of(path: Path) -> str:
-    """What the file is, going by its content. A kind that is known and cannot be read is refused."""
-    with path.open("rb") as stream:
-        kind = kind_by_start(stream.read(START_BYTES))
+def identify(path: Path) -> str:
+    """Return the kind of a file that has been unpacked, and refuse a kind that is known and cannot be read."""
+    kind, _ = peek(path)
     if kind == "zip" and zipfile.is_zipfile(path):
         with storage.opening("the archive"), zipfile.ZipFile(path) as archive:
             members = archive.namelist()
@@ -94,64 +118,79 @@ def kind_of(path: Path) -> str:
     return kind
 
 
-def check_unpacked(size: int, path: Path, advice: str) -> None:
-    """Refuse a file that unpacks to far more than real data does."""
-    if size > FREE_BYTES + MOST_RATIO * path.stat().st_size:
+def check_unpacked_size(size: int, path: Path, advice: str) -> None:
+    """Refuse a file that unpacks to far more bytes than real data does."""
+    if size > UNPACKED_ALLOWANCE + MAX_UNPACKED_RATIO * path.stat().st_size:
         raise CalibrantError(
-            f"it unpacks to more than the limit of {FREE_BYTES >> 20} MiB plus {MOST_RATIO} times its size; {advice}"
+            f"it unpacks to more than the limit of {UNPACKED_ALLOWANCE >> 20} MiB plus {MAX_UNPACKED_RATIO} times its "
+            f"size; {advice}"
         )
 
 
-def unpack(path: Path, kind: str, target: Path) -> None:
-    """Write out what a compressed file holds."""
-    with UNPACKERS[kind](path) as source, target.open("wb") as copy:
-        while True:
-            try:
-                piece = source.read(1 << 20)
-            except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
-                raise CalibrantError(f"it is damaged ({first_line(error)}); compress or fetch it again") from error
-            if not copy.write(piece):
-                return
-            if kind != "gzip":
-                check_unpacked(copy.tell(), path, "if that is as it should be, unpack it first")
+def _read_unpacked_pieces(path: Path) -> Iterator[bytes]:
+    size = 0
+    with open_unpacked(path) as (stream, compression):
+        while piece := stream.read(1 << 20):
+            size += len(piece)
+            if compression != "gzip":  # gzip cannot compress by much more than 1,000 to 1.
+                check_unpacked_size(size, path, "if that is as it should be, unpack it first")
+            yield piece
 
 
-def _packed_buffers(path: Path) -> Array:
-    """The sizes that an Arrow file declares for its compressed buffers, each in the 8 bytes before the buffer.
+def unpack(path: Path, target: Path) -> None:
+    """Write what a compressed file holds to `target`."""
+    with target.open("wb") as copy:
+        copy.writelines(_read_unpacked_pieces(path))
 
-    Arrow's reader allocates whatever is declared, and has no way to ask first.
+
+def _find_declared_buffer_sizes(path: Path) -> Array:
+    """Return the unpacked sizes that an Arrow file declares for its compressed buffers, in bytes.
+
+    Each is in the 8 bytes before its buffer. Arrow's reader allocates whatever is declared, and cannot be asked first.
     """
-    words, sizes = np.memmap(path, "<i8", "r", shape=path.stat().st_size // 8), []
-    for at in range(0, len(words), 1 << 20):
-        part = words[at : at + (1 << 20) + 1]
-        low = part[1:] & 0xFFFFFFFF
-        sizes.append(part[:-1][(low == _FRAME_MAGIC[0]) | (low == _FRAME_MAGIC[1])])
+    words = np.memmap(path, dtype="<i8", mode="r", shape=path.stat().st_size // 8)
+    sizes = []
+    for start in range(0, len(words), 1 << 20):
+        part = words[start : start + (1 << 20) + 1]
+        next_four_bytes = part[1:] & 0xFFFFFFFF
+        precedes_frame = (next_four_bytes == _ZSTD_FRAME_MAGIC) | (next_four_bytes == _LZ4_FRAME_MAGIC)
+        sizes.append(part[:-1][precedes_frame])
     declared = np.concatenate(sizes)
     return np.asarray(declared[(declared > 0) & (declared < 1 << 48)])
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    """Without dictionaries or views, in which many rows can stand for one long text."""
-    size = 0
+def _check_text_size(size: int) -> None:
+    if size > MAX_UNPACKED_IN_MEMORY:
+        raise CalibrantError(
+            f"a batch of its text unpacks past the limit of {MAX_UNPACKED_IN_MEMORY >> 20} MiB; use Parquet"
+        )
+
+
+def _expand_column(column: pa.Array) -> pa.Array:
+    """Return a column without dictionaries or string views, in which many rows can stand for one long text."""
     if pa.types.is_string_view(column.type):
-        size = np.frombuffer(column.buffers()[1], "<u4")[4 * column.offset :: 4][: len(column)].sum()
-    elif pa.types.is_dictionary(column.type):
-        column = pa.DictionaryArray.from_arrays(column.indices, _plain(column.dictionary))
-        if column.type.value_type in (pa.string(), pa.large_string()):
-            size = pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
-    if size > MOST_AT_ONCE:
-        raise CalibrantError(f"a batch of its text unpacks past the limit of {MOST_AT_ONCE >> 20} MiB; use Parquet")
+        # A view is four 32-bit words, of which the first is the length of its text.
+        lengths = np.frombuffer(column.buffers()[1], "<u4")[4 * column.offset :: 4][: len(column)]
+        _check_text_size(int(lengths.sum()))
+        return column.cast(pa.large_string())
     if pa.types.is_dictionary(column.type):
+        column = pa.DictionaryArray.from_arrays(column.indices, _expand_column(column.dictionary))
+        if column.type.value_type in (pa.string(), pa.large_string()):
+            lengths = pc.binary_length(column.dictionary).take(column.indices)
+            _check_text_size(pc.sum(lengths).as_py() or 0)
         return column.dictionary_decode()
-    return column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
+    return column
 
 
-def arrow_columns(path: Path) -> Iterator[dict[str, pa.Array]]:
-    """The batches of an Arrow file, which Feather is, or of an Arrow stream."""
-    sizes, advice = _packed_buffers(path), "write it uncompressed, or in smaller batches"
-    check_unpacked(sum(sizes.tolist()), path, advice)
-    if sizes.max(initial=0) > MOST_AT_ONCE:
-        raise CalibrantError(f"a column of one batch unpacks past the limit of {MOST_AT_ONCE >> 20} MiB; {advice}")
+def read_arrow(path: Path) -> Iterator[dict[str, pa.Array]]:
+    """Yield batches of columns from an Arrow file, which Feather is, or from an Arrow stream."""
+    sizes = _find_declared_buffer_sizes(path)
+    advice = "write it uncompressed, or in smaller batches"
+    check_unpacked_size(sum(sizes.tolist()), path, advice)
+    if sizes.max(initial=0) > MAX_UNPACKED_IN_MEMORY:
+        raise CalibrantError(
+            f"a column of one batch unpacks past the limit of {MAX_UNPACKED_IN_MEMORY >> 20} MiB; {advice}"
+        )
     options = pa.ipc.IpcReadOptions(use_threads=False)
     with pa.memory_map(os.fsencode(path)) as source:
         if source.read_at(6, 0) == b"ARROW1":
@@ -161,26 +200,28 @@ def arrow_columns(path: Path) -> Iterator[dict[str, pa.Array]]:
             batches = pa.ipc.open_stream(source, options=options)
         for batch in batches:
             batch.validate(full=True)
-            for at in range(0, len(batch), CHUNK_ROWS):
-                yield dict(zip(batch.schema.names, map(_plain, batch.slice(at, CHUNK_ROWS).columns), strict=True))
+            for start in range(0, len(batch), CHUNK_ROWS):
+                columns = map(_expand_column, batch.slice(start, CHUNK_ROWS).columns)
+                yield dict(zip(batch.schema.names, columns, strict=True))
 
 
 def tensors(path: Path) -> dict[str, Array]:
-    """The arrays of a safetensors file. bfloat16, which NumPy lacks, becomes float32 without loss."""
+    """Return the arrays of a safetensors file. bfloat16, which NumPy lacks, becomes float32 without loss."""
     import safetensors
 
     if path.stat().st_size > storage.MAX_ARCHIVE_BYTES:
         raise CalibrantError("it is past the limit of 16 GiB; split it, or save it as .npy")
     arrays = {}
     for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):  # type: ignore[no-untyped-call]
-        kind, data = tensor["dtype"], tensor["data"]
-        if kind == "BF16":
+        dtype, data = tensor["dtype"], tensor["data"]
+        letter, bits = dtype[0], dtype[1:]
+        if dtype == "BF16":
             array = np.left_shift(np.frombuffer(data, "<u2"), 16, dtype="<u4").view("<f4")
-        elif kind == "BOOL":
+        elif dtype == "BOOL":
             array = np.frombuffer(data, bool)
-        elif kind[0] in _SAFE_TYPES and kind[1:] in ("8", "16", "32", "64"):
-            array = np.frombuffer(data, f"<{_SAFE_TYPES[kind[0]]}{int(kind[1:]) // 8}")
+        elif letter in _NUMPY_KINDS and bits in ("8", "16", "32", "64"):
+            array = np.frombuffer(data, f"<{_NUMPY_KINDS[letter]}{int(bits) // 8}")
         else:
-            raise CalibrantError(f"its tensor {quote(name)} has the type {kind}; save it as float32 or bfloat16")
+            raise CalibrantError(f"its tensor {quote(name)} has the type {dtype}; save it as float32 or bfloat16")
         arrays[name] = array.reshape(tensor["shape"])
     return arrays

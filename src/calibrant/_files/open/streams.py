@@ -1,230 +1,267 @@
 """Opening a file, whatever it is wrapped in, and reading its lines and JSON values within limits."""
 
-import glob
-import gzip
 import io
 import json
 import shutil
 import sys
 import tempfile
-import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._base.options import ReadOptions
 from calibrant._files.open import containers
+from calibrant._files.open.paths import expand as expand
 
 MAX_LINE = 64 << 20  # characters
-MAX_JSON = 512 << 20  # characters of a JSON value that spans lines
-_MOST_BLANK = 2_000_000  # a spreadsheet has fewer rows
+_MAX_JSON = 512 << 20  # characters of a JSON value that spans lines
+_MAX_BLANK_LINES = 2_000_000  # in a row; a spreadsheet has fewer rows than this
+
+# An integer that is longer than any count stays text, as converting it takes quadratic time.
+_decode_json = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 19 else digits).decode
 
 
 @dataclass(frozen=True)
 class File:
-    """A file that can be read more than once."""
+    """An input file that can be read any number of times."""
 
     name: str  # as the user gave it
     path: Path
     read_options: ReadOptions
     kind: str = "text"  # or parquet, arrow, zip, npy, safetensors
-    packing: str | None = None  # the compression that it came in. Only gzipped text is still packed at `path`.
+    compression: str | None = None  # what it came in. Only gzipped text is still compressed at `path`.
     sheet: str | None = None  # of a workbook, which is CSV at `path`
 
     @property
     def suffix(self) -> str:
-        """The ending of the name, past any of compression."""
+        """The ending of its name in lower case, not counting one such as `.gz`."""
         return ".csv" if self.sheet else Path(containers.unpacked_name(self.name).lower()).suffix
 
     def described(self, format: str) -> str:
-        """Its format, with what it came in."""
-        format = f"xlsx, sheet {self.sheet}" if self.sheet else format
-        return f"{format} in {self.packing}" if self.packing else format
+        """Return the name of its format together with its container, as in "CSV in gzip"."""
+        if self.sheet:
+            format = f"xlsx, sheet {self.sheet}"
+        return f"{format} in {self.compression}" if self.compression else format
 
-    def binary(self) -> IO[bytes]:
-        packed = self.packing == "gzip" and self.kind == "text" and not self.sheet
-        return cast(IO[bytes], gzip.open(self.path)) if packed else self.path.open("rb")
+    @contextmanager
+    def open_bytes(self) -> Iterator[IO[bytes]]:
+        """Yield a stream of its unpacked bytes."""
+        if self.compression == "gzip" and not self.sheet:
+            with containers.open_unpacked(self.path) as (unpacked, _):
+                yield unpacked
+        else:
+            with self.path.open("rb") as stream:
+                yield stream
+
+    @contextmanager
+    def _open_text(self) -> Iterator[IO[str]]:
+        encoding = self.read_options.encoding or "utf-8-sig"
+        with self.open_bytes() as stream, io.TextIOWrapper(stream, encoding) as text:
+            yield text
 
     def lines(self) -> Iterator[str]:
-        """The lines without their ends, which may be of any kind."""
-        with io.TextIOWrapper(self.binary(), self.read_options.encoding or "utf-8") as text:
-            filled = 0
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE + 1), ""), 1):
+        """Yield the lines without their ends, which may be of any kind."""
+        with self._open_text() as stream:
+            last_nonblank = 0
+            for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
                 if not line.isspace():
-                    filled = number
-                elif number - filled > _MOST_BLANK:
+                    last_nonblank = number
+                elif number - last_nonblank > _MAX_BLANK_LINES:
                     raise CalibrantError(
-                        f"it has more than the limit of {_MOST_BLANK:,} blank lines in a row; remove them"
+                        f"it has more than the limit of {_MAX_BLANK_LINES:,} blank lines in a row; remove them"
                     )
                 if len(line) > MAX_LINE:
                     raise CalibrantError(f"line {number} is past the limit of {MAX_LINE >> 20} Mi characters; split it")
-                if number < 3 and "\0" in line:
-                    raise UnicodeError("it holds NUL characters")
+                if number <= 2:
+                    _refuse_nul(line)
+                # Where files were joined end to end, any line may start with a byte-order mark.
                 yield line.removeprefix("\ufeff").removesuffix("\n")
 
-    def text(self) -> str:
-        """All of it, with its line ends as newlines."""
-        with io.TextIOWrapper(self.binary(), self.read_options.encoding or "utf-8") as stream:
+    def read_text(self) -> str:
+        """Return all of its text, with its line ends as newlines."""
+        with self._open_text() as stream:
             text = stream.read(MAX_LINE + 1)
         if len(text) > MAX_LINE:
             raise CalibrantError(f"it is past the limit of {MAX_LINE >> 20} Mi characters for one document; split it")
-        if "\0" in text[:1000]:
-            raise UnicodeError("it holds NUL characters")
-        return text.removeprefix("\ufeff")
+        _refuse_nul(text[:1000])
+        return text.removeprefix("\ufeff")  # An --encoding such as utf-16-le leaves the byte-order mark in.
 
     def head(self, count: int = 60) -> list[str]:
-        """The first lines, through the first that is not blank and `count` more."""
+        """Return the lines up to the first that is not blank, and `count` more. Refuse a file that has none."""
         lines = self.lines()
-        for blank, line in enumerate(lines):
+        for blank_lines, line in enumerate(lines):
             if line.strip():
-                return [*[""] * blank, line, *islice(lines, count)]
+                return [""] * blank_lines + [line, *islice(lines, count)]
         raise CalibrantError("it is empty; check that whatever wrote it has finished")
 
     @cached_property
     def is_json(self) -> bool:
-        """Whether it is JSON or JSON Lines, by its name or else by how it starts."""
+        """Whether it is JSON or JSON Lines, going by its name or else by how it starts."""
         if self.kind != "text" or self.sheet:
             return False
-        start = self.head(0)[-1].lstrip()
-        return self.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', "[{")) or start.rstrip() in "[{"
+        start = self.head(0)[-1].strip()
+        return self.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', "[{")) or start in ("[", "{")
+
+    @cached_property
+    def is_json_lines(self) -> bool:
+        """Whether its first line is a whole JSON value, and more lines follow."""
+        first_two = list(islice(filter(str.strip, self.lines()), 2))
+        if len(first_two) < 2:
+            return False
+        try:
+            _decode_json(first_two[0])
+        except (json.JSONDecodeError, RecursionError):
+            return False
+        return True
 
     @cached_property
     def first_record(self) -> dict[str, Any]:
         """The first JSON object, by which a format is recognised. It is empty if the file starts with none."""
-        _, record = next(self.records(), ("", None)) if self.is_json else ("", None)
+        if not self.is_json:
+            return {}
+        _, record = next(self.records(), ("", None))
         return record if isinstance(record, dict) else {}
 
     def records(self) -> Iterator[tuple[str, Any]]:
-        """The values of JSON Lines, of a JSON array or of one JSON document, each with words for where it is."""
-        lines = ((number, line) for number, line in enumerate(self.lines(), 1) if line.strip())
-        head = list(islice(lines, 2))
-        try:
-            value, whole = _parse(head[0][1]), len(head) == 1
-        except json.JSONDecodeError:
-            value, whole = self._document(), True
-        if whole:
-            items = enumerate(value, 1) if isinstance(value, list) else [(1, value)]
-            yield from ((f"item {number}", item) for number, item in items)
-            return
-        for number, line in chain(head, lines):
-            try:
-                yield f"line {number}", _parse(line)
-            except json.JSONDecodeError as error:
-                raise CalibrantError(f"line {number} is not JSON ({error.msg}); mend or remove that line") from error
+        """Yield the values of JSON Lines, the items of a JSON array, or else the one value that the file holds.
 
-    def _document(self) -> Any:
-        whole = io.StringIO()
+        Each follows its location for a message, such as "line 3" or "item 3".
+        """
+        if self.is_json_lines:
+            yield from parse_json_lines(
+                (number, line, ()) for number, line in enumerate(self.lines(), 1) if line.strip()
+            )
+            return
+        document = self._parse_json_document()
+        items = document if isinstance(document, list) else [document]
+        for number, item in enumerate(items, 1):
+            yield f"item {number}", item
+
+    def _parse_json_document(self) -> Any:
+        text = io.StringIO()
         for line in self.lines():
-            if whole.write(line + "\n") and whole.tell() > MAX_JSON:
-                raise CalibrantError(f"this JSON is past the limit of {MAX_JSON >> 20} Mi characters; use JSON Lines")
+            text.write(line + "\n")
+            if text.tell() > _MAX_JSON:
+                raise CalibrantError(f"this JSON is past the limit of {_MAX_JSON >> 20} Mi characters; use JSON Lines")
         try:
-            return _parse(whole.getvalue())
+            return _decode_json(text.getvalue().removesuffix("\n"))
+        except RecursionError:
+            raise CalibrantError("its JSON is nested past the limit of about 1,000 levels; flatten it") from None
         except json.JSONDecodeError as error:
             raise CalibrantError(
                 f"line {error.lineno} is not JSON ({error.msg}); mend it, or write the file again if it was cut short"
             ) from error
 
 
-def _parse(text: str) -> Any:
-    try:
-        # Longer integers than any count or id stay text, as converting them takes quadratic time.
-        return json.loads(text, parse_int=lambda digits: int(digits) if len(digits) < 19 else digits)
-    except RecursionError:
-        raise CalibrantError("its JSON is nested past the limit of about 1,000 levels; flatten it") from None
+def _refuse_nul(text: str) -> None:
+    """Refuse NUL characters. UTF-16 without a byte-order mark is often valid UTF-8, and only these give it away."""
+    if "\0" in text:
+        raise UnicodeError("it holds NUL characters")
 
 
-def expand(pattern: str) -> list[str]:
-    """The files that a path or a glob stands for, in order."""
-    if pattern == "-" or Path(pattern).exists() or not glob.has_magic(pattern):
-        return [pattern]
-    if not (found := sorted(glob.glob(pattern, recursive=True))):
-        raise CalibrantError(f"no file matches {quote(pattern)}; check the pattern")
-    return found
+def parse_json_lines(
+    lines: Iterable[tuple[int, str, Iterable[str]]], decode: Callable[[str], Any] = _decode_json
+) -> Iterator[tuple[str, Any]]:
+    """Yield the JSON value on each line, after its location for a message.
+
+    Each of `lines` is a line's number, its text, and the lines over which its value may go on. Those are read only if
+    the text is not a whole value.
+    """
+    for number, text, continuation in lines:
+        try:
+            try:
+                value = decode(text)
+            except ValueError:
+                value = decode("\n".join([text, *continuation]))
+        except RecursionError:
+            raise CalibrantError(f"line {number} is nested past the limit of about 1,000 levels; flatten it") from None
+        except (CalibrantError, UnicodeError):
+            raise  # The continuation could not be read.
+        except ValueError as error:
+            why = error.msg if isinstance(error, json.JSONDecodeError) else f"{quote(text)} holds too long a number"
+            raise CalibrantError(f"line {number} is not JSON ({why}); mend or remove that line") from error
+        yield f"line {number}", value
 
 
-def _shown(name: str) -> str:
+def _name_in_messages(name: str) -> str:
     return "standard input" if name == "-" else name
 
 
-@contextmanager
-def _copy_of(source: IO[bytes]) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as folder:
-        with source, Path(folder, "copy").open("wb") as copy:
-            shutil.copyfileobj(source, copy)
-        yield Path(folder, "copy")
+def _make_temporary_path(stack: ExitStack) -> Path:
+    """Return the path for a temporary file that is deleted when `stack` closes."""
+    return Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
 
 
 @contextmanager
 def rereadable(name: str) -> Iterator[Path]:
-    """A file's path or, for a pipe and for `-`, which is standard input, that of a temporary copy."""
+    """Yield a file's path or, for a pipe and for `-`, which is standard input, the path of a temporary copy."""
     with ExitStack() as stack:
         path = Path(name)
-        with _blaming(_shown(name), None):
+        with _report_errors(_name_in_messages(name), encoding=None):
             if name == "-" or not path.is_file():
-                path = stack.enter_context(_copy_of(sys.stdin.buffer if name == "-" else path.open("rb")))
+                with sys.stdin.buffer if name == "-" else path.open("rb") as source:
+                    path = _make_temporary_path(stack)
+                    with path.open("wb") as copy:
+                        shutil.copyfileobj(source, copy)
         yield path
 
 
 @contextmanager
 def opened(name: str, read_options: ReadOptions, copy: Path | None = None) -> Iterator[File]:
-    """Open a file, or its `rereadable` copy. Whatever goes wrong inside is reported with the file's name."""
+    """Open a file, or the `copy` that was made of a pipe. Whatever goes wrong inside is reported with its name."""
     try:
         "".encode(read_options.encoding or "utf-8")
     except (LookupError, UnicodeError):
         raise CalibrantError(f"unknown --encoding {read_options.encoding!r}; try utf-16, cp1252 or latin-1") from None
     with ExitStack() as stack:
         path = copy or stack.enter_context(rereadable(name))
-        with _blaming(_shown(name), read_options.encoding):
-            yield _unwrapped(File(_shown(name), path, read_options), stack)
+        file = File(_name_in_messages(name), path, read_options)
+        with _report_errors(file.name, read_options.encoding):
+            file = _unpack(file, stack)
+            yield _convert_workbook(file, stack) if file.kind == "xlsx" else file
 
 
-def _unwrapped(file: File, stack: ExitStack) -> File:
-    """What is inside any compression or workbook, as a temporary file that lasts as long as `stack`."""
+def _unpack(file: File, stack: ExitStack) -> File:
+    """Return the file with its kind, and unpacked to a temporary file if it is compressed."""
+    kind, compression = containers.peek(file.path)
+    if compression == "gzip" and kind == "text":
+        return replace(file, compression=compression)  # It is unpacked as it is read.
+    path = file.path
+    if compression:
+        path = _make_temporary_path(stack)
+        containers.unpack(file.path, path)
+    return replace(file, path=path, kind=containers.identify(path), compression=compression)
 
-    def temporary() -> Path:
-        return Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
 
-    file = replace(file, kind=containers.kind_of(file.path))
-    if file.kind == "gzip":
-        with gzip.open(file.path) as stream:
-            if containers.kind_by_start(stream.read(containers.START_BYTES)) == "text":
-                return replace(file, kind="text", packing="gzip")
-    if file.kind in containers.UNPACKERS:
-        containers.unpack(file.path, file.kind, path := temporary())
-        file = replace(file, path=path, kind=containers.kind_of(path), packing=file.kind)
-    if file.kind in containers.UNPACKERS:
-        raise CalibrantError("it is compressed twice; unpack it once")
-    if file.kind == "xlsx":
-        from calibrant._files.open.workbooks import write_sheet
+def _convert_workbook(file: File, stack: ExitStack) -> File:
+    """Return a workbook's sheet as a temporary CSV file."""
+    from calibrant._files.open.workbooks import write_sheet
 
-        with storage.opening(file.name):
-            sheet = write_sheet(file.path, file.read_options, path := temporary())
-        return replace(
-            file, path=path, read_options=replace(file.read_options, encoding=None), kind="text", sheet=sheet
-        )
-    return file
+    path = _make_temporary_path(stack)
+    with storage.opening(file.name):
+        sheet = write_sheet(file.path, file.read_options, path)
+    return replace(file, path=path, read_options=replace(file.read_options, encoding=None), kind="text", sheet=sheet)
 
 
 @contextmanager
-def _blaming(shown: str, encoding: str | None) -> Iterator[None]:
+def _report_errors(name: str, encoding: str | None) -> Iterator[None]:
+    """Turn whatever goes wrong in reading a file into a `CalibrantError` that names the file."""
     try:
         yield
     except CalibrantError as error:
-        raise (
-            error if str(error).startswith((shown + ":", shown + " ")) else CalibrantError(f"{shown}: {error}")
-        ) from None
+        if str(error).startswith((name + ":", name + " ")):
+            raise error from None
+        raise CalibrantError(f"{name}: {error}") from None
     except UnicodeError as error:
         raise CalibrantError(
-            f"{shown} is not {encoding or 'UTF-8'} text ({first_line(error)}); "
+            f"{name} is not {encoding or 'UTF-8'} text ({first_line(error)}); "
             "name its encoding, as in --encoding cp1252 or --encoding utf-16"
         ) from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise CalibrantError(f"{shown} is damaged ({first_line(error)}); compress or fetch it again") from error
     except OSError as error:
-        raise CalibrantError(f"cannot read {shown}: {error.strerror or first_line(error)}; check the path") from error
+        raise CalibrantError(f"cannot read {name}: {error.strerror or first_line(error)}; check the path") from error

@@ -1,8 +1,7 @@
-"""The fields of a table or of a record, which its rows can be sliced by."""
+"""Reading the fields that `--by` can slice rows by, from tables, JSON records and arrays."""
 
 import json
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -27,46 +26,50 @@ from calibrant._core.fields import (
 from calibrant._core.parquet import to_numpy
 from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile
+from calibrant._files.tabular.layout import has_header
 from calibrant._files.tabular.numbers import is_text
 
-BUILT_IN = (FILE, POSITION)
+_BUILT_IN_FIELDS = (FILE, POSITION)  # These need no column.
 
 
-def _objects(column: pa.Array) -> list[Mapping[str, object]] | None:
-    """Its cells, if they are objects or the JSON of objects."""
+def _parse_objects(column: pa.Array) -> list[Mapping[str, object]] | None:
+    """Return a column's cells if they are objects, or the JSON of objects, and otherwise None."""
     if pa.types.is_struct(column.type):
         return [cell or {} for cell in column.to_pylist()]
     if not is_text(column) or not pc.any(pc.starts_with(column, '{"')).as_py():
         return None
-    with suppress(ValueError, RecursionError):
+    try:
         cells: list[Mapping[str, object]] = [json.loads(cell) if cell else {} for cell in column.to_pylist()]
-        return cells if all(isinstance(cell, dict) for cell in cells) else None
-    return None
+    except (ValueError, RecursionError):
+        return None
+    return cells if all(isinstance(cell, dict) for cell in cells) else None
 
 
-def _single_values(frame: Frame, columns: Collection[str]) -> dict[str, pa.Array | Array]:
-    """Of these columns and of the objects in them."""
-    found: dict[str, pa.Array | Array] = {}
+def _flatten_columns(frame: Frame, columns: Iterable[str]) -> dict[str, pa.Array | Array]:
+    """Return those of the columns that have one value a row, and the members of any objects as `column.member`."""
+    flat: dict[str, pa.Array | Array] = {}
     for name in columns:
-        if (objects := _objects(frame.columns[name])) is not None:
-            found |= {f"{name}.{key}": values for key, values in from_records(objects).items()}
-        elif not pa.types.is_nested(frame.columns[name].type):
-            found[name] = frame.columns[name]
-    return found
+        column = frame.columns[name]
+        objects = _parse_objects(column)
+        if objects is not None:
+            flat |= {f"{name}.{key}": values for key, values in from_records(objects).items()}
+        elif not pa.types.is_nested(column.type):
+            flat[name] = column
+    return flat
 
 
-def _coded(column: pa.Array | Array, name: str) -> CodedField:
+def _encode_column(column: pa.Array | Array, name: str) -> CodedField:
     if isinstance(column, np.ndarray):
         return coded(column, name)
-    encoded = (column.cast(pa.string()) if pa.types.is_null(column.type) else column).dictionary_encode(
-        null_encoding="encode"
-    )
+    if pa.types.is_null(column.type):
+        column = column.cast(pa.string())
+    encoded = column.dictionary_encode(null_encoding="encode")
     values, codes = coded(np.fromiter(encoded.dictionary.to_pylist(), object), name)
     return CodedField(values, codes[to_numpy(encoded.indices)])
 
 
-def asked_for(name: str, field: CodedField) -> Array:
-    """As a column. Positions that are whole numbers go into doubling ranges."""
+def _label_slices(name: str, field: CodedField) -> Array:
+    """Return the slice of each row. Positions that are whole numbers go into ranges that double in length."""
     if name == POSITION and all(value.isascii() and value.isdigit() and len(value) < 16 for value in field.values):
         return np.asarray(ranges_of(field.values.astype(np.int64))[field.codes])
     check_values(name, len(field.values))
@@ -74,75 +77,89 @@ def asked_for(name: str, field: CodedField) -> Array:
 
 
 def match(name: str, present: Collection[str]) -> str | None:
-    """The field that a user means, whatever its case."""
-    return (
-        name if name in present else next((key for key in present if names.plain(key) == names.plain(name) != ""), None)
-    )
+    """Return the field among those `present` that a user means by a name, whatever its case, or None."""
+    if name in present:
+        return name
+    normalised = names.plain(name)
+    if not normalised:
+        return None
+    return next((key for key in present if names.plain(key) == normalised), None)
 
 
 def holders(frame: Frame, slice_request: SliceRequest) -> list[str]:
-    """The columns that may hold what is asked for."""
-    tops = {part for name in slice_request.fields for part in (name, name.partition(".")[0])}
-    return [column for top in sorted(tops) if (column := match(top, frame.columns))]
+    """Return the columns that may hold the requested fields. `meta.source` may be a column, or a member of `meta`."""
+    candidates = {part for name in slice_request.fields for part in (name, name.partition(".")[0])}
+    columns = (match(candidate, frame.columns) for candidate in sorted(candidates))
+    return [column for column in columns if column]
 
 
 class Fields:
-    """Reads them from each frame of one table. `taken` are the columns that have other roles."""
+    """A reader of the fields to slice by, from each frame of one table."""
 
     def __init__(
         self, table: TableFile, wanted: SliceRequest, outcome: str | None, taken: Collection[str | None]
     ) -> None:
-        self._table, self._wanted, self._taken, self._seen = table, wanted, {outcome, *taken}, set[str]()
-        for name in wanted.fields:
+        """Refuse a request to slice by the `outcome` column. `taken` are the columns that have other roles."""
+        self._table = table
+        self._slice_request = wanted
+        self._taken = {outcome, *taken}
+        self._fields_so_far: set[str] = set()
+        for name in self._slice_request.fields:
             if outcome is not None and match(name, table.head.columns) == outcome:
                 raise is_the_outcome(outcome)
 
-    def _others(self, frame: Frame) -> dict[str, pa.Array | Array]:
-        return _single_values(
-            frame, [name for name in frame.columns if name not in self._taken and not name.startswith("(")]
-        )
+    def _flatten_spare_columns(self, frame: Frame) -> dict[str, pa.Array | Array]:
+        return _flatten_columns(frame, (name for name in frame.columns if name not in self._taken and has_header(name)))
 
-    def present(self) -> list[str]:
-        return list(self._others(self._table.head))
-
-    def of(self, frame: Frame) -> dict[str, Array]:
-        """Those that the frame has."""
-        found, held = {}, _single_values(frame, holders(frame, self._wanted))
-        for name, column in self._others(frame).items() if self._wanted.keep_short else ():
-            if name != CLASS:
-                found[name] = _coded(column, name).column()
-        for name in self._wanted.fields:
-            if (key := match(name, held)) is not None:
-                found[name] = asked_for(name, _coded(held[key], name))
-            elif (key := match(name, frame.columns)) is not None and pa.types.is_list(frame.columns[key].type):
+    def read_present(self, frame: Frame) -> dict[str, Array]:
+        """Return those of the requested fields that the frame has, and all its spare columns if they are to be kept."""
+        fields = {}
+        if self._slice_request.keep_short:
+            for name, column in self._flatten_spare_columns(frame).items():
+                if name != CLASS:
+                    fields[name] = _encode_column(column, name).column()
+        flat = _flatten_columns(frame, holders(frame, self._slice_request))
+        for name in self._slice_request.fields:
+            key = match(name, flat)
+            if key is not None:
+                fields[name] = _label_slices(name, _encode_column(flat[key], name))
+                continue
+            key = match(name, frame.columns)
+            if key is not None and pa.types.is_list(frame.columns[key].type):
                 raise CalibrantError(
                     f"its {quote(key)} is a list, and a slice takes one value for each row; add a field"
                 )
-        return found
+        return fields
 
     def required(self, frame: Frame) -> dict[str, Array]:
-        """All that are asked for, but for those that need no column. JSON may come to a key only in later rows."""
-        found = self.of(frame)
-        self._seen |= found.keys()
-        for name in self._wanted.fields:
-            if name not in found and name not in BUILT_IN:
-                if name not in self._seen and (frame.last or not self._table.file.is_json):
-                    raise no_such_field(name, "it", [*self.present(), *BUILT_IN])
-                found[name] = missing(len(frame))
-        return found
+        """Return all the requested fields that need a column, and refuse one that the table lacks.
+
+        In JSON a key may first appear in a later frame. Until it does, the field's values are missing.
+        """
+        fields = self.read_present(frame)
+        self._fields_so_far |= fields.keys()
+        may_come_later = self._table.file.is_json and not frame.last
+        for name in self._slice_request.fields:
+            if name in fields or name in _BUILT_IN_FIELDS:
+                continue
+            if name not in self._fields_so_far and not may_come_later:
+                raise no_such_field(name, "it", [*self._flatten_spare_columns(self._table.head), *_BUILT_IN_FIELDS])
+            fields[name] = missing(len(frame))
+        return fields
 
 
 def in_records(records: list[dict[str, object]], slice_request: SliceRequest) -> dict[str, Array]:
-    """The fields that are asked for, from one object for each row."""
-    return among(from_records(records) if slice_request.fields else {}, slice_request)
+    """Return the requested fields from a list with one object for each row."""
+    return among(from_records(records), slice_request) if slice_request.fields else {}
 
 
 def among(columns: Mapping[str, Array], slice_request: SliceRequest) -> dict[str, Array]:
-    """The same from arrays of any shape."""
-    found = {}
+    """Return the requested fields from named arrays, each in the shape of its array."""
+    fields = {}
     for name in slice_request.fields:
-        if (key := match(name, columns)) is not None:
-            found[name] = asked_for(name, coded(columns[key].ravel(), name)).reshape(columns[key].shape)
-        elif name not in BUILT_IN:
-            raise no_such_field(name, "it", [*columns, *BUILT_IN])
-    return found
+        key = match(name, columns)
+        if key is not None:
+            fields[name] = _label_slices(name, coded(columns[key].ravel(), name)).reshape(columns[key].shape)
+        elif name not in _BUILT_IN_FIELDS:
+            raise no_such_field(name, "it", [*columns, *_BUILT_IN_FIELDS])
+    return fields

@@ -2,32 +2,42 @@
 
 import csv
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
 from calibrant._files.open.streams import File
 from calibrant._files.tabular.numbers import looks_numeric
 
-SPACES = " "
+SPACES = " "  # any run of white space
 QUOTED = '" "'  # spaces between quoted fields, as R's write.table sets them
-UNLABELLED, INDEX = "(unlabelled)", "(column 1)"
-_WHOLE = re.compile(r"-?\d+(\.0)?")
+CHARACTER_DELIMITERS = ("\t", ";", ",", "|")
+
+# A column that the file does not name gets a name in brackets.
+UNLABELLED = "(unlabelled)"  # a column of numbers
+INDEX = "(column 1)"  # a first column, such as pandas' index or R's row names
+
+_INTEGER = re.compile(r"-?\d+(\.0)?")
 _R_FIELD = re.compile(r'"((?:\\"(?!\s|$)|\\"(?=")|""|[^"])*+)"|(\S+)')
-DELIMITERS = ("\t", ";", ",", "|", SPACES)
-_VALUES = {*names.SCORES, *names.COUNT, *names.TARGET_PROB}
-_LABELS = {*names.TEXT, *names.DOCUMENT, *names.ID}
+_NUMERIC_NAMES = {*names.SCORES, *names.COUNT, *names.TARGET_PROB}
+_LABEL_NAMES = {*names.TEXT, *names.DOCUMENT, *names.ID}
+
+_NumberedLines: TypeAlias = list[tuple[int, str]]  # counted from 0
+# How well a line serves as the header: whether there are numbers below a name that is known, whether the next line has
+# as many fields, and how many fields it has.
+_HeaderRank: TypeAlias = tuple[bool, bool, int]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns' names, their delimiter, and the number of lines before the first row."""
+    """The names of a text table's columns, their delimiter, and the number of lines before its first row."""
 
     columns: list[str]
     delimiter: str
     skip: int
-    cut: Callable[[str], list[str]] | None = None  # for lines that no delimiter splits rightly
+    splitter: Callable[[str], list[str]] | None = None  # for lines that no delimiter splits rightly
     notes: tuple[str, ...] = ()
 
     @property
@@ -36,107 +46,166 @@ class Layout:
         return "," if self.delimiter == ";" else "."
 
 
-def split(line: str, delimiter: str) -> list[str]:
+def has_header(column: str) -> bool:
+    """Return whether a column's name comes from the file, unlike `INDEX` and `UNLABELLED`."""
+    return not column.startswith("(")
+
+
+def normalise_flags(*flags: str | None) -> set[str]:
+    """Return the names that these flags give, in the form of `names`, without the keywords of `--weight-column`."""
+    return {names.plain(name) for name in flags if name and name not in ("none", "first", "last")}
+
+
+def split_fields(line: str, delimiter: str) -> list[str]:
+    """Return the fields of a line, without the quotes around them."""
     if delimiter == SPACES:
         return line.split()
     if delimiter == QUOTED:
         return [bare or re.sub(r'["\\]"', '"', quoted) for quoted, bare in _R_FIELD.findall(line)]
-    return next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=False), [])
+    return next(csv.reader([line[:100_000]], delimiter=delimiter), [])
 
 
 def is_blank(line: str) -> bool:
-    """Whether a row has nothing but delimiters, as a spreadsheet writes its empty rows."""
+    """Return whether a row has nothing but delimiters, as a spreadsheet writes its empty rows."""
     return not re.search(r'[^\s,;|"]', line)
 
 
-def _has_row_names(header: list[str], below: list[str], delimiter: str) -> bool:
-    """Whether each row starts with a name that the header has no field for, as R writes them."""
-    start = {",": r'"\d+",', ";": r'"\d+";', QUOTED: '"'}.get(delimiter, r'"|\d+\s')
-    rows = [split(line, delimiter) for line in below]
-    if not rows or any(len(row) != len(header) + 1 or not row[-1] for row in rows):
-        return False
-    return all(re.match(start, line) for line in below) and len({row[0] for row in rows}) == len(rows)
-
-
-def _is_header(fields: list[str], also: Collection[str]) -> bool:
-    """Numbers are no names, but for those of classes beside the true label."""
-    numbers = [field.strip() for field in fields if looks_numeric(field)]
-    return not numbers or (len(numbers) > 1 and all(map(_WHOLE.fullmatch, numbers)) and bool(names.find(fields, also)))
-
-
-def _from_pandas(file: File, head: list[tuple[int, str]]) -> Layout | None:
-    """Columns without a name get the headers 0 and 1."""
-    number, line = head[0] if head else (0, "")
-    name = "0" if file.read_options.column == "0" else UNLABELLED
-    if line in (",0", ";0", "\t0"):
-        worded = head[1:] and not any(looks_numeric(later.rpartition(line[0])[2]) for _, later in head[1:])
-        return Layout([INDEX, "text" if worded else name], line[0], number + 1)
-    if line == ",0,1":
-        return Layout([INDEX, "outcome", UNLABELLED], ",", number + 1)
-    return Layout([name], "\t", number + 1) if line == name == "0" else None
-
-
 def detect(file: File, *, needs_values: bool, row_names: bool = True, also: Collection[str] = ()) -> Layout | None:
-    """The layout, or None if the file does not look like a table. A header may follow a title.
+    """Return the layout of a text file, or None if it does not look like a table.
 
-    A header has the usual name of a column, or one of `also`. If it `needs_values`, that of a column of numbers.
+    The header may follow a title. It is known by a name that a flag gives, or by the usual name of a column.
+
+    Args:
+        file: A text file.
+        needs_values: Whether the only usual names that count are those of numbers, such as `count` or `logprob`.
+        row_names: Whether each row may start with a name that the header has no field for, as R writes them.
+        also: More names of labels that mark a header.
     """
     head = [(number, line) for number, line in enumerate(file.head()) if not is_blank(line)]
-    if series := _from_pandas(file, head):
-        return series
-    flags = (file.read_options.column, file.read_options.text_column, file.read_options.weight_column)
-    flagged = {names.plain(name) for name in flags if name and name not in ("none", "first", "last")}
-    known = _VALUES | flagged | (set() if needs_values else _LABELS | set(also))
-    options: list[tuple[tuple[bool, bool, int], Layout]] = []
-    for at, (number, line) in enumerate(head[:30]):
-        for delimiter in (*DELIMITERS[:-1], QUOTED if re.fullmatch('".*" ".*"', line[:1000].strip()) else SPACES):
-            fields, spaced = split(line, delimiter), delimiter in (SPACES, QUOTED)
-            if not any(names.plain(field) in known for field in fields) or not _is_header(fields, also):
-                continue
-            later = [later for _, later in head[at + 1 :]]
-            if row_names and not (spaced and "\t" in line) and _has_row_names(fields, later, delimiter):
-                fields = ["", *fields]
-            if len(fields) == 1 and (delimiter != "\t" or line[0] in ",;"):
-                continue
-            hits = [i for i, field in enumerate(fields) if names.plain(field) in known]
-            rows = [row for row in (split(text, delimiter) for text in later[:2]) if len(row) == len(fields)]
-            fits = bool(later) and len(split(later[0], delimiter)) == len(fields)
-            probed = rows if not needs_values else rows[:1]  # a first token may have no score
-            numeric = fits and any(looks_numeric(row[i].strip('" ')) for i in hits for row in probed)
-            if numeric or (not spaced and not at) or (fits and len(fields) > 1 and not spaced and not needs_values):
-                options.append(((numeric, fits, len(fields)), Layout(fields, delimiter, number + 1)))
-        if any(rank[0] for rank, _ in options):
-            break
-    headerless = _headerless(head)
-    if headerless or not options:
-        return headerless
-    rank, layout = max(options, key=lambda option: option[0])
-    if needs_values and not rank[0] and len(layout.columns) == 1 and file.suffix not in (".csv", ".tsv"):
+    if not head:
         return None
+    options = file.read_options
+    if layout := _detect_pandas_defaults(head, options.column) or _detect_headerless(head):
+        return layout
+
+    known_names = _NUMERIC_NAMES | normalise_flags(options.column, options.text_column, options.weight_column)
+    if not needs_values:
+        known_names |= {*_LABEL_NAMES, *also}
+    candidates = list(_rank_headers(head, known_names, also=also, needs_values=needs_values, row_names=row_names))
+    if not candidates:
+        return None
+    (has_numbers, _, _), layout = max(candidates, key=lambda candidate: candidate[0])
+    if needs_values and not has_numbers and len(layout.columns) == 1 and file.suffix not in (".csv", ".tsv"):
+        return None
+    _refuse_rows_above_header(head, layout)
+    return replace(layout, columns=_clean_column_names(layout.columns))
+
+
+def _detect_pandas_defaults(head: _NumberedLines, score_column: str | None) -> Layout | None:
+    """Return the layout if the header is 0, or 0 and 1, which pandas writes for columns without a name."""
+    number, line = head[0]
+    name = "0" if score_column == "0" else UNLABELLED
+    if line in (",0", ";0", "\t0"):
+        delimiter = line[0]
+        cells = [row.rpartition(delimiter)[2] for _, row in head[1:]]
+        holds_text = bool(cells) and not any(map(looks_numeric, cells))
+        return Layout([INDEX, "text" if holds_text else name], delimiter, skip=number + 1)
+    if line == ",0,1":
+        return Layout([INDEX, "outcome", UNLABELLED], ",", skip=number + 1)
+    if line == "0" and score_column == "0":
+        return Layout([name], "\t", skip=number + 1)
+    return None
+
+
+def _detect_headerless(head: _NumberedLines) -> Layout | None:
+    """Return the layout if every line is one number, or if every line is an outcome and a number."""
+    lines = [line for _, line in head]
+    if all(looks_numeric(line) and len(line.split()) == 1 for line in lines):
+        if any(re.fullmatch(r"\s*[1-9]\d*,\d+\s*", line) for line in lines):
+            raise CalibrantError("its lines could be one number with a decimal comma, or two columns; add a header")
+        return Layout([UNLABELLED], "\t", skip=0)
+    for delimiter in (*CHARACTER_DELIMITERS, SPACES):
+        rows = [split_fields(line, delimiter) for line in lines]
+        if any(len(row) != 2 for row in rows):
+            continue
+        notes: tuple[str, ...] = ()
+        if rows[0] == ["0", "1"]:
+            notes = ("The first line, 0 and 1, was read as a row. If it is pandas' header, name the columns.",)
+        if all(looks_numeric(row[1]) for row in rows):
+            return Layout(["outcome", UNLABELLED], delimiter, skip=0, notes=notes)
+        if all(looks_numeric(row[0]) for row in rows):
+            return Layout([UNLABELLED, "outcome"], delimiter, skip=0, notes=notes)
+    return None
+
+
+def _rank_headers(
+    head: _NumberedLines, known_names: Collection[str], *, also: Collection[str], needs_values: bool, row_names: bool
+) -> Iterator[tuple[_HeaderRank, Layout]]:
+    """Yield each line and delimiter that could make the header, up to the first line that has numbers below it."""
+    for index, (number, line) in enumerate(head[:30]):
+        below = [later for _, later in head[index + 1 :]]
+        spaces = QUOTED if re.fullmatch('".*" ".*"', line[:1000].strip()) else SPACES
+        is_settled = False
+        for delimiter in (*CHARACTER_DELIMITERS, spaces):
+            is_spaced = delimiter == spaces
+            header = split_fields(line, delimiter)
+            if not any(names.plain(name) in known_names for name in header) or not _can_be_names(header, also):
+                continue
+            if row_names and not (is_spaced and "\t" in line) and _has_row_names(header, below, delimiter):
+                header = ["", *header]
+            if len(header) == 1 and (delimiter != "\t" or line[0] in ",;"):
+                continue  # A single column counts once, under the tab.
+
+            # Two rows are tried where there may be scores, as a first token may have none.
+            rows = [split_fields(later, delimiter) for later in below[: 1 if needs_values else 2]]
+            fits = bool(rows) and len(rows[0]) == len(header)
+            has_numbers = fits and any(_has_number_below(header, row, known_names) for row in rows)
+            is_table_of_labels = fits and len(header) > 1 and not needs_values
+            if has_numbers or (not is_spaced and (index == 0 or is_table_of_labels)):
+                yield (has_numbers, fits, len(header)), Layout(header, delimiter, skip=number + 1)
+            is_settled |= has_numbers
+        if is_settled:
+            return
+
+
+def _can_be_names(fields: list[str], label_names: Collection[str]) -> bool:
+    """Return whether these fields could be a header. Numbers can only name classes, beside the true label."""
+    numbers = [field.strip() for field in fields if looks_numeric(field)]
+    if not numbers:
+        return True
+    return len(numbers) > 1 and all(map(_INTEGER.fullmatch, numbers)) and bool(names.find(fields, label_names))
+
+
+def _has_row_names(header: list[str], below: list[str], delimiter: str) -> bool:
+    """Return whether each row starts with a distinct name that the header has no field for, as R writes them."""
+    rows = [split_fields(line, delimiter) for line in below]
+    if not rows or any(len(row) != len(header) + 1 or not row[-1] for row in rows):
+        return False
+    row_start = {",": r'"\d+",', ";": r'"\d+";', QUOTED: '"'}.get(delimiter, r'"|\d+\s')
+    return all(re.match(row_start, line) for line in below) and len({row[0] for row in rows}) == len(rows)
+
+
+def _has_number_below(header: list[str], row: list[str], known_names: Collection[str]) -> bool:
+    """Return whether a row fits the header, and has a number under one of the known names."""
+    return len(row) == len(header) and any(
+        names.plain(name) in known_names and looks_numeric(cell.strip('" '))
+        for name, cell in zip(header, row, strict=True)
+    )
+
+
+def _refuse_rows_above_header(head: _NumberedLines, layout: Layout) -> None:
     for number, line in head:
-        above = split(line, layout.delimiter)
-        if number < layout.skip - 1 and len(above) == len(layout.columns) and looks_numeric(above[-1]):
+        if number >= layout.skip - 1:
+            return
+        fields = split_fields(line, layout.delimiter)
+        if len(fields) == len(layout.columns) and looks_numeric(fields[-1]):
             raise CalibrantError(f"line {number + 1} looks like a row, but the header is below it; move or remove it")
-    columns = [name.strip().strip('"') or f"(column {i + 1})" for i, name in enumerate(layout.columns)]
+
+
+def _clean_column_names(header: list[str]) -> list[str]:
+    """Return the names without spaces and quotes, with one made up for each blank. Refuse a repeated name."""
+    columns = [name.strip().strip('"') or f"(column {number})" for number, name in enumerate(header, 1)]
     for name in columns:
         if columns.count(name) > 1:
             raise CalibrantError(f"two columns are named {quote(name)}; rename one")
-    return Layout(columns, layout.delimiter, layout.skip)
-
-
-def _headerless(head: list[tuple[int, str]]) -> Layout | None:
-    """Lines that are all one number, or all an outcome and a number."""
-    if not head:
-        return None
-    if all(looks_numeric(line) and len(line.split()) == 1 for _, line in head):
-        if any(re.fullmatch(r"\s*[1-9]\d*,\d+\s*", line) for _, line in head):
-            raise CalibrantError("its lines could be one number with a decimal comma, or two columns; add a header")
-        return Layout([UNLABELLED], "\t", 0)
-    for delimiter in DELIMITERS:
-        rows = [split(line, delimiter) for _, line in head]
-        if all(len(row) == 2 for row in rows):
-            for value, columns in ((1, ["outcome", UNLABELLED]), (0, [UNLABELLED, "outcome"])):
-                if all(looks_numeric(row[value]) for row in rows):
-                    doubt = "The first line, 0 and 1, was read as a row. If it is pandas' header, name the columns."
-                    return Layout(columns, delimiter, 0, notes=(doubt,) if rows[0] == ["0", "1"] else ())
-    return None
+    return columns

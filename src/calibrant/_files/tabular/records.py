@@ -1,102 +1,139 @@
-"""JSON as the rows of a table, in the shapes that pandas and `Counter` give it too."""
+"""Reading JSON as the rows of a table, in the shapes that pandas and `Counter` give it too."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
+from typing import Any
 
 import pyarrow as pa
 
 from calibrant._base.errors import CalibrantError
 from calibrant._files import names
 from calibrant._files.open.streams import File
-from calibrant._files.tabular.layout import INDEX, UNLABELLED
+from calibrant._files.tabular.layout import INDEX, UNLABELLED, normalise_flags
 from calibrant._files.tabular.numbers import looks_numeric
 from calibrant._text.rows import FIELDS
 
-_BATCH_ROWS, _BATCH_SIZE = 1 << 14, 4 << 20
+_BATCH_ROWS = 1 << 14
+_BATCH_SIZE = 4 << 20  # characters of text and items of lists
+_MAX_KEYS = 1000
 
 
-def json_columns(file: File, *, scores: bool) -> Iterator[dict[str, pa.Array]]:
-    """Batches of columns, from a file of `scores` or of outcomes."""
+def read_json_columns(file: File, *, scores: bool) -> Iterator[dict[str, pa.Array]]:
+    """Yield batches of columns from a JSON file that holds `scores`, or else outcomes."""
     values = (value for _, value in file.records())
     head = list(islice(values, 2))
     if len(head) == 1 and isinstance(head[0], dict) and head[0]:
-        return _columns(iter(_unfolded(head[0], file, scores)))
-    return _columns(chain(head, values))
+        return _batch_columns(iter(_split_into_rows(head[0], file, scores=scores)))
+    return _batch_columns(chain(head, values))
 
 
-def _unfolded(whole: dict[str, object], file: File, scores: bool) -> Iterable[object]:
-    """The rows of a file that is one object, which may be a whole table or a single row."""
-    flagged = [names.plain(name) for name in (file.read_options.column, file.read_options.text_column) if name]
+def _split_into_rows(document: dict[str, Any], file: File, *, scores: bool) -> Iterable[object]:
+    """Return the rows of a file that is one object, which may be a whole table or a single row."""
+    options = file.read_options
+    flagged = normalise_flags(options.column if scores else options.weight_column, options.text_column)
+    column_names = names.ALL | flagged
 
-    def named(keys: Iterable[str], usual: Iterable[str] = names.ALL) -> float:
-        wanted = {*usual, *flagged}
-        found = [names.plain(key) in wanted for key in keys]
-        return sum(found) / max(len(found), 1)
+    if (rows := _read_data_member(document)) is not None:
+        return rows
+    if all(isinstance(value, dict) for value in document.values()):
+        return _read_nested_objects(document, column_names)
+    named_share = _share_among(document, column_names)
+    if named_share and file.suffix in (".jsonl", ".ndjson"):
+        return [document]
 
-    data, columns, index = whole.get("data"), whole.get("columns"), whole.get("index")
-    if isinstance(data, list) and whole.keys() == {"schema", "data"}:
+    # What is left is a single row, or a mapping from outcomes to numbers such as a `Counter` or a `Series`.
+    if all(value is None or type(value) in (int, float) for value in document.values()):
+        is_row = _share_among(document, {*names.SCORES, *flagged}) > 0 if scores else named_share == 1
+    else:
+        is_row = named_share > 0 or not _is_mostly_numeric(document.values())
+    return [document] if is_row else ({INDEX: key, UNLABELLED: value} for key, value in document.items())
+
+
+def _share_among(keys: Collection[str], column_names: Collection[str]) -> float:
+    """Return the share of the keys that are among these names of columns."""
+    return sum(names.plain(key) in column_names for key in keys) / max(len(keys), 1)
+
+
+def _is_mostly_numeric(values: Iterable[object]) -> bool:
+    sample = list(islice(values, 100))
+    return sum(looks_numeric(str(value)) for value in sample) > max(len(sample) / 2, 1)
+
+
+def _read_data_member(document: dict[str, Any]) -> Iterable[object] | None:
+    """Return the rows of what pandas writes with `orient="table"` or `orient="split"`, or None for anything else."""
+    data = document.get("data")
+    if not isinstance(data, list):
+        return None
+    if document.keys() == {"schema", "data"}:
         return data
-    if isinstance(data, list) and isinstance(columns, list):
+    columns = document.get("columns")
+    if isinstance(columns, list):
         if not all(isinstance(row, list) and len(row) == len(columns) for row in data):
             raise CalibrantError("its data does not have one value for each of its columns; write it again")
         return (dict(zip(map(str, columns), row, strict=True)) for row in data)
-    if isinstance(data, list) and isinstance(index, list) and len(index) == len(data):
-        name = str(whole.get("name") or UNLABELLED)
+    index = document.get("index")
+    if isinstance(index, list) and len(index) == len(data):
+        name = str(document.get("name") or UNLABELLED)
         return ({INDEX: key, name: value} for key, value in zip(index, data, strict=True))
-    nested = {key: value for key, value in whole.items() if isinstance(value, dict)}
-    if len(nested) == len(whole):
-        if named(next(iter(nested.values()))) > named(nested):
-            return ({INDEX: key, **row} for key, row in nested.items())
-        keys = dict.fromkeys(chain(*nested.values()))
-        return ({INDEX: key} | {name: column.get(key) for name, column in nested.items()} for key in keys)
-    if file.suffix in (".jsonl", ".ndjson") and named(whole):
-        return [whole]
-    numbers = all(value is None or type(value) in (int, float) for value in whole.values())
-    mostly = sum(looks_numeric(str(value)) for value in islice(whole.values(), 100)) > max(min(len(whole), 100) / 2, 1)
-    if (mostly and not named(whole)) or (numbers and (not named(whole, names.SCORES) if scores else named(whole) < 1)):
-        return ({INDEX: key, UNLABELLED: value} for key, value in whole.items())
-    return [whole]
+    return None
 
 
-def _row(item: object) -> dict[str, object]:
-    if isinstance(item, dict):
-        return item
-    if isinstance(item, list) and len(item) == 2 and isinstance(item[0], str) and type(item[1]) in (int, float):
-        return {INDEX: item[0], UNLABELLED: item[1]}
-    if isinstance(item, list) and item and isinstance(item[0], dict) and "role" in item[0]:
-        return {"messages": item}
-    return {"text" if isinstance(item, str) else UNLABELLED: item}
+def _read_nested_objects(document: dict[str, dict[str, object]], column_names: Collection[str]) -> Iterable[object]:
+    """Return the rows of an object of objects. Its columns are at the level whose keys are more like their names."""
+    inner = next(iter(document.values()))
+    if _share_among(inner, column_names) > _share_among(document, column_names):
+        return ({INDEX: key, **row} for key, row in document.items())
+    index = dict.fromkeys(chain(*document.values()))
+    return ({INDEX: key} | {name: column.get(key) for name, column in document.items()} for key in index)
 
 
-def _size(value: object) -> int:
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return len(str(value))
-    return len(value) if isinstance(value, str | list) else 0
+def _to_row(value: object) -> dict[str, object]:
+    """Return an object, an [outcome, number] pair, a list of messages, a text or a score as a row with named cells."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and type(value[1]) in (int, float):
+        return {INDEX: value[0], UNLABELLED: value[1]}
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        return {"messages": value}
+    return {"text" if isinstance(value, str) else UNLABELLED: value}
 
 
-def _columns(items: Iterator[object]) -> Iterator[dict[str, pa.Array]]:
+def _estimate_size(cell: object) -> int:
+    if isinstance(cell, list) and cell and isinstance(cell[0], dict):
+        return len(str(cell))
+    return len(cell) if isinstance(cell, str | list) else 0
+
+
+def _batch_columns(values: Iterator[object]) -> Iterator[dict[str, pa.Array]]:
+    """Yield the rows as batches of columns. Each batch has every key that has appeared so far."""
     keys: list[str] = []
-    for first in items:
-        rows, size = [], 0
-        for item in chain([first], islice(items, _BATCH_ROWS)):
-            rows.append(_row(item))
-            size += sum(map(_size, rows[-1].values()))
+    for first_value in values:
+        rows = []
+        size = 0
+        for value in chain([first_value], islice(values, _BATCH_ROWS)):
+            rows.append(_to_row(value))
+            size += sum(map(_estimate_size, rows[-1].values()))
             if size > _BATCH_SIZE:
                 break
         keys = list(dict.fromkeys(chain(keys, *rows)))
-        if len(keys) > 1000:
-            raise CalibrantError("its objects have more than 1,000 different keys; give one object for each row")
-        yield {key: _column([row.get(key) for row in rows], as_json=key in FIELDS) for key in keys}
+        if len(keys) > _MAX_KEYS:
+            raise CalibrantError(
+                f"its objects have more than {_MAX_KEYS:,} different keys; give one object for each row"
+            )
+        yield {key: _to_column([row.get(key) for row in rows], lists_as_json=key in FIELDS) for key in keys}
 
 
-def _column(values: Sequence[object], *, as_json: bool) -> pa.Array:
-    """Lists stay `as_json` where Arrow would give all their objects the same keys and types."""
-    kinds = set(map(type, values)) - {type(None)}
-    try:
-        if dict not in kinds and not (as_json and list in kinds) and not (bool in kinds and len(kinds) > 1):
-            return pa.array(values)
-    except (pa.ArrowException, UnicodeError, OverflowError):
-        pass
-    texts = (item if item is None or isinstance(item, str) else json.dumps(item) for item in values)
+def _to_column(cells: Sequence[object], *, lists_as_json: bool) -> pa.Array:
+    """Return the cells as an Arrow column. Objects, and cells of mixed types, are kept as JSON text.
+
+    Lists of messages need `lists_as_json`, as Arrow would give all their objects the same keys and types.
+    """
+    types = set(map(type, cells)) - {type(None)}
+    needs_json = dict in types or (lists_as_json and list in types) or (bool in types and len(types) > 1)
+    if not needs_json:
+        with suppress(pa.ArrowException, UnicodeError, OverflowError):
+            return pa.array(cells)
+    texts = (cell if cell is None or isinstance(cell, str) else json.dumps(cell) for cell in cells)
     return pa.array([None if text is None else text.encode("utf-8", "replace") for text in texts], pa.large_string())
