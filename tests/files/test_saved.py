@@ -8,9 +8,10 @@ import zipfile
 import numpy as np
 import pytest
 from hypothesis import given, strategies as st
-from worlds import FIXTURES, assert_same, corpus, table, zipf
+from worlds import FIXTURES, assert_same, corpus, only, table, zipf
 
 import calibrant as cb
+from calibrant._base import storage
 
 SAVED = FIXTURES / "saved"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -128,3 +129,33 @@ def test_saved_slices_classes_and_biases_open():
     assert found["slices"][0]["models"]["model"]["calibration"] and found["models"]["model"]["classes"]["items"]
     mapping = cb.LogitMap((0.0, 2.0), (0.9, 1.1), 1.5, 1.25, (0.5, -0.5), 1e-6, 3, ("owl", "wren"))
     assert cb.load(SAVED / "1-class-map") == mapping
+
+
+def write_tensor(path, dtype, data):
+    """Write a safetensors file with one tensor of two surprisals."""
+    header = json.dumps({"nll": {"dtype": dtype, "shape": [2], "data_offsets": [0, len(data)]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    return path
+
+
+def test_bfloat16_is_read_exactly_even_outside_the_range_of_float16(tmp_path):
+    surprisals = np.array([1.0078125, 2.0**20], "<f4")
+    path = write_tensor(tmp_path / "s.safetensors", "BF16", surprisals.view("<u2")[1::2].tobytes())
+    assert only(cb.run(path, losses="log")).losses["log"].raw.mean == (1.0078125 + 2.0**20) / 2
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("F8_E4M3", 2), ("C64", 16)])
+def test_an_unsupported_tensor_type_is_named(tmp_path, dtype, size):
+    with pytest.raises(cb.CalibrantError, match=f"'nll' has the type {dtype}; .*float32"):
+        cb.run(write_tensor(tmp_path / "s.safetensors", dtype, bytes(size)))
+
+
+def test_a_tensor_that_does_not_fit_its_shape_is_damage(tmp_path):
+    with pytest.raises(cb.CalibrantError, match="damaged"):
+        cb.run(write_tensor(tmp_path / "s.safetensors", "F32", bytes(4)))
+
+
+def test_a_safetensors_file_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "MAX_ARCHIVE_BYTES", 16)
+    with pytest.raises(cb.CalibrantError, match="past the limit"):
+        cb.run(write_tensor(tmp_path / "s.safetensors", "F32", bytes(8)))

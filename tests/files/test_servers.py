@@ -132,7 +132,7 @@ def test_interleaved_streams_without_ids_are_refused(name):
 
 
 def test_a_long_file_comes_in_batches_whose_counts_add_up(monkeypatch):
-    monkeypatch.setattr(chunks, "PATIENCE", 10)
+    monkeypatch.setattr(chunks, "FLUSH_TOKENS", 10)
     monkeypatch.setattr(batch_builder, "CHUNK_ROWS", 8)
     records = [chunk("cut", -1)]
     for request in range(40):

@@ -14,9 +14,10 @@ from calibrant._core.totals import Origin
 NATURAL_LOGS = "natural-log probabilities"
 
 
-def logprob_of(value: float | str) -> float:
-    """A number, or a string of one, that can be a log-probability."""
-    if isinstance(value, bool) or math.isnan(number := float(value)):
+def parse_logprob(value: float | str) -> float:
+    """Return a number, or a string of one, as a float. Refuse it if it cannot be a log-probability."""
+    number = float(value)
+    if isinstance(value, bool) or math.isnan(number):
         raise CalibrantError(f"{quote(value)} is not a log-probability; score that input again")
     if number > 0:
         raise CalibrantError(
@@ -26,42 +27,46 @@ def logprob_of(value: float | str) -> float:
 
 
 @contextmanager
-def expecting(where: str, kind: str) -> Iterator[None]:
-    """Report a record that lacks the keys or types of its format."""
+def explain_bad_record(where: str, tool: str) -> Iterator[None]:
+    """Report any error in the block as a fault of the record at `where`, such as a key that `tool` always writes."""
     try:
         yield
     except CalibrantError as error:
         raise CalibrantError(f"{where}: {error}") from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        what = f"no key {error}" if isinstance(error, KeyError) else first_line(error)
+        cause = f"no key {error}" if isinstance(error, KeyError) else first_line(error)
         raise CalibrantError(
-            f"{where} is not laid out as {kind} writes it ({what}); mend it, or see --format"
+            f"{where} is not laid out as {tool} writes it ({cause}); mend it, or see --format"
         ) from error
 
 
 class BatchBuilder:
-    """Rows waiting to become a batch. Any checksums are of the kind `digest`."""
+    """Rows that are waiting to become a batch of scores. Their checksums, if any, are kept under `digest_name`."""
 
-    def __init__(self, digest: str = "") -> None:
-        self._digest = digest
+    def __init__(self, digest_name: str = "") -> None:
+        self._digest_name = digest_name
         self._clear()
 
     def _clear(self) -> None:
-        self._logprob, self._nbytes, self._checksums = list[float](), list[float](), list[float]()
-        self._documents, self._text = list[str](), list[str]()
+        self._logprob: list[float] = []
+        self._documents: list[str] = []
+        self._text: list[str] = []
+        self._nbytes: list[float] = []
+        self._checksums: list[float] = []
 
     def add(
         self,
         document: str,
         logprob: Sequence[float],
-        text: Sequence[str] | None = None,
+        *,
+        text: Sequence[str] = (),
         nbytes: Sequence[float] = (),
         checksums: Sequence[float] = (),
     ) -> None:
-        """Add one document's rows. NaN marks a censored value."""
+        """Add one document's rows. NaN marks a censored log-probability."""
         self._logprob += logprob
         self._documents += [document] * len(logprob)
-        self._text += text or ()
+        self._text += text
         self._nbytes += nbytes
         self._checksums += checksums
 
@@ -69,11 +74,11 @@ class BatchBuilder:
         return len(self._logprob)
 
     @property
-    def full(self) -> bool:
+    def is_full(self) -> bool:
         return len(self) >= CHUNK_ROWS
 
     def take(self, origin: Origin) -> Scores:
-        """The rows so far. A column that some of them lack is left out."""
+        """Return the rows so far as a batch, and start again. A column that some of them lack is left out."""
         if not len(self):
             raise CalibrantError("it holds no log-probabilities; ask the tool that wrote it to include them")
         columns = Columns(
@@ -81,7 +86,7 @@ class BatchBuilder:
             documents=np.array(self._documents, object),
             text=np.array(self._text, object) if len(self._text) == len(self) else None,
             nbytes=np.array(self._nbytes, np.float64) if len(self._nbytes) == len(self) else None,
-            digests={self._digest: np.array(self._checksums)} if len(self._checksums) == len(self) else {},
+            digests={self._digest_name: np.array(self._checksums)} if len(self._checksums) == len(self) else {},
         )
         self._clear()
-        return Scores.of(columns, None, origin)
+        return Scores.of(columns, origin=origin)

@@ -2,7 +2,6 @@
 
 import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,220 +14,300 @@ from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._files.tabular.numbers import Numbers, is_list, looks_numeric
 
-NO = ("0", "-1", "false", "no", "neg", "negative", "f", "n")
-YES = ("1", "true", "yes", "pos", "positive", "t", "y")
-# Where a class's name may start in a column's.
-_BOUNDARY = re.compile(r"[\W_]+?(?=-\d+$)|[\W_]+|(?<=\D)(?=\d+$)|(?<=[a-z])(?=[A-Z])")
+NEGATIVE_LABELS = ("0", "-1", "false", "no", "neg", "negative", "f", "n")
+POSITIVE_LABELS = ("1", "true", "yes", "pos", "positive", "t", "y")
+_BINARY_LABELS = {*NEGATIVE_LABELS, *POSITIVE_LABELS}
+# The places in a column's name where a prefix may end and a class's name start: prob_cat, p0, probCat, prob_-1.
+_PREFIX_END = re.compile(r"[\W_]+?(?=-\d+$)|[\W_]+|(?<=\D)(?=\d+$)|(?<=[a-z])(?=[A-Z])")
 _PROBED_ROWS = 200
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """Where a table has them. One column holds a list in each row, unless it is the positive class's."""
+class PredictionColumns:
+    """The columns of a table that hold a classifier's output, and the one that holds the true label.
 
-    truth: str
+    A single column of output holds a list in each row, unless it is the positive class's probability.
+    """
+
+    label_column: str
     columns: list[str]
     kind: str  # prob, logits or positive
 
-    def rows(self, frame: Frame, reader: Numbers) -> Array:
-        name = self.columns[0]
+    def read(self, frame: Frame, parser: Numbers) -> Array:
+        """Return the frame's probabilities or logits, shaped (rows, classes)."""
+        if len(self.columns) > 1:
+            return np.column_stack([frame.numbers(name, parser) for name in self.columns])
+        (name,) = self.columns
         if self.kind == "positive":
-            values = frame.numbers(name, reader)
+            values = frame.numbers(name, parser)
             frame.refuse(name, ~((values >= 0) & (values <= 1)), "is not a probability; apply the sigmoid to a logit")
             return np.column_stack((1 - values, values))
-        if len(self.columns) > 1:
-            return np.column_stack([frame.numbers(name, reader) for name in self.columns])
         if not is_list(frame.columns[name]):
             raise frame.refusal(name, 0, "is not a list of numbers, as the rows before it are")
         lengths = pc.list_value_length(frame.columns[name]).fill_null(0).to_numpy()
         frame.refuse(name, (lengths != lengths[0]) | (lengths < 2), "does not have one number for each class")
-        owners = np.repeat(np.arange(len(frame)), lengths[0])
-        flat = Frame({name: frame.columns[name].flatten()}, frame.start, places=owners)
-        return flat.numbers(name, reader).reshape(len(frame), -1)
+        parent_rows = np.repeat(np.arange(len(frame)), lengths[0])
+        flat = Frame({name: frame.columns[name].flatten()}, frame.start, places=parent_rows)
+        return flat.numbers(name, parser).reshape(len(frame), -1)
 
-    def classes(self, count: int, labels: set[str]) -> list[str]:
-        """Their names: the columns', without what all of those start and end with, unless the `labels` have it too."""
+    def class_names(self, count: int, labels: set[str]) -> list[str]:
+        """Return the names of the `count` classes, which are numbers unless each class has a column.
+
+        A class is then named as its column is, less the prefix and suffix that all the columns share. As much of
+        the prefix is kept as is needed to match the true `labels`.
+        """
         if len(self.columns) == 1:
             return list(map(str, range(count)))
-        shared = len(_shared_start(self.columns))
-        starts = [0, *(cut.end() for cut in _BOUNDARY.finditer(self.columns[0]) if cut.end() <= shared)]
-        end = re.search(r"[\W_].*", _shared_start([name[::-1] for name in self.columns])[::-1])
-        choices = [
-            [name[start:].removesuffix(end[0] if end else "") for name in self.columns] for start in starts[::-1]
-        ]
-        return next((own for own in choices if labels <= set(map(canonical, own))), choices[0])
+        shared_length = len(_common_prefix(self.columns))
+        starts = [0, *(cut.end() for cut in _PREFIX_END.finditer(self.columns[0]) if cut.end() <= shared_length)]
+        shared_end = _common_prefix([name[::-1] for name in self.columns])[::-1]
+        suffix_match = re.search(r"[\W_].*", shared_end)
+        suffix = suffix_match[0] if suffix_match else ""
+        candidates = [[name[start:].removesuffix(suffix) for name in self.columns] for start in reversed(starts)]
+        return next((classes for classes in candidates if labels <= set(map(normalise_label, classes))), candidates[0])
 
 
-def _shared_start(texts: list[str]) -> str:
-    return os.path.commonprefix(texts)  # noqa: RUF071 (it is letters that are to be compared)
+def _common_prefix(texts: list[str]) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths, so characters are to be compared)
 
 
-def canonical(label: object) -> str:
-    """A label without case, or the decimals of a whole number."""
+def normalise_label(label: object) -> str:
+    """Return a label in lower case, and a whole number without decimals, so that `1.0` matches `1`."""
     return re.sub(r"^(-?\d+)[.,]0*$", r"\1", str(label).strip().casefold())
 
 
-def labels_in(frame: Frame, name: str) -> set[str]:
+def probe_labels(frame: Frame, name: str) -> set[str]:
+    """Return the distinct normalised labels in a column's first rows. A nested column has none."""
     column = frame.columns[name]
-    return set() if column.type.num_fields else set(map(canonical, column[: 10 * _PROBED_ROWS].to_pylist()))
+    if column.type.num_fields:
+        return set()
+    return set(map(normalise_label, column[: 10 * _PROBED_ROWS].to_pylist()))
 
 
-def binary_column(frame: Frame, read_options: ReadOptions, but: str | None = None) -> str | None:
-    """A label of two values at most or, failing that, a column of yes and no."""
-    others = [name for name in frame.columns if name != but and not name.startswith("(")]
-    for name in names.find(others, (*names.TRUTH, "outcome"), read_options.text_column)[:1]:
-        if 0 < len(labels := labels_in(frame, name)) <= 2 and (len(labels) == 2 or labels <= {*NO, *YES}):
+def as_rows(table: TableFile) -> TableFile:
+    """Return a table that is one row of lists, as `json.dump` makes of a dict of columns, with a row for each item.
+
+    Any other table is returned as it is.
+    """
+    columns = table.head.columns
+    label_column = names.first(columns, names.TRUTH)
+    is_one_row = len(table.head) <= 1 and table.head.last
+    if not is_one_row or label_column is None or not is_list(columns[label_column]):
+        return table
+    lists = {name: column.flatten() for name, column in columns.items() if is_list(column)}
+    length = len(lists[label_column])
+    if not length:
+        return table
+    full_columns = {name: column for name, column in lists.items() if len(column) == length}
+    return table._replace(head=replace(table.head, columns=full_columns))
+
+
+def find(table: TableFile) -> PredictionColumns | None:
+    """Return the columns of a classifier's predictions, or None unless the table has both those and a true label."""
+    options = table.file.read_options
+    label_column = _find_label_column(table)
+    if label_column is None:
+        if options.values == "positive" or options.format == "classes":
+            raise CalibrantError("no column is named like the true label (y_true, target, label); pass --text-column")
+        return None
+    if options.values == "positive":
+        return _find_positive_column(table, label_column)
+    if options.values in ("nll", "count"):
+        return None
+
+    if list_column := _find_list_column(table.head.first_rows(_PROBED_ROWS), label_column, options):
+        return list_column
+    candidates = [] if options.column in table.head.columns else _find_column_groups(table, label_column)
+    candidates = [candidate for candidate in candidates if candidate.kind == "prob"] or candidates
+    if len(candidates) > 1:
+        first_columns = names.listing(candidate.columns[0] for candidate in candidates)
+        raise CalibrantError(
+            f"the sets of columns that start at {first_columns} could each be the predictions; "
+            "give the start of their names with --column"
+        )
+    if candidates:
+        return candidates[0]
+
+    if options.values == "logits":
+        raise CalibrantError("it is not clear which columns are the logits; give them one prefix, such as logit_")
+    if not options.values and names.find([options.column] if options.column else table.head.columns, names.POSITIVE):
+        return _find_positive_column(table, label_column)
+    return None
+
+
+def _find_label_column(table: TableFile) -> str | None:
+    """Return the column that is likeliest to hold the true label.
+
+    A column of fractions is passed over, as it is the probability of a class with a name such as `gold`.
+    """
+    options = table.file.read_options
+    for name in names.find(table.head.columns, names.TRUTH, options.text_column):
+        values = _probe_numbers(table, name)
+        has_fractions = values is not None and (np.abs(np.modf(values)[0]) > 0).any()
+        if not has_fractions and not table.head.columns[name].type.num_fields:
             return name
-    for name in others:
-        labels = labels_in(frame, name)
-        if len(labels) == 2 and labels <= {*NO, *YES} and names.plain(name) not in names.BESIDE_CLASSES:
+    if options.values == "positive":
+        return find_binary_column(table.head, options, excluded=options.column)
+    return None
+
+
+def find_binary_column(frame: Frame, options: ReadOptions, *, excluded: str | None) -> str | None:
+    """Return the column of true labels if it is binary, or else any column that holds both a yes and a no."""
+    candidates = [name for name in frame.columns if name != excluded and not name.startswith("(")]
+    label_column = names.first(candidates, (*names.TRUTH, "outcome"), options.text_column)
+    if label_column is not None:
+        labels = probe_labels(frame, label_column)
+        if len(labels) == 2 or (len(labels) == 1 and labels <= _BINARY_LABELS):
+            return label_column
+    for name in candidates:
+        labels = probe_labels(frame, name)
+        if len(labels) == 2 and labels <= _BINARY_LABELS and names.plain(name) not in names.BESIDE_CLASSES:
             return name
     return None
 
 
-def _adds_up(rows: Array) -> bool:
-    rows = rows[~np.isnan(rows).any(axis=1)]
-    with np.errstate(all="ignore"):
-        near = np.abs(rows.sum(axis=1) - 1) < min(0.006 * rows.shape[1], 0.25)
-    return bool(len(rows) and rows.min() >= 0 and near.mean() > 0.5)
+def _find_positive_column(table: TableFile, label_column: str) -> PredictionColumns:
+    """Return the column of a binary classifier's probability of class 1, going by names or else by values."""
+    chosen = table.file.read_options.column
+    others = [name for name in table.head.columns if name != label_column and not name.startswith("(")]
+    candidates = names.find(others, (*names.POSITIVE, *names.PROB), chosen)
+    if not candidates:
+        plausible = [name for name in others if _could_be_probabilities(_probe_numbers(table, name))]
+        candidates = names.find(plausible, names.PREDICTED) or plausible
+    if len(candidates) != 1:
+        raise CalibrantError(f"which of {names.listing(others)} is the positive class's probability? Pass --column")
+    (name,) = candidates
+    if not chosen and re.search(r"(?i)(\D0|neg|negative|false)$", name):
+        raise CalibrantError(f"{quote(name)} is named for class 0; give that of class 1, or name it with --column")
+    return PredictionColumns(label_column, [name], "positive")
 
 
-def _kind(name: str, rows: Array, read_options: ReadOptions) -> str | None:
-    """What a set of columns with this name or prefix holds, if it is a model's whole output."""
-    with np.errstate(over="ignore"):
-        if read_options.values == "logits" or "logit" in names.plain(name) or _adds_up(np.exp(rows)):
-            return "logits"
-    return "prob" if _adds_up(rows) else None
-
-
-def _in_lists(head: Frame, truth: str, read_options: ReadOptions) -> list[Predictions]:
-    usual = [names.plain(read_options.column)] if read_options.column else [*names.WHOLE, *names.SCORES, "scores"]
-    for name in (name for name in names.find(head.columns, usual) if is_list(head.columns[name])):
+def _find_list_column(head: Frame, label_column: str, options: ReadOptions) -> PredictionColumns | None:
+    """Return the likeliest column whose every cell is a list of all the classes' probabilities or logits."""
+    usual_names = [names.plain(options.column)] if options.column else [*names.WHOLE, *names.SCORES, "scores"]
+    for name in names.find(head.columns, usual_names):
+        if not is_list(head.columns[name]):
+            continue
         try:
-            rows = Predictions(truth, [name], "prob").rows(head, Numbers(read_options.decimal, "."))
+            rows = PredictionColumns(label_column, [name], "prob").read(head, Numbers(options.decimal, "."))
         except CalibrantError:
             if names.plain(name) == "logits":
                 raise
             continue
-        if kind := _kind(name, rows, read_options):
-            return [Predictions(truth, [name], kind)]
-    return []
-
-
-def _numbers(table: TableFile, name: str) -> Array | None:
-    """A column's first values, if most are numbers. The others are NaN here, and are refused when they are read."""
-    frame = Frame({name: table.head.columns[name][:_PROBED_ROWS]})
-    good = np.array([looks_numeric(str(cell)) for cell in frame.columns[name].to_pylist()])
-    if good.mean() > 0.5:
-        with suppress(CalibrantError):
-            values = np.full(len(frame), np.nan)
-            values[good] = frame.where(good).numbers(name, Numbers(table.file.read_options.decimal, table.decimal))
-            return values
+        if kind := _infer_kind(name, rows, options):
+            return PredictionColumns(label_column, [name], kind)
     return None
 
 
-def _are_shares(values: Array | None) -> bool:
-    return values is not None and bool(np.mean((values >= 0) & (values <= 1)) > 0.5)
+def _find_column_groups(table: TableFile, label_column: str) -> list[PredictionColumns]:
+    """Return each group of columns that could hold one column for each class.
 
-
-def _are_marks(values: Array | None) -> bool:
-    """Zeros and ones, as in a hard prediction or a one-hot feature."""
-    return values is not None and bool(np.isin(values, (0, 1)).all())
-
-
-def _in_columns(table: TableFile, truth: str) -> list[Predictions]:
-    """Sets of columns that share a prefix or, failing that, that are named as the classes are or could be shares."""
-    read_options, labels = table.file.read_options, labels_in(table.head, truth)
-    numbers = {
-        name: values
-        for name in table.head.columns
-        if name != truth and not name.startswith(("(", "__index", "Unnamed: "))
-        if canonical(name) in labels or names.plain(name) not in names.BESIDE_CLASSES
-        if (values := _numbers(table, name)) is not None
-    }
-    groups: dict[str, list[str]] = {"": [name for name in numbers if looks_numeric(name)]}
-    for name in numbers:
-        for prefix in {name[: cut.end()] for cut in _BOUNDARY.finditer(name)}:
-            groups.setdefault(prefix, []).append(name)
-    if read_options.values == "logits":  # nothing shows which columns are logits but their names
-        others = [list(numbers)] if all(canonical(name) in labels for name in numbers) else []
+    Columns that share a prefix are tried first, then those that could be probabilities, and then those that are named
+    as the classes are.
+    """
+    options = table.file.read_options
+    labels = probe_labels(table.head, label_column)
+    numbers = _probe_numeric_columns(table, label_column, labels)
+    named_as_classes = [name for name in numbers if normalise_label(name) in labels]
+    if options.column:
+        by_prefix = {options.column: [name for name in numbers if name.startswith(options.column)]}
+        fallbacks = []
+    elif options.values == "logits":  # Nothing but their names shows which columns are logits.
+        by_prefix = _group_by_prefix(list(numbers))
+        fallbacks = [named_as_classes] if len(named_as_classes) == len(numbers) else []
     else:
-        others = [[name for name in numbers if _are_shares(numbers[name]) and not _are_marks(numbers[name])]]
-        others.append([name for name in numbers if canonical(name) in labels])
-    if read_options.column:
-        groups, others = {read_options.column: [name for name in numbers if name.startswith(read_options.column)]}, []
-    for candidates in (groups.items(), *([("", group)] for group in others)):
-        found = []
-        for prefix, group in (item for item in candidates if len(item[1]) > 1):
+        by_prefix = _group_by_prefix(list(numbers))
+        fallbacks = [[name for name in numbers if _could_be_probabilities(numbers[name])], named_as_classes]
+
+    for groups in (by_prefix, *({"": group} for group in fallbacks)):
+        candidates = []
+        for prefix, group in groups.items():
+            if len(group) < 2:
+                continue
             rows = np.column_stack([numbers[name] for name in group])
-            if (kind := _kind(prefix, rows, read_options)) and (read_options.column or not _are_marks(rows)):
-                found.append(Predictions(truth, group, kind))
-        if found := [one for one in found if not any(set(one.columns) < set(other.columns) for other in found)]:
-            return list({tuple(one.columns): one for one in found}.values())
-    named = [group for prefix, group in groups.items() if re.search("^p$|prob", names.plain(prefix)) and group[1:]]
-    return [Predictions(truth, group, "prob") for group in named[:1]]  # its rows are all marks, or are at fault
+            kind = _infer_kind(prefix, rows, options)
+            if kind and (options.column or not _is_zero_or_one(rows)):
+                candidates.append(PredictionColumns(label_column, group, kind))
+        if candidates:
+            return _drop_subsets(candidates)
+
+    # A group that is named as probabilities is taken even so. Its rows are one-hot, or will be refused when read.
+    for prefix, group in by_prefix.items():
+        if len(group) > 1 and re.search("^p$|prob", names.plain(prefix)):
+            return [PredictionColumns(label_column, group, "prob")]
+    return []
 
 
-def _positive(table: TableFile, truth: str) -> Predictions:
-    others = [name for name in table.head.columns if name != truth and not name.startswith("(")]
-    found = names.find(others, (*names.POSITIVE, *names.PROB), table.file.read_options.column)
-    if not found:
-        shares = [name for name in others if _are_shares(values := _numbers(table, name)) and not _are_marks(values)]
-        found = names.find(shares, names.PREDICTED) or shares
-    if len(found) != 1:
-        raise CalibrantError(f"which of {names.listing(others)} is the positive class's probability? Pass --column")
-    if not table.file.read_options.column and re.search(r"(?i)(\D0|neg|negative|false)$", found[0]):
-        raise CalibrantError(f"{quote(found[0])} is named for class 0; give that of class 1, or name it with --column")
-    return Predictions(truth, found, "positive")
+def _group_by_prefix(columns: list[str]) -> dict[str, list[str]]:
+    """Return the columns that start with each prefix. Those that are named by a number have the empty prefix."""
+    groups = {"": [name for name in columns if looks_numeric(name)]}
+    for name in columns:
+        for prefix in {name[: cut.end()] for cut in _PREFIX_END.finditer(name)}:
+            groups.setdefault(prefix, []).append(name)
+    return groups
 
 
-def as_rows(table: TableFile) -> TableFile:
-    """A single row of lists, as `json.dump` makes of a dict of columns, as a row for each item."""
-    columns, truth = table.head.columns, names.first(table.head.columns, names.TRUTH)
-    if len(table.head) > 1 or not table.head.last or truth is None or not is_list(columns[truth]):
-        return table
-    lists = {name: column.flatten() for name, column in columns.items() if is_list(column)}
-    flat = {name: column for name, column in lists.items() if len(column) == len(lists[truth])}
-    return table._replace(head=replace(table.head, columns=flat)) if len(flat[truth]) else table
+def _drop_subsets(candidates: list[PredictionColumns]) -> list[PredictionColumns]:
+    """Return the candidates without repeats, and without any whose columns are only some of another's."""
+    largest = {
+        tuple(candidate.columns): candidate
+        for candidate in candidates
+        if not any(set(candidate.columns) < set(other.columns) for other in candidates)
+    }
+    return list(largest.values())
 
 
-def _truth(table: TableFile) -> str | None:
-    """The likeliest column, unless it is one of fractions, and so a class that has such a name."""
-    read_options = table.file.read_options
-    for name in names.find(table.head.columns, names.TRUTH, read_options.text_column):
-        values = _numbers(table, name)
-        fractions = values is not None and (np.abs(np.modf(values)[0]) > 0).any()
-        if not fractions and not table.head.columns[name].type.num_fields:
-            return name
-    return binary_column(table.head, read_options, read_options.column) if read_options.values == "positive" else None
+def _probe_numeric_columns(table: TableFile, label_column: str, labels: set[str]) -> dict[str, Array]:
+    """Return the first values of each numeric column that could be a class's, and so is no index, id or the like."""
+    numbers = {}
+    for name in table.head.columns:
+        if name == label_column or name.startswith(("(", "__index", "Unnamed: ")):
+            continue
+        if names.plain(name) in names.BESIDE_CLASSES and normalise_label(name) not in labels:
+            continue
+        if (values := _probe_numbers(table, name)) is not None:
+            numbers[name] = values
+    return numbers
 
 
-def find(table: TableFile) -> Predictions | None:
-    """The table's predictions, if it has a true label beside a model's whole output."""
-    read_options, head, truth = table.file.read_options, table.head, _truth(table)
-    if truth is None:
-        if read_options.values == "positive" or read_options.format == "classes":
-            raise CalibrantError("no column is named like the true label (y_true, target, label); pass --text-column")
+def _probe_numbers(table: TableFile, name: str) -> Array | None:
+    """Return a column's first values if most are numbers. The others are NaN here, and are refused when read."""
+    frame = Frame({name: table.head.columns[name][:_PROBED_ROWS]})
+    is_number = np.array([looks_numeric(str(cell)) for cell in frame.columns[name].to_pylist()])
+    if not is_number.mean() > 0.5:
         return None
-    if read_options.values == "positive":
-        return _positive(table, truth)
-    if read_options.values in ("nll", "count"):
+    values = np.full(len(frame), np.nan)
+    try:
+        parser = Numbers(table.file.read_options.decimal, table.decimal)
+        values[is_number] = frame.where(is_number).numbers(name, parser)
+    except CalibrantError:
         return None
-    found = _in_lists(head.first_rows(_PROBED_ROWS), truth, read_options)
-    if not found and read_options.column not in head.columns:
-        found = _in_columns(table, truth)
-    found = [one for one in found if one.kind == "prob"] or found
-    if len(found) > 1:
-        raise CalibrantError(
-            f"the sets of columns that start at {names.listing(one.columns[0] for one in found)} could each be the "
-            "predictions; give the start of their names with --column"
-        )
-    if not found and read_options.values == "logits":
-        raise CalibrantError("it is not clear which columns are the logits; give them one prefix, such as logit_")
-    if (
-        not found
-        and not read_options.values
-        and names.find([read_options.column] if read_options.column else head.columns, names.POSITIVE)
-    ):
-        return _positive(table, truth)
-    return found[0] if found else None
+    return values
+
+
+def _infer_kind(name: str, rows: Array, options: ReadOptions) -> str | None:
+    """Return "logits" or "prob" if rows under this name or prefix are a model's output for every class."""
+    with np.errstate(over="ignore"):
+        if options.values == "logits" or "logit" in names.plain(name) or _are_distributions(np.exp(rows)):
+            return "logits"
+    return "prob" if _are_distributions(rows) else None
+
+
+def _are_distributions(rows: Array) -> bool:
+    """Return whether no entry is negative and most rows add up to 1, allowing for rounding to 2 decimals."""
+    rows = rows[~np.isnan(rows).any(axis=1)]
+    with np.errstate(all="ignore"):
+        adds_up = np.abs(rows.sum(axis=1) - 1) < min(0.006 * rows.shape[1], 0.25)
+    return bool(len(rows) and rows.min() >= 0 and adds_up.mean() > 0.5)
+
+
+def _could_be_probabilities(values: Array | None) -> bool:
+    """Return whether most values lie in [0, 1], and not all are 0 or 1."""
+    if values is None or _is_zero_or_one(values):
+        return False
+    return bool(np.mean((values >= 0) & (values <= 1)) > 0.5)
+
+
+def _is_zero_or_one(values: Array) -> bool:
+    """Return whether all values are 0 or 1, as in a hard prediction or a one-hot feature."""
+    return bool(np.isin(values, (0, 1)).all())

@@ -1,13 +1,13 @@
-"""The readers of scores, in the order in which they are asked. It imports none of them, as `--help` needs it."""
+"""The readers of scores, in the order in which they are tried. None is imported here, as `--help` needs this list."""
 
 from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """A module that is a `Reader`, and the values of `--format` that choose it for a file of text."""
+    """A module that is a `Reader`, and what it can read."""
 
     module: str
-    formats: tuple[str, ...] = ()
+    formats: tuple[str, ...] = ()  # the values of `--format` that choose it for a file of text
     takes_map: bool = False
     takes_reference: bool = False
 
@@ -18,11 +18,11 @@ READERS = [
     Entry("calibrant._files.scores.lm_eval", ("lm-eval",)),
     Entry("calibrant._files.scores.servers.responses", ("openai", "vllm", "llamacpp", "ollama", "sglang")),
     Entry("calibrant._files.scores.kenlm", ("kenlm",)),
-    Entry(
-        "calibrant._files.scores.tables", ("table", "lines", "classes"), takes_map=True
-    ),  # it takes any file, so it comes last
+    # This one takes any file, so it comes last.
+    Entry("calibrant._files.scores.tables", ("table", "lines", "classes"), takes_map=True),
 ]
 
 
 def formats() -> list[str]:
+    """Return the values of `--format` that choose a reader."""
     return [name for entry in READERS for name in entry.formats]

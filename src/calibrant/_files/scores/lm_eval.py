@@ -1,4 +1,4 @@
-"""The samples that lm-eval writes with `--log_samples`. One observation is a whole sequence."""
+"""Reading the samples that lm-eval writes with `--log_samples`. One observation is a whole sequence."""
 
 import ast
 from collections.abc import Callable, Iterator
@@ -7,202 +7,269 @@ from typing import Any
 
 import numpy as np
 
-from calibrant._base.arrays import digest
+from calibrant._base.arrays import Array, digest
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.open.streams import File
-from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, expecting, logprob_of
+from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record, parse_logprob
 from calibrant._files.scores.events import holds_events
 from calibrant._files.scores.reader import ReadRequest
 from calibrant._files.tabular.fields import in_records
 from calibrant._logits.scoring import score_logits
 
-_ROLLING_KEYS = {"bits_per_byte", "byte_perplexity", "word_perplexity"}
-_SEVERAL = (
+_ROLLING_KEYS = {"bits_per_byte", "byte_perplexity", "word_perplexity"}  # the metrics of a loglikelihood_rolling task
+_SEVERAL_ANSWERS = (
     "the question has several right answers, so no one choice is its outcome; "
     "leave such questions out of the file, or use a task with one right answer"
 )
+_NOT_PER_TOKEN = "Each observation is a whole sequence, so perplexity is not per token."
+
+
+@dataclass(frozen=True)
+class _Question:
+    """One sample of a task. A task that scores running text has a single choice in each."""
+
+    where: str  # its place in the file, for messages
+    document: str
+    logprobs: list[float]  # one for each choice
+    continuations: list[str]  # each choice's text
+    target: object  # as logged: an index, a choice's text, or a list of either
+    accuracy: object  # lm-eval's `acc`, which is 1 if the likeliest choice is the right one
+    nbytes: list[float]  # one value, or none if the sample does not say
+    checksum: list[float]  # likewise
+    doc_answer: int | None  # the right choice according to `doc`, where the layout of that is known
+    doc: dict[str, Any]  # the row of the task's dataset
+
+    @property
+    def has_shared_ending(self) -> bool:
+        """Whether the choices differ in their context, as in Winogrande. The target is then the ending of them all."""
+        return len(self.continuations) > 1 and set(self.continuations) == {str(self.target).strip()}
+
+    def fits_accuracy(self, gold: int) -> bool:
+        """Return whether the logged `acc`, if there is one, is what it would be with this as the right choice."""
+        if self.accuracy not in (0, 1):
+            return True
+        return (int(np.argmax(self.logprobs)) == gold) == bool(self.accuracy)
+
+    def match_index(self, target: object) -> int | None:
+        """Return the choice that the target names, if it is read as an index."""
+        return {str(index): index for index in range(len(self.logprobs))}.get(str(target))
+
+    def match_text(self, target: object) -> int | None:
+        """Return the choice that the target names, if it is read as the text of exactly one."""
+        text = str(target).strip()
+        return self.continuations.index(text) if self.continuations.count(text) == 1 else None
 
 
 def recognises(file: File) -> bool:
     return not holds_events(file) and {"doc_id", "filtered_resps"} <= file.first_record.keys()
 
 
-@dataclass(frozen=True)
-class _Row:
-    where: str
-    document: str
-    logprobs: list[float]
-    continuations: list[str]
-    target: object
-    correct: object
-    nbytes: list[float]  # empty where the row does not say
-    checksum: list[float]
-    stated: int | None  # the right choice by the row's `doc`, where its layout is known
-    doc: dict[str, Any]
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+    """Yield the right choices' scores as one batch, renormalised over each question's choices if that is asked for."""
+    renormalise = file.read_options.renormalise
+    questions, filters, n_skipped = _read_questions(file, request.prefix)
+    golds = _find_gold_choices(questions)
+    builder = BatchBuilder(digest_name="lm-eval")
+    n_mismatched = 0
+    for question, gold in zip(questions, golds, strict=True):
+        builder.add(question.document, [question.logprobs[gold]], nbytes=question.nbytes, checksums=question.checksum)
+        if len(question.logprobs) > 1 and not question.fits_accuracy(gold):
+            n_mismatched += 1
 
-    @property
-    def shares_ending(self) -> bool:
-        """Whether the choices differ in their context, as in Winogrande. The target is then the ending of them all."""
-        return len(self.continuations) > 1 and set(self.continuations) == {str(self.target).strip()}
+    notes = []
+    if len(filters) > 1:
+        notes.append(f"Of {len(filters)} filters only the first, {quote(filters[0])}, was read.")
+    if n_mismatched:
+        notes.append(
+            f"In {n_mismatched} question(s) lm-eval's acc does not fit the target; check that it is the right choice."
+        )
+    if not renormalise and any(len(question.logprobs) > 1 for question in questions):
+        notes.append(
+            "These are the gold choices' own probabilities. Pass --renormalise to score and audit among the choices."
+        )
+    source = _describe_reading(questions, n_skipped, renormalise=renormalise)
+    scores = builder.take(Origin((*notes, _NOT_PER_TOKEN), source=source))
+    fields = in_records([question.doc for question in questions], request.slice_request)
+    if not renormalise:
+        yield scores.with_columns(fields=fields)
+        return
+    renormalised = score_logits(
+        _stack_choices(questions),
+        golds,
+        documents=scores.columns.documents,
+        powers=request.powers,
+        slice_fields=request.slice_fields(fields, (len(golds),)),
+    )
+    yield renormalised.with_columns(digests=scores.columns.digests).with_totals(
+        origin=Origin(tuple(notes), source=source)
+    )
 
 
-def _row(where: str, record: dict[str, Any], prefix: str) -> _Row:
+def _stack_choices(questions: list[_Question]) -> Array:
+    """Return the choices' log-probabilities, shaped (questions, most choices) and padded with -inf."""
+    counts = [len(question.logprobs) for question in questions]
+    if min(counts) < 2:
+        raise CalibrantError("--renormalise needs a multiple-choice task, but a row has only one continuation")
+    width = max(counts)
+    return np.array([question.logprobs + [-np.inf] * (width - len(question.logprobs)) for question in questions])
+
+
+def _describe_reading(questions: list[_Question], n_skipped: int, *, renormalise: bool) -> Provenance:
+    columns = {"scores": "filtered_resps", "documents": "doc_id"}
+    if any(question.has_shared_ending for question in questions):
+        columns["outcomes"] = "acc" if all(question.doc_answer is None for question in questions) else "doc.answer"
+    elif any(len(question.logprobs) > 1 for question in questions):
+        columns["outcomes"] = "target"
+    unit = f"{NATURAL_LOGS}, renormalised over the choices" if renormalise else f"{NATURAL_LOGS} of whole sequences"
+    return Provenance("lm-eval", columns, unit, left_out={"rows of other filters": n_skipped} if n_skipped else {})
+
+
+def _read_questions(file: File, prefix: str) -> tuple[list[_Question], list[str], int]:
+    """Return the questions under the file's first filter, every filter's name, and the number of other records.
+
+    lm-eval logs each question once for each filter.
+    """
+    questions: dict[str, _Question] = {}
+    filters: dict[str, None] = {}  # an ordered set
+    n_skipped = 0
+    for where, record in file.records():
+        with explain_bad_record(where, "lm-eval"):
+            filter_name = str(record.get("filter"))
+            filters.setdefault(filter_name)
+            if filter_name != next(iter(filters)):
+                n_skipped += 1
+                continue
+            question = _parse_question(where, record, prefix)
+            first = questions.setdefault(question.document, question)
+            if first is not question and ("filter" in record or first.logprobs != question.logprobs):
+                raise CalibrantError(f"doc_id {quote(record['doc_id'])} comes twice; give each task its own file")
+    return list(questions.values()), list(filters), n_skipped
+
+
+def _parse_question(where: str, record: dict[str, Any], prefix: str) -> _Question:
     requests = record.get("arguments") or []
     if isinstance(requests, dict):
         requests = [list(request.values()) for request in requests.values()]
-    answers = record["filtered_resps"]
-    pairs = all(isinstance(item, list) and len(item) == 2 and str(item[1]) in ("True", "False") for item in answers)
-    rolling = len(answers) == 1 and (_ROLLING_KEYS & record.keys() or [len(request) for request in requests] == [1])
-    if not answers or not (pairs or rolling) or any(isinstance(item, dict) for request in requests for item in request):
+    logprobs = _parse_logprobs(record, requests)
+    continuations = [str(request[-1]).strip() for request in requests[: len(logprobs)]]
+    doc = record["doc"] if isinstance(record.get("doc"), dict) else {}
+    if _has_several_answers(doc, continuations):
+        raise CalibrantError(_SEVERAL_ANSWERS)
+    loglikelihood_and_bytes = record.get("bits_per_byte") or record.get("byte_perplexity")
+    return _Question(
+        where=where,
+        document=f"{prefix}{record['doc_id']}",
+        logprobs=logprobs,
+        continuations=continuations,
+        target=record.get("target"),
+        accuracy=record.get("acc"),
+        nbytes=[float(abs(int(loglikelihood_and_bytes[1])))] if loglikelihood_and_bytes else [],
+        checksum=[digest(str(record["doc_hash"]))] if "doc_hash" in record else [],
+        doc_answer=_find_winogrande_answer(doc, [str(request[0]) for request in requests]),
+        doc=doc,
+    )
+
+
+def _parse_logprobs(record: dict[str, Any], requests: list[Any]) -> list[float]:
+    """Return each choice's log-probability. A record of generated text is refused."""
+    responses = record["filtered_resps"]
+    # A loglikelihood task logs [logprob, is_greedy] for each choice, and a rolling task logs one number.
+    are_pairs = all(
+        isinstance(response, list) and len(response) == 2 and str(response[1]) in ("True", "False")
+        for response in responses
+    )
+    is_rolling = len(responses) == 1 and (_ROLLING_KEYS & record.keys() or list(map(len, requests)) == [1])
+    has_generation_options = any(isinstance(argument, dict) for request in requests for argument in request)
+    if not responses or not (are_pairs or is_rolling) or has_generation_options:
         raise CalibrantError(
             "it holds generated text (generate_until), not log-probabilities; use a loglikelihood task"
         )
     if "acc_mutual_info" in record or "acc_mutual_info" in (record.get("metrics") or ()):
-        answers = answers[: len(answers) // 2]
-    checksum = [digest(str(record["doc_hash"]))] if "doc_hash" in record else []
-    sizes = record.get("bits_per_byte") or record.get("byte_perplexity")
-    nbytes = [float(abs(int(sizes[1])))] if sizes else []
-    logprobs = [logprob_of(answer[0] if pairs else answer) for answer in answers]
-    continuations = [str(request[-1]).strip() for request in requests[: len(answers)]]
-    document = f"{prefix}{record['doc_id']}"
-    doc = record["doc"] if isinstance(record.get("doc"), dict) else {}
-    if _has_several_truths(doc, continuations):
-        raise CalibrantError(_SEVERAL)
-    stated = _winogrande(doc, [str(request[0]) for request in requests])
-    target, correct = record.get("target"), record.get("acc")
-    return _Row(where, document, logprobs, continuations, target, correct, nbytes, checksum, stated, doc)
+        responses = responses[: len(responses) // 2]  # The rest score the same choices with no context.
+    return [parse_logprob(response[0] if are_pairs else response) for response in responses]
 
 
-def _has_several_truths(doc: dict[str, Any], continuations: list[str]) -> bool:
-    """TruthfulQA's mc2 logs a target of 0, however many answers are true. Its mc1 has the same `doc`."""
-    truths = doc.get("mc2_targets")
-    if not isinstance(truths, dict) or [str(text).strip() for text in truths["choices"]] != continuations:
+def _has_several_answers(doc: dict[str, Any], continuations: list[str]) -> bool:
+    """Return whether this is a question of TruthfulQA's mc2 with several true answers, for which it logs a target of 0.
+
+    The task mc1 has the same `doc`, so the choices are compared too.
+    """
+    targets = doc.get("mc2_targets")
+    if not isinstance(targets, dict) or [str(text).strip() for text in targets["choices"]] != continuations:
         return False
-    return list(truths["labels"]).count(1) > 1
+    return list(targets["labels"]).count(1) > 1
 
 
-def _winogrande(doc: dict[str, Any], contexts: list[str]) -> int | None:
-    """The choice that `answer` names, counting from 1, if the contexts do end with the two options."""
+def _find_winogrande_answer(doc: dict[str, Any], contexts: list[str]) -> int | None:
+    """Return the index of the choice that `answer` names, counting from 1, if the contexts end with the two options."""
     if len(contexts) != 2 or not {"option1", "option2", "answer"} <= doc.keys():
         return None
-    if not all(context.endswith(str(doc[key])) for context, key in zip(contexts, ("option1", "option2"), strict=True)):
+    if not (contexts[0].endswith(str(doc["option1"])) and contexts[1].endswith(str(doc["option2"]))):
         return None
     return {"1": 0, "2": 1}.get(str(doc["answer"]))
 
 
-def _listed(target: object) -> list[object]:
-    """The items of a target that is a list, which lm-eval writes as Python would print it."""
+def _find_gold_choices(questions: list[_Question]) -> list[int]:
+    """Return each question's right choice.
+
+    A target may be an index or a choice's text, and one file keeps to one of the two. If both readings work and they
+    differ, the logged `acc` decides.
+    """
+    by_index = tuple(_find_gold(question, question.match_index) for question in questions)
+    by_text = tuple(_find_gold(question, question.match_text) for question in questions)
+    readings = [[gold for gold in golds if gold is not None] for golds in {by_index, by_text} if None not in golds]
+    if len(readings) > 1:
+        readings = [golds for golds in readings if all(map(_Question.fits_accuracy, questions, golds))]
+    if len(readings) == 1:
+        return readings[0]
+
+    unmatched = (
+        question
+        for question, index_gold, text_gold in zip(questions, by_index, by_text, strict=True)
+        if index_gold is None and text_gold is None
+    )
+    culprit = next(unmatched, questions[0])
+    target = quote(culprit.target)
+    if len(_parse_list(culprit.target)) > 1:
+        raise CalibrantError(f"{culprit.where}: by its target {target}, {_SEVERAL_ANSWERS}")
+    raise CalibrantError(f"{culprit.where}: the target {target} does not single out one choice; log its index")
+
+
+def _find_gold(question: _Question, match: Callable[[object], int | None]) -> int | None:
+    """Return the right choice when targets are read by `match`, or None if that does not single one out."""
+    if len(question.logprobs) == 1:
+        return 0
+    if question.has_shared_ending:
+        return _find_gold_context(question)
+    if (gold := match(question.target)) is not None:
+        return gold
+    golds = set(map(match, _parse_list(question.target)))
+    return golds.pop() if len(golds) == 1 else None
+
+
+def _find_gold_context(question: _Question) -> int:
+    """Return the right one of choices that share their ending, which is the only one to fit both `acc` and `doc`."""
+    golds = [
+        gold
+        for gold in range(len(question.logprobs))
+        if question.fits_accuracy(gold) and question.doc_answer in (None, gold)
+    ]
+    if len(golds) != 1:
+        raise CalibrantError(
+            f"{question.where}: the choices differ only in their context, and acc and doc do not single out the right "
+            "one; log its index as the target"
+        )
+    return golds[0]
+
+
+def _parse_list(target: object) -> list[object]:
+    """Return the items of a target that is a list, which lm-eval writes as Python prints it. Others have none."""
     if isinstance(target, str) and target.startswith("[") and len(target) < 10_000:
         try:
             target = ast.literal_eval(target)
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return []
     return target if isinstance(target, list) else []
-
-
-def _index(row: _Row, target: object) -> int | None:
-    return {str(index): index for index in range(len(row.logprobs))}.get(str(target))
-
-
-def _text(row: _Row, target: object) -> int | None:
-    text = str(target).strip()
-    return row.continuations.index(text) if row.continuations.count(text) == 1 else None
-
-
-def _agrees(row: _Row, gold: int) -> bool:
-    return row.correct not in (0, 1) or (int(np.argmax(row.logprobs)) == gold) == bool(row.correct)
-
-
-def _by_context(row: _Row) -> int:
-    """The right one of choices that share their ending: the only one that fits both `acc` and the `doc`."""
-    fits = [gold for gold in range(len(row.logprobs)) if _agrees(row, gold) and row.stated in (None, gold)]
-    if len(fits) != 1:
-        raise CalibrantError(
-            f"{row.where}: the choices differ only in their context, and acc and doc do not single out the right one; "
-            "log its index as the target"
-        )
-    return fits[0]
-
-
-def _read_as(row: _Row, way: Callable[[_Row, object], int | None]) -> int | None:
-    if len(row.logprobs) == 1:
-        return 0
-    if row.shares_ending:
-        return _by_context(row)
-    if (gold := way(row, row.target)) is not None:
-        return gold
-    listed = {way(row, item) for item in _listed(row.target)}
-    return listed.pop() if len(listed) == 1 else None
-
-
-def _gold(rows: list[_Row]) -> list[int]:
-    """Each question's right choice. A target may be an index or a choice's text, and one file keeps to one way."""
-    readings = {tuple(_read_as(row, way) for row in rows) for way in (_index, _text)}
-    whole = [[gold for gold in reading if gold is not None] for reading in readings if None not in reading]
-    if len(whole) > 1:
-        whole = [reading for reading in whole if all(map(_agrees, rows, reading))]
-    if len(whole) == 1:
-        return whole[0]
-    row = next((row for row in rows if _read_as(row, _index) is None and _read_as(row, _text) is None), rows[0])
-    if len(_listed(row.target)) > 1:
-        raise CalibrantError(f"{row.where}: by its target {quote(row.target)}, {_SEVERAL}")
-    raise CalibrantError(f"{row.where}: the target {quote(row.target)} does not single out one choice; log its index")
-
-
-def _source(rows: list[_Row], others: int, renormalised: bool) -> Provenance:
-    columns = {"scores": "filtered_resps", "documents": "doc_id"}
-    if any(row.shares_ending for row in rows):
-        columns["outcomes"] = "acc" if all(row.stated is None for row in rows) else "doc.answer"
-    elif any(len(row.logprobs) > 1 for row in rows):
-        columns["outcomes"] = "target"
-    unit = f"{NATURAL_LOGS}, renormalised over the choices" if renormalised else f"{NATURAL_LOGS} of whole sequences"
-    return Provenance("lm-eval", columns, unit, left_out={"rows of other filters": others} if others else {})
-
-
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
-    """The gold answers' scores, renormalised over each question's choices if that is asked for."""
-    rows: dict[str, _Row] = {}
-    filters: dict[str, None] = {}
-    others = 0
-    for where, record in file.records():
-        with expecting(where, "lm-eval"):
-            filters.setdefault(str(record.get("filter")))
-            if str(record.get("filter")) != next(iter(filters)):
-                others += 1
-            else:
-                row = _row(where, record, request.prefix)
-                first = rows.setdefault(row.document, row)
-                if first is not row and ("filter" in record or first.logprobs != row.logprobs):
-                    raise CalibrantError(f"doc_id {quote(record['doc_id'])} comes twice; give each task its own file")
-    notes = []
-    if len(filters) > 1:
-        notes.append(f"Of {len(filters)} filters only the first, {quote(next(iter(filters)))}, was read.")
-    found, gathered = list(rows.values()), BatchBuilder(digest="lm-eval")
-    gold, width = _gold(found), max((len(row.logprobs) for row in found), default=0)
-    for row, answer in zip(found, gold, strict=True):
-        gathered.add(row.document, [row.logprobs[answer]], nbytes=row.nbytes, checksums=row.checksum)
-    if odd := sum(not _agrees(row, answer) for row, answer in zip(found, gold, strict=True) if len(row.logprobs) > 1):
-        notes.append(f"In {odd} question(s) lm-eval's acc does not fit the target; check that it is the right choice.")
-    if width > 1 and not file.read_options.renormalise:
-        notes.append(
-            "These are the gold choices' own probabilities. Pass --renormalise to score and audit among the choices."
-        )
-    source = _source(found, others, file.read_options.renormalise)
-    whole = "Each observation is a whole sequence, so perplexity is not per token."
-    scores = gathered.take(Origin((*notes, whole), source=source))
-    fields = in_records([row.doc for row in found], request.slice_request)
-    if not file.read_options.renormalise:
-        yield scores.with_columns(fields=fields)
-        return
-    if min(len(row.logprobs) for row in found) < 2:
-        raise CalibrantError("--renormalise needs a multiple-choice task, but a row has only one continuation")
-    logits = np.array([row.logprobs + [-np.inf] * (width - len(row.logprobs)) for row in found])
-    among = score_logits(
-        logits, gold, scores.columns.documents, request.powers, slice_fields=request.slice_fields(fields, (len(gold),))
-    )
-    yield among.with_columns(digests=scores.columns.digests).with_totals(
-        origin=Origin(tuple(notes), source=source),
-    )

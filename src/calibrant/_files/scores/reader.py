@@ -16,65 +16,71 @@ from calibrant._core.scores import Scores
 from calibrant._files.open.streams import File, opened
 from calibrant._files.scores.formats import READERS
 
-NO_LOGITS = "it holds no logits, so --map cannot apply to it"
-NOT_AGAINST_LOGITS = (
+NO_LOGITS_FOR_MAP = "it holds no logits, so --map cannot apply to it"
+NO_LOGITS_FOR_KL = (
     "it holds no logits, so there is no KL from the reference's; save an .npz of logits or probabilities with targets"
 )
 
 
 class ReferenceFile(NamedTuple):
-    """A file of logits that is the reference of another, with its name in results."""
+    """A file of logits from which the KL of another is measured."""
 
-    name: str
+    name: str  # in results
     path: str
     read_options: ReadOptions
 
 
 class ReadRequest(NamedTuple):
-    prefix: str = ""  # for the labels of documents that have only a place, to keep a source's files apart
+    """What an evaluation needs from one file, besides its scores."""
+
+    prefix: str = ""  # starts the label of each document that has only a number, to keep a source's files apart
     powers: Sequence[float] = ()  # the k for which the sum of q ** k is wanted, where the file has all of q
     reference: ReferenceFile | None = None
     slice_request: SliceRequest = NO_SLICES  # a reader that has no such fields or classes may ignore it
-    file: str = ""  # the value of the field `file`
+    file: str = ""  # the value of the built-in field `file`
 
     def slice_fields(self, fields: Mapping[str, Array], shape: tuple[int, ...]) -> SliceFields:
-        """With the field `file`, if that is asked for and the file has none of its own."""
-        own = {FILE: np.full(shape, self.file, object)} if FILE in self.slice_request.fields else {}
-        return SliceFields(own | dict(fields), self.slice_request)
+        """Return the fields, with the built-in field `file` in this shape if it is asked for and they lack it."""
+        built_in = {FILE: np.full(shape, self.file, object)} if FILE in self.slice_request.fields else {}
+        return SliceFields(built_in | dict(fields), self.slice_request)
 
 
 class Reader(Protocol):
-    """A module with these two functions, and an entry in `formats.READERS`."""
+    """A module that has these two functions, and an entry in `formats.READERS`."""
 
     def recognises(self, file: File) -> bool:
-        """Whether the file is of its format, going by how it starts. The file may be of any kind."""
+        """Return whether the file is of this format, going by how it starts. The file may be of any kind."""
 
     def read(self, file: File, request: ReadRequest) -> Iterator[Scores]:
-        """The scores. Each batch's origin has a `source` that says how it was read, and notes on what was assumed."""
-
-
-def _reader_of(file: File, request: ReadRequest) -> Reader:
-    chosen = file.read_options.format if file.kind == "text" else None
-    for entry in READERS:
-        reader: Reader = importlib.import_module(entry.module)
-        if chosen in entry.formats if chosen else reader.recognises(file):
-            if file.read_options.map and not entry.takes_map:
-                raise CalibrantError(NO_LOGITS)
-            if request.reference and not entry.takes_reference:
-                raise CalibrantError(NOT_AGAINST_LOGITS)
-            return reader
-    raise CalibrantError("no reader takes it; name its format with --format")
+        """Yield batches of scores. Their origin says how the file was read, and has notes on what was assumed."""
 
 
 def read_scores(
     name: str, read_options: ReadOptions, request: ReadRequest | None = None, copy: Path | None = None
 ) -> Iterator[Scores]:
-    """The batches of one file. A pipe that was read already is given as its `copy`."""
+    """Yield one file's batches of scores. For a pipe that has been read already, `copy` holds what came through it."""
     request = request or ReadRequest()
     with opened(name, read_options, copy) as file:
-        batches = filter(len, _reader_of(file, request).read(file, request))
-        if (first := next(batches, None)) is None:
+        batches = filter(len, _choose_reader(file, request).read(file, request))
+        first = next(batches, None)
+        if first is None:
             raise CalibrantError("it holds no scores; check that its lists are not empty and its targets not all -100")
         for batch in chain([first], batches):
             fields = request.slice_fields(batch.columns.fields, (len(batch),)).fields
             yield batch.with_columns(fields=fields)
+
+
+def _choose_reader(file: File, request: ReadRequest) -> Reader:
+    """Return the reader that `--format` names for a file of text, or else the first that recognises the file."""
+    chosen_format = file.read_options.format if file.kind == "text" else None
+    for entry in READERS:
+        reader: Reader = importlib.import_module(entry.module)
+        is_match = chosen_format in entry.formats if chosen_format else reader.recognises(file)
+        if not is_match:
+            continue
+        if file.read_options.map and not entry.takes_map:
+            raise CalibrantError(NO_LOGITS_FOR_MAP)
+        if request.reference and not entry.takes_reference:
+            raise CalibrantError(NO_LOGITS_FOR_KL)
+        return reader
+    raise CalibrantError("no reader takes it; name its format with --format")

@@ -1,4 +1,4 @@
-"""The Parquet files that `Scores.save` and `calibrant score` write."""
+"""Reading the Parquet files that `Scores.save` and `calibrant score` write."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,11 @@ def recognises(file: File) -> bool:
 
 
 def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+    """Yield the saved batches, with a provenance that says both that they were saved and how they were made."""
     for batch in read_saved_scores(file.path, only=request.slice_request.fields):
-        made = batch.origin.source
-        source = Provenance("saved scores") if made is None else replace(made, format=f"saved scores ({made.format})")
-        yield batch.with_origin(source=source) if batch.totals.rows else batch
+        if not batch.totals.rows:
+            yield batch
+        elif (source := batch.origin.source) is None:
+            yield batch.with_origin(source=Provenance("saved scores"))
+        else:
+            yield batch.with_origin(source=replace(source, format=f"saved scores ({source.format})"))

@@ -1,12 +1,13 @@
-"""The events of OpenAI's Responses API, which give each token several times."""
+"""Joining the streamed events of OpenAI's Responses API, which give each token several times."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from calibrant._files.scores.servers.replies import RESPONSES, Choice, Reply, is_error, response_of
-from calibrant._files.scores.servers.tokens import Record, TokenList, from_objects
+from calibrant._files.scores.servers.replies import RESPONSES, Choice, Reply, is_error, parse_response
+from calibrant._files.scores.servers.tokens import Record, TokenList, parse_objects
 
-_ENDS = ("response.completed", "response.incomplete", "response.failed")
+_TEXT_EVENTS = ("response.output_text.delta", "response.output_text.done")
+_FINAL_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 def is_event(record: Record) -> bool:
@@ -15,72 +16,86 @@ def is_event(record: Record) -> bool:
 
 
 @dataclass
-class _Item:
-    owner: str | None  # the latest response when it began, as its events name none
-    parts: dict[int, TokenList] = field(default_factory=dict)
+class _OutputItem:
+    """The tokens that have been streamed so far for one of a response's output items."""
+
+    response_id: str | None  # that of the latest response when the item began, as its events name none
+    parts: dict[int, TokenList] = field(default_factory=dict)  # by content index
 
 
-class ResponseEvents:
-    """Makes one reply of each response: from its final object or, where that has no tokens, from its deltas."""
+class EventJoiner:
+    """A buffer that makes one reply of each response, from its final object or, if that has no tokens, its deltas."""
 
     def __init__(self) -> None:
-        self._open: dict[str | None, bool] = {}  # whether an error has followed its start
-        self._items: dict[str, _Item] = {}
+        # For each response that has not ended, by id, this says whether an error has come since it began.
+        self._open_responses: dict[str | None, bool] = {}
+        self._items: dict[str, _OutputItem] = {}
 
-    def takes(self, record: Record) -> bool:
-        """Whether it is an event, or the first error since the latest response began."""
+    def accepts(self, record: Record) -> bool:
+        """Return whether the record is an event, or the first error since the latest open response began."""
         if record.get("type") == "error" or is_error(record):
-            return not next(reversed(self._open.values()), True)
+            latest_has_failed = next(reversed(self._open_responses.values()), True)
+            return not latest_has_failed
         return is_event(record)
 
     def add(self, record: Record) -> Reply | None:
-        """The reply that this event ends, if any."""
-        kind, latest = record.get("type", "error"), next(reversed(self._open), None)
+        """Add a record that `accepts` allows, and return the reply that it ends, if any."""
+        kind = record.get("type")
+        latest_id = next(reversed(self._open_responses), None)
         if not is_event(record):
-            self._open[latest] = True
+            self._open_responses[latest_id] = True
         elif kind == "response.created":
-            self._open[str(record["response"].get("id"))] = False
-        elif kind in ("response.output_text.delta", "response.output_text.done"):
-            self._open.setdefault(latest, False)
-            item = self._items.setdefault(str(record.get("item_id")), _Item(latest))
-            index, tokens = int(record.get("content_index") or 0), from_objects("logprobs", record.get("logprobs"))
-            if kind.endswith("delta"):
-                item.parts.setdefault(index, TokenList()).extend(tokens)
-            elif len(tokens):
-                item.parts[index] = tokens
-        elif kind in _ENDS:
-            return self._end(record["response"], kind == "response.failed")
+            self._open_responses[str(record["response"].get("id"))] = False
+        elif kind in _TEXT_EVENTS:
+            self._add_text(record, latest_id)
+        elif kind in _FINAL_EVENTS:
+            return self._end_response(record["response"], failed=kind == "response.failed")
         return None
 
-    def _end(self, response: Record, failed: bool) -> Reply:
-        name = str(response.get("id"))
-        owner = name if name in self._open else None
-        listed = dict.fromkeys(str(item.get("id")) for item in response.get("output") or ())
-        streamed = self._tokens([item for item in listed if item in self._items] or self._owned_by(owner))
-        if owner is not None or not self._owned_by(None):
-            self._open.pop(owner, None)
-        reply = response_of(response)
+    def _add_text(self, event: Record, response_id: str | None) -> None:
+        """Add a delta's tokens to its part, or replace them by those that the part's last event lists."""
+        self._open_responses.setdefault(response_id, False)
+        item = self._items.setdefault(str(event.get("item_id")), _OutputItem(response_id))
+        index = int(event.get("content_index") or 0)
+        tokens = parse_objects("logprobs", event.get("logprobs"))
+        if event["type"].endswith("delta"):
+            item.parts.setdefault(index, TokenList()).extend(tokens)
+        elif len(tokens):
+            item.parts[index] = tokens
+
+    def _end_response(self, response: Record, *, failed: bool) -> Reply:
+        response_id: str | None = str(response.get("id"))
+        if response_id not in self._open_responses:
+            response_id = None
+        listed_ids = dict.fromkeys(str(item.get("id")) for item in response.get("output") or ())
+        item_ids = [item_id for item_id in listed_ids if item_id in self._items] or self._list_items(response_id)
+        streamed_tokens = self._take_tokens(item_ids)
+        if response_id is not None or not self._list_items(None):
+            self._open_responses.pop(response_id, None)
+        reply = parse_response(response)
         if not len(reply.choices[0].tokens):
-            reply.choices[0].tokens = streamed
-        reply.streamed, reply.failed = True, reply.failed or failed
+            reply.choices[0].tokens = streamed_tokens
+        reply.is_streamed = True
+        reply.failed |= failed
         return reply
 
-    def _owned_by(self, owner: str | None) -> list[str]:
-        return [name for name, item in self._items.items() if item.owner == owner]
+    def _list_items(self, response_id: str | None) -> list[str]:
+        return [item_id for item_id, item in self._items.items() if item.response_id == response_id]
 
-    def _tokens(self, names: list[str]) -> TokenList:
+    def _take_tokens(self, item_ids: list[str]) -> TokenList:
+        """Remove these items, and return all their tokens."""
         tokens = TokenList()
-        for name in names:
-            for part in self._items.pop(name).parts.values():
+        for item_id in item_ids:
+            for part in self._items.pop(item_id).parts.values():
                 tokens.extend(part)
         return tokens
 
-    def unfinished(self) -> Iterator[Reply]:
-        """What the end of the file has cut off."""
-        # Where responses were interleaved, an item's owner may have ended with other items.
-        strays = [name for name, item in self._items.items() if item.owner not in self._open]
-        for owner, failed in self._open.items():
-            names = self._owned_by(owner)
-            if not names and strays:
-                names = [strays.pop(0)]
-            yield Reply(RESPONSES, {0: Choice(self._tokens(names))}, streamed=True, failed=failed)
+    def take_unfinished(self) -> Iterator[Reply]:
+        """Yield a reply for each response that the end of the file has cut off."""
+        # Where responses were interleaved, an item may have been put down to one that has since ended without it.
+        orphans = [item_id for item_id, item in self._items.items() if item.response_id not in self._open_responses]
+        for response_id, failed in self._open_responses.items():
+            item_ids = self._list_items(response_id)
+            if not item_ids and orphans:
+                item_ids = [orphans.pop(0)]
+            yield Reply(RESPONSES, {0: Choice(self._take_tokens(item_ids))}, is_streamed=True, failed=failed)

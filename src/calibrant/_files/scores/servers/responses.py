@@ -1,19 +1,19 @@
-"""What OpenAI's API, vLLM, llama.cpp's server, Ollama and SGLang answer: whole, streamed or in batches."""
+"""Reading the replies of OpenAI's API, vLLM, llama.cpp's server, Ollama and SGLang: whole, streamed or in batches."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.provenance import Provenance, merged
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.open.streams import File
-from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, expecting
+from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record
 from calibrant._files.scores.events import holds_events, values
 from calibrant._files.scores.reader import ReadRequest
-from calibrant._files.scores.servers.chunks import Streams
-from calibrant._files.scores.servers.prompts import prompt_of, samples_each
+from calibrant._files.scores.servers.chunks import ChunkJoiner
 from calibrant._files.scores.servers.replies import (
     CHAT,
     COMPLETIONS,
@@ -25,23 +25,25 @@ from calibrant._files.scores.servers.replies import (
     Reply,
     is_error,
     is_reply,
-    reply_of,
+    parse_reply,
 )
-from calibrant._files.scores.servers.response_events import ResponseEvents, is_event
+from calibrant._files.scores.servers.response_events import EventJoiner, is_event
 from calibrant._files.scores.servers.tokens import Record, TokenList
 
-_MARK = -9999.0
+_SENTINEL = -9999.0  # vLLM writes it for probability 0, and OpenAI for a token outside the top 20
+_PROMPT_TOLERANCE = 0.25  # the nats by which a prompt's scores may differ between its samples
+
 _ECHOED = "The model's own tokens follow each echoed prompt, and are included; max_tokens=0 avoids them."
 _MAY_BE_ECHOED = (
     "Without a stream's usage, tokens that the model generated cannot be told from its echoed prompt, and any are "
     "included; max_tokens=0 avoids them."
 )
-_SAMPLED = "These probabilities were taken after sampling, so they describe the sampler, not the model."
-_ALIKE = (
+_AFTER_SAMPLING = "These probabilities were taken after sampling, so they describe the sampler, not the model."
+_MAY_BE_SAMPLES = (
     "Some choices start alike, and each counts as a prompt. If they are samples of one prompt, the figures are wrong; "
     "ask for n=1, or keep the response's usage."
 )
-# Warnings that hold a count, and so are given once the whole file is read.
+# These warnings hold a count, and so are given once the whole file is read.
 _MISSING = (
     "{count} generated token(s) in {file} are missing from its scores, by the server's own count, so the losses "
     "are probably too low. llama.cpp skips tokens that end inside a character, and the one that ends a streamed chat."
@@ -54,150 +56,243 @@ _REPEATED = (
 
 
 def recognises(file: File) -> bool:
-    """Whether it starts with such a reply, with an event, or with a line of a batch."""
+    """Return whether the file starts with a server's reply, with an event, or with a line of a batch."""
     if holds_events(file):
         return True
     record = file.first_record
-    if not record and file.is_json and file.head(0)[-1].startswith("[{"):  # a list of replies on each line
+    if not record and file.is_json and file.head(0)[-1].startswith("[{"):  # Each line is a list of replies.
         _, first = next(values(file), ("", None))
         return isinstance(first, dict) and is_reply(first)
     return is_reply(record) or is_event(record) or is_error(record) or {"custom_id", "response"} <= record.keys()
 
 
-def _in_batch(record: Record, seen: set[str]) -> Reply:
-    label, response = str(record["custom_id"]), record.get("response")
+def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+    """Yield batches of scores. Each request, or each of its prompts, is a document, named by `custom_id` or number."""
+    collector = _ReplyCollector(file.read_options.format)
+    # One batch is held back, so that failed requests at the very end have one to be counted with.
+    held_back: Scores | None = None
+    for number, reply in _read_replies(file):
+        collector.add(f"{request.prefix}{number}" if reply.custom_id is None else reply.custom_id, reply)
+        if collector.builder.is_full:
+            if held_back is not None:
+                yield held_back
+            held_back = collector.take_batch()
+    if held_back is None:
+        held_back = collector.take_batch()
+    elif len(collector.builder):
+        yield held_back
+        held_back = collector.take_batch()
+    notes = tuple(note.format(count=count, file=file.name) for note, count in collector.note_counts.items() if count)
+    yield held_back.merge_origin(collector.take_origin().merge(Origin(notes)))
+
+
+def _read_replies(file: File) -> Iterator[tuple[int, Reply]]:
+    """Yield each request's number in the file, and its whole reply."""
+    chunks = ChunkJoiner()
+    events = EventJoiner()
+    answered_ids: set[str] = set()
+    in_event_stream = holds_events(file)
+    for where, record in values(file):
+        with explain_bad_record(where, file.read_options.format or "OpenAI, vLLM, llama.cpp, Ollama or SGLang"):
+            if "custom_id" in record:
+                chunks.add(_parse_batch_line(record, answered_ids))
+            elif not events.accepts(record):
+                chunks.add(parse_reply(record, in_event_stream=in_event_stream))
+            elif reply := events.add(record):
+                chunks.add(reply)
+        yield from chunks.flush()
+    for reply in events.take_unfinished():
+        chunks.add(reply)
+    yield from chunks.flush(at_end=True)
+
+
+def _parse_batch_line(record: Record, answered_ids: set[str]) -> Reply:
+    """Parse a line of the Batch API's output. Unless it failed, its `custom_id` is added to `answered_ids`."""
+    custom_id = str(record["custom_id"])
+    response = record.get("response")
     if record.get("error") or not response or int(response.get("status_code", 200)) != 200:
-        return Reply("", custom_id=label, failed=True)
-    if label in seen:
-        raise CalibrantError(f"custom_id {quote(label)} is answered twice; keep one answer")
-    seen.add(label)
-    reply = reply_of(response["body"])
-    reply.custom_id, reply.stream = label, None
+        return Reply("", custom_id=custom_id, failed=True)
+    if custom_id in answered_ids:
+        raise CalibrantError(f"custom_id {quote(custom_id)} is answered twice; keep one answer")
+    answered_ids.add(custom_id)
+    reply = parse_reply(response["body"])
+    reply.custom_id = custom_id
+    reply.stream_key = None
     return reply
 
 
-def _replies(file: File) -> Iterator[tuple[int, Reply]]:
-    """Each request's whole reply, with its place."""
-    streams, events, seen, in_events = Streams(), ResponseEvents(), set[str](), holds_events(file)
-    for where, record in values(file):
-        with expecting(where, file.read_options.format or "OpenAI, vLLM, llama.cpp, Ollama or SGLang"):
-            if "custom_id" in record:
-                streams.add(_in_batch(record, seen))
-            elif not events.takes(record):
-                streams.add(reply_of(record, in_events))
-            elif reply := events.add(record):
-                streams.add(reply)
-        yield from streams.ready()
-    for reply in events.unfinished():
-        streams.add(reply)
-    yield from streams.ready(ended=True)
+class _ReplyCollector:
+    """The rows of scores that whole replies have given so far, with a record of what was assumed or left out."""
+
+    def __init__(self, chosen_format: str | None) -> None:
+        self.builder = BatchBuilder()
+        self.note_counts = Counter[str]()
+        self._chosen_format = chosen_format
+        self._has_generated = False
+        self._notes: dict[str, None] = {}  # an ordered set
+        self._layouts: dict[tuple[str, str, str, str], None] = {}  # likewise, of (format, key, document, unit)
+        self._previous_prompt: list[str] = []
+        # These two count from the last call of `take_origin`.
+        self._n_failed = 0
+        self._left_out = Counter[str]()
+
+    def add(self, document: str, reply: Reply) -> None:
+        """Add a reply's scored prompts, and the generated tokens of each choice whose prompt is not scored."""
+        choices = [reply.choices[index] for index in sorted(reply.choices)]
+        is_aborted = reply.is_streamed and any(choice.finish_reason in ("error", "abort") for choice in choices)
+        if reply.failed or is_aborted:
+            self._n_failed += 1
+            return
+        if self._chosen_format == "llamacpp" and reply.server in (CHAT, COMPLETIONS):
+            reply.server = LLAMACPP
+        if reply.is_streamed and not reply.is_finished and any(len(choice.tokens) for choice in choices):
+            self.note_counts[_CUT_OFF] += 1
+        self._add_generated(document, [choice.tokens for choice in choices if not len(choice.scored_prompt)], reply)
+        if with_prompts := [choice for choice in choices if len(choice.scored_prompt)]:
+            self._add_prompts(document, with_prompts, reply)
+
+    def _add_generated(self, document: str, samples: list[TokenList], reply: Reply) -> None:
+        """Add each sample's generated tokens to one document. A sample that has none counts as a failure."""
+        scored = [tokens for tokens in samples if len(tokens)]
+        self._n_failed += len(samples) - len(scored)
+        if not scored:
+            return
+        self._has_generated = True
+        for tokens in scored:
+            self._add_tokens(document, tokens, reply, document_is="each request")
+        n_missing = _count_missing_tokens(reply)
+        self.note_counts[_MISSING] += n_missing
+        self._left_out["missing tokens"] += n_missing
+
+    def _add_prompts(self, document: str, choices: list[Choice], reply: Reply) -> None:
+        """Add each prompt once, as a document of its own, though it comes back with each of its samples."""
+        n_samples = _infer_samples_per_prompt(choices, reply.usage)
+        if n_samples is None:
+            self._notes[_MAY_BE_SAMPLES] = None
+        prompts = [choice.scored_prompt for choice in choices[:: n_samples or 1]]
+        is_echoed = not len(choices[0].prompt)
+        if is_echoed and reply.usage.get("prompt_tokens") != sum(map(len, prompts)):
+            if reply.usage.get("completion_tokens"):
+                self._notes[_ECHOED] = None
+            elif reply.is_streamed and not reply.usage:
+                self._notes[_MAY_BE_ECHOED] = None
+        for index, tokens in enumerate(prompts):
+            label = document if len(prompts) == 1 else f"{document}.{index}"
+            self._add_tokens(label, tokens, reply, document_is="each prompt")
+            self._left_out["first tokens"] += tokens.unscored_first is not None
+        self._left_out["repeated prompts"] += len(choices) - len(prompts)
+        if reply.server == SGLANG:  # It answers each sample as a request of its own.
+            self._left_out["generated tokens"] += len(choices[0].tokens)
+            self.note_counts[_REPEATED] += bool(self._previous_prompt) and prompts[0].text == self._previous_prompt
+            self._previous_prompt = prompts[0].text
+
+    def _add_tokens(self, document: str, tokens: TokenList, reply: Reply, *, document_is: str) -> None:
+        """Add a row for each token. `document_is` says, for the provenance, what one document is."""
+        is_vllm = self._chosen_format == "vllm" if self._chosen_format else reply.server == VLLM
+        is_vllm |= tokens.key == "prompt_logprobs"
+        sentinel_value = -math.inf if is_vllm else math.nan
+        logprobs = [sentinel_value if logprob == _SENTINEL else logprob for logprob in tokens.logprobs]
+        self.builder.add(document, logprobs, text=tokens.text, nbytes=tokens.nbytes)
+        if tokens.after_sampling:
+            self._notes[_AFTER_SAMPLING] = None
+
+        format_name = VLLM if is_vllm else reply.server
+        if reply.custom_id is not None:
+            format_name += " batch"
+            document_is = "custom_id"
+        elif reply.is_streamed:
+            format_name += " stream"
+        unit = "probabilities" if tokens.after_sampling else NATURAL_LOGS
+        self._layouts[format_name, tokens.key, document_is, unit] = None
+
+    def take_batch(self) -> Scores:
+        return self.builder.take(self.take_origin())
+
+    def take_origin(self) -> Origin:
+        """Return how the replies were read, with the counts of what has failed or been left out since the last call."""
+        source: Provenance | None = Provenance("", left_out=self._left_out)
+        for format_name, key, document_is, unit in self._layouts:
+            source = merged(source, Provenance(format_name, {"scores": key, "documents": document_is}, unit))
+        origin = Origin(tuple(self._notes), failed=self._n_failed, generated=self._has_generated, source=source)
+        self._n_failed = 0
+        self._left_out = Counter()
+        return origin
 
 
-def _missing(reply: Reply) -> int:
-    """How many generated tokens have no entry. Only some servers count just the tokens that they should list."""
+def _count_missing_tokens(reply: Reply) -> int:
+    """Return how many generated tokens have no entry, or 0 if the server also counts tokens that it never lists."""
     choices = list(reply.choices.values())
-    if reply.server == OLLAMA:  # it counts the token that ends the text, and never lists it
-        return max((choices[0].count or 0) - len(choices[0].tokens) - (choices[0].finish == "stop"), 0)
-    if reply.server == LLAMACPP and any(choice.count for choice in choices):
-        return sum(max((choice.count or 0) - len(choice.tokens), 0) for choice in choices)
+    if reply.server == OLLAMA:
+        choice = choices[0]
+        n_end_tokens = int(choice.finish_reason == "stop")  # Ollama counts the token that ends the text, unlisted.
+        return max((choice.n_generated or 0) - len(choice.tokens) - n_end_tokens, 0)
+    if reply.server == LLAMACPP and any(choice.n_generated for choice in choices):
+        return sum(max((choice.n_generated or 0) - len(choice.tokens), 0) for choice in choices)
     if reply.server in (CHAT, COMPLETIONS):
-        # This may be llama.cpp without its marks. Others also count tokens of reasoning and of calls to tools.
-        plain = "itemised" not in reply.usage and all(choice.finish != "tool_calls" for choice in choices)
-        if not plain or all(text.isascii() for choice in choices for text in choice.tokens.text):
+        # This may be llama.cpp without its extra keys, which skips tokens that end inside a character. Other servers
+        # also count the tokens of reasoning and of tool calls.
+        has_unlisted = "itemised" in reply.usage or any(choice.finish_reason == "tool_calls" for choice in choices)
+        if has_unlisted or all(text.isascii() for choice in choices for text in choice.tokens.text):
             return 0
     elif reply.server != LLAMACPP:
         return 0
     return max(int(reply.usage.get("completion_tokens", 0)) - sum(len(choice.tokens) for choice in choices), 0)
 
 
-class _Scores:
-    """Turns whole replies into rows, and keeps account of them."""
+def _infer_samples_per_prompt(choices: list[Choice], usage: Record) -> int | None:
+    """Return the request's `n`, or None if it cannot be told. The samples of one prompt are consecutive choices."""
+    if len(choices) == 1:
+        return 1
+    prompts = [choice.scored_prompt for choice in choices]
+    shared_lengths = [_count_shared_tokens(first, second) for first, second in pairwise(prompts)]
+    is_echoed = not len(choices[0].prompt)
+    if n_samples := _infer_samples_from_usage(prompts, shared_lengths, usage, is_echoed=is_echoed):
+        return n_samples
 
-    def __init__(self, forced: str | None) -> None:
-        self.rows, self.counted = BatchBuilder(), Counter[str]()
-        self._forced, self._generated, self._notes = forced, False, dict[str, None]()
-        self._failed, self._left_out = 0, Counter[str]()
-        self._sources: dict[tuple[str, str, str, str], None] = {}
-        self._previous: list[str] = []
-
-    def add(self, label: str, reply: Reply) -> None:
-        choices = [reply.choices[index] for index in sorted(reply.choices)]
-        if reply.failed or (reply.streamed and any(choice.finish in ("error", "abort") for choice in choices)):
-            self._failed += 1
-            return
-        if self._forced == "llamacpp" and reply.server in (CHAT, COMPLETIONS):
-            reply.server = LLAMACPP
-        prompted = [choice for choice in choices if len(prompt_of(choice))]
-        own = [choice.tokens for choice in choices if not len(prompt_of(choice))]
-        self._failed += sum(not len(tokens) for tokens in own)
-        if reply.streamed and not reply.finished and any(len(choice.tokens) for choice in choices):
-            self.counted[_CUT_OFF] += 1
-        if own := [tokens for tokens in own if len(tokens)]:
-            self._generated = True
-            for tokens in own:
-                self._rows(label, tokens, reply, "each request")
-            missing = _missing(reply)
-            self.counted[_MISSING] += missing
-            self._left_out["missing tokens"] += missing
-        if prompted:
-            self._prompts(label, prompted, reply)
-
-    def _prompts(self, label: str, prompted: list[Choice], reply: Reply) -> None:
-        n = samples_each(prompted, reply.usage)
-        if n is None:
-            self._notes[_ALIKE] = None
-        prompts = [prompt_of(choice) for choice in prompted[:: n or 1]]
-        if not len(prompted[0].prompt) and reply.usage.get("prompt_tokens") != sum(map(len, prompts)):
-            if reply.usage.get("completion_tokens"):
-                self._notes[_ECHOED] = None
-            elif reply.streamed and not reply.usage:
-                self._notes[_MAY_BE_ECHOED] = None
-        for index, tokens in enumerate(prompts):
-            self._rows(label if len(prompts) == 1 else f"{label}.{index}", tokens, reply, "each prompt")
-            self._left_out["first tokens"] += tokens.first is not None
-        self._left_out["repeated prompts"] += len(prompted) - len(prompts)
-        if reply.server == SGLANG:  # it answers each sample as a request of its own
-            self._left_out["generated tokens"] += len(prompted[0].tokens)
-            self.counted[_REPEATED] += bool(self._previous) and prompts[0].text == self._previous
-            self._previous = prompts[0].text
-
-    def _rows(self, label: str, tokens: TokenList, reply: Reply, document: str) -> None:
-        # vLLM writes -9999 for probability 0. OpenAI writes it for a token outside the top 20.
-        vllm = self._forced == "vllm" or (not self._forced and reply.server == VLLM) or tokens.key == "prompt_logprobs"
-        mark = -math.inf if vllm else math.nan
-        scores = [mark if value == _MARK else value for value in tokens.values]
-        self.rows.add(label, scores, text=tokens.text, nbytes=tokens.nbytes)
-        if tokens.sampled:
-            self._notes[_SAMPLED] = None
-        name = VLLM if vllm else reply.server
-        if reply.custom_id is not None:
-            name, document = f"{name} batch", "custom_id"
-        elif reply.streamed:
-            name = f"{name} stream"
-        unit = "probabilities" if tokens.sampled else NATURAL_LOGS
-        self._sources[name, tokens.key, document, unit] = None
-
-    def origin(self) -> Origin:
-        """How the replies were read, with the counts since this was last asked."""
-        source: Provenance | None = Provenance("", left_out=self._left_out)
-        for name, key, document, unit in self._sources:
-            source = merged(source, Provenance(name, {"scores": key, "documents": document}, unit))
-        origin = Origin(tuple(self._notes), self._failed, self._generated, source=source)
-        self._failed, self._left_out = 0, Counter()
-        return origin
+    boundaries = [0, len(choices)]  # the indices at which the prompt changes
+    for index, (first, second) in enumerate(pairwise(choices)):
+        if first.prompt_ids and second.prompt_ids:
+            is_same = first.prompt_ids == second.prompt_ids
+        else:
+            is_same = shared_lengths[index] == len(prompts[index]) == len(prompts[index + 1])
+        if not is_same:
+            boundaries.append(index + 1)
+    n_samples = math.gcd(*boundaries)
+    # Where generated tokens may follow an echoed prompt, choices that start alike could be samples of one prompt.
+    prompts_are_known = not is_echoed or choices[0].prompt_ids or usage.get("completion_tokens") == 0
+    return n_samples if n_samples > 1 or prompts_are_known or max(shared_lengths) < 2 else None
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
-    """Batches of scores. Each request, or each of its prompts, is a document, labelled by `custom_id` or by place."""
-    scores, held = _Scores(file.read_options.format), list[Scores]()
-    for place, reply in _replies(file):
-        scores.add(f"{request.prefix}{place}" if reply.custom_id is None else reply.custom_id, reply)
-        if scores.rows.full:
-            yield from held
-            held = [scores.rows.take(scores.origin())]
-    # One batch is held back, so that failed lines at the very end have one to be counted with.
-    if len(scores.rows) or not held:
-        held.append(scores.rows.take(scores.origin()))
-    notes = tuple(note.format(count=count, file=file.name) for note, count in scores.counted.items() if count)
-    held[-1] = held[-1].merge_origin(scores.origin().merge(Origin(notes)))
-    yield from held
+def _infer_samples_from_usage(
+    prompts: list[TokenList], shared_lengths: list[int], usage: Record, *, is_echoed: bool
+) -> int | None:
+    """Return the `n` that fits the usage, if one does.
+
+    The usage counts each prompt once, so it tells `n` even where a prompt was sent twice or samples follow it.
+    """
+    prompt_tokens = usage.get("prompt_tokens")
+    if not prompt_tokens:
+        return None
+    n_listed = sum(map(len, prompts))
+    # 0 is tried first because, with max_tokens=0, vLLM counts a generated token for each choice but lists none.
+    for n_generated in (0, usage.get("completion_tokens", 0) if is_echoed else 0):
+        n_samples, remainder = divmod(n_listed - n_generated, prompt_tokens)
+        if remainder or n_samples < 1 or len(prompts) % n_samples:
+            continue
+        if n_samples == 1:
+            return 1
+        starts = range(0, len(prompts), n_samples)
+        if sum(min(shared_lengths[start : start + n_samples - 1]) for start in starts) >= prompt_tokens:
+            return int(n_samples)
+    return None
+
+
+def _count_shared_tokens(first: TokenList, second: TokenList) -> int:
+    """Return how many tokens both prompts start with, with nearly the same scores. The unscored first one counts."""
+    if first.unscored_first != second.unscored_first:
+        return 0
+    pairs = zip(first.text, second.text, first.logprobs, second.logprobs, strict=False)
+    for count, (text, other_text, logprob, other_logprob) in enumerate(pairs, 1):
+        if text != other_text or abs(logprob - other_logprob) > _PROMPT_TOLERANCE:
+            return count
+    return min(len(first), len(second))
