@@ -16,7 +16,8 @@ from calibrant._text.reference import Reference
 from calibrant._text.windows import TokenizedShard, Window
 
 _MAGIC = b"_logits_"
-_HEADER = len(_MAGIC) + 12
+_HEADER_BYTES = len(_MAGIC) + 12
+_MAX_CODE = 65535
 _CLIPPED_AT = 16.0  # nats under the likeliest token
 
 
@@ -28,57 +29,73 @@ def open_reference(path: str, name: str) -> Reference | None:
 
 
 class LlamaCppReference(Reference):
-    """A base file, which is always of the llama.cpp protocol and records its window."""
+    """A base file, which is always of the llama.cpp protocol and records its window.
+
+    Its header has the window, the size of the vocabulary and the number of windows, as int32. Every window's tokens
+    follow, and then a row for each scored position: a scale and a minimum as float32, and a uint16 code for each token
+    of the vocabulary, padded to an even number.
+    """
 
     def __init__(self, path: str, name: str) -> None:
         self._path = path
         with storage.opening(path), open(path, "rb") as stream:
             stream.seek(len(_MAGIC))
-            self.window, self._width, windows = np.frombuffer(stream.read(12), "<i4").tolist()
-            self.windows = windows
-            self._each = self.window - 1 - self.window // 2  # the scored positions of a window
-            self._start, self._step = _HEADER + 4 * self.window * windows, 8 + 2 * (self._width + self._width % 2)
-            size, wanted = os.path.getsize(path), self._start + windows * self._each * self._step
-            if min(self._each, self._width, windows) < 1 or size != wanted:
+            self.window, self._vocabulary_size, n_windows = np.frombuffer(stream.read(12), "<i4").tolist()
+            rows_per_window = self.window - 1 - self.window // 2
+            token_bytes = 4 * self.window * n_windows
+            self._rows_start = _HEADER_BYTES + token_bytes
+            self._row_bytes = 8 + 2 * (self._vocabulary_size + self._vocabulary_size % 2)
+            size = os.path.getsize(path)
+            expected_size = self._rows_start + n_windows * rows_per_window * self._row_bytes
+            if min(rows_per_window, self._vocabulary_size, n_windows) < 1 or size != expected_size:
                 raise CalibrantError(
-                    f"it has {size:,} bytes where its header calls for {wanted:,}, so is cut off or damaged; "
+                    f"it has {size:,} bytes where its header calls for {expected_size:,}, so is cut off or damaged; "
                     "let llama-perplexity write it again, to its end"
                 )
-            self._tokens = np.frombuffer(stream.read(self._start - _HEADER), "<i4").reshape(windows, self.window)
-            identity = hashlib.sha256(self._tokens.tobytes() + stream.read(8 * self._step)).hexdigest()[:16]
+            self._tokens = np.frombuffer(stream.read(token_bytes), "<i4").reshape(n_windows, self.window)
+            first_rows = stream.read(8 * self._row_bytes)
+        identity = hashlib.sha256(self._tokens.tobytes() + first_rows).hexdigest()[:16]
         self._id = ReferenceId(name, identity, clipped=True)
+        self.windows = n_windows
         self.model_options = ModelOptions(protocol="llama.cpp", window=self.window)
 
     @property
     def id(self) -> ReferenceId:
         return self._id
 
-    def _contexts(self, start: int | None, windows: Array) -> Iterator[Array]:
-        places = np.arange(self.window // 2 + 1, self.window)
-        for number in windows:
-            tokens = self._tokens[number].astype(np.int64)
-            if start is not None:
-                tokens[0] = start
-            yield Window(tokens, places - 1, tokens[places], 0).contexts()
-
     def fingerprint(self, start: int | None) -> InputFingerprint:
-        contexts = self._contexts(start, np.arange(len(self._tokens)))
-        return InputFingerprint.of(self.id.name, self.model_options.settings("input"), contexts)
+        return InputFingerprint.of(self.id.name, self.model_options.settings("input"), self._hash_contexts(start))
 
-    def take(self, script: TokenizedShard) -> ReferenceDistribution:
-        """A log-probability is scale * code + least. Where the row was clipped, the code 0 is only an upper limit."""
-        rows = len(script.numbers)
-        values, floor = np.empty((rows, self._width), np.float32), np.empty(rows)
+    def _hash_contexts(self, start_token: int | None) -> Iterator[Array]:
+        """Yield, for each window, the checksums of its scored positions. A start token replaces its first token."""
+        scored = np.arange(self.window // 2 + 1, self.window)
+        for stored_tokens in self._tokens:
+            tokens = stored_tokens.astype(np.int64)
+            if start_token is not None:
+                tokens[0] = start_token
+            yield Window(tokens, scored - 1, tokens[scored], 0).contexts()
+
+    def take(self, shard: TokenizedShard) -> ReferenceDistribution:
+        """Return the distributions at the shard's positions.
+
+        A log-probability is scale * code + minimum. In a row that was clipped, the code 0 is only an upper limit: such
+        entries become -inf, and the row's `floor` holds the limit.
+        """
+        n_rows = len(shard.numbers)
+        logprobs = np.empty((n_rows, self._vocabulary_size), np.float32)
+        floor = np.empty(n_rows)
         with storage.opening(self._path), open(self._path, "rb") as stream:
-            for at, number in enumerate(script.numbers.tolist()):
-                stream.seek(self._start + number * self._step)
-                raw = stream.read(self._step)
-                (scale, least), codes = np.frombuffer(raw, "<f4", 2), np.frombuffer(raw, "<u2", self._width, 8)
-                if not (0 <= scale * 65535 <= _CLIPPED_AT + 1e-3 and -np.inf < least <= 0):
+            for row, number in enumerate(shard.numbers.tolist()):
+                stream.seek(self._rows_start + number * self._row_bytes)
+                raw = stream.read(self._row_bytes)
+                scale, minimum = np.frombuffer(raw, "<f4", count=2)
+                codes = np.frombuffer(raw, "<u2", count=self._vocabulary_size, offset=8)
+                span = scale * _MAX_CODE
+                if not (0 <= span <= _CLIPPED_AT + 1e-3 and -np.inf < minimum <= 0):
                     raise ValueError(f"position {number} has no distribution")
-                values[at], floor[at] = scale * codes + least, least
-                if scale * 65535 > _CLIPPED_AT - 1e-3:
-                    values[at, codes == 0] = -np.inf
-        return ReferenceDistribution(
-            script.contexts(), np.full(rows, self._width), values.argmax(axis=1), values, floor=floor
-        )
+                logprobs[row] = scale * codes + minimum
+                floor[row] = minimum
+                if span > _CLIPPED_AT - 1e-3:
+                    logprobs[row, codes == 0] = -np.inf
+        widths = np.full(n_rows, self._vocabulary_size)
+        return ReferenceDistribution(shard.contexts(), widths, logprobs.argmax(axis=1), logprobs, floor=floor)

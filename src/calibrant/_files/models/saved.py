@@ -23,10 +23,15 @@ from calibrant._text.model import MODEL_KINDS, TokenModel
 
 
 def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
-    """The Scores, model or map that `.save(path)` wrote, or the model in an ARPA file. No file can make this run code.
+    """Return the Scores, model or map that `.save(path)` wrote, or the model in an ARPA file.
 
-    A calibration of a model of your own is saved without that model; pass it as `model`. A calibrated language model
-    is saved by name, and is loaded by that name unless you pass it too. An ARPA model scores and samples sentences.
+    No file can make this run code. An ARPA model scores and samples sentences.
+
+    Args:
+        path: The file.
+        model: The model that a saved calibration applies to. A calibration of a model of your own is saved without
+            that model, and so needs this. A calibrated language model is saved by name, and is loaded by that name
+            unless you pass it here.
     """
     with storage.opening(path):
         with open(path, "rb") as stream:
@@ -44,19 +49,20 @@ def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
 
 
 def read_archive(
-    path: PathLike, running: ModelOptions, model: Model | TokenModel | None = None
+    path: PathLike, options: ModelOptions, model: Model | TokenModel | None = None
 ) -> Model | TokenModel | LogitMap:
-    """A saved model or map. A language model is run as it was fitted, but for what `running` gives."""
+    """Return a saved model or map. A language model is run as it was fitted, except where `options` say otherwise."""
     with storage.opening(path):
         state = storage.unpack(path)
         if state.header["kind"] in MAP_KINDS:
             return restore_map(state.header)
         if state.header["kind"] in MODEL_KINDS:
-            return _language_model(state.header, running, model)
-        return _of_whole_outcomes(state, model)
+            return _restore_language_model(state.header, options, model)
+        return _restore_outcome_model(state, model)
 
 
 def read_map(path: PathLike) -> LogitMap:
+    """Return the saved map of logits, and refuse any other kind of file."""
     with storage.opening(path):
         header = storage.header_of(path)
         if header["kind"] not in MAP_KINDS:
@@ -77,21 +83,13 @@ def as_fitted(header: storage.Header, options: ModelOptions) -> ModelOptions:
     return options.with_defaults(ModelOptions(**{name: saved[name] for name in names if name in saved}))
 
 
-def _language_model(header: storage.Header, options: ModelOptions, model: Model | TokenModel | None) -> TokenModel:
+def _restore_language_model(
+    header: storage.Header, options: ModelOptions, model: Model | TokenModel | None
+) -> TokenModel:
     """Return a language model with its saved maps applied. Unless it is given, it is opened by its saved name."""
     header = upgrade_language_model_header(header)
     if model is None:
-        model = open_language_model(header["source"], as_fitted(header, options))
-        if model.template is None:
-            model.template = header["chat_template"]
-        weights, saved = model.backend.weights(), header["settings"]
-        if weights.dtype == saved["dtype"] and weights.checksum != saved["weights"]:
-            note = (
-                f"The map was fitted to other weights than {model.backend.name} has now. If you changed them in "
-                "memory, save them to a folder and calibrate that, or pass the model: load(path, model=...)."
-            )
-            warnings.warn(note, stacklevel=4)
-            model.notes = (note,)
+        model = _open_by_saved_name(header, options)
     if not isinstance(model, TokenModel):
         raise CalibrantError(f"it calibrates a language model, not a {type(model).__name__}; pass a LanguageModel")
     for saved_map in header["maps"]:
@@ -99,7 +97,25 @@ def _language_model(header: storage.Header, options: ModelOptions, model: Model 
     return model
 
 
-def _of_whole_outcomes(state: storage.State, model: Model | TokenModel | None) -> Model:
+def _open_by_saved_name(header: storage.Header, options: ModelOptions) -> TokenModel:
+    """Open the language model that a map was fitted to, and warn if its weights have changed since."""
+    model = open_language_model(header["source"], as_fitted(header, options))
+    if model.template is None:
+        model.template = header["chat_template"]
+    weights = model.backend.weights()
+    settings = header["settings"]
+    if weights.dtype == settings["dtype"] and weights.checksum != settings["weights"]:
+        note = (
+            f"The map was fitted to other weights than {model.backend.name} has now. If you changed them in "
+            "memory, save them to a folder and calibrate that, or pass the model: load(path, model=...)."
+        )
+        warnings.warn(note, stacklevel=5)
+        model.notes = (note,)
+    return model
+
+
+def _restore_outcome_model(state: storage.State, model: Model | TokenModel | None) -> Model:
+    """Return a saved model of whole outcomes. `model` is the base of a calibration that was saved without one."""
     header, arrays = state
     if header["kind"] == "table":
         return Table.restore(state)
@@ -112,8 +128,8 @@ def _of_whole_outcomes(state: storage.State, model: Model | TokenModel | None) -
             f"it holds a model of kind {quote(header['kind'])}, unknown to this release; upgrade Calibrant"
         )
     if header["base"]:
-        inner = {name.removeprefix("base/"): array for name, array in arrays.items() if name.startswith("base/")}
-        model = _of_whole_outcomes(storage.State(header["base"], inner), model)
+        base_arrays = {name.removeprefix("base/"): arrays[name] for name in arrays if name.startswith("base/")}
+        model = _restore_outcome_model(storage.State(header["base"], base_arrays), model)
     if not isinstance(model, Model):
         raise CalibrantError(
             "it calibrates a model that could not be saved with it; pass that model: load(path, model=...)"

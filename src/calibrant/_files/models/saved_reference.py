@@ -27,14 +27,15 @@ class SavedReference(Reference):
     def __init__(self, path: PathLike, name: str) -> None:
         self._path = path
         with parquet.opened(path) as file:
-            self._metadata, schema = file.metadata, file.schema_arrow
-            self._columns = [column for column in schema.names if column.startswith(KEPT)]
+            self._metadata = file.metadata
+            self._columns = [column for column in file.schema_arrow.names if column.startswith(KEPT)]
             if not self._columns:
                 raise CalibrantError(
                     "it holds scores but no distribution; make it with `calibrant score --keep-distribution`"
                 )
             self.settings: dict[str, object] = parquet.header_of(file)["origin"]["settings"]
-            self._ends = np.cumsum([file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)])
+            group_sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+            self._group_ends = np.cumsum(group_sizes)
             self._id = reference_id_of(name, self.settings)
 
     @property
@@ -43,18 +44,26 @@ class SavedReference(Reference):
 
     def fingerprint(self, start: int | None) -> InputFingerprint:
         with parquet.opened(self._path, self._metadata) as file:
-            groups = (file.read_row_group(at, [KEPT + "context"], use_threads=False) for at in range(len(self._ends)))
-            return InputFingerprint.of(self.id.name, self.settings, (parquet.to_numpy(group[0]) for group in groups))
+            contexts = (
+                parquet.to_numpy(file.read_row_group(group, [KEPT + "context"], use_threads=False)[0])
+                for group in range(file.num_row_groups)
+            )
+            return InputFingerprint.of(self.id.name, self.settings, contexts)
 
-    def take(self, script: TokenizedShard) -> ReferenceDistribution:
-        found: dict[str, Array] = {}
-        groups = np.searchsorted(self._ends, script.numbers, "right")
+    def take(self, shard: TokenizedShard) -> ReferenceDistribution:
+        """Return the distributions at the shard's positions, reading only the row groups that hold them."""
+        arrays: dict[str, Array] = {}
+        group_of_row = np.searchsorted(self._group_ends, shard.numbers, "right")
         with parquet.opened(self._path, self._metadata) as file:
-            for group in np.unique(groups).tolist():
-                table, wanted = file.read_row_group(group, self._columns, use_threads=False), groups == group
+            for group in np.unique(group_of_row).tolist():
+                table = file.read_row_group(group, self._columns, use_threads=False)
+                is_in_group = group_of_row == group
+                group_start = self._group_ends[group] - len(table)
+                rows = shard.numbers[is_in_group] - group_start
                 for name in self._columns:
                     column = parquet.to_numpy(table[name])
-                    if (key := name.removeprefix(KEPT)) not in found:
-                        found[key] = np.empty((len(groups), *column.shape[1:]), column.dtype)
-                    found[key][wanted] = column[script.numbers[wanted] - (self._ends[group] - len(table))]
-            return ReferenceDistribution(**found)
+                    key = name.removeprefix(KEPT)
+                    if key not in arrays:
+                        arrays[key] = np.empty((len(shard.numbers), *column.shape[1:]), column.dtype)
+                    arrays[key][is_in_group] = column[rows]
+            return ReferenceDistribution(**arrays)
