@@ -16,7 +16,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 import tiny
 
 import calibrant as cb
-from calibrant._backends.gguf import Gguf
+from calibrant._backends.gguf import GgufBackend
 
 WITHOUT = """
 import sys
@@ -79,7 +79,7 @@ def test_the_protocol_is_llama_perplexitys(cli, peers, chat_models, rng, adds_be
 def test_offsets_with_real_vocabularies(peers, tiny_ggufs):
     text = "  Two  spaces,\tné 🦆 潮汐\n\n and a tail "
     for name in ("llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-neox", "deepseek-coder"):
-        words = Gguf(str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), ModelOptions())
+        words = GgufBackend(str(peers / f"llama-source/models/ggml-vocab-{name}.gguf"), ModelOptions())
         (tokens,) = words.encode([text])
         decoded = words.decode([tokens.ids[: at + 1] for at in range(len(tokens.ids))])
         added = len(decoded[-1]) - len(text)  # a first space
@@ -130,7 +130,7 @@ def test_a_map_and_first_tokens(cli, tiny_ggufs, rng):
 
 
 def test_a_bad_file_is_one_error_before_any_scoring(cli, tiny_ggufs, monkeypatch):
-    monkeypatch.setattr("calibrant._backends.llama_cpp.Context.__init__", pytest.fail)
+    monkeypatch.setattr("llama_cpp.llama_decode", pytest.fail)
     whole = tiny_ggufs[0].read_bytes()
     Path("d.txt").write_text("a text"), Path("blob").write_bytes(whole)
     for name, content in {"empty": b"", "head": whole[:900], "most": whole[:-100], "page": b"<html>" * 99}.items():
@@ -200,14 +200,14 @@ def test_a_short_reply_is_rounded_as_a_long_one_is(smol):
 @pytest.mark.slow
 def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
     """Each file's logits are computed once, and then remembered."""
-    compute, known = Gguf.logits, {}
+    compute, known = GgufBackend.logits, {}
 
     def remembered(runtime, tokens, wanted):
         if (key := (runtime.name, tokens.tobytes(), wanted.tobytes())) not in known:
             known[key] = [chunk.copy() for chunk in compute(runtime, tokens, wanted)]
         return iter(known[key])
 
-    monkeypatch.setattr(Gguf, "logits", remembered)
+    monkeypatch.setattr(GgufBackend, "logits", remembered)
     text, f16, files = smol / "wiki.txt", smol / "f16.gguf", [smol / "Q8_0.gguf", smol / "Q4_0.gguf"]
     perplexity = perplexity_by_llama_cpp(peers, f16, text, 512, "--kl-divergence-base", "base")
     wanted = [divergence_by_llama_cpp(peers, file, text, 512, "base") for file in files]

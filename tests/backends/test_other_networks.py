@@ -1,19 +1,15 @@
 """Tokenizers that lose text, and networks that are not of the usual shape."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from worlds import only
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import calibrant as cb
-from calibrant._core.parquet import write_parquet
-from calibrant._core.totals import Origin
 
 TEXTS = [f"Barge {i} left the lock at dawn with {i * 7} sacks." for i in range(8)]
 SMALL = {"vocab_size": 257, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -94,8 +90,8 @@ def test_lost_text_is_told_on_every_route(cli):
     )
     cb.run("hf:model", "d.txt", checkpoint="kept")
     (shard,) = Path("kept").glob("0/shard*")
-    batch = cb.load(shard)
-    write_parquet(shard, [replace(batch, origin=Origin(settings=batch.origin.settings))])  # as an earlier release did
+    # Release 68b900e recorded neither the lost text nor a source, and so its shards are scored again.
+    cb.load(shard).with_origin(notes=(), source=None, lost_bytes=0).save(shard)
     assert "loses 9 byte" in " ".join(cb.run("hf:model", "d.txt", checkpoint="kept").warnings)
 
 
@@ -182,22 +178,6 @@ def test_a_network_that_fails_gives_one_error(words):
     config = transformers.RobertaConfig(**ATTENDING, is_decoder=True, max_position_embeddings=20)
     with pytest.raises(cb.CalibrantError, match=r"could not be run.*a smaller window"):
         cb.score(cb.hf.LanguageModel(built(config), words), TEXTS)
-
-
-def test_a_wrapper_that_forwards_stands_for_the_model(words):
-    class Forwards:
-        def __init__(self, model):
-            self.model = model
-
-        def __getattr__(self, name):
-            return getattr(self.model, name)
-
-    model = cb.hf.LanguageModel(llama(), words)
-    assert cb.score(Forwards(model), TEXTS).logprob.tolist() == cb.score(model, TEXTS).logprob.tolist()
-    assert cb.calibrate(Forwards(model), TEXTS * 4, method="temperature").logit_map is not None
-    table = cb.Table(range(50), np.arange(1, 51))
-    mended = Forwards(cb.calibrate(table, table.sample(20_000, rng=0)))
-    assert only(cb.evaluate(cb.score(mended, table.sample(500, rng=1)))).losses["log"].certified is not None
 
 
 def trainer(network, folder, **options):

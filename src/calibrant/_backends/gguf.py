@@ -5,12 +5,19 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Literal
 
 import numpy as np
 
-from calibrant._backends.llama_cpp import LEAST_ROWS, STEP, Context, LlamaModel, library, version
+from calibrant._backends.llama_cpp import (
+    MIN_ROWS,
+    STEP_TOKENS,
+    LlamaContext,
+    LlamaModel,
+    describe_version,
+    load_library,
+)
 from calibrant._base import usable_cpus
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
@@ -20,137 +27,183 @@ from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
 
 _ALL_LAYERS = 999
-_TILE = 8  # tokens
-_UNKNOWN, _CONTROL = 1, 8  # bits of a token's attributes
+_TILE_TOKENS = 8  # llama.cpp's faster, tiled kernels need a multiple of this
+_UNKNOWN_BIT, _CONTROL_BIT = 1, 8  # of a token's attributes
 
 
-class Gguf(Backend):
-    def __init__(self, name: str, running: ModelOptions) -> None:
-        check_protocol(running)
-        self.name, self._path = name, os.path.abspath(os.path.expanduser(name))
+class GgufBackend(Backend):
+    """A GGUF file. Its vocabulary and metadata are read at once, and its weights when they are first needed."""
+
+    def __init__(self, name: str, options: ModelOptions) -> None:
+        check_protocol(options)
+        self.name = name
+        self._path = os.path.abspath(os.path.expanduser(name))
         self.source = self._path if self._path.endswith(".gguf") else f"gguf:{self._path}"
         if not os.path.isfile(self._path):
             raise CalibrantError(f"there is no file {quote(name, 200)}; check the path")
-        llama, self._words = library(), LlamaModel(self._path, None)
-        kind = self._words.metadata("general.architecture")
-        if self._words.metadata(f"{kind}.attention.causal") == "false" or llama.llama_model_has_encoder(
-            self._words.handle
-        ):
+        self._header = LlamaModel(self._path, gpu_layers=None)
+        architecture = self._header.get_metadata("general.architecture")
+        is_bidirectional = self._header.get_metadata(f"{architecture}.attention.causal") == "false"
+        if is_bidirectional or load_library().llama_model_has_encoder(self._header.handle):
             raise CalibrantError(f"{quote(name, 200)} looks at later tokens, so has no perplexity; give a causal model")
-        if running.gpu_layers and not llama.llama_supports_gpu_offload():
-            raise CalibrantError("this build of llama.cpp finds no GPU; leave out gpu_layers, or build it for yours")
-        usual = _ALL_LAYERS if llama.llama_supports_gpu_offload() else 0
-        self._layers = usual if running.gpu_layers is None else running.gpu_layers
-        shared = os.environ.get("OMP_NUM_THREADS", "")  # as set for workers that share a machine
-        self._threads = running.threads or (shared.isdecimal() and int(shared)) or usable_cpus()
-        self.context = int(self._words.metadata(f"{kind}.context_length") or 0) or math.inf
-        self._piece = cache(self._words.piece)
-        self._context: Context | None = None
+        self.context = int(self._header.get_metadata(f"{architecture}.context_length") or 0) or math.inf
+        self._gpu_layers = _choose_gpu_layers(options.gpu_layers)
+        self._threads = options.threads or _count_default_threads()
+        self._token_bytes = cache(self._header.token_bytes)
+        self._llama_context: LlamaContext | None = None
 
     @cached_property
     def _attributes(self) -> Array:
-        attributes = library().llama_vocab_get_attr
-        return np.array([attributes(self._words.vocabulary, token) for token in range(self._words.size)])
+        """The bits of each token's attributes."""
+        get_attributes = partial(load_library().llama_vocab_get_attr, self._header.vocabulary_handle)
+        return np.array([get_attributes(token) for token in range(self._header.vocabulary_size)])
 
     def vocabulary(self) -> Vocabulary:
-        llama, words = library(), self._words.vocabulary
-        adds = bool(llama.llama_vocab_get_add_bos(words))
+        llama = load_library()
+        handle = self._header.vocabulary_handle
+        adds_beginning = bool(llama.llama_vocab_get_add_bos(handle))
         # Where a file names no beginning token, llama.cpp makes one up.
-        named = adds or self._words.metadata("tokenizer.ggml.bos_token_id") is not None
-        beginning, end = llama.llama_vocab_bos(words) if named else -1, llama.llama_vocab_eos(words)
-        controls = frozenset(np.flatnonzero(self._attributes & _CONTROL).tolist())
-        beginning, end = (None if token < 0 else token for token in (beginning, end))
-        return Vocabulary(self._words.size, beginning, end, controls, adds)
+        has_beginning = adds_beginning or self._header.get_metadata("tokenizer.ggml.bos_token_id") is not None
+        beginning = llama.llama_vocab_bos(handle) if has_beginning else -1
+        end = llama.llama_vocab_eos(handle)
+        return Vocabulary(
+            size=self._header.vocabulary_size,
+            beginning=None if beginning < 0 else beginning,
+            end=None if end < 0 else end,
+            controls=frozenset(np.flatnonzero(self._attributes & _CONTROL_BIT).tolist()),
+            adds_beginning=adds_beginning,
+        )
+
+    def _iterate_spellings(self) -> Iterator[bytes]:
+        get_text = partial(load_library().llama_vocab_get_text, self._header.vocabulary_handle)
+        return map(get_text, range(self._header.vocabulary_size))
 
     def token_id(self, token: str) -> int | None:
-        spelling, wanted = library().llama_vocab_get_text, token.encode(errors="replace")
-        return next((id_ for id_ in range(self._words.size) if spelling(self._words.vocabulary, id_) == wanted), None)
+        encoded = token.encode(errors="replace")
+        return next((index for index, spelling in enumerate(self._iterate_spellings()) if spelling == encoded), None)
 
     def spellings(self) -> list[str]:
-        spelling, words = library().llama_vocab_get_text, self._words
-        return [spelling(words.vocabulary, id_).decode(errors="replace") for id_ in range(words.size)]
+        return [spelling.decode(errors="replace") for spelling in self._iterate_spellings()]
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        return [self._tokens(text, controls=False) for text in texts]
+        return [self._tokenize(text, controls=False) for text in texts]
 
     def encode_with_controls(self, texts: list[str]) -> list[Tokens]:
-        return [self._tokens(text, controls=True) for text in texts]
+        return [self._tokenize(text, controls=True) for text in texts]
 
-    def _tokens(self, text: str, *, controls: bool) -> Tokens:
-        """llama.cpp gives no offsets, so each token's piece is looked for in the text."""
+    def _tokenize(self, text: str, *, controls: bool) -> Tokens:
+        """Return the text's tokens. llama.cpp gives no offsets, so each token's bytes are looked for in the text."""
         try:
             raw = text.encode()
         except UnicodeError as error:
             raise CalibrantError(NOT_UNICODE) from error
-        ids, ends, at = self._words.tokenize(raw, controls=controls), [], 0
-        for piece in map(self._piece, ids):
-            if not raw.startswith(piece, at):  # a space was put before it or swallowed, or the text was normalised
-                piece = piece.removeprefix(b" ")
-                found = raw.find(piece, at, at + len(piece) + 64)
-                at, piece = (at, b"") if found < 0 else (found, piece)
-            ends.append(at := at + len(piece))
-        characters = np.append(0, np.cumsum(np.frombuffer(raw, np.uint8) & 0xC0 != 0x80))
-        return Tokens(ids, characters[ends].tolist())
+        ids = self._header.tokenize(raw, controls=controls)
+        byte_ends = []
+        end = 0
+        for piece in map(self._token_bytes, ids):
+            if raw.startswith(piece, end):
+                end += len(piece)
+            else:  # A space was put before the token or was swallowed, or the text was normalised.
+                stripped = piece.removeprefix(b" ")
+                start = raw.find(stripped, end, end + len(stripped) + 64)
+                if start >= 0:
+                    end = start + len(stripped)
+            byte_ends.append(end)
+        starts_character = np.frombuffer(raw, np.uint8) & 0xC0 != 0x80  # UTF-8's other bytes are 10xxxxxx.
+        characters_before = np.append(0, np.cumsum(starts_character))
+        return Tokens(ids, characters_before[byte_ends].tolist())
 
     def decode(self, sequences: list[list[int]]) -> list[str]:
-        unknown = set(np.flatnonzero(self._attributes & _UNKNOWN).tolist())
-        joined = (b"".join(self._piece(token) for token in ids if token not in unknown) for ids in sequences)
+        unknown = set(np.flatnonzero(self._attributes & _UNKNOWN_BIT).tolist())
+        joined = (b"".join(self._token_bytes(token) for token in ids if token not in unknown) for ids in sequences)
         return [raw.decode(errors="ignore") for raw in joined]
 
     def chat_template(self) -> str | None:
-        return self._words.metadata("tokenizer.chat_template")
+        return self._header.get_metadata("tokenizer.chat_template")
 
     @cached_property
     def _network(self) -> LlamaModel:
-        network = LlamaModel(self._path, self._layers)
-        if library().llama_model_is_diffusion(network.handle):
+        network = LlamaModel(self._path, gpu_layers=self._gpu_layers)
+        if load_library().llama_model_is_diffusion(network.handle):
             raise CalibrantError(f"{quote(self.name, 200)} is a diffusion model; give a causal one")
         return network
 
     @cached_property
     def _checksum(self) -> str:
-        """Of a spread of blocks from the file."""
+        """A checksum of the file's size, and of evenly spaced blocks from it."""
         size = os.path.getsize(self._path)
         checksum = hashlib.blake2b(str(size).encode(), digest_size=8)
         with open(self._path, "rb", buffering=0) as file:
-            for at in range(0, size, max(size // 8192, 256)):
-                file.seek(at)
+            for offset in range(0, size, max(size // 8192, 256)):
+                file.seek(offset)
                 checksum.update(file.read(256))
         return checksum.hexdigest()
 
     def weights(self) -> Weights:
-        return Weights(self._checksum, self._network.description().split(" ", 2)[-1])
+        return Weights(self._checksum, dtype=self._network.describe().split(" ", 2)[-1])
 
     def settings(self) -> dict[str, object]:
-        return {"runtime": version(), "gpu_layers": self._layers}
+        return {"runtime": describe_version(), "gpu_layers": self._gpu_layers}
 
     def accelerated(self) -> bool:
-        return self._layers > 0
+        return self._gpu_layers > 0
 
     @contextmanager
     def running(self, window: int) -> Iterator[None]:
-        if self._context is None or self._context.window != window:
-            self._context = Context(self._network, window, self._threads, on_gpu=self._layers > 0)
+        if self._llama_context is None or self._llama_context.window != window:
+            self._llama_context = LlamaContext(self._network, window, threads=self._threads, on_gpu=self.accelerated())
         yield
 
     def batch_tokens(self) -> int:
         return 1
 
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
-        assert self._context is not None
-        for row, asked in zip(tokens, wanted, strict=True):
-            # In place of the batch's padding, enough for llama.cpp's faster tiled kernels and for a full last step.
-            length = np.flatnonzero(asked)[-1] + 1
-            more = max(-length % _TILE, LEAST_ROWS - (length % STEP or STEP))
-            padding = 0, min(more, self._context.window - length)
-            yield from self._context.logits(np.pad(row[:length], padding, "edge"), np.pad(asked[:length], padding))
+        """Yield the logits of one row after another.
+
+        A row is cut after its last wanted position, and then padded to a whole number of tiles, or so that its last
+        step has `MIN_ROWS` tokens if that needs more.
+        """
+        assert self._llama_context is not None
+        for row, mask in zip(tokens, wanted, strict=True):
+            length = np.flatnonzero(mask)[-1] + 1
+            last_step = length % STEP_TOKENS or STEP_TOKENS
+            needed = max(-length % _TILE_TOKENS, MIN_ROWS - last_step)
+            padding = (0, min(needed, self._llama_context.window - length))
+            yield from self._llama_context.logits(np.pad(row[:length], padding, "edge"), np.pad(mask[:length], padding))
+
+
+def _choose_gpu_layers(requested: int | None) -> int:
+    """Return the number of layers to put on the GPU, which by default is all if llama.cpp can use one."""
+    has_gpu = load_library().llama_supports_gpu_offload()
+    if requested is None:
+        return _ALL_LAYERS if has_gpu else 0
+    if requested and not has_gpu:
+        raise CalibrantError("this build of llama.cpp finds no GPU; leave out gpu_layers, or build it for yours")
+    return requested
+
+
+def _count_default_threads() -> int:
+    """Return OMP_NUM_THREADS, which is set for workers that share a machine, or else the number of processors."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() and int(limit) > 0 else usable_cpus()
 
 
 class LanguageModel(TokenModel):
     """A GGUF file for `calibrant.score`, run by llama.cpp itself and so with the rounding that its users get.
 
-    `threads` is by default the number of processors. `gpu_layers` is by default all, if llama.cpp was built for a GPU.
-    Conversations go through the file's own chat template. The other arguments are as for `calibrant.hf.LanguageModel`.
+    Args:
+        path: The GGUF file.
+        threads: The number of CPU threads, by default one for each processor.
+        gpu_layers: The number of layers on the GPU. By default it is all of them, if llama.cpp was built for a GPU.
+        window: The most tokens that the network sees at once. By default it is the context length, up to 2,048.
+        stride: How far the window moves on in a longer document, by default half a window.
+        start_token: The token that begins every window. "auto" is the tokenizer's beginning token, or else the one
+            that ends a document. With None, a document's first token is not scored.
+        temperature: What the logits are divided by.
+        protocol: "documents" scores each text apart. "joined" and "llama.cpp" join the texts, as the transformers
+            guide and `llama-perplexity` do.
+        score: Whether to score only the "replies" or "all" of rows with `messages`, or with `prompt` and `completion`.
+        chat_template: A Jinja file that takes the place of the model's own chat template.
     """
 
     def __init__(
@@ -167,7 +220,7 @@ class LanguageModel(TokenModel):
         score: Literal["replies", "all"] = "replies",
         chat_template: PathLike | None = None,
     ) -> None:
-        running = ModelOptions(
+        options = ModelOptions(
             threads=threads,
             gpu_layers=gpu_layers,
             window=window,
@@ -178,9 +231,10 @@ class LanguageModel(TokenModel):
             score=score,
             chat_template=chat_template,
         )
-        super().__init__(Gguf(os.fspath(path), running), running)
-        self.backend.weights()
+        super().__init__(GgufBackend(os.fspath(path), options), options)
+        self.backend.weights()  # This loads them, so that a damaged file is refused here.
 
 
-def open_model(source: str, running: ModelOptions) -> LanguageModel:
-    return LanguageModel.from_backend(Gguf(source.removeprefix("gguf:"), running), running)
+def open_model(source: str, options: ModelOptions) -> LanguageModel:
+    """Open a GGUF source, without loading its weights yet."""
+    return LanguageModel.from_backend(GgufBackend(source.removeprefix("gguf:"), options), options)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-from dataclasses import replace
 from typing import TYPE_CHECKING, Literal
 
 from calibrant._base.errors import CalibrantError, require
 from calibrant._base.options import ModelOptions, PathLike, TextProtocol
-from calibrant._text.backend import Backend
 from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
 
@@ -16,23 +14,31 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+    from calibrant._backends.transformers import TransformersBackend
+
 
 class LanguageModel(TokenModel):
     """A language model for `calibrant.score`, which takes each text or conversation as a document and scores tokens.
 
-    `model` is a hub id or a folder, of a causal model, an encoder-decoder or an adapter; or it is a loaded network
-    together with its `tokenizer`. A loaded network keeps its type, so another `dtype` is refused, and by default its
-    device. Others are loaded at `revision` in `dtype`, by default in float32 and onto a CUDA GPU if there is one;
-    `device="auto"` spreads them over all devices. Code from a model's repository runs only with `trust_remote_code`.
-
-    `window` is the most tokens that the network sees at once, by default its context length up to 2,048; longer
-    documents move on by `stride`, by default half a window. `start_token` begins every window: "auto" is the
-    tokenizer's beginning token or else the one that ends a document, and with None a document's first token is not
-    scored. Logits are divided by `temperature`. `protocol` may instead join the texts, as the transformers guide or
-    `llama-perplexity` does.
-
-    Of rows with `messages`, or with `prompt` and `completion`, only the replies are scored, unless `score="all"`.
-    `chat_template` is a Jinja file that takes the place of the model's own.
+    Args:
+        model: The hub id or folder of a causal model, an encoder-decoder or an adapter; or a loaded network.
+        tokenizer: The tokenizer, which a loaded network needs.
+        device: Where the network runs. By default a loaded network stays where it is, and others go onto a CUDA GPU if
+            there is one. "auto" spreads those over all devices.
+        dtype: The type to load the weights in, by default float32. A loaded network keeps its type, so another is
+            refused.
+        batch_size: The number of windows in a batch.
+        window: The most tokens that the network sees at once. By default it is the context length, up to 2,048.
+        stride: How far the window moves on in a longer document, by default half a window.
+        start_token: The token that begins every window. "auto" is the tokenizer's beginning token, or else the one
+            that ends a document. With None, a document's first token is not scored.
+        temperature: What the logits are divided by.
+        trust_remote_code: Whether code from the model's repository may run.
+        revision: The branch, tag or commit to load from the hub.
+        protocol: "documents" scores each text apart. "joined" and "llama.cpp" join the texts, as the transformers
+            guide and `llama-perplexity` do.
+        score: Whether to score only the "replies" or "all" of rows with `messages`, or with `prompt` and `completion`.
+        chat_template: A Jinja file that takes the place of the model's own chat template.
     """
 
     def __init__(
@@ -53,54 +59,64 @@ class LanguageModel(TokenModel):
         score: Literal["replies", "all"] = "replies",
         chat_template: PathLike | None = None,
     ) -> None:
-        running = ModelOptions(device=device, dtype=dtype, trust_remote_code=trust_remote_code, batch_size=batch_size)
-        running = replace(running, window=window, stride=stride, start_token=start_token, temperature=temperature)
-        running = replace(running, revision=revision, protocol=protocol, score=score, chat_template=chat_template)
-        super().__init__(_backend(model, tokenizer, running, now=True), running)
+        options = ModelOptions(
+            device=device,
+            dtype=dtype,
+            batch_size=batch_size,
+            window=window,
+            stride=stride,
+            start_token=start_token,
+            temperature=temperature,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            protocol=protocol,
+            score=score,
+            chat_template=chat_template,
+        )
+        backend = _open_backend(model, tokenizer, options)
+        backend.load()
+        super().__init__(backend, options)
 
 
-def _backend(
-    model: PathLike | Module, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions, *, now: bool
-) -> Backend:
-    """Weights that are stored are loaded `now`, or else when they are needed."""
-    check_protocol(running)
+def open_model(source: str, options: ModelOptions) -> LanguageModel:
+    """Open an `hf:` source, without loading its weights yet."""
+    return LanguageModel.from_backend(_open_backend(source.removeprefix("hf:"), None, options), options)
+
+
+def _open_backend(
+    model: PathLike | Module, tokenizer: PreTrainedTokenizerBase | None, options: ModelOptions
+) -> TransformersBackend:
+    """Return the back end for a hub id, a folder or a loaded network. Stored weights are not loaded yet."""
+    check_protocol(options)
     require("torch", "hf")
     require("transformers", "hf")
-    from calibrant._backends.encoder_decoder import Seq2Seq
-    from calibrant._backends.loading import StoredModel, is_encoder_decoder
-    from calibrant._backends.transformers import Transformers
+    from calibrant._backends.encoder_decoder import Seq2SeqBackend
+    from calibrant._backends.loading import StoredModel, is_encoder_decoder, move_to_device
+    from calibrant._backends.transformers import TransformersBackend
 
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
-        found = StoredModel.find(name, tokenizer, running)
-        tokenizer = found.tokenizer
+        network = StoredModel.find(name, tokenizer, options)
+        tokenizer = network.tokenizer
     else:
-        found = _as_asked(model, tokenizer, running)
-        name = str(found.name_or_path)
-    backend = (Seq2Seq if is_encoder_decoder(found.config) else Transformers)(name, found, tokenizer)
-    if now:
-        backend.load()
-    return backend
+        _validate_loaded_network(model, tokenizer, options)
+        network = move_to_device(model, options.device)
+        name = str(network.name_or_path)
+    backend_class = Seq2SeqBackend if is_encoder_decoder(network.config) else TransformersBackend
+    return backend_class(name, network, tokenizer)
 
 
-def _as_asked(
-    network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions
-) -> PreTrainedModel:
-    """A network in memory, which is the user's and so is not converted."""
-    from calibrant._backends.loading import moved
-
+def _validate_loaded_network(
+    network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, options: ModelOptions
+) -> None:
+    """Refuse a network that lacks its tokenizer, and options that would convert it or that apply only to loading."""
     if tokenizer is None:
         raise CalibrantError("a loaded network needs its tokenizer: LanguageModel(network, tokenizer)")
-    if running.dtype not in (None, str(network.dtype).removeprefix("torch.")):
+    if options.dtype not in (None, str(network.dtype).removeprefix("torch.")):
         raise CalibrantError(
             f"a loaded network keeps its type, {network.dtype}; leave out dtype, or convert it with network.to(...)"
         )
-    if running.revision or running.device == "auto":
+    if options.revision or options.device == "auto":
         raise CalibrantError(
             "a revision and the device 'auto' are for loading; give the model's name, or leave them out"
         )
-    return moved(network, running.device)
-
-
-def open_model(source: str, running: ModelOptions) -> LanguageModel:
-    return LanguageModel.from_backend(_backend(source.removeprefix("hf:"), None, running, now=False), running)

@@ -1,4 +1,4 @@
-"""Finding a model on the hub or in a folder, and loading it."""
+"""Finding a Hugging Face model on the hub or in a folder, and loading it."""
 
 import os
 import warnings
@@ -20,25 +20,31 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """Without transformers' progress bars and advice, which is about other uses than ours."""
+def silence_transformers() -> Iterator[None]:
+    """Turn off transformers' progress bars and warnings, which are about other uses than scoring."""
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_progress_bars:
             logging.enable_progress_bar()
 
 
-def moved(network: PreTrainedModel, device: str | None) -> PreTrainedModel:
+def move_to_device(network: PreTrainedModel, device: str | None) -> PreTrainedModel:
     try:
         return network.to(device) if device else network
     except (RuntimeError, AssertionError) as error:
         raise CalibrantError(f"cannot use the device {quote(device)} ({first_line(error)}); try cpu") from error
+
+
+def is_encoder_decoder(config: PreTrainedConfig) -> bool:
+    """Return whether it is an encoder-decoder of text. One of speech is not, as its decoder can be scored alone."""
+    return bool(config.is_encoder_decoder) and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
 
 
 @dataclass(frozen=True)
@@ -47,134 +53,156 @@ class ModelLocation:
 
     name: str
     revision: str | None
-    trusted: bool
-    adapter: str | None = None  # that names this as its base
+    trust_remote_code: bool
+    base_of: str | None = None  # the adapter that names this model as its base, if that is how it was found
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "trust_remote_code": self.trusted}
+    def from_pretrained(self, auto_class: Any, **keywords: Any) -> Any:
+        """Load a configuration, tokenizer or network from here, with one of transformers' Auto classes."""
+        return auto_class.from_pretrained(
+            self.name, revision=self.revision, trust_remote_code=self.trust_remote_code, **keywords
+        )
 
-    def file(self, name: str) -> str | None:
-        """The path of one of its files, if it has that."""
+    def find_file(self, file_name: str) -> str | None:
+        """Return the local path of one of the model's files, or None if it has no such file."""
         try:
-            found: str | None = transformers.utils.cached_file(self.name, name, revision=self.revision)
+            path: str | None = transformers.utils.cached_file(self.name, file_name, revision=self.revision)
         except OSError:
             return None
-        return found
+        return path
 
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def explain_errors(self) -> Iterator[None]:
+        """Silence transformers, and report any error as a failure to load this model, with advice."""
         try:
-            with quiet():
+            with silence_transformers():
                 yield
         except (CalibrantError, MemoryError):
             raise
-        except Exception as error:  # the hub client, transformers and safetensors each have their own kinds
-            what = f"the model {quote(self.name, 200)}" + (f" at {quote(self.revision)}" if self.revision else "")
+        except Exception as error:  # The hub client, transformers and safetensors each raise their own kinds.
+            model = f"the model {quote(self.name, 200)}"
             advice = "give the hub id (owner/name) or the folder of a language model and its tokenizer"
-            if self.adapter:
-                what += f", which is the base of {quote(self.adapter, 200)}"
+            if self.revision:
+                model += f" at {quote(self.revision)}"
+            if self.base_of:
+                model += f", which is the base of {quote(self.base_of, 200)}"
                 advice = "say where it is in base_model_name_or_path, in the adapter's adapter_config.json"
             if "trust_remote_code" in str(error):
                 advice = "pass --trust-remote-code if you trust its authors"
-            raise CalibrantError(f"cannot load {what}: {first_line(error).rstrip('.')}; {advice}") from error
+            raise CalibrantError(f"cannot load {model}: {first_line(error).rstrip('.')}; {advice}") from error
 
 
 @dataclass(frozen=True, eq=False)
 class StoredModel:
-    """A model of which all is read but the weights. `base` is `place`, unless that holds only an adapter."""
+    """A model whose configuration and tokenizer have been read, but not yet its weights."""
 
-    place: ModelLocation
-    base: ModelLocation
+    location: ModelLocation
+    base: ModelLocation  # the same as `location`, unless that holds only an adapter
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
-    adapter: Any  # peft's configuration, or None
-    running: ModelOptions
+    adapter_config: Any  # peft's, or None
+    options: ModelOptions
 
     @classmethod
-    def find(cls, name: str, tokenizer: PreTrainedTokenizerBase | None, running: ModelOptions) -> Self:
-        if running.dtype not in (None, *DTYPES):
-            raise CalibrantError(f"unknown dtype {quote(running.dtype)}; choose from {', '.join(DTYPES)}")
-        place = base = ModelLocation(os.path.expanduser(name), running.revision, running.trust_remote_code)
-        local, adapter = os.path.isdir(place.name), None
-        if local and running.revision:
+    def find(cls, name: str, tokenizer: PreTrainedTokenizerBase | None, options: ModelOptions) -> Self:
+        """Find a model or an adapter by its hub id or folder. Its tokenizer is loaded unless one is given."""
+        if options.dtype not in (None, *DTYPES):
+            raise CalibrantError(f"unknown dtype {quote(options.dtype)}; choose from {', '.join(DTYPES)}")
+        location = base = ModelLocation(os.path.expanduser(name), options.revision, options.trust_remote_code)
+        is_folder = os.path.isdir(location.name)
+        if is_folder and options.revision:
             raise CalibrantError(f"{quote(name, 200)} is a folder, which has no revisions; leave out the revision")
-        with place.reading():
+        adapter_config = None
+        with location.explain_errors():
             # A folder with a whole model beside an adapter is left to transformers.
-            if place.file("adapter_config.json") and not (local and place.file("config.json")):
-                adapter = require("peft", "hf").PeftConfig.from_pretrained(place.name, revision=place.revision)
-                base = ModelLocation(str(adapter.base_model_name_or_path), adapter.revision, place.trusted, name)
-        with base.reading():
-            config = transformers.AutoConfig.from_pretrained(base.name, **base.options)
-        if tokenizer is None:
-            home = place if adapter is None or any(map(place.file, _TOKENIZER_FILES)) else base
-            with home.reading():
-                tokenizer = transformers.AutoTokenizer.from_pretrained(home.name, **home.options)
-                if home is not place and (template := place.file("chat_template.jinja")):
-                    tokenizer.chat_template = Path(template).read_text("utf-8")
-            if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
-                raise CalibrantError(
-                    f"{quote(home.name, 200)} has no tokenizer; save one there with tokenizer.save_pretrained"
-                )
-        return cls(place, base, config, tokenizer, adapter, running)
+            if location.find_file("adapter_config.json") and not (is_folder and location.find_file("config.json")):
+                peft = require("peft", "hf")
+                adapter_config = peft.PeftConfig.from_pretrained(location.name, revision=location.revision)
+                base_name = str(adapter_config.base_model_name_or_path)
+                base = ModelLocation(base_name, adapter_config.revision, options.trust_remote_code, base_of=name)
+        with base.explain_errors():
+            config = base.from_pretrained(transformers.AutoConfig)
+        return cls(
+            location=location,
+            base=base,
+            config=config,
+            tokenizer=_load_tokenizer(location, base) if tokenizer is None else tokenizer,
+            adapter_config=adapter_config,
+            options=options,
+        )
 
-    def _loader(self) -> Any:
-        """A model of images and text, such as LLaVA, is scored on text alone."""
-        kind = type(self.config)
+    def is_accelerated(self) -> bool:
+        """Return whether the weights will be loaded onto a GPU or the like."""
+        if self.options.device in (None, "auto"):
+            return torch.cuda.is_available()
+        return not str(self.options.device).startswith("cpu")
+
+    def load(self) -> PreTrainedModel:
+        """Load the network onto its device, with any adapter applied."""
+        device = self.options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+        keywords = {"dtype": getattr(torch, self.options.dtype or "float32"), "output_loading_info": True}
+        if device == "auto":
+            keywords["device_map"] = "auto"
+        with self.base.explain_errors():
+            network, loading_info = self.base.from_pretrained(self._choose_auto_class(), **keywords)
+        if missing := loading_info["missing_keys"]:
+            raise CalibrantError(
+                f"{quote(self.base.name, 200)} lacks weights such as {min(missing)}, which would be random; "
+                "give a complete causal language model"
+            )
+        if self.adapter_config is not None:
+            with self.location.explain_errors():
+                network = self._apply_adapter(network)
+        return network if device == "auto" else move_to_device(network, device)
+
+    def _choose_auto_class(self) -> Any:
+        """Return the class that loads the network. A model of images and text, such as LLaVA, is scored on text."""
         if is_encoder_decoder(self.config):
             return transformers.AutoModelForSeq2SeqLM
+        config_class = type(self.config)
         if (
-            kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-            and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            and config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             and not self.config.is_encoder_decoder
         ):
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
-    def is_accelerated(self) -> bool:
-        """Return whether the weights will be loaded onto a GPU or the like."""
-        if self.running.device in (None, "auto"):
-            return torch.cuda.is_available()
-        return not str(self.running.device).startswith("cpu")
+    def _apply_adapter(self, network: PreTrainedModel) -> PreTrainedModel:
+        peft = require("peft", "hf")
+        name, revision = self.location.name, self.location.revision
+        config = self.adapter_config
+        if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+            raise CalibrantError(f"{quote(name, 200)} is an adapter for {config.task_type}, not for text")
 
-    def load(self) -> PreTrainedModel:
-        device = self.running.device or ("cuda" if torch.cuda.is_available() else "cpu")
-        options = {"dtype": getattr(torch, self.running.dtype or "float32"), "output_loading_info": True}
-        options |= {"device_map": "auto"} if device == "auto" else {}
-        with self.base.reading():
-            network, report = self._loader().from_pretrained(self.base.name, **self.base.options, **options)
-        if report["missing_keys"]:
-            raise CalibrantError(
-                f"{quote(self.base.name, 200)} lacks weights such as {min(report['missing_keys'])}, which would be "
-                "random; give a complete causal language model"
-            )
-        if self.adapter is not None:
-            with self.place.reading():
-                network = self._adapted(network)
-        return network if device == "auto" else moved(network, device)
+        n_embeddings = network.get_input_embeddings().weight.shape[0]
+        if len(self.tokenizer) > n_embeddings:  # Tokens were added, so the adapter has saved larger embeddings.
+            tensors = peft.load_peft_weights(name, device="cpu", revision=revision).values()
+            sizes = [len(tensor) for tensor in tensors if tensor.ndim == 2 and len(tensor) >= len(self.tokenizer)]
+            network.resize_token_embeddings(max(sizes, default=n_embeddings), mean_resizing=False)
 
-    def _adapted(self, network: PreTrainedModel) -> PreTrainedModel:
-        peft, place = require("peft", "hf"), self.place
-        if self.adapter.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
-            raise CalibrantError(f"{quote(place.name, 200)} is an adapter for {self.adapter.task_type}, not for text")
-        size = network.get_input_embeddings().weight.shape[0]
-        if len(self.tokenizer) > size:  # tokens were added for it
-            saved = peft.load_peft_weights(place.name, device="cpu", revision=place.revision)
-            rows = [len(tensor) for tensor in saved.values() if tensor.ndim == 2 and len(tensor) >= len(self.tokenizer)]
-            network.resize_token_embeddings(max(rows, default=size), mean_resizing=False)
-        with warnings.catch_warnings(record=True) as raised:
+        with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            adapted = peft.PeftModel.from_pretrained(network, place.name, revision=place.revision, torch_device="cpu")
-        if any("adapter keys" in str(warning.message) for warning in raised):
+            adapted = peft.PeftModel.from_pretrained(network, name, revision=revision, torch_device="cpu")
+        if any("adapter keys" in str(warning.message) for warning in caught):
             raise CalibrantError(
-                f"the weights of {quote(place.name, 200)} do not fit the layers of {quote(self.base.name, 200)}, so "
+                f"the weights of {quote(name, 200)} do not fit the layers of {quote(self.base.name, 200)}, so "
                 "some would have no effect; give the base that it was trained on, in its adapter_config.json"
             )
         # LoRA works inside the layers, and without peft's wrapper the output layer can run on a chunk at a time.
-        inside = self.adapter.peft_type == "LORA" and not getattr(self.adapter, "alora_invocation_tokens", None)
-        return adapted.get_base_model() if inside else adapted
+        is_plain_lora = config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None)
+        return adapted.get_base_model() if is_plain_lora else adapted
 
 
-def is_encoder_decoder(config: PreTrainedConfig) -> bool:
-    """Of text. That of speech is not one here, as its decoder can be scored alone."""
-    return bool(config.is_encoder_decoder) and type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+def _load_tokenizer(location: ModelLocation, base: ModelLocation) -> PreTrainedTokenizerBase:
+    """Load a model's tokenizer. An adapter that has none takes its base's, but keeps any chat template of its own."""
+    uses_base = base is not location and not any(map(location.find_file, _TOKENIZER_FILES))
+    source = base if uses_base else location
+    with source.explain_errors():
+        tokenizer = source.from_pretrained(transformers.AutoTokenizer)
+        if uses_base and (template_path := location.find_file("chat_template.jinja")):
+            tokenizer.chat_template = Path(template_path).read_text("utf-8")
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise CalibrantError(
+            f"{quote(source.name, 200)} has no tokenizer; save one there with tokenizer.save_pretrained"
+        )
+    return tokenizer

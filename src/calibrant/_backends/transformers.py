@@ -4,35 +4,135 @@ import hashlib
 import inspect
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from calibrant._backends.loading import StoredModel, is_encoder_decoder, quiet
-from calibrant._backends.output_layer import OutputLayer, explained, input_device, virtual_tokens
-from calibrant._backends.tokenizer import Tokenizing
+from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence_transformers
+from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, explain_failure, get_input_device
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
-from calibrant._text.backend import Vocabulary, Weights
+from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, Weights
+from calibrant._text.templates import rendered
 
-_CONTEXT_NAMES = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
+_CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
 
 
-class Transformers(Tokenizing):
+class TransformersBackend(Backend):
+    """A transformers network with its tokenizer. The weights of a `StoredModel` are loaded when first needed."""
+
     def __init__(self, name: str, model: StoredModel | PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.name, self.source = name, "hf:" + (os.path.abspath(name) if os.path.isdir(name) else name)
-        self._model, self.tokenizer = model, tokenizer
+        self.name = name
+        self.source = "hf:" + (os.path.abspath(name) if os.path.isdir(name) else name)
+        self.tokenizer = tokenizer
         self.config = model.config if is_encoder_decoder(model.config) else model.config.get_text_config()
-        stored = isinstance(model, StoredModel)
-        virtual = getattr(model.adapter, "num_virtual_tokens", 0) if stored else virtual_tokens(model)
-        lengths = (getattr(self.config, key, None) for key in _CONTEXT_NAMES)
-        self.context = next((length for length in lengths if length), math.inf) - virtual
+        self._model = model
+        if isinstance(model, StoredModel):
+            n_virtual = getattr(model.adapter_config, "num_virtual_tokens", 0)
+        else:
+            n_virtual = count_virtual_tokens(model)
+        lengths = (getattr(self.config, key, None) for key in _CONTEXT_KEYS)
+        self.context = next((length for length in lengths if length), math.inf) - n_virtual
+
+    # The tokenizer
+
+    @cached_property
+    def _is_mistral_tokenizer(self) -> bool:
+        """Whether the tokenizer is one of Mistral's own, which never read control tokens and take no options."""
+        return type(self.tokenizer).__name__.startswith("MistralCommon")
+
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        """The token for what the vocabulary lacks. GPT-2 lacks nothing, though it names its end token as this."""
+        token_id: int | None = self.tokenizer.unk_token_id
+        return None if self.tokenizer.unk_token == "<|endoftext|>" else token_id
+
+    def vocabulary(self) -> Vocabulary:
+        """Return the vocabulary. Until the network is loaded, its size is an upper bound."""
+        if isinstance(self._model, StoredModel):
+            return self._build_vocabulary(max(getattr(self.config, "vocab_size", 0), len(self.tokenizer)))
+        with explain_failure(self.name):
+            return self._build_vocabulary(self.network.get_input_embeddings().weight.shape[0])
+
+    def _build_vocabulary(self, size: int) -> Vocabulary:
+        tokenizer = self.tokenizer
+        added = {} if self._is_mistral_tokenizer else tokenizer.added_tokens_decoder
+        # A mark such as `!` that was made the padding token is still text.
+        controls = frozenset(index for index, token in added.items() if token.special and len(token.content) > 2)
+        beginning = tokenizer.bos_token_id
+        end = tokenizer.eos_token_id
+        config_beginning = getattr(self.config, "bos_token_id", None)
+        return Vocabulary(
+            size=size,
+            beginning=beginning,
+            end=end,
+            controls=controls - {self._unknown_id},
+            adds_beginning=beginning is not None and tokenizer("a")["input_ids"][:1] == [beginning],
+            separator=config_beginning if config_beginning in controls and config_beginning != end else None,
+        )
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self.tokenizer.get_vocab().get(token)
+        return token_id
+
+    def spellings(self) -> list[str]:
+        by_id = {index: token for token, index in self.tokenizer.get_vocab().items()}
+        return [by_id.get(index, "") for index in range(max(by_id) + 1)]
+
+    def encode(self, texts: list[str]) -> list[Tokens]:
+        return self._tokenize(texts, add_special_tokens=False, split_special_tokens=True)
+
+    def encode_with_controls(self, texts: list[str]) -> list[Tokens]:
+        return self._tokenize(texts, add_special_tokens=False, split_special_tokens=False)
+
+    def _tokenize(self, texts: list[str], *, side: str = "text", **keywords: bool) -> list[Tokens]:
+        """Call the tokenizer with these keywords. `side` is "text_target" for what a decoder is to predict."""
+        if not texts:
+            return []
+        if self._is_mistral_tokenizer:
+            has_offsets = False
+            keywords = {"add_special_tokens": False}
+        else:
+            has_offsets = getattr(self.tokenizer, "is_fast", False)
+            keywords["return_offsets_mapping"] = has_offsets
+        try:
+            encoded = self.tokenizer(**{side: texts}, verbose=False, **keywords)
+        except (TypeError, UnicodeError) as error:
+            raise CalibrantError(NOT_UNICODE) from error
+        if not has_offsets:
+            return [Tokens(ids, None) for ids in encoded["input_ids"]]
+        rows = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return [Tokens(ids, [end for _, end in offsets]) for ids, offsets in rows]
+
+    def decode(self, sequences: list[list[int]]) -> list[str]:
+        without_unknown = ([token for token in ids if token != self._unknown_id] for ids in sequences)
+        return [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in without_unknown]
+
+    def chat_template(self) -> str | None:
+        """Return the tokenizer's chat template or, if it has several by name, all of them joined."""
+        template = None if self._is_mistral_tokenizer else self.tokenizer.chat_template
+        return "".join(template.values()) if isinstance(template, dict) else template
+
+    def render(self, template: str | None, variables: Mapping[str, Any]) -> str:
+        if self._is_mistral_tokenizer:
+            raise CalibrantError("Mistral's own tokenizers take no template; use one with a tokenizer.json")
+        template = self.tokenizer.get_chat_template(template, variables.get("tools"))
+        if "strftime_now" in template:  # transformers would give it today's date, and scores would change daily.
+            return rendered(template, {**self.tokenizer.special_tokens_map, **variables})
+        others = {name: value for name, value in variables.items() if name != "messages"}
+        return str(
+            self.tokenizer.apply_chat_template(variables["messages"], chat_template=template, tokenize=False, **others)
+        )
+
+    # The network
 
     def load(self) -> None:
+        """Load the weights, unless they are in memory already."""
         if isinstance(self._model, StoredModel):
             self._model = self._model.load()
 
@@ -41,20 +141,15 @@ class Transformers(Tokenizing):
         self.load()
         return self._model
 
-    def vocabulary(self) -> Vocabulary:
-        if isinstance(self._model, StoredModel):
-            return super().vocabulary()
-        with explained(self.name):
-            return super().vocabulary()._replace(size=self.network.get_input_embeddings().weight.shape[0])
-
     @cached_property
     def _checksum(self) -> str:
-        """Of the vocabulary, and of a spread of values from every tensor."""
+        """A checksum of the vocabulary, and of evenly spaced values from every tensor."""
         checksum = hashlib.blake2b(repr(sorted(self.tokenizer.get_vocab().items())).encode(), digest_size=8)
         for tensor in self.network.state_dict().values():
             if isinstance(tensor, torch.Tensor) and tensor.numel() and not tensor.is_meta:
                 flat = tensor.detach().reshape(-1)
-                checksum.update(flat[:: max(len(flat) // 4096, 1) | 1].cpu().double().numpy().tobytes())
+                odd_step = max(len(flat) // 4096, 1) | 1
+                checksum.update(flat[::odd_step].cpu().double().numpy().tobytes())
         return checksum.hexdigest()
 
     def weights(self) -> Weights:
@@ -67,11 +162,11 @@ class Transformers(Tokenizing):
 
     @contextmanager
     def running(self, window: int) -> Iterator[None]:
-        """Without dropout or gradients, leaving a network that is being trained as it was."""
+        """Turn off dropout and gradients, and afterwards leave a network that is being trained as it was."""
         modes = [(module, module.training) for module in self.network.modules()]
         self.network.eval()
         try:
-            with torch.no_grad(), quiet():
+            with torch.no_grad(), silence_transformers():
                 yield
         except torch.OutOfMemoryError as error:
             raise CalibrantError("the device ran out of memory; lower the batch size or the window") from error
@@ -80,50 +175,51 @@ class Transformers(Tokenizing):
                 module.training = training
 
     @cached_property
-    def _output(self) -> OutputLayer:
-        with explained(self.name):
+    def _output_layer(self) -> OutputLayer:
+        with explain_failure(self.name):
             return OutputLayer(self.network, self.name)
 
     def batch_matters(self, window: int) -> bool:
-        # LongRoPE turns to other frequencies for the whole batch once its width passes the original context.
+        return self._output_layer.batch_matters or self._switches_rope(window)
+
+    def _switches_rope(self, window: int) -> bool:
+        """Return whether LongRoPE may change frequencies for a whole batch, as it does past the original context."""
         rope = getattr(self.config, "rope_parameters", None) or getattr(self.config, "rope_scaling", None) or {}
         key = "original_max_position_embeddings"
-        original = rope.get(key) or getattr(self.config, key, None) or 0
-        return self._output.batch_matters or (
-            rope.get("rope_type", rope.get("type")) == "longrope" and window > original
-        )
+        original_context = rope.get(key) or getattr(self.config, key, None) or 0
+        return bool(rope.get("rope_type", rope.get("type")) == "longrope" and window > original_context)
 
     def batch_tokens(self) -> int:
-        return 8192 if self.accelerated() and self._output.chunked else 1024
+        return 8192 if self.accelerated() and self._output_layer.is_chunked else 1024
 
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
-        with explained(self.name):
-            yield from self._output(torch.from_numpy(tokens), torch.from_numpy(wanted))
+        with explain_failure(self.name):
+            yield from self._output_layer(torch.from_numpy(tokens), torch.from_numpy(wanted))
+
+    def decoder(self) -> Callable[[Array], Logits]:
+        return self._make_cached_decoder() if self._has_cache else super().decoder()
 
     @cached_property
     def _has_cache(self) -> bool:
-        """Of the usual kind, which a recurrent network has not."""
+        """Whether the network can decode with the usual cache of keys and values, which a recurrent one lacks."""
         try:
-            step = self._cached_decoder()
+            step = self._make_cached_decoder()
             for _ in range(2):
                 step(np.zeros(1, np.int64))
         except CalibrantError:
             return False
-        return not virtual_tokens(self.network)
+        return not count_virtual_tokens(self.network)
 
-    def decoder(self) -> Callable[[Array], Logits]:
-        return self._cached_decoder() if self._has_cache else super().decoder()
-
-    def _cached_decoder(self) -> Callable[[Array], Logits]:
-        key = "cache" if "cache" in inspect.signature(self.network.forward).parameters else "past_key_values"
+    def _make_cached_decoder(self) -> Callable[[Array], Logits]:
+        cache_key = "cache" if "cache" in inspect.signature(self.network.forward).parameters else "past_key_values"
         cache = None
 
-        def step(last: Array) -> Logits:
+        def step(last_tokens: Array) -> Logits:
             nonlocal cache
-            tokens = torch.from_numpy(last[:, None]).to(input_device(self.network))
-            with explained(self.name):
-                output = self.network(input_ids=tokens, use_cache=True, **{key: cache})
-                cache = output[key]
+            tokens = torch.from_numpy(last_tokens[:, None]).to(get_input_device(self.network))
+            with explain_failure(self.name):
+                output = self.network(input_ids=tokens, use_cache=True, **{cache_key: cache})
+                cache = output[cache_key]
             logits: torch.Tensor = output.logits[:, -1]
             return logits
 
