@@ -31,17 +31,17 @@ def check(logits, targets):
     from calibrant._logits.records import GroupIndex, RowGroups
 
     rows = np.arange(min(len(logits), 2**23 // logits.shape[1]))
-    sorting, own = RowGroups(*[GroupIndex(rows % 3, 3)] * 3), targets[: len(rows)].cpu().numpy()
+    groups, own = RowGroups(*[GroupIndex(rows % 3, 3)] * 3), targets[: len(rows)].cpu().numpy()
     found, wanted = (
-        device.scan(logits, rows, own, sorting),
-        numpy_twin.scan(logits[: len(rows)].cpu(), rows, own, sorting),
+        device.scan(logits, rows, own, groups),
+        numpy_twin.scan(logits[: len(rows)].cpu(), rows, own, groups),
     )
     errors = {"log-probability": np.abs(found.logprob / wanted.logprob - 1).max()}
-    errors["mass by bucket"] = np.abs(found.coarse - wanted.coarse)[:, 1].sum() / len(rows)
-    errors["mass by class"] = np.abs(found.classes / wanted.classes - 1).max()
+    errors["mass by bucket"] = np.abs(found.bucket_sums - wanted.bucket_sums)[:, 1].sum() / len(rows)
+    errors["mass by class"] = np.abs(found.class_sums / wanted.class_sums - 1).max()
     pair = logits[: len(rows)] * 1.1, logits[: len(rows)]
     kl = [
-        path.diverge(*sides, rows, own, None, rows % 3, 3)[0][0]
+        path.measure_divergence(*sides, rows, blocks=GroupIndex(rows % 3, 3))[0][0]
         for path, sides in ((device, pair), (numpy_twin, [side.cpu() for side in pair]))
     ]
     errors["KL"] = abs(kl[0].sum() / kl[1].sum() - 1)
@@ -100,7 +100,7 @@ def main(place):
         from calibrant._logits import rows
         from calibrant._logits.device import operations as device
 
-        rows.path_for = lambda *_: device
+        rows.choose_implementation = lambda *_: device
     print(
         "logits | time | for each logit | over cross_entropy's best chunks | without documents | without the spectrum |"
     )

@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings, strategies as st
+from hypothesis import example, given, settings, strategies as st
 from worlds import assert_same, corpus
 
 torch = pytest.importorskip("torch")
 
 import calibrant as cb
-from calibrant._core.lattice import CELLS, FAR, cell_of
+from calibrant._core.lattice import AUDIT_EDGES, CELLS, FAR, cell_of
 from calibrant._logits import divergence, numpy_twin, rows as rows_module, scoring
 from calibrant._logits.device import chunks as device_chunks, operations as device, sums as device_sums
 from calibrant._logits.records import GroupIndex, MapParameters, RowGroups
@@ -32,7 +32,7 @@ def chunks(draw):
     return torch.tensor(logits).to(dtype), np.where(np.arange(ROWS) % 3, rng.integers(size, size=ROWS), size - 1)
 
 
-def sorting_of(rows):
+def make_groups(rows):
     return RowGroups(GroupIndex(rows % 3, 3), GroupIndex(rows % 3 * 2 + rows % 2, 6), GroupIndex(rows % 3 // 2, 2))
 
 
@@ -40,42 +40,50 @@ def sorting_of(rows):
 @given(chunks())
 def test_it_counts_as_the_twin_does(chunk):
     (logits, targets), rows = chunk, np.arange(ROWS)
-    found = device.scan(logits.to(DEVICE), rows, targets, sorting_of(rows))
-    wanted = numpy_twin.scan(logits, rows, targets, sorting_of(rows))
-    np.testing.assert_allclose(found.logprob, wanted.logprob, rtol=2e-5, atol=1e-37)
-    np.testing.assert_allclose(found.classes, wanted.classes, rtol=1e-4, atol=1e-37)
-    np.testing.assert_allclose(found.coarse.sum(axis=2), wanted.coarse.sum(axis=2), rtol=2e-4, atol=2e-4)
-    (count, mass), (wanted_count, wanted_mass) = (own.spectra.transpose(2, 0, 1) for own in (found, wanted))
-    assert (count[rows % 3, cell_of(found.logprob)] >= 1).all() and (count[:, -1] == wanted_count[:, -1]).all()
+    actual = device.scan(logits.to(DEVICE), rows, targets, make_groups(rows))
+    expected = numpy_twin.scan(logits, rows, targets, make_groups(rows))
+    np.testing.assert_allclose(actual.logprob, expected.logprob, rtol=2e-5, atol=1e-37)
+    np.testing.assert_allclose(actual.class_sums, expected.class_sums, rtol=1e-4, atol=1e-37)
+    np.testing.assert_allclose(actual.bucket_sums.sum(axis=2), expected.bucket_sums.sum(axis=2), rtol=2e-4, atol=2e-4)
+    (count, mass), (expected_count, expected_mass) = (own.spectra.transpose(2, 0, 1) for own in (actual, expected))
+    assert (count[rows % 3, cell_of(actual.logprob)] >= 1).all() and (count[:, -1] == expected_count[:, -1]).all()
     # Rounding may move an outcome into the next cell, and no further.
-    running, wanted_running = count.cumsum(axis=1), wanted_count.cumsum(axis=1)
-    assert (running[:, :-1] <= wanted_running[:, 1:]).all() and (wanted_running[:, :-1] <= running[:, 1:]).all()
-    assert (running[:, -1] == wanted_running[:, -1]).all()
-    settled = (count == wanted_count) & (running == wanted_running)
+    cumulative, expected_cumulative = count.cumsum(axis=1), expected_count.cumsum(axis=1)
+    assert (cumulative[:, :-1] <= expected_cumulative[:, 1:]).all() and (
+        expected_cumulative[:, :-1] <= cumulative[:, 1:]
+    ).all()
+    assert (cumulative[:, -1] == expected_cumulative[:, -1]).all()
+    settled = (count == expected_count) & (cumulative == expected_cumulative)
     settled &= np.arange(CELLS) < FAR
-    assert np.mean((np.abs(mass - wanted_mass) > 2e-4 * count)[settled]) < 1e-3
+    assert np.mean((np.abs(mass - expected_mass) > 2e-4 * count)[settled]) < 1e-3
 
 
 @settings(max_examples=100)
+@example((torch.zeros(ROWS, 1000), np.zeros(ROWS, int)), 1e-2, 0)  # Every probability is close to the edge at 0.001.
 @given(chunks(), st.sampled_from([0, 1e-2, 3]), st.sampled_from([0, 1]))
 def test_its_kl_is_the_twins(chunk, noise, padding):
-    (true, targets), rows = chunk, np.arange(ROWS)
+    (true, _), rows = chunk, np.arange(ROWS)
     logits = true + noise * torch.randn(true.shape, generator=torch.Generator().manual_seed(0)).to(true.dtype)
     logits = torch.cat([logits, logits[:, -1:] - 9], 1) if padding else logits
-    found, masses = device.diverge(true.to(DEVICE), logits.to(DEVICE), rows, targets, None, rows % 2, 2)
-    wanted, wanted_masses = numpy_twin.diverge(true, logits, rows, targets, None, rows % 2, 2)
-    np.testing.assert_allclose(found, wanted, rtol=2e-3, atol=2e-6 * bool(noise or padding))
+    actual, masses = device.measure_divergence(true.to(DEVICE), logits.to(DEVICE), rows, blocks=GroupIndex(rows % 2, 2))
+    expected, expected_masses = numpy_twin.measure_divergence(true, logits, rows, blocks=GroupIndex(rows % 2, 2))
+    np.testing.assert_allclose(actual, expected, rtol=2e-3, atol=2e-6 * bool(noise or padding))
     np.testing.assert_allclose(masses.sum(axis=1), 3, rtol=1e-5)
-    assert np.abs(masses - wanted_masses).sum() < 1e-3 or not noise
+    # The device finds buckets in float32, so an outcome very near an edge may land in the next one. Its mass is then
+    # missing from one bucket and extra in another.
+    surprisal = -logits.double().log_softmax(1)[:, : true.shape[1]].numpy()
+    near_edge = np.searchsorted(AUDIT_EDGES[1:], surprisal - 5e-5) != np.searchsorted(AUDIT_EDGES[1:], surprisal + 5e-5)
+    movable_mass = true.double().softmax(1).numpy()[near_edge].sum()
+    assert np.abs(masses - expected_masses).sum() <= 2 * movable_mass + 2e-5
 
 
 def test_kl_reaches_where_float32_underflows_and_is_infinite_at_a_mask():
     true, rows = torch.tensor([[0.0, -1.0, -300.0]] * 2), np.arange(2)
     logits = true + torch.tensor([[0.0, 0.0, 0.5], [0.0, 0.0, -np.inf]])
-    found, masses = device.diverge(true.to(DEVICE), logits.to(DEVICE), rows, rows, None, rows, 2)
-    wanted, wanted_masses = numpy_twin.diverge(true, logits, rows, rows, None, rows, 2)
-    assert found[0].tolist() == [pytest.approx(0, abs=1e-30), np.inf] and wanted[0, 1] == np.inf
-    np.testing.assert_allclose(masses, wanted_masses, rtol=1e-4)
+    actual, masses = device.measure_divergence(true.to(DEVICE), logits.to(DEVICE), rows, blocks=GroupIndex(rows, 2))
+    expected, expected_masses = numpy_twin.measure_divergence(true, logits, rows, blocks=GroupIndex(rows, 2))
+    assert actual[0].tolist() == [pytest.approx(0, abs=1e-30), np.inf] and expected[0, 1] == np.inf
+    np.testing.assert_allclose(masses, expected_masses, rtol=1e-4)
 
 
 @pytest.fixture
@@ -84,10 +92,10 @@ def on_the_device_path(monkeypatch):
 
     def switch():
         for module in (rows_module, divergence, scoring):
-            monkeypatch.setattr(module, "path_for", lambda *_: device)
+            monkeypatch.setattr(module, "choose_implementation", lambda *_: device)
         monkeypatch.setitem(device_chunks.CHUNK_LOGITS, "cpu", 5000)
-        monkeypatch.setattr(device, "_LINES_IN_A_ROUND", 25)
-        monkeypatch.setattr(device_sums, "_MOST_ADDS", 2000)
+        monkeypatch.setattr(device, "_GROUPS_PER_ROUND", 25)
+        monkeypatch.setattr(device_sums, "_MAX_ADDS", 2000)
 
     return switch
 
@@ -106,9 +114,9 @@ def test_a_whole_evaluation_is_that_of_the_kernel(rng, on_the_device_path):
         scores = cb.from_logits(logits.float()[:, 1:] * 1.1, targets[:, 1:], reference=logits.numpy()[:, 1:], **shared)
         return cb.evaluate(scores, losses=["log", "linear", "quadratic"], by=["half", "class"]).to_dict()
 
-    wanted = result()
+    expected = result()
     on_the_device_path()
-    assert_same(result(), wanted, rel=2e-3)
+    assert_same(result(), expected, rel=2e-3)
 
 
 @pytest.mark.parametrize("classes", [2, 4, 10, 100, 1000, 10_000, 100_000])
@@ -123,10 +131,10 @@ def test_round_probabilities_are_observed_where_they_are_expected(on_the_device_
 def test_a_model_with_a_very_long_tail_passes_against_itself(rng, on_the_device_path):
     on_the_device_path()
     logits = torch.tensor(rng.normal(size=(400, 300)) * 100, dtype=torch.float32, device=DEVICE)
-    found = cb.evaluate(cb.from_logits(logits, logits.argmax(1), reference=logits)).models["model"].reference
-    assert found.kl.high == 0 and found.calibration.buckets[-1].log10_high < -200
-    assert [bucket.ratio.mean for bucket in found.calibration.buckets] == pytest.approx(
-        [1] * len(found.calibration.buckets), abs=3e-3
+    actual = cb.evaluate(cb.from_logits(logits, logits.argmax(1), reference=logits)).models["model"].reference
+    assert actual.kl.high == 0 and actual.calibration.buckets[-1].log10_high < -200
+    assert [bucket.ratio.mean for bucket in actual.calibration.buckets] == pytest.approx(
+        [1] * len(actual.calibration.buckets), abs=3e-3
     )
 
 
@@ -146,24 +154,35 @@ def test_it_never_reads_a_value_back_and_needs_no_float64(width):
 
     class Types(TorchDispatchMode):
         def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-            found = function(*args, **(kwargs or {}))
-            seen.add(found.dtype if getattr(found, "is_meta", False) else None)
-            return found
+            actual = function(*args, **(kwargs or {}))
+            seen.add(actual.dtype if getattr(actual, "is_meta", False) else None)
+            return actual
 
     logits, rows, seen = torch.empty((4, 60, width), dtype=torch.bfloat16, device="meta"), np.arange(3, 230), set()
-    sorting, shape = sorting_of(rows), MapParameters(np.array([0.0, 2]), np.ones(2), np.zeros(2), np.zeros(width), 1e-9)
+    groups, shape = make_groups(rows), MapParameters(np.array([0.0, 2]), np.ones(2), np.zeros(2), np.zeros(width), 1e-9)
     with Types(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(device_sums, "WITHOUT_FLOAT64", ("meta",))
-        assert device.queue_scan(logits, rows, rows % 2, sorting).classes.shape == (2, width)
-        assert device.queue_divergence(logits, logits, rows, sorting.blocks)[0].shape == (3, len(rows))
-        assert device.mapped(logits, shape).is_meta
+        assert device.queue_scan(logits, rows, rows % 2, groups).class_sums.shape == (2, width)
+        assert device.queue_divergence(logits, logits, rows, groups.blocks)[0].shape == (3, len(rows))
+        assert device.apply_map(logits, shape).is_meta
     assert torch.float32 in seen and torch.float64 not in seen
     with pytest.raises(NotImplementedError):
-        device.scan(logits, rows, rows % 2, sorting)
+        device.scan(logits, rows, rows % 2, groups)
 
 
-def test_ordinary_logits_are_not_probed_for_being_probabilities(rng, monkeypatch):
-    with pytest.warns(UserWarning, match="look like probabilities"):
+def test_ordinary_logits_are_not_probed_for_being_probabilities(rng):
+    """A probe reads single values, and each read makes the host wait for a device."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class CountReads(TorchDispatchMode):
+        reads = 0
+
+        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
+            self.reads += function is torch.ops.aten._local_scalar_dense.default
+            return function(*args, **(kwargs or {}))
+
+    with CountReads() as probed, pytest.warns(UserWarning, match="look like probabilities"):
         cb.from_logits(torch.rand(20, 9).softmax(1), [0] * 20)
-    monkeypatch.setattr(scoring, "row_at", None)
-    assert len(cb.from_logits(rng.normal(size=(20, 9)) * 3, [0] * 20)) == 20
+    with CountReads() as ordinary:
+        assert len(cb.from_logits(torch.tensor(rng.normal(size=(20, 9)) * 3), [0] * 20)) == 20
+    assert probed.reads > 0 and ordinary.reads == 0

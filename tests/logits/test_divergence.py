@@ -11,7 +11,7 @@ from worlds import assert_same, columns, corpus, only
 
 import calibrant as cb
 from calibrant._core.results import jsonable
-from calibrant._logits import divergence as comparing, numpy_twin
+from calibrant._logits import divergence, numpy_twin
 from calibrant._logits.cpu import host
 
 
@@ -41,24 +41,24 @@ def test_the_kernel_and_its_twin_agree_with_scipy(seed, size, scale, noise, shif
         p[:, 1::3] = q[:, 1::6] = masked
     lp, lq = (log_softmax(side.astype(float), axis=1) for side in (p, q))
     with np.errstate(invalid="ignore"):
-        wanted = np.where(np.exp(lp) > 0, np.exp(lp) * (lp - lq), 0).sum(axis=1)
-    found = [against(q, p, targets=targets)]
+        expected = np.where(np.exp(lp) > 0, np.exp(lp) * (lp - lq), 0).sum(axis=1)
+    actual = [against(q, p, targets=targets)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(comparing, "path_for", lambda *_: numpy_twin)
-        found.append(against(q, p, targets=targets))
-    for gaps in (batch.columns.divergences for batch in found):
-        np.testing.assert_allclose(gaps.kl, wanted, rtol=2e-5, atol=1e-9)
+        patch.setattr(divergence, "choose_implementation", lambda *_: numpy_twin)
+        actual.append(against(q, p, targets=targets))
+    for gaps in (batch.columns.divergences for batch in actual):
+        np.testing.assert_allclose(gaps.kl, expected, rtol=2e-5, atol=1e-9)
         np.testing.assert_allclose(gaps.total_variation, np.abs(np.exp(lp) - np.exp(lq)).sum(axis=1) / 2, atol=1e-5)
         assert gaps.agrees.tolist() == (p.argmax(axis=1) == q.argmax(axis=1)).tolist()
-    np.testing.assert_allclose(*(batch.totals.reference.masses.values for batch in found), rtol=1e-4, atol=1e-300)
+    np.testing.assert_allclose(*(batch.totals.reference.masses.values for batch in actual), rtol=1e-4, atol=1e-300)
 
 
 @pytest.mark.parametrize("shape", [(20_000, 10), (40, 500, 70)])
 def test_every_one_of_very_many_rows_is_right(rng, shape):
     p = 2 * rng.normal(size=shape)
     q, targets = p + 0.2 * rng.normal(size=shape), rng.integers(shape[-1], size=shape[:-1])
-    wanted = rel_entr(softmax(p, axis=-1), softmax(q, axis=-1)).sum(axis=-1).ravel()
-    np.testing.assert_allclose(columns(against(q, p, targets=targets)).divergences.kl, wanted, rtol=1e-4)
+    expected = rel_entr(softmax(p, axis=-1), softmax(q, axis=-1)).sum(axis=-1).ravel()
+    np.testing.assert_allclose(columns(against(q, p, targets=targets)).divergences.kl, expected, rtol=1e-4)
 
 
 def test_tensors_of_any_type_and_layout(rng):
@@ -67,21 +67,21 @@ def test_tensors_of_any_type_and_layout(rng):
     q = (p + torch.tensor(rng.normal(size=p.shape))).half()
     targets = torch.tensor(rng.integers(300, size=(3, 8)))
     targets[1, 4:] = -100
-    wanted = rel_entr(*(side[:, :-1].double().softmax(-1).numpy() for side in (p, q))).sum(-1)[targets >= 0]
+    expected = rel_entr(*(side[:, :-1].double().softmax(-1).numpy() for side in (p, q))).sum(-1)[targets >= 0]
     turned = p.transpose(1, 2).contiguous().transpose(1, 2)
     for true in (p, turned, p.float().numpy()):
         assert columns(against(q[:, :-1], true[:, :-1], targets=targets)).divergences.kl == pytest.approx(
-            wanted, rel=1e-5
+            expected, rel=1e-5
         )
     assert result(p, p.float()).kl == cb.Estimate(0, 0, 0)
 
 
 def test_a_model_against_itself_is_exactly_zero(rng):
     logits, targets, documents = corpus(rng)
-    found = result(logits, logits.copy(), targets=targets, documents=documents)
-    assert found.kl == found.total_variation == cb.Estimate(0, 0, 0) and set(found.kl_quantiles.values()) == {0}
-    assert found.top1_agreement.low < found.top1_agreement.mean == 1
-    assert found.calibration.verdict == "calibrated" and not found.divergences
+    actual = result(logits, logits.copy(), targets=targets, documents=documents)
+    assert actual.kl == actual.total_variation == cb.Estimate(0, 0, 0) and set(actual.kl_quantiles.values()) == {0}
+    assert actual.top1_agreement.low < actual.top1_agreement.mean == 1
+    assert actual.calibration.verdict == "calibrated" and not actual.divergences
 
 
 def test_a_leak_of_one_percent(rng):
@@ -89,20 +89,20 @@ def test_a_leak_of_one_percent(rng):
     p[:, 7] = 1e-12
     q = 0.99 * p / p.sum(axis=1, keepdims=True)
     q[:, 7] += 0.01
-    found = result(*(np.log(side).astype(np.float32) for side in (q, p)))
-    assert (found.kl.mean, found.total_variation.mean) == pytest.approx((0.0100503, 0.01), rel=1e-4)
+    actual = result(*(np.log(side).astype(np.float32) for side in (q, p)))
+    assert (actual.kl.mean, actual.total_variation.mean) == pytest.approx((0.0100503, 0.01), rel=1e-4)
 
 
 def test_a_zero_in_the_model_alone_is_infinite_and_located(rng):
     p = rng.normal(size=(4, 10, 6))
     q = p.copy()
     q[2, 3, 5] = q[:, :, 4] = p[:, :, 4] = -np.inf
-    found = cb.evaluate({"q": against(q, p, documents=list("abcd")), "same": against(p, p, documents=list("abcd"))})
-    own = found.models["q"].reference
+    actual = cb.evaluate({"q": against(q, p, documents=list("abcd")), "same": against(p, p, documents=list("abcd"))})
+    own = actual.models["q"].reference
     assert own.kl.mean == own.kl_quantiles["1"] == np.inf and 0 < own.total_variation.mean < 0.1
-    assert "at 1 position(s), such as row 23 of the scores, in document 'c'" in str(found.warnings)
+    assert "at 1 position(s), such as row 23 of the scores, in document 'c'" in str(actual.warnings)
     assert own.divergences[0].ruled_out == "5" and own.calibration.verdict == "miscalibrated"
-    assert found.to_dict()["comparisons"][0]["difference"]["mean"] == "inf"
+    assert actual.to_dict()["comparisons"][0]["difference"]["mean"] == "inf"
     assert np.isfinite(result(p, q).kl.mean)
 
 
@@ -120,11 +120,11 @@ def test_batches_and_a_saved_file_change_nothing(rng, grouped, tmp_path):
     batched = {"model": [scores(rows) for rows in np.array_split(np.arange(len(p)), 7)]}
     assert_same(cb.evaluate(batched).to_dict(), whole.to_dict())
     assert cb.evaluate(batched | {"whole": scores(slice(None))}).comparisons[0].difference.mean == pytest.approx(0)
-    found, each = only(whole).reference, rel_entr(softmax(p, axis=1), softmax(q, axis=1)).sum(axis=1)
-    shares = list(map(float, found.kl_quantiles))
-    assert list(found.kl_quantiles.values()) == pytest.approx(np.quantile(each, shares), rel=3e-3)
-    assert [item.row for item in found.divergences] == np.argsort(-each)[:5].tolist()
-    first = found.divergences[0]
+    actual, each = only(whole).reference, rel_entr(softmax(p, axis=1), softmax(q, axis=1)).sum(axis=1)
+    shares = list(map(float, actual.kl_quantiles))
+    assert list(actual.kl_quantiles.values()) == pytest.approx(np.quantile(each, shares), rel=3e-3)
+    assert [item.row for item in actual.divergences] == np.argsort(-each)[:5].tolist()
+    first = actual.divergences[0]
     assert first.model_top[0] == (str(q[first.row].argmax()), pytest.approx(softmax(q[first.row]).max()))
 
 
@@ -141,14 +141,14 @@ def test_no_array_is_the_size_of_the_logits(rng):
 def test_a_models_padding_counts_and_a_references_is_left_out(rng, monkeypatch):
     p, q = rng.normal(size=(2, 30, 10))
     wide_p, wide_q = (np.pad(side, ((0, 0), (0, 6)), constant_values=-8) for side in (p, q))
-    wanted = result(wide_q, np.pad(p, ((0, 0), (0, 6)), constant_values=-np.inf))
-    assert wanted.kl.mean > result(q, p).kl.mean + 1e-4
+    expected = result(wide_q, np.pad(p, ((0, 0), (0, 6)), constant_values=-np.inf))
+    assert expected.kl.mean > result(q, p).kl.mean + 1e-4
     for path in (host, numpy_twin):
-        monkeypatch.setattr(comparing, "path_for", lambda *_, path=path: path)
-        for sides, true in (((wide_q, p), wanted), ((q, wide_p), result(q, p))):
-            found = cb.evaluate(against(*sides))
-            assert_same(jsonable(only(found).reference), jsonable(true))
-            assert "padding" in found.warnings[0]
+        monkeypatch.setattr(divergence, "choose_implementation", lambda *_, path=path: path)
+        for sides, true in (((wide_q, p), expected), ((q, wide_p), result(q, p))):
+            actual = cb.evaluate(against(*sides))
+            assert_same(jsonable(only(actual).reference), jsonable(true))
+            assert "padding" in actual.warnings[0]
     with pytest.raises(cb.CalibrantError, match="too likely to be padding"):
         against(q, p[:, :8])
 
@@ -175,12 +175,12 @@ def test_files_of_logits(cli, rng):
     np.savez("q.npz", logits=q, targets=targets), np.savez("near.npz", logits=(p + q) / 2, targets=targets)
     np.savez("p.npz", logits=p, targets=targets), np.savez_compressed("probs.npz", probs=softmax(p, axis=-1))
     np.savez("other.npz", logits=p, targets=8 - targets), Path("s.csv").write_text("logprob\n-1\n-2\n")
-    wanted = result(q, p, targets=targets, documents=range(25)).kl
+    expected = result(q, p, targets=targets, documents=range(25)).kl
     for name in ("p", "probs"):
-        found = cli("evaluate", "q.npz", "near.npz", "--reference", f"{name}.npz", "--json").json
-        assert found["models"]["q"]["reference"]["name"] == name
-        assert found["models"]["q"]["reference"]["kl"] == pytest.approx(vars(wanted))
-        assert (found["comparisons"][0]["loss"], found["comparisons"][0]["winner"]) == ("kl", "near")
+        actual = cli("evaluate", "q.npz", "near.npz", "--reference", f"{name}.npz", "--json").json
+        assert actual["models"]["q"]["reference"]["name"] == name
+        assert actual["models"]["q"]["reference"]["kl"] == pytest.approx(vars(expected))
+        assert (actual["comparisons"][0]["loss"], actual["comparisons"][0]["winner"]) == ("kl", "near")
     for name, step in (("up", 1), ("down", -1)):
         np.savez(f"{name}.npz", logits=p, targets=targets, documents=np.arange(25)[::step])
     for sources, message in {
@@ -205,7 +205,7 @@ def test_the_gate_passes_only_on_evidence(cli, rng):
 
     assert "passed: the KL of q20 from p20" in said(20, kl.high * 1.001, 0)
     assert "more data would tell" in said(20, kl.high * 0.999, 1) and "not below" in said(20, kl.low * 0.999, 1)
-    assert "takes at least 20" in said(19, 100, 1) and "positive number" in said(20, 0, 2)
+    assert "takes at least 20" in said(19, 100, 1) and "--max-kl" in said(20, 0, 2)
     np.savez("flat.npz", logits=q[0].repeat(2, axis=0), targets=np.zeros(24, int))
     assert (
         "24 observations, taken as independent"
@@ -226,6 +226,6 @@ def test_the_metric_takes_a_reference(rng):
     metric = cb.torch.AuditMetric()
     for part in (slice(5), slice(5, None)):
         metric(q[part], targets[part], reference=p[part])
-    wanted = result(q, p, targets=targets, documents=range(12))
-    assert vars(only(metric.evaluation()).reference.kl) == pytest.approx(vars(wanted.kl))
-    assert metric.compute()["top1_agreement"] == pytest.approx(wanted.top1_agreement.mean)
+    expected = result(q, p, targets=targets, documents=range(12))
+    assert vars(only(metric.evaluation()).reference.kl) == pytest.approx(vars(expected.kl))
+    assert metric.compute()["top1_agreement"] == pytest.approx(expected.top1_agreement.mean)

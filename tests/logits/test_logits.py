@@ -14,22 +14,22 @@ from calibrant._logits.records import GroupIndex, RowGroups
 
 def both(logits, targets):
     rows = np.arange(np.size(targets))
-    sorting = RowGroups(GroupIndex(rows % 3, 3), GroupIndex(rows % 3 * 2 + rows % 2, 6), GroupIndex(rows % 3 // 2, 2))
-    return [path.scan(logits, rows, np.ravel(targets), sorting) for path in (host, numpy_twin)]
+    groups = RowGroups(GroupIndex(rows % 3, 3), GroupIndex(rows % 3 * 2 + rows % 2, 6), GroupIndex(rows % 3 // 2, 2))
+    return [path.scan(logits, rows, np.ravel(targets), groups) for path in (host, numpy_twin)]
 
 
 def assert_twins(logits, targets, tolerance=1e-5):
-    found, wanted = both(logits, targets)
-    (count, mass), (wanted_count, wanted_mass) = (own.spectra.transpose(2, 0, 1) for own in (found, wanted))
-    np.testing.assert_allclose(found.logprob, wanted.logprob, rtol=tolerance, atol=0)
-    np.testing.assert_allclose(found.classes, wanted.classes, rtol=20 * tolerance, atol=1e-25)
-    np.testing.assert_allclose(found.coarse.sum(axis=2), wanted.coarse.sum(axis=2), rtol=1e-4, atol=1e-12)
-    assert np.abs((found.coarse - wanted.coarse)[:, 0]).sum() <= 4 + 1e-4 * count.sum()
-    assert count.sum(axis=1).tolist() == wanted_count.sum(axis=1).tolist()
+    actual, expected = both(logits, targets)
+    (count, mass), (expected_count, expected_mass) = (own.spectra.transpose(2, 0, 1) for own in (actual, expected))
+    np.testing.assert_allclose(actual.logprob, expected.logprob, rtol=tolerance, atol=0)
+    np.testing.assert_allclose(actual.class_sums, expected.class_sums, rtol=20 * tolerance, atol=1e-25)
+    np.testing.assert_allclose(actual.bucket_sums.sum(axis=2), expected.bucket_sums.sum(axis=2), rtol=1e-4, atol=1e-12)
+    assert np.abs((actual.bucket_sums - expected.bucket_sums)[:, 0]).sum() <= 4 + 1e-4 * count.sum()
+    assert count.sum(axis=1).tolist() == expected_count.sum(axis=1).tolist()
     # Rounding may move an outcome into the next cell, and no further.
-    assert np.abs((count - wanted_count).cumsum(axis=1)).sum() <= 2 + 2e-3 * count.sum()
-    same = count == wanted_count
-    assert np.mean(np.abs(mass - wanted_mass)[same] > 3e-5 * count[same] + 1e-12) < 1e-3
+    assert np.abs((count - expected_count).cumsum(axis=1)).sum() <= 2 + 2e-3 * count.sum()
+    same = count == expected_count
+    assert np.mean(np.abs(mass - expected_mass)[same] > 3e-5 * count[same] + 1e-12) < 1e-3
 
 
 @given(
@@ -50,13 +50,13 @@ def test_the_kernel_matches_its_twin(seed, size, scale, offset, dtype, masked):
 
 def test_the_twin_matches_scipy_and_a_direct_count(rng):
     logits, targets = rng.normal(size=(50, 300)) * 3, rng.integers(300, size=50)
-    wanted = log_softmax(logits, axis=1)
-    np.testing.assert_allclose(both(logits, targets)[1][0], wanted[np.arange(50), targets], rtol=1e-12)
+    expected = log_softmax(logits, axis=1)
+    np.testing.assert_allclose(both(logits, targets)[1][0], expected[np.arange(50), targets], rtol=1e-12)
     spectrum = cb.from_logits(logits, targets).spectrum
     for cut in spectrum.logprob[[5, 200, 400]]:
-        assert np.exp(spectrum.log_count[spectrum.logprob <= cut]).sum() == pytest.approx((wanted <= cut).sum())
+        assert np.exp(spectrum.log_count[spectrum.logprob <= cut]).sum() == pytest.approx((expected <= cut).sum())
         assert spectrum.mass[spectrum.logprob <= cut].sum() == pytest.approx(
-            np.exp(wanted[wanted <= cut]).sum(), rel=1e-5
+            np.exp(expected[expected <= cut]).sum(), rel=1e-5
         )
 
 
@@ -76,8 +76,8 @@ def test_the_twin_matches_scipy_and_a_direct_count(rng):
 def test_any_layout(view, rng):
     logits = view(rng.normal(size=(3, 5, 200)).astype(np.float32) * 4)
     targets = rng.integers(logits.shape[-1], size=logits.shape[:-1])
-    wanted = np.take_along_axis(log_softmax(logits.astype(float), axis=-1), targets[..., None], -1).ravel()
-    np.testing.assert_allclose(cb.from_logits(logits, targets).logprob, wanted, atol=1e-5)
+    expected = np.take_along_axis(log_softmax(logits.astype(float), axis=-1), targets[..., None], -1).ravel()
+    np.testing.assert_allclose(cb.from_logits(logits, targets).logprob, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])

@@ -1,4 +1,4 @@
-"""Scores of logits, set against a reference's logits or against what was kept of them."""
+"""How far a model's logits are from a reference's logits, or from what was kept of those."""
 
 import math
 
@@ -21,156 +21,224 @@ from calibrant._core.results import Divergence
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import MASS
 from calibrant._core.totals import Origin
-from calibrant._logits.rows import entries, in_floats, normalisers, path_for, refuse_bad_rows, row_at, scored
-from calibrant._logits.sketches import by_sketch
+from calibrant._logits.records import GroupIndex
+from calibrant._logits.rows import (
+    choose_implementation,
+    gather_logits,
+    recover_normalisers,
+    refuse_bad_rows,
+    score_rows,
+    take_row,
+    to_numpy_floats,
+)
+from calibrant._logits.sketches import compare_with_sketch
 
-_SHOWN = 3  # of each side's likeliest outcomes
-_CHECKED = 32
-_LITTLE = 1e-3  # of a position's mass
-_WIDER = (
+_TOP_OUTCOMES = 3  # This many of each side's likeliest outcomes are shown at a position.
+_CHECKSUM_OUTCOMES = 32
+_MAX_PADDING_MASS = 1e-3  # Outcomes with more probability than this at a position are not mere padding.
+_WIDER_MODEL_NOTE = (
     "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding, and any probability "
     "that the model gives them adds to its KL."
 )
-_NARROWER = (
+_NARROWER_MODEL_NOTE = (
     "The model has {:,} outputs and the reference {:,}. The extra ones were taken for padding: they are left out, and "
     "the reference is renormalised."
 )
-_HEAVY = "At some positions that padding holds over {:.1%} of the probability."
+_HEAVY_PADDING_NOTE = "At some positions that padding holds over {:.1%} of the probability."
 
 
 def against(
-    batch: Scores, logits: Logits, rows: Array, reference: "Logits | ReferenceDistribution", reference_id: ReferenceId
+    scores: Scores, logits: Logits, rows: Array, reference: "Logits | ReferenceDistribution", reference_id: ReferenceId
 ) -> Scores:
-    """`batch` is what `scored` made of these rows."""
-    widths = (
-        logits.shape[-1],
-        int(reference.width[0]) if isinstance(reference, ReferenceDistribution) else reference.shape[-1],
-    )
-    found = normalisers(logits, rows, batch.columns)
-    keys, block, folded = blocks_of(batch.columns.documents, len(rows))
-    blocks = (np.zeros_like(block), 0) if batch.spectrum is None else (block, len(keys))
-    true: Logits | ReferenceDistribution
-    if isinstance(reference, ReferenceDistribution) and reference.ids is not None:
-        true, (gaps, observed, beyond) = reference, by_sketch(reference, logits, found, *blocks)
+    """Return the scores with the model's divergence from a reference added, at each position and in total.
+
+    `scores` are those of these rows of the logits, with the targets' ids still in their `text` column.
+    """
+    width = logits.shape[-1]
+    normalisers = recover_normalisers(logits, rows, scores.columns)
+    block_keys, block_codes, folded = blocks_of(scores.columns.documents, len(rows))
+    blocks = GroupIndex.empty(len(rows)) if scores.spectrum is None else GroupIndex(block_codes, len(block_keys))
+
+    was_kept = isinstance(reference, ReferenceDistribution)
+    if isinstance(reference, ReferenceDistribution):
+        reference_width = int(reference.width[0])
+        checksum = 0
+        if reference.ids is None:
+            reference = _restore_logits(reference, logits, normalisers)
     else:
-        whole = _unclipped(reference, logits, found) if isinstance(reference, ReferenceDistribution) else reference
-        true, (gaps, observed, beyond) = whole[..., : min(widths)], _exactly(whole, logits, rows, batch, found, *blocks)
-    padding = np.maximum(_beyond(logits, rows, batch, widths[1], "logits"), beyond).max(initial=0.0)
-    if padding > _LITTLE and not isinstance(reference, ReferenceDistribution):
+        reference_width = reference.shape[-1]
+        checksum = _compute_checksum(reference, rows, _target_ids(scores))
+
+    if isinstance(reference, ReferenceDistribution):
+        divergences, observed, reference_padding = compare_with_sketch(reference, logits, normalisers, blocks)
+    else:
+        divergences, observed, reference_padding = _compare_exactly(
+            reference, logits, rows, scores=scores, normalisers=normalisers, blocks=blocks
+        )
+        reference = reference[..., : min(width, reference_width)]
+
+    model_padding = _measure_padding(logits, rows, scores, width=reference_width, name="logits")
+    padding_mass = np.maximum(model_padding, reference_padding).max(initial=0.0)
+    if padding_mass > _MAX_PADDING_MASS and not was_kept:
         raise CalibrantError(
-            f"the logits have {widths[0]:,} outcomes and the reference's have {widths[1]:,}, and the extra ones are "
+            f"the logits have {width:,} outcomes and the reference's have {reference_width:,}, and the extra ones are "
             "too likely to be padding; give a reference over the same outcomes"
         )
-    masses = np.zeros((2, len(keys), 0))
-    if batch.spectrum is not None and len(rows):
-        masses = np.stack((observed, np.exp(batch.spectrum.grid.by_bucket(AUDIT_STARTS)[MASS])))
-    shown = _for_one_position(gaps)
-    worst = worst_of(_divergence(at, rows, true, logits, batch, shown[at]) for at in _worst_rows(shown))
-    checksum = 0 if isinstance(reference, ReferenceDistribution) else _checksum(reference, rows, _targets(batch))
-    standing = ReferenceStats(
-        reference_id, Grid(keys, AUDIT_STARTS[: masses.shape[2]], masses, folded), worst, checksum
+
+    masses = np.zeros((2, len(block_keys), 0))
+    if scores.spectrum is not None and len(rows):
+        expected = np.exp(scores.spectrum.grid.by_bucket(AUDIT_STARTS)[MASS])
+        masses = np.stack((observed, expected))
+    kl = _choose_position_kl(divergences)
+    worst = worst_of(
+        _describe_position(index, rows, reference, logits=logits, scores=scores, kl=kl[index])
+        for index in _find_worst_positions(kl)
     )
-    notes = [] if widths[0] == widths[1] else [(_WIDER if widths[0] > widths[1] else _NARROWER).format(*widths)]
-    notes += [_HEAVY.format(share) for share in (0.1, 0.01, _LITTLE) if padding > share][:1]
-    return batch.with_columns(divergences=gaps).with_totals(reference=standing).merge_origin(Origin(tuple(notes)))
+    grid = Grid(block_keys, AUDIT_STARTS[: masses.shape[2]], masses, folded)
+    stats = ReferenceStats(reference_id, grid, worst, checksum)
+    origin = Origin(_describe_padding(width, reference_width, padding_mass))
+    return scores.with_columns(divergences=divergences).with_totals(reference=stats).merge_origin(origin)
 
 
-def _targets(batch: Scores) -> Array:
-    assert batch.columns.text is not None
-    return batch.columns.text
+def _target_ids(scores: Scores) -> Array:
+    assert scores.columns.text is not None
+    return scores.columns.text
 
 
-def _exactly(
-    whole: Logits, logits: Logits, rows: Array, batch: Scores, found: Array, block: Array, blocks: int
-) -> tuple[PositionDivergences, Array, Array]:
-    """As `by_sketch`, from the whole of the reference's logits."""
-    width, beyond = logits.shape[-1], np.zeros(len(rows))
-    targets = np.minimum(_targets(batch), whole.shape[-1] - 1)
-    if whole.shape[-1] > width:
-        beyond = _beyond(whole, rows, scored(whole, rows, targets, None, False, "reference"), width, "reference")
-    diverge = path_for(rows, whole, logits).diverge
-    (kl, variation, agrees), masses = diverge(whole[..., :width], logits, rows, targets, found, block, blocks)
-    refuse_bad_rows(np.isnan(kl), rows, whole, "reference")
-    return PositionDivergences(kl, variation, agrees > 0), masses, beyond
+def _restore_logits(reference: ReferenceDistribution, logits: Logits, normalisers: Array) -> Array:
+    """Return the logits of a reference that was kept whole.
 
-
-def _beyond(logits: Logits, rows: Array, batch: Scores, width: int, name: str) -> Array:
-    """The mass of scored rows past their first `width` outcomes."""
-    if logits.shape[-1] <= width:
-        return np.zeros(len(rows))
-    first = scored(logits[..., :width], rows, np.minimum(_targets(batch), width - 1), None, False, name)
-    part, whole = (
-        normalisers(*side).sum(axis=1)
-        for side in ((logits[..., :width], rows, first.columns), (logits, rows, batch.columns))
-    )
-    return np.asarray(-np.expm1(part - whole))
-
-
-def _for_one_position(gaps: PositionDivergences) -> Array:
-    """From a sketch, the steady estimate of KL, but where the unbiased one is too far from it for noise."""
-    if gaps.steady_kl is None or gaps.noise is None:
-        return gaps.kl
-    with np.errstate(invalid="ignore"):
-        return np.where((gaps.kl - gaps.steady_kl) ** 2 > 25 * gaps.noise, gaps.kl, gaps.steady_kl)
-
-
-def _unclipped(kept: ReferenceDistribution, logits: Logits, found: Array) -> Array:
-    """Its logits. Under any floor, the reference is taken to be as near to the model as it can be."""
-    if kept.floor is None:
-        return kept.values
-    values, width = kept.values.copy(), min(logits.shape[-1], kept.values.shape[-1])
-    for row, own, normaliser, floor in zip(values, logits, found.sum(axis=1), kept.floor, strict=True):
-        np.copyto(
-            row[:width], np.minimum(as_array(own[:width]) - normaliser, floor), "same_kind", np.isneginf(row[:width])
-        )
+    If it was saved with a floor, all that is known of a value under that is the bound. Such a value is taken to be as
+    near to the model's log-probability as the bound allows.
+    """
+    if reference.floor is None:
+        return reference.values
+    values = reference.values.copy()
+    width = min(logits.shape[-1], values.shape[-1])
+    for row, model_row, logsumexp, floor in zip(values, logits, normalisers.sum(axis=1), reference.floor, strict=True):
+        nearest = np.minimum(as_array(model_row[:width]) - logsumexp, floor)
+        np.copyto(row[:width], nearest, where=np.isneginf(row[:width]))
     return values
 
 
-def _checksum(logits: Logits, rows: Array, targets: Array) -> int:
-    """Of each row's logits for its target and for a spread of other outcomes."""
-    width, total = logits.shape[-1], 0
-    spread = np.linspace(0, width - 1, np.clip(width // 8, 1, _CHECKED), dtype=np.int64)
-    for ids in (np.minimum(targets, width - 1)[:, None], np.broadcast_to(spread, (len(rows), len(spread)))):
-        total += int(mix(entries(logits, rows, ids).view(np.uint64) + ids.astype(np.uint64)).sum())
+def _compute_checksum(logits: Logits, rows: Array, targets: Array) -> int:
+    """Return a checksum of each row's logits for its target and for some evenly spaced outcomes."""
+    width = logits.shape[-1]
+    target_ids = np.minimum(targets, width - 1)[:, None]
+    spaced_ids = np.linspace(0, width - 1, np.clip(width // 8, 1, _CHECKSUM_OUTCOMES), dtype=np.int64)
+    total = 0
+    for ids in (target_ids, np.broadcast_to(spaced_ids, (len(rows), len(spaced_ids)))):
+        total += int(mix(gather_logits(logits, rows, ids).view(np.uint64) + ids.astype(np.uint64)).sum())
     return total % 2**64
 
 
-def _worst_rows(kl: Array) -> list[int]:
-    least = np.partition(kl, -WORST)[-WORST] if len(kl) > WORST else 0.0
-    rows = np.flatnonzero((kl >= least) & (kl > 0))
-    return list(rows[np.argsort(-kl[rows], kind="stable")[:WORST]].tolist())
+def _compare_exactly(
+    reference: Logits, logits: Logits, rows: Array, *, scores: Scores, normalisers: Array, blocks: GroupIndex
+) -> tuple[PositionDivergences, Array, Array]:
+    """Return what `compare_with_sketch` estimates, computed from all of the reference's logits."""
+    width = logits.shape[-1]
+    targets = np.minimum(_target_ids(scores), reference.shape[-1] - 1)
+    padding_mass = np.zeros(len(rows))
+    if reference.shape[-1] > width:
+        reference_scores = score_rows(reference, rows, targets, name="reference")
+        padding_mass = _measure_padding(reference, rows, reference_scores, width=width, name="reference")
+    (kl, total_variation, agrees), masses = choose_implementation(rows, reference, logits).measure_divergence(
+        reference[..., :width], logits, rows, targets=targets, normalisers=normalisers, blocks=blocks
+    )
+    refuse_bad_rows(np.isnan(kl), rows, reference, "reference")
+    return PositionDivergences(kl, total_variation, agrees > 0), masses, padding_mass
 
 
-def _row(logits: Logits, row: int) -> Array:
-    """Its log-probabilities, to the precision of its own type or of float32."""
-    values = row_at(logits, row) if logits.ndim > 1 else logits
-    with np.errstate(over="ignore"):
-        return np.asarray(special.log_softmax(in_floats(values)))
+def _measure_padding(logits: Logits, rows: Array, scores: Scores, *, width: int, name: str) -> Array:
+    """Return each row's probability beyond its first `width` outcomes. `scores` are those of the whole rows."""
+    if logits.shape[-1] <= width:
+        return np.zeros(len(rows))
+    truncated = logits[..., :width]
+    truncated_scores = score_rows(truncated, rows, np.minimum(_target_ids(scores), width - 1), name=name)
+    truncated_logsumexp = recover_normalisers(truncated, rows, truncated_scores.columns).sum(axis=1)
+    logsumexp = recover_normalisers(logits, rows, scores.columns).sum(axis=1)
+    return np.asarray(-np.expm1(truncated_logsumexp - logsumexp))
 
 
-def _likeliest(logprob: Array, ids: Array | None) -> tuple[tuple[str, float], ...]:
-    left, found = logprob.copy(), list[tuple[str, float]]()
-    while len(found) < _SHOWN and left[at := left.argmax()] > -np.inf:
-        found.append((str(at if ids is None else ids[at]), math.exp(left[at])))
-        left[at] = -np.inf
-    return tuple(found)
+def _describe_padding(width: int, reference_width: int, padding_mass: float) -> tuple[str, ...]:
+    """Return the notes for a model and a reference with different numbers of outcomes."""
+    notes = []
+    if width != reference_width:
+        template = _WIDER_MODEL_NOTE if width > reference_width else _NARROWER_MODEL_NOTE
+        notes.append(template.format(width, reference_width))
+    for threshold in (0.1, 0.01, _MAX_PADDING_MASS):
+        if padding_mass > threshold:
+            notes.append(_HEAVY_PADDING_NOTE.format(threshold))
+            break
+    return tuple(notes)
 
 
-def _divergence(
-    at: int, rows: Array, true: "Logits | ReferenceDistribution", logits: Logits, batch: Scores, kl: float
+def _choose_position_kl(divergences: PositionDivergences) -> Array:
+    """Return the best figure for the KL at each single position.
+
+    A sketch gives two estimates. The one of low variance is used, unless the unbiased one is over five standard errors
+    from it.
+    """
+    if divergences.steady_kl is None or divergences.noise is None:
+        return divergences.kl
+    with np.errstate(invalid="ignore"):
+        disagree = (divergences.kl - divergences.steady_kl) ** 2 > 25 * divergences.noise
+    return np.where(disagree, divergences.kl, divergences.steady_kl)
+
+
+def _find_worst_positions(kl: Array) -> list[int]:
+    """Return the indices of the few highest positive KLs, highest first."""
+    threshold = np.partition(kl, -WORST)[-WORST] if len(kl) > WORST else 0.0
+    candidates = np.flatnonzero((kl >= threshold) & (kl > 0))
+    return list(candidates[np.argsort(-kl[candidates], kind="stable")[:WORST]].tolist())
+
+
+def _describe_position(
+    index: int, rows: Array, reference: "Logits | ReferenceDistribution", *, logits: Logits, scores: Scores, kl: float
 ) -> Divergence:
-    """With outcomes by their ids."""
-    own, columns, ids = _row(logits, rows[at]), batch.columns, None
-    if isinstance(true, ReferenceDistribution):
-        assert true.ids is not None
-        used = (true.ids[at] >= 0) & (true.ids[at] < len(own))
-        theirs, ids = true.values[at, used], true.ids[at, used]
+    """Return what the report shows of the position `rows[index]`, with its outcomes named by their ids."""
+    log_q = _log_softmax_row(logits, rows[index])
+    if isinstance(reference, ReferenceDistribution):
+        assert reference.ids is not None
+        is_used = (reference.ids[index] >= 0) & (reference.ids[index] < len(log_q))
+        ids = reference.ids[index, is_used]
+        log_p = reference.values[index, is_used]
     else:
-        theirs = _row(true, rows[at])
+        ids = None
+        log_p = _log_softmax_row(reference, rows[index])
     ruled_out = None
     if kl == np.inf:
-        excluded = np.where((own[: len(theirs)] if ids is None else own[ids]) < -3e38, theirs, -np.inf)
-        ruled_out = next((outcome for outcome, _ in _likeliest(excluded, ids)), None)
-    document = None if columns.documents is None else str(columns.documents[at])[:200]
-    tops = _likeliest(theirs, ids), _likeliest(own, None)
-    return Divergence(document, at, float(kl), "", str(_targets(batch)[at]), *tops, ruled_out)
+        matching_log_q = log_q[: len(log_p)] if ids is None else log_q[ids]
+        impossible = _list_likeliest(np.where(matching_log_q < -3e38, log_p, -np.inf), ids)
+        ruled_out = impossible[0][0] if impossible else None
+    documents = scores.columns.documents
+    return Divergence(
+        document=None if documents is None else str(documents[index])[:200],
+        row=index,
+        kl=float(kl),
+        context="",
+        outcome=str(_target_ids(scores)[index]),
+        reference_top=_list_likeliest(log_p, ids),
+        model_top=_list_likeliest(log_q, None),
+        ruled_out=ruled_out,
+    )
+
+
+def _log_softmax_row(logits: Logits, row: int) -> Array:
+    """Return one row's log-probabilities, in float32 unless the logits are float64."""
+    values = take_row(logits, row) if logits.ndim > 1 else logits
+    with np.errstate(over="ignore"):
+        return np.asarray(special.log_softmax(to_numpy_floats(values)))
+
+
+def _list_likeliest(logprob: Array, ids: Array | None) -> tuple[tuple[str, float], ...]:
+    """Return the id and the probability of the few likeliest outcomes. Without `ids`, an outcome's index is its id."""
+    remaining = logprob.copy()
+    likeliest = []
+    for _ in range(_TOP_OUTCOMES):
+        best = remaining.argmax()
+        if not remaining[best] > -np.inf:
+            break
+        likeliest.append((str(best if ids is None else ids[best]), math.exp(remaining[best])))
+        remaining[best] = -np.inf
+    return tuple(likeliest)

@@ -1,13 +1,13 @@
-"""Chosen rows of logits, wherever they lie: their scores, their normalisers and single entries."""
+"""Scoring and reading chosen rows of logits, on whichever device they lie."""
 
 from collections.abc import Mapping
 from types import ModuleType
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Logits, as_array, is_tensor, log
+from calibrant._base.arrays import Array, Column, Logits, as_array, is_tensor, log, runs
 from calibrant._base.errors import CalibrantError, first_line
-from calibrant._core.breakdown import Breakdown, class_masses, pools_of
+from calibrant._core.breakdown import Breakdown, by_bucket, class_masses, pools_of
 from calibrant._core.columns import Columns
 from calibrant._core.fields import CodedField
 from calibrant._core.grid import Grid, blocks_of
@@ -15,27 +15,28 @@ from calibrant._core.lattice import EDGES
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import COUNT, MASS, Spectrum
 from calibrant._logits import numpy_twin
-from calibrant._logits.records import GroupIndex, RowGroups, parts_of, spectra_of
+from calibrant._logits.records import GroupIndex, RowGroups
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_FAR = 30  # nats of surprisal, beyond which a target is too poor an anchor for its row
+_FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+_MAX_ANCHOR_SURPRISAL = 30  # A target of more nats than this is too poor an anchor for its row.
 
 
 def as_logits(values: Column, name: str) -> Logits:
+    """Return an array or a tensor of floats. One that already holds floats is not copied."""
     try:
         if is_tensor(values):
-            return values if str(values.dtype).removeprefix("torch.") in _FLOATS else values.double()
+            return values if str(values.dtype).removeprefix("torch.") in _FLOAT_TYPES else values.double()
         array = as_array(values)
-        return array if str(array.dtype) in _FLOATS else array.astype(np.float64)
+        return array if str(array.dtype) in _FLOAT_TYPES else array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise CalibrantError(f"{name} must be a rectangular array of numbers ({first_line(error)})") from error
 
 
-def path_for(rows: Array, *sides: Logits) -> ModuleType:
-    """The compiled kernels, or the path for tensors on another device."""
+def choose_implementation(rows: Array, *arrays: Logits) -> ModuleType:
+    """Return the module that works on these logits: `device.operations` if any is on a device, or else `cpu.host`."""
     if not len(rows):
         return numpy_twin
-    if any(is_tensor(logits) and logits.device.type != "cpu" for logits in sides):
+    if any(is_tensor(logits) and logits.device.type != "cpu" for logits in arrays):
         from calibrant._logits.device import operations
 
         return operations
@@ -44,93 +45,139 @@ def path_for(rows: Array, *sides: Logits) -> ModuleType:
     return host
 
 
-def scored(
+def score_rows(
     logits: Logits,
     rows: Array,
     targets: Array,
-    documents: Array | None,
-    spectrum: bool,
-    name: str = "logits",
     *,
+    documents: Array | None = None,
+    spectrum: bool = False,
     slices: Mapping[str, CodedField] | None = None,
-    classes: bool = False,
+    by_class: bool = False,
+    name: str = "logits",
 ) -> Scores:
-    """The targets' log-probabilities, with the targets as their `text`. Each of the `slices` gets a spectrum too."""
-    keys, block, folded = blocks_of(documents, len(rows))
-    nowhere, slices = GroupIndex.none(len(rows)), slices if slices and spectrum else {}
-    blocks, pools = GroupIndex(block, len(keys)) if spectrum else nowhere, keys[:0]
-    if classes:
-        pools, pool = np.unique(
-            keys * 0 if documents is None else pools_of(keys, logits.shape[-1]), return_inverse=True
-        )
-    sorting = RowGroups(
-        blocks,
-        parts_of(blocks, slices) if slices and len(rows) else nowhere,
-        GroupIndex(pool[block], len(pools)) if classes else nowhere,
-    )
-    found = path_for(rows, logits).scan(logits, rows, targets, sorting)
-    refuse_bad_rows(np.isnan(found.logprob), rows, logits, name)
-    breakdown = Breakdown(
-        {
-            key: spectra_of(field, sorting, found.coarse, keys, folded) if len(rows) else {}
-            for key, field in slices.items()
-        },
-        class_masses(pools, found.classes) if classes else None,
-    )
-    columns = Columns(found.logprob, text=targets, documents=documents, class_ids=targets if classes else None)
-    return Scores.of(columns, _spectrum(found.spectra, keys, folded) if spectrum else None).with_totals(
-        breakdown=breakdown
-    )
+    """Return the scores of one target in each of the rows. Their `text` column holds the targets' ids.
+
+    With `spectrum`, each of the slices gets a spectrum too. `name` is what an error calls the logits.
+    """
+    block_keys, block_codes, folded = blocks_of(documents, len(rows))
+    slices = slices if slices and spectrum else {}
+    ungrouped = GroupIndex.empty(len(rows))
+    blocks = GroupIndex(block_codes, len(block_keys)) if spectrum else ungrouped
+    strata = _stratify(blocks, slices) if slices and len(rows) else ungrouped
+    pools = ungrouped
+    if by_class:
+        pool_of_block = np.zeros_like(block_keys) if documents is None else pools_of(block_keys, logits.shape[-1])
+        pool_keys, pool_codes = np.unique(pool_of_block, return_inverse=True)
+        pools = GroupIndex(pool_codes[block_codes], len(pool_keys))
+    groups = RowGroups(blocks, strata, pools)
+
+    result = choose_implementation(rows, logits).scan(logits, rows, targets, groups)
+    refuse_bad_rows(np.isnan(result.logprob), rows, logits, name)
+
+    slice_spectra = {
+        field_name: _sum_strata_by_slice(field, groups, result.bucket_sums, block_keys, folded) if len(rows) else {}
+        for field_name, field in slices.items()
+    }
+    breakdown = Breakdown(slice_spectra, class_masses(pool_keys, result.class_sums) if by_class else None)
+    columns = Columns(result.logprob, text=targets, documents=documents, class_ids=targets if by_class else None)
+    scores = Scores.of(columns, _build_spectrum(result.spectra, block_keys, folded) if spectrum else None)
+    return scores.with_totals(breakdown=breakdown)
 
 
-def _spectrum(spectra: Array, keys: Array, folded: bool) -> Spectrum:
+def _stratify(blocks: GroupIndex, slices: Mapping[str, CodedField]) -> GroupIndex:
+    """Return a group for each combination of a block and the fields' values that occurs, numbered block by block."""
+    strata = blocks
+    for values, codes in slices.values():
+        strata = _renumber(strata.codes * len(values) + codes, strata.n_groups * len(values))
+    return strata
+
+
+def _renumber(codes: Array, bound: int) -> GroupIndex:
+    """Return codes that are below `bound` numbered again, in the same order but without gaps."""
+    if bound > 8 * len(codes):
+        distinct, dense_codes = np.unique(codes, return_inverse=True)
+        return GroupIndex(dense_codes, len(distinct))
+    ranks = np.cumsum(np.bincount(codes, minlength=bound) > 0)
+    return GroupIndex(ranks[codes] - 1, int(ranks[-1]))
+
+
+def _sum_strata_by_slice(
+    field: CodedField, groups: RowGroups, bucket_sums: Array, block_keys: Array, folded: bool
+) -> dict[str, Grid]:
+    """Return the spectrum of each of a field's values, by block and bucket, from the sums of its strata."""
+    pair_of_stratum = np.empty(groups.strata.n_groups, np.int64)  # A pair is a value and a block, as one number.
+    pair_of_stratum[groups.strata.codes] = field.codes * len(block_keys) + groups.blocks.codes
+    order = np.argsort(pair_of_stratum, kind="stable")
+    pair_starts, _ = runs(pair_of_stratum[order])
+    sums = bucket_sums[order]
+    if len(pair_starts) < len(order):
+        sums = np.add.reduceat(sums, pair_starts)
+    value_codes, block_codes = np.divmod(pair_of_stratum[order][pair_starts], len(block_keys))
+    spectra = {}
+    for start, size in zip(*runs(value_codes), strict=True):
+        pairs = slice(start, start + size)
+        value = field.values[value_codes[start]]
+        spectra[value] = by_bucket(block_keys[block_codes[pairs]], sums[pairs].swapaxes(0, 1), folded)
+    return spectra
+
+
+def _build_spectrum(spectra: Array, block_keys: Array, folded: bool) -> Spectrum:
+    """Return `ScanResult.spectra` as a spectrum, which holds logs and only the cells that are occupied."""
     cells = np.flatnonzero(spectra.sum(axis=0)[:, COUNT])
     logs = log(np.ascontiguousarray(spectra.take(cells, axis=1).transpose(2, 0, 1)))
     logs[MASS] -= EDGES[cells]
-    return Spectrum(Grid(keys, cells, logs, folded, logs=True), conditional=True)
+    return Spectrum(Grid(block_keys, cells, logs, folded, logs=True), conditional=True)
 
 
-def in_floats(logits: Logits) -> Array:
-    """In main memory, as float32 unless they are float64."""
+def to_numpy_floats(logits: Logits) -> Array:
+    """Return logits as an array in main memory, in float32 unless they are float64."""
     if is_tensor(logits):
         logits = (logits.float() if logits.element_size() < 4 else logits).detach().cpu().numpy()
     return np.asarray(logits, np.float64 if logits.dtype == np.float64 else np.float32)
 
 
-def row_at(logits: Logits, row: int) -> Logits:
-    """One row by its flat number, without a copy."""
-    found: Logits = logits[tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))]
-    return found
+def take_row(logits: Logits, row: int) -> Logits:
+    """Return a view of the row with this flat index."""
+    index = tuple(map(int, np.unravel_index(row, tuple(logits.shape[:-1]))))
+    view: Logits = logits[index]
+    return view
 
 
-def entries(logits: Logits, rows: Array, ids: Array) -> Array:
-    """In float64, each row's logits at its row of `ids`."""
+def gather_logits(logits: Logits, rows: Array, ids: Array) -> Array:
+    """Return each row's logits for its own outcomes, in float64. `ids` and the result are shaped (rows, entries)."""
     logits = logits[None] if logits.ndim == 1 else logits
     # NumPy 2.4 unravels a column wrongly past its first 8,192 entries, so the rows go in flat.
     index = (axis[:, None] for axis in np.unravel_index(rows, tuple(logits.shape[:-1])))
     return as_array(logits[(*index, ids.astype(np.int64))]).astype(np.float64, copy=False)
 
 
-def normalisers(logits: Logits, rows: Array, columns: Columns) -> Array:
-    """For each row that was `scored`, an anchor and an offset: the logit x has the log-probability x less both."""
+def recover_normalisers(logits: Logits, rows: Array, columns: Columns) -> Array:
+    """Return each row's anchor and offset, shaped (rows, 2). The logit x has the log-probability (x - anchor) - offset.
+
+    `columns` are from `score_rows`. A target's logit and surprisal are such a pair, so few rows need another pass.
+    """
     assert columns.text is not None
-    found = np.column_stack((entries(logits, rows, columns.text[:, None])[:, 0], 0.0 - columns.logprob))
-    far = np.flatnonzero(columns.logprob < -_FAR)
-    for part, surprisal in numpy_twin.surprisals(logits, rows[far]):
+    target_logits = gather_logits(logits, rows, columns.text[:, None])[:, 0]
+    normalisers = np.column_stack((target_logits, 0.0 - columns.logprob))
+    unlikely = np.flatnonzero(columns.logprob < -_MAX_ANCHOR_SURPRISAL)
+    for chunk, surprisal in numpy_twin.surprisals(logits, rows[unlikely]):
         surprisal = as_array(surprisal)
-        found[far[part], 0] = entries(logits, rows[far[part]], surprisal.argmin(axis=1)[:, None])[:, 0]
-        found[far[part], 1] = surprisal.min(axis=1)
-    return found
+        redone = unlikely[chunk]
+        normalisers[redone, 0] = gather_logits(logits, rows[redone], surprisal.argmin(axis=1)[:, None])[:, 0]
+        normalisers[redone, 1] = surprisal.min(axis=1)
+    return normalisers
 
 
 def refuse_bad_rows(bad: Array, rows: Array, logits: Logits, name: str = "logits") -> None:
-    """Raise for the first row whose softmax is undefined."""
+    """Refuse the logits if `bad` marks any row as having no softmax, and name the first such row."""
     if bad.any():
         raise CalibrantError(
-            f"{name}[{where(rows[np.argmax(bad)], tuple(logits.shape))}] holds NaN or +inf, or only -inf, so it is "
-            "no distribution; if the model overflowed, run it in float32 or bfloat16"
+            f"{name}[{format_index(rows[np.argmax(bad)], tuple(logits.shape))}] holds NaN or +inf, or only -inf, so it "
+            "is no distribution; if the model overflowed, run it in float32 or bfloat16"
         )
 
 
-def where(row: int, shape: tuple[int, ...]) -> str:
-    return ", ".join(map(str, np.unravel_index(row, shape[:-1] or (1,))))
+def format_index(row: int, logits_shape: tuple[int, ...]) -> str:
+    """Return a row's flat index as a user would write it between brackets, such as "2, 17"."""
+    return ", ".join(map(str, np.unravel_index(row, logits_shape[:-1] or (1,))))

@@ -7,7 +7,7 @@ from calibrant._base.arrays import Array, Logits, is_tensor
 
 
 def tempered(logits: Logits, temperature: float) -> Logits:
-    """Logits divided by a temperature, in at least float32."""
+    """Return logits divided by a temperature, in at least float32 unless the temperature is 1."""
     if temperature == 1:
         return logits
     if is_tensor(logits):
@@ -17,15 +17,16 @@ def tempered(logits: Logits, temperature: float) -> Logits:
 
 
 def on_host(logits: Logits) -> Logits:
+    """Return logits in main memory. A tensor becomes float32."""
     return logits.float().cpu() if is_tensor(logits) else logits
 
 
 def draw(logits: Logits, rng: np.random.Generator) -> Array:
-    """One outcome from each row of logits in main memory."""
+    """Draw one outcome from each row of logits, which must be in main memory."""
     if is_tensor(logits):
         probabilities = logits.softmax(-1).numpy()
     else:
         probabilities = special.softmax(np.asarray(logits, np.float64), axis=-1)
-    running = probabilities.cumsum(axis=-1, dtype=np.float64)
-    points = (1 - rng.random(len(running))) * running[:, -1]
-    return np.array([np.searchsorted(row, point) for row, point in zip(running, points, strict=True)])
+    cumulative = probabilities.cumsum(axis=-1, dtype=np.float64)
+    points = (1 - rng.random(len(cumulative))) * cumulative[:, -1]
+    return np.array([np.searchsorted(row, point) for row, point in zip(cumulative, points, strict=True)])

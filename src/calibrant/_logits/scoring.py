@@ -1,4 +1,4 @@
-"""Scores from a conditional model's whole output."""
+"""Scores from a conditional model's whole output, given as logits or as probabilities."""
 
 import math
 import warnings
@@ -15,15 +15,15 @@ from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._logits.divergence import against
-from calibrant._logits.rows import as_logits, path_for, row_at, scored, where
+from calibrant._logits.rows import as_logits, choose_implementation, format_index, score_rows, take_row
 
-_PROBED = 8  # rows that are looked at for being probabilities
-_MOST_ROUNDED = 0.25  # of a row's mass
-_ROUNDED = (
+_PROBED_ROWS = 8  # This many rows are examined to tell whether logits are really probabilities.
+_MAX_ROUNDING_ERROR = 0.25  # A row's sum that is further from 1 is never put down to rounding.
+_ROUNDING_NOTE = (
     "Some rows of probabilities miss 1 by their own rounding, and were renormalised. Rounding distorts small "
     "probabilities most, so save more digits before you trust the tail."
 )
-_INDEPENDENT = (
+_INDEPENDENCE_NOTE = (
     "The logits came in sequences, but without documents= every position counts as independent, which can make "
     "intervals too narrow. Pass one document label per sequence."
 )
@@ -43,63 +43,36 @@ def from_logits(
 ) -> Scores:
     """Score `targets` under the softmax of `logits`, and count the whole vocabulary into a spectrum.
 
-    `logits` is a NumPy array or a torch tensor of shape `(..., outcomes)`, and is not copied. `targets` has the
-    leading shape; for a causal language model pass `logits[:, :-1]` and `tokens[:, 1:]`. `documents` has that shape
-    too, or one label per sequence. Name in `losses` any non-local loss that you will evaluate: those take another
-    pass. Threads follow `torch.set_num_threads` for tensors and `NUMBA_NUM_THREADS` for arrays.
+    The number of threads follows `torch.set_num_threads` for tensors and `NUMBA_NUM_THREADS` for arrays.
 
-    `reference` is another model's logits for the same positions. The result then has the exact KL from it.
-    `slices` maps the name of a field to its values, in the shape of `documents`, and each slice gets a spectrum of its
-    own. `by_class` sums each class's probabilities. Both are for `evaluate(by=...)`.
+    Args:
+        logits: A NumPy array or a torch tensor of shape `(..., outcomes)`. It is not copied.
+        targets: The index of the true outcome at each position, shaped like `logits` without its last axis. For a
+            causal language model pass `logits[:, :-1]` and `tokens[:, 1:]`.
+        documents: A label for each position, or one for each sequence. Positions with the same label may be correlated.
+        ignore_index: The target that marks a position to leave out, such as padding.
+        spectrum: Whether to count the spectrum, which the audit and the calibrated losses need.
+        losses: Any non-local loss that you will evaluate. Those take another pass over the logits.
+        reference: Another model's logits for the same positions. The scores then hold the exact KL from it.
+        slices: For each field, its values, shaped as `documents` may be. Each slice gets a spectrum, for
+            `evaluate(by=...)`.
+        by_class: Whether to sum each class's probabilities, for `evaluate(by="class")`.
 
     >>> from_logits(np.zeros((2, 4)), [0, 3]).logprob.round(4).tolist()
     [-1.3863, -1.3863]
     """
-    powers, given = exponents(resolve(losses)), fields.given(slices)
-    slice_fields = SliceFields(given, SliceRequest(tuple(given), by_class))
-    return score_logits(logits, targets, documents, powers, spectrum, ignore_index, reference, slice_fields)
-
-
-def score_logits(
-    values: Column,
-    targets: Column,
-    documents: Column | None = None,
-    powers: Sequence[float] = (),
-    spectrum: bool = True,
-    ignore_index: int | None = -100,
-    reference: Column | None = None,
-    slice_fields: SliceFields = NO_SLICE_FIELDS,
-) -> Scores:
-    """As `from_logits`. `powers` are the k for which each row's sum of q ** k is wanted.
-
-    All the fields are kept, and those that are asked for get spectra.
-    """
-    logits, rows, chosen = positions(values, targets, ignore_index)
-    shape, owners = tuple(logits.shape[:-1]), None
-    if documents is not None:
-        labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
-        owners = as_labels(labels.reshape(-1), "documents")[_spread(labels, "documents", shape, rows)]
-    coded = {name: _field(values, name, shape, rows) for name, values in slice_fields.fields.items()}
-    true = None if reference is None else as_logits(reference, "reference")
-    if true is not None and (true.shape[:-1] != logits.shape[:-1] or not true.ndim or not true.shape[-1]):
-        raise CalibrantError(
-            f"logits has shape {tuple(logits.shape)} and reference has {tuple(true.shape)}; "
-            "give the reference's logits for the same positions"
-        )
-    audited = {name: coded[name] for name in slice_fields.slice_request.fields if name in coded}
-    for name, field in audited.items():
-        fields.check_values(name, len(field.values))
-    batch = scored(logits, rows, chosen, owners, spectrum, slices=audited, classes=slice_fields.slice_request.classes)
-    warn_of_probabilities(logits, rows, batch.columns.logprob)
-    origin = Origin(notes=(_INDEPENDENT,) if documents is None and logits.ndim > 2 else ())
-    kept = {name: field.column() for name, field in coded.items()}
-    batch = batch.with_columns(powers=path_for(rows, logits).power_sums(logits, rows, powers), fields=kept)
-    batch = batch.with_totals(origin=origin)
-    if true is None:
-        return batch
-    if _are_distributions(true, rows):
-        raise CalibrantError("the reference looks like probabilities, as its rows add up to 1; pass their logs")
-    return against(batch, logits, rows, true, ReferenceId("reference", ""))
+    powers = exponents(resolve(losses))
+    slice_values = fields.given(slices)
+    return score_logits(
+        logits,
+        targets,
+        documents=documents,
+        powers=powers,
+        spectrum=spectrum,
+        ignore_index=ignore_index,
+        reference=reference,
+        slice_fields=SliceFields(slice_values, SliceRequest(tuple(slice_values), by_class)),
+    )
 
 
 def from_probabilities(
@@ -113,86 +86,80 @@ def from_probabilities(
 ) -> Scores:
     """Score `targets` under rows of probabilities, such as scikit-learn's `predict_proba` returns.
 
-    With `classes` (the estimator's `classes_`), targets are labels; without it they are column numbers. Rows that miss
-    1 by their own rounding, to 2 decimals or more or to bfloat16, are renormalised, with a warning in the result.
-    `slices` is as in `from_logits`, and each class's probabilities are always summed.
+    Each class's probabilities are always summed, for `evaluate(by="class")`.
+
+    Args:
+        probabilities: A row for each observation, and a column for each class. Rows whose sum misses 1 only because
+            they were rounded, to 2 decimals or more or to bfloat16, are renormalised, with a warning in the result.
+        targets: The true class of each row: its label if `classes` is given, and otherwise the number of its column.
+        classes: The label of each column, such as the estimator's `classes_`.
+        documents: A label for each row. Rows with the same label may be correlated.
+        losses: Any non-local loss that you will evaluate.
+        slices: For each field, a value for each row. Each slice gets a spectrum, for `evaluate(by=...)`.
 
     >>> from_probabilities([[0.2, 0.8]], ["cat"], classes=["dog", "cat"]).logprob.round(4).tolist()
     [-0.2231]
     """
     powers = exponents(resolve(losses))
-    return score_probabilities(probabilities, targets, documents, powers, classes, fields.given(slices))
-
-
-def logs_of(rows: Column) -> tuple[Array, Origin]:
-    """Rows of probabilities as logits, with any note on their rounding."""
-    table = as_array(as_logits(rows, "probabilities")).astype(np.float64, copy=False)
-    if table.ndim < 2 or not table.size:
-        raise CalibrantError(f"probabilities has shape {table.shape}; give one column per class, even for two classes")
-    flat = table.reshape(-1, table.shape[-1])
-    miss = flat.sum(axis=1) - 1
-    off = ~(np.abs(miss) <= 1e-5)
-    rounded = np.zeros(len(flat), bool)
-    rounded[off] = _explained_by_rounding(flat[off], miss[off])
-    bad = ~(flat >= 0).all(axis=1) | ~(rounded | (np.abs(miss) <= 1e-3))
-    if bad.any():
-        row = int(np.argmax(bad))
-        raise CalibrantError(
-            f"row {row} of probabilities adds up to {flat[row].sum():.6g} with least entry {flat[row].min():.6g}; "
-            "each row must be a distribution. For scores before the softmax use from_logits"
-        )
-    return log(table), Origin((_ROUNDED,) if rounded.any() else ())
-
-
-def score_probabilities(
-    rows: Column,
-    targets: Column,
-    documents: Column | None,
-    powers: Sequence[float],
-    classes: Column | None,
-    slices: Mapping[str, Array],
-) -> Scores:
-    (table, origin), labels = logs_of(rows), None
+    slice_values = fields.given(slices)
+    slice_fields = SliceFields(slice_values, SliceRequest(tuple(slice_values), classes=True))
+    logits, origin = logs_of(probabilities)
     if classes is not None:
-        column = {label: index for index, label in enumerate(as_labels(classes, "classes").tolist())}
-        if len(column) != table.shape[-1]:
-            raise CalibrantError(
-                f"classes has {len(column)} distinct labels for {table.shape[-1]} columns; give one each"
-            )
+        column_of_class = _number_classes(classes, logits.shape[-1])
         labels = as_labels(targets, "targets")
-        targets = [column.get(label, -1) for label in labels.tolist()]
-        if -1 in targets:
-            row = targets.index(-1)
-            raise CalibrantError(
-                f"targets[{row}] is {quote(labels[row])}, which is not among classes, so its probability is 0; "
-                "add a column for it, with zeros or with the share that you allow for unseen classes"
-            )
-    batch = score_logits(
-        table, targets, documents, powers, slice_fields=SliceFields(slices, SliceRequest(tuple(slices), True))
-    ).merge_origin(origin)
-    return batch if labels is None else with_names(batch, np.fromiter(map(str, column), object), labels)
+        targets = _encode_labels(labels, column_of_class)
+    scores = score_logits(logits, targets, documents, powers=powers, slice_fields=slice_fields).merge_origin(origin)
+    if classes is None:
+        return scores
+    return with_names(scores, np.fromiter(map(str, column_of_class), object), labels)
 
 
-def with_names(batch: Scores, classes: Array, outcomes: Array) -> Scores:
-    """With a name for each class, and for each row's."""
-    return batch.with_columns(text=outcomes).with_totals(breakdown=batch.totals.breakdown.named(classes))
+def score_logits(
+    values: Column,
+    targets: Column,
+    documents: Column | None = None,
+    powers: Sequence[float] = (),
+    spectrum: bool = True,
+    ignore_index: int | None = -100,
+    reference: Column | None = None,
+    slice_fields: SliceFields = NO_SLICE_FIELDS,
+) -> Scores:
+    """Return what `from_logits` does, for options that are already resolved.
 
+    `powers` are the exponents k for which each row's sum of q ** k is needed. All of `slice_fields` are kept as
+    columns, and those that its request names get spectra.
+    """
+    logits, rows, target_ids = positions(values, targets, ignore_index)
+    shape = tuple(logits.shape[:-1])
+    row_documents = None if documents is None else _expand_documents(documents, shape, rows)
+    coded = {name: _expand_field(labels, name, shape, rows) for name, labels in slice_fields.fields.items()}
+    reference_logits = None if reference is None else _validate_reference(reference, logits)
+    request = slice_fields.slice_request
+    sliced = {name: coded[name] for name in request.fields if name in coded}
+    for name, field in sliced.items():
+        fields.check_values(name, len(field.values))
 
-def _explained_by_rounding(rows: Array, miss: Array) -> Array:
-    """Whether rows miss 1 by no more than their own rounding can: to 2 decimals or more, or to bfloat16."""
-    with np.errstate(all="ignore"):
-        halved = (rows.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
-        allowed = np.where((halved == rows).all(axis=1), 2.0**-7, 0.0)
-        entries = np.where(miss > 0, np.count_nonzero(rows, axis=1), rows.shape[1])  # a 0 was not rounded up
-        for decimals in range(2, 7):
-            exact = (np.abs(rows.round(decimals) - rows) < 6e-8).all(axis=1)
-            allowed = np.maximum(allowed, np.where(exact, entries * 0.5 * 10.0**-decimals + 1e-6, 0.0))
-    return np.asarray(np.abs(miss) <= np.minimum(allowed, _MOST_ROUNDED))
+    scores = score_rows(
+        logits, rows, target_ids, documents=row_documents, spectrum=spectrum, slices=sliced, by_class=request.classes
+    )
+    warn_of_probabilities(logits, rows, scores.columns.logprob)
+    scores = scores.with_columns(
+        powers=choose_implementation(rows, logits).power_sums(logits, rows, powers),
+        fields={name: field.column() for name, field in coded.items()},
+    )
+    notes = (_INDEPENDENCE_NOTE,) if documents is None and logits.ndim > 2 else ()
+    scores = scores.with_totals(origin=Origin(notes))
+    if reference_logits is None:
+        return scores
+    if _looks_like_probabilities(reference_logits, rows):
+        raise CalibrantError("the reference looks like probabilities, as its rows add up to 1; pass their logs")
+    return against(scores, logits, rows, reference_logits, ReferenceId("reference", ""))
 
 
 def positions(values: Column, targets: Column, ignore_index: int | None) -> tuple[Logits, Array, Array]:
-    """The checked logits, the flat numbers of the rows that count, and those rows' targets."""
-    logits, labels = as_logits(values, "logits"), as_array(targets)
+    """Return the validated logits, the flat indices of the rows that are not ignored, and those rows' targets."""
+    logits = as_logits(values, "logits")
+    labels = as_array(targets)
     shape = tuple(logits.shape)
     if not shape or 0 in shape:
         raise CalibrantError(f"logits has shape {shape}; give at least one position and one outcome")
@@ -203,44 +170,130 @@ def positions(values: Column, targets: Column, ignore_index: int | None) -> tupl
         )
     if labels.dtype.kind not in "iub":
         raise CalibrantError(f"targets has type {labels.dtype}; give each outcome's index as an integer")
-    flat = labels.reshape(-1).astype(np.int64)
-    least, most = flat.min(), flat.max()
-    whole = ignore_index is None or not least <= ignore_index <= most
-    rows = np.arange(len(flat)) if whole else np.flatnonzero(flat != ignore_index)
-    chosen = flat if whole else flat[rows]
-    if (least < 0 or most >= shape[-1]) and (bad := (chosen < 0) | (chosen >= shape[-1])).any():
-        row = rows[np.argmax(bad)]
+    target_ids = labels.reshape(-1).astype(np.int64)
+    lowest, highest = target_ids.min(), target_ids.max()
+    if ignore_index is not None and lowest <= ignore_index <= highest:
+        rows = np.flatnonzero(target_ids != ignore_index)
+        target_ids = target_ids[rows]
+    else:
+        rows = np.arange(len(target_ids))
+    if lowest < 0 or highest >= shape[-1]:
+        out_of_range = (target_ids < 0) | (target_ids >= shape[-1])
+        if out_of_range.any():
+            first = np.argmax(out_of_range)
+            raise CalibrantError(
+                f"targets[{format_index(rows[first], shape)}] is {target_ids[first]}, but ids run from 0 to "
+                f"{shape[-1] - 1}; use this model's own tokenizer or labels, and ignore_index for padding"
+            )
+    return logits, rows, target_ids
+
+
+def _validate_reference(reference: Column, logits: Logits) -> Logits:
+    """Return the reference as logits for the same positions. Its number of outcomes may differ."""
+    reference_logits = as_logits(reference, "reference")
+    shape = tuple(reference_logits.shape)
+    if not shape or not shape[-1] or shape[:-1] != tuple(logits.shape[:-1]):
         raise CalibrantError(
-            f"targets[{where(row, shape)}] is {flat[row]}, but ids run from 0 to {shape[-1] - 1}; "
-            "use this model's own tokenizer or labels, and ignore_index for padding"
+            f"logits has shape {tuple(logits.shape)} and reference has {shape}; "
+            "give the reference's logits for the same positions"
         )
-    return logits, rows, chosen
+    return reference_logits
+
+
+def _index_labels(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Array:
+    """Return each row's flat index into labels that are given for each position or for each sequence."""
+    if labels.shape != shape[: labels.ndim] and labels.shape != (*shape[:-1], 1):
+        raise CalibrantError(f"{name} has shape {labels.shape}; give one label per position, {shape}, or per sequence")
+    rows_per_label = math.prod(shape) // labels.size
+    return rows if rows_per_label == 1 else rows // rows_per_label
+
+
+def _expand_documents(documents: Column, shape: tuple[int, ...], rows: Array) -> Array:
+    """Return the document of each of the rows."""
+    labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
+    return np.asarray(as_labels(labels.reshape(-1), "documents")[_index_labels(labels, "documents", shape, rows)])
+
+
+def _expand_field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> CodedField:
+    """Return a field's value for each of the rows."""
+    index = _index_labels(labels, f"slices[{quote(name)}]", shape, rows)
+    values, codes = fields.coded(labels.reshape(-1), name)
+    return CodedField(values, codes[index])
 
 
 def warn_of_probabilities(logits: Logits, rows: Array, logprob: Array) -> None:
-    """Their softmax is within a factor e of even. Only then are the logits looked at, which makes a device wait."""
-    if (np.abs(logprob[:_PROBED] + math.log(logits.shape[-1])) <= 1).all() and _are_distributions(logits, rows):
+    """Warn if what was passed as logits looks like probabilities.
+
+    The softmax of probabilities is within a factor e of uniform. The logits are examined only if the targets'
+    `logprob` are too, because reading them makes the host wait for a device.
+    """
+    near_uniform = (np.abs(logprob[:_PROBED_ROWS] + math.log(logits.shape[-1])) <= 1).all()
+    if near_uniform and _looks_like_probabilities(logits, rows):
         warnings.warn("the logits look like probabilities, as their rows add up to 1; pass their logs", stacklevel=4)
 
 
-def _are_distributions(logits: Logits, rows: Array) -> bool:
-    return len(rows) >= _PROBED and all(_is_distribution(logits, row) for row in rows[:_PROBED])
+def _looks_like_probabilities(logits: Logits, rows: Array) -> bool:
+    return len(rows) >= _PROBED_ROWS and all(_is_distribution(take_row(logits, row)) for row in rows[:_PROBED_ROWS])
 
 
-def _is_distribution(logits: Logits, row: int) -> bool:
-    values = row_at(logits, row)
+def _is_distribution(values: Logits) -> bool:
     return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
 
 
-def _spread(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Array:
-    """Each row's place among labels that are given by position or by sequence."""
-    if labels.shape != shape[: labels.ndim] and labels.shape != (*shape[:-1], 1):
-        raise CalibrantError(f"{name} has shape {labels.shape}; give one label per position, {shape}, or per sequence")
-    each = math.prod(shape) // labels.size
-    return rows if each == 1 else rows // each
+def logs_of(probabilities: Column) -> tuple[Array, Origin]:
+    """Return rows of probabilities as logits, with a note if they were rounded. Refuse any that is no distribution."""
+    table = as_array(as_logits(probabilities, "probabilities")).astype(np.float64, copy=False)
+    if table.ndim < 2 or not table.size:
+        raise CalibrantError(f"probabilities has shape {table.shape}; give one column per class, even for two classes")
+    rows = table.reshape(-1, table.shape[-1])
+    sum_error = rows.sum(axis=1) - 1
+    inexact = ~(np.abs(sum_error) <= 1e-5)  # Written this way, it includes NaN.
+    rounded = np.zeros(len(rows), bool)
+    rounded[inexact] = _is_explained_by_rounding(rows[inexact], sum_error[inexact])
+    valid = (rows >= 0).all(axis=1) & (rounded | (np.abs(sum_error) <= 1e-3))
+    if not valid.all():
+        row = int(np.argmin(valid))
+        raise CalibrantError(
+            f"row {row} of probabilities adds up to {rows[row].sum():.6g} with least entry {rows[row].min():.6g}; "
+            "each row must be a distribution. For scores before the softmax use from_logits"
+        )
+    return log(table), Origin((_ROUNDING_NOTE,) if rounded.any() else ())
 
 
-def _field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> CodedField:
-    places = _spread(labels, f"slices[{quote(name)}]", shape, rows)
-    values, codes = fields.coded(labels.reshape(-1), name)
-    return CodedField(values, codes[places])
+def _is_explained_by_rounding(rows: Array, sum_error: Array) -> Array:
+    """Return whether each row was rounded, to bfloat16 or to 2 to 6 decimals, coarsely enough to explain its error."""
+    with np.errstate(all="ignore"):
+        as_bfloat16 = (rows.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+        allowed = np.where((as_bfloat16 == rows).all(axis=1), 2.0**-7, 0.0)
+        entries = np.where(sum_error > 0, np.count_nonzero(rows, axis=1), rows.shape[1])  # A 0 was not rounded up.
+        for decimals in range(2, 7):
+            is_rounded = (np.abs(rows.round(decimals) - rows) < 6e-8).all(axis=1)
+            allowed = np.maximum(allowed, np.where(is_rounded, entries * 0.5 * 10.0**-decimals + 1e-6, 0.0))
+    return np.asarray(np.abs(sum_error) <= np.minimum(allowed, _MAX_ROUNDING_ERROR))
+
+
+def _number_classes(classes: Column, n_columns: int) -> dict[object, int]:
+    """Return the column of each class's label."""
+    column_of_class = {label: index for index, label in enumerate(as_labels(classes, "classes").tolist())}
+    if len(column_of_class) != n_columns:
+        raise CalibrantError(
+            f"classes has {len(column_of_class)} distinct labels for {n_columns} columns; give one each"
+        )
+    return column_of_class
+
+
+def _encode_labels(labels: Array, column_of_class: Mapping[object, int]) -> list[int]:
+    """Return the column of each label, and refuse a label that has none."""
+    columns = [column_of_class.get(label, -1) for label in labels.tolist()]
+    if -1 in columns:
+        row = columns.index(-1)
+        raise CalibrantError(
+            f"targets[{row}] is {quote(labels[row])}, which is not among classes, so its probability is 0; "
+            "add a column for it, with zeros or with the share that you allow for unseen classes"
+        )
+    return columns
+
+
+def with_names(scores: Scores, classes: Array, outcomes: Array) -> Scores:
+    """Return the scores with names in place of ids: `classes` names each class, and `outcomes` each row's target."""
+    return scores.with_columns(text=outcomes).with_totals(breakdown=scores.totals.breakdown.named(classes))

@@ -1,7 +1,10 @@
-"""The compiled kernel for two models' logits: KL, total variation, top outcomes, and p's mass by q's bucket.
+"""The compiled kernel that compares two models' logits: KL, total variation, top outcomes, and p's mass by q's bucket.
+
+Throughout, p is the reference and q the model. An outcome's weight is exp(p's logit - anchor), which is its probability
+under p times a constant for the row.
 
 KL is summed as p (exp(g) - 1 - g), with g = ln(q / p). No term is negative and an error in a normaliser is of second
-order, so float32 resolves a KL of 1e-9. A span in which a probability is tiny or 0 is done again in float64.
+order, so float32 resolves a KL of 1e-9. A span in which a probability is tiny or 0 is summed again in float64.
 """
 
 import math
@@ -20,7 +23,7 @@ from calibrant._logits.cpu.simd import (
     larger,
     multiply_add,
     prefetch_to_l2,
-    row_of,
+    read_row,
     smaller,
     use_widest_vectors,
 )
@@ -28,111 +31,140 @@ from calibrant._logits.cpu.simd import (
 SPAN = 1024
 KL, VARIATION, AGREES = range(3)
 _FIRST_DECADE = int(np.searchsorted(AUDIT_EDGES, EDGES[BODY]))  # the bucket from 0.1 to 0.01
-_START = float(EDGES[BODY])
-_FAR = 30  # nats under the top, beyond which a target is too poor an anchor for its row
-_LEAST_LOG = -75.0
-_LARGEST = 250.0  # of a logit, beyond which float32 cannot place the edges of buckets
+_BODY_START = float(EDGES[BODY])
+_MAX_ANCHOR_GAP = 30  # A target more than this many nats below the top logit is too poor an anchor for its row.
+_MIN_FAST_LOGPROB = -75.0
+_MAX_FAST_LOGIT = 250.0  # Among larger logits, float32 cannot resolve the edges of the buckets.
 
 
 @helper
-def _fetch_ahead(row: Array, start: int) -> None:
-    """The processor's own prefetching stops at each page, and leaves a third of the time to waiting."""
-    for at in range(start + 2 * SPAN, start + 3 * SPAN, 64 // row.itemsize):
-        prefetch_to_l2(row, at)
+def _prefetch_span(row: Array, start: int) -> None:
+    """Prefetch the span after next.
+
+    The processor's own prefetching stops at each page, which leaves a third of the time to waiting.
+    """
+    for index in range(start + 2 * SPAN, start + 3 * SPAN, 64 // row.itemsize):
+        prefetch_to_l2(row, index)
 
 
 @helper
-def _exps(p: Array, anchor: Any, shares: Array) -> tuple[Any, Any, Any]:
-    """Fill `shares` with exp(logit - anchor). Returns their sum, and the least and the top logit."""
+def _fill_span_weights(p: Array, anchor: Any, weights: Array) -> tuple[Any, Any, Any]:
+    """Fill in one span's weights. Return their sum, and the span's lowest and highest logits."""
     use_widest_vectors()
-    kind = shares.dtype.type
-    total, low, top = kind(0), kind(np.inf), kind(-np.inf)
+    dtype = weights.dtype.type
+    total = dtype(0)
+    low = dtype(np.inf)
+    top = dtype(-np.inf)
     for i in range(np.uint64(len(p))):
-        x = kind(decode(p[i]))
-        shares[i] = share = exp(x - anchor)
-        total, low, top = add_in_any_order(total, share), smaller(low, x), larger(top, x)
+        x = dtype(decode(p[i]))
+        weights[i] = weight = exp(x - anchor)
+        total = add_in_any_order(total, weight)
+        low = smaller(low, x)
+        top = larger(top, x)
     return total, low, top
 
 
 @helper
-def _shares(p: Array, anchor: Any, shares: Array, lows: Array) -> tuple[float, Any, int]:
-    """The same for a row, with each span's least logit in `lows`. Returns the sum, the top logit and its span."""
-    total, best, where = 0.0, shares.dtype.type(-np.inf), 0
+def _fill_weights(p: Array, anchor: Any, weights: Array, span_minima: Array) -> tuple[float, Any, int]:
+    """Fill in a row's weights, and each span's lowest logit.
+
+    Return the sum of the weights, the highest logit, and the start of the span that holds it.
+    """
+    total = 0.0
+    row_top = weights.dtype.type(-np.inf)
+    top_span = 0
     for start in range(0, len(p), SPAN):
-        _fetch_ahead(p, start)
-        part, lows[start // SPAN], top = _exps(p[start : start + SPAN], anchor, shares[start : start + SPAN])
-        total += part
-        if top > best:
-            best, where = top, start
-    return total, best, where
+        _prefetch_span(p, start)
+        span_total, span_minima[start // SPAN], top = _fill_span_weights(
+            p[start : start + SPAN], anchor, weights[start : start + SPAN]
+        )
+        total += span_total
+        if top > row_top:
+            row_top = top
+            top_span = start
+    return total, row_top, top_span
 
 
 @helper
-def _terms(p: Array, q: Array, shares: Array, anchors: Any, shift: Any) -> tuple[Any, Any, Any, Any]:
-    """In units of `shares`, one span's KL and twice its variation. Then q's least and top logit."""
+def _sum_span(p: Array, q: Array, weights: Array, anchors: Any, shift: Any) -> tuple[Any, Any, Any, Any]:
+    """Return a span's KL and l1 distance, both in units of the weights, and q's lowest and highest logits in it."""
     use_widest_vectors()
-    kind = shares.dtype.type
-    kl, variation, low, top = kind(0), kind(0), kind(np.inf), kind(-np.inf)
+    dtype = weights.dtype.type
+    kl = dtype(0)
+    variation = dtype(0)
+    low = dtype(np.inf)
+    top = dtype(-np.inf)
     for i in range(np.uint64(len(p))):
-        x = kind(decode(q[i]))
-        gap = ((x - anchors[1]) - (kind(decode(p[i])) - anchors[0])) - shift
-        scale, rest = exp_parts(gap)
-        excess = multiply_add(scale, rest, scale - kind(1))
-        kl = add_in_any_order(kl, shares[i] * (excess - gap))
-        variation = add_in_any_order(variation, shares[i] * abs(excess))
-        low, top = smaller(low, x), larger(top, x)
+        x = dtype(decode(q[i]))
+        log_ratio = ((x - anchors[1]) - (dtype(decode(p[i])) - anchors[0])) - shift
+        scale, remainder = exp_parts(log_ratio)
+        excess = multiply_add(scale, remainder, scale - dtype(1))
+        kl = add_in_any_order(kl, weights[i] * (excess - log_ratio))
+        variation = add_in_any_order(variation, weights[i] * abs(excess))
+        low = smaller(low, x)
+        top = larger(top, x)
     return kl, variation, low, top
 
 
 @helper
-def _under(q: Array, shares: Array, edges: Array) -> tuple[Any, ...]:
-    """The shares under each of eight edges. Masked sums vectorise, where adds to a histogram do not."""
+def _sum_below_edges(q: Array, weights: Array, edges: Array) -> tuple[Any, ...]:
+    """Return the weight of the outcomes whose logit in q is at or below each of eight edges.
+
+    Masked sums vectorise, whereas additions to a histogram do not.
+    """
     use_widest_vectors()
-    kind = shares.dtype.type
-    zero = s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = kind(0)
+    dtype = weights.dtype.type
+    zero = s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = dtype(0)
     e0, e1, e2, e3, e4, e5, e6, e7 = edges[0], edges[1], edges[2], edges[3], edges[4], edges[5], edges[6], edges[7]
     for i in range(np.uint64(len(q))):
-        share, x = shares[i], kind(decode(q[i]))
-        s0 = add_in_any_order(s0, share if x <= e0 else zero)
-        s1 = add_in_any_order(s1, share if x <= e1 else zero)
-        s2 = add_in_any_order(s2, share if x <= e2 else zero)
-        s3 = add_in_any_order(s3, share if x <= e3 else zero)
-        s4 = add_in_any_order(s4, share if x <= e4 else zero)
-        s5 = add_in_any_order(s5, share if x <= e5 else zero)
-        s6 = add_in_any_order(s6, share if x <= e6 else zero)
-        s7 = add_in_any_order(s7, share if x <= e7 else zero)
+        weight = weights[i]
+        x = dtype(decode(q[i]))
+        s0 = add_in_any_order(s0, weight if x <= e0 else zero)
+        s1 = add_in_any_order(s1, weight if x <= e1 else zero)
+        s2 = add_in_any_order(s2, weight if x <= e2 else zero)
+        s3 = add_in_any_order(s3, weight if x <= e3 else zero)
+        s4 = add_in_any_order(s4, weight if x <= e4 else zero)
+        s5 = add_in_any_order(s5, weight if x <= e5 else zero)
+        s6 = add_in_any_order(s6, weight if x <= e6 else zero)
+        s7 = add_in_any_order(s7, weight if x <= e7 else zero)
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
 @helper
-def _between(q: Array, shares: Array, upper: Any, lower: Any) -> Any:
+def _sum_between_edges(q: Array, weights: Array, upper: Any, lower: Any) -> Any:
     use_widest_vectors()
-    zero = total = shares.dtype.type(0)
+    zero = total = weights.dtype.type(0)
     for i in range(np.uint64(len(q))):
-        x = shares.dtype.type(decode(q[i]))
-        total = add_in_any_order(total, shares[i] if (x <= upper) & (x > lower) else zero)
+        x = weights.dtype.type(decode(q[i]))
+        total = add_in_any_order(total, weights[i] if (x <= upper) & (x > lower) else zero)
     return total
 
 
 @helper
-def _add_decades(q: Array, shares: Array, low: Any, top: Any, edges: Array, unit: float, masses: Array) -> None:
-    """Add each share, times `unit`, to the decade of its q. `edges` are the logits at which those begin."""
+def _add_decades(q: Array, weights: Array, low: Any, top: Any, edges: Array, unit: float, masses: Array) -> None:
+    """Add each weight, times `unit`, to the bucket for the decade of its probability under q.
+
+    `edges` are the logits of q at which the decades begin. `low` and `top` are the span's extremes.
+    """
     first = 0
     while top <= edges[first + 1]:
         first += 1
     while low <= edges[first]:
-        sums = _under(q, shares, edges[first:])
+        sums = _sum_below_edges(q, weights, edges[first:])
         for step in range(8):
-            upper, lower = edges[first + step], edges[first + step + 1]
+            upper = edges[first + step]
+            lower = edges[first + step + 1]
             below = sums[step + 1] if step < 7 else sums[step] * (low <= lower)
             # A difference that has lost digits is summed again on its own.
-            own = sums[step] - below if below <= 0.99 * sums[step] else _between(q, shares, upper, lower)
-            masses[_FIRST_DECADE + first + step] += own * unit
+            in_decade = (
+                sums[step] - below if below <= 0.99 * sums[step] else _sum_between_edges(q, weights, upper, lower)
+            )
+            masses[_FIRST_DECADE + first + step] += in_decade * unit
         first += 8
 
 
 @helper
-def _bucket(surprisal: float) -> int:
+def _find_bucket(surprisal: float) -> int:
     bucket = 0
     while bucket + 1 < len(AUDIT_EDGES) and AUDIT_EDGES[bucket + 1] <= surprisal:
         bucket += 1
@@ -140,36 +172,44 @@ def _bucket(surprisal: float) -> int:
 
 
 @helper
-def _slowly(p: Array, q: Array, at: Any, masses: Array) -> tuple[float, float]:
+def _sum_span_exactly(p: Array, q: Array, normalisers: Any, masses: Array) -> tuple[float, float]:
+    """Return a span's KL and l1 distance in float64, and add p's mass to `masses` unless that is empty.
+
+    `normalisers` is p's anchor and offset, and then q's.
+    """
     kl = variation = 0.0
     for i in range(len(p)):
-        lp, lq = (decode(p[i]) - at[0]) - at[1], (decode(q[i]) - at[2]) - at[3]
-        share, own = math.exp(lp), math.exp(lq)
-        variation += abs(share - own)
-        if share == 0:
-            kl += own
+        log_p = (decode(p[i]) - normalisers[0]) - normalisers[1]
+        log_q = (decode(q[i]) - normalisers[2]) - normalisers[3]
+        prob_p = math.exp(log_p)
+        prob_q = math.exp(log_q)
+        variation += abs(prob_p - prob_q)
+        if prob_p == 0:
+            kl += prob_q
         else:
-            kl += max(share * (lp - lq) - (share - own), 0.0)
+            kl += max(prob_p * (log_p - log_q) - (prob_p - prob_q), 0.0)
             if len(masses):
-                masses[_bucket(-lq)] += share
+                masses[_find_bucket(-log_q)] += prob_p
     return kl, variation
 
 
 @helper
-def _first(row: Array, start: int, logit: Any) -> int:
+def _find_logit(row: Array, start: int, logit: Any) -> int:
+    """Return the index of the first outcome with this logit in the span that begins at `start`."""
     use_widest_vectors()
-    part, first = row[start : start + SPAN], np.int32(SPAN)
-    for i in range(np.uint64(len(part))):
-        first = min(first, np.int32(i) if decode(part[i]) == logit else np.int32(SPAN))
+    span = row[start : start + SPAN]
+    first = np.int32(SPAN)
+    for i in range(np.uint64(len(span))):
+        first = min(first, np.int32(i) if decode(span[i]) == logit else np.int32(SPAN))
     return start + int(first)
 
 
 @helper
 def _are_equal(p: Array, q: Array) -> bool:
-    at = 0
-    while at < len(p) and decode(p[at]) == decode(q[at]):
-        at += 1
-    return at == len(p)
+    index = 0
+    while index < len(p) and decode(p[index]) == decode(q[index]):
+        index += 1
+    return index == len(p)
 
 
 @compiled
@@ -179,59 +219,83 @@ def scan(
     targets: Array,
     normalisers: Array,
     blocks: Array,
-    found: Array,
+    results: Array,
     masses: Array,
     scratch: tuple[Array, Array, Array],
 ) -> None:
-    """Fill `found[KL]`, `[VARIATION]` and `[AGREES]`, and add to `masses` by block unless its rows are empty.
+    """Fill `results[KL]`, `results[VARIATION]` and `results[AGREES]`, which have an entry for each row.
 
-    Each side is its flat storage, where its rows start, their stride, and room for one row. `normalisers` are the
-    model's. A bad row of the reference gives NaN.
+    The reference's mass is added to `masses`, shaped (blocks, buckets), unless that has no columns. `reference` and
+    `model` are each a `host.RowLayout`, and `normalisers` are the model's. The KL is NaN where the reference's softmax
+    is undefined.
     """
-    shares, lows, edges = scratch
-    kind = shares.dtype.type
+    weights, span_minima, edges = scratch
+    dtype = weights.dtype.type
     for r in range(len(blocks)):
-        p = row_of(reference[0], reference[1][r], reference[2], reference[3])
-        q = row_of(model[0], model[1][r], model[2], model[3])
-        anchor = kind(decode(p[targets[r]]))
-        total, best_p, span_p = _shares(p, anchor, shares, lows)
-        if not best_p - anchor < _FAR:
-            anchor = best_p
-            total, best_p, span_p = _shares(p, anchor, shares, lows)
+        p = read_row(reference[0], reference[1][r], reference[2], reference[3])
+        q = read_row(model[0], model[1][r], model[2], model[3])
+        anchor = dtype(decode(p[targets[r]]))
+        total, top_p, top_span_p = _fill_weights(p, anchor, weights, span_minima)
+        if not top_p - anchor < _MAX_ANCHOR_GAP:
+            anchor = top_p
+            total, top_p, top_span_p = _fill_weights(p, anchor, weights, span_minima)
         if math.isnan(total):
-            found[KL, r] = math.nan
+            results[KL, r] = math.nan
             continue
-        at, mass = (np.float64(anchor), math.log(total), normalisers[r, 0], normalisers[r, 1]), masses[blocks[r]]
-        of_p, of_q = at[0] + at[1], at[2] + at[3]
+        # The (anchor, offset) of p, and then that of q.
+        pairs = (np.float64(anchor), math.log(total), normalisers[r, 0], normalisers[r, 1])
+        block_masses = masses[blocks[r]]
+        logsumexp_p = pairs[0] + pairs[1]
+        logsumexp_q = pairs[2] + pairs[3]
         for decade in range(len(edges)):
-            edges[decade] = of_q - _START - decade * DECADE
-        kl, variation, best_q, span_q = 0.0, 0.0, kind(-np.inf), 0
+            edges[decade] = logsumexp_q - _BODY_START - decade * DECADE
+        kl = 0.0
+        l1 = 0.0
+        top_q = dtype(-np.inf)
+        top_span_q = 0
         for start in range(0, len(p), SPAN):
             stop = min(start + SPAN, len(p))
-            own_p, own_q, own = p[start:stop], q[start:stop], shares[start:stop]
-            _fetch_ahead(q, start)
-            terms, moves, low, top = _terms(own_p, own_q, own, (anchor, kind(at[2])), kind(at[3] - at[1]))
-            part, moved = terms / total, moves / total
-            if top > best_q:
-                best_q, span_q = top, start
-            if min(lows[start // SPAN] - of_p, low - of_q) < _LEAST_LOG or max(abs(of_p), abs(of_q)) > _LARGEST:
-                part, moved = _slowly(own_p, own_q, at, mass)
-            elif len(mass):
-                _add_decades(own_q, own, low, top, edges, 1 / total, mass)
-                for i in range(len(own_q) if top > edges[0] else 0):
-                    if decode(own_q[i]) > edges[0]:
-                        mass[_bucket(of_q - decode(own_q[i]))] += own[i] / total
-            kl, variation = kl + part, variation + moved
+            span_p = p[start:stop]
+            span_q = q[start:stop]
+            span_weights = weights[start:stop]
+            _prefetch_span(q, start)
+            anchors = (anchor, dtype(pairs[2]))
+            shift = dtype(pairs[3] - pairs[1])
+            weighted_kl, weighted_l1, low, top = _sum_span(span_p, span_q, span_weights, anchors, shift)
+            span_kl = weighted_kl / total
+            span_l1 = weighted_l1 / total
+            if top > top_q:
+                top_q = top
+                top_span_q = start
+            min_logprob = min(span_minima[start // SPAN] - logsumexp_p, low - logsumexp_q)
+            if min_logprob < _MIN_FAST_LOGPROB or max(abs(logsumexp_p), abs(logsumexp_q)) > _MAX_FAST_LOGIT:
+                span_kl, span_l1 = _sum_span_exactly(span_p, span_q, pairs, block_masses)
+            elif len(block_masses):
+                _add_decades(span_q, span_weights, low, top, edges, 1 / total, block_masses)
+                # Outcomes with q above 0.1 have buckets finer than a decade. Few spans hold one.
+                searched = len(span_q) if top > edges[0] else 0
+                for i in range(searched):
+                    if decode(span_q[i]) > edges[0]:
+                        block_masses[_find_bucket(logsumexp_q - decode(span_q[i]))] += span_weights[i] / total
+            kl = kl + span_kl
+            l1 = l1 + span_l1
         if kl < 1e-9 and _are_equal(p, q):
-            kl = variation = 0.0
-        agrees = _first(p, span_p, best_p) == _first(q, span_q, best_q)
+            kl = l1 = 0.0
+        agrees = _find_logit(p, top_span_p, top_p) == _find_logit(q, top_span_q, top_q)
         for i in range(len(p), len(q)):  # outcomes that the reference lacks
-            extra = math.exp((decode(q[i]) - at[2]) - at[3])
-            kl, variation, agrees = kl + extra, variation + extra, agrees and decode(q[i]) <= best_q
-        found[KL, r], found[VARIATION, r] = max(kl, 0.0), min(variation / 2, 1.0)
-        found[AGREES, r] = agrees
+            extra = math.exp((decode(q[i]) - pairs[2]) - pairs[3])
+            kl = kl + extra
+            l1 = l1 + extra
+            agrees = agrees and decode(q[i]) <= top_q
+        results[KL, r] = max(kl, 0.0)
+        results[VARIATION, r] = min(l1 / 2, 1.0)
+        results[AGREES, r] = agrees
 
 
-def scratch_for(size: int, kind: type[np.floating]) -> tuple[Array, Array, Array]:
-    """Working memory for one thread."""
-    return np.empty(size, kind), np.empty(-(-size // SPAN), kind), np.empty(int(-_LEAST_LOG / DECADE) + 12, kind)
+def allocate_scratch(width: int, dtype: type[np.floating]) -> tuple[Array, Array, Array]:
+    """Return one thread's working memory for `scan`."""
+    return (
+        np.empty(width, dtype),
+        np.empty(-(-width // SPAN), dtype),
+        np.empty(int(-_MIN_FAST_LOGPROB / DECADE) + 12, dtype),
+    )

@@ -1,9 +1,9 @@
-"""Running the compiled kernels on several threads over logits in main memory, where they lie."""
+"""Running the compiled kernels on several threads, over logits in main memory and without copying them."""
 
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import numba
 import numpy as np
@@ -13,170 +13,205 @@ from calibrant._base.arrays import Array, Logits, is_tensor
 from calibrant._core.lattice import AUDIT_EDGES, CELLS
 from calibrant._logits.cpu import divergence_kernel, map_kernel, narrow_kernel, sketch_kernel, wide_kernel
 from calibrant._logits.numpy_twin import power_sums as power_sums
-from calibrant._logits.records import MapParameters, RowGroups, ScanResult
+from calibrant._logits.records import GroupIndex, MapParameters, RowGroups, ScanResult
 
-_LOGITS_PER_THREAD = 1 << 18
+# How a kernel finds rows of logits: their memory as one flat array, where each row starts in it, the stride within a
+# row, and a buffer that is one row long. With that, one compiled function serves every shape and memory order.
+RowLayout: TypeAlias = tuple[Array, Array, int, Array]
 S = TypeVar("S")
 T = TypeVar("T")
+_LOGITS_PER_THREAD = 1 << 18
 
 
-def _storage(logits: Logits) -> Array:
-    """A NumPy view in the types that the kernel decodes."""
+def _view_storage(logits: Logits) -> Array:
+    """Return a NumPy view of the logits, in a type that `simd.decode` reads."""
     if is_tensor(logits):
         torch = sys.modules["torch"]
         if logits.dtype == torch.bfloat16:
             return np.asarray(logits.detach().view(torch.int16).numpy().view(np.uint16))
         logits = logits.detach().numpy()
     array = np.asarray(logits)
-    if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return np.asarray(array.view({"float16": np.int16, "bfloat16": np.uint16}.get(array.dtype.name, array.dtype)))
 
 
-def _laid_out(logits: Logits, rows: Array) -> tuple[Array, Array, int]:
-    """The logits' memory as one flat array, where each of the rows starts in it, and the stride within a row."""
-    array = _storage(logits)
+def _lay_out(logits: Logits, rows: Array) -> RowLayout:
+    """Return the layout of these rows of the logits."""
+    array = _view_storage(logits)
     array = array[None] if array.ndim == 1 else array
-    steps = np.array(array.strides) // array.itemsize
-    reach = (np.array(array.shape) - 1) * steps
-    lowest = array[tuple(slice(None, None, -1 if step < 0 else 1) for step in steps)]
-    flat = as_strided(lowest, (int(np.abs(reach).sum()) + 1,), (array.itemsize,), writeable=False)
-    if (steps[:-2] == steps[1:-1] * array.shape[1:-1]).all():  # the rows are evenly spaced
-        offsets = rows * steps[-2]
+    strides = np.array(array.strides) // array.itemsize
+    extents = (np.array(array.shape) - 1) * strides
+    ascending = array[tuple(slice(None, None, -1 if stride < 0 else 1) for stride in strides)]
+    flat = as_strided(ascending, (int(np.abs(extents).sum()) + 1,), (array.itemsize,), writeable=False)
+    evenly_spaced = (strides[:-2] == strides[1:-1] * array.shape[1:-1]).all()
+    if evenly_spaced:
+        row_starts = rows * strides[-2]
     else:
-        offsets = steps[:-1] @ np.array(np.unravel_index(rows, array.shape[:-1]))
-    offsets -= reach[reach < 0].sum()
-    return flat, offsets, int(steps[-1])
+        row_starts = strides[:-1] @ np.array(np.unravel_index(rows, array.shape[:-1]))
+    row_starts -= extents[extents < 0].sum()
+    return flat, row_starts, int(strides[-1]), np.empty(array.shape[-1], flat.dtype)
 
 
-def _shared_out(rows: int, logits: Logits) -> list[slice]:
-    """One share of so many rows for each thread."""
+def _select_rows(layout: RowLayout, share: slice | Array) -> RowLayout:
+    """Return the layout of one thread's share of the rows, with a buffer of its own."""
+    flat, row_starts, stride, buffer = layout
+    return flat, row_starts[share], stride, np.empty_like(buffer)
+
+
+def _split_among_threads(n_rows: int, logits: Logits) -> list[slice]:
+    """Return a share of the rows for each thread. Small inputs get fewer threads than are allowed."""
     allowed = sys.modules["torch"].get_num_threads() if is_tensor(logits) else numba.config.NUMBA_NUM_THREADS
-    threads = max(1, min(allowed, rows, rows * logits.shape[-1] // _LOGITS_PER_THREAD))
-    return [slice(rows * thread // threads, rows * (thread + 1) // threads) for thread in range(threads)]
+    threads = max(1, min(allowed, n_rows, n_rows * logits.shape[-1] // _LOGITS_PER_THREAD))
+    return [slice(n_rows * thread // threads, n_rows * (thread + 1) // threads) for thread in range(threads)]
 
 
-def _in_threads(work: Callable[[S], T], shares: Sequence[S]) -> list[T]:
+def _map_in_threads(work: Callable[[S], T], shares: Sequence[S]) -> list[T]:
+    """Return `work` of each share. The calling thread takes the first."""
     if len(shares) == 1:
         return [work(shares[0])]
     with ThreadPoolExecutor(len(shares) - 1) as pool:
-        others = [pool.submit(work, share) for share in shares[1:]]
-        return [work(shares[0]), *(other.result() for other in others)]
+        futures = [pool.submit(work, share) for share in shares[1:]]
+        return [work(shares[0]), *(future.result() for future in futures)]
 
 
-def _in_order(sorting: RowGroups) -> Array:
-    """The rows, with those of each pool, block and part together."""
-    keys = [places.line.astype(np.min_scalar_type(places.lines)) for places in sorting if places.lines > 1]
-    if sorting.parts.lines > 1:
-        keys = keys[1:] if sorting.blocks.lines > 1 else keys  # parts are numbered block by block
-    return np.lexsort(keys) if keys else np.arange(len(sorting.blocks.line))
+def _order_by_group(groups: RowGroups) -> Array:
+    """Return an order of the rows in which those of each pool, block and stratum are adjacent."""
+    # Strata are numbered block by block, so sorting by stratum also sorts by block.
+    finest = groups.strata if groups.strata.n_groups > 1 else groups.blocks
+    keys = [
+        index.codes.astype(np.min_scalar_type(index.n_groups)) for index in (finest, groups.pools) if index.n_groups > 1
+    ]
+    return np.lexsort(keys) if keys else np.arange(len(groups.blocks.codes))
 
 
-def _tables(sorting: RowGroups, classes: int, spare: int) -> list[Array]:
-    shapes = (CELLS, 2), (3, len(AUDIT_EDGES)), (classes,)
+def _allocate_tables(groups: RowGroups, width: int, spare_groups: int = 0) -> list[Array]:
+    """Return zeros for the three tables of a `ScanResult`. A table without groups gets no spare ones either."""
+    shapes = (CELLS, 2), (3, len(AUDIT_EDGES)), (width,)
     return [
-        np.zeros((places.lines and places.lines + spare, *shape)) for places, shape in zip(sorting, shapes, strict=True)
+        np.zeros((index.n_groups + spare_groups if index.n_groups else 0, *shape))
+        for index, shape in zip(groups, shapes, strict=True)
     ]
 
 
-def scan(logits: Logits, rows: Array, targets: Array, sorting: RowGroups) -> ScanResult:
-    return (_scan_narrow if logits.shape[-1] <= narrow_kernel.WIDEST else _scan_wide)(logits, rows, targets, sorting)
+def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
+    """Return what `numpy_twin.scan` does, from the kernel that suits the width of the rows."""
+    if logits.shape[-1] <= narrow_kernel.MAX_WIDTH:
+        return _scan_narrow(logits, rows, targets, groups)
+    return _scan_wide(logits, rows, targets, groups)
 
 
-def _scan_narrow(logits: Logits, rows: Array, targets: Array, sorting: RowGroups) -> ScanResult:
-    """Each thread takes consecutive rows, and has tables of its own."""
-    (flat, offsets, stride), logprob = _laid_out(logits, rows), np.empty(len(rows))
+def _scan_narrow(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
+    """Scan with each thread taking consecutive rows, into tables of its own."""
+    layout = _lay_out(logits, rows)
+    logprob = np.empty(len(rows))
 
     def work(share: slice) -> list[Array]:
-        spectra, coarse, classes = tables = _tables(sorting, logits.shape[-1], 0)
-        side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
-        lines = sorting.blocks.line[share], sorting.parts.line[share], sorting.pools.line[share]
-        narrow_kernel.scan(side, targets[share], lines, logprob[share], spectra, coarse, classes)
+        tables = _allocate_tables(groups, logits.shape[-1])
+        codes = groups.blocks.codes[share], groups.strata.codes[share], groups.pools.codes[share]
+        narrow_kernel.scan(_select_rows(layout, share), targets[share], codes, logprob[share], *tables)
         return tables
 
-    totals, *others = _in_threads(work, _shared_out(len(rows), logits))
+    totals, *others = _map_in_threads(work, _split_among_threads(len(rows), logits))
     for tables in others:
         for total, table in zip(totals, tables, strict=True):
             total += table
     return ScanResult(logprob, *totals)
 
 
-def _scan_wide(logits: Logits, rows: Array, targets: Array, sorting: RowGroups) -> ScanResult:
-    """Two threads may meet inside one line of a table, so each but the first has a spare line for its own first."""
-    (flat, offsets, stride), order, logprob = _laid_out(logits, rows), _in_order(sorting), np.empty(len(rows))
-    shares = [order[share] for share in _shared_out(len(rows), logits)]
-    spectra, coarse, classes = tables = _tables(sorting, logits.shape[-1], len(shares) - 1)
+def _scan_wide(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
+    """Scan the rows in the order of their groups, with all threads adding to the same tables.
+
+    A thread's first group may be the previous thread's last. So each thread but the first counts its first group
+    into a spare one, which is added in afterwards.
+    """
+    width = logits.shape[-1]
+    layout = _lay_out(logits, rows)
+    order = _order_by_group(groups)
+    shares = [order[share] for share in _split_among_threads(len(rows), logits)]
+    logprob = np.empty(len(rows))
+    tables = _allocate_tables(groups, width, spare_groups=len(shares) - 1)
+    spectra, bucket_sums, class_sums = tables
 
     def work(thread: int) -> None:
-        share, found = shares[thread], np.empty(len(shares[thread]))
-        lines = sorting.blocks.line[share], sorting.parts.line[share], sorting.pools.line[share]
-        for own, places in zip(lines, sorting, strict=True):
-            if thread and places.lines:
-                own[own == own[0]] = places.lines + thread - 1
-        side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
-        scratch = wide_kernel.scratch_for(logits.shape[-1], flat.dtype, classes=len(classes) > 0)
-        wide_kernel.scan(side, targets[share], lines, found, spectra, coarse, classes, scratch)
-        logprob[share] = found
+        share = shares[thread]
+        codes = groups.blocks.codes[share], groups.strata.codes[share], groups.pools.codes[share]
+        for share_codes, index in zip(codes, groups, strict=True):
+            if thread and index.n_groups:
+                share_codes[share_codes == share_codes[0]] = index.n_groups + thread - 1
+        share_logprob = np.empty(len(share))
+        scratch = wide_kernel.allocate_scratch(width, layout[0].dtype, by_class=len(class_sums) > 0)
+        wide_kernel.scan(
+            _select_rows(layout, share), targets[share], codes, share_logprob, spectra, bucket_sums, class_sums, scratch
+        )
+        logprob[share] = share_logprob
 
-    _in_threads(work, range(len(shares)))
-    for table, places in zip(tables, sorting, strict=True):
-        for spare, share in zip(table[places.lines :], shares[1:], strict=False):
-            table[places.line[share[0]]] += spare
-    return ScanResult(logprob, *(table[: places.lines] for table, places in zip(tables, sorting, strict=True)))
+    _map_in_threads(work, range(len(shares)))
+    for table, index in zip(tables, groups, strict=True):
+        for spare, share in zip(table[index.n_groups :], shares[1:], strict=False):
+            table[index.codes[share[0]]] += spare
+    return ScanResult(logprob, *(table[: index.n_groups] for table, index in zip(tables, groups, strict=True)))
 
 
-def diverge(
-    reference: Logits, logits: Logits, rows: Array, targets: Array, normalisers: Array, block: Array, blocks: int
+def measure_divergence(
+    reference: Logits, logits: Logits, rows: Array, *, blocks: GroupIndex, targets: Array, normalisers: Array
 ) -> tuple[Array, Array]:
-    """The rows' KL, total variation and agreement, and the reference's mass by block and by the model's bucket.
-
-    `normalisers` are the model's, which may have more outcomes. A bad row of the reference has the KL NaN.
-    """
-    sides, found = (_laid_out(reference, rows), _laid_out(logits, rows)), np.empty((3, len(rows)))
-    kind = np.float64 if any(flat.itemsize == 8 for flat, _, _ in sides) else np.float32
+    """Return what `numpy_twin.measure_divergence` does. The targets and the model's normalisers each save a pass."""
+    reference_layout = _lay_out(reference, rows)
+    model_layout = _lay_out(logits, rows)
+    has_float64 = any(flat.itemsize == 8 for flat, *_ in (reference_layout, model_layout))
+    dtype = np.float64 if has_float64 else np.float32
+    results = np.empty((3, len(rows)))
 
     def work(share: slice) -> Array:
-        p, q = (
-            (flat, starts[share], step, np.empty(side.shape[-1], flat.dtype))
-            for side, (flat, starts, step) in zip((reference, logits), sides, strict=True)
+        share_results = np.empty((3, share.stop - share.start))
+        masses = np.zeros((blocks.n_groups, len(AUDIT_EDGES)) if blocks.n_groups else (1, 0))
+        divergence_kernel.scan(
+            _select_rows(reference_layout, share),
+            _select_rows(model_layout, share),
+            targets[share],
+            normalisers[share],
+            blocks.codes[share],
+            share_results,
+            masses,
+            divergence_kernel.allocate_scratch(reference.shape[-1], dtype),
         )
-        own, masses = (
-            np.empty((3, share.stop - share.start)),
-            np.zeros((blocks, len(AUDIT_EDGES)) if blocks else (1, 0)),
-        )
-        scratch = divergence_kernel.scratch_for(reference.shape[-1], kind)
-        divergence_kernel.scan(p, q, targets[share], normalisers[share], block[share], own, masses, scratch)
-        found[:, share] = own
+        results[:, share] = share_results
         return masses
 
-    return found, np.sum(_in_threads(work, _shared_out(len(rows), logits)), axis=0)
+    thread_masses = _map_in_threads(work, _split_among_threads(len(rows), logits))
+    return results, np.sum(thread_masses, axis=0)
 
 
-def sketch(logits: Logits, normalisers: Array, starts: Array, size: int) -> tuple[Array, Array]:
-    """Each row's sampled ids, with -1 after the last, and its rates. `starts` are uniform on [0, 1)."""
-    flat, offsets, stride = _laid_out(logits, np.arange(len(logits)))
-    ids, rates = np.full((len(logits), size + 1), -1, np.int32), np.empty((len(logits), 2))
+def sketch(logits: Logits, normalisers: Array, uniforms: Array, size: int) -> tuple[Array, Array]:
+    """Return each row's sampled ids, padded with -1 to `size + 1`, and its two sampling rates.
 
-    def work(part: slice) -> None:
-        side = flat, offsets[part], stride, np.empty(logits.shape[-1], flat.dtype)
+    `uniforms` has a draw from [0, 1) for each row, which is all the randomness that a sketch takes.
+    """
+    layout = _lay_out(logits, np.arange(len(logits)))
+    ids = np.full((len(logits), size + 1), -1, np.int32)
+    rates = np.empty((len(logits), 2))
+
+    def work(share: slice) -> None:
         scratch = np.empty((2, logits.shape[-1]), np.float32)
-        sketch_kernel.sample(side, normalisers[part], starts[part], ids[part], rates[part], scratch)
+        sketch_kernel.sample(
+            _select_rows(layout, share), normalisers[share], uniforms[share], ids[share], rates[share], scratch
+        )
 
-    _in_threads(work, _shared_out(len(logits), logits))
+    _map_in_threads(work, _split_among_threads(len(logits), logits))
     return ids, rates
 
 
-def mapped(logits: Logits, shape: MapParameters, kind: type[np.floating]) -> Array:
-    """The log-probabilities under a map, computed in `kind`."""
-    out = np.empty(tuple(logits.shape), kind)
-    lines = out.reshape(-1, logits.shape[-1])
-    flat, offsets, stride = _laid_out(logits, np.arange(len(lines)))
-    pieces = map_kernel.pieces_of(shape.knots, shape.slopes).astype(kind)
-    biases = shape.biases.astype(kind) if shape.biases.ndim else np.empty(0, kind)
+def apply_map(logits: Logits, parameters: MapParameters, dtype: type[np.floating]) -> Array:
+    """Return the log-probabilities under a map, computed in `dtype`."""
+    out = np.empty(tuple(logits.shape), dtype)
+    out_rows = out.reshape(-1, logits.shape[-1])
+    layout = _lay_out(logits, np.arange(len(out_rows)))
+    pieces = map_kernel.tabulate_pieces(parameters.knots, parameters.slopes).astype(dtype)
+    biases = parameters.biases.astype(dtype) if parameters.biases.ndim else np.empty(0, dtype)
 
     def work(share: slice) -> None:
-        side = flat, offsets[share], stride, np.empty(logits.shape[-1], flat.dtype)
-        map_kernel.apply(side, pieces, biases, shape.floor, lines[share])
+        map_kernel.apply(_select_rows(layout, share), pieces, biases, parameters.floor, out_rows[share])
 
-    _in_threads(work, _shared_out(len(lines), logits))
+    _map_in_threads(work, _split_among_threads(len(out_rows), logits))
     return out

@@ -1,4 +1,8 @@
-"""The compiled kernel for rows too narrow to fill a vector. It turns a tile of them on its side, in float64."""
+"""The compiled kernel for rows that are too narrow to fill a vector register.
+
+It transposes the rows, a tile of them at a time, so that its loops vectorise across rows. A tile is float64, shaped
+(outcomes, rows).
+"""
 
 import numpy as np
 
@@ -6,158 +10,194 @@ from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, helper
 from calibrant._core.lattice import BODY, CELL_OF_STEP, EDGES, FAR, WIDTH
 from calibrant._core.spectrum import COUNT, MASS, NATS
-from calibrant._logits.cpu.normaliser import exact_normaliser
-from calibrant._logits.cpu.placing import BUCKETS, place, step_of
+from calibrant._logits.cpu.normaliser import find_normaliser_exactly
+from calibrant._logits.cpu.placing import BUCKET_OF_CELL, count_outcome, find_head_step
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, larger, log1p, smaller, use_widest_vectors
 
-WIDEST = 64
+MAX_WIDTH = 64
 _TILE = 64
-_UNITS, _MOST_ROWS = 2.0**34, 1 << 22  # of a mass of 1, and so many rows that their sum cannot overflow
-_NEAR = 75.0  # nats, within which `exp` does not clamp
-_CELLS = np.concatenate((CELL_OF_STEP, np.arange(BODY, FAR, dtype=np.uint16)))  # the head's steps, and then the body
-_HEAD_STEPS, _START, _SCALES = len(CELL_OF_STEP), float(EDGES[BODY]), _UNITS * np.exp(EDGES[:FAR])
+_MASS_UNITS = 2.0**34  # Masses are summed as integers, with this many units to a mass of 1.
+_MAX_PENDING_ROWS = 1 << 22  # The integer sums cannot overflow in this many rows.
+_MAX_FAST_SURPRISAL = 75.0  # Up to this many nats, `exp` does not clamp.
+# The cell of each of the head's steps, followed by the body's cells.
+_CELL_OF_STEP = np.concatenate((CELL_OF_STEP, np.arange(BODY, FAR, dtype=np.uint16)))
+_HEAD_STEPS = len(CELL_OF_STEP)
+_BODY_START = float(EDGES[BODY])
+_MASS_SCALES = _MASS_UNITS * np.exp(EDGES[:FAR])
 
 
 @helper
-def _normalise(tile: Array, terms: Array, top: Array, rest: Array, offset: Array) -> None:
-    """Each row's top logit, its terms exp(logit - top), the sum of all but one of the top ones, and its offset."""
+def _normalise(tile: Array, terms: Array, top: Array, others: Array, offset: Array) -> None:
+    """Find the normalisers of a tile's rows.
+
+    It fills `top` with each row's top logit, `terms` with exp(logit - top), `others` with the sum of the terms less one
+    top term, and `offset` with log1p of that. Until the end, `offset` counts the ties for the top.
+    """
     use_widest_vectors()
     for r in range(_TILE):
-        top[r], rest[r], offset[r] = tile[0, r], 0.0, -1.0
+        top[r] = tile[0, r]
+        others[r] = 0.0
+        offset[r] = -1.0
     for i in range(1, len(tile)):
         logits = tile[i]
         for r in range(_TILE):
             top[r] = larger(top[r], logits[r])
     for i in range(len(tile)):
-        logits, own = tile[i], terms[i]
+        logits = tile[i]
+        outcome_terms = terms[i]
         for r in range(_TILE):
             gap = logits[r] - top[r]
-            own[r] = term = 0.0 if gap < -80.0 else exp(gap)
-            rest[r] += 0.0 if gap == 0 else term
+            outcome_terms[r] = term = 0.0 if gap < -80.0 else exp(gap)
+            others[r] += 0.0 if gap == 0 else term
             offset[r] += 1.0 if gap == 0 else 0.0
     for r in range(_TILE):
-        rest[r] += offset[r]
-        offset[r] = log1p(rest[r])
+        others[r] += offset[r]
+        offset[r] = log1p(others[r])
 
 
 @helper
-def _scale(tile: Array, terms: Array, top: Array, rest: Array, offset: Array, steps: Array) -> None:
-    """Logits become surprisals, and terms probabilities."""
+def _convert_to_surprisals(tile: Array, terms: Array, top: Array, others: Array, offset: Array, steps: Array) -> None:
+    """Turn `tile` into surprisals and `terms` into probabilities. Fill `steps` with indices into `_CELL_OF_STEP`."""
     use_widest_vectors()
     for r in range(_TILE):
-        rest[r] = 1 / (1 + rest[r])
+        others[r] = 1 / (1 + others[r])
     for i in range(len(tile)):
-        logits, own, step = tile[i], terms[i], steps[i]
+        logits = tile[i]
+        outcome_terms = terms[i]
+        step = steps[i]
         for r in range(_TILE):
             logits[r] = surprisal = (top[r] - logits[r]) + offset[r]
-            own[r] *= rest[r]
-            in_body = np.int32((smaller(surprisal, _NEAR) - _START) * (1 / WIDTH) - 1e-6) + np.int32(_HEAD_STEPS)
-            step[r] = step_of(surprisal) if surprisal < _START else in_body
+            outcome_terms[r] *= others[r]
+            in_body = np.int32((smaller(surprisal, _MAX_FAST_SURPRISAL) - _BODY_START) * (1 / WIDTH) - 1e-6) + np.int32(
+                _HEAD_STEPS
+            )
+            step[r] = find_head_step(surprisal) if surprisal < _BODY_START else in_body
 
 
 @helper
-def _count(surprisals: Array, terms: Array, steps: Array, blocks: Array, sums: Array) -> bool:
-    """One outcome of each row, whose step becomes its cell. Returns whether any is too far to be counted here."""
-    far = False
+def _count_cells(surprisals: Array, probabilities: Array, steps: Array, blocks: Array, sums: Array) -> bool:
+    """Count one outcome of each row into the integer `sums`, and replace its step by its cell.
+
+    Return whether any outcome was too unlikely to be counted here, which leaves it to `_count_far`.
+    """
+    any_far = False
     for r in range(np.uint64(len(blocks))):
-        if surprisals[r] < _NEAR:
-            cell = np.uint64(_CELLS[steps[r]])
+        if surprisals[r] < _MAX_FAST_SURPRISAL:
+            cell = np.uint64(_CELL_OF_STEP[steps[r]])
             steps[r] = cell = cell + np.uint64(surprisals[r] >= EDGES[cell + np.uint64(1)])
-            at = (np.uint64(blocks[r]) * np.uint64(FAR) + cell) * np.uint64(2)
-            sums[at + np.uint64(COUNT)] += 1
-            sums[at + np.uint64(MASS)] += np.int64(terms[r] * _SCALES[cell] + 0.5)
+            index = (np.uint64(blocks[r]) * np.uint64(FAR) + cell) * np.uint64(2)
+            sums[index + np.uint64(COUNT)] += 1
+            sums[index + np.uint64(MASS)] += np.int64(probabilities[r] * _MASS_SCALES[cell] + 0.5)
         else:
-            far = True
-    return far
+            any_far = True
+    return any_far
 
 
 @helper
-def _carry(sums: Array, spectra: Array) -> None:
+def _flush_sums(sums: Array, spectra: Array) -> None:
+    """Move the integer sums into the spectra."""
     for block in range(len(spectra)):
         for cell in range(FAR):
-            at = (block * FAR + cell) * 2
-            if sums[at + COUNT]:
-                spectra[block, cell, COUNT] += sums[at + COUNT]
-                spectra[block, cell, MASS] += sums[at + MASS] / _UNITS
-                sums[at + COUNT] = sums[at + MASS] = 0
+            index = (block * FAR + cell) * 2
+            if sums[index + COUNT]:
+                spectra[block, cell, COUNT] += sums[index + COUNT]
+                spectra[block, cell, MASS] += sums[index + MASS] / _MASS_UNITS
+                sums[index + COUNT] = sums[index + MASS] = 0
 
 
 @helper
-def _count_coarsely(surprisals: Array, cells: Array, terms: Array, parts: Array, coarse: Array) -> None:
-    for r in range(np.uint64(len(parts))):
-        if surprisals[r] < _NEAR:
-            part, bucket = np.uint64(parts[r]), np.uint64(BUCKETS[cells[r]])
-            coarse[part, COUNT, bucket] += 1
-            coarse[part, MASS, bucket] += terms[r]
-            coarse[part, NATS, bucket] += terms[r] * surprisals[r]
+def _count_buckets(surprisals: Array, cells: Array, probabilities: Array, strata: Array, bucket_sums: Array) -> None:
+    """Count one outcome of each row into its stratum's buckets."""
+    for r in range(np.uint64(len(strata))):
+        if surprisals[r] < _MAX_FAST_SURPRISAL:
+            stratum = np.uint64(strata[r])
+            bucket = np.uint64(BUCKET_OF_CELL[cells[r]])
+            bucket_sums[stratum, COUNT, bucket] += 1
+            bucket_sums[stratum, MASS, bucket] += probabilities[r]
+            bucket_sums[stratum, NATS, bucket] += probabilities[r] * surprisals[r]
 
 
 @helper
-def _count_far(surprisals: Array, blocks: Array, parts: Array, spectra: Array, coarse: Array) -> None:
+def _count_far(surprisals: Array, blocks: Array, strata: Array, spectra: Array, bucket_sums: Array) -> None:
+    """Count the outcomes that `_count_cells` skipped."""
     for r in range(len(blocks)):
-        if surprisals[r] >= _NEAR:
-            place(surprisals[r], spectra[blocks[r]], coarse[parts[r]] if len(coarse) else spectra[0, :0])
+        if surprisals[r] >= _MAX_FAST_SURPRISAL:
+            count_outcome(
+                surprisals[r], spectra[blocks[r]], bucket_sums[strata[r]] if len(bucket_sums) else spectra[0, :0]
+            )
 
 
 @helper
-def _pool(terms: Array, pools: Array, classes: Array) -> None:
+def _add_class_sums(probabilities: Array, pools: Array, class_sums: Array) -> None:
+    """Add a tile's probabilities to the class sums of each row's pool."""
     use_widest_vectors()
-    mixed = False
+    several_pools = False
     for r in range(np.uint64(len(pools))):
-        mixed |= pools[r] != pools[0]
-    for i in range(np.uint64(len(terms))):
-        own, total = terms[i], 0.0
-        if mixed:
+        several_pools |= pools[r] != pools[0]
+    for i in range(np.uint64(len(probabilities))):
+        outcome_probabilities = probabilities[i]
+        total = 0.0
+        if several_pools:
             for r in range(np.uint64(len(pools))):
-                classes[np.uint64(pools[r]), i] += own[r]
+                class_sums[np.uint64(pools[r]), i] += outcome_probabilities[r]
         else:
             for r in range(np.uint64(len(pools))):
-                total = add_in_any_order(total, own[r])
-            classes[pools[0], i] += total
+                total = add_in_any_order(total, outcome_probabilities[r])
+            class_sums[pools[0], i] += total
 
 
 @helper
-def _turn(flat: Array, offsets: Array, stride: int, tile: Array) -> None:
+def _transpose(flat: Array, row_starts: Array, stride: int, tile: Array) -> None:
+    """Fill a tile with the rows that start at `row_starts`, one in each column."""
     use_widest_vectors()
     for i in range(len(tile)):
-        own, step = tile[i], i * stride
-        for r in range(np.uint64(len(offsets))):
-            own[r] = decode(flat[np.uint64(offsets[r] + step)])
+        logits = tile[i]
+        step = i * stride
+        for r in range(np.uint64(len(row_starts))):
+            logits[r] = decode(flat[np.uint64(row_starts[r] + step)])
 
 
 @compiled
 def scan(
-    side: tuple[Array, Array, int, Array],
+    layout: tuple[Array, Array, int, Array],
     targets: Array,
-    lines: tuple[Array, Array, Array],
+    groups: tuple[Array, Array, Array],
     logprob: Array,
     spectra: Array,
-    coarse: Array,
-    classes: Array,
+    bucket_sums: Array,
+    class_sums: Array,
 ) -> None:
-    """As `kernel.scan`, but the rows may be in any order."""
-    flat, offsets, stride, gathered = side
-    size, (blocks, parts, pools), sums = len(gathered), lines, np.zeros(len(spectra) * FAR * 2, np.int64)
-    tile, terms, steps = np.zeros((size, _TILE)), np.empty((size, _TILE)), np.empty((size, _TILE), np.uint32)
-    top, rest, offset, row = np.empty(_TILE), np.empty(_TILE), np.empty(_TILE), np.empty(size)
-    for start in range(0, len(offsets), _TILE):
-        stop = min(start + _TILE, len(offsets))
-        _turn(flat, offsets[start:stop], stride, tile)
-        _normalise(tile, terms, top, rest, offset)
+    """Do what `wide_kernel.scan` does, for rows in any order."""
+    flat, row_starts, stride, buffer = layout
+    width = len(buffer)
+    blocks, strata, pools = groups
+    sums = np.zeros(len(spectra) * FAR * 2, np.int64)
+    tile = np.zeros((width, _TILE))
+    terms = np.empty((width, _TILE))
+    steps = np.empty((width, _TILE), np.uint32)
+    top = np.empty(_TILE)
+    others = np.empty(_TILE)
+    offset = np.empty(_TILE)
+    row = np.empty(width)
+    for start in range(0, len(row_starts), _TILE):
+        stop = min(start + _TILE, len(row_starts))
+        _transpose(flat, row_starts[start:stop], stride, tile)
+        _normalise(tile, terms, top, others, offset)
         for r in range(stop - start):
-            if not rest[r] > 1e-16:
-                for i in range(size):
+            if not others[r] > 1e-16:
+                for i in range(width):
                     row[i] = tile[i, r]
-                top[r], offset[r] = exact_normaliser(row)
-        _scale(tile, terms, top, rest, offset, steps)
+                top[r], offset[r] = find_normaliser_exactly(row)
+        _convert_to_surprisals(tile, terms, top, others, offset, steps)
         for r in range(stop - start):
             logprob[start + r] = 0.0 - tile[np.uint64(targets[start + r]), r]
-        for i in range(size if len(spectra) else 0):
-            if _count(tile[i], terms[i], steps[i], blocks[start:stop], sums):
-                _count_far(tile[i], blocks[start:stop], parts[start:stop], spectra, coarse)
-            if len(coarse):
-                _count_coarsely(tile[i], steps[i], terms[i], parts[start:stop], coarse)
-        if stop == len(offsets) or stop % _MOST_ROWS == 0:
-            _carry(sums, spectra)
-        if len(classes):
-            _pool(terms, pools[start:stop], classes)
+        counted_outcomes = width if len(spectra) else 0
+        for i in range(counted_outcomes):
+            if _count_cells(tile[i], terms[i], steps[i], blocks[start:stop], sums):
+                _count_far(tile[i], blocks[start:stop], strata[start:stop], spectra, bucket_sums)
+            if len(bucket_sums):
+                _count_buckets(tile[i], steps[i], terms[i], strata[start:stop], bucket_sums)
+        if stop == len(row_starts) or stop % _MAX_PENDING_ROWS == 0:
+            _flush_sums(sums, spectra)
+        if len(class_sums):
+            _add_class_sums(terms, pools[start:stop], class_sums)

@@ -1,6 +1,9 @@
-"""A row's normaliser in compiled code, from one read of it.
+"""Finding a row's softmax normaliser in compiled code, from one read of the row.
 
-Spans of the row are summed against a running reference, so no pass is spent on the maximum.
+A normaliser is a pair (anchor, offset) under which the logit x has the surprisal (anchor - x) + offset. The anchor is a
+logit near the top. Keeping the two apart preserves a tiny surprisal beside a large logit.
+
+The row is summed in spans, each relative to a running baseline, so no pass is spent on finding the maximum.
 """
 
 import math
@@ -13,27 +16,27 @@ from calibrant._base.compiling import helper
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, larger, use_widest_vectors
 
 SPAN = 2048
-_LEAST_REST = 1e-16  # `exp` clamps, so an outcome that holds all but this much of the mass takes the slow way
+_MIN_OTHER_MASS = 1e-16  # `exp` clamps, so a row with less mass than this outside its top outcome takes the slow route
 
 
 @helper
-def _sum_exp(span: Array, reference: Any, kept: Array) -> float:
-    """The sum of exp(logit - reference). The terms are left in `kept`, if it has room."""
+def _sum_exp(span: Array, baseline: Any, terms: Array) -> float:
+    """Return the sum of exp(logit - baseline). Unless `terms` is empty, store each term there."""
     use_widest_vectors()
     total = decode(span.dtype.type(0))
-    if not len(kept):
+    if not len(terms):
         for i in range(np.uint64(len(span))):
-            total = add_in_any_order(total, exp(decode(span[i]) - reference))
+            total = add_in_any_order(total, exp(decode(span[i]) - baseline))
         return float(np.float64(total))
     for i in range(np.uint64(len(span))):
-        gap = decode(span[i]) - reference
-        kept[i] = term = exp(gap) if not gap < np.float32(-80) else np.float32(0)
+        gap = decode(span[i]) - baseline
+        terms[i] = term = exp(gap) if not gap < np.float32(-80) else np.float32(0)
         total = add_in_any_order(total, term)
     return float(np.float64(total))
 
 
 @helper
-def _top(span: Array) -> Any:
+def _max_logit(span: Array) -> Any:
     use_widest_vectors()
     top = decode(span[0])
     for i in range(np.uint64(len(span))):
@@ -42,8 +45,8 @@ def _top(span: Array) -> Any:
 
 
 @helper
-def _sum_under(span: Array, top: Any) -> float:
-    """The sum of exp(logit - top) over the logits that are under it."""
+def _sum_exp_below(span: Array, top: Any) -> float:
+    """Return the sum of exp(logit - top) over the logits that are below `top`."""
     use_widest_vectors()
     zero = total = decode(span.dtype.type(0))
     for i in range(np.uint64(len(span))):
@@ -52,47 +55,59 @@ def _sum_under(span: Array, top: Any) -> float:
 
 
 @helper
-def exact_normaliser(row: Array) -> tuple[float, float]:
-    """As `normaliser`, for any row. A bad one gives NaN."""
-    best, rest = 0, 0.0
+def find_normaliser_exactly(row: Array) -> tuple[float, float]:
+    """Return a row's (anchor, offset) by a slow route in float64. The offset is NaN if the softmax is undefined."""
+    argmax = 0
+    others = 0.0
     for i in range(len(row)):
-        best = i if decode(row[i]) > decode(row[best]) else best
-    top = np.float64(decode(row[best]))
+        argmax = i if decode(row[i]) > decode(row[argmax]) else argmax
+    top = np.float64(decode(row[argmax]))
     for i in range(len(row)):
-        if i != best and decode(row[i]) != -math.inf:
-            rest += math.exp(decode(row[i]) - top)
-    return top, (math.log1p(rest) if math.isfinite(top) else math.nan)
+        if i != argmax and decode(row[i]) != -math.inf:
+            others += math.exp(decode(row[i]) - top)
+    return top, (math.log1p(others) if math.isfinite(top) else math.nan)
 
 
 @helper
-def normaliser(row: Array, guess: int, sums: Array, references: Array, kept: Array) -> tuple[float, float]:
-    """(a, b) such that the surprisal of logit x is (a - x) + b, where a is the top logit of the heaviest span.
+def find_normaliser(row: Array, guess: int, span_sums: Array, baselines: Array, terms: Array) -> tuple[float, float]:
+    """Return a row's (anchor, offset). The anchor is the top logit of the span with the most mass.
 
-    `guess` is an outcome that may be likely. Each span leaves its reference, and any `kept` terms are relative to it.
+    Args:
+        row: The logits.
+        guess: An outcome that may be likely, whose logit makes a good first baseline.
+        span_sums: Working memory, with one entry for each span.
+        baselines: Receives the baseline of each span.
+        terms: Unless it is empty, receives exp(logit - its span's baseline) for each outcome.
     """
-    reference = max(decode(row[guess]), decode(row[0]))
-    total, heaviest = 0.0, 0
-    for at in range(len(sums)):
-        span, own = row[at * SPAN : at * SPAN + SPAN], kept[at * SPAN : at * SPAN + SPAN]
-        part = _sum_exp(span, reference, own)
-        if part > 1e6:
-            best = _top(span)
-            shrink = math.exp(np.float64(reference) - best)
-            for earlier in range(at):
-                sums[earlier] *= shrink
-            reference, total, part = best, total * shrink, _sum_exp(span, best, own)
-        sums[at], references[at], total = part, reference, total + part
-        if part > sums[heaviest]:
-            heaviest = at
+    baseline = max(decode(row[guess]), decode(row[0]))
+    total = 0.0
+    heaviest = 0
+    for index in range(len(span_sums)):
+        span = row[index * SPAN : index * SPAN + SPAN]
+        span_terms = terms[index * SPAN : index * SPAN + SPAN]
+        span_sum = _sum_exp(span, baseline, span_terms)
+        if span_sum > 1e6:  # The baseline is far too low, so raise it and sum this span again.
+            new_baseline = _max_logit(span)
+            rescale = math.exp(np.float64(baseline) - new_baseline)
+            for earlier in range(index):
+                span_sums[earlier] *= rescale
+            baseline = new_baseline
+            total = total * rescale
+            span_sum = _sum_exp(span, new_baseline, span_terms)
+        span_sums[index] = span_sum
+        baselines[index] = baseline
+        total = total + span_sum
+        if span_sum > span_sums[heaviest]:
+            heaviest = index
     span = row[heaviest * SPAN : heaviest * SPAN + SPAN]
-    top = _top(span)
-    above = np.float64(top) - reference
-    offset = math.log(total) - above
+    top = _max_logit(span)
+    top_above_baseline = np.float64(top) - baseline
+    offset = math.log(total) - top_above_baseline
     if offset < 0.3:
         # One outcome holds nearly everything. Summing the others apart keeps its tiny surprisal exact.
-        rest = 0.0
-        for at in range(len(sums)):
-            rest += sums[at] if at != heaviest else 0.0
-        rest = rest * math.exp(-above) + _sum_under(span, top)
-        offset = math.log1p(rest) if rest > _LEAST_REST else math.nan
-    return (np.float64(top), offset) if math.isfinite(top + offset) else exact_normaliser(row)
+        others = 0.0
+        for index in range(len(span_sums)):
+            others += span_sums[index] if index != heaviest else 0.0
+        others = others * math.exp(-top_above_baseline) + _sum_exp_below(span, top)
+        offset = math.log1p(others) if others > _MIN_OTHER_MASS else math.nan
+    return (np.float64(top), offset) if math.isfinite(top + offset) else find_normaliser_exactly(row)

@@ -1,4 +1,4 @@
-"""Counting single outcomes in compiled code."""
+"""Counting one outcome at a time into the lattice's cells and the audit's buckets, in compiled code."""
 
 import math
 
@@ -9,23 +9,26 @@ from calibrant._base.compiling import helper
 from calibrant._core import lattice
 from calibrant._core.lattice import BEYOND, BODY, CELL_OF_STEP, CELLS, EDGES, FAR, FAR_RATE, WIDTH, ZERO
 from calibrant._core.spectrum import COUNT, MASS, NATS
-from calibrant._logits.cpu.simd import bits_of_single
+from calibrant._logits.cpu.simd import float32_to_bits
 
-BUCKETS, TOPS = lattice.audit_bucket(np.arange(CELLS)), np.exp(-EDGES)
-_SHIFT, _FIRST = lattice.STEP_SHIFT, lattice.FIRST_STEP
+BUCKET_OF_CELL = lattice.audit_bucket(np.arange(CELLS))
+CELL_TOP_PROBABILITY = np.exp(-EDGES)
+_STEP_SHIFT = lattice.STEP_SHIFT
+_FIRST_STEP = lattice.FIRST_STEP
 
 
 @helper
-def step_of(surprisal: float) -> np.int32:
-    """In the head, its place in `CELL_OF_STEP`."""
-    step = (np.int32(bits_of_single(np.float32(surprisal))) >> _SHIFT) - _FIRST
+def find_head_step(surprisal: float) -> np.int32:
+    """Return the index into `CELL_OF_STEP` of a surprisal that lies in the head of the lattice."""
+    step = (np.int32(float32_to_bits(np.float32(surprisal))) >> _STEP_SHIFT) - _FIRST_STEP
     return np.int32(step if step > 0 else 0)
 
 
 @helper
-def cell_of(surprisal: float) -> int:
+def find_cell(surprisal: float) -> int:
+    """Return the lattice cell that holds a surprisal. Arithmetic gives it or the one before, and the edge decides."""
     if surprisal < EDGES[BODY]:
-        cell = int(CELL_OF_STEP[step_of(surprisal)])
+        cell = int(CELL_OF_STEP[find_head_step(surprisal)])
     elif surprisal < EDGES[FAR]:
         cell = BODY + int((surprisal - EDGES[BODY]) * (1 / WIDTH) - 1e-6)
     elif surprisal < EDGES[BEYOND]:
@@ -36,13 +39,16 @@ def cell_of(surprisal: float) -> int:
 
 
 @helper
-def place(surprisal: float, spectrum: Array, coarse: Array) -> None:
-    """`spectrum` and `coarse`, which may be empty, are one line of each of those tables of `Counted`."""
-    cell = cell_of(surprisal)
-    share = 0.0 if cell == ZERO else math.exp(EDGES[cell] - surprisal)
+def count_outcome(surprisal: float, spectrum: Array, bucket_sums: Array) -> None:
+    """Add one outcome to a block's row of `ScanResult.spectra` and a stratum's row of `ScanResult.bucket_sums`.
+
+    `bucket_sums` may be empty, and is then skipped.
+    """
+    cell = find_cell(surprisal)
+    relative_mass = 0.0 if cell == ZERO else math.exp(EDGES[cell] - surprisal)
     spectrum[cell, COUNT] += 1
-    spectrum[cell, MASS] += share
-    if len(coarse):
-        coarse[COUNT, BUCKETS[cell]] += 1
-        coarse[MASS, BUCKETS[cell]] += share * TOPS[cell]
-        coarse[NATS, BUCKETS[cell]] += share * TOPS[cell] * min(surprisal, 1e300)
+    spectrum[cell, MASS] += relative_mass
+    if len(bucket_sums):
+        bucket_sums[COUNT, BUCKET_OF_CELL[cell]] += 1
+        bucket_sums[MASS, BUCKET_OF_CELL[cell]] += relative_mass * CELL_TOP_PROBABILITY[cell]
+        bucket_sums[NATS, BUCKET_OF_CELL[cell]] += relative_mass * CELL_TOP_PROBABILITY[cell] * min(surprisal, 1e300)

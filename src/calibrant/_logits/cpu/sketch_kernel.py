@@ -6,25 +6,27 @@ from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, helper
 from calibrant._core.reference import FLATTER, HEAD, LEAST_LOG
 from calibrant._logits.cpu.divergence_kernel import SPAN
-from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, row_of, use_widest_vectors
+from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, read_row, use_widest_vectors
 
-_MOST_RATE = 1e30
+_MAX_RATE = 1e30
 
 
 @helper
-def _powers(row: Array, anchor: float, offset: float, power: float, out: Array) -> None:
+def _fill_powers(row: Array, anchor: float, offset: float, power: float, out: Array) -> None:
+    """Fill `out` with each probability raised to `power`, or with 0 where that is too small for float32."""
     use_widest_vectors()
     top = type(decode(row[0]))(anchor)
     for i in range(np.uint64(len(row))):
-        logs = (np.float32(decode(row[i]) - top) - np.float32(offset)) * np.float32(power)
-        out[i] = exp(logs) if logs > np.float32(LEAST_LOG) else np.float32(0)
+        log_power = (np.float32(decode(row[i]) - top) - np.float32(offset)) * np.float32(power)
+        out[i] = exp(log_power) if log_power > np.float32(LEAST_LOG) else np.float32(0)
 
 
 @helper
-def _under(values: Array, cap: np.float32) -> tuple[int, float]:
-    """The number of values that reach the cap, and the sum of the others."""
+def _split_at_cap(values: Array, cap: np.float32) -> tuple[int, float]:
+    """Return the number of values that reach the cap, and the sum of the others."""
     use_widest_vectors()
-    count, total = np.int32(0), np.float32(0)
+    count = np.int32(0)
+    total = np.float32(0)
     for i in range(np.uint64(len(values))):
         count = np.int32(count + np.int32(values[i] >= cap))
         total = add_in_any_order(total, values[i] if values[i] < cap else np.float32(0))
@@ -32,40 +34,61 @@ def _under(values: Array, cap: np.float32) -> tuple[int, float]:
 
 
 @helper
-def _rate(values: Array, size: float) -> float:
-    """The r at which min(1, r * value) adds up to `size`. Each round caps more values, and none overshoots."""
-    rate, capped = 0.0, -1
+def _solve_rate(values: Array, size: float) -> float:
+    """Return the rate at which min(1, rate * value) adds up to `size`.
+
+    Each round caps more values, and no round overshoots.
+    """
+    rate = 0.0
+    previous_count = -1
     while True:
-        count, rest, cap = 0, 0.0, np.float32(1 / rate)
+        count = 0
+        uncapped_sum = 0.0
+        cap = np.float32(1 / rate)
         for start in range(0, len(values), SPAN):
-            more, part = _under(values[start : start + SPAN], cap)
-            count, rest = count + more, rest + part
-        if count <= capped or count >= size:
+            span_count, span_sum = _split_at_cap(values[start : start + SPAN], cap)
+            count = count + span_count
+            uncapped_sum = uncapped_sum + span_sum
+        if count <= previous_count or count >= size:
             return rate
-        rate, capped = min((size - count) / rest, _MOST_RATE), count
+        rate = min((size - count) / uncapped_sum, _MAX_RATE)
+        previous_count = count
 
 
 @compiled
 def sample(
-    side: tuple[Array, Array, int, Array], normalisers: Array, starts: Array, ids: Array, rates: Array, scratch: Array
+    layout: tuple[Array, Array, int, Array],
+    normalisers: Array,
+    uniforms: Array,
+    ids: Array,
+    rates: Array,
+    scratch: Array,
 ) -> None:
-    """Systematic sampling: an outcome is kept wherever the running sum of the chances passes a whole number."""
+    """Fill `ids` with a systematic sample of each row's outcomes, and `rates` with its (a, b).
+
+    An outcome's inclusion probability is min(1, a p + b p ** FLATTER). It is kept wherever the cumulative sum of those,
+    started at the row's entry of `uniforms`, passes a whole number. `layout` is a `host.RowLayout`.
+    """
     size = ids.shape[1] - 1
-    plain, flatter = scratch[0], scratch[1]
-    for r in range(len(starts)):
-        row = row_of(side[0], side[1][r], side[2], side[3])
-        _powers(row, normalisers[r, 0], normalisers[r, 1], 1.0, plain)
-        _powers(row, normalisers[r, 0], normalisers[r, 1], FLATTER, flatter)
-        a, b = np.float32(_rate(plain, size * HEAD)), np.float32(_rate(flatter, size * (1 - HEAD)))
-        rates[r, 0], rates[r, 1] = a, b
+    plain = scratch[0]
+    flatter = scratch[1]
+    for r in range(len(uniforms)):
+        row = read_row(layout[0], layout[1][r], layout[2], layout[3])
+        _fill_powers(row, normalisers[r, 0], normalisers[r, 1], 1.0, plain)
+        _fill_powers(row, normalisers[r, 0], normalisers[r, 1], FLATTER, flatter)
+        a = np.float32(_solve_rate(plain, size * HEAD))
+        b = np.float32(_solve_rate(flatter, size * (1 - HEAD)))
+        rates[r, 0] = a
+        rates[r, 1] = b
         for i in range(np.uint64(len(row))):
-            chance = a * plain[i] + b * flatter[i]
-            plain[i] = chance if chance < np.float32(1) else np.float32(1)
-        running, count = starts[r], 0
+            inclusion = a * plain[i] + b * flatter[i]
+            plain[i] = inclusion if inclusion < np.float32(1) else np.float32(1)
+        cumulative = uniforms[r]
+        count = 0
         for i in range(np.uint64(len(row))):
-            running += plain[i]
-            if running >= count + 1:
+            cumulative += plain[i]
+            if cumulative >= count + 1:
                 ids[r, count] = i
                 count += 1
-                if count > size:  # which only rounding could bring about
+                if count > size:  # Only rounding can bring this about.
                     break

@@ -1,8 +1,9 @@
-"""The compiled kernel: each row's target log-probability and spectrum, from one read of the logits.
+"""The compiled kernel for wide rows: each target's log-probability, and the spectrum, from one read of the logits.
 
-The first pass finds the normaliser. The second finds the row in cache and makes one packed integer add per logit,
-which carries both its count and its mass, into four interleaved histograms. Outcomes in the head and the far tail,
-which are few, are then placed one by one.
+The first pass finds a row's normaliser. The second, with the row now in cache, goes through it in pieces. It packs each
+outcome's count and mass into one integer, a word, and adds that to one of four interleaved histograms, the lanes. A
+histogram has one slot for each cell in the body of the lattice. Outcomes in the head and the far tail, which are few,
+are then counted one by one.
 """
 
 import math
@@ -14,8 +15,8 @@ from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, helper
 from calibrant._core.lattice import BODY, BODY_CELLS, EDGES, WIDTH
 from calibrant._core.spectrum import COUNT, MASS, NATS
-from calibrant._logits.cpu.normaliser import SPAN, normaliser
-from calibrant._logits.cpu.placing import BUCKETS, TOPS, cell_of, place
+from calibrant._logits.cpu.normaliser import SPAN, find_normaliser
+from calibrant._logits.cpu.placing import BUCKET_OF_CELL, CELL_TOP_PROBABILITY, count_outcome, find_cell
 from calibrant._logits.cpu.simd import (
     add_in_any_order,
     clamp,
@@ -24,155 +25,171 @@ from calibrant._logits.cpu.simd import (
     multiply_add,
     prefetch_to_l1,
     prefetch_to_l2,
-    row_of,
+    read_row,
     use_widest_vectors,
 )
 
 PIECE = 512
 LANES = 4
 SLOTS = BODY_CELLS + 2  # the body's cells, between one slot for the head and one for the far tail
-# An outcome's word is (BIAS + slot) << LACK_BITS, plus its lack. The word both names its slot and is added to it. While
-# a lane's slot has had at most BIAS words, one division of their sum gives their number and their lack.
-LACK_BITS = 14
-BIAS = (1 << (32 - LACK_BITS)) - (1 << SLOTS.bit_length())
-# The share of a cell's top probability that an outcome lacks, 1 - exp(-WIDTH f) at the fraction f of the way through
-# the cell, as the quadratic f (LINEAR - SQUARE f) in units of LACK. With rounding, it is good to 2e-6.
-LACK = WIDTH / ((1 << LACK_BITS) - 1)
-SQUARE = 2 * (math.expm1(-WIDTH) - 2 * math.expm1(-WIDTH / 2)) / LACK
-LINEAR = SQUARE - math.expm1(-WIDTH) / LACK
+# An outcome's word is (BIAS + slot) << DEFICIT_BITS, plus its deficit. The word both names its slot and is added to it.
+# While a lane's slot has had at most BIAS words, one division of their sum gives their count and their total deficit.
+DEFICIT_BITS = 14
+BIAS = (1 << (32 - DEFICIT_BITS)) - (1 << SLOTS.bit_length())
+# An outcome's deficit is the share by which its probability falls short of the highest in its cell. At the fraction f
+# of the way through the cell that is 1 - exp(-WIDTH f). It is approximated by f (LINEAR - SQUARE f), in units of
+# DEFICIT_UNIT, which with rounding is good to 2e-6.
+DEFICIT_UNIT = WIDTH / ((1 << DEFICIT_BITS) - 1)
+SQUARE = 2 * (math.expm1(-WIDTH) - 2 * math.expm1(-WIDTH / 2)) / DEFICIT_UNIT
+LINEAR = SQUARE - math.expm1(-WIDTH) / DEFICIT_UNIT
 
-_FEW = 10  # outcomes of a piece, which are searched for from both ends
-_DECADE = 64  # cells
-_FLOAT32_ROWS = 64  # whose probabilities are summed in float32 before they go to the total
+_MAX_SEARCHED = 10  # Up to this many outcomes outside the body are found by searching a piece from both ends.
+_CELLS_PER_DECADE = 64
+_FLOAT32_ROWS = 64  # This many rows' probabilities are summed in float32 before they are added to the total.
 
 
 @helper
-def _position(logit: Any, origin: Any, shift: np.float32) -> Any:
-    """The slot of a logit, with the fraction of the way through it."""
+def _slot_position(logit: Any, origin: Any, shift: np.float32) -> Any:
+    """Return a logit's slot as a float, whose fractional part is how far through the slot it lies."""
     return clamp(multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), shift), np.float32(SLOTS - 1))
 
 
 @helper
-def _slot(word: np.uint32) -> np.int64:
-    return (np.int64(word) >> LACK_BITS) - BIAS
+def _slot_of_word(word: np.uint32) -> np.int64:
+    return (np.int64(word) >> DEFICIT_BITS) - BIAS
 
 
 @helper
-def _histogram(row: Array, start: int, origin: Any, shift: np.float32, packed: Array, words: Array, ahead: int) -> int:
-    """Add one piece of a row, leaving its slots in `words`. Returns how many are outside the body, if they are few.
+def _count_piece(
+    row: Array, start: int, origin: Any, shift: np.float32, histograms: Array, words: Array, next_row: int
+) -> int:
+    """Add one piece of a row to the histograms, and leave its words in `words`.
 
-    The adds leave the memory bus idle, so the next piece, and the next row, which lies `ahead`, are fetched meanwhile.
+    Return the number of its outcomes that lie outside the body, which is exact only if they are few. The additions
+    leave the memory bus idle, so the next piece and the next row are prefetched meanwhile. `next_row` is the distance
+    in memory to that row.
     """
     use_widest_vectors()
     size = min(len(row) - start, PIECE)
     for i in range(np.uint64(size)):
-        position = _position(decode(row[np.uint64(start) + i]), origin, shift)
+        position = _slot_position(decode(row[np.uint64(start) + i]), origin, shift)
         slot = np.int32(position)
         fraction = position - np.float32(slot)
         slope = multiply_add(np.float32(-SQUARE), fraction, np.float32(LINEAR))
-        lack = np.int32(multiply_add(fraction, slope, np.float32(0.5)))
-        words[i] = np.uint32(BIAS << LACK_BITS) | np.uint32(slot << LACK_BITS) | np.uint32(lack)
-    following = start + size if start + size < len(row) else ahead
+        deficit = np.int32(multiply_add(fraction, slope, np.float32(0.5)))
+        words[i] = np.uint32(BIAS << DEFICIT_BITS) | np.uint32(slot << DEFICIT_BITS) | np.uint32(deficit)
+    next_piece = start + size if start + size < len(row) else next_row
     for group in range(size // 16):
-        prefetch_to_l1(row, following + 16 * group)
-        prefetch_to_l2(row, start + ahead + 16 * group)
+        prefetch_to_l1(row, next_piece + 16 * group)
+        prefetch_to_l2(row, start + next_row + 16 * group)
         for i in range(16):
             word = words[np.uint64(16 * group + i)]
-            packed[np.uint64(i % LANES * SLOTS + _slot(word))] += word
+            histograms[np.uint64(i % LANES * SLOTS + _slot_of_word(word))] += word
     for i in range(size // 16 * 16, size):
-        packed[np.uint64(i % LANES * SLOTS + _slot(words[i]))] += words[i]
-    others = 0
+        histograms[np.uint64(i % LANES * SLOTS + _slot_of_word(words[i]))] += words[i]
+    outside = 0
     for lane in range(LANES):
-        others += int(np.int64(packed[lane * SLOTS] + packed[lane * SLOTS + SLOTS - 1]))
-        packed[lane * SLOTS] = packed[lane * SLOTS + SLOTS - 1] = 0
-    return min(others // (BIAS << LACK_BITS), PIECE)
+        outside += int(np.int64(histograms[lane * SLOTS] + histograms[lane * SLOTS + SLOTS - 1]))
+        histograms[lane * SLOTS] = histograms[lane * SLOTS + SLOTS - 1] = 0
+    return min(outside // (BIAS << DEFICIT_BITS), PIECE)
 
 
 @helper
-def _outermost(words: Array) -> tuple[int, int]:
-    """The first and the last place whose slot is the head or the far tail. There must be one."""
+def _find_outside_body(words: Array) -> tuple[int, int]:
+    """Return the indices of the first and the last word that lie outside the body. There must be at least one."""
     use_widest_vectors()
-    first, last, least, span = (
-        np.uint32(PIECE),
-        np.uint32(0),
-        np.uint32((BIAS + 1) << LACK_BITS),
-        np.uint32(BODY_CELLS << LACK_BITS),
-    )
-    at = np.uint32(0)
+    first = np.uint32(PIECE)
+    last = np.uint32(0)
+    body_start = np.uint32((BIAS + 1) << DEFICIT_BITS)
+    body_length = np.uint32(BODY_CELLS << DEFICIT_BITS)
+    index = np.uint32(0)
     for i in range(np.uint64(len(words))):
-        found = np.uint32(words[i] - least) >= span
-        first, last = min(first, at if found else np.uint32(PIECE)), max(last, at if found else np.uint32(0))
-        at = np.uint32(at + np.uint32(1))
+        is_outside = np.uint32(words[i] - body_start) >= body_length
+        first = min(first, index if is_outside else np.uint32(PIECE))
+        last = max(last, index if is_outside else np.uint32(0))
+        index = np.uint32(index + np.uint32(1))
     return int(first), int(last)
 
 
 @helper
-def _place_others(
-    piece: Array, words: Array, count: int, anchor: float, offset: float, spectrum: Array, coarse: Array
+def _count_outside_body(
+    piece: Array, words: Array, count: int, anchor: float, offset: float, spectrum: Array, bucket_sums: Array
 ) -> None:
-    """Those of a piece's outcomes that are not in the body, of which there are `count`."""
-    if count <= _FEW:
-        start, stop = 0, len(piece)
+    """Count, one by one, the `count` outcomes of a piece that lie in the head or the far tail."""
+    if count <= _MAX_SEARCHED:
+        start = 0
+        stop = len(piece)
         for _ in range(0, count, 2):
-            first, last = _outermost(words[start:stop])
-            place((anchor - decode(piece[start + first])) + offset, spectrum, coarse)
+            first, last = _find_outside_body(words[start:stop])
+            count_outcome((anchor - decode(piece[start + first])) + offset, spectrum, bucket_sums)
             if last > first:
-                place((anchor - decode(piece[start + last])) + offset, spectrum, coarse)
+                count_outcome((anchor - decode(piece[start + last])) + offset, spectrum, bucket_sums)
             start, stop = start + first + 1, start + last
         return
     for i in range(np.uint64(len(piece))):
-        if not 0 < _slot(words[i]) < SLOTS - 1:
-            place((anchor - decode(piece[i])) + offset, spectrum, coarse)
+        if not 0 < _slot_of_word(words[i]) < SLOTS - 1:
+            count_outcome((anchor - decode(piece[i])) + offset, spectrum, bucket_sums)
 
 
 @helper
-def _unpack(words: Array, first: int, numbers: Array, lacks: Array) -> None:
-    """Add one lane's sums for the decade of slots from `first`, and clear them. float64 divides them exactly."""
+def _unpack_decade(word_sums: Array, first_slot: int, counts: Array, deficits: Array) -> None:
+    """Move one lane's sums for a decade of slots into `counts` and `deficits`. float64 divides them exactly."""
     use_widest_vectors()
-    for i in range(np.uint64(_DECADE)):
-        total, unit = np.float64(np.int64(words[i])), np.float64((BIAS + first + np.int64(i)) << LACK_BITS)
-        number = np.floor(total / unit)
-        numbers[i] += number
-        lacks[i] += LACK * (total - number * unit)
-        words[i] = 0
+    for i in range(np.uint64(_CELLS_PER_DECADE)):
+        total = np.float64(np.int64(word_sums[i]))
+        unit = np.float64((BIAS + first_slot + np.int64(i)) << DEFICIT_BITS)
+        count = np.floor(total / unit)
+        counts[i] += count
+        deficits[i] += DEFICIT_UNIT * (total - count * unit)
+        word_sums[i] = 0
 
 
 @helper
-def _holds_any(packed: Array, first: int) -> bool:
+def _has_counts(histograms: Array, first_slot: int) -> bool:
+    """Return whether any lane has counted an outcome in the decade of slots that starts at `first_slot`."""
     use_widest_vectors()
     bits = np.uint64(0)
-    for i in range(np.uint64(first), np.uint64(first + _DECADE)):
+    for i in range(np.uint64(first_slot), np.uint64(first_slot + _CELLS_PER_DECADE)):
         for lane in range(LANES):
-            bits |= packed[i + np.uint64(lane * SLOTS)]
+            bits |= histograms[i + np.uint64(lane * SLOTS)]
     return bool(bits != 0)
 
 
 @helper
-def _add_decade(numbers: Array, lacks: Array, cell: int, spectrum: Array, coarse: Array) -> None:
+def _add_decade(counts: Array, deficits: Array, first_cell: int, spectrum: Array, bucket_sums: Array) -> None:
+    """Add a decade's unpacked counts and masses to the spectrum and to its bucket, and clear them."""
     use_widest_vectors()
-    count = mass = nats = 0.0
-    own, tops, edges = spectrum[cell:], TOPS[cell:], EDGES[cell:]
-    for i in range(np.uint64(_DECADE)):
-        number, lack = numbers[i], lacks[i]
-        own[i, COUNT] += number
-        own[i, MASS] += number - lack
-        numbers[i] = lacks[i] = 0.0
-        share, mean = (number - lack) * tops[i], lack / larger(number, 1.0)
-        count, mass = add_in_any_order(count, number), add_in_any_order(mass, share)
-        nats = add_in_any_order(nats, share * (edges[i] + mean * (1 + mean * (1 / 2 + mean / 3))))
-    if len(coarse):
-        coarse[COUNT, BUCKETS[cell]] += count
-        coarse[MASS, BUCKETS[cell]] += mass
-        coarse[NATS, BUCKETS[cell]] += nats
+    total_count = total_mass = total_nats = 0.0
+    cells = spectrum[first_cell:]
+    tops = CELL_TOP_PROBABILITY[first_cell:]
+    edges = EDGES[first_cell:]
+    for i in range(np.uint64(_CELLS_PER_DECADE)):
+        count = counts[i]
+        deficit = deficits[i]
+        cells[i, COUNT] += count
+        cells[i, MASS] += count - deficit
+        counts[i] = deficits[i] = 0.0
+        mass = (count - deficit) * tops[i]
+        mean_deficit = deficit / larger(count, 1.0)
+        total_count = add_in_any_order(total_count, count)
+        total_mass = add_in_any_order(total_mass, mass)
+        total_nats = add_in_any_order(
+            total_nats, mass * (edges[i] + mean_deficit * (1 + mean_deficit * (1 / 2 + mean_deficit / 3)))
+        )
+    if len(bucket_sums):
+        bucket_sums[COUNT, BUCKET_OF_CELL[first_cell]] += total_count
+        bucket_sums[MASS, BUCKET_OF_CELL[first_cell]] += total_mass
+        bucket_sums[NATS, BUCKET_OF_CELL[first_cell]] += total_nats
 
 
 @helper
-def _flush(packed: Array, unpacked: Array, spectrum: Array, coarse: Array) -> None:
-    for first in range(1, SLOTS - 1, _DECADE):
-        if _holds_any(packed, first):
+def _flush_histograms(histograms: Array, unpacked: Array, spectrum: Array, bucket_sums: Array) -> None:
+    """Move all that the histograms hold into the spectrum and the bucket sums."""
+    for first_slot in range(1, SLOTS - 1, _CELLS_PER_DECADE):
+        if _has_counts(histograms, first_slot):
             for lane in range(LANES):
-                _unpack(packed[lane * SLOTS + first :], first, unpacked[0], unpacked[1])
-            _add_decade(unpacked[0], unpacked[1], BODY + first - 1, spectrum, coarse)
+                _unpack_decade(histograms[lane * SLOTS + first_slot :], first_slot, unpacked[0], unpacked[1])
+            _add_decade(unpacked[0], unpacked[1], BODY + first_slot - 1, spectrum, bucket_sums)
 
 
 @helper
@@ -183,19 +200,20 @@ def _add_scaled(terms: Array, scale: Any, sums: Array) -> None:
 
 
 @helper
-def _add_classes(row: Array, anchor: float, offset: float, references: Array, kept: Array, sums: Array) -> None:
-    """Add the row's probabilities, from the terms that its normaliser left."""
-    if math.isfinite(references[0]):
-        for span in range(len(references)):
-            scale, start = math.exp((references[span] - anchor) - offset), span * SPAN
-            _add_scaled(kept[start : start + SPAN], kept.dtype.type(scale), sums[start:])
+def _add_probabilities(row: Array, anchor: float, offset: float, baselines: Array, terms: Array, sums: Array) -> None:
+    """Add each of a row's probabilities to `sums`, reusing the terms that `find_normaliser` stored."""
+    if math.isfinite(baselines[0]):
+        for span in range(len(baselines)):
+            scale = math.exp((baselines[span] - anchor) - offset)
+            start = span * SPAN
+            _add_scaled(terms[start : start + SPAN], terms.dtype.type(scale), sums[start:])
     else:
         for i in range(len(row)):
             sums[i] += math.exp((decode(row[i]) - anchor) - offset)
 
 
 @helper
-def _carry(sums: Array, totals: Array) -> None:
+def _flush_class_sums(sums: Array, totals: Array) -> None:
     use_widest_vectors()
     for i in range(np.uint64(len(sums))):
         totals[i] += sums[i]
@@ -204,66 +222,77 @@ def _carry(sums: Array, totals: Array) -> None:
 
 @compiled
 def scan(
-    side: tuple[Array, Array, int, Array],
+    layout: tuple[Array, Array, int, Array],
     targets: Array,
-    lines: tuple[Array, Array, Array],
+    groups: tuple[Array, Array, Array],
     logprob: Array,
     spectra: Array,
-    coarse: Array,
-    classes: Array,
+    bucket_sums: Array,
+    class_sums: Array,
     scratch: tuple[Array, Array, Array, Array, Array],
 ) -> None:
-    """Fill `logprob`, and add to each of the tables of `Counted` that is not empty.
+    """Fill `logprob`, and add to each of the three tables of `ScanResult` that is not empty.
 
-    `side` is the logits' flat storage, where the rows start, their stride, and room for one row. `lines` has each
-    row's block, part and pool, and rows that share one are adjacent.
+    `layout` is a `host.RowLayout`. `groups` has each row's block, stratum and pool, and rows that share one of those
+    must be adjacent. `scratch` comes from `allocate_scratch`.
     """
-    flat, offsets, stride, gathered = side
-    spans, packed, unpacked, words, terms = scratch
-    sums, references, kept, pooled = spans[0], spans[1], terms[0], terms[1]
-    blocks, parts, pools = lines
-    size, pending, no_part = len(gathered), 0, unpacked[:0]
-    for r in range(len(offsets)):
-        row, after = row_of(flat, offsets[r], stride, gathered), min(r + 1, len(offsets) - 1)
-        anchor, offset = normaliser(row, targets[r], sums, references, kept)
-        chosen = decode(row[targets[r]])
-        surprisal = (anchor - chosen) + offset
+    flat, row_starts, stride, buffer = layout
+    spans, histograms, unpacked, words, terms = scratch
+    span_sums = spans[0]
+    baselines = spans[1]
+    row_terms = terms[0]
+    pending_class_sums = terms[1]
+    blocks, strata, pools = groups
+    width = len(buffer)
+    pending_adds = 0
+    no_stratum = unpacked[:0]
+    for r in range(len(row_starts)):
+        row = read_row(flat, row_starts[r], stride, buffer)
+        next_r = min(r + 1, len(row_starts) - 1)
+        anchor, offset = find_normaliser(row, targets[r], span_sums, baselines, row_terms)
+        target_logit = decode(row[targets[r]])
+        surprisal = (anchor - target_logit) + offset
         logprob[r] = 0.0 - surprisal
-        if len(classes):
-            _add_classes(row, anchor, offset, references, kept, pooled)
-            if after == r or pools[after] != pools[r] or after % _FLOAT32_ROWS == 0:
-                _carry(pooled, classes[pools[r]])
+        if len(class_sums):
+            _add_probabilities(row, anchor, offset, baselines, row_terms, pending_class_sums)
+            if next_r == r or pools[next_r] != pools[r] or next_r % _FLOAT32_ROWS == 0:
+                _flush_class_sums(pending_class_sums, class_sums[pools[r]])
         if not len(spectra) or math.isnan(surprisal):
             continue
-        spectrum, own = spectra[blocks[r]], coarse[parts[r]] if len(coarse) else no_part
-        origin = type(chosen)(anchor + offset)
+        spectrum = spectra[blocks[r]]
+        stratum_sums = bucket_sums[strata[r]] if len(bucket_sums) else no_stratum
+        origin = type(target_logit)(anchor + offset)
         shift = np.float32(((anchor - origin) + offset - EDGES[BODY]) / WIDTH + 1)
-        slot = int(_position(chosen, origin, shift))
+        slot = int(_slot_position(target_logit, origin, shift))
         # In float32 the target could round into the cell next to the one where it is observed. Such rows are rare.
-        if (0 < slot < SLOTS - 1 and BODY + slot - 1 != cell_of(surprisal)) or abs(shift) > SLOTS:
-            for i in range(size):
-                place((anchor - decode(row[i])) + offset, spectrum, own)
+        if (0 < slot < SLOTS - 1 and BODY + slot - 1 != find_cell(surprisal)) or abs(shift) > SLOTS:
+            for i in range(width):
+                count_outcome((anchor - decode(row[i])) + offset, spectrum, stratum_sums)
         else:
-            ahead = offsets[after] - offsets[r] if stride == 1 else 0
-            for start in range(0, size, PIECE):
-                others = _histogram(row, start, origin, shift, packed, words, ahead)
-                if others:
-                    _place_others(row[start : start + PIECE], words, others, anchor, offset, spectrum, own)
-                pending += PIECE // LANES
-                if pending + PIECE // LANES > BIAS:
-                    _flush(packed, unpacked, spectrum, own)
-                    pending = 0
-        if after == r or blocks[after] != blocks[r] or parts[after] != parts[r]:
-            _flush(packed, unpacked, spectrum, own)
-            pending = 0
+            next_row = row_starts[next_r] - row_starts[r] if stride == 1 else 0
+            for start in range(0, width, PIECE):
+                outside = _count_piece(row, start, origin, shift, histograms, words, next_row)
+                if outside:
+                    _count_outside_body(
+                        row[start : start + PIECE], words, outside, anchor, offset, spectrum, stratum_sums
+                    )
+                pending_adds += PIECE // LANES
+                if pending_adds + PIECE // LANES > BIAS:
+                    _flush_histograms(histograms, unpacked, spectrum, stratum_sums)
+                    pending_adds = 0
+        if next_r == r or blocks[next_r] != blocks[r] or strata[next_r] != strata[r]:
+            _flush_histograms(histograms, unpacked, spectrum, stratum_sums)
+            pending_adds = 0
 
 
-def scratch_for(size: int, dtype: np.dtype[np.generic], *, classes: bool) -> tuple[Array, Array, Array, Array, Array]:
-    """Working memory for one thread."""
+def allocate_scratch(
+    width: int, dtype: np.dtype[np.generic], *, by_class: bool
+) -> tuple[Array, Array, Array, Array, Array]:
+    """Return one thread's working memory for `scan`."""
     return (
-        np.empty((2, -(-size // SPAN))),
+        np.empty((2, -(-width // SPAN))),
         np.zeros(LANES * SLOTS, np.uint64),
-        np.zeros((2, _DECADE)),
+        np.zeros((2, _CELLS_PER_DECADE)),
         np.empty(PIECE, np.uint32),
-        np.zeros((2, size if classes else 0), np.float64 if dtype.itemsize == 8 else np.float32),
+        np.zeros((2, width if by_class else 0), np.float64 if dtype.itemsize == 8 else np.float32),
     )

@@ -1,4 +1,4 @@
-"""Rows of logits on a device, as surprisals, a chunk at a time."""
+"""Turning rows of logits on a device into surprisals, a chunk of rows at a time."""
 
 import math
 from collections.abc import Iterator
@@ -9,81 +9,96 @@ import torch
 from torch import Tensor
 
 from calibrant._base.arrays import Array
-from calibrant._logits.device.slots import exp
+from calibrant._logits.device.slots import exp_into
 
-CHUNK_LOGITS = {"cpu": 1 << 19}  # which stay in cache
-HEAD = 10  # the most outcomes that can have q >= 0.1
+CHUNK_LOGITS = {"cpu": 1 << 19}  # On a CPU, a chunk of this size stays in cache.
+MAX_HEAD_OUTCOMES = 10  # No more outcomes than this can have q >= 0.1, which is the head of the lattice.
 _DEVICE_CHUNK_LOGITS = 1 << 24
-_SEARCHED_LOGITS = 1 << 22  # at a time, or else a chunk
+_SEARCHED_LOGITS = 1 << 22  # The top outcomes are sought in about this many logits at once, and at least in a chunk.
 
 
-def on(device: torch.device, values: Array) -> Tensor:
+def to_device(values: Array, device: torch.device) -> Tensor:
+    """Copy an array to a device without waiting for it."""
     return torch.from_numpy(np.array(values)).to(device, non_blocking=True)
 
 
-def _likeliest(logits: Tensor, count: int) -> Tensor:
-    """Their places, the top one first. They lie in the groups with the highest tops, which are few to search."""
+def _find_top_ids(logits: Tensor, count: int) -> Tensor:
+    """Return the ids of each row's `count` highest logits, highest first.
+
+    A wide row is cut into groups. Those logits lie in the groups with the highest maxima, so only these are searched.
+    """
     width = logits.shape[1]
-    size = 1 << max(round(math.log2(width / count) / 2), 4)
-    if width < 4 * count * size:
+    group_size = 1 << max(round(math.log2(width / count) / 2), 4)
+    if width < 4 * count * group_size:
         return logits.topk(min(count, width)).indices
-    whole = width // size * size
-    groups = logits[:, :whole].unflatten(1, (-1, size)).amax(2).topk(count, sorted=False).indices
-    places = torch.add(torch.arange(size, device=logits.device), groups[..., None], alpha=size).flatten(1)
-    places = torch.cat((places, torch.arange(whole, width, device=logits.device).expand(len(logits), -1)), 1)
-    return places.gather(1, logits.gather(1, places).topk(count).indices)
+    grouped_width = width // group_size * group_size
+    groups = logits[:, :grouped_width].unflatten(1, (-1, group_size)).amax(2).topk(count, sorted=False).indices
+    ids = torch.add(torch.arange(group_size, device=logits.device), groups[..., None], alpha=group_size).flatten(1)
+    leftover_ids = torch.arange(grouped_width, width, device=logits.device).expand(len(logits), -1)
+    ids = torch.cat((ids, leftover_ids), 1)
+    return ids.gather(1, logits.gather(1, ids).topk(count).indices)
 
 
 class Chunk(NamedTuple):
-    """Its arrays are overwritten by the next one's."""
+    """Some rows' logits and surprisals. The next chunk overwrites `surprisal` and `scratch`."""
 
-    rows: slice
+    rows: slice  # of the rows that `Chunks` was given
     logits: Tensor
-    head: Tensor  # the places of each row's likeliest outcomes, the top one first
-    top: Tensor
-    rest: Tensor  # the sum of exp(logit - top) over all but the likeliest, which keeps its tiny surprisal exact
+    top_ids: Tensor  # each row's likeliest outcomes, the top one first
+    top: Tensor  # each row's highest logit
+    others: Tensor  # the sum of exp(logit - top) without the top outcome, which keeps that one's tiny surprisal exact
     surprisal: Tensor
-    spare: Tensor
+    scratch: Tensor  # shaped like `surprisal`, for the caller to use
 
 
 class Chunks:
-    """A bad row has a `top` or a `rest` that is not finite."""
+    """The chunks of some rows of logits, each with its rows' `n_top` likeliest outcomes.
 
-    def __init__(self, logits: Tensor, rows: Array, head: int, step: int | None = None) -> None:
-        self._logits, self._rows, self._head = (
-            logits.detach()[None] if logits.ndim == 1 else logits.detach(),
-            rows,
-            head,
-        )
-        self.device, self.width, self.dtype = (
-            logits.device,
-            logits.shape[-1],
-            torch.promote_types(logits.dtype, torch.float32),
-        )
-        self.step = step or min(
-            max(CHUNK_LOGITS.get(self.device.type, _DEVICE_CHUNK_LOGITS) // self.width, 1), len(rows)
-        )
-        self._searched = self.step if step else self.step * max(_SEARCHED_LOGITS // (self.step * self.width), 1)
+    A row that has no softmax gets a `top` or an `others` that is not finite.
+    """
 
-    def _taken(self, rows: Array) -> Tensor:
-        """In place, if they are consecutive."""
+    def __init__(self, logits: Tensor, rows: Array, n_top: int, chunk_rows: int | None = None) -> None:
+        self._logits = logits.detach()[None] if logits.ndim == 1 else logits.detach()
+        self._rows = rows
+        self._n_top = n_top
+        self.device = logits.device
+        self.width = logits.shape[-1]
+        self.dtype = torch.promote_types(logits.dtype, torch.float32)
+        if chunk_rows:
+            self.chunk_rows = self._searched_rows = chunk_rows
+        else:
+            chunk_logits = CHUNK_LOGITS.get(self.device.type, _DEVICE_CHUNK_LOGITS)
+            self.chunk_rows = min(max(chunk_logits // self.width, 1), len(rows))
+            self._searched_rows = self.chunk_rows * max(_SEARCHED_LOGITS // (self.chunk_rows * self.width), 1)
+
+    def _take_rows(self, rows: Array) -> Tensor:
+        """Return these rows: a view if they are consecutive, and otherwise a copy."""
         shape = tuple(self._logits.shape[:-1])
         *outer, first = map(int, np.unravel_index(rows[0], shape))
         view = self._logits[tuple(outer)][first : first + len(rows)]
         if len(view) == len(rows) and (np.diff(rows) == 1).all():
             return view
-        return self._logits[tuple(on(self.device, np.array(np.unravel_index(rows, shape))))]
+        return self._logits[tuple(to_device(np.array(np.unravel_index(rows, shape)), self.device))]
 
     def __iter__(self) -> Iterator[Chunk]:
-        room = self._logits.new_empty((2, self.step, self.width), dtype=self.dtype)
-        for start in range(0, len(self._rows), self._searched):
-            taken = self._taken(self._rows[start : start + self._searched])
-            heads = _likeliest(taken, self._head)
-            tops = taken.gather(1, heads[:, :1]).to(self.dtype)
-            for logits, head, top in zip(*(own.split(self.step) for own in (taken, heads, tops)), strict=True):
-                gaps, spare = room[:, : len(logits)]
-                torch.sub(top, logits if logits.dtype == self.dtype else gaps.copy_(logits), out=gaps)
-                rest = exp(gaps, spare, -1).scatter_(1, head[:, :1], 0.0).sum(1, keepdim=True)
+        buffers = self._logits.new_empty((2, self.chunk_rows, self.width), dtype=self.dtype)
+        for batch_start in range(0, len(self._rows), self._searched_rows):
+            batch = self._take_rows(self._rows[batch_start : batch_start + self._searched_rows])
+            batch_top_ids = _find_top_ids(batch, self._n_top)
+            batch_tops = batch.gather(1, batch_top_ids[:, :1]).to(self.dtype)
+            pieces = [tensor.split(self.chunk_rows) for tensor in (batch, batch_top_ids, batch_tops)]
+            start = batch_start
+            for logits, top_ids, top in zip(*pieces, strict=True):
+                below_top, scratch = buffers[:, : len(logits)]
+                torch.sub(top, logits if logits.dtype == self.dtype else below_top.copy_(logits), out=below_top)
+                others = exp_into(below_top, scratch, -1).scatter_(1, top_ids[:, :1], 0.0).sum(1, keepdim=True)
                 yield Chunk(
-                    slice(start, start := start + len(logits)), logits, head, top, rest, gaps.add_(rest.log1p()), spare
+                    rows=slice(start, start + len(logits)),
+                    logits=logits,
+                    top_ids=top_ids,
+                    top=top,
+                    others=others,
+                    surprisal=below_top.add_(others.log1p()),
+                    scratch=scratch,
                 )
+                start += len(logits)

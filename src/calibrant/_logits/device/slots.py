@@ -1,8 +1,9 @@
-"""The lattice on a device, by arithmetic on the bits of float32.
+"""Finding the lattice's cells on a device, by arithmetic on the bits of float32.
 
-A surprisal in units of a cell, plus 4096, is a float whose leading bits number the body's cells and whose last bits say
-how far through its cell it is. Each further power of two has as many slots again, so the far tail is cut finer than
-its cells without a logarithm. Past 1,000 nats, where only counts matter, 16 slots become one.
+A surprisal is measured in cell widths and added to about 4096. The bits of that float, read as an integer, are its
+word. The word's leading bits number a slot, and its last bits say how far through the slot it lies. In the body of the
+lattice a slot is a cell. Each further power of two has as many slots again, so the far tail is cut finer than its
+cells without a logarithm. Past 1,000 nats, where only counts matter, 16 slots are squeezed into one.
 """
 
 import math
@@ -18,83 +19,97 @@ from calibrant._core import lattice
 from calibrant._core.lattice import BEYOND, BODY, EDGES, WIDTH, ZERO
 
 FRACTION_BITS = 11
-FIRST_OF_BODY = 66  # slot 0 is for probability 0, and the others before this for the head, which is placed apart
-_SQUEEZE, _ORIGIN = 4, 4096.0
-_SHIFT = _ORIGIN + FIRST_OF_BODY - float(EDGES[BODY]) / WIDTH
-_START = float(np.float32(_SHIFT))
-_ZERO = (_ORIGIN + 0.5 - _START) * WIDTH
+_FIRST_BODY_SLOT = 66  # Slot 0 is for probability 0. The others before this are for the head, which is counted apart.
+_SQUEEZE_BITS = 4
+_ORIGIN = 4096.0
+_SHIFT = _ORIGIN + _FIRST_BODY_SLOT - float(EDGES[BODY]) / WIDTH
+_SHIFT_FLOAT32 = float(np.float32(_SHIFT))
+_SLOT_ZERO_SURPRISAL = (_ORIGIN + 0.5 - _SHIFT_FLOAT32) * WIDTH  # It stands in for infinity, and lands in slot 0.
 
 
-def _word(value: float) -> int:
+def _to_word(value: float) -> int:
     return int(np.float32(value).view(np.int32))
 
 
-_BASE, _KNEE = _word(_ORIGIN), _word(8 * _ORIGIN)
-_LIFT = _KNEE - (_KNEE >> _SQUEEZE)
-_LAST = (_word(1.01 * EDGES[BEYOND] / WIDTH) >> _SQUEEZE) + _LIFT
-FIRST_SLOT = _BASE >> FRACTION_BITS
-SLOTS = (_LAST >> FRACTION_BITS) - FIRST_SLOT + 1
+_SQUEEZE_START = _to_word(8 * _ORIGIN)
+_SQUEEZE_OFFSET = _SQUEEZE_START - (_SQUEEZE_START >> _SQUEEZE_BITS)  # It leaves the word `_SQUEEZE_START` unmoved.
+_LAST_WORD = (_to_word(1.01 * EDGES[BEYOND] / WIDTH) >> _SQUEEZE_BITS) + _SQUEEZE_OFFSET
+FIRST_SLOT = _to_word(_ORIGIN) >> FRACTION_BITS  # the leading bits of a word in slot 0
+SLOTS = (_LAST_WORD >> FRACTION_BITS) - FIRST_SLOT + 1
 
 
-def _edges() -> Array:
-    """The surprisal at which each slot starts, and then the last one's end."""
+def _compute_slot_edges() -> Array:
+    """Return the surprisal at which each slot starts, and then that at which the last one ends."""
     words = (np.arange(SLOTS + 1) + FIRST_SLOT) << FRACTION_BITS
-    words = np.where(words > _KNEE, (words - _LIFT) << _SQUEEZE, words)
+    words = np.where(words > _SQUEEZE_START, (words - _SQUEEZE_OFFSET) << _SQUEEZE_BITS, words)
     return np.asarray((words.astype(np.int32).view(np.float32).astype(np.float64) - _SHIFT) * WIDTH)
 
 
-class Tables(NamedTuple):
-    edges: Tensor  # of the cells
+class LatticeTables(NamedTuple):
+    """The constants that a device needs, as tensors on it."""
+
+    cell_edges: Tensor
     cell_of_step: Tensor
     bucket_of_cell: Tensor
-    cell_of_slot: Tensor  # the head's go to one past the last
-    leads: Tensor  # how far each slot starts past its cell's edge, less what the spread within it adds to its mass
-    widths: Tensor
-    start: Tensor
+    cell_of_slot: Tensor  # The head's slots go to one past the last cell.
+    slot_offsets: Tensor  # how far each slot starts past its cell's edge, less a correction for the spread within it
+    slot_widths: Tensor
+    shift: Tensor
 
 
 @cache
-def tables_on(device: torch.device) -> Tables:
-    edges = _edges()
-    widths, cells = np.diff(edges), lattice.cell_of(-(edges[1:] + edges[:-1]) / 2)
-    leads = edges[:-1] - EDGES[np.clip(cells, 0, BEYOND)] - np.minimum(widths, 1) ** 2 / 24
-    cells[:FIRST_OF_BODY], cells[0], leads[:FIRST_OF_BODY] = ZERO + 1, ZERO, np.inf
-    arrays = (
-        EDGES,
-        lattice.CELL_OF_STEP,
-        lattice.audit_bucket(np.arange(ZERO + 2)),
-        cells,
-        leads,
-        widths,
-        np.array(_START),
-    )
+def load_tables(device: torch.device) -> LatticeTables:
+    """Return the tables on a device. They are copied there only once."""
+    edges = _compute_slot_edges()
+    widths = np.diff(edges)
+    cells = lattice.cell_of(-(edges[1:] + edges[:-1]) / 2)
+    offsets = edges[:-1] - EDGES[np.clip(cells, 0, BEYOND)] - np.minimum(widths, 1) ** 2 / 24
+    cells[:_FIRST_BODY_SLOT] = ZERO + 1
+    cells[0] = ZERO
+    offsets[:_FIRST_BODY_SLOT] = np.inf
+
+    def load(array: Array) -> Tensor:
+        return torch.from_numpy(array.astype("f4" if array.dtype.kind == "f" else "i8")).to(device)
+
     with torch.inference_mode(False):
-        return Tables(
-            *(torch.from_numpy(own.astype("f4" if own.dtype.kind == "f" else "i8")).to(device) for own in arrays)
+        return LatticeTables(
+            cell_edges=load(EDGES),
+            cell_of_step=load(lattice.CELL_OF_STEP),
+            bucket_of_cell=load(lattice.audit_bucket(np.arange(ZERO + 2))),
+            cell_of_slot=load(cells),
+            slot_offsets=load(offsets),
+            slot_widths=load(widths),
+            shift=load(np.array(_SHIFT_FLOAT32)),
         )
 
 
-def words_of(surprisal: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
-    """Each one's slot from `FIRST_SLOT` above its fraction, and spare int32. Both overwrite the two given."""
-    surprisal.nan_to_num_(_ZERO, _ZERO)
-    torch.add(tables_on(surprisal.device).start, surprisal, alpha=1 / WIDTH, out=surprisal)
-    words, squeezed = (own.float().view(torch.int32) for own in (surprisal, spare))
-    torch.bitwise_right_shift(words, _SQUEEZE, out=squeezed)
-    return torch.minimum(words, squeezed.add_(_LIFT).clamp_(max=_LAST), out=words), squeezed
+def encode_words(surprisal: Tensor, scratch: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each surprisal's word, and int32 scratch memory of the same shape. Both arguments are overwritten."""
+    surprisal.nan_to_num_(_SLOT_ZERO_SURPRISAL, _SLOT_ZERO_SURPRISAL)
+    torch.add(load_tables(surprisal.device).shift, surprisal, alpha=1 / WIDTH, out=surprisal)
+    words = surprisal.float().view(torch.int32)
+    squeezed = scratch.float().view(torch.int32)
+    torch.bitwise_right_shift(words, _SQUEEZE_BITS, out=squeezed)
+    return torch.minimum(words, squeezed.add_(_SQUEEZE_OFFSET).clamp_(max=_LAST_WORD), out=words), squeezed
 
 
-def cells_of(slots: Tensor, surprisal: Tensor) -> Tensor:
-    """For a few outcomes, including any in the head."""
-    tables, own = tables_on(slots.device), surprisal.float().nan_to_num(0.0).clamp(0, float(EDGES[BODY]))
-    steps = (own.clamp(min=lattice.LEAST_STEP).view(torch.int32) >> lattice.STEP_SHIFT) - lattice.FIRST_STEP
-    head, others = tables.cell_of_step[steps], tables.cell_of_slot[slots]
-    return torch.where(others > ZERO, (head + (own >= tables.edges[head + 1])).clamp_(max=BODY - 1), others)
-
-
-def slots_of(words: Tensor) -> Tensor:
+def decode_slots(words: Tensor) -> Tensor:
+    """Return the slot of each word, counted from 0."""
     return (words >> FRACTION_BITS) - FIRST_SLOT
 
 
-def exp(values: Tensor, out: Tensor, times: float = 1.0) -> Tensor:
-    """exp(times * values). On a CPU, torch's `exp2` takes a quarter of the time of its `exp`."""
-    return torch.mul(values, times / math.log(2), out=out).exp2_()
+def find_cells(slots: Tensor, surprisal: Tensor) -> Tensor:
+    """Return the cells of a few outcomes. Those in the head, which slots are too coarse for, go by their surprisal."""
+    tables = load_tables(slots.device)
+    clamped = surprisal.float().nan_to_num(0.0).clamp(0, float(EDGES[BODY]))
+    steps = (clamped.clamp(min=lattice.LEAST_STEP).view(torch.int32) >> lattice.STEP_SHIFT) - lattice.FIRST_STEP
+    step_cells = tables.cell_of_step[steps]
+    slot_cells = tables.cell_of_slot[slots]
+    is_in_head = slot_cells > ZERO
+    head_cells = (step_cells + (clamped >= tables.cell_edges[step_cells + 1])).clamp_(max=BODY - 1)
+    return torch.where(is_in_head, head_cells, slot_cells)
+
+
+def exp_into(values: Tensor, out: Tensor, factor: float = 1.0) -> Tensor:
+    """Return exp(factor * values), written into `out`. On a CPU, torch's `exp2` is four times as fast as its `exp`."""
+    return torch.mul(values, factor / math.log(2), out=out).exp2_()

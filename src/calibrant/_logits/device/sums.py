@@ -7,106 +7,137 @@ from torch import Tensor
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import AUDIT_EDGES, BODY, CELLS, EDGES, audit_bucket
 from calibrant._core.spectrum import COUNT, MASS
-from calibrant._logits.device.chunks import Chunks, on
-from calibrant._logits.device.slots import FIRST_SLOT, FRACTION_BITS, SLOTS, tables_on
+from calibrant._logits.device.chunks import Chunks, to_device
+from calibrant._logits.device.slots import FIRST_SLOT, FRACTION_BITS, SLOTS, load_tables
 from calibrant._logits.records import GroupIndex
 
-UNITS = 2**24  # of a mass of 1, relative to the top of its cell
+MASS_UNITS = 2**24  # Masses are summed as integers, with this many units to the highest probability in their cell.
 WITHOUT_FLOAT64 = ("mps",)
-_MOST_COPIES, _TABLE_SLOTS = 32, 1 << 24
-_COUNT_BIT = 36  # an outcome's count lies above its fraction
-_MOST_ADDS = 1 << (_COUNT_BIT - FRACTION_BITS)  # to one slot, before the two must be parted
-_FLOAT32_ROWS = 256  # whose probabilities are summed in float32 before they go to the total
+_MAX_COPIES = 32
+_MAX_TABLE_SLOTS = 1 << 24
+_COUNT_BIT = 36  # One int64 holds a slot's count from this bit up, and the sum of its outcomes' fractions below.
+_MAX_ADDS = 1 << (_COUNT_BIT - FRACTION_BITS)  # After more additions to one slot, the fractions could reach the count.
+_FLOAT32_ROWS = 256  # This many rows' probabilities are summed in float32 before they are added to the total.
 
 
 class SlotHistogram:
-    """By line and slot. Each outcome is one integer add, into one of several copies so that few adds collide."""
+    """Counts of outcomes by group of rows and by slot.
 
-    def __init__(self, chunks: Chunks, lines: GroupIndex) -> None:
-        most, size = (
-            torch.get_num_threads() if chunks.device.type == "cpu" else _MOST_COPIES,
-            chunks.step * chunks.width,
-        )
-        copies = max(min(most, _TABLE_SLOTS // (lines.lines * SLOTS)), -(-size // _MOST_ADDS))
-        self._copies = torch.zeros((copies, lines.lines * SLOTS), dtype=torch.int64, device=chunks.device)
-        self._room, self._carried = self._copies.new_empty((2, size + copies)), list[Tensor]()
-        self._lines, self._starts = (
-            lines.line,
-            on(chunks.device, (lines.line[:, None] * SLOTS - FIRST_SLOT).astype(np.int32)),
-        )
-        self._by_copy, self._by_line = 0, np.zeros(lines.lines, np.int64)  # the adds since the last carry
+    Each outcome takes one integer addition, into one of several copies of the histogram so that few additions collide.
+    """
 
-    def add(self, rows: slice, words: Tensor, spare: Tensor) -> None:
-        """It overwrites both arrays."""
-        size, copies = words.numel(), len(self._copies)
-        each, adds = -(-size // copies), np.bincount(self._lines[rows], minlength=len(self._by_line)) * words.shape[1]
-        if min(self._by_copy + each, (self._by_line + adds).max()) > _MOST_ADDS:
-            self._carry()
+    def __init__(self, chunks: Chunks, groups: GroupIndex) -> None:
+        max_copies = torch.get_num_threads() if chunks.device.type == "cpu" else _MAX_COPIES
+        chunk_size = chunks.chunk_rows * chunks.width
+        table_size = groups.n_groups * SLOTS
+        n_copies = max(min(max_copies, _MAX_TABLE_SLOTS // table_size), -(-chunk_size // _MAX_ADDS))
+        self._copies = torch.zeros((n_copies, table_size), dtype=torch.int64, device=chunks.device)
+        self._buffers = self._copies.new_empty((2, chunk_size + n_copies))
+        self._unpacked: list[Tensor] = []  # the counts and the sums of fractions, once there are any
+        self._codes = groups.codes
+        self._row_offsets = to_device((groups.codes[:, None] * SLOTS - FIRST_SLOT).astype(np.int32), chunks.device)
+        # Each of these bounds the number of additions that any slot has had since the last unpacking.
+        self._adds_per_copy = 0
+        self._adds_per_group = np.zeros(groups.n_groups, np.int64)
+
+    def add(self, rows: slice, words: Tensor, scratch: Tensor) -> None:
+        """Count the words of a chunk's rows. Both tensors are overwritten."""
+        size = words.numel()
+        n_copies = len(self._copies)
+        per_copy = -(-size // n_copies)
+        per_group = np.bincount(self._codes[rows], minlength=len(self._adds_per_group)) * words.shape[1]
+        if min(self._adds_per_copy + per_copy, (self._adds_per_group + per_group).max()) > _MAX_ADDS:
+            self._unpack()
             self._copies.zero_()
-        self._by_copy, self._by_line = self._by_copy + each, self._by_line + adds
-        slots, terms = self._room[:, : each * copies]
-        if size % copies:
-            slots[size:], terms[size:] = 0, 0
-        slots[:size] = torch.bitwise_right_shift(words, FRACTION_BITS, out=spare).add_(self._starts[rows]).view(-1)
+        self._adds_per_copy += per_copy
+        self._adds_per_group += per_group
+        slots, terms = self._buffers[:, : per_copy * n_copies]
+        if size % n_copies:
+            slots[size:] = 0
+            terms[size:] = 0
+        torch.bitwise_right_shift(words, FRACTION_BITS, out=scratch)
+        slots[:size] = scratch.add_(self._row_offsets[rows]).view(-1)
         terms[:size] = words.bitwise_and_((1 << FRACTION_BITS) - 1).view(-1)
         terms[:size].add_(1 << _COUNT_BIT)
-        self._copies.scatter_add_(1, slots.view(copies, each), terms.view(copies, each))
+        self._copies.scatter_add_(1, slots.view(n_copies, per_copy), terms.view(n_copies, per_copy))
 
-    def _carry(self) -> None:
-        parts = [(self._copies >> _COUNT_BIT).sum(0), self._copies.bitwise_and_((1 << _COUNT_BIT) - 1).sum(0)]
-        self._carried = [old.add_(new) for old, new in zip(self._carried, parts, strict=False)] or parts
-        self._by_copy, self._by_line = 0, 0 * self._by_line
+    def _unpack(self) -> None:
+        """Add the copies' counts and fractions to separate totals. The copies must be cleared before further use."""
+        counts = (self._copies >> _COUNT_BIT).sum(0)
+        fractions = self._copies.bitwise_and_((1 << _COUNT_BIT) - 1).sum(0)
+        if self._unpacked:
+            self._unpacked[0].add_(counts)
+            self._unpacked[1].add_(fractions)
+        else:
+            self._unpacked = [counts, fractions]
+        self._adds_per_copy = 0
+        self._adds_per_group[:] = 0
 
-    def totals(self, cells: Tensor, surprisals: Tensor) -> Tensor:
-        """`[layer, line, cell]`, with masses in `UNITS`. It takes each row's likeliest outcomes, to place the head."""
-        self._carry()
-        tables, (count, fractions) = tables_on(cells.device), (own.view(-1, SLOTS) for own in self._carried)
-        mean = fractions.float() / count.clamp(min=1) / 2**FRACTION_BITS
-        mass = torch.addcmul(tables.leads, mean, tables.widths).clamp_(min=-1).neg_().exp_().mul_(count).mul_(UNITS)
-        totals = count.new_zeros((2, len(count), CELLS + 1))
+    def finish(self, top_cells: Tensor, top_surprisals: Tensor) -> Tensor:
+        """Return the count and the mass in `MASS_UNITS`, shaped (2, groups, cells).
+
+        Slots do not resolve the head, so that is counted from the cells and surprisals of each row's top outcomes.
+        """
+        self._unpack()
+        device = top_cells.device
+        tables = load_tables(device)
+        count, fractions = (sums.view(-1, SLOTS) for sums in self._unpacked)
+        mean_fraction = fractions.float() / count.clamp(min=1) / 2**FRACTION_BITS
+        past_edge = torch.addcmul(tables.slot_offsets, mean_fraction, tables.slot_widths).clamp_(min=-1)
+        mass = past_edge.neg_().exp_().mul_(count).mul_(MASS_UNITS)
+        totals = count.new_zeros((2, len(count), CELLS + 1))  # The extra cell takes what is to be dropped.
         totals[COUNT].index_add_(1, tables.cell_of_slot, count)
         totals[MASS].index_add_(1, tables.cell_of_slot, mass.round_().long())
-        shares = ((tables.edges[cells] - surprisals).exp_() * UNITS).round_().nan_to_num_(0.0, 0.0).long()
-        places = (torch.where(cells < BODY, cells, CELLS) + on(cells.device, self._lines[:, None] * (CELLS + 1))).view(
-            -1
-        )
-        totals.view(2, -1).scatter_add_(
-            1, places.expand(2, -1), torch.stack((torch.ones_like(places), shares.view(-1)))
-        )
+
+        top_masses = (tables.cell_edges[top_cells] - top_surprisals).exp_() * MASS_UNITS
+        top_masses = top_masses.round_().nan_to_num_(0.0, 0.0).long()
+        head_cells = torch.where(top_cells < BODY, top_cells, CELLS)
+        bins = (head_cells + to_device(self._codes[:, None] * (CELLS + 1), device)).view(-1)
+        flat_totals = totals.view(2, -1)
+        flat_totals.scatter_add_(1, bins.expand(2, -1), torch.stack((torch.ones_like(bins), top_masses.view(-1))))
         return totals[..., :CELLS]
 
 
-def by_bucket(totals: Tensor) -> tuple[Tensor, Tensor]:
-    """The counts, and then mass and mass times surprisal, each relative to the top of the audit's bucket."""
-    tables, buckets = tables_on(totals.device), audit_bucket(np.arange(CELLS))
-    weights: Array = np.append(np.exp(AUDIT_EDGES[buckets[:-1]] - EDGES[:-1]), 0).astype(np.float32)
-    count, mass, index = totals[COUNT], totals[MASS].float() / UNITS, tables.bucket_of_cell[:CELLS]
-    surprisal = tables.edges.clamp(max=1e30) - (mass / count).log().nan_to_num(0.0, 0.0, 0.0)
-    layers = torch.stack((mass, mass * surprisal)) * on(totals.device, weights)
+def sum_by_bucket(totals: Tensor) -> tuple[Tensor, Tensor]:
+    """Return what `SlotHistogram.finish` gave, summed over the cells of each of the audit's buckets.
+
+    The first result is the counts, shaped (groups, buckets). The second is the mass and the mass times the surprisal,
+    shaped (2, groups, buckets) and in units of each bucket's highest probability.
+    """
+    tables = load_tables(totals.device)
+    buckets = audit_bucket(np.arange(CELLS))
+    cell_to_bucket_units: Array = np.append(np.exp(AUDIT_EDGES[buckets[:-1]] - EDGES[:-1]), 0).astype(np.float32)
+    count = totals[COUNT]
+    mass = totals[MASS].float() / MASS_UNITS
+    bucket_of_cell = tables.bucket_of_cell[:CELLS]
+    surprisal = tables.cell_edges.clamp(max=1e30) - (mass / count).log().nan_to_num(0.0, 0.0, 0.0)
+    layers = torch.stack((mass, mass * surprisal)) * to_device(cell_to_bucket_units, totals.device)
     return (
-        count.new_zeros((len(count), len(AUDIT_EDGES))).index_add_(1, index, count),
-        layers.new_zeros((2, len(count), len(AUDIT_EDGES))).index_add_(2, index, layers),
+        count.new_zeros((len(count), len(AUDIT_EDGES))).index_add_(1, bucket_of_cell, count),
+        layers.new_zeros((2, len(count), len(AUDIT_EDGES))).index_add_(2, bucket_of_cell, layers),
     )
 
 
 class ClassSums:
-    """Each pool's sum of probabilities."""
+    """Each pool's sum of probabilities for every class. Rows are dealt among copies, so no float32 sum grows long."""
 
     def __init__(self, chunks: Chunks, pools: GroupIndex) -> None:
-        copies = -(-chunks.step // _FLOAT32_ROWS)
-        self._lines = on(chunks.device, np.arange(len(pools.line)) % copies * pools.lines + pools.line)
-        self._copies = torch.zeros((copies, pools.lines, chunks.width), dtype=chunks.dtype, device=chunks.device)
+        n_copies = -(-chunks.chunk_rows // _FLOAT32_ROWS)
+        self._bins = to_device(np.arange(len(pools.codes)) % n_copies * pools.n_groups + pools.codes, chunks.device)
+        self._copies = torch.zeros((n_copies, pools.n_groups, chunks.width), dtype=chunks.dtype, device=chunks.device)
         widest = torch.float32 if chunks.device.type in WITHOUT_FLOAT64 else torch.float64
-        self._totals, self._rows = torch.zeros_like(self._copies[0], dtype=widest), 0
+        self._totals = torch.zeros_like(self._copies[0], dtype=widest)
+        self._pending_rows = 0
 
-    def add(self, part: slice, probabilities: Tensor) -> None:
-        self._copies.flatten(0, 1).index_add_(0, self._lines[part], probabilities)
-        self._rows += len(probabilities)
-        if self._rows >= _FLOAT32_ROWS:
-            self.totals()
+    def add(self, rows: slice, probabilities: Tensor) -> None:
+        self._copies.flatten(0, 1).index_add_(0, self._bins[rows], probabilities)
+        self._pending_rows += len(probabilities)
+        if self._pending_rows >= _FLOAT32_ROWS:
+            self.flush()
 
-    def totals(self) -> Tensor:
+    def flush(self) -> Tensor:
+        """Move the copies' sums into the totals, and return those, shaped (pools, classes)."""
         self._totals += self._copies.sum(0)
         self._copies.zero_()
-        self._rows = 0
+        self._pending_rows = 0
         return self._totals
