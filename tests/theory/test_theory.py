@@ -158,8 +158,10 @@ SINGLES = {
 
 @pytest.mark.parametrize("key", GOLDEN)
 def test_golden(key):
-    wanted, found = GOLDEN[key]["value"], computed(key, GOLDEN[key]["inputs"])
-    pairs = [(found[name], wanted[name]) for name in wanted] if isinstance(wanted, dict) else [(found, wanted)]
+    expected, actual = GOLDEN[key]["value"], computed(key, GOLDEN[key]["inputs"])
+    pairs = (
+        [(actual[name], expected[name]) for name in expected] if isinstance(expected, dict) else [(actual, expected)]
+    )
     for ours, theirs in pairs:
         assert ours == (theirs if isinstance(theirs, int) else pytest.approx(float(theirs), rel=1e-9, abs=1e-14))
 
@@ -177,14 +179,14 @@ def random_pair(seed, alpha1=0.0):
     return p, q / q.sum()
 
 
-def slack(name, seed, alpha1=0.0, form="sharp", design_effect=1.0):
+def slack(name, seed, alpha1=0.0, form="sharp", inflation=1.0):
     p, q = random_pair(seed, alpha1)
     least, alpha2 = th.smallest_alphas(p, q)[0]
     options = {"alpha1": least, "alpha2": max(alpha2, 1e-4)} if alpha1 else {}
     bound = th.strong_properness(
         name, len(p), th.l1_distance(p, q), max_probability=min(q.max() * (1 + 1e-12), 1), form=form, **options
     ).value
-    return math.inf if bound is None or p.max() == 1 else th.gap(name, p, q) - design_effect * bound
+    return math.inf if bound is None or p.max() == 1 else th.gap(name, p, q) - inflation * bound
 
 
 @pytest.mark.parametrize("name", [*LOCAL, "quadratic", "inverse-root", "power:0.25"])
@@ -195,7 +197,7 @@ def test_no_gap_is_below_its_bound(name, seed):
 
 @pytest.mark.parametrize("name", [*LOCAL[:-1], "inverse-root"])
 def test_an_inflated_bound_is_caught(name):
-    assert min(slack(name, seed, design_effect=2.5) for seed in range(300)) < -1e-12
+    assert min(slack(name, seed, inflation=2.5) for seed in range(300)) < -1e-12
 
 
 @pytest.mark.parametrize("name", LOCAL)

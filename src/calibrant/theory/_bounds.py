@@ -1,4 +1,8 @@
-"""Strong properness, concentration and sample properness, as numbers. All of it works with L = ln z."""
+"""Bounds on strong properness, concentration and sample properness.
+
+The paper writes a local loss as f(z), with z = 1/q. Here every function of z takes ln z, so that a huge domain does not
+overflow.
+"""
 
 import math
 from collections.abc import Callable
@@ -32,19 +36,20 @@ class Bound:
         return float(self.value)
 
 
-def attempt(method: str, compute: Callable[[], Bound]) -> Bound:
-    """The bound, or a bound that says why there is none."""
+def try_bound(method: str, compute: Callable[[], Bound]) -> Bound:
+    """Return what `compute` does or, if its conditions fail or it overflows, a `Bound` that says why there is none."""
     try:
         return compute()
     except Inapplicable as error:
         return Bound(None, method, note=str(error))
     except (OverflowError, ZeroDivisionError):
-        return Bound(None, method, True, "it is vacuous: the terms are beyond the range of float64")
+        return Bound(None, method, vacuous=True, note="it is vacuous: the terms are beyond the range of float64")
 
 
-def setting_of(
-    loss: LossLike, domain_size: float, alpha1: float, max_probability: float, form: Form = "sharp"
+def build_setting(
+    loss: LossLike, domain_size: float, *, alpha1: float = 0.0, max_probability: float = 1.0, form: Form = "sharp"
 ) -> Setting:
+    """Validate the arguments that all the bounds share, and return them as a `Setting`."""
     if not 2 <= domain_size < math.inf:
         raise CalibrantError(f"the domain size is {quote(domain_size)}; give at least 2, and a huge one as an integer")
     if not 0 <= alpha1 < 1:
@@ -67,10 +72,15 @@ def _check_samples(samples: float, delta: float) -> None:
         raise CalibrantError(f"samples is {samples}; give at least 1")
 
 
-def _lower(value: float, method: str) -> Bound:
-    return Bound(
-        value, method, not value > 0, "" if value > 0 else "it is vacuous: it does not show that the truth wins"
-    )
+def _as_lower_bound(value: float, method: str) -> Bound:
+    """Return a lower bound on a gap, which is vacuous unless it is positive."""
+    if value > 0:
+        return Bound(value, method)
+    return Bound(value, method, vacuous=True, note="it is vacuous: it does not show that the truth wins")
+
+
+def _try_lower_bound(method: str, compute: Callable[[], float]) -> Bound:
+    return try_bound(method, lambda: _as_lower_bound(compute(), method))
 
 
 def strong_properness(
@@ -83,42 +93,53 @@ def strong_properness(
     max_probability: float = 1.0,
     form: Form = "sharp",
 ) -> Bound:
-    """A lower bound on the gap of any (alpha1, alpha2)-calibrated candidate at this distance (Theorems 2 and 6).
+    """Return a lower bound on the gap of any (alpha1, alpha2)-calibrated candidate at a distance (Theorems 2 and 6).
 
-    The sharp form does not depend on alpha2, and for a proper loss it holds for every candidate. `max_probability`
-    bounds the candidate's largest probability.
+    For a proper loss, the sharp form holds for every candidate, calibrated or not.
+
+    Args:
+        loss: A loss or its name.
+        domain_size: The number of outcomes.
+        distance: The l1 distance between the candidate and the target.
+        alpha1: The relative error that the candidate may have in the mass of each of its level sets.
+        alpha2: The most mass that it may put on level sets that it overpredicts by more. The sharp form does not depend
+            on this.
+        max_probability: An upper bound on the candidate's largest probability.
+        form: "sharp" for the sharpest valid bound, or "paper" for the paper's, corrected.
 
     >>> strong_properness("log", 50257**1024, 0.5).value
     0.125
     """
-    setting = setting_of(loss, domain_size, alpha1, max_probability, form)
+    setting = build_setting(loss, domain_size, alpha1=alpha1, max_probability=max_probability, form=form)
     check_distance(distance)
     if not 0 <= alpha2 <= 1:
         raise CalibrantError(f"alpha2 is {alpha2}; give a number from 0 to 1")
     if setting.loss.pooled:
-        return _lower(strong_properness_constant(loss, domain_size) * distance**2 / 2, "strong concavity of H")
+        return _as_lower_bound(strong_properness_constant(loss, domain_size) * distance**2 / 2, "strong concavity of H")
     if form == "sharp":
-        method = "Pinsker" if setting.loss.is_log else "sharp Theorem 6" if alpha1 else "sharp Theorem 2"
-        return attempt(method, lambda: _lower(setting.gap(distance), method))
+        theorem = "sharp Theorem 6" if alpha1 else "sharp Theorem 2"
+        method = "Pinsker" if setting.loss.is_log else theorem
+        return _try_lower_bound(method, lambda: setting.gap(distance))
     if not alpha1 and not alpha2:
-        return attempt("Theorem 2", lambda: _lower(paper_curvature(setting, distance) * distance**2 / 128, "Theorem 2"))
-    return attempt("Theorem 6", lambda: _lower(_theorem_6(setting, distance, alpha2), "Theorem 6"))
+        return _try_lower_bound("Theorem 2", lambda: paper_curvature(setting, distance) * distance**2 / 128)
+    return _try_lower_bound("Theorem 6", lambda: _compute_theorem_6(setting, distance, alpha2))
 
 
 def paper_curvature(setting: Setting, distance: float) -> float:
-    """C(4N / distance)."""
+    """Return C(4N / distance), the curvature in the paper's Theorem 2."""
     return float(setting.constants.curvature(setting.log_size + math.log(4 / distance))) if distance else 0.0
 
 
-def _theorem_6(setting: Setting, distance: float, alpha2: float) -> float:
-    """With the bracket's positive part, and with C and D at the points that its proof supports."""
+def _compute_theorem_6(setting: Setting, distance: float, alpha2: float) -> float:
+    """Return Theorem 6's bound, with the bracket's positive part and with C and D where its proof supports them."""
     setting.require_non_negative()
     if setting.alpha1 > 0.5 or not alpha2:
         raise Inapplicable("Theorem 6 needs alpha1 <= 1/2 and alpha2 > 0; the sharp form does not")
-    constants, at = setting.constants, setting.log_size - math.log(alpha2)
-    gain = constants.curvature(at) / 32 * max(distance - setting.alpha1 - 5 * alpha2, 0) ** 2
-    slope = constants.slope(at + math.log(2), setting.least) if setting.alpha1 else 0.0
-    return float(gain - 2 * setting.alpha1 * slope - 3 * alpha2 * max(setting.f(max(at - math.log(3), 0)), 0))
+    constants = setting.constants
+    log_z = setting.log_size - math.log(alpha2)
+    gain = constants.curvature(log_z) / 32 * max(distance - setting.alpha1 - 5 * alpha2, 0) ** 2
+    slope = constants.slope(log_z + math.log(2), setting.least) if setting.alpha1 else 0.0
+    return float(gain - 2 * setting.alpha1 * slope - 3 * alpha2 * max(setting.f(max(log_z - math.log(3), 0)), 0))
 
 
 def concentration(
@@ -130,20 +151,28 @@ def concentration(
     alpha1: float = 0.0,
     max_probability: float = 1.0,
 ) -> Bound:
-    """With probability 1 - delta, a calibrated candidate's mean loss on the samples is this near its expected loss.
+    """Return a bound on how far a calibrated candidate's mean loss on a sample lies from its expected loss.
 
     This sharpens Theorems 3 and 7. For the paper's form, see `samples_for_precision`.
+
+    Args:
+        loss: A loss or its name.
+        domain_size: The number of outcomes.
+        samples: The number of independent draws from the target.
+        delta: The probability with which the bound may fail.
+        alpha1: The relative error that the candidate may have in the mass of each of its level sets.
+        max_probability: An upper bound on the candidate's largest probability.
     """
-    setting = setting_of(loss, domain_size, alpha1, max_probability)
+    setting = build_setting(loss, domain_size, alpha1=alpha1, max_probability=max_probability)
     _check_samples(samples, delta)
 
     def compute() -> Bound:
         radius = setting.radius(samples, delta)
         vacuous = radius >= setting.f(setting.log_size) - setting.f(setting.least)
         note = "it is vacuous: wider than the uniform model's loss" if vacuous else ""
-        return Bound(radius, "moment bound", vacuous, note)
+        return Bound(radius, "moment bound", vacuous=vacuous, note=note)
 
-    return attempt("moment bound", compute)
+    return try_bound("moment bound", compute)
 
 
 def sample_properness(
@@ -156,13 +185,21 @@ def sample_properness(
     alpha1: float = 0.0,
     max_probability: float = 1.0,
 ) -> Bound:
-    """With probability 1 - delta, a calibrated candidate at this distance loses at least this much on the samples.
+    """Return a lower bound on how far a calibrated candidate's mean loss on a sample exceeds the target's.
 
-    This replaces Theorems 4 and 8. `max_probability` must bound the target as well as the candidate. Under log loss
-    the candidate need not be calibrated.
+    This replaces Theorems 4 and 8. Under log loss the candidate need not be calibrated.
+
+    Args:
+        loss: A loss or its name.
+        domain_size: The number of outcomes.
+        distance: The l1 distance between the candidate and the target.
+        samples: The number of independent draws from the target.
+        delta: The probability with which the bound may fail.
+        alpha1: The relative error that the candidate may have in the mass of each of its level sets.
+        max_probability: An upper bound on the largest probability of both the candidate and the target.
     """
-    setting = setting_of(loss, domain_size, alpha1, max_probability)
+    setting = build_setting(loss, domain_size, alpha1=alpha1, max_probability=max_probability)
     check_distance(distance)
     _check_samples(samples, delta)
     method = "Bhattacharyya" if setting.loss.is_log else "moment bound"
-    return attempt(method, lambda: _lower(setting.empirical_gap(distance, samples, delta), method))
+    return _try_lower_bound(method, lambda: setting.empirical_gap(distance, samples, delta))

@@ -1,4 +1,4 @@
-"""Numerical evidence on a loss of one's own, with counterexamples where a property fails."""
+"""Numerical evidence on the properties of a user's own loss, with counterexamples where one fails."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._core.losses import Loss, LossLike, loss as find_loss
-from calibrant.theory._bounds import setting_of
+from calibrant.theory._bounds import build_setting
 
 Pair: TypeAlias = tuple[list[float], list[float]]
 _SURPRISALS = np.geomspace(1e-3, 60, 2000)
@@ -52,15 +52,16 @@ class LossCheck:
     """What the findings are worth."""
 
     def __str__(self) -> str:
-        findings = {name: item for name, item in vars(self).items() if isinstance(item, Finding)}
+        findings = {name: finding for name, finding in vars(self).items() if isinstance(finding, Finding)}
         lines = [
-            f"{name.replace('_', ' ')}: {'yes' if item else 'no'}; {item.detail}" for name, item in findings.items()
+            f"{name.replace('_', ' ')}: {'yes' if finding else 'no'}; {finding.detail}"
+            for name, finding in findings.items()
         ]
         return "\n".join([*lines, f"C = {self.C:.4g}, D = {self.D:.4g}, c = {self.c:.4g}", self.caveat])
 
 
-def _gap(loss: Loss, p: Array, q: Array) -> float:
-    """The gap, or 0 if it is within rounding error of that."""
+def _compute_gap(loss: Loss, p: Array, q: Array) -> float:
+    """Return the gap of q under p, or 0 if it is within rounding error of 0."""
     with np.errstate(all="ignore"):
         terms = p[p > 0, None] * np.stack([loss.value(-np.log(values[p > 0])) for values in (q, p)], axis=1)
         changed = p[p > 0] != q[p > 0]
@@ -68,26 +69,31 @@ def _gap(loss: Loss, p: Array, q: Array) -> float:
     return value if math.isinf(value) or abs(value) > 1e-12 * np.abs(terms[changed]).sum() else 0.0
 
 
-def _calibrated_pairs() -> Iterator[tuple[Array, Array]]:
-    """Two outcomes averaged, at every scale, with the rest of the mass on a third."""
+def _generate_calibrated_pairs() -> Iterator[tuple[Array, Array]]:
+    """Yield targets, each with a calibrated candidate that averages two of its outcomes.
+
+    The two hold a mass of every scale, and a third outcome holds the rest.
+    """
     for mass in (1.0, *np.geomspace(0.9, 1e-12, 60)):
         for share in (0.25, 0.4, 0.1, 0.01, 0.0):
-            p, q = np.array([share, 1 - share, 0]) * mass, np.array([0.5, 0.5, 0]) * mass
+            p = np.array([share, 1 - share, 0]) * mass
+            q = np.array([0.5, 0.5, 0]) * mass
             p[2] = q[2] = 1 - mass
             yield (p[:2], q[:2]) if mass == 1 else (p, q)
 
 
-def _any_pairs() -> Iterator[tuple[Array, Array]]:
-    """Targets against sharpened and flattened copies."""
+def _generate_tempered_pairs() -> Iterator[tuple[Array, Array]]:
+    """Yield targets, each with a sharpened or a flattened copy as its candidate."""
     rng = np.random.default_rng(0)
     for p in (np.array([1 / 3, 2 / 3]), np.array([0.5, 0.3, 0.2]), *rng.dirichlet(np.full(4, 0.3), 100)):
         for power in (2.0, 0.5, 1.1, 0.9, 1.01, 0.99):
             yield p, p**power / (p**power).sum()
 
 
-def _search(loss: Loss, pairs: Iterator[tuple[Array, Array]], kind: str) -> Finding:
+def _find_counterexample(loss: Loss, pairs: Iterator[tuple[Array, Array]], kind: str) -> Finding:
+    """Return a finding with the first pair in which q beats p, if there is one. `kind` is what to call q."""
     for p, q in pairs:
-        if (value := _gap(loss, p, q)) < 0:
+        if (value := _compute_gap(loss, p, q)) < 0:
             detail = (
                 f"for p = {p.round(6).tolist()}, the {kind} q = {q.round(6).tolist()} beats the truth by {-value:.3g}"
             )
@@ -98,52 +104,86 @@ def _search(loss: Loss, pairs: Iterator[tuple[Array, Array]], kind: str) -> Find
 def check_loss(loss: LossLike, domain_size: float = 50_000) -> LossCheck:
     """Search for counterexamples to each property of a local loss, and measure its constants.
 
+    Args:
+        loss: A local loss or its name.
+        domain_size: The number of outcomes up to which the constants C and D are measured.
+
     >>> found = check_loss("linear")
     >>> found.proper.holds, found.calibrated_proper.holds
     (False, True)
     """
-    found = find_loss(loss)
-    found.require_local("be checked as a local loss; it is proper by construction")
-    log_size = setting_of(loss, domain_size, 0.0, 1.0).log_size
+    definition = find_loss(loss)
+    definition.require_local("be checked as a local loss; it is proper by construction")
+    min_curvature, max_slope = _measure_derivatives(definition, build_setting(loss, domain_size).log_size)
+    calibrated = _find_counterexample(definition, _generate_calibrated_pairs(), "calibrated candidate")
+    if calibrated:
+        proper = _find_counterexample(definition, _generate_tempered_pairs(), "candidate")
+        strong = _check_strong_properness(definition, min_curvature)
+    else:
+        proper = strong = calibrated  # One counterexample refutes all three.
+    with np.errstate(all="ignore"):
+        values = definition.value(_SURPRISALS)
+        value_at_zero = float(definition.value(0.0))
+    return LossCheck(
+        proper=proper,
+        calibrated_proper=calibrated,
+        strongly_proper=strong,
+        concentrating=_check_concentration(values, value_at_zero),
+        C=max(min_curvature, 0.0),
+        D=max_slope,
+        c=_measure_growth(values, value_at_zero),
+    )
+
+
+def _measure_derivatives(loss: Loss, log_size: float) -> tuple[float, float]:
+    """Return the least curvature and the greatest slope of a loss, on a grid of surprisals up to `log_size`."""
     grid = np.geomspace(1e-3, log_size, 400)
     with np.errstate(all="ignore"):
-        slope = found.slope(grid)
-        # -z^2 f''(z) = g'(s) - g''(s). A difference that is lost in rounding counts as 0.
+        slope = loss.slope(grid)
+        # With g the loss in the surprisal s, -z^2 f''(z) = g'(s) - g''(s). A difference lost in rounding counts as 0.
         step = 1e-2 * np.minimum(grid, 1)
-        curvature = slope - (found.slope(grid + step) - found.slope(grid - step)) / (2 * step)
+        curvature = slope - (loss.slope(grid + step) - loss.slope(grid - step)) / (2 * step)
         curvature = np.where(np.abs(curvature) > 1e-4 * np.abs(slope), curvature, 0.0)
-        values = found.value(_SURPRISALS)
-        lowest = float(found.value(0.0))
-        ratio = (values - (min(lowest, 0) if math.isfinite(lowest) else 0)) * np.exp(-_SURPRISALS / 2)
-    C = float(np.nanmin(curvature))
-    D = math.inf if not np.isfinite(found.slope(0.0)) else float(max(np.nanmax(slope), found.slope(0.0)))
-    c = float(np.nanmax(ratio)) if ratio[-1] <= ratio[-2] * (1 + 1e-9) or ratio[-1] <= 0 else math.inf
-
-    calibrated = _search(found, _calibrated_pairs(), "calibrated candidate")
-    proper = _search(found, _any_pairs(), "candidate") if calibrated else calibrated
-    if not calibrated:
-        strong = calibrated
-    elif C > 0:
-        strong = Finding(True, f"a calibrated candidate's gap grows with its distance, with curvature at least {C:.3g}")
-    else:
-        p, q = min(_calibrated_pairs(), key=lambda pair: _gap(found, *pair) / np.abs(pair[0] - pair[1]).sum() ** 2)
-        distance, gap = np.abs(p - q).sum(), _gap(found, p, q)
-        detail = f"a calibrated candidate at distance {distance:.3g} has a gap of only {gap:.3g}"
-        strong = Finding(False, detail, (p.tolist(), q.tolist()))
-    return LossCheck(proper, calibrated, strong, _concentrating(found, lowest, values), max(C, 0.0), D, c)
+    slope_at_zero = loss.slope(0.0)
+    max_slope = float(max(np.nanmax(slope), slope_at_zero)) if np.isfinite(slope_at_zero) else math.inf
+    return float(np.nanmin(curvature)), max_slope
 
 
-def _concentrating(loss: Loss, lowest: float, values: Array) -> Finding:
-    """Whether polylog(N) samples do. The witness is the truth itself, with one outcome too rare to be drawn."""
+def _measure_growth(values: Array, value_at_zero: float) -> float:
+    """Return the least c for which a loss is at most c / sqrt(q), from its values at `_SURPRISALS` and at 0."""
+    baseline = min(value_at_zero, 0) if math.isfinite(value_at_zero) else 0
+    with np.errstate(all="ignore"):
+        ratio = (values - baseline) * np.exp(-_SURPRISALS / 2)
+    has_levelled_off = ratio[-1] <= ratio[-2] * (1 + 1e-9) or ratio[-1] <= 0
+    return float(np.nanmax(ratio)) if has_levelled_off else math.inf
+
+
+def _check_strong_properness(loss: Loss, min_curvature: float) -> Finding:
+    """Return whether the gap grows with the distance. The counterexample has the least gap for its squared distance."""
+    if min_curvature > 0:
+        detail = f"a calibrated candidate's gap grows with its distance, with curvature at least {min_curvature:.3g}"
+        return Finding(True, detail)
+    p, q = min(
+        _generate_calibrated_pairs(), key=lambda pair: _compute_gap(loss, *pair) / np.abs(pair[0] - pair[1]).sum() ** 2
+    )
+    distance = np.abs(p - q).sum()
+    detail = f"a calibrated candidate at distance {distance:.3g} has a gap of only {_compute_gap(loss, p, q):.3g}"
+    return Finding(False, detail, (p.tolist(), q.tolist()))
+
+
+def _check_concentration(values: Array, value_at_zero: float) -> Finding:
+    """Return whether polylog(N) samples estimate a loss, from its values at `_SURPRISALS` and at 0.
+
+    A counterexample is the truth as its own candidate, with outcomes that are too rare to be drawn.
+    """
+    if not math.isfinite(value_at_zero):
+        p = [1 - 1e-12, 1e-12]
+        detail = "it is unbounded near q = 1, so no sample size holds for all calibrated candidates"
+        return Finding(False, detail, (p, p))
     with np.errstate(all="ignore"):
         power = np.log(np.abs(values[-1] / values[np.searchsorted(_SURPRISALS, 30)])) / 30
-    if math.isfinite(lowest) and np.isfinite(values).all() and not power > 0.1:
+    if np.isfinite(values).all() and not power > 0.1:
         return Finding(True, "it grows no faster than a power of the surprisal, so polylog(N) samples do")
-    if not math.isfinite(lowest):
-        p = [1 - 1e-12, 1e-12]
-        return Finding(
-            False, "it is unbounded near q = 1, so no sample size holds for all calibrated candidates", (p, p)
-        )
     p = [0.9, *[1e-5] * 10_000]
     detail = f"it grows like (1/q)^{power:.2g}, so a thin tail decides it and samples must grow as a power of N"
     return Finding(False, detail, (p, p))

@@ -9,10 +9,11 @@ import numpy as np
 from calibrant._base.arrays import Array, Column
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.losses import LossLike, loss as find_loss
-from calibrant.theory._exact import distribution, pair
+from calibrant.theory._exact import validate_distribution, validate_pair
 
 
-def _differences(entropy: Callable[[Array], float], q: Array) -> Array:
+def _estimate_gradient(entropy: Callable[[Array], float], q: Array) -> Array:
+    """Return the gradient of H at q, by central differences."""
     if not q.all():
         raise CalibrantError("q has a zero, where the slope of H cannot be found numerically; pass its gradient")
     steps = np.diag(1e-5 * q)
@@ -22,10 +23,14 @@ def _differences(entropy: Callable[[Array], float], q: Array) -> Array:
 def proper_loss(
     entropy: Callable[[Array], float], gradient: Callable[[Array], Column] | None = None
 ) -> Callable[[Column], Array]:
-    """The proper loss whose expectation under the truth is the concave function H: its tangent plane (Theorem 9).
+    """Return the proper loss whose expectation under the truth is a concave function H (Theorem 9).
 
-    The result maps a distribution q to the loss of each outcome, and goes into `expected_loss` and `gap`. Without a
-    `gradient` central differences are used. A q at which H is seen not to be concave is refused.
+    The loss is H's tangent plane. It maps a distribution q to the loss of each outcome, and can be passed to
+    `expected_loss` and `gap`. It refuses a q at which it finds that H is not concave.
+
+    Args:
+        entropy: The function H, from a distribution to a number.
+        gradient: The gradient of H. Without it, central differences are used.
 
     >>> brier = proper_loss(lambda q: 0.5 - q @ q / 2, lambda q: -q)
     >>> brier([0.5, 0.5]).tolist()
@@ -33,15 +38,15 @@ def proper_loss(
     """
 
     def losses(q: Column) -> Array:
-        q = distribution(q, "q")
-        slope = _differences(entropy, q) if gradient is None else np.asarray(gradient(q), np.float64)
-        plane = entropy(q) + slope - q[q > 0] @ slope[q > 0]
-        for x in range(min(len(q), 100)):
-            towards = q / 2
-            towards[x] += 0.5
-            if entropy(towards) > (entropy(q) + plane[x]) / 2 + 1e-7 * (1 + abs(plane[x])):
+        q = validate_distribution(q, "q")
+        slope = _estimate_gradient(entropy, q) if gradient is None else np.asarray(gradient(q), np.float64)
+        tangent = entropy(q) + slope - q[q > 0] @ slope[q > 0]
+        for outcome in range(min(len(q), 100)):
+            midpoint = q / 2
+            midpoint[outcome] += 0.5
+            if entropy(midpoint) > (entropy(q) + tangent[outcome]) / 2 + 1e-7 * (1 + abs(tangent[outcome])):
                 raise CalibrantError("H rises above its tangent at q, so it is not concave and gives no proper loss")
-        return np.asarray(plane)
+        return np.asarray(tangent)
 
     return losses
 
@@ -49,27 +54,39 @@ def proper_loss(
 def bregman_divergence(
     entropy: Callable[[Array], float], p: Column, q: Column, gradient: Callable[[Array], Column] | None = None
 ) -> float:
-    """How far H's tangent at q lies above H at p. It is the gap of H's proper loss."""
-    p, q = pair(p, q)
+    """Return how far H's tangent at q lies above H at p, which is the gap of H's proper loss.
+
+    Args:
+        entropy: The concave function H, from a distribution to a number.
+        p: The target distribution.
+        q: The candidate distribution.
+        gradient: The gradient of H. Without it, central differences are used.
+    """
+    p, q = validate_pair(p, q)
     return float(p[p > 0] @ proper_loss(entropy, gradient)(q)[p > 0] - entropy(p))
 
 
 def strong_properness_constant(loss: LossLike, domain_size: float, norm: Literal["l1", "l2"] = "l1") -> float:
-    """A beta with gap >= beta ||p - q||^2 / 2 for all p and q, calibrated or not. The loss must be proper.
+    """Return a beta such that gap >= beta ||p - q||^2 / 2 for all p and q, calibrated or not.
 
-    It is the best constant for every domain size at once, but for `quadratic` in l1, where it is 1 / N.
+    It is the best constant that holds for every domain size at once, except for `quadratic` in l1, where it is 1 / N.
+
+    Args:
+        loss: A proper loss, or its name.
+        domain_size: The number of outcomes, N.
+        norm: The norm of p - q.
 
     >>> round(strong_properness_constant("inverse-root", 1000), 6)
     0.707107
     """
-    found = find_loss(loss)
-    if not found.proper:
-        raise CalibrantError(f"{found.name} is not proper without calibration; see strong_properness")
+    definition = find_loss(loss)
+    if not definition.proper:
+        raise CalibrantError(f"{definition.name} is not proper without calibration; see strong_properness")
     if norm not in ("l1", "l2") or not domain_size >= 2:
         raise CalibrantError(f"norm is {quote(norm)}; give 'l1' or 'l2', and a domain size of at least 2")
-    factor, exponent = (found.pooled.factor, found.pooled.exponent) if found.pooled else (1.0, 1.0)
-    if exponent == 2:
+    pooled = definition.pooled
+    if pooled and pooled.exponent == 2:
         return math.exp(-math.log(domain_size)) if norm == "l1" else 1.0
     # A direction sums to 0, so its squared l1 norm is at least twice its squared l2 norm, with equality on two points.
-    beta = factor * exponent * 2 ** (1 - exponent) if found.pooled else 1.0
+    beta = pooled.factor * pooled.exponent * 2 ** (1 - pooled.exponent) if pooled else 1.0
     return beta if norm == "l1" else 2 * beta
