@@ -52,12 +52,12 @@ def test_the_trainers_gradient_does_not_depend_on_accumulation(architecture, per
     loss = cb.torch.local_loss(
         trainer.model(tokens).logits[:, :-1].transpose(1, 2), labels[:, 1:], "shifted-loglog", per=per
     )
-    wanted = [
+    expected = [
         value.detach() - gradient
         for value, gradient in zip(parameters, torch.autograd.grad(loss, parameters), strict=True)
     ]
     use_loss(trainer, "shifted-loglog", per=per).train()
-    torch.testing.assert_close([value.detach() for value in parameters], wanted, atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close([value.detach() for value in parameters], expected, atol=1e-6, rtol=1e-5)
 
 
 def test_the_callback_logs_the_audit(tmp_path):

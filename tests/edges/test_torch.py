@@ -39,9 +39,11 @@ def test_log_is_cross_entropy(shape, reduction, weighted):
         "reduction": reduction,
         "weight": torch.linspace(0.5, 2, shape[1], dtype=torch.float64) if weighted else None,
     }
-    for wanted in (targets, logits.detach().flip(0).softmax(1)):
-        ours = value_and_gradient(lambda x, t=wanted: local_loss(x, t, "log", **options), logits)
-        torch.testing.assert_close(ours, value_and_gradient(lambda x, t=wanted: cross_entropy(x, t, **options), logits))
+    for expected in (targets, logits.detach().flip(0).softmax(1)):
+        ours = value_and_gradient(lambda x, t=expected: local_loss(x, t, "log", **options), logits)
+        torch.testing.assert_close(
+            ours, value_and_gradient(lambda x, t=expected: cross_entropy(x, t, **options), logits)
+        )
 
 
 @pytest.mark.parametrize("name", LOCAL)
@@ -49,9 +51,9 @@ def test_log_is_cross_entropy(shape, reduction, weighted):
 def test_values_and_gradcheck(name, per):
     logits, targets = batch()
     logprob = -cross_entropy(logits, targets, reduction="none")
-    wanted = cb.loss(name)(logprob[targets != -100] if per == "token" else logprob.sum(1)).mean()
-    torch.testing.assert_close(local_loss(logits, targets, name, per=per), wanted)
-    torch.testing.assert_close(logprob_loss(logprob, name, mask=targets != -100, per=per), wanted)
+    expected = cb.loss(name)(logprob[targets != -100] if per == "token" else logprob.sum(1)).mean()
+    torch.testing.assert_close(local_loss(logits, targets, name, per=per), expected)
+    torch.testing.assert_close(logprob_loss(logprob, name, mask=targets != -100, per=per), expected)
     assert torch.autograd.gradcheck(lambda x: local_loss(x, targets, name, per=per), logits)
 
 
@@ -164,8 +166,8 @@ def test_two_ranks_give_the_single_process_metric(tmp_path, monkeypatch):
     metric = AuditMetric()
     first, *_ = (metric(*pair) for pair in metric_batches())
     logits, targets = map(torch.cat, zip(*metric_batches(), strict=True))
-    wanted = cb.evaluate(cb.from_logits(logits, targets, documents=np.arange(22))).models["model"]
-    assert metric.compute()["linear_calibrated"] == pytest.approx(wanted.losses["linear"].calibrated.mean)
+    expected = cb.evaluate(cb.from_logits(logits, targets, documents=np.arange(22))).models["model"]
+    assert metric.compute()["linear_calibrated"] == pytest.approx(expected.losses["linear"].calibrated.mean)
     assert first["log"] == pytest.approx(cross_entropy(logits[:3].transpose(1, 2), targets[:3]).item())
     assert metric.evaluation().models["model"].documents == 22
     with socket.socket() as free:

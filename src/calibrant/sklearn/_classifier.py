@@ -21,20 +21,26 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._calibration.positions import LEAST_POSITIONS
 from calibrant._core.class_groups import by_number, checked_groups
-from calibrant.sklearn._outputs import logits_of
+from calibrant.sklearn._outputs import predict_logits
 
-rows_of = utils._safe_indexing  # noqa: SLF001 (scikit-learn documents it as public)
+_take = utils._safe_indexing  # noqa: SLF001 (scikit-learn documents it as public)
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier whose probabilities go through a `LogitMap`, which suits many classes and rare ones.
 
-    The map is fitted to predictions on held-out folds, as `cv` gives them, and `estimator` (by default a
-    `LogisticRegression`) is then fitted to all the rows. One that is wrapped in `FrozenEstimator` is left as it is,
-    and all the rows go to the map. `class_bias`, `class_groups` (by label) and `floor` are as in `LogitMap.fit`.
-    `classes` names any that the training data may lack, and those need a floor.
+    The map is fitted to predictions on held-out folds, and the estimator to all the rows. Once fitted, it has
+    `estimator_`, `map_` and `classes_`.
 
-    Once fitted it has `estimator_`, `map_` and `classes_`.
+    Args:
+        estimator: The classifier, by default a `LogisticRegression`. One that is wrapped in `FrozenEstimator` is left
+            as it is, and all the rows go to the map.
+        cv: The number of folds, or a splitter.
+        class_bias: Whether the map has a bias for each class.
+        class_groups: The group of each class, by label. Each bias is shrunk towards that of its group, as in
+            `LogitMap.fit`.
+        floor: The least probability that any class gets.
+        classes: Any classes that the training data may lack. Those need a `floor`.
     """
 
     def __init__(
@@ -47,27 +53,39 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         floor: float | None = None,
         classes: Any = None,
     ) -> None:
-        self.estimator, self.cv, self.class_bias = estimator, cv, class_bias
-        self.class_groups, self.floor, self.classes = class_groups, floor, classes
+        self.estimator = estimator
+        self.cv = cv
+        self.class_bias = class_bias
+        self.class_groups = class_groups
+        self.floor = floor
+        self.classes = classes
 
-    def _base(self) -> Any:
+    def _base_estimator(self) -> Any:
         return LogisticRegression() if self.estimator is None else self.estimator
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags = replace(get_tags(self._base()).input_tags)
+        tags.input_tags = replace(get_tags(self._base_estimator()).input_tags)
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
-        """Rows of one of the `groups` stay in one fold."""
+        """Fit the estimator and its map.
+
+        Args:
+            X: The features.
+            y: The class of each row.
+            groups: A label for each row. Rows with the same label stay in one fold.
+        """
         if y is None:
             raise CalibrantError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(y)
         X, y, groups = indexable(X, y, groups)
-        self.estimator_ = clone(self._base()).fit(X, y)
-        self.classes_ = unique_labels(self.estimator_.classes_, y, *([] if self.classes is None else [self.classes]))
-        if self.floor is None and len(unseen := np.setdiff1d(self.classes_, self.estimator_.classes_)):
+        self.estimator_ = clone(self._base_estimator()).fit(X, y)
+        extra_classes = [] if self.classes is None else [self.classes]
+        self.classes_ = unique_labels(self.estimator_.classes_, y, *extra_classes)
+        unseen = np.setdiff1d(self.classes_, self.estimator_.classes_)
+        if self.floor is None and len(unseen):
             raise CalibrantError(
                 f"the estimator never saw the class {quote(unseen[0])}, and gives it probability 0; "
                 "give a floor, such as floor=1e-6"
@@ -75,39 +93,44 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         for name in ("n_features_in_", "feature_names_in_"):
             if hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
-        self.map_ = self._map(X, y, groups)
+        self.map_ = self._fit_map(X, y, groups)
         return self
 
-    def _map(self, X: Any, y: Array, groups: Any) -> LogitMap:
-        pairs = list(self._held_out(X, y, groups)) if len(y) >= LEAST_POSITIONS else []
-        if sum(len(targets) for _, targets in pairs) < LEAST_POSITIONS:
+    def _fit_map(self, X: Any, y: Array, groups: Any) -> LogitMap:
+        folds = list(self._predict_held_out(X, y, groups)) if len(y) >= LEAST_POSITIONS else []
+        if sum(len(targets) for _, targets in folds) < LEAST_POSITIONS:
             warnings.warn(
                 f"a map needs {LEAST_POSITIONS} held-out rows, so the probabilities are not calibrated", stacklevel=3
             )
             return LogitMap((0.0,), (1.0,), floor=self.floor)
         names = np.array([str(label) for label in self.classes_], object)
-        numbered = None if self.class_groups is None else by_number(names, checked_groups(self.class_groups))
-        return LogitMap.fit(pairs, class_bias=self.class_bias, class_groups=numbered, floor=self.floor)
+        groups_by_id = None if self.class_groups is None else by_number(names, checked_groups(self.class_groups))
+        return LogitMap.fit(folds, class_bias=self.class_bias, class_groups=groups_by_id, floor=self.floor)
 
-    def _held_out(self, X: Any, y: Array, groups: Any) -> Iterator[tuple[Array, Array]]:
-        """Logits and targets, fold by fold."""
-        targets, lost = np.searchsorted(self.classes_, y), 0
-        if isinstance(self._base(), FrozenEstimator):
-            yield logits_of(self.estimator_, X, self.classes_), targets
+    def _predict_held_out(self, X: Any, y: Array, groups: Any) -> Iterator[tuple[Array, Array]]:
+        """Yield each fold's held-out logits and targets. A row whose class only its own fold has is left out."""
+        targets = np.searchsorted(self.classes_, y)
+        left_out = 0
+        if isinstance(self._base_estimator(), FrozenEstimator):
+            yield predict_logits(self.estimator_, X, self.classes_), targets
             return
-        for train, test in self._splitter(targets, groups).split(X, y, groups):
-            own, known = rows_of(X, train), test[np.isin(targets[test], targets[train])]
-            held, lost = rows_of(X, known), lost + len(test) - len(known)
+        for train, test in self._choose_splitter(targets, groups).split(X, y, groups):
+            train_features = _take(X, train)
+            usable = test[np.isin(targets[test], targets[train])]
+            test_features = _take(X, usable)
+            left_out += len(test) - len(usable)
             if get_tags(self).input_tags.pairwise:
-                own, held = rows_of(own, train, axis=1), rows_of(held, train, axis=1)
-            if len(known):
-                yield logits_of(clone(self._base()).fit(own, y[train]), held, self.classes_), targets[known]
-        if lost:
+                train_features = _take(train_features, train, axis=1)
+                test_features = _take(test_features, train, axis=1)
+            if len(usable):
+                estimator = clone(self._base_estimator()).fit(train_features, y[train])
+                yield predict_logits(estimator, test_features, self.classes_), targets[usable]
+        if left_out:
             warnings.warn(
-                f"{lost} row(s) are left out of the map's fit, as only their own fold has their class", stacklevel=4
+                f"{left_out} row(s) are left out of the map's fit, as only their own fold has their class", stacklevel=4
             )
 
-    def _splitter(self, targets: Array, groups: Any) -> Any:
+    def _choose_splitter(self, targets: Array, groups: Any) -> Any:
         if not isinstance(self.cv, Integral):
             return check_cv(self.cv, targets, classifier=True)
         if groups is not None:
@@ -115,15 +138,15 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return StratifiedKFold(self.cv) if np.bincount(targets).max() >= self.cv else KFold(self.cv)
 
     def predict_log_proba(self, X: Any) -> Array:
-        """The calibrated log-probabilities, with a column for each of `classes_`."""
+        """Return the calibrated log-probabilities, with a column for each of `classes_`."""
         check_is_fitted(self)
-        return self.map_(logits_of(self.estimator_, X, self.classes_))
+        return self.map_(predict_logits(self.estimator_, X, self.classes_))
 
     def predict_proba(self, X: Any) -> Array:
-        """The calibrated probabilities."""
+        """Return the calibrated probabilities, with a column for each of `classes_`."""
         return np.asarray(np.exp(self.predict_log_proba(X)))
 
     def predict(self, X: Any) -> Array:
-        """The class that is likeliest after calibration."""
+        """Return the class that is likeliest after calibration."""
         best = self.predict_log_proba(X).argmax(axis=1)
         return np.asarray(self.classes_[best])

@@ -1,4 +1,4 @@
-"""Our losses as scores for model selection."""
+"""Calibrant's losses as scorers for scikit-learn's model selection."""
 
 import warnings
 from collections.abc import Callable
@@ -12,27 +12,32 @@ from calibrant._base.errors import CalibrantError
 from calibrant._core.losses import LossLike, loss as find_loss
 from calibrant._jobs.evaluate import evaluate
 from calibrant._logits.scoring import from_logits
-from calibrant.sklearn._outputs import logits_of
+from calibrant.sklearn._outputs import predict_logits
 
 
 def scorer(loss: LossLike = "log", *, calibrated: bool = False) -> Callable[[Any, Any, Any], float]:
-    """What `GridSearchCV` or `cross_val_score` takes as `scoring`: minus the mean loss, as higher must be better.
+    """Return a `scoring` function for `GridSearchCV` or `cross_val_score`: minus the mean loss, so higher is better.
 
-    A search under an improper loss picks overconfident models, unless it is `calibrated`, which judges each after
-    recalibration and needs folds of some hundreds of rows. A class that a model never saw has probability 0.
+    A class that a model never saw has probability 0.
+
+    Args:
+        loss: A loss or its name. A search under an improper loss picks overconfident models, unless it is `calibrated`.
+        calibrated: Whether to judge each model after recalibration. That needs folds of some hundreds of rows.
     """
-    found = find_loss(loss)
-    if calibrated and found.pooled:
-        raise CalibrantError(f"{found.name} is proper, and has no calibrated form; leave out calibrated")
-    if not calibrated and not found.proper:
+    definition = find_loss(loss)
+    if calibrated and definition.pooled:
+        raise CalibrantError(f"{definition.name} is proper, and has no calibrated form; leave out calibrated")
+    if not calibrated and not definition.proper:
         warnings.warn(
-            f"raw {found.name} rewards overconfidence; to choose a model by it, pass calibrated=True", stacklevel=2
+            f"raw {definition.name} rewards overconfidence; to choose a model by it, pass calibrated=True", stacklevel=2
         )
     return _Scorer(loss, calibrated)
 
 
 @dataclass(frozen=True)
 class _Scorer:
+    """What `scorer` returns. Unlike a closure, it can be pickled with a search."""
+
     loss: LossLike
     calibrated: bool
 
@@ -42,9 +47,11 @@ class _Scorer:
                 f"a {type(estimator).__name__} gives no probabilities; wrap it in CalibratedClassifier"
             )
         classes = unique_labels(estimator.classes_, y)
-        logits, targets = logits_of(estimator, X, classes), np.searchsorted(classes, np.ravel(y))
+        logits = predict_logits(estimator, X, classes)
+        targets = np.searchsorted(classes, np.ravel(y))
         scores = from_logits(logits, targets, spectrum=self.calibrated, losses=self.loss)
-        (found,) = evaluate(scores, losses=self.loss).models["model"].losses.values()
-        if (chosen := found.calibrated if self.calibrated else found.raw) is None:
+        (result,) = evaluate(scores, losses=self.loss).models["model"].losses.values()
+        estimate = result.calibrated if self.calibrated else result.raw
+        if estimate is None:
             raise CalibrantError(f"{len(targets)} rows are too few for a calibrated loss; use fewer folds, or log loss")
-        return -chosen.mean
+        return -estimate.mean

@@ -25,10 +25,15 @@ _NAME = "model"
 
 
 class AuditMetric(Metric):
-    """Accumulates losses and the spectrum in bounded memory, and merges them across ranks.
+    """A metric that accumulates losses and the spectrum in bounded memory, and merges them across ranks.
 
-    `update` takes logits with outcomes on the last axis, as `from_logits` does. Each sequence is a document.
     `compute` gives numbers to log, and `evaluation` the whole result. Both are collective calls.
+
+    Args:
+        losses: The losses to report.
+        ignore_index: The target that marks a position to leave out.
+        tolerance: How far the audit allows a bucket's ratio of observed to expected to be from 1.
+        **kwargs: Options for `torchmetrics.Metric`.
     """
 
     is_differentiable = False
@@ -44,76 +49,93 @@ class AuditMetric(Metric):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self._criteria, self.ignore_index = (
-            Criteria.of(losses, EvaluationOptions(tolerance=tolerance)),
-            ignore_index,
-        )
-        # A summary is no sum of tensors, so it travels as bytes, and the ranks' bytes are laid end to end.
+        self._criteria = Criteria.of(losses, EvaluationOptions(tolerance=tolerance))
+        self.ignore_index = ignore_index
+        # Summaries cannot be merged by adding tensors, so each travels as bytes, and the ranks' bytes are concatenated.
         self.add_state("summaries", [], dist_reduce_fx="cat")
-        self._store(Summary())
+        self._store_summary(Summary())
 
-    def _store(self, total: Summary) -> None:
+    def _store_summary(self, total: Summary) -> None:
         self.summaries = [torch.frombuffer(bytearray(pickle.dumps(total)), dtype=torch.uint8).to(self.device)]
 
     def reset(self) -> None:
         """Forget everything. A rank that then sees no batch still has bytes to send."""
         super().reset()
-        self._store(Summary())
+        self._store_summary(Summary())
 
-    def _summary(self) -> Summary:
+    def _load_summary(self) -> Summary:
+        """Return the merged summaries in the state: this rank's alone, or every rank's while it is synchronised."""
         parts = self.summaries if isinstance(self.summaries, list) else [self.summaries]
         data = b"".join(part.cpu().numpy().tobytes() for part in parts)
-        stream, total = io.BytesIO(data), Summary()
+        stream = io.BytesIO(data)
+        total = Summary()
         while stream.tell() < len(data):
             total = total.merge(pickle.load(stream))
         return total
 
     def persistent(self, mode: bool = False) -> None:
-        """The state is never written to a checkpoint, since loading it again could run code."""
+        """Do nothing. The state is never written to a checkpoint, since loading it again could run code."""
 
     def update(self, logits: Tensor, targets: Tensor, reference: Tensor | None = None) -> None:
-        """Add a batch. `reference` is another model's logits for it, to be given with every batch or with none."""
-        total, documents = self._summary(), None
+        """Add a batch, in which each sequence is a document.
+
+        Args:
+            logits: Logits with the outcomes on the last axis, as `from_logits` takes them.
+            targets: The index of the true outcome at each position.
+            reference: Another model's logits for the batch. Give it with every batch or with none.
+        """
+        total = self._load_summary()
+        documents = None
         if logits.ndim > 2 and targets.shape == logits.shape[:-1]:
-            documents = self._labels(targets, total.models[_NAME].tallies.rows if total.models else 0)
-        batch = score_logits(logits, targets, documents, self._criteria.powers, True, self.ignore_index, reference)
-        if len(batch):
-            self._store(total.merge(summarise_all({_NAME: batch}, self._criteria)))
+            rows_before = total.models[_NAME].tallies.rows if total.models else 0
+            documents = self._label_sequences(targets, rows_before)
+        scores = score_logits(
+            logits,
+            targets,
+            documents,
+            powers=self._criteria.powers,
+            ignore_index=self.ignore_index,
+            reference=reference,
+        )
+        if len(scores):
+            self._store_summary(total.merge(summarise_all({_NAME: scores}, self._criteria)))
 
-    def _labels(self, targets: Tensor, done: int) -> Array:
-        """A label for each sequence, from its rank and the rows before it, so that equal sequences stay apart.
+    def _label_sequences(self, targets: Tensor, rows_before: int) -> Array:
+        """Return a document label for each sequence, so that even equal sequences count as different documents.
 
-        Its targets go in too, for ranks that are merged by other means than `torch.distributed`.
+        The label is a hash of the rank and of the number of rows so far. The sequence's targets go in too, for ranks
+        that are merged by other means than `torch.distributed`.
         """
         rows = as_array(targets).reshape(len(targets), -1).astype(np.int64)
-        kept = rows != self.ignore_index
-        content = np.where(kept, mix(rows + (kept.cumsum(axis=1) << 32)), 0).sum(axis=1)
+        mask = rows != self.ignore_index
+        target_hash = np.where(mask, mix(rows + (mask.cumsum(axis=1) << 32)), 0).sum(axis=1)
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-        ends = done + kept.sum(axis=1).cumsum()
-        return np.asarray((content + mix(mix(ends + (rank << 44)))).view(np.int64))
+        ends = rows_before + mask.sum(axis=1).cumsum()
+        return np.asarray((target_hash + mix(mix(ends + (rank << 44)))).view(np.int64))
 
-    def _evaluation(self) -> Evaluation:
-        if not (total := self._summary()).models:
+    def _build_evaluation(self) -> Evaluation:
+        total = self._load_summary()
+        if not total.models:
             raise CalibrantError("the metric has no observations; call update with targets that are not all ignored")
         return Evaluation.of(build_result(total, self._criteria))
 
     def evaluation(self) -> Evaluation:
-        """The whole result, over all ranks."""
+        """Return the whole result, over all ranks."""
         with self.sync_context(should_sync=self.sync_on_compute):
-            return self._evaluation()
+            return self._build_evaluation()
 
     def compute(self) -> dict[str, Tensor]:
-        """Each loss raw and calibrated, the perplexity, the audit's total variation, and 1 if it is miscalibrated.
+        """Return each loss, raw and calibrated, with `perplexity`, the audit's `total_variation` and `miscalibrated`.
 
-        With a reference there are also `kl`, `reference_total_variation` and `top1_agreement`.
+        The last is 1 or 0. With a reference there are also `kl`, `reference_total_variation` and `top1_agreement`.
         """
-        model = self._evaluation().models[_NAME]
+        model = self._build_evaluation().models[_NAME]
         assert model.calibration is not None
-        values = {name: item.raw.mean for name, item in model.losses.items()}
-        values |= {f"{name}_calibrated": item.calibrated.mean for name, item in model.losses.items() if item.calibrated}
+        values = {name: loss.raw.mean for name, loss in model.losses.items()}
+        values |= {f"{name}_calibrated": loss.calibrated.mean for name, loss in model.losses.items() if loss.calibrated}
         values |= {"perplexity": model.perplexity.mean, "total_variation": model.calibration.total_variation}
         values["miscalibrated"] = model.calibration.verdict == "miscalibrated"
-        if (found := model.reference) is not None:
-            values |= {"kl": found.kl.mean, "reference_total_variation": found.total_variation.mean}
-            values["top1_agreement"] = found.top1_agreement.mean
+        if (reference := model.reference) is not None:
+            values |= {"kl": reference.kl.mean, "reference_total_variation": reference.total_variation.mean}
+            values["top1_agreement"] = reference.top1_agreement.mean
         return {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
