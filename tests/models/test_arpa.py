@@ -122,7 +122,7 @@ def test_scores_are_those_of_kenlms_query(cli, peers, rng, kind):
 def test_samples_follow_the_scores_also_where_a_listed_word_is_rarer_than_backing_off(order, rng, tmp_path):
     texts = [" ".join(rng.choice(list("ab"), rng.integers(0, 5), p=[0.9, 0.1])) for _ in range(30)]
     model = cb.load(written(katz(texts, order), tmp_path / "m.arpa"))
-    assert order == 1 or model.grams.mixture.distribution[5:].min() < 0.9
+    assert order == 1 or model.grams.mixture.acceptance[5:].min() < 0.9
     short = [" ".join(row) for k in range(4) for row in itertools.product(["a", "b", "<unk>"], repeat=k)]
     drawn, shares = Counter(model.sample(200_000, rng=1)), np.exp(model.log_prob(short))
     counts = [drawn[text] for text in short]
@@ -153,9 +153,8 @@ def test_it_is_compared_calibrated_saved_and_sampled(cli, rng):
     assert "For each word" in cli("evaluate", "s.parquet").err
     assert cli("sample", "gone.arpa", "-n", 3, "--seed", 1, "--json").json == cb.load("gone.arpa").sample(3, rng=1)
     assert "give the held-out sentences" in cli("evaluate", "gone.arpa", status=2).err
-    assert (
-        "for language models" in cli("evaluate", "gone.arpa", "--data", "d.txt", "--protocol", "joined", status=2).err
-    )
+    refused = cli("evaluate", "gone.arpa", "--data", "d.txt", "--protocol", "joined", status=2)
+    assert "--protocol applies to none" in refused.err
     Path("odd.arpa").write_text(SMALL.replace("-1\t<unk>", "-0.1\t<unk>"), "utf-8")
     assert "needs a distribution" in cli("calibrate", "odd.arpa", "--data", "d.txt", "-o", "odd", status=2).err
 
@@ -164,9 +163,11 @@ def test_a_glob_is_several_models_and_slips_are_pointed_out(cli):
     for name in ("m10.arpa", "m9.arpa"):
         Path(name).write_text(SMALL, "utf-8")
     Path("d.jsonl").write_text('{"text": "a\\na"}')
-    found = cli("evaluate", "*.arpa", "--data", "d.jsonl", "--temperature", 2, "--samples", 128, "--json")
+    found = cli("evaluate", "*.arpa", "--data", "d.jsonl", "--samples", 128, "--json")
     assert list(found.json["models"]) == ["m9", "m10"]
-    assert "change nothing in an ARPA model" in found.err and "several lines" in found.err
+    assert "several lines" in found.err
+    refused = cli("evaluate", "*.arpa", "--data", "d.jsonl", "--temperature", 2, status=2)
+    assert "--temperature applies to none" in refused.err
 
 
 def test_the_saved_form_opens():

@@ -253,7 +253,7 @@ def test_counting_in_batches_gives_the_fit_of_the_whole(rng, monkeypatch, unit, 
 def test_a_sampled_spectrum_is_saved_with_its_model(rng, tmp_path, monkeypatch):
     model = cb.NGram.fit(sentences(rng, 200), unit="word")
     model.save(tmp_path / "words")
-    monkeypatch.setattr("calibrant._models.ngram.model.sampled_spectrum", None)
+    monkeypatch.setattr(cb.NGram, "sample", None)
     loaded = cb.load(tmp_path / "words")
     assert np.array_equal(loaded.spectrum().mass, model.spectrum().mass)
     with pytest.raises(TypeError):  # another temperature needs its own

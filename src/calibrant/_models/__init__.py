@@ -1,1 +1,1 @@
-"""Models: tables, n-grams and calibrated models, and how they are scored and fitted."""
+"""Models of whole outcomes, such as tables and n-grams, and how they are scored and fitted."""

@@ -18,13 +18,17 @@ from calibrant._models.ngram.model import as_texts
 from calibrant._models.protocols import BuiltInModel
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_spectrum
 
-_SAMPLED_WORDS = 1_500_000
-_BATCH = 1 << 15
-_ROUNDING = 2e-3  # of a context's mass, as in a file with 4 digits
+_SAMPLED_WORDS = 1_500_000  # for the spectrum
+_BATCH_SENTENCES = 1 << 15
+_MASS_TOLERANCE = 2e-3  # how far rounding can move a context's mass from 1, in a file with 4 digits
+_UNKNOWN_WORDS_NOTE = (
+    "Words outside the vocabulary are scored as <unk>, which favours a small vocabulary. To compare models, "
+    "give them the same one."
+)
 
 
-def _split(texts: list[str]) -> list[list[bytes]]:
-    """At ASCII white space only, as KenLM does."""
+def _split_words(texts: list[str]) -> list[list[bytes]]:
+    """Split each text at ASCII white space only, as KenLM does."""
     return [encode(text).split() for text in texts]
 
 
@@ -46,23 +50,24 @@ class Arpa(BuiltInModel):
 
     def log_prob(self, outcomes: Column) -> Array:
         """Return the natural-log probability of each sentence, after `<s>` and with its `</s>`."""
-        texts, sums = as_texts(as_labels(outcomes, "outcomes")), [np.empty(0)]
-        for at in range(0, len(texts), _BATCH):
-            rows = [[*row, b"</s>"] for row in _split(texts[at : at + _BATCH])]
-            words = np.fromiter(map(self._index.get, chain.from_iterable(rows), repeat(UNKNOWN)), np.int64)
-            starts = np.cumsum([0, *map(len, rows[:-1])])
-            logprob, states = self.grams.along(words, starts)
+        texts = as_texts(as_labels(outcomes, "outcomes"))
+        sums = [np.empty(0)]
+        for first in range(0, len(texts), _BATCH_SENTENCES):
+            sentences = [[*words, b"</s>"] for words in _split_words(texts[first : first + _BATCH_SENTENCES])]
+            ids = np.fromiter(map(self._index.get, chain.from_iterable(sentences), repeat(UNKNOWN)), np.int64)
+            starts = np.cumsum([0, *map(len, sentences[:-1])])
+            logprob, states = self.grams.score_words(ids, starts)
             if self.normalised:
-                logprob = np.minimum(logprob - self.grams.log_mass(states), 0)
+                logprob = np.minimum(logprob - self.grams.log_normalisers(states), 0)
             sums.append(np.add.reduceat(logprob, starts))
         return np.concatenate(sums)
 
     def sample(self, n: int, rng: Seed = None) -> list[str]:
         """Return `n` independent sentences."""
         check_whole("n", n, 0, MOST_SAMPLES)
-        words, lengths = self.grams.sample(n, np.random.default_rng(rng))
-        spelled = np.array(self.words, object)[words]
-        return [" ".join(row) for row in np.split(spelled, np.cumsum(lengths))[:-1]]
+        ids, lengths = self.grams.sample(n, np.random.default_rng(rng))
+        words = np.array(self.words, object)[ids]
+        return [" ".join(sentence) for sentence in np.split(words, np.cumsum(lengths))[:-1]]
 
     def spectrum(self) -> Spectrum:
         """Return the spectrum, which is estimated from seeded samples."""
@@ -70,38 +75,35 @@ class Arpa(BuiltInModel):
 
     @cached_property
     def _spectrum(self) -> Spectrum:
-        mean_length = self.grams.sample(64, np.random.default_rng(0))[1].mean()
-        samples = int(np.clip(_SAMPLED_WORDS / (mean_length + 1), 512, DEFAULT_SAMPLES))
+        _, lengths = self.grams.sample(64, np.random.default_rng(0))
+        samples = int(np.clip(_SAMPLED_WORDS / (lengths.mean() + 1), 512, DEFAULT_SAMPLES))
         return sampled_spectrum(self, replace(self, normalised=True), samples)
 
     @cached_property
-    def improper(self) -> str | None:
-        """In words, how far it is from being a distribution, if that is more than rounding."""
-        masses = self.grams.masses()
-        if np.abs(masses - 1).max() <= _ROUNDING:
+    def normalisation_error(self) -> str | None:
+        """A phrase that says how far the model is from being a distribution, or None if that is only rounding."""
+        masses = self.grams.context_masses()
+        if np.abs(masses - 1).max() <= _MASS_TOLERANCE:
             return None
         return f"probabilities add up to between {masses.min():.3g} and {masses.max():.3g}, depending on the context"
 
     def origin(self) -> Origin:
-        note = f"The model's {self.improper}. Its scores are as in the file, and its samples are normalised."
-        return Origin((*self.notes, note) if self.improper else self.notes)
+        if self.normalisation_error is None:
+            return Origin(self.notes)
+        note = f"The model's {self.normalisation_error}. Its scores are as in the file, and its samples are normalised."
+        return Origin((*self.notes, note))
 
-    def origin_of(self, texts: Array, weights: Array) -> Origin:
-        rows = _split(texts.tolist())
-        unknown = [[word for word in row if word not in self._index] for row in rows]
-        count = sum(map(len, unknown))
-        note = (
-            "Words outside the vocabulary are scored as <unk>, which favours a small vocabulary. To compare models, "
-            "give them the same one."
-        )
-        notes = [note] if count else []
+    def outcome_origin(self, texts: Array, weights: Array) -> Origin:
+        sentences = _split_words(texts.tolist())
+        unknown = [word for words in sentences for word in words if word not in self._index]
+        notes = [_UNKNOWN_WORDS_NOTE] if unknown else []
         if any("\n" in text.strip() for text in texts):
             notes.append("Texts of several lines were each scored as one sentence. KenLM takes one from each line.")
         return Origin(
             notes=tuple(notes),
-            source=Provenance("ARPA", left_out={"spellings of unknown words": count} if count else {}),
-            lost_bytes=sum(map(len, chain.from_iterable(unknown))),
-            words=float(weights @ [len(row) + 1 for row in rows]),
+            source=Provenance("ARPA", left_out={"spellings of unknown words": len(unknown)} if unknown else {}),
+            lost_bytes=sum(map(len, unknown)),
+            words=float(weights @ [len(words) + 1 for words in sentences]),
         )
 
     def state(self) -> storage.State:
@@ -111,12 +113,14 @@ class Arpa(BuiltInModel):
 
     @classmethod
     def restore(cls, state: storage.State) -> Self:
+        """Return the model that `state` saved."""
         header, arrays = state
         words = as_texts(storage.labels_from_array(arrays["words"]))
         keys, logprob, backoff = arrays["keys"], arrays["logprob"], arrays["backoff"]
         grams = Backoff(len(words), keys, logprob, backoff)
-        listed = len(words) > END and np.array_equal(keys[: len(words) + 1], np.arange(-1, len(words)))
-        sound = keys.shape == logprob.shape == backoff.shape and (logprob <= 0).all() and (backoff < np.inf).all()
-        if not (listed and sound and (np.diff(keys) > 0).all() and grams.levels):
+        lists_every_word = len(words) > END and np.array_equal(keys[: len(words) + 1], np.arange(-1, len(words)))
+        shapes_agree = keys.shape == logprob.shape == backoff.shape
+        values_are_valid = (logprob <= 0).all() and (backoff < np.inf).all()
+        if not (lists_every_word and shapes_agree and values_are_valid and (np.diff(keys) > 0).all() and grams.levels):
             raise ValueError("the n-grams are inconsistent")
         return cls(words, grams, tuple(header["notes"]))

@@ -1,7 +1,8 @@
 """An n-gram model with back-off, over numbered words (docs/methods.md#arpa-models).
 
 Node 0 is the empty context, and the others are the n-grams, shorter ones first. A node's key is its prefix's node times
-the number of words, plus its last word, so the keys are sorted and each node's children are adjacent.
+the number of words, plus its last word, so the keys are sorted and each node's children are adjacent. A state is the
+node of the longest n-gram that the words so far end in.
 """
 
 from collections.abc import Iterator
@@ -16,22 +17,26 @@ from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError
 
 START, END, UNKNOWN = 0, 1, 2
-_MOST_STEPS, _MOST_WORDS = 200_000, 200_000_000
+_MAX_SENTENCE_STEPS = 200_000
+_MAX_SAMPLED_WORDS = 200_000_000
 
 
 class Mixture(NamedTuple):
-    """The same model as P(w | h) = direct(h, w) + backoff(h) P(w | a shorter h), with negative parts set to 0."""
+    """The model as P(w | h) = direct(h, w) + backoff(h) P(w | a shorter h), with negative direct parts set to 0.
 
-    running: Array  # the sum of the direct parts of all nodes before each
-    children: Array  # each node's first
-    mass: Array  # of all words after each node
-    distribution: Array  # the share of the draws of each node that the true model would make too
-    true_mass: Array
+    It is the proposal for rejection sampling. Each array is indexed by node.
+    """
+
+    cumulative: Array  # the sum of the direct parts of all earlier nodes
+    first_child: Array
+    proposal_mass: Array  # of all words after the node, under the mixture
+    acceptance: Array  # the probability of keeping a proposal of the node
+    true_mass: Array  # of all words after the node, under the model itself
 
 
 @dataclass(frozen=True, eq=False)
 class Backoff:
-    """The arrays have an entry for each node. Logs are natural."""
+    """The n-grams of an ARPA model. The arrays have an entry for each node, and logs are natural."""
 
     size: int  # of the vocabulary
     keys: Array
@@ -40,7 +45,7 @@ class Backoff:
 
     @cached_property
     def levels(self) -> list[slice]:
-        """The nodes of each length, from 1."""
+        """The nodes of the 1-grams, those of the 2-grams, and so on."""
         ends = [1]
         while ends[-1] < len(self.keys):
             ends.append(int(np.searchsorted(self.keys, ends[-1] * self.size)))
@@ -48,102 +53,128 @@ class Backoff:
                 raise ValueError("an n-gram has no prefix")
         return [slice(*pair) for pair in pairwise(ends)]
 
-    def _step(self, states: Array, words: Array, links: Array) -> tuple[Array, Array]:
-        """The longest n-gram that each word makes after its state, and the back-off weights passed on the way."""
-        nodes, passed, todo = np.empty_like(states), np.zeros(len(states)), np.arange(len(states))
-        while len(todo):
-            found = find(self.keys, states * self.size + words[todo])
-            nodes[todo], missed = found, found < 0
-            todo, states = todo[missed], states[missed]
-            passed[todo] += self.backoff[states]
-            states = links[states]
-        return nodes, passed
+    def _advance(self, states: Array, words: Array, suffixes: Array) -> tuple[Array, Array]:
+        """Return the state after each word, and the sum of the log back-off weights that were paid to reach it."""
+        nodes = np.empty_like(states)
+        log_backoff = np.zeros(len(states))
+        pending = np.arange(len(states))
+        while len(pending):
+            matches = find(self.keys, states * self.size + words[pending])
+            nodes[pending] = matches
+            missed = matches < 0
+            pending = pending[missed]
+            states = states[missed]
+            log_backoff[pending] += self.backoff[states]
+            states = suffixes[states]
+        return nodes, log_backoff
 
     @cached_property
-    def _shorter(self) -> tuple[Array, Array]:
-        """Each node's longest suffix that is a node, and the log of the weight that this has in the node's context."""
-        links, weights = np.zeros(len(self.keys), np.int64), np.full(len(self.keys), -np.inf)
+    def _suffix_links(self) -> tuple[Array, Array]:
+        """Each node's longest proper suffix that is a node, and the log back-off weight that leads to it."""
+        suffixes = np.zeros(len(self.keys), np.int64)
+        log_weights = np.full(len(self.keys), -np.inf)
         for level in self.levels[1:]:
             prefixes, words = np.divmod(self.keys[level], self.size)
-            links[level], passed = self._step(links[prefixes], words, links)
-            weights[level] = passed + self.backoff[prefixes]
-        return links, weights
+            suffixes[level], log_backoff = self._advance(suffixes[prefixes], words, suffixes)
+            log_weights[level] = log_backoff + self.backoff[prefixes]
+        return suffixes, log_weights
 
-    def along(self, words: Array, starts: Array) -> tuple[Array, Array]:
-        """The log-probability of each word of sentences that lie end to end, and the state before it.
+    def score_words(self, words: Array, starts: Array) -> tuple[Array, Array]:
+        """Return the log-probability of each word of concatenated sentences, and the state before it.
 
-        Only the last few words decide a state, so each pass can take all positions at once, and one word more.
+        Only the last few words decide a state, so each pass takes all positions at once, with one more word of context.
         """
+        suffixes, _ = self._suffix_links
         nodes = 1 + words
-        for _ in range(len(self.levels)):
+        for _order in self.levels:
             states = np.roll(nodes, 1)
             states[starts] = 1 + START
-            nodes, passed = self._step(states, words, self._shorter[0])
-        return self.logprob[nodes] + passed, states
+            nodes, log_backoff = self._advance(states, words, suffixes)
+        return self.logprob[nodes] + log_backoff, states
 
     @cached_property
     def mixture(self) -> Mixture:
-        (links, weights), (prefixes, words) = self._shorter, np.divmod(self.keys, self.size)
+        suffixes, log_weights = self._suffix_links
+        nodes = len(self.keys)
+        prefixes, words = np.divmod(self.keys, self.size)
         prefixes[0] = 0
-        own = np.where(words == START, 0.0, np.exp(self.logprob))  # which is only ever a context
-        own[0] = 0.0
-        direct = own - np.exp(weights) * own[links]
+        probability = np.where(words == START, 0.0, np.exp(self.logprob))  # <s> is only ever a context
+        probability[0] = 0.0
+        direct = probability - np.exp(log_weights) * probability[suffixes]
         positive = np.maximum(direct, 0)
-        upper = positive.copy()
-        mass, true_mass = (np.bincount(prefixes, part, len(own)) for part in (positive, direct))
+        proposal = positive.copy()
+        proposal_mass = np.bincount(prefixes, positive, nodes)
+        true_mass = np.bincount(prefixes, direct, nodes)
         for level in self.levels:
-            upper[level] += np.exp(weights[level]) * upper[links[level]]
-            for total in (mass, true_mass):
-                total[level] += np.exp(self.backoff[level]) * total[links[level]]
-        children = np.searchsorted(self.keys, np.arange(len(own) + 1) * self.size)
-        kept = np.divide(own, upper, out=np.zeros(len(own)), where=upper > 0)
-        return Mixture(np.append(0, np.cumsum(positive)), children, mass, kept, true_mass)
+            proposal[level] += np.exp(log_weights[level]) * proposal[suffixes[level]]
+            for mass in (proposal_mass, true_mass):
+                mass[level] += np.exp(self.backoff[level]) * mass[suffixes[level]]
+        return Mixture(
+            cumulative=np.append(0, np.cumsum(positive)),
+            first_child=np.searchsorted(self.keys, np.arange(nodes + 1) * self.size),
+            proposal_mass=proposal_mass,
+            acceptance=np.divide(probability, proposal, out=np.zeros(nodes), where=proposal > 0),
+            true_mass=true_mass,
+        )
 
-    def masses(self) -> Array:
-        """What the probabilities add up to, in each context that a sentence can reach."""
+    def context_masses(self) -> Array:
+        """Return what the probabilities add up to, in each context that a sentence can reach."""
         return np.asarray(self.mixture.true_mass[1:][self.keys[1:] % self.size != END])
 
-    def log_mass(self, states: Array) -> Array:
+    def log_normalisers(self, states: Array) -> Array:
+        """Return the log of what the probabilities add up to in each of these states."""
         return log(np.maximum(self.mixture.true_mass[states], 0))
 
     def _propose(self, states: Array, rng: np.random.Generator) -> Array:
-        running, children, mass, *_ = self.mixture
-        words, todo = np.empty_like(states), np.arange(len(states))
-        while len(todo):
-            first, last = children[states], children[states + 1]
-            point = running[first] + rng.random(len(todo)) * mass[states]
-            here = (point < running[last]) | (states == 0)
-            nodes = np.clip(np.searchsorted(running, point[here], "right") - 1, first[here], last[here] - 1)
-            words[todo[here]] = self.keys[nodes] % self.size
-            todo, states = todo[~here], self._shorter[0][states[~here]]
+        """Return a next word for each state, drawn from the mixture."""
+        mixture = self.mixture
+        suffixes, _ = self._suffix_links
+        words = np.empty_like(states)
+        pending = np.arange(len(states))
+        while len(pending):
+            first = mixture.first_child[states]
+            stop = mixture.first_child[states + 1]
+            point = mixture.cumulative[first] + rng.random(len(pending)) * mixture.proposal_mass[states]
+            is_direct = (point < mixture.cumulative[stop]) | (states == 0)
+            nodes = np.searchsorted(mixture.cumulative, point[is_direct], "right") - 1
+            nodes = np.clip(nodes, first[is_direct], stop[is_direct] - 1)
+            words[pending[is_direct]] = self.keys[nodes] % self.size
+            pending = pending[~is_direct]
+            states = suffixes[states[~is_direct]]
         return words
 
-    def _steps(self, n: int, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
-        """At each step, the sentences that go on and their words. One whose draw is rejected waits a step."""
-        alive, states, total = np.arange(n), np.full(n, 1 + START), 0
-        for _ in range(_MOST_STEPS):
-            if not len(alive):
+    def _generate(self, n: int, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
+        """Yield, for each step, the sentences that gain a word and their words. A rejected proposal adds no word."""
+        suffixes, _ = self._suffix_links
+        unfinished = np.arange(n)
+        states = np.full(n, 1 + START)
+        total_words = 0
+        for _step in range(_MAX_SENTENCE_STEPS):
+            if not len(unfinished):
                 return
             words = self._propose(states, rng)
-            nodes, _ = self._step(states, words, self._shorter[0])
-            taken = rng.random(len(alive)) < self.mixture.distribution[nodes]
-            states, going = np.where(taken, nodes, states), ~taken | (words != END)
-            yield alive[taken & going], words[taken & going]
-            alive, states = alive[going], states[going]
-            if (total := total + len(alive)) > _MOST_WORDS:
-                raise CalibrantError(f"{n} samples run past {_MOST_WORDS:,} words; draw fewer at a time")
+            nodes, _ = self._advance(states, words, suffixes)
+            accepted = rng.random(len(unfinished)) < self.mixture.acceptance[nodes]
+            continues = ~accepted | (words != END)
+            yield unfinished[accepted & continues], words[accepted & continues]
+            states = np.where(accepted, nodes, states)[continues]
+            unfinished = unfinished[continues]
+            total_words += len(unfinished)
+            if total_words > _MAX_SAMPLED_WORDS:
+                raise CalibrantError(f"{n} samples run past {_MAX_SAMPLED_WORDS:,} words; draw fewer at a time")
         raise CalibrantError(
-            f"a sentence that the model drew did not end in {_MOST_STEPS:,} words; give one that was trained with </s>"
+            f"a sentence that the model drew did not end in {_MAX_SENTENCE_STEPS:,} words; "
+            "give one that was trained with </s>"
         )
 
     def sample(self, n: int, rng: np.random.Generator) -> tuple[Array, Array]:
-        """The words of `n` sentences, laid end to end, and their lengths. Each context is normalised."""
-        nothing = np.empty(0, np.int64)
-        owners, words = map(np.concatenate, zip((nothing, nothing), *self._steps(n, rng), strict=True))
-        return words[np.argsort(owners, kind="stable")], np.bincount(owners, minlength=n)
+        """Return the concatenated words of `n` sentences, and their lengths. Each context is normalised."""
+        empty = np.empty(0, np.int64)
+        sentences, words = map(np.concatenate, zip((empty, empty), *self._generate(n, rng), strict=True))
+        return words[np.argsort(sentences, kind="stable")], np.bincount(sentences, minlength=n)
 
 
-def find(keys: Array, wanted: Array) -> Array:
-    """The place of each among the sorted keys, or -1."""
-    at = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-    return np.where(keys[at] == wanted, at, -1)
+def find(keys: Array, queries: Array) -> Array:
+    """Return the index of each query among the sorted keys, or -1."""
+    index = np.minimum(np.searchsorted(keys, queries), len(keys) - 1)
+    return np.where(keys[index] == queries, index, -1)

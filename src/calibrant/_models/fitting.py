@@ -1,4 +1,4 @@
-"""Fitting any model that has a weighted maximum-likelihood fit under any loss that is concave in the surprisal."""
+"""Fitting under any loss that is concave in the surprisal, by repeated weighted maximum-likelihood fits."""
 
 import math
 import warnings
@@ -31,8 +31,41 @@ class FitReport:
     """Whether the model put nearly all its mass on one outcome, which losses far from log can reward."""
 
 
-def training_data(outcomes: Column, weights: Column | None) -> tuple[Array, Array]:
-    """The outcomes that have weight, with their checked weights."""
+def fit(
+    fitter: Callable[[Any, Array], M],
+    outcomes: Column,
+    weights: Column | None = None,
+    *,
+    loss: LossLike = "log",
+    iterations: int = 200,
+) -> tuple[M, FitReport]:
+    """Fit a model of your own under any loss that is concave in the surprisal, and return it with a report.
+
+    Args:
+        fitter: The model's weighted maximum-likelihood fit, which is called as `fitter(outcomes, weights)`.
+        outcomes: The training data.
+        weights: A weight for each outcome. By default they are equal.
+        loss: The loss to lower. It never rises between iterations.
+        iterations: The most refits after the first fit.
+
+    >>> from calibrant import Table
+    >>> model, report = fit(Table, ["a", "b", "c"], [4, 3, 3], loss="box-cox:0.5")
+    >>> np.exp(model.log_prob(["a"])).round(2).tolist(), report.converged
+    ([0.47], True)
+    """
+    check_whole("iterations", iterations, 0)
+    labels, mass = validate_training_data(outcomes, weights)
+    data = labels.tolist()
+
+    def refit(reweighted: Array) -> tuple[M, Array]:
+        model = fitter(data, reweighted)
+        return model, log_probs(model, data)
+
+    return majorise_minimise(refit, labels, mass, loss=validate_training_loss(loss), iterations=iterations)
+
+
+def validate_training_data(outcomes: Column, weights: Column | None) -> tuple[Array, Array]:
+    """Return the outcomes that have a positive weight, and their weights."""
     labels = as_labels(outcomes, "outcomes")
     if not len(labels):
         raise CalibrantError("there is no data to fit; give at least one outcome")
@@ -40,8 +73,8 @@ def training_data(outcomes: Column, weights: Column | None) -> tuple[Array, Arra
     return (labels, mass) if mass.all() else (labels[mass > 0], mass[mass > 0])
 
 
-def fittable(name: LossLike) -> Loss:
-    """The loss, if majorise-minimise can lower it."""
+def validate_training_loss(name: LossLike) -> Loss:
+    """Return the loss, or refuse one that majorise-minimise cannot lower."""
     loss = find_loss(name)
     loss.require_local("be fitted by reweighting the data; it is proper, so fit under log")
     if not loss.concave_in_surprisal():
@@ -52,87 +85,72 @@ def fittable(name: LossLike) -> Loss:
     return loss
 
 
-def minimise(
-    refit: Callable[[Array], tuple[M, Array]], labels: Array, weights: Array, loss: Loss, iterations: int
+def majorise_minimise(
+    refit: Callable[[Array], tuple[M, Array]], labels: Array, weights: Array, *, loss: Loss, iterations: int
 ) -> tuple[M, FitReport]:
-    """Majorise-minimise. `refit(weights)` gives a model and its log-probability of each outcome.
+    """Lower a loss by reweighting the data. `refit(weights)` gives a model and its log-probability of each outcome.
 
     A concave g lies below its tangent, so a fit with weights p g'(s) cannot raise the mean of g(s). Steps are
     lengthened while that pays, and one that does not lower the loss is never taken.
     """
     total = weights.sum()
 
-    def attempt(tilt: Array) -> tuple[M, Array, float, Array]:
+    def fit_tilted(tilt: Array) -> tuple[M, Array, float]:
+        """Return the fit with the weights multiplied by exp(tilt), its log-probabilities, and its mean loss."""
         scaled = weights * np.exp(tilt - tilt.max())
         model, logprob = refit(scaled * (total / scaled.sum()))
-        return model, logprob, float(np.einsum("i,i", weights, loss.value(np.maximum(-logprob, 0.0))) / total), tilt
+        return model, logprob, float(np.einsum("i,i", weights, loss.value(np.maximum(-logprob, 0.0))) / total)
 
-    model, logprob, value, tilt = attempt(np.zeros(len(weights)))
-    first, objective, converged, reach = logprob, [value], loss.proper, 1.0
+    tilt = np.zeros(len(weights))
+    model, logprob, initial_loss = fit_tilted(tilt)
+    initial_logprob = logprob
+    objective = [initial_loss]
+    converged = loss.proper
+    step_size = 1.0
     while not converged and len(objective) <= iterations and math.isfinite(objective[-1]):
         slopes = loss.slope(np.maximum(-logprob, 0.0))
         if not (np.isfinite(slopes).all() and slopes.any()):
             converged = True
             break
-        wanted = np.log(np.maximum(slopes, np.finfo(float).tiny))
-        step = attempt(tilt + reach * (wanted - tilt))
-        if reach > 1 and not step[2] < objective[-1]:
-            reach, step = 1.0, attempt(wanted)
-        if step[2] < objective[-1]:
-            model, logprob, value, tilt = step
-        converged = not objective[-1] - step[2] > _TOLERANCE * max(abs(objective[0]), 1e-3)
-        if value < objective[-1]:
-            objective.append(value)
-        reach = min(reach * 1.3, 1.7)
-    report = FitReport(loss.name, tuple(objective), converged, _collapsed(labels, weights, first, logprob, loss))
-    if not converged and not report.collapsed:
+        tangent_tilt = np.log(np.maximum(slopes, np.finfo(float).tiny))
+        new_tilt = tilt + step_size * (tangent_tilt - tilt)
+        new_model, new_logprob, new_loss = fit_tilted(new_tilt)
+        if step_size > 1 and not new_loss < objective[-1]:
+            step_size = 1.0
+            new_tilt = tangent_tilt
+            new_model, new_logprob, new_loss = fit_tilted(new_tilt)
+        converged = not objective[-1] - new_loss > _TOLERANCE * max(abs(initial_loss), 1e-3)
+        if new_loss < objective[-1]:
+            model, logprob, tilt = new_model, new_logprob, new_tilt
+            objective.append(new_loss)
+        step_size = min(step_size * 1.3, 1.7)
+    collapsed = _check_collapse(labels, weights, before=initial_logprob, after=logprob, loss=loss)
+    if not converged and not collapsed:
         warnings.warn(f"the fit under {loss.name} had not converged after {iterations} iterations", stacklevel=3)
-    return model, report
+    return model, FitReport(loss.name, tuple(objective), converged=converged, collapsed=collapsed)
 
 
-def _collapsed(labels: Array, weights: Array, first: Array, last: Array, loss: Loss) -> bool:
-    top = int(np.argmax(last))
-    if loss.proper or last[top] < math.log(0.5):
+def _check_collapse(labels: Array, weights: Array, *, before: Array, after: Array, loss: Loss) -> bool:
+    """Return whether a fit collapsed onto one outcome, from the log-probabilities of the plain fit and the last.
+
+    A collapse gives a warning, or an error under a loss that is unbounded below.
+    """
+    top = int(np.argmax(after))
+    if loss.proper or after[top] < math.log(0.5):
         return False
     _, codes = factorise(labels)
-    share, q = weights[codes == codes[top]].sum() / weights.sum(), math.exp(last[top])
-    unbounded = loss.unbounded_below
-    if not (unbounded and q > 0.999) and 1 - q > (1 - max(share, math.exp(first[top]))) / 3:
+    data_share = weights[codes == codes[top]].sum() / weights.sum()
+    model_share = math.exp(after[top])
+    diverges = loss.unbounded_below and model_share > 0.999
+    others_keep_a_third = 1 - model_share > (1 - max(data_share, math.exp(before[top]))) / 3
+    if others_keep_a_third and not diverges:
         return False
     message = (
-        f"the fit under {loss.name} collapsed onto {quote(labels[top])}, which has {share:.1%} of the data and "
-        f"{q:.1%} of the model"
+        f"the fit under {loss.name} collapsed onto {quote(labels[top])}, which has {data_share:.1%} of the data and "
+        f"{model_share:.1%} of the model"
     )
-    if unbounded:
+    if loss.unbounded_below:
         raise CalibrantError(f"{message}; use shifted-loglog, as {loss.name} is unbounded below")
-    other = "a loss nearer to log, such as box-cox:0.05" if loss.name == "shifted-loglog" else "shifted-loglog"
-    warnings.warn(f"{message}; use {other}", stacklevel=4)
+    alternative = "a loss nearer to log, such as box-cox:0.05" if loss.name == "shifted-loglog" else "shifted-loglog"
+    warnings.warn(f"{message}; use {alternative}", stacklevel=4)
     return True
-
-
-def fit(
-    fitter: Callable[[Any, Array], M],
-    outcomes: Column,
-    weights: Column | None = None,
-    *,
-    loss: LossLike = "log",
-    iterations: int = 200,
-) -> tuple[M, FitReport]:
-    """Fit a model of your own under `loss`, given `fitter(outcomes, weights)`, its weighted maximum-likelihood fit.
-
-    Returns the model and a report. The loss must be concave in the surprisal, and never rises between iterations.
-
-    >>> from calibrant import Table
-    >>> model, report = fit(Table, ["a", "b", "c"], [4, 3, 3], loss="box-cox:0.5")
-    >>> np.exp(model.log_prob(["a"])).round(2).tolist(), report.converged
-    ([0.47], True)
-    """
-    check_whole("iterations", iterations, 0)
-    labels, mass = training_data(outcomes, weights)
-    data = labels.tolist()
-
-    def refit(reweighted: Array) -> tuple[M, Array]:
-        model = fitter(data, reweighted)
-        return model, log_probs(model, data)
-
-    return minimise(refit, labels, mass, fittable(loss), iterations)

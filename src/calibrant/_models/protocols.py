@@ -30,32 +30,18 @@ class Model(Protocol):
     """
 
     def log_prob(self, outcomes: Any, /) -> Any:
-        """The natural-log probability of each outcome."""
+        """Return the natural-log probability of each outcome."""
 
 
-class Samples(Model, Protocol):
+class SamplingModel(Model, Protocol):
+    """A model that can also draw outcomes."""
+
     def sample(self, n: int, /, rng: Any) -> Outcomes: ...
 
 
-class Tempers(Samples, Protocol):
-    def tempered(self, temperature: float, /) -> Samples: ...
-
-
-class HasSpectrum(Model, Protocol):
-    def spectrum(self) -> Spectrum: ...
-
-
-# From Python 3.12, `isinstance` with a protocol would miss the methods that a wrapper forwards with `__getattr__`.
-def can_sample(model: object) -> TypeGuard[Samples]:
+def can_sample(model: object) -> TypeGuard[SamplingModel]:
+    # From Python 3.12, `isinstance` with a protocol would miss the methods that a wrapper forwards with `__getattr__`.
     return hasattr(model, "sample")
-
-
-def can_temper(model: object) -> TypeGuard[Tempers]:
-    return hasattr(model, "tempered")
-
-
-def has_spectrum(model: object) -> TypeGuard[HasSpectrum]:
-    return hasattr(model, "spectrum")
 
 
 class BuiltInModel:
@@ -70,7 +56,8 @@ class BuiltInModel:
 
     def save(self, path: PathLike) -> None:
         """Write the model to a file that `load` and the command line read."""
-        if (state := self.state()) is None:
+        state = self.state()
+        if state is None:
             raise CalibrantError(f"{self!r} cannot be saved; make it again in Python")
         storage.save(path, state)
 
@@ -82,7 +69,7 @@ class BuiltInModel:
         """Return the notes, the settings and any certificate that go with all of the model's scores."""
         return Origin()
 
-    def origin_of(self, outcomes: Array, weights: Array) -> Origin:
+    def outcome_origin(self, outcomes: Array, weights: Array) -> Origin:
         """Return the notes and counts that go with the scores of these outcomes, such as text that is not scored."""
         return Origin()
 
@@ -96,7 +83,7 @@ class BuiltInModel:
 
 
 def log_probs(model: object, outcomes: Outcomes) -> Array:
-    """A model's checked log-probabilities."""
+    """Return a model's log-probability of each outcome. Refuse any value that cannot be one."""
     if not isinstance(model, Model):
         raise CalibrantError(f"a {type(model).__name__} is not a model: it needs a method log_prob(outcomes)")
     name = f"{type(model).__name__}.log_prob(outcomes)"

@@ -1,10 +1,10 @@
-"""A model of whole outcomes against a table, whose every outcome is a target of known weight."""
+"""The exact divergence of a model of whole outcomes from a reference that is a table."""
 
 import hashlib
 
 import numpy as np
 
-from calibrant._base.arrays import keys_of
+from calibrant._base.arrays import Array, keys_of
 from calibrant._core.grid import Grid
 from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
 from calibrant._core.reference import WORST, ExactDivergence, ReferenceId, ReferenceStats
@@ -16,30 +16,47 @@ NOT_A_TABLE = "the reference of a model of whole outcomes must list its own, as 
 
 
 def against_table(model: object, table: Table, name: str) -> ReferenceStats:
-    """Exact, and so the same whatever the data."""
+    """Return the KL from a table to a model. It sums over the table's outcomes, so it does not depend on any data."""
     rows = np.flatnonzero(table.logprob > -np.inf)
-    labels, true, listing = table.labels[rows], table.logprob[rows], table_of_model(model)
-    if listing is not None and labels.dtype != listing.labels.dtype:  # one was read from a file, as text
-        labels = listing.from_text(np.array(list(map(str, labels)), object))
-    own, share = log_probs(model, labels), np.exp(true)
+    labels = table.labels[rows]
+    model_table = table_of_model(model)
+    if model_table is not None and labels.dtype != model_table.labels.dtype:  # one was read from a file, as text
+        labels = model_table.from_text(np.array(list(map(str, labels)), object))
+    log_p = table.logprob[rows]
+    log_q = log_probs(model, labels)
+    p = np.exp(log_p)
     with np.errstate(invalid="ignore"):
-        terms = np.where(own > -np.inf, share * (true - own), np.inf)
+        kl_terms = np.where(log_q > -np.inf, p * (log_p - log_q), np.inf)
+    kl = max(float(kl_terms.sum()), 0.0)
+    total_variation = float(np.maximum(p - np.exp(log_q), 0).sum())
     # Only a model that lists its outcomes can say which is its likeliest. Of several that tie, any will do.
-    agrees = np.nan if listing is None else float(own[true == true.max()].max() == listing.logprob.max())
-    whole = ExactDivergence(max(float(terms.sum()), 0.0), float(np.maximum(share - np.exp(own), 0).sum()), agrees)
-    masses = np.zeros((2, 1, len(AUDIT_STARTS)))  # the model's own are in its spectrum
-    masses[0, 0] = np.bincount(audit_bucket(cell_of(own)), share, len(AUDIT_STARTS))
+    same_top = np.nan if model_table is None else float(log_q[log_p == log_p.max()].max() == model_table.logprob.max())
+    masses = np.zeros((2, 1, len(AUDIT_STARTS)))  # the second, the model's, stays 0 as its spectrum has it
+    masses[0, 0] = np.bincount(audit_bucket(cell_of(log_q)), p, len(AUDIT_STARTS))
 
-    def divergence(at: int) -> Divergence:
-        outcome = str(labels[at])[:200]
-        tops = ((outcome, float(share[at])),), ((outcome, float(np.exp(own[at]))),)
+    def describe(index: int) -> Divergence:
+        outcome = str(labels[index])[:200]
         return Divergence(
-            None, int(rows[at]), float(terms[at]), "", outcome, *tops, None if own[at] > -np.inf else outcome
+            document=None,
+            row=int(rows[index]),
+            kl=float(kl_terms[index]),
+            context="",
+            outcome=outcome,
+            reference_top=((outcome, float(p[index])),),
+            model_top=((outcome, float(np.exp(log_q[index]))),),
+            ruled_out=None if log_q[index] > -np.inf else outcome,
         )
 
-    worst = tuple(divergence(at) for at in np.lexsort((-share, -terms))[:WORST].tolist() if terms[at] > 0)
-    keys = keys_of(table.labels[rows])
-    identity = hashlib.sha256(np.sort(keys + true.astype(np.float32).view(np.uint32)).tobytes()).hexdigest()[:16]
+    largest_terms = np.lexsort((-p, -kl_terms))[:WORST].tolist()
     return ReferenceStats(
-        ReferenceId(name, identity), Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses), worst, exact=whole
+        ReferenceId(name, _checksum(table.labels[rows], log_p)),
+        Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses),
+        tuple(describe(index) for index in largest_terms if kl_terms[index] > 0),
+        exact=ExactDivergence(kl, total_variation, same_top),
     )
+
+
+def _checksum(labels: Array, logprob: Array) -> str:
+    """Return a checksum of a distribution that does not depend on the order of its outcomes."""
+    entries = keys_of(labels) + logprob.astype(np.float32).view(np.uint32)
+    return hashlib.sha256(np.sort(entries).tobytes()).hexdigest()[:16]

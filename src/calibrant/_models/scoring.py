@@ -1,22 +1,24 @@
 """Scoring a model of whole outcomes, such as a table, an n-gram or a model of the user's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
 
 import numpy as np
 
-from calibrant._base.arrays import Column, Seed, as_labels, encode
+from calibrant._base.arrays import Column, Seed, as_labels, encode, keys_of
 from calibrant._base.errors import CalibrantError
+from calibrant._core.breakdown import Breakdown, class_masses, pools_of
 from calibrant._core.fields import SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Spectrum
-from calibrant._models.classes import with_classes
-from calibrant._models.protocols import BuiltInModel, Outcomes, can_sample, has_spectrum, log_probs
+from calibrant._models.protocols import BuiltInModel, Outcomes, can_sample, log_probs
 from calibrant._models.sampled import DEFAULT_SAMPLES, sampled_spectrum
-from calibrant._models.table import table_of_model
+from calibrant._models.table import Table, table_of_model
+
+_MAX_CLASSES = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,19 +57,39 @@ class OutcomeScorer:
         scores = scores.with_columns(powers=power_sums, fields=slices.fields)
         scores = scores.with_totals(spectrum=spectrum, origin=model.origin())
         if slices.slice_request.classes:
-            scores = with_classes(scores, table_of_model(self.model))
+            scores = _add_class_masses(scores, table_of_model(self.model))
         weights = np.ones(len(labels)) if scores.columns.weights is None else scores.columns.weights
-        return scores.merge_origin(model.origin_of(labels, weights))
+        return scores.merge_origin(model.outcome_origin(labels, weights))
 
     @cached_property
     def _spectrum(self) -> Spectrum | None:
         model = self.model
         if isinstance(model, BuiltInModel) and (estimate := model.estimate_spectrum(self.samples, self.rng)):
             return estimate
-        if can_sample(model) and (self.samples is not None or not has_spectrum(self.model)):
-            return sampled_spectrum(model, model, DEFAULT_SAMPLES if self.samples is None else self.samples, self.rng)
-        if not has_spectrum(model):
+        if can_sample(model) and (self.samples is not None or not hasattr(model, "spectrum")):
+            samples = DEFAULT_SAMPLES if self.samples is None else self.samples
+            return sampled_spectrum(model, model, samples, rng=self.rng)
+        if not hasattr(model, "spectrum"):
             return None
-        if not isinstance(spectrum := model.spectrum(), Spectrum):
+        spectrum = model.spectrum()
+        if not isinstance(spectrum, Spectrum):
             raise CalibrantError(f"{type(model).__name__}.spectrum() must return a Spectrum; see Spectrum.of")
         return spectrum
+
+
+def _add_class_masses(scores: Scores, table: Table | None) -> Scores:
+    """Return the scores with each of the table's outcomes as a class. A last class holds all that it does not list."""
+    columns = scores.columns
+    if table is None or len(table.labels) > _MAX_CLASSES or columns.probs is not None:
+        raise CalibrantError(
+            f"--by class needs draws, and a model that lists its classes: a classifier, a language model, or a table "
+            f"of up to {_MAX_CLASSES:,} outcomes; leave it out"
+        )
+    assert columns.text is not None
+    probabilities = np.append(np.exp(table.logprob), 0.0)
+    keys = np.zeros(len(scores), np.uint64) if columns.documents is None else keys_of(columns.documents)
+    pools, pool_of_row = np.unique(pools_of(keys, len(probabilities)), return_inverse=True)
+    masses = class_masses(pools, np.outer(np.bincount(pool_of_row, columns.counts), probabilities))
+    names = np.array([*map(str, table.labels.tolist()), "(not in the table)"], object)
+    scores = scores.with_columns(class_ids=table.find(columns.text) % len(probabilities))
+    return scores.with_totals(breakdown=Breakdown(classes=replace(masses, names=names)))

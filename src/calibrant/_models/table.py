@@ -14,9 +14,11 @@ from calibrant._models.protocols import BuiltInModel
 
 
 class Table(BuiltInModel):
-    """A model that lists its outcomes. Weights are normalised, and repeated outcomes add up.
+    """A model that lists its outcomes. An outcome that is not listed has probability 0.
 
-    An outcome that is not listed has probability 0.
+    Args:
+        outcomes: The outcomes, such as strings or integers. The weights of a repeated outcome add up.
+        weights: A count or a probability for each outcome. They are normalised.
 
     >>> np.exp(Table(["a", "b", "a"], [1, 2, 1]).log_prob(["a", "z"])).tolist()
     [0.5, 0.0]
@@ -32,7 +34,7 @@ class Table(BuiltInModel):
             mass = np.bincount(codes, mass)
         logprob = log(mass) - np.log(mass.sum())
         top = int(np.argmax(mass))
-        if mass[top] > mass.sum() / 2:
+        if mass[top] > mass.sum() / 2:  # log1p keeps the precision of a probability near 1
             logprob[top] = -np.log1p((mass[:top].sum() + mass[top + 1 :].sum()) / mass[top])
         self.labels = labels.copy()  # distinct, and in order if they are integers
         self.logprob = logprob
@@ -41,7 +43,8 @@ class Table(BuiltInModel):
     def from_logprob(cls, labels: Array, logprob: Array) -> Self:
         """Return a table of labels that are already distinct, with log-probabilities that are already normalised."""
         table = cls.__new__(cls)
-        table.labels, table.logprob = labels, logprob
+        table.labels = labels
+        table.logprob = logprob
         return table
 
     @property
@@ -56,18 +59,18 @@ class Table(BuiltInModel):
         return f"Table({len(self)} outcomes)"
 
     def log_prob(self, outcomes: Column) -> Array:
-        """The natural-log probability of each outcome."""
+        """Return the natural-log probability of each outcome."""
         rows = self.find(outcomes)
         return np.where(rows < 0, -np.inf, self.logprob[rows])
 
     def sample(self, n: int, rng: Seed = None) -> list[Any]:
-        """`n` independent draws. `rng` is a seed or a NumPy generator."""
+        """Return `n` independent draws. `rng` is a seed or a NumPy generator."""
         check_whole("n", n, 0, MOST_SAMPLES)
         rows = np.random.default_rng(rng).choice(len(self), n, p=np.exp(self.logprob))
         return list(self.labels[rows].tolist())
 
     def spectrum(self) -> Spectrum:
-        """The exact spectrum."""
+        """Return the exact spectrum."""
         return self._spectrum
 
     @cached_property
@@ -83,12 +86,14 @@ class Table(BuiltInModel):
 
     def find(self, outcomes: Column) -> Array:
         """Return each outcome's row, or -1 if it is not listed."""
-        labels, own = as_labels(outcomes, "outcomes"), self.labels
-        if object in (labels.dtype, own.dtype):
-            return np.fromiter(map(self._index.get, labels.tolist(), repeat(-1)), np.int64, len(labels))
-        consecutive = int(own[-1]) - int(own[0]) == len(own) - 1
-        rows = np.clip(labels - own[0] if consecutive else np.searchsorted(own, labels), 0, len(own) - 1)
-        return np.where(own[rows] == labels, rows, -1)
+        queries = as_labels(outcomes, "outcomes")
+        labels = self.labels
+        if object in (queries.dtype, labels.dtype):
+            return np.fromiter(map(self._index.get, queries.tolist(), repeat(-1)), np.int64, len(queries))
+        are_consecutive = int(labels[-1]) - int(labels[0]) == len(labels) - 1
+        rows = queries - labels[0] if are_consecutive else np.searchsorted(labels, queries)
+        rows = np.clip(rows, 0, len(labels) - 1)
+        return np.where(labels[rows] == queries, rows, -1)
 
     @cached_property
     def _labels_by_text(self) -> dict[str, object]:
@@ -112,7 +117,8 @@ class Table(BuiltInModel):
     @classmethod
     def restore(cls, state: storage.State) -> Self:
         """Return the table that `state` saved."""
-        labels, logprob = storage.labels_from_array(state.arrays["outcomes"]), state.arrays["logprob"]
+        labels = storage.labels_from_array(state.arrays["outcomes"])
+        logprob = state.arrays["logprob"]
         if logprob.shape != labels.shape or not abs(np.exp(logprob).sum() - 1) < 1e-6:
             raise ValueError("the table is not a distribution")
         return cls.from_logprob(labels, logprob)

@@ -1,1 +1,1 @@
-"""N-gram models: true distributions over all strings."""
+"""Calibrant's own n-gram models, which are normalised distributions over all strings."""

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _BUCKETS = 64
 _SPAN = 3  # c' is taken over this many buckets on each side
-_RATE = 0.15
+_LEARNING_RATE = 0.15
 _SYMBOLS_PER_STEP = 150_000
 
 
@@ -44,7 +44,7 @@ class _Trainable(Protocol):
     @property
     def mean_length(self) -> float: ...
 
-    def uses(self, texts: list[str]) -> csr_array: ...
+    def count_matrix(self, texts: list[str]) -> csr_array: ...
 
     def log_prob(self, outcomes: Column) -> Array: ...
 
@@ -57,55 +57,72 @@ M = TypeVar("M", bound=_Trainable)
 
 
 def fit_recalibrated(
-    model_of: Callable[[Array], M], uses: csr_array, labels: Array, weights: Array, loss: Loss, steps: int
+    model_from_counts: Callable[[Array], M],
+    count_matrix: csr_array,
+    labels: Array,
+    weights: Array,
+    *,
+    loss: Loss,
+    steps: int,
 ) -> tuple[M, FitReport]:
-    """Descend from the plain fit. `model_of` takes the longest n-grams' counts; `uses` counts them in each string."""
-    rng, counts, shares = np.random.default_rng(0), weights @ uses, weights / weights.sum()
-    plain = model = model_of(counts)
-    context = model.chain.trie.owners[-1]
-    totals, draws = np.bincount(context, counts), max(int(_SYMBOLS_PER_STEP / (model.mean_length + 1)), 1000)
-    usual = None
+    """Lower the recalibrated loss by gradient steps from the plain fit, which is returned if they do not help.
+
+    The parameters are the counts of the longest n-grams. `count_matrix` has those of each training string.
+    """
+    rng = np.random.default_rng(0)
+    shares = weights / weights.sum()
+    counts = weights @ count_matrix
+    plain = model = model_from_counts(counts)
+    context = model.chain.trie.context_of_gram[-1]
+    context_totals = np.bincount(context, counts)
+    draws = max(int(_SYMBOLS_PER_STEP / (model.mean_length + 1)), 1000)
+    scale = None  # a moving average of each n-gram's weighted count, by which its gradient is divided
     for step in range(steps):
         samples = model.sample(draws, rng)
-        of_data, of_samples = _pulls(-(uses @ log(model.chain.of_longest())), shares, -model.log_prob(samples), loss)
-        up, down = of_data @ uses, of_samples @ model.uses(samples)
-        usual = (up + down) / 2 if usual is None else 0.9 * usual + 0.05 * (up + down)
-        change = np.clip((up - down) / np.where(usual > 0, usual, 1), -3, 3)
-        counts = counts * np.exp(_RATE * (1 - step / steps) * change)
+        data_surprisal = -(count_matrix @ log(model.chain.gram_probabilities()))
+        data_weights, sample_weights = _gradient_weights(data_surprisal, shares, -model.log_prob(samples), loss)
+        observed = data_weights @ count_matrix
+        expected = sample_weights @ model.count_matrix(samples)
+        scale = (observed + expected) / 2 if scale is None else 0.9 * scale + 0.05 * (observed + expected)
+        change = np.clip((observed - expected) / np.where(scale > 0, scale, 1), -3, 3)
+        counts = counts * np.exp(_LEARNING_RATE * (1 - step / steps) * change)
         # Each context keeps its total, and with it the strength of its smoothing.
-        model = model_of(counts := counts * (totals / np.bincount(context, counts))[context])
-    before, after = (_calibrated_loss(item, labels, shares, loss) for item in (plain, model))
+        counts = counts * (context_totals / np.bincount(context, counts))[context]
+        model = model_from_counts(counts)
+    before = _calibrated_loss(plain, labels, shares, loss)
+    after = _calibrated_loss(model, labels, shares, loss)
     if after < before:
         return model, FitReport(f"recalibrated {loss.name}", (before, after), converged=True)
     warnings.warn(f"no step lowered the recalibrated {loss.name} loss, so this is the plain fit", stacklevel=3)
     return plain, FitReport(f"recalibrated {loss.name}", (before,), converged=False)
 
 
-def _pulls(data: Array, shares: Array, samples: Array, loss: Loss) -> tuple[Array, Array]:
-    """The weight of each string of the data and of each sample, from their surprisals."""
+def _gradient_weights(data: Array, shares: Array, samples: Array, loss: Loss) -> tuple[Array, Array]:
+    """Return the weight in the gradient of each string of the data and of each sample, given their surprisals."""
     values, index = np.unique(data, return_inverse=True)
     cuts = equal_mass_cuts(np.bincount(index, shares), _BUCKETS)
     edges = (values[cuts] + values[cuts + 1]) / 2
-    own, drawn = np.searchsorted(edges, data), np.searchsorted(edges, samples)
-    mass = np.bincount(own, shares)
-    ratio = mass * len(samples) / (np.bincount(drawn, minlength=len(mass)) + 0.5)
-    centre, place = np.bincount(own, shares * data) / mass, np.arange(len(mass))
-    low, high = np.maximum(place - _SPAN, 0), np.minimum(place + _SPAN, len(mass) - 1)
-    rise = np.maximum(1 - np.log(ratio[high] / ratio[low]) / np.maximum(centre[high] - centre[low], 1e-9), 0.05)
+    data_bucket = np.searchsorted(edges, data)
+    sample_bucket = np.searchsorted(edges, samples)
+    mass = np.bincount(data_bucket, shares)
+    ratio = mass * len(samples) / (np.bincount(sample_bucket, minlength=len(mass)) + 0.5)  # observed over expected
+    centre = np.bincount(data_bucket, shares * data) / mass
+    low = np.maximum(np.arange(len(mass)) - _SPAN, 0)
+    high = np.minimum(np.arange(len(mass)) + _SPAN, len(mass) - 1)
+    c_slope = np.maximum(1 - np.log(ratio[high] / ratio[low]) / np.maximum(centre[high] - centre[low], 1e-9), 0.05)
 
     def weight(surprisal: Array, bucket: Array) -> Array:
         c = np.maximum(surprisal - np.log(ratio)[bucket], 0.1)
-        bend = (loss.slope(c + 1e-3) - loss.slope(c - 1e-3)) / 2e-3
-        return np.asarray((loss.slope(c) - bend) * rise[bucket])
+        curvature = (loss.slope(c + 1e-3) - loss.slope(c - 1e-3)) / 2e-3
+        return np.asarray((loss.slope(c) - curvature) * c_slope[bucket])
 
-    return shares * weight(data, own), ratio[drawn] * weight(samples, drawn) / len(samples)
+    return shares * weight(data, data_bucket), ratio[sample_bucket] * weight(samples, sample_bucket) / len(samples)
 
 
 def _calibrated_loss(model: _Trainable, labels: Array, shares: Array, loss: Loss) -> float:
-    """What `evaluate` gives, with the training data as the target."""
+    """Return the calibrated loss that `evaluate` would give, with the training data as the target."""
     criteria = Criteria.of(loss)
     scores = Scores.of(Columns(logprob=model.log_prob(labels), probs=shares), model.spectrum())
-    found = (
-        analyse(Estimator.of(summarise_all({"": scores}, criteria), criteria)).models[""].losses[loss.name].calibrated
-    )
-    return found.mean if found else np.inf
+    evaluation = analyse(Estimator.of(summarise_all({"": scores}, criteria), criteria))
+    calibrated = evaluation.models[""].losses[loss.name].calibrated
+    return calibrated.mean if calibrated else np.inf
