@@ -1,1 +1,1 @@
-"""Repairs: groups with a certificate for models of whole outcomes, and maps for conditional ones."""
+"""Recalibration: groups with a certificate for models of whole outcomes, and maps of logits for conditional models."""

@@ -1,23 +1,20 @@
-"""Repairing a model's calibration, with a certificate."""
+"""The public function `calibrate`, which validates its arguments and chooses the method."""
 
-import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Seed, as_labels, log, own_stream
+from calibrant._base.arrays import Array, Column, Seed, as_labels, own_stream
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._calibration.groupings import Grouping, Listed, grouping_of
+from calibrant._calibration.default_method import CertificateRequest, calibrate_by_default_method
+from calibrant._calibration.groupings import Grouping, ListedGrouping, choose_grouping
 from calibrant._calibration.logit_map import LogitMap, TakesMap
-from calibrant._calibration.model import CalibratedModel, Repair
-from calibrant._calibration.paper import paper_levels
-from calibrant._calibration.practical import CertificateRequest, by_counting, distance_moved
+from calibrant._calibration.model import CalibratedModel
+from calibrant._calibration.paper_method import calibrate_by_paper_method
 from calibrant._core.class_groups import by_number, checked_groups
 from calibrant._core.scores import checked_weights
-from calibrant._core.totals import Certificate
 from calibrant._models.arpa import Arpa
 from calibrant._models.protocols import Model, Outcomes, log_probs
 from calibrant._models.table import table_of_model
@@ -73,15 +70,29 @@ def calibrate(
     class_groups: Mapping[Any, object] | None = None,
     floor: float | None = None,
 ) -> CalibratedModel | TakesMap:
-    """A new model that gives each group of `model`'s outcomes the mass that independent held-out draws show it has.
+    """Return a new model that gives each group of `model`'s outcomes the mass that held-out draws show it has.
 
-    Give `buckets`, or the `alpha1` and `alpha2` to be certified with probability 1 - `delta`; by default the number of
-    buckets grows with the data. The result has `.certificate` and `.repair`. An unbounded domain needs `max_length`
-    (characters) or `domain_size`, or its last group stays uncovered. A model that can only sample and score has its
-    groups sized from `samples` of its own draws. `method="paper"` is Theorem 5's algorithm, for tables.
+    The result has `.certificate` and `.repair`. A language model gets a `LogitMap` instead, which has no certificate.
+    It takes only `method`, `rng` and the last three arguments.
 
-    A language model gets a `LogitMap` instead, which has no certificate; there `method` may be "temperature", and
-    `class_bias`, `class_groups` (by token) and `floor` are as in `LogitMap.fit`.
+    Args:
+        model: A `Table`, an `NGram`, a `LanguageModel`, or any object with `log_prob(outcomes)` and `sample(n, rng=)`.
+        outcomes: Independent draws that the model was not fitted to, or texts for a language model.
+        counts: How many times each outcome was drawn.
+        probs: The outcomes' true probabilities, for a target that is known exactly.
+        buckets: The number of groups of about equal mass. By default it grows with the data.
+        alpha1: With `alpha2` and in place of `buckets`, the relative error in a group's mass that is to be certified.
+        alpha2: The most mass that may lie in groups that have more than 1 + `alpha1` times their true mass.
+        delta: The chance that the certificate is false.
+        max_length: The most characters in an outcome. An unbounded domain needs this or `domain_size`, or its last
+            group stays uncovered.
+        domain_size: The number of possible outcomes.
+        method: "paper" is the algorithm of Theorem 5, for tables. "temperature" gives a language model's map one slope.
+        samples: The number of its own draws that the groups are sized from, for a model that can only sample and score.
+        rng: A seed or a NumPy generator.
+        class_bias: Whether a language model's map has a bias for each token, as in `LogitMap.fit`.
+        class_groups: The group of each token, towards whose bias its own is shrunk.
+        floor: The least probability that a language model's map gives to any token.
 
     >>> from calibrant import Table
     >>> model = calibrate(Table(["a", "b"], [9, 1]), ["a", "b"], counts=[6000, 4000])
@@ -92,9 +103,8 @@ def calibrate(
     if not len(labels):
         raise CalibrantError("there are no outcomes to calibrate on; give held-out draws")
     if isinstance(model, TakesMap):
-        if method == "paper" or any(
-            item is not None for item in (counts, probs, buckets, alpha1, alpha2, max_length, domain_size)
-        ):
+        certificate_options = (counts, probs, buckets, alpha1, alpha2, max_length, domain_size)
+        if method == "paper" or any(option is not None for option in certificate_options):
             raise CalibrantError(
                 "a language model gets a map of its logits, without buckets, weights or a certificate; give only texts"
             )
@@ -115,69 +125,87 @@ def calibrate(
         )
     if class_bias or class_groups is not None or floor is not None:
         raise CalibrantError("class biases and a floor are for logits and language models; leave them out")
-    if isinstance(model, Arpa) and model.improper:
-        raise CalibrantError(f"a certificate needs a distribution, and this model's {model.improper}; renormalise it")
+    if isinstance(model, Arpa) and model.normalisation_error:
+        raise CalibrantError(
+            f"a certificate needs a distribution, and this model's {model.normalisation_error}; renormalise it"
+        )
     if method not in ("default", "paper"):
         raise CalibrantError(f"method is {quote(method)}; for a model of whole outcomes give 'default' or 'paper'")
-    request = CertificateRequest(buckets, alpha1, alpha2, delta, max_length, domain_size, samples, own_stream(rng))
+    request = CertificateRequest(
+        buckets=buckets,
+        alpha1=alpha1,
+        alpha2=alpha2,
+        delta=delta,
+        max_length=max_length,
+        domain_size=domain_size,
+        samples=samples,
+        rng=own_stream(rng),
+    )
+    data, weights = _weighted_data(labels, counts, probs)
+    model = table_of_model(model) or model
+    losses = -log_probs(model, data)
+    grouping = choose_grouping(model, max_length, bounded=request.log_domain is not None)
+    if isinstance(grouping, ListedGrouping) and request.log_domain is not None:
+        raise CalibrantError("a table's domain is the outcomes that it lists; leave out max_length and domain_size")
+    surprisal = grouping.surprisal(data)
+    _refuse_data_outside_domain(grouping, data, surprisal)
+    _warn_of_zero_probabilities(data, weights, surprisal, rescaled=grouping.rescaled)
+    exact = probs is not None
+    if method == "paper":
+        result = calibrate_by_paper_method(grouping, surprisal, weights, exact=exact, request=request)
+    else:
+        result = calibrate_by_default_method(grouping, surprisal, weights, losses=losses, exact=exact, request=request)
+    _warn_of_weak_result(result)
+    return result
+
+
+def _weighted_data(labels: Array, counts: Column | None, probs: Column | None) -> tuple[Outcomes, Array]:
+    """Return the outcomes that have a positive count or probability, and those weights."""
     counts, probs = checked_weights(len(labels), counts, probs)
     given = probs if counts is None else counts
     weights = np.ones(len(labels)) if given is None else given
-    data, weights = labels[weights > 0], weights[weights > 0]
-    data = data.tolist() if data.dtype == object else data
-    model = table_of_model(model) or model
-    before = -log_probs(model, data)
-    grouping = grouping_of(model, max_length, bounded=request.log_domain is not None)
-    if isinstance(grouping, Listed) and request.log_domain is not None:
-        raise CalibrantError("a table's domain is the outcomes that it lists; leave out max_length and domain_size")
-    surprisal = grouping.surprisal(data)
-    _check_coverage(grouping, data, weights, surprisal)
-    if method == "paper":
-        made = _by_the_paper(grouping, surprisal, weights, probs is not None, request)
-    else:
-        made = by_counting(grouping, surprisal, before, weights, probs is not None, request)
-    was, now = made.repair.loss_before, made.repair.loss_after
-    if now > was + 1e-9:
-        advice = "more buckets flatten less, and need more data"
-        warnings.warn(f"calibration raised the held-out log loss from {was:.4f} to {now:.4f}; {advice}", stacklevel=2)
-    if made.certificate.uncovered:
-        warnings.warn(
-            f"the domain has no bound, so up to {made.certificate.uncovered:.2%} of the true mass lies in a last group "
-            "that the certificate does not cover; give max_length or domain_size",
-            stacklevel=2,
-        )
-    return made
+    data = labels[weights > 0]
+    return data.tolist() if data.dtype == object else data, weights[weights > 0]
 
 
-def _check_coverage(grouping: Grouping, data: Outcomes, weights: Array, surprisal: Array) -> None:
-    if np.isnan(surprisal).any():
-        odd = quote(data[int(np.argmax(np.isnan(surprisal)))])
-        if isinstance(grouping, Listed):
-            raise CalibrantError(
-                f"the table does not list {odd}, and so gives it probability 0; "
-                "list every possible outcome, with weight 0 if need be"
-            )
+def _refuse_data_outside_domain(grouping: Grouping, data: Outcomes, surprisal: Array) -> None:
+    outside = np.isnan(surprisal)
+    if not outside.any():
+        return
+    example = quote(data[int(np.argmax(outside))])
+    if isinstance(grouping, ListedGrouping):
         raise CalibrantError(
-            f"{odd} is longer than max_length, {grouping.max_length}; raise it to cover all possible data"
+            f"the table does not list {example}, and so gives it probability 0; "
+            "list every possible outcome, with weight 0 if need be"
         )
-    if (zero := np.isinf(surprisal)).any():
-        effect = "without a bound on the domain it stays 0" if grouping.rescaled else "it joins the last group"
-        share, odd = weights[zero].sum() / weights.sum(), quote(data[int(np.argmax(zero))])
-        warnings.warn(
-            f"the model gives probability 0 to {share:.2%} of the data, such as {odd}; {effect}", stacklevel=3
-        )
-
-
-def _by_the_paper(
-    grouping: Grouping, surprisal: Array, weights: Array, exact: bool, request: CertificateRequest
-) -> CalibratedModel:
-    if not isinstance(grouping, Listed) or not request.alphas:
-        raise CalibrantError("the paper's algorithm needs a Table, and alpha1 and alpha2")
-    edges, levels, sizes = paper_levels(
-        -grouping.listing.logprob, surprisal, weights, exact, *request.alphas, request.delta
+    raise CalibrantError(
+        f"{example} is longer than max_length, {grouping.max_length}; raise it to cover all possible data"
     )
-    grouping = replace(grouping, edges=edges)
-    certificate = Certificate(*request.alphas, request.delta, request.alphas[0], math.log(sizes.sum()))
-    losses = (float(np.average(values, weights=weights)) for values in (surprisal, -grouping.apply(levels, surprisal)))
-    repair = Repair(len(np.unique(levels[sizes > 0])), distance_moved(grouping, levels, None, 0.0, request), *losses)
-    return CalibratedModel(grouping, levels, log(sizes), certificate, repair)
+
+
+def _warn_of_zero_probabilities(data: Outcomes, weights: Array, surprisal: Array, *, rescaled: bool) -> None:
+    impossible = np.isinf(surprisal)
+    if impossible.any():
+        share = weights[impossible].sum() / weights.sum()
+        example = quote(data[int(np.argmax(impossible))])
+        effect = "without a bound on the domain it stays 0" if rescaled else "it joins the last group"
+        warnings.warn(
+            f"the model gives probability 0 to {share:.2%} of the data, such as {example}; {effect}", stacklevel=3
+        )
+
+
+def _warn_of_weak_result(model: CalibratedModel) -> None:
+    """Warn if calibration raised the loss, or if the certificate leaves part of the domain uncovered."""
+    before, after = model.repair.loss_before, model.repair.loss_after
+    if after > before + 1e-9:
+        warnings.warn(
+            f"calibration raised the held-out log loss from {before:.4f} to {after:.4f}; "
+            "more buckets flatten less, and need more data",
+            stacklevel=3,
+        )
+    if model.certificate.uncovered:
+        warnings.warn(
+            f"the domain has no bound, so up to {model.certificate.uncovered:.2%} of the true mass lies in a last "
+            "group that the certificate does not cover; give max_length or domain_size",
+            stacklevel=3,
+        )

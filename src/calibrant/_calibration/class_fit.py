@@ -2,203 +2,319 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import special
 from scipy.optimize import Bounds, minimize
 
 from calibrant._base.arrays import Array, log
+from calibrant._base.compiling import compiled
 from calibrant._base.errors import CalibrantError
-from calibrant._calibration.class_kernel import LANES, add_sums
-from calibrant._calibration.positions import Sample, lengths_in, loss_with_floor, pieces, roughness
-from calibrant._calibration.slope_fit import Fitted
+from calibrant._calibration.positions import (
+    MapFit,
+    ReservoirSampler,
+    log_loss_with_floor,
+    piece_intercepts,
+    piece_lengths,
+    roughness_penalty,
+    slopes_from_logs,
+)
 from calibrant._core.class_groups import as_given, by_frequency
 from calibrant._logits.cpu.host import sketch
+from calibrant._logits.cpu.simd import add_in_any_order, exp, larger
 from calibrant._logits.sketches import chances
 
-_SKETCH = 128  # entries for a position, if it has more classes
-_ENTRIES = 1 << 24
+_SKETCH_SIZE = 128  # entries for a position, if it has more classes
+_MAX_ENTRIES = 1 << 24
 _FOLDS = 5
 _GROUP_PRECISION = 1.0  # of the prior on a group's bias
-_PRECISIONS = 2.0 ** np.arange(-3, 15)  # that are tried for a class's bias about its group's
-_MOST_SURPRISAL = 1e30
+_CLASS_PRECISIONS = 2.0 ** np.arange(-3, 15)  # those that are tried for the prior on a class's bias about its group's
+_MAX_SURPRISAL = 1e30
+_LANES = 4  # copies of the sums by piece, so that one addition need not wait for the last
+
+# The class, the piece of the map, the surprisal and the log weight of each entry, all shaped (positions, entries).
+_Entries: TypeAlias = tuple[Array, Array, Array, Array]
 
 
-class _Sums(NamedTuple):
-    normalisers: Array
-    lengths: Array  # expected in each piece
-    expected: Array  # for each class
-    variances: Array
+def fit_slopes_and_biases(
+    sampler: ReservoirSampler, knots: Array, *, fixed: int, floor: float, groups: Mapping[str, str] | None
+) -> MapFit:
+    """Fit by penalised log loss. The first `fixed` slopes stay 1, and `groups` names the classes by their numbers."""
+    positions = _SketchedPositions.collect(sampler, knots)
+    cut = len(positions) - len(positions) // 5
+    held_out = positions[cut:]
+    identity = np.ones(len(knots))
+    trial_slopes, trial_biases = _BiasFitter(positions[:cut], fixed, groups).fit(identity)
+    slopes, biases = _BiasFitter(positions, fixed, groups).fit(trial_slopes)
+    return MapFit(
+        slopes=slopes,
+        biases=biases,
+        loss_before=held_out.log_loss(identity, np.zeros(positions.classes), floor),
+        loss_after=held_out.log_loss(trial_slopes, trial_biases, floor),
+    )
+
+
+class _MappedSums(NamedTuple):
+    """What the mapped model expects over some positions."""
+
+    log_normalisers: Array  # for each position
+    lengths: Array  # for each piece, the expected surprisal that lies in it
+    counts: Array  # for each class, its expected count
+    variances: Array  # of those counts
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows:
-    """Positions as weighted entries, of which the first is the target. `rows` are those in use, in order."""
+class _SketchedPositions:
+    """Positions, each as weighted entries that stand for all its classes. The first entry is the target."""
 
-    entries: tuple[Array, Array, Array, Array]
-    rows: Array
+    entries: _Entries
+    rows: Array  # the rows of `entries` that are in use, in order
     knots: Array
     classes: int
 
-    def __getitem__(self, rows: slice | Array) -> _Rows:
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice | Array) -> _SketchedPositions:
         return replace(self, rows=self.rows[rows])
 
     @property
     def targets(self) -> Array:
-        return np.asarray(self.entries[0][self.rows, 0])
+        classes, _, _, _ = self.entries
+        return np.asarray(classes[self.rows, 0])
 
     @classmethod
-    def of(cls, sample: Sample, knots: Array) -> _Rows:
-        """They stay in the order in which they came, so that a fold has whole documents, unless that is by class."""
-        made, numbers = None, np.empty(0, np.int64)
-        for place, own, surprisal, targets in sample.chunks(_room):
-            if made is None:
-                shape = _room(surprisal.shape[1]), min(surprisal.shape[1], _SKETCH + 1) + 1
-                empty = (np.empty(shape, kind) for kind in (np.uint32, np.uint8, np.float32, np.float32))
-                made, numbers = cls(tuple(empty), numbers, knots, surprisal.shape[1]), np.empty(shape[0], np.int64)  # type: ignore[arg-type]
-            if surprisal.shape[1] != made.classes:
+    def collect(cls, sampler: ReservoirSampler, knots: Array) -> _SketchedPositions:
+        """Return the sample in its own order, so that a fold has whole documents, unless it is sorted by class."""
+        entries = None
+        for slots, numbers, surprisal, targets in sampler.chunks(_capacity_for):
+            if entries is None:
+                classes = surprisal.shape[1]
+                entries = _allocate_entries(classes)
+                number_in_slot = np.empty(_capacity_for(classes), np.int64)
+            if surprisal.shape[1] != classes:
                 raise CalibrantError(
-                    f"the batches have {made.classes:,} and {surprisal.shape[1]:,} classes; give all the same"
+                    f"the batches have {classes:,} and {surprisal.shape[1]:,} classes; give all the same"
                 )
-            classes, values, log_weights = _entries(surprisal, targets, sample.rng)
-            found = classes, np.searchsorted(knots[1:], values, side="right"), values, log_weights
-            for table, column in zip(made.entries, found, strict=True):
-                table[place] = column
-            numbers[place] = own
-        assert made is not None
-        made = replace(made, rows=np.argsort(numbers[: sample.size]))
-        shares, changes = np.bincount(made.targets) / sample.size, np.mean(np.diff(made.targets) != 0)
-        return made[sample.rng.permutation(sample.size)] if changes < (1 - shares @ shares) / 2 else made
+            ids, values, log_weights = _sketch_positions(surprisal, targets, sampler.rng)
+            pieces = np.searchsorted(knots[1:], values, side="right")
+            for table, block in zip(entries, (ids, pieces, values, log_weights), strict=True):
+                table[slots] = block
+            number_in_slot[slots] = numbers
+        assert entries is not None
+        positions = cls(entries, np.argsort(number_in_slot[: sampler.size]), knots, classes)
+        return positions[sampler.rng.permutation(sampler.size)] if _is_sorted_by_class(positions.targets) else positions
 
-    def sums(self, slopes: Array, biases: Array) -> _Sums:
-        normalisers, by_piece = np.empty(len(self.rows)), np.zeros((LANES, len(slopes), 2))
-        lines, by_class = np.column_stack((pieces(self.knots, slopes)[2], slopes)), np.zeros((self.classes, 2))
-        add_sums(self.entries, self.rows, lines, biases, normalisers, by_piece, by_class)
+    def mapped_sums(self, slopes: Array, biases: Array) -> _MappedSums:
+        lines = np.column_stack((piece_intercepts(self.knots, slopes), slopes))
+        log_normalisers = np.empty(len(self))
+        by_piece = np.zeros((_LANES, len(slopes), 2))
+        by_class = np.zeros((self.classes, 2))
+        _add_mapped_sums(self.entries, self.rows, lines, biases, log_normalisers, by_piece, by_class)
         mass, moment = by_piece.sum(axis=0).T
-        return _Sums(normalisers, mass @ lengths_in(moment / np.maximum(mass, 1e-300), self.knots), *by_class.T)
+        lengths = mass @ piece_lengths(moment / np.maximum(mass, 1e-300), self.knots)
+        return _MappedSums(log_normalisers, lengths, *by_class.T)
 
-    def lengths(self) -> Array:
-        return lengths_in(self.entries[2][self.rows, 0].astype(np.float64), self.knots)
+    def target_lengths(self) -> Array:
+        """Return how much of each target's surprisal lies in each piece, shaped (positions, pieces)."""
+        _, _, surprisals, _ = self.entries
+        return piece_lengths(surprisals[self.rows, 0].astype(np.float64), self.knots)
 
-    def judged(self, slopes: Array, biases: Array, floor: float) -> float:
-        own = self.lengths() @ slopes - biases[self.targets] + self.sums(slopes, biases).normalisers
-        return loss_with_floor(own, floor, self.classes)
+    def log_loss(self, slopes: Array, biases: Array, floor: float) -> float:
+        """Return the mean log loss under a map, with any floor under what the map gives."""
+        log_normalisers = self.mapped_sums(slopes, biases).log_normalisers
+        surprisal = self.target_lengths() @ slopes - biases[self.targets] + log_normalisers
+        return log_loss_with_floor(surprisal, floor, self.classes)
 
 
-def _room(classes: int) -> int:
-    return _ENTRIES // min(classes, _SKETCH)
+def _capacity_for(classes: int) -> int:
+    return _MAX_ENTRIES // min(classes, _SKETCH_SIZE)
 
 
-def _entries(surprisal: Array, targets: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-    """The target with weight 1, and all the other classes or a weighted sample of them."""
-    if surprisal.shape[1] <= _SKETCH + 1:
+def _allocate_entries(classes: int) -> _Entries:
+    shape = _capacity_for(classes), min(classes, _SKETCH_SIZE + 1) + 1
+    return (
+        np.empty(shape, np.uint32),
+        np.empty(shape, np.uint8),
+        np.empty(shape, np.float32),
+        np.empty(shape, np.float32),
+    )
+
+
+def _is_sorted_by_class(targets: Array) -> bool:
+    """Return whether neighbouring targets differ less than half as often as they would in a random order."""
+    shares = np.bincount(targets) / len(targets)
+    return bool(np.mean(np.diff(targets) != 0) < (1 - shares @ shares) / 2)
+
+
+def _sketch_positions(surprisal: Array, targets: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+    """Return the classes, surprisals and log weights of each position's entries.
+
+    They are the target with weight 1, and then all the other classes or a weighted sample of them.
+    """
+    if surprisal.shape[1] <= _SKETCH_SIZE + 1:
         others = np.broadcast_to(np.arange(surprisal.shape[1]), surprisal.shape)
         log_weights = np.zeros(surprisal.shape)
     else:
-        others, rates = sketch(-surprisal, np.zeros((len(targets), 2)), rng.random(len(targets)), _SKETCH)
-        log_weights = -log(np.maximum(chances(-np.take_along_axis(surprisal, others, 1), rates), 1e-300))
+        others, rates = sketch(-surprisal, np.zeros((len(targets), 2)), rng.random(len(targets)), _SKETCH_SIZE)
+        inclusion = chances(-np.take_along_axis(surprisal, others, 1), rates)
+        log_weights = -log(np.maximum(inclusion, 1e-300))
     classes = np.column_stack((targets, np.maximum(others, 0)))
     log_weights = np.where((others < 0) | (others == targets[:, None]), -np.inf, log_weights)
-    values = np.minimum(np.take_along_axis(surprisal, classes, 1), _MOST_SURPRISAL)
+    values = np.minimum(np.take_along_axis(surprisal, classes, 1), _MAX_SURPRISAL)
     return classes, values, np.column_stack((np.zeros(len(targets)), log_weights))
 
 
-class _Point(NamedTuple):
-    log_slopes: Array
-    of_groups: Array
-    of_classes: Array  # beyond their group's
+@compiled
+def _add_mapped_sums(
+    entries: _Entries,
+    rows: Array,
+    lines: Array,
+    biases: Array,
+    log_normalisers: Array,
+    by_piece: Array,
+    by_class: Array,
+) -> None:
+    """Fill the rows' log normalisers, and add what the map gives to each piece and to each class.
+
+    `lines` has each piece's intercept and slope. A piece gets its mass and its mass times surprisal. A class gets its
+    mass, and the variance of its count.
+    """
+    classes, pieces, surprisals, log_weights = entries
+    terms = np.empty(classes.shape[1])
+    for index, row in enumerate(rows):
+        label, piece, surprisal, log_weight = classes[row], pieces[row], surprisals[row], log_weights[row]
+        top = -1e300
+        for i in range(len(terms)):
+            terms[i] = log_weight[i] + biases[label[i]] - (lines[piece[i], 0] + lines[piece[i], 1] * surprisal[i])
+            top = larger(top, terms[i])
+        total = 0.0
+        for i in range(len(terms)):
+            terms[i] = exp(terms[i] - top)
+            total = add_in_any_order(total, terms[i])
+        log_normalisers[index] = top + math.log(total)
+        scale = 1 / total
+        for i in range(len(terms)):
+            share = terms[i] * scale
+            by_piece[i % _LANES, piece[i], 0] += share
+            by_piece[i % _LANES, piece[i], 1] += share * surprisal[i]
+            by_class[label[i], 0] += share
+            by_class[label[i], 1] += share * (1 - share)
 
 
-class _Problem:
-    """Folds of consecutive positions, each with the groups that it is to be fitted under."""
+class _BiasParameters(NamedTuple):
+    log_slopes: Array  # of the pieces that are not fixed
+    group_biases: Array
+    class_biases: Array  # beyond their group's
 
-    def __init__(self, rows: _Rows, fixed: int, given: Mapping[str, str] | None) -> None:
-        self.folds = [rows[part] for part in np.array_split(np.arange(len(rows.rows)), _FOLDS)]
-        self.counts = np.array([np.bincount(fold.targets, minlength=rows.classes) for fold in self.folds])
-        self.fixed, self.size, self.lengths = fixed, len(rows.rows), rows.lengths().sum(axis=0)
-        if given is None:
-            unchanged = np.ones(len(rows.knots)), np.zeros(rows.classes)
-            self.groups = by_frequency(np.array([fold.sums(*unchanged).expected for fold in self.folds]))
+
+class _BiasFitter:
+    """The penalised fit to some positions. They are cut into consecutive folds, each with its own groups of classes."""
+
+    def __init__(self, positions: _SketchedPositions, fixed: int, groups: Mapping[str, str] | None) -> None:
+        self._fixed = fixed
+        self._size = len(positions)
+        self._classes = positions.classes
+        self._folds = [positions[part] for part in np.array_split(np.arange(self._size), _FOLDS)]
+        self._observed_counts = np.array([np.bincount(fold.targets, minlength=self._classes) for fold in self._folds])
+        self._observed_lengths = positions.target_lengths().sum(axis=0)
+        if groups is None:
+            identity = np.ones(len(positions.knots)), np.zeros(self._classes)
+            self._groups = by_frequency(np.array([fold.mapped_sums(*identity).counts for fold in self._folds]))
         else:
-            self.groups = as_given(np.arange(rows.classes).astype(str), given, _FOLDS)
+            self._groups = as_given(np.arange(self._classes).astype(str), groups, _FOLDS)
 
-    def _slopes(self, point: _Point) -> Array:
-        return np.asarray(np.exp(np.append(np.zeros(self.fixed), point.log_slopes)))
+    def fit(self, start_slopes: Array) -> tuple[Array, Array]:
+        """Return the slopes and the biases. A first fit, of the groups alone, chooses how much to shrink each class."""
+        start = _BiasParameters(
+            np.log(start_slopes[self._fixed :]), np.zeros(len(self._groups.names)), np.zeros(self._classes)
+        )
+        groups_only = self._minimise(start, np.full(self._classes, 1e12))
+        best = self._minimise(groups_only, self._cross_validate_precision(groups_only))
+        biases = best.group_biases[self._groups.by_part].mean(axis=0) + best.class_biases
+        return slopes_from_logs(best.log_slopes, self._fixed), biases
 
-    def _sums(self, point: _Point) -> _Sums:
-        """With a row for each fold, whose `normalisers` are its total loss but for the slopes' part."""
-        biases = point.of_groups[self.groups.by_part] + point.of_classes
-        found = [fold.sums(self._slopes(point), own) for fold, own in zip(self.folds, biases, strict=True)]
-        totals = [
-            own.normalisers.sum() - count @ bias for own, count, bias in zip(found, self.counts, biases, strict=True)
-        ]
-        return _Sums(np.array(totals), *(np.array(column) for column in list(zip(*found, strict=True))[1:]))
+    def _fold_sums(self, parameters: _BiasParameters) -> tuple[float, Array, Array, Array]:
+        """Return the total loss but for the slopes' part, and each fold's expected lengths, counts and variances."""
+        slopes = slopes_from_logs(parameters.log_slopes, self._fixed)
+        biases_by_fold = parameters.group_biases[self._groups.by_part] + parameters.class_biases
+        losses, lengths, counts, variances = [], [], [], []
+        for fold, observed, biases in zip(self._folds, self._observed_counts, biases_by_fold, strict=True):
+            sums = fold.mapped_sums(slopes, biases)
+            losses.append(sums.log_normalisers.sum() - observed @ biases)
+            lengths.append(sums.lengths)
+            counts.append(sums.counts)
+            variances.append(sums.variances)
+        return float(np.sum(losses)), np.array(lengths), np.array(counts), np.array(variances)
 
-    def _by_group(self, values: Array) -> Array:
-        return np.bincount(self.groups.by_part.ravel(), values.ravel(), len(self.groups.names))
+    def _sum_by_group(self, values: Array) -> Array:
+        """Return each group's total of values that are shaped (folds, classes)."""
+        return np.bincount(self._groups.by_part.ravel(), values.ravel(), len(self._groups.names))
 
-    def _best(self, start: _Point, precision: Array) -> _Point:
-        """The least penalised loss. Each parameter is scaled by its rough error, as classes differ so in size."""
-        variances, free = np.maximum(self._sums(start).variances, self.counts / 8), len(start.log_slopes)
-        sizes = (
-            np.full(free, 40 + self.size / free),
-            self._by_group(variances) + _GROUP_PRECISION,
+    def _penalised_loss(self, parameters: _BiasParameters, precision: Array) -> tuple[float, Array]:
+        """Return the objective and its gradient. `precision` is that of the prior on each class's bias."""
+        slopes = slopes_from_logs(parameters.log_slopes, self._fixed)
+        loss, expected_lengths, expected_counts, _ = self._fold_sums(parameters)
+        penalty, roughness_gradient = roughness_penalty(parameters.log_slopes)
+        group_shrinkage = _GROUP_PRECISION * parameters.group_biases
+        class_shrinkage = precision * parameters.class_biases
+        penalty += (group_shrinkage @ parameters.group_biases + class_shrinkage @ parameters.class_biases) / 2
+        excess = expected_counts - self._observed_counts
+        gradients = (
+            ((self._observed_lengths - expected_lengths.sum(axis=0)) * slopes)[self._fixed :] + roughness_gradient,
+            self._sum_by_group(excess) + group_shrinkage,
+            excess.sum(axis=0) + class_shrinkage,
+        )
+        return float(loss + self._observed_lengths @ slopes + penalty), np.concatenate(gradients)
+
+    def _minimise(self, start: _BiasParameters, precision: Array) -> _BiasParameters:
+        """Return the best parameters. Each is scaled by its rough standard error, as classes differ so much in size."""
+        *_, variances = self._fold_sums(start)
+        variances = np.maximum(variances, self._observed_counts / 8)
+        free_slopes = len(start.log_slopes)
+        curvatures = (
+            np.full(free_slopes, 40 + self._size / free_slopes),
+            self._sum_by_group(variances) + _GROUP_PRECISION,
             variances.sum(axis=0) + precision,
         )
-        scale, cuts = np.concatenate(sizes) ** -0.5, np.cumsum([free, len(start.of_groups)])
+        scale = np.concatenate(curvatures) ** -0.5
+        cuts = np.cumsum([free_slopes, len(start.group_biases)])
+
+        def unscale(scaled: Array) -> _BiasParameters:
+            return _BiasParameters(*np.split(scaled * scale, cuts))
 
         def objective(scaled: Array) -> tuple[float, Array]:
-            point = _Point(*np.split(scaled * scale, cuts))
-            slopes, sums, (penalty, pull) = self._slopes(point), self._sums(point), roughness(point.log_slopes)
-            of_groups, of_classes, excess = (
-                _GROUP_PRECISION * point.of_groups,
-                precision * point.of_classes,
-                sums.expected - self.counts,
-            )
-            penalty += (of_groups @ point.of_groups + of_classes @ point.of_classes) / 2
-            of_slopes = ((self.lengths - sums.lengths.sum(axis=0)) * slopes)[self.fixed :] + pull
-            gradient = np.concatenate((of_slopes, self._by_group(excess) + of_groups, excess.sum(axis=0) + of_classes))
-            return float(sums.normalisers.sum() + self.lengths @ slopes + penalty), gradient * scale
+            value, gradient = self._penalised_loss(unscale(scaled), precision)
+            return value, gradient * scale
 
-        limits = np.where(np.arange(len(scale)) < free, 6, 40) / scale
-        options = {"gtol": 0.02, "ftol": 0.01 / self.size, "maxcor": 30}
-        found = minimize(
+        limits = np.where(np.arange(len(scale)) < free_slopes, 6, 40) / scale
+        result = minimize(
             objective,
             np.concatenate(start) / scale,
             jac=True,
             method="L-BFGS-B",
             bounds=Bounds(-limits, limits),
-            options=options,
+            options={"gtol": 0.02, "ftol": 0.01 / self._size, "maxcor": 30},
         )
-        return _Point(*np.split(found.x * scale, cuts))
+        return unscale(result.x)
 
-    def _precision(self, point: _Point) -> Array:
-        """For each class, that under which the biases from the other folds do best on each fold, by Poisson's law."""
-        sums, gains = self._sums(point), []
-        size, excess = sums.variances, self.counts - sums.expected
-        others = size.sum(axis=0) - size
-        for precision in _PRECISIONS:
-            bias = np.log((np.maximum(others + excess.sum(axis=0) - excess, 0) + precision) / (others + precision))
-            gains.append(self._by_group(excess * bias - size * (special.expm1(bias) - bias)))
+    def _cross_validate_precision(self, parameters: _BiasParameters) -> Array:
+        """Return, for each class, the precision under which its group's biases do best on a fold that is left out.
+
+        The counts are taken to be Poisson, which gives the biases and their gains in closed form.
+        """
+        *_, expected_counts, variances = self._fold_sums(parameters)
+        excess = self._observed_counts - expected_counts
+        other_variances = variances.sum(axis=0) - variances
+        other_counts = np.maximum(other_variances + excess.sum(axis=0) - excess, 0)
+        gains = []
+        for precision in _CLASS_PRECISIONS:
+            bias = np.log((other_counts + precision) / (other_variances + precision))
+            gains.append(self._sum_by_group(excess * bias - variances * (special.expm1(bias) - bias)))
         # A group's own gains are noisy, so those of the others count a little too.
         pooled = np.array(gains) + np.mean(gains, axis=1, keepdims=True)
-        return np.asarray(_PRECISIONS[pooled.argmax(axis=0)][self.groups.members])
-
-    def solved(self, slopes: Array) -> tuple[Array, Array]:
-        """The slopes, which start as these, and the biases."""
-        start = _Point(np.log(slopes[self.fixed :]), np.zeros(len(self.groups.names)), np.zeros(self.counts.shape[1]))
-        grouped = self._best(start, np.full(len(start.of_classes), 1e12))
-        point = self._best(grouped, self._precision(grouped))
-        return self._slopes(point), point.of_groups[self.groups.by_part].mean(axis=0) + point.of_classes
-
-
-def fit_classes(sample: Sample, knots: Array, fixed: int, floor: float, groups: Mapping[str, str] | None) -> Fitted:
-    """`groups` names the classes by their numbers."""
-    rows = _Rows.of(sample, knots)
-    unchanged, cut = np.ones(len(knots)), len(rows.rows) - len(rows.rows) // 5
-    trial = _Problem(rows[:cut], fixed, groups).solved(unchanged)
-    before, after = rows[cut:].judged(unchanged, np.zeros(rows.classes), floor), rows[cut:].judged(*trial, floor)
-    return Fitted(*_Problem(rows, fixed, groups).solved(trial[0]), before, after)
+        return np.asarray(_CLASS_PRECISIONS[pooled.argmax(axis=0)][self._groups.members])

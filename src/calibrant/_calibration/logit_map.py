@@ -16,8 +16,8 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, is_tensor, own_stream
 from calibrant._base.errors import CalibrantError, check_fraction, quote, require
 from calibrant._base.options import PathLike
-from calibrant._calibration.positions import Sample, check_floor, pieces
-from calibrant._calibration.slope_fit import EDGES, fit_slopes
+from calibrant._calibration.positions import ReservoirSampler, check_floor, piece_intercepts
+from calibrant._calibration.slope_fit import BIN_EDGES, fit_slopes
 from calibrant._core.class_groups import are_numbers, checked_groups
 from calibrant._logits.mapping import mapped
 from calibrant._logits.records import MapParameters
@@ -26,15 +26,23 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 KNOTS = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 5.5, 7.0, 8.5, 10.0, 12.0, 14.0, 16.0, 20.0, 24.0, 32.0)
-MAP_KINDS = ("logit-map", "class-map")  # the first release refuses the second, as it would ignore biases and a floor
+# The kinds of saved file. The second has biases or a floor, which release 68b900e would have ignored.
+MAP_KINDS = ("logit-map", "class-map")
+_SLOPE_MAP_FIELDS = ("knots", "slopes", "loss_before", "loss_after")  # all that the first kind saves
 
 
 @dataclass(frozen=True)
 class LogitMap:
-    """Replaces each surprisal s by a rising, piecewise linear function of s, and renormalises each position.
+    """A map that replaces each surprisal s by a rising, piecewise linear function of s, and renormalises each position.
 
-    It has the slope `slopes[i]` from `knots[i]` on. Equal slopes are temperature scaling, and only `biases` change
-    the order of a position's outcomes. It carries no certificate.
+    Equal slopes are temperature scaling, and only `biases` change the order of a position's outcomes. It carries no
+    certificate. `fit` makes one from data, and sets the other fields too.
+
+    Args:
+        knots: The surprisals, in nats, at which the slope may change.
+        slopes: A positive slope for each knot.
+        biases: A number to add to each class's logit after the map.
+        floor: The least probability of any outcome.
 
     >>> LogitMap((0.0,), (2.0,))(np.log([0.25, 0.75])).round(4).tolist()
     [-2.3026, -0.1054]
@@ -58,8 +66,9 @@ class LogitMap:
     """The names that go with `biases`, if it was fitted to a table. Another table's columns are matched by them."""
 
     def __post_init__(self) -> None:
-        rising = len(self.knots) == len(self.slopes) > 0 and self.knots[0] == 0 and (np.diff(self.knots) > 0).all()
-        if not (rising and np.isfinite(self.knots).all() and all(0 < slope < np.inf for slope in self.slopes)):
+        knots_rise = len(self.knots) > 0 and self.knots[0] == 0 and (np.diff(self.knots) > 0).all()
+        slopes_fit = len(self.slopes) == len(self.knots) and all(0 < slope < np.inf for slope in self.slopes)
+        if not (knots_rise and slopes_fit and np.isfinite(self.knots).all()):
             raise CalibrantError("a map needs knots that rise from 0, and a positive slope for each")
         if self.floor is not None:
             check_fraction("floor", self.floor)
@@ -75,7 +84,7 @@ class LogitMap:
     @overload
     def __call__(self, logits: Tensor) -> Tensor: ...
     def __call__(self, logits: Column) -> Logits:
-        """The calibrated log-probabilities of NumPy or torch logits, with outcomes on the last axis."""
+        """Return the calibrated log-probabilities of NumPy or torch logits, with outcomes on the last axis."""
         values = logits if is_tensor(logits) else as_array(logits)
         outcomes = values.shape[-1] if values.ndim else 1
         check_floor(self.floor, outcomes)
@@ -84,10 +93,13 @@ class LogitMap:
                 f"the map has biases for {len(self.biases):,} classes, and the logits have {outcomes:,}; "
                 "give a map of the same model"
             )
-        return mapped(values, MapParameters(*pieces(self.knots, self.slopes), self._biases, self.floor or 0.0))
+        knots = np.array(self.knots, float)
+        slopes = np.array(self.slopes, float)
+        intercepts = piece_intercepts(knots, slopes)
+        return mapped(values, MapParameters(knots, slopes, intercepts, self._biases, self.floor or 0.0))
 
     def module(self) -> nn.Module:
-        """The map as a `torch.nn.Module` from logits to log-probabilities, to export with its network."""
+        """Return the map as a `torch.nn.Module` from logits to log-probabilities, to export with its network."""
         require("torch", "torch")
         from calibrant._calibration.map_module import MapModule
 
@@ -107,14 +119,20 @@ class LogitMap:
         class_groups: Mapping[Any, object] | None = None,
         floor: float | None = None,
     ) -> LogitMap:
-        """Fit by log loss, to logits and targets as `from_logits` takes them, or to an iterable of such pairs.
+        """Fit a map by log loss. Memory is bounded: beyond 32,768 positions, a random sample of that many is used.
 
-        With `below`, the slope stays 1 for probabilities above about that, so only the tail is mended. Memory is
-        bounded: beyond 32,768 positions, a random sample of that many is used.
-
-        `class_bias` fits a bias for each class too, from up to 131,072 positions, or more for under 128 classes. Each
-        is shrunk towards that of its group: the classes of like expected frequency, or as `class_groups` maps their
-        numbers. Keep the positions of a document together. A target of probability 0 is refused without a `floor`.
+        Args:
+            logits: Logits as `from_logits` takes them or, without `targets`, an iterable of (logits, targets) pairs.
+            targets: The true class at each position.
+            ignore_index: The target that marks a position to leave out.
+            temperature_only: Whether to fit a single slope, which is temperature scaling.
+            below: A probability above about which the slope stays 1, so that only the tail is recalibrated.
+            rng: The seed of the random samples.
+            class_bias: Whether to fit a bias for each class too, from up to 131,072 positions, or more for under 128
+                classes. Keep the positions of a document together.
+            class_groups: The group of each class's number. Each bias is shrunk towards that of its group, which by
+                default has the classes of like expected frequency.
+            floor: The least probability of any outcome. Without one, a target of probability 0 is refused.
         """
         for name, share in (("below", below), ("floor", floor)):
             if share is not None:
@@ -122,24 +140,34 @@ class LogitMap:
         if class_groups is not None and not class_bias:
             raise CalibrantError("class groups are for class biases; give --class-bias, or class_bias=True, too")
         batches = cast(Iterable[object], logits) if targets is None else [(logits, targets)]
-        sample = Sample(batches, ignore_index, floor, own_stream(rng))
+        sampler = ReservoirSampler(batches, ignore_index=ignore_index, floor=floor, rng=own_stream(rng))
         knots = np.array(KNOTS[:1] if temperature_only else KNOTS)
+        fixed = 0  # the number of pieces, from the first, whose slope stays 1
         if below is not None:
-            first = EDGES[max(np.abs(EDGES + np.log(below)).argmin(), 1)]
-            knots = np.concatenate(([0, first], knots[knots > first]))
+            first_free_knot = BIN_EDGES[max(np.abs(BIN_EDGES + np.log(below)).argmin(), 1)]
+            knots = np.concatenate(([0, first_free_knot], knots[knots > first_free_knot]))
+            fixed = 1
         if class_bias:
-            from calibrant._calibration.class_fit import fit_classes
+            from calibrant._calibration.class_fit import fit_slopes_and_biases
 
             groups = None if class_groups is None else checked_groups(class_groups)
-            slopes, biases, before, after = fit_classes(sample, knots, int(below is not None), floor or 0.0, groups)
+            result = fit_slopes_and_biases(sampler, knots, fixed=fixed, floor=floor or 0.0, groups=groups)
         else:
-            slopes, biases, before, after = fit_slopes(sample, knots, int(below is not None), floor or 0.0)
+            result = fit_slopes(sampler, knots, fixed=fixed, floor=floor or 0.0)
+        before, after = result.loss_before, result.loss_after
         if after > before + 1e-3:
             warnings.warn(
                 f"the map raised the held-out log loss from {before:.4f} to {after:.4f}; use more data", stacklevel=2
             )
-        own = None if biases is None else tuple(biases.tolist())
-        return cls(tuple(knots.tolist()), tuple(slopes.tolist()), before, after, own, floor, sample.floored)
+        return cls(
+            knots=tuple(knots.tolist()),
+            slopes=tuple(result.slopes.tolist()),
+            loss_before=before,
+            loss_after=after,
+            biases=None if result.biases is None else tuple(result.biases.tolist()),
+            floor=floor,
+            floored=sampler.floored,
+        )
 
     def save(self, path: PathLike) -> None:
         """Write the map to a file that `load` and the command line read."""
@@ -157,47 +185,53 @@ class TakesMap(Protocol):
     def with_map(self, mapping: LogitMap) -> Self: ...
 
 
-def is_plain(mapping: LogitMap) -> bool:
-    """Whether the first release could apply it."""
+def has_only_slopes(mapping: LogitMap) -> bool:
+    """Return whether a map has neither biases nor a floor, and so is saved as the first of `MAP_KINDS`."""
     return mapping.biases is None and mapping.floor is None
 
 
 def map_header(mapping: LogitMap) -> storage.Header:
-    own = {item.name: getattr(mapping, item.name) for item in fields(mapping)[: 4 if is_plain(mapping) else None]}
-    return {"kind": MAP_KINDS[not is_plain(mapping)], **own}
+    """Return the map as the JSON of a saved file."""
+    if has_only_slopes(mapping):
+        return {"kind": MAP_KINDS[0], **{name: getattr(mapping, name) for name in _SLOPE_MAP_FIELDS}}
+    return {"kind": MAP_KINDS[1], **{entry.name: getattr(mapping, entry.name) for entry in fields(mapping)}}
 
 
 def restore_map(header: storage.Header) -> LogitMap:
-    own = {item.name: header[item.name] for item in fields(LogitMap) if item.name in header}
-    return LogitMap(**{key: tuple(value) if isinstance(value, list) else value for key, value in own.items()})  # type: ignore[arg-type]
+    """Return the map that `map_header` saved."""
+    saved = {entry.name: header[entry.name] for entry in fields(LogitMap) if entry.name in header}
+    arguments: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()
+    }
+    return LogitMap(**arguments)
 
 
-def identity_of_map(mapping: LogitMap) -> object:
-    """What stands for it in a model's settings."""
-    return (
-        mapping.slopes
-        if is_plain(mapping)
-        else hashlib.sha256(json.dumps(map_header(mapping)).encode()).hexdigest()[:16]
-    )
+def map_fingerprint(mapping: LogitMap) -> object:
+    """Return what stands for a map in a model's settings: its slopes, or a checksum if it has more than those."""
+    if has_only_slopes(mapping):
+        return mapping.slopes
+    return hashlib.sha256(json.dumps(map_header(mapping)).encode()).hexdigest()[:16]
 
 
 def floor_notes(mapping: LogitMap) -> tuple[str, ...]:
-    return (
-        () if mapping.floor is None else (f"The map gives every outcome a probability of at least {mapping.floor:g}.",)
-    )
+    """Return the note that goes with scores under a map that has a floor."""
+    if mapping.floor is None:
+        return ()
+    return (f"The map gives every outcome a probability of at least {mapping.floor:g}.",)
 
 
 def in_order_of(mapping: LogitMap, classes: Sequence[str]) -> tuple[LogitMap, tuple[str, ...]]:
-    """The map for a table that has these classes, with a note if they cannot be matched by name."""
+    """Return the map with its biases in the order of these classes, and a note if they cannot be matched by name."""
     if mapping.biases is None:
         return mapping, ()
-    own = mapping.classes or tuple(map(str, range(len(mapping.biases))))
-    if set(own) != set(classes) and (are_numbers(own) or are_numbers(classes)):
-        note = f"The map's biases were matched to the classes by position, with {quote(own[0])} as {quote(classes[0])}."
-        return mapping, (note,)
-    biases = dict(zip(own, mapping.biases, strict=True))
-    if odd := sorted(biases.keys() ^ set(classes)):
+    names = mapping.classes or tuple(map(str, range(len(mapping.biases))))
+    if set(names) != set(classes) and (are_numbers(names) or are_numbers(classes)):
+        example = f"{quote(names[0])} as {quote(classes[0])}"
+        return mapping, (f"The map's biases were matched to the classes by position, with {example}.",)
+    biases = dict(zip(names, mapping.biases, strict=True))
+    if unmatched := sorted(biases.keys() ^ set(classes)):
         raise CalibrantError(
-            f"the class {quote(odd[0])} is in only one of the map and these predictions; give a map of the same model"
+            f"the class {quote(unmatched[0])} is in only one of the map and these predictions; "
+            "give a map of the same model"
         )
     return replace(mapping, biases=tuple(biases[name] for name in classes), classes=tuple(classes)), ()

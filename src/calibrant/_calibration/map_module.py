@@ -1,4 +1,4 @@
-"""A map as a torch module, in only those operations that every exporter takes."""
+"""A `LogitMap` as a torch module, written with only those operations that every exporter supports."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from calibrant._base.arrays import Array
 
 
 class MapModule(nn.Module):
-    """Logits to calibrated log-probabilities, in float32 or the logits' own wider type."""
+    """A module from logits to calibrated log-probabilities, in float32 or the logits' own wider type."""
 
     knots: Tensor
     widths: Tensor
@@ -19,21 +19,22 @@ class MapModule(nn.Module):
 
     def __init__(self, knots: Sequence[float], slopes: Sequence[float], biases: Array, floor: float) -> None:
         super().__init__()
-        self.pieces, self.floor = len(knots), float(floor)
+        self.pieces = len(knots)
+        self.floor = float(floor)
         self.log_floor = math.log(floor) if floor else -math.inf
         widths = [after - before for before, after in zip(knots, [*knots[1:], math.inf], strict=True)]
         for name, values in {"knots": knots, "widths": widths, "slopes": slopes, "biases": biases}.items():
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
     def forward(self, logits: Tensor) -> Tensor:
-        logs = torch.log_softmax(logits if logits.dtype == torch.float64 else logits.float(), -1)
-        surprisal = -(logs.clamp(min=self.log_floor) if self.floor > 0 else logs)
+        logprob = torch.log_softmax(logits if logits.dtype == torch.float64 else logits.float(), -1)
+        surprisal = -(logprob.clamp(min=self.log_floor) if self.floor > 0 else logprob)
         mapped = torch.zeros_like(surprisal) + self.biases
         for piece in range(self.pieces):
-            mapped = mapped - self.slopes[piece] * torch.minimum(
-                torch.relu(surprisal - self.knots[piece]), self.widths[piece]
-            )
-        logs = torch.log_softmax(mapped, -1)
+            length = torch.minimum(torch.relu(surprisal - self.knots[piece]), self.widths[piece])
+            mapped = mapped - self.slopes[piece] * length
+        logprob = torch.log_softmax(mapped, -1)
         if self.floor > 0:
-            return torch.log(logs.exp() + self.floor * (1 - logs.exp() * torch.ones_like(logs).sum(-1, keepdim=True)))
-        return logs
+            outcomes = torch.ones_like(logprob).sum(-1, keepdim=True)
+            return torch.log(logprob.exp() + self.floor * (1 - logprob.exp() * outcomes))
+        return logprob

@@ -1,8 +1,9 @@
-"""The positions that a map is fitted to, as a random sample that is taken in one pass."""
+"""What both fits of a `LogitMap` share: a random sample of the positions, and the map's linear pieces."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,53 +14,79 @@ from calibrant._logits.rows import refuse_bad_rows
 from calibrant._logits.scoring import positions, warn_of_probabilities
 
 LEAST_POSITIONS = 50
-_ROUGHNESS = 10.0  # the penalty on each change of log slope, in nats over the whole sample
+_ROUGHNESS = 10.0  # the penalty on each squared change of log slope, in nats over the whole sample
 
 
-class Sample:
-    """A reservoir. It keeps nothing itself, but says where each position is to go."""
+class MapFit(NamedTuple):
+    """A fitted map. The losses are on a fifth of the positions: without the map, and under a fit to the others."""
+
+    slopes: Array
+    biases: Array | None
+    loss_before: float
+    loss_after: float
+
+
+class ReservoirSampler:
+    """A uniform sample of positions, taken in one pass. It stores none, but gives each its slot in the caller's arrays.
+
+    After the pass, `size` is the number of slots in use, and `floored` that of the targets under the floor.
+    """
 
     def __init__(
-        self, batches: Iterable[object], ignore_index: int | None, floor: float | None, rng: np.random.Generator
+        self, batches: Iterable[object], *, ignore_index: int | None, floor: float | None, rng: np.random.Generator
     ) -> None:
-        self._batches, self._ignore_index, self._floor, self.rng = batches, ignore_index, floor, rng
-        self.size = self.floored = 0
+        self._batches = batches
+        self._ignore_index = ignore_index
+        self._floor = floor
+        self.rng = rng
+        self.size = 0
+        self.floored = 0
 
-    def chunks(self, room: Callable[[int], int]) -> Iterator[tuple[Array, Array, Array, Array]]:
-        """Places, with the numbers, surprisals and targets of their positions. `room` takes the number of outcomes."""
-        seen = 0
+    def chunks(self, capacity_for: Callable[[int], int]) -> Iterator[tuple[Array, Array, Array, Array]]:
+        """Yield the sampled positions' slots, their numbers in the stream, their surprisals and their targets.
+
+        The surprisals are shaped (positions, outcomes). `capacity_for(outcomes)` is the number of slots.
+        """
+        total = 0
         for batch in self._batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise CalibrantError("give logits and targets, or an iterable of (logits, targets) pairs")
             logits, rows, targets = positions(batch[0], batch[1], self._ignore_index)
             check_floor(self._floor, logits.shape[-1])
-            numbers, most = seen + np.arange(len(rows)), room(logits.shape[-1])
-            place = np.where(numbers < most, numbers, self.rng.integers(numbers + 1))
-            seen, wanted = seen + len(rows), place < most
-            rows, targets, place, numbers = rows[wanted], targets[wanted], place[wanted], numbers[wanted]
+            capacity = capacity_for(logits.shape[-1])
+            numbers = total + np.arange(len(rows))
+            total += len(rows)
+            slots = np.where(numbers < capacity, numbers, self.rng.integers(numbers + 1))
+            sampled = slots < capacity
+            rows, targets, slots, numbers = rows[sampled], targets[sampled], slots[sampled], numbers[sampled]
             for part, surprisal in numpy_twin.surprisals(logits, rows):
                 surprisal = as_array(surprisal)
-                chosen = surprisal[np.arange(len(surprisal)), targets[part]]
-                refuse_bad_rows(np.isnan(chosen), rows[part], logits)
+                target_surprisal = surprisal[np.arange(len(surprisal)), targets[part]]
+                refuse_bad_rows(np.isnan(target_surprisal), rows[part], logits)
                 if not part.start:
-                    warn_of_probabilities(logits, rows, -chosen)
-                if self._floor is not None:
-                    self.floored += int((chosen > -math.log(self._floor)).sum())
-                    surprisal = np.minimum(surprisal, -math.log(self._floor))
-                elif np.isinf(chosen).any():
-                    raise CalibrantError(
-                        "a target has probability 0, which no map can change; mask fewer outcomes, ignore it, or ask "
-                        "for a floor such as 1e-6 (--floor, or floor=)"
-                    )
-                yield place[part], numbers[part], surprisal, targets[part]
-            self.size = min(seen, most)
-        if seen < LEAST_POSITIONS:
-            raise CalibrantError(f"{seen} positions are too few to fit a map; give at least {LEAST_POSITIONS}")
-        if seen > self.size:
-            warnings.warn(f"the map is fitted to a random {self.size:,} of the {seen:,} positions", stacklevel=5)
+                    warn_of_probabilities(logits, rows, -target_surprisal)
+                yield slots[part], numbers[part], self._apply_floor(surprisal, target_surprisal), targets[part]
+            self.size = min(total, capacity)
+        if total < LEAST_POSITIONS:
+            raise CalibrantError(f"{total} positions are too few to fit a map; give at least {LEAST_POSITIONS}")
+        if total > self.size:
+            warnings.warn(f"the map is fitted to a random {self.size:,} of the {total:,} positions", stacklevel=5)
+
+    def _apply_floor(self, surprisal: Array, target_surprisal: Array) -> Array:
+        """Return the surprisals capped by the floor. Without one, refuse a target of probability 0."""
+        if self._floor is not None:
+            self.floored += int((target_surprisal > -math.log(self._floor)).sum())
+            return np.asarray(np.minimum(surprisal, -math.log(self._floor)))
+        if np.isinf(target_surprisal).any():
+            raise CalibrantError(
+                "a target has probability 0, which no map can change; mask fewer outcomes, ignore it, or ask "
+                "for a floor such as 1e-6 (--floor, or floor=)"
+            )
+        return surprisal
 
 
 def check_floor(floor: float | None, outcomes: int) -> None:
+    """Refuse a floor that so many outcomes cannot all have."""
     if floor is not None and not floor * outcomes < 1:
         raise CalibrantError(
             f"a floor of {floor:g} for each of {outcomes:,} outcomes takes all the probability; give one far under "
@@ -67,23 +94,27 @@ def check_floor(floor: float | None, outcomes: int) -> None:
         )
 
 
-def loss_with_floor(surprisals: Array, floor: float, outcomes: float) -> float:
-    """Their mean once every outcome has been given the floor, which may be 0."""
+def log_loss_with_floor(surprisals: Array, floor: float, outcomes: float) -> float:
+    """Return the mean of the targets' surprisals once every outcome has been given the floor, which may be 0."""
     return float(-np.logaddexp(math.log1p(-floor * outcomes) - surprisals, log(floor)).mean())
 
 
-def pieces(knots: Iterable[float], slopes: Iterable[float]) -> tuple[Array, Array, Array]:
-    """Where each linear piece starts, its slope, and its offset."""
-    starts, rates = np.fromiter(knots, float), np.fromiter(slopes, float)
-    return starts, rates, np.append(0, np.cumsum(np.diff(starts) * rates[:-1])) - starts * rates
+def piece_intercepts(knots: Array, slopes: Array) -> Array:
+    """Return the intercept of each linear piece of the continuous map that starts at 0."""
+    return np.asarray(np.append(0, np.cumsum(np.diff(knots) * slopes[:-1])) - knots * slopes)
 
 
-def lengths_in(surprisal: Array, knots: Array) -> Array:
-    """How much of each surprisal lies in each piece, which is the map's derivative by that piece's slope."""
+def piece_lengths(surprisal: Array, knots: Array) -> Array:
+    """Return how much of each surprisal lies in each piece, which is the map's derivative by that piece's slope."""
     return np.asarray(np.clip(surprisal[:, None] - knots, 0, np.append(np.diff(knots), np.inf)))
 
 
-def roughness(log_slopes: Array) -> tuple[float, Array]:
-    """The penalty, and its gradient."""
+def slopes_from_logs(log_slopes: Array, fixed: int) -> Array:
+    """Return all the slopes, given the logs of the free ones. The first `fixed` are 1."""
+    return np.asarray(np.exp(np.append(np.zeros(fixed), log_slopes)))
+
+
+def roughness_penalty(log_slopes: Array) -> tuple[float, Array]:
+    """Return the penalty on changes between neighbouring log slopes, and its gradient."""
     change = np.diff(log_slopes)
     return _ROUGHNESS * float(change @ change), -2 * _ROUGHNESS * np.diff(change, prepend=0, append=0)

@@ -3,107 +3,119 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from calibrant._base.arrays import Array, log
-from calibrant._calibration.positions import Sample, lengths_in, loss_with_floor, pieces, roughness
+from calibrant._calibration.positions import (
+    MapFit,
+    ReservoirSampler,
+    log_loss_with_floor,
+    piece_intercepts,
+    piece_lengths,
+    roughness_penalty,
+    slopes_from_logs,
+)
 
-KEPT_POSITIONS = 1 << 15
-# A position is kept as the number and the mean surprisal of its outcomes in each of these bins. Knots are bin edges.
-EDGES = np.concatenate((np.arange(0, 16, 1 / 8), np.arange(16, 32, 1 / 4), 32 * 1.03 ** np.arange(64)))
+_MAX_POSITIONS = 1 << 15
+_CHUNK_POSITIONS = 256
+# The lower edges of the histogram's bins, in nats. Every knot is one of them.
+BIN_EDGES = np.concatenate((np.arange(0, 16, 1 / 8), np.arange(16, 32, 1 / 4), 32 * 1.03 ** np.arange(64)))
+# The bin of each eighth of a nat, and then one for probability 0.
+_BIN_OF_EIGHTH = np.append(
+    np.searchsorted(BIN_EDGES, np.arange(0, BIN_EDGES[-1] + 1, 1 / 8), side="right") - 1, len(BIN_EDGES)
+)
 
 
-class Fitted(NamedTuple):
-    """The losses are on a fifth of the positions: without the map, and under a fit to the others."""
-
-    slopes: Array
-    biases: Array | None
-    before: float
-    after: float
-
-
-def fit_slopes(sample: Sample, knots: Array, fixed: int, floor: float) -> Fitted:
-    """The first `fixed` slopes stay 1."""
-    rows = _Rows.of(sample)
-    held_out = len(rows.chosen) // 5
-    trial = rows[held_out:].best(knots, fixed, np.ones(len(knots)))
-    before, after = (rows[:held_out].judged(knots, slopes, floor) for slopes in (np.ones(len(knots)), trial))
-    return Fitted(rows.best(knots, fixed, trial), None, before, after)
+def fit_slopes(sampler: ReservoirSampler, knots: Array, *, fixed: int, floor: float) -> MapFit:
+    """Fit the slope from each knot on by penalised log loss. The first `fixed` slopes stay 1."""
+    positions = _BinnedPositions.collect(sampler)
+    held_out = positions[: sampler.size // 5]
+    identity = np.ones(len(knots))
+    trial = positions[sampler.size // 5 :].fit(knots, fixed, start=identity)
+    return MapFit(
+        slopes=positions.fit(knots, fixed, start=trial),
+        biases=None,
+        loss_before=held_out.log_loss(knots, identity, floor),
+        loss_after=held_out.log_loss(knots, trial, floor),
+    )
 
 
 @dataclass(frozen=True, eq=False)
-class _Rows:
-    """Positions in a random order: the target's surprisal, and each bin's log count and mean surprisal."""
+class _BinnedPositions:
+    """Positions in a random order, each as its target's surprisal and a histogram of all its outcomes' surprisals."""
 
-    chosen: Array
-    log_count: Array
-    mean: Array
+    target_surprisal: Array
+    log_count: Array  # shaped (positions, bins)
+    mean_surprisal: Array  # likewise
 
-    def __getitem__(self, rows: slice | Array) -> _Rows:
-        return _Rows(self.chosen[rows], self.log_count[rows], self.mean[rows])
+    def __len__(self) -> int:
+        return len(self.target_surprisal)
+
+    def __getitem__(self, rows: slice | Array) -> _BinnedPositions:
+        return _BinnedPositions(self.target_surprisal[rows], self.log_count[rows], self.mean_surprisal[rows])
 
     @classmethod
-    def of(cls, sample: Sample) -> _Rows:
-        kept = cls(np.empty(KEPT_POSITIONS), *np.empty((2, KEPT_POSITIONS, len(EDGES)), np.float32))
-        for place, _, surprisal, targets in sample.chunks(lambda _: KEPT_POSITIONS):
-            kept.chosen[place] = surprisal[np.arange(len(surprisal)), targets]
-            kept.log_count[place], kept.mean[place] = _binned(surprisal)
-        return kept[sample.rng.permutation(sample.size)]
+    def collect(cls, sampler: ReservoirSampler) -> _BinnedPositions:
+        reservoir = cls(np.empty(_MAX_POSITIONS), *np.empty((2, _MAX_POSITIONS, len(BIN_EDGES)), np.float32))
+        for slots, _, surprisal, targets in sampler.chunks(lambda _: _MAX_POSITIONS):
+            reservoir.target_surprisal[slots] = surprisal[np.arange(len(surprisal)), targets]
+            reservoir.log_count[slots], reservoir.mean_surprisal[slots] = _histograms(surprisal)
+        return reservoir[sampler.rng.permutation(sampler.size)]
 
-    def judged(self, knots: Array, slopes: Array, floor: float) -> float:
-        """The mean log loss, with any floor under what the map gives."""
-        own = lengths_in(self.chosen, knots) @ slopes + self._sums(knots, slopes)[0]
-        return loss_with_floor(own, floor, float(np.exp(self.log_count[0].astype(float)).sum()))
+    def log_loss(self, knots: Array, slopes: Array, floor: float) -> float:
+        """Return the mean log loss under a map, with any floor under what the map gives."""
+        log_normalisers, _, _ = self._mapped_sums(knots, slopes)
+        surprisal = piece_lengths(self.target_surprisal, knots) @ slopes + log_normalisers
+        outcomes = float(np.exp(self.log_count[0].astype(float)).sum())
+        return log_loss_with_floor(surprisal, floor, outcomes)
 
-    def _sums(self, knots: Array, slopes: Array) -> tuple[Array, Array, Array]:
-        """Each position's log normaliser, and over all of them each bin's mass and its mass times surprisal."""
-        piece, offsets = np.searchsorted(knots, EDGES, side="right") - 1, pieces(knots, slopes)[2]
-        normalisers, mass, moment = np.empty(len(self.chosen)), np.zeros(len(EDGES)), np.zeros(len(EDGES))
-        for at in range(0, len(self.chosen), 256):
-            mean = self.mean[at : at + 256]
-            terms = self.log_count[at : at + 256] - (offsets[piece] + slopes[piece] * mean)
+    def fit(self, knots: Array, fixed: int, *, start: Array) -> Array:
+        """Return the slopes of least penalised loss, which is convex in them."""
+        from scipy.optimize import minimize
+
+        observed_lengths = piece_lengths(self.target_surprisal, knots).sum(axis=0)
+
+        def objective(log_slopes: Array) -> tuple[float, Array]:
+            slopes = slopes_from_logs(log_slopes, fixed)
+            log_normalisers, mass, moment = self._mapped_sums(knots, slopes)
+            loss = float(log_normalisers.sum() + observed_lengths @ slopes)
+            gradient = observed_lengths - mass @ piece_lengths(moment / mass, knots)
+            penalty, penalty_gradient = roughness_penalty(log_slopes)
+            return (loss + penalty) / len(self), ((gradient * slopes)[fixed:] + penalty_gradient) / len(self)
+
+        bounds = [(-6, 6)] * (len(knots) - fixed)
+        result = minimize(objective, np.log(start[fixed:]), jac=True, method="L-BFGS-B", bounds=bounds)
+        return slopes_from_logs(result.x, fixed)
+
+    def _mapped_sums(self, knots: Array, slopes: Array) -> tuple[Array, Array, Array]:
+        """Return each position's log normaliser under a map, and each bin's total mass and mass times surprisal."""
+        piece = np.searchsorted(knots, BIN_EDGES, side="right") - 1
+        intercepts = piece_intercepts(knots, slopes)
+        log_normalisers = np.empty(len(self))
+        mass = np.zeros(len(BIN_EDGES))
+        moment = np.zeros(len(BIN_EDGES))
+        for first in range(0, len(self), _CHUNK_POSITIONS):
+            rows = slice(first, first + _CHUNK_POSITIONS)
+            surprisal = self.mean_surprisal[rows]
+            terms = self.log_count[rows] - (intercepts[piece] + slopes[piece] * surprisal)
             top = terms.max(axis=1, keepdims=True)
             shares = np.exp(np.maximum(terms - top, -200))
             sums = shares.sum(axis=1, keepdims=True)
-            normalisers[at : at + 256] = (top + np.log(sums))[:, 0]
+            log_normalisers[rows] = (top + np.log(sums))[:, 0]
             shares /= sums
             mass += shares.sum(axis=0)
-            moment += np.einsum("ij,ij->j", shares, mean)
-        return normalisers, mass, moment
-
-    def loss(self, knots: Array, slopes: Array) -> tuple[float, Array]:
-        """The total log loss under these slopes, and its gradient. It is convex in them."""
-        normalisers, mass, moment = self._sums(knots, slopes)
-        observed = lengths_in(self.chosen, knots).sum(axis=0)
-        return float(normalisers.sum() + observed @ slopes), observed - mass @ lengths_in(moment / mass, knots)
-
-    def best(self, knots: Array, fixed: int, start: Array) -> Array:
-        """The slopes of least penalised loss, the first `fixed` of them staying 1."""
-        from scipy.optimize import minimize
-
-        def objective(free: Array) -> tuple[float, Array]:
-            slopes = np.exp(np.append(np.zeros(fixed), free))
-            (value, gradient), (penalty, pull) = self.loss(knots, slopes), roughness(free)
-            return (value + penalty) / len(self.chosen), ((gradient * slopes)[fixed:] + pull) / len(self.chosen)
-
-        found = minimize(
-            objective, np.log(start[fixed:]), jac=True, method="L-BFGS-B", bounds=[(-6, 6)] * (len(knots) - fixed)
-        )
-        return np.asarray(np.exp(np.append(np.zeros(fixed), found.x)))
+            moment += np.einsum("ij,ij->j", shares, surprisal)
+        return log_normalisers, mass, moment
 
 
-# The bin of each eighth of a nat, and then one for probability 0.
-_BIN = np.append(np.searchsorted(EDGES, np.arange(0, EDGES[-1] + 1, 1 / 8), side="right") - 1, len(EDGES))
-
-
-def _binned(surprisal: Array) -> tuple[Array, Array]:
-    rows, size = len(surprisal), len(EDGES) + 1
-    eighth = np.minimum(surprisal * 8, len(_BIN) - 2).astype(np.intp)
-    eighth[np.isinf(surprisal)] = len(_BIN) - 1
-    slot = (_BIN[eighth] + size * np.arange(rows)[:, None]).ravel()
-    count, total = (
-        np.bincount(slot, values, rows * size).reshape(rows, size)[:, :-1] for values in (None, surprisal.ravel())
-    )
-    return log(count), np.where(count > 0, np.minimum(total / np.maximum(count, 1), 1e30), EDGES)
+def _histograms(surprisal: Array) -> tuple[Array, Array]:
+    """Return the log count and the mean surprisal in each position's bins, without the outcomes of probability 0."""
+    rows = len(surprisal)
+    bins = len(BIN_EDGES) + 1
+    eighth = np.minimum(surprisal * 8, len(_BIN_OF_EIGHTH) - 2).astype(np.intp)
+    eighth[np.isinf(surprisal)] = len(_BIN_OF_EIGHTH) - 1
+    cell = (_BIN_OF_EIGHTH[eighth] + bins * np.arange(rows)[:, None]).ravel()
+    count = np.bincount(cell, minlength=rows * bins).reshape(rows, bins)[:, :-1]
+    total = np.bincount(cell, surprisal.ravel(), rows * bins).reshape(rows, bins)[:, :-1]
+    return log(count), np.where(count > 0, np.minimum(total / np.maximum(count, 1), 1e30), BIN_EDGES)

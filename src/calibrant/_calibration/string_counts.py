@@ -12,94 +12,124 @@ import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array, Column, as_labels, log
+from calibrant._calibration.certificate import assign_groups
 from calibrant._models.ngram.alphabet import Characters
 from calibrant._models.ngram.chain import Automaton
 from calibrant._models.ngram.model import NGram
 
-_STEPS = (0.025, 0.05, 0.1)  # nats in one step of the counting lattice; rounding blurs the model's order
-_USUAL_DEPTH = 60.0  # nats
-_MOST_COUNTS = 60_000_000
-_SCALAR_VALUES = 0x110000 - 0x800
+_STEPS = (0.025, 0.05, 0.1)  # nats; the larger the step, the more rounding blurs the model's order of the strings
+_TYPICAL_MAX_SURPRISAL = 60.0  # nats
+_MAX_TABLE_ENTRIES = 60_000_000
+_UNICODE_CHARACTERS = 0x110000 - 0x800  # without the surrogates
 
 
-def group_of(edges: Array, surprisal: Array) -> Array:
-    """Group j holds edges[j - 1] <= surprisal < edges[j], and the last group holds all the rest."""
-    return np.asarray(np.searchsorted(edges, surprisal, side="right"))
-
-
-def log_strings(max_length: int) -> float:
-    """The log of the number of Unicode strings up to a length."""
-    return float(special.logsumexp(np.arange(max_length + 1) * math.log(_SCALAR_VALUES)))
+def log_string_count(max_length: int) -> float:
+    """Return the log of the number of Unicode strings up to a length."""
+    return float(special.logsumexp(np.arange(max_length + 1) * math.log(_UNICODE_CHARACTERS)))
 
 
 @dataclass(frozen=True, eq=False)
-class Strings:
+class RoundedNGram:
+    """A character n-gram over strings up to a length, with each symbol's surprisal rounded to `step` nats."""
+
     model: NGram
     alphabet: Characters
-    machine: Automaton
+    automaton: Automaton
     max_length: int
     step: float
 
     @classmethod
     def of(cls, model: NGram, max_length: int, step: float | None = None) -> Self | None:
-        """At this step, or else at the finest that memory allows. None if the model's strings cannot be counted."""
+        """Round to this step, or else to the finest that memory allows. Return None if strings cannot be counted."""
         if not isinstance(model.alphabet, Characters) or model.automaton is None:
             return None
         if step is not None:
             return cls(model, model.alphabet, model.automaton, max_length, step)
-        options = [cls(model, model.alphabet, model.automaton, max_length, each) for each in _STEPS]
-        return next((strings for strings in options if strings.fit(_USUAL_DEPTH)), None)
+        candidates = [cls(model, model.alphabet, model.automaton, max_length, size) for size in _STEPS]
+        return next((ngram for ngram in candidates if ngram.fits_in_memory(_TYPICAL_MAX_SURPRISAL)), None)
 
-    def fit(self, deepest: float) -> bool:
-        """Whether the counts down to this surprisal fit in reasonable memory."""
-        return (self.max_length + 1) * len(self.machine.offsets) * (deepest / self.step + 2) <= _MOST_COUNTS
+    def fits_in_memory(self, max_surprisal: float) -> bool:
+        """Return whether the table of counts up to this surprisal is small enough."""
+        entries = (self.max_length + 1) * len(self.automaton.offsets) * (max_surprisal / self.step + 2)
+        return entries <= _MAX_TABLE_ENTRIES
 
-    def rounded(self, outcomes: Column) -> Array:
-        """Each string's rounded surprisal, with NaN past the length."""
+    def surprisal(self, outcomes: Column) -> Array:
+        """Return each string's rounded surprisal, or NaN if it is too long."""
         labels = as_labels(outcomes, "outcomes")
-        found = self.step * self.model.sum_over(labels, lambda logprob: np.rint(np.abs(logprob) / self.step))
-        return np.where(np.fromiter(map(len, labels), int, len(labels)) > self.max_length, np.nan, found)
+        steps = self.model.sum_over_symbols(labels, lambda logprob: np.rint(np.abs(logprob) / self.step))
+        lengths = np.fromiter(map(len, labels), int, len(labels))
+        return np.where(lengths > self.max_length, np.nan, self.step * steps)
 
 
-class Counts:
-    """The size of each group, and uniform draws from it."""
+class StringCounts:
+    """The number of strings in each group, as `log_sizes`, and uniform draws from a group."""
 
-    def __init__(self, strings: Strings, edges: Array) -> None:
+    def __init__(self, ngram: RoundedNGram, edges: Array) -> None:
         from calibrant._models.ngram.lattice import count_endings
 
-        machine, max_length, step = strings.machine, strings.max_length, strings.step
-        self.strings, self.edges, self._cost = strings, edges, np.rint(machine.cost / step).astype(np.int64)
-        many = np.where(machine.symbols == strings.model.chain.unseen, math.exp(strings.alphabet.log_unseen), 1.0)
-        size = math.ceil(edges.max(initial=0) / step) + 1
-        # ways[r, state, t]: the endings from that state with at most r more symbols and a rounded surprisal of t.
+        automaton, step = ngram.automaton, ngram.step
+        self._ngram = ngram
+        self._edges = edges
+        self._cost = np.rint(automaton.cost / step).astype(np.int64)
+        is_unseen = automaton.symbols == ngram.model.chain.unseen
+        multiplicity = np.where(is_unseen, math.exp(ngram.alphabet.log_unseen_count), 1.0)
+        surprisals = step * np.arange(math.ceil(edges.max(initial=0) / step) + 1)
+        # ways[r, state, t] counts the endings from that state with at most r more symbols and a surprisal of t steps.
         # Each is scaled by exp(-t step), which makes it about a probability, so it cannot overflow.
-        self._ways = np.zeros((max_length + 1, len(machine.offsets) - 1, size))
-        self._weight = many * np.exp(-step * self._cost)
-        count_endings(machine.offsets, machine.targets, self._cost, self._weight, self._ways)
-        self._log_counts = log(self._ways[-1, machine.start]) + step * np.arange(size)
-        self._groups = group_of(edges, step * np.arange(size))
-        sizes = [np.logaddexp.reduce(self._log_counts[self._groups == j], initial=-np.inf) for j in range(len(edges))]
-        total = log_strings(max_length)
-        self.log_sizes = np.append(sizes, total + log(max(1 - np.exp(np.array(sizes) - total).sum(), 0.0)))
+        self._ways = np.zeros((ngram.max_length + 1, len(automaton.offsets) - 1, len(surprisals)))
+        self._weight = multiplicity * np.exp(-step * self._cost)
+        count_endings(automaton.offsets, automaton.targets, self._cost, self._weight, self._ways)
+        self._log_counts = log(self._ways[-1, automaton.start]) + surprisals
+        self._groups = assign_groups(edges, surprisals)
+        log_sizes = [
+            np.logaddexp.reduce(self._log_counts[self._groups == group], initial=-np.inf) for group in range(len(edges))
+        ]
+        log_total = log_string_count(ngram.max_length)
+        last_share = max(1 - np.exp(np.array(log_sizes) - log_total).sum(), 0.0)
+        self.log_sizes = np.append(log_sizes, log_total + log(last_share))
 
     def sample(self, groups: Array, rng: np.random.Generator) -> list[str]:
-        """One uniform string from each of these groups."""
-        from calibrant._models.ngram.lattice import walk_endings
-
-        strings, last = np.empty(len(groups), object), len(self.edges)
-        totals = np.zeros(len(groups), np.int64)
-        for j in np.unique(groups[groups < last]):
-            shares = np.exp(np.where(self._groups == j, self._log_counts - self.log_sizes[j], -np.inf))
-            totals[groups == j] = rng.choice(len(shares), np.count_nonzero(groups == j), p=shares / shares.sum())
-        machine, max_length, inner = self.strings.machine, self.strings.max_length, groups < last
-        chances = rng.random((np.count_nonzero(inner), max_length + 1))
-        automaton = machine.start, machine.offsets, machine.targets
-        moves = walk_endings(*automaton, self._cost, self._weight, self._ways, totals[inner], chances)
-        strings[inner] = self.strings.alphabet.decode(machine.symbols[moves[moves >= 0]], (moves >= 0).sum(axis=1), rng)
-        todo, anything = np.flatnonzero(~inner), Characters(np.empty(0, np.int64))
-        shares = np.exp(np.arange(max_length + 1) * math.log(_SCALAR_VALUES) - log_strings(max_length))
-        while len(todo):
-            lengths = rng.choice(len(shares), len(todo), p=shares / shares.sum())
-            strings[todo] = anything.decode(np.ones(lengths.sum(), np.int64), lengths, rng)
-            todo = todo[group_of(self.edges, self.strings.rounded(strings[todo])) < last]
+        """Return one uniform draw from each of these groups."""
+        strings = np.empty(len(groups), object)
+        is_last = groups == len(self._edges)
+        strings[~is_last] = self._sample_counted_groups(groups[~is_last], rng)
+        strings[is_last] = self._sample_last_group(int(is_last.sum()), rng)
         return list(strings)
+
+    def _sample_counted_groups(self, groups: Array, rng: np.random.Generator) -> list[str]:
+        """Draw a rounded surprisal within each group, and then a string that has it."""
+        from calibrant._models.ngram.lattice import sample_paths
+
+        totals = np.zeros(len(groups), np.int64)
+        for group in np.unique(groups):
+            shares = np.exp(np.where(self._groups == group, self._log_counts - self.log_sizes[group], -np.inf))
+            totals[groups == group] = rng.choice(
+                len(shares), np.count_nonzero(groups == group), p=shares / shares.sum()
+            )
+        automaton = self._ngram.automaton
+        uniforms = rng.random((len(groups), self._ngram.max_length + 1))
+        moves = sample_paths(
+            automaton.start,
+            automaton.offsets,
+            automaton.targets,
+            self._cost,
+            self._weight,
+            self._ways,
+            totals,
+            uniforms,
+        )
+        return self._ngram.alphabet.decode(automaton.symbols[moves[moves >= 0]], (moves >= 0).sum(axis=1), rng)
+
+    def _sample_last_group(self, n: int, rng: np.random.Generator) -> Array:
+        """Draw uniformly from all strings, and reject those of the other groups."""
+        max_length = self._ngram.max_length
+        empty_alphabet = Characters(np.empty(0, np.int64))  # whose one symbol, "unseen", decodes to any character
+        shares = np.exp(np.arange(max_length + 1) * math.log(_UNICODE_CHARACTERS) - log_string_count(max_length))
+        strings = np.empty(n, object)
+        pending = np.arange(n)
+        while len(pending):
+            lengths = rng.choice(len(shares), len(pending), p=shares / shares.sum())
+            strings[pending] = empty_alphabet.decode(np.ones(lengths.sum(), np.int64), lengths, rng)
+            groups = assign_groups(self._edges, self._ngram.surprisal(strings[pending]))
+            pending = pending[groups < len(self._edges)]
+        return strings
