@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 from worlds import assert_same, backend, columns, only, sentences, write_rows
@@ -47,8 +46,12 @@ def test_replies_match_a_plain_loop(template, rng):
 def test_replies_share_a_pass_unless_the_template_rewrites_them():
     messages = chat("a", "<think>so</think>b", "c", "d", "e", "f")
     for template, passes in ((TURNS, 1), (FORGETS, 2)):
-        rows, _ = cb._text.rows.rows_of(np.array([{"messages": messages}]))
-        assert len(model(template).tokenize(rows, np.arange(1)).windows) == passes
+        language_model = model(template)
+        cb.score(language_model, [{"messages": messages}])  # the first use also probes the network
+        sequences = []
+        with NETWORK.get_input_embeddings().register_forward_hook(lambda _, ids, __, to=sequences: to.extend(ids[0])):
+            cb.score(language_model, [{"messages": messages}])
+        assert len(sequences) == passes
 
 
 @given(st.lists(st.text("ab \n<>|é🦆", max_size=6).map(lambda text: "é" + text), min_size=2, max_size=5))

@@ -15,13 +15,13 @@ NOT_UNICODE = "a text is not valid Unicode (it holds a lone surrogate); mend it"
 
 
 class Vocabulary(NamedTuple):
-    """The number of ids that the network takes, the tokens that begin and end a text, and all that are no text."""
+    """A vocabulary's size and special tokens."""
 
-    size: int
-    beginning: int | None = None
-    end: int | None = None
-    controls: frozenset[int] = frozenset()
-    adds_beginning: bool = False  # whether the tokenizer, left to itself, puts that token before a text
+    size: int  # the number of ids that the network takes
+    beginning: int | None = None  # the BOS token
+    end: int | None = None  # the EOS token
+    controls: frozenset[int] = frozenset()  # all the tokens that stand for no text
+    adds_beginning: bool = False  # whether the tokenizer, left to itself, puts the BOS token before a text
     separator: int | None = None  # what the network's configuration begins a text with, if that is not the end token
 
 
@@ -33,14 +33,14 @@ class Tokens(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """What tells one network from another of the same name."""
+    """A fingerprint of a network's weights, which tells it from another of the same name."""
 
     checksum: str
     dtype: str
 
 
 class Backend(ABC):
-    """A causal language model in some runtime. Windows, start tokens, bytes and maps are the scorer's business.
+    """A causal language model in some runtime. `TokenModel` takes care of windows, start tokens, bytes and maps.
 
     A run checks its data against every model's tokenizer before it scores any. So a large network is best loaded when
     it is first needed, which is not before `weights` or `running`.
@@ -52,22 +52,22 @@ class Backend(ABC):
 
     @abstractmethod
     def vocabulary(self) -> Vocabulary:
-        """Its size and special tokens."""
+        """Return the vocabulary's size and special tokens."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Each text's tokens, with no special one added or recognised."""
+        """Return each text's tokens, with no special one added or recognised."""
 
     def encode_with_controls(self, texts: list[str]) -> list[Tokens]:
-        """The same, but a control token that a text spells out is read as that token."""
+        """Return each text's tokens, reading a control token that the text spells out as that token."""
         return self.encode(texts)
 
     def chat_template(self) -> str | None:
-        """Its own, in Jinja."""
+        """Return the model's own chat template, in Jinja, if it has one."""
         return None
 
     def render(self, template: str | None, variables: Mapping[str, object]) -> str:
-        """What this chat template writes, or else its own. The variables lack the tokenizer's special tokens."""
+        """Return what a chat template writes, by default the model's own. This adds special tokens to the variables."""
         vocabulary = self.vocabulary()
         tokens = {"bos_token": vocabulary.beginning, "eos_token": vocabulary.end}
         spelled = {name: "".join(self.decode([[token]]) or ()) for name, token in tokens.items() if token is not None}
@@ -75,33 +75,34 @@ class Backend(ABC):
 
     @abstractmethod
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
-        """The rows of logits at the `wanted` positions of right-padded `tokens`, in order and in any chunks.
+        """Yield the logits at the positions of right-padded `tokens` where the mask `wanted` is true, in order.
 
-        A row predicts the token after its position. Each chunk may overwrite the last.
+        The chunks are shaped (positions, vocabulary), and each may overwrite the last. A row predicts the token after
+        its position.
         """
 
     @abstractmethod
     def weights(self) -> Weights:
-        """A resumed run and a saved map check these."""
+        """Return the fingerprint of the weights, which a resumed run and a saved map check."""
 
     def settings(self) -> dict[str, object]:
-        """Whatever else decides its logits, such as the runtime's version."""
+        """Return whatever else decides the logits, such as the runtime's version."""
         return {}
 
     def decode(self, sequences: list[list[int]]) -> list[str] | None:
-        """The text that each sequence gives back, less unknown tokens. None only if no text can ever be lost."""
+        """Return each sequence's text, without unknown tokens. Return None only if no text can ever be lost."""
         return None
 
     def batch_matters(self, window: int) -> bool:
-        """Whether a window's logits depend on the others in its batch."""
+        """Return whether a window's logits depend on the others in its batch."""
         return False
 
     def token_id(self, token: str) -> int | None:
-        """The id of a token that the user names."""
+        """Return the id of a token that the user names, if there is such a token."""
         return None
 
     def spellings(self) -> list[str] | None:
-        """How the tokenizer writes each id, which shows whether two back ends have the same tokens."""
+        """Return how the tokenizer writes each id, which shows whether two back ends have the same tokens."""
         return None
 
     def accelerated(self) -> bool:
@@ -109,15 +110,15 @@ class Backend(ABC):
         return False
 
     def batch_tokens(self) -> int:
-        """The most tokens in a batch, unless the user sets its size."""
+        """Return the most tokens in a batch, unless the user sets its size."""
         return 1024
 
     def running(self, window: int) -> AbstractContextManager[object]:
-        """Entered around every use of `batch_matters`, `batch_tokens`, `logits` and `decoder`."""
+        """Return a context to enter around every use of `batch_matters`, `batch_tokens`, `logits` and `decoder`."""
         return nullcontext()
 
     def decoder(self) -> Callable[[Array], Logits]:
-        """A function that takes the next token of each of some sequences, and gives the logits that follow.
+        """Return a function that takes the next token of each of some sequences, and gives the logits that follow.
 
         This one runs the whole sequences again at each step, where a runtime with a cache can do better.
         """
@@ -126,9 +127,9 @@ class Backend(ABC):
         def step(last: Array) -> Logits:
             steps.append(last)
             tokens = np.stack(steps, axis=1)
-            wanted = np.zeros(tokens.shape, bool)
-            wanted[:, -1] = True
-            return np.concatenate([as_array(chunk).copy() for chunk in self.logits(tokens, wanted)])
+            mask = np.zeros(tokens.shape, bool)
+            mask[:, -1] = True
+            return np.concatenate([as_array(chunk).copy() for chunk in self.logits(tokens, mask)])
 
         return step
 
@@ -138,8 +139,8 @@ class EncoderDecoder(Backend):
 
     @abstractmethod
     def encode_pair(self, prompt: str, completion: str) -> tuple[list[int], Tokens]:
-        """The encoder's input, and the decoder's: the token that starts it, and then all that it is to predict."""
+        """Return the encoder's input, and the decoder's: its start token, and then all that it is to predict."""
 
     @abstractmethod
     def logits_given(self, prompts: list[Array], tokens: Array, wanted: Array) -> Iterator[Logits]:
-        """As `logits`, with one prompt for each row of the decoder's `tokens`."""
+        """Yield logits as `logits` does, given one prompt for each row of the decoder's `tokens`."""

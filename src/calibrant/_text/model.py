@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Logits, Seed, as_labels, digest, encode, keys_of, mix, own_stream
 from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
 from calibrant._base.options import DOCUMENTS, ModelOptions, PathLike
-from calibrant._calibration.logit_map import LogitMap, floor_notes, identity_of_map, is_plain, map_header
+from calibrant._calibration.logit_map import LogitMap, floor_notes, has_only_slopes, map_fingerprint, map_header
 from calibrant._core.fields import NO_SLICE_FIELDS, POSITION, SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._core.reference import ReferenceDistribution, ReferenceId, SketchSpec
@@ -28,16 +29,15 @@ from calibrant._logits.sampling import tempered
 from calibrant._logits.scoring import from_logits, score_logits
 from calibrant._logits.sketches import kept_of
 from calibrant._models.protocols import BuiltInModel, Progress
-from calibrant._models.sampled import ESTIMATES, weighted_spectrum
+from calibrant._models.sampled import REPLICATES, spectrum_from_draws
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens
-from calibrant._text.defaults import check_protocol, start_id, template_in, window_and_stride
-from calibrant._text.fingerprints import tokens_checksum
-from calibrant._text.passages import MaskedSequence, RowTokenizer, cuts_of
+from calibrant._text.defaults import check_protocol, read_chat_template, resolve_start_token, resolve_window_and_stride
+from calibrant._text.fingerprints import vocabulary_checksum
 from calibrant._text.reference import adjust_to_distribution, decode_divergences
+from calibrant._text.row_tokenizer import MaskedSequence, RowTokenizer, token_offsets
 from calibrant._text.rows import Completion, Conversation, Row, rows_of
 from calibrant._text.streams import JoinedText
-from calibrant._text.token_names import token_names
-from calibrant._text.windows import TokenizedShard, Window, batches, windows
+from calibrant._text.windows import TokenizedShard, Window, batch_windows, cut_into_windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
 # The kinds of saved file. The second has class biases or a floor, which release 68b900e would have ignored.
@@ -49,6 +49,26 @@ _RUN_ALONE = (
     "The network's scores depend on what else is in a batch, as under dynamic quantisation or LongRoPE, so each "
     "window was run alone. They may still depend on the later tokens of a window, or on its length."
 )
+_TOKEN_NAMES = WeakKeyDictionary[Backend, Array]()
+
+
+def _token_names(backend: Backend, count: int) -> Array:
+    """Return a distinct name for each of the first `count` tokens, as a class.
+
+    It is the token's text or, if that is not whole characters or is taken, how the tokenizer writes the token.
+    """
+    if len(_TOKEN_NAMES.get(backend, ())) < count:
+        spellings = backend.spellings() or []
+        decodable = min(count, len(spellings) or backend.vocabulary().size)
+        texts = backend.decode([[token] for token in range(decodable)]) or []
+        names: dict[str, None] = {}
+        for token in range(count):
+            candidates = (*texts[token : token + 1], *spellings[token : token + 1])
+            usable = (name for name in candidates if name and "\ufffd" not in name and name not in names)
+            names[next(usable, f"(token {token})")] = None
+        _TOKEN_NAMES[backend] = np.array(list(names), object)
+    cached = _TOKEN_NAMES[backend]
+    return cached if len(cached) == count else cached[:count]
 
 
 class TokenModel:
@@ -63,10 +83,10 @@ class TokenModel:
             raise CalibrantError(
                 f"{backend.name} is an encoder-decoder, which scores only completions; leave out --score and --protocol"
             )
-        self.window, self.stride = window_and_stride(backend, options)
-        self.start = start_id(backend, options.start_token, self.protocol)
+        self.window, self.stride = resolve_window_and_stride(backend, options)
+        self.start = resolve_start_token(backend, options.start_token, self.protocol)
         self.temperature = options.temperature or 1.0
-        self.template = None if options.chat_template is None else template_in(options.chat_template)
+        self.template = None if options.chat_template is None else read_chat_template(options.chat_template)
         self.options = replace(
             options,
             protocol=self.protocol,
@@ -109,7 +129,7 @@ class TokenModel:
     def save(self, path: PathLike) -> None:
         """Write the model to a file that `load` and the command line read. It names the weights, and holds none."""
         header = {
-            "kind": MODEL_KINDS[not all(map(is_plain, self.maps))],
+            "kind": MODEL_KINDS[0] if all(map(has_only_slopes, self.maps)) else MODEL_KINDS[1],
             "source": self.backend.source,
             "settings": self.settings(),
             "score": "all" if self.scores_prompts else None,
@@ -130,7 +150,7 @@ class TokenModel:
 
     def vocabulary_settings(self) -> dict[str, object]:
         """Return the checksum by which a reference and a model are known to have one vocabulary."""
-        return {"tokens": tokens_checksum(self.backend.spellings())}
+        return {"tokens": vocabulary_checksum(self.backend.spellings())}
 
     def settings(self, rows: Sequence[Row] = ()) -> dict[str, object]:
         """Return all that decides the scores of rows of these kinds. This loads the weights."""
@@ -139,7 +159,7 @@ class TokenModel:
         settings |= self.input_settings(rows) | self.options.settings("scores")
         settings |= {"dtype": weights.dtype, **self.backend.settings()}
         if self.maps:
-            settings["maps"] = [identity_of_map(mapping) for mapping in self.maps]
+            settings["maps"] = [map_fingerprint(mapping) for mapping in self.maps]
         return settings
 
     def origin(self, rows: Sequence[Row] = ()) -> Origin:
@@ -181,11 +201,11 @@ class TokenModel:
 
     def class_names(self) -> Array:
         """Return each token's name as a class."""
-        return token_names(self.backend, self.vocabulary_size())
+        return _token_names(self.backend, self.vocabulary_size())
 
     def row_tokenizer(self) -> RowTokenizer:
         """Return a new tokenizer of rows, which collects the notes on the rows that it is given."""
-        return RowTokenizer(self.backend, self.start, self.scores_prompts, self.template)
+        return RowTokenizer(self.backend, self.start, scores_prompts=self.scores_prompts, template=self.template)
 
     def join_texts(self, rows: Sequence[Row], documents: Array, slices: SliceFields) -> JoinedText:
         """Tokenise all the texts as one, for a protocol that joins them."""
@@ -195,7 +215,15 @@ class TokenModel:
                 f"the {self.protocol} protocol joins plain texts, and the data has prompts or conversations; "
                 "leave out --protocol"
             )
-        return JoinedText.of(self.row_tokenizer(), texts, documents, self.protocol, self.window, self.stride, slices)
+        return JoinedText.of(
+            self.row_tokenizer(),
+            texts,
+            documents,
+            protocol=self.protocol,
+            window=self.window,
+            stride=self.stride,
+            slices=slices,
+        )
 
     def tokenize(self, rows: Sequence[Row], documents: Array, slices: SliceFields = NO_SLICE_FIELDS) -> TokenizedShard:
         """Cut rows into windows of tokens. This needs no weights, and refuses any row that cannot be scored."""
@@ -208,7 +236,7 @@ class TokenModel:
         nbytes: list[int] = []
         lengths = np.zeros(len(rows), np.int64)
         truncated_prompts = 0
-        for index, sequences in enumerate(tokenizer.passages(rows, documents)):
+        for index, sequences in enumerate(tokenizer.tokenize(rows, documents)):
             for sequence in sequences:
                 all_windows += self._windows(sequence, len(pieces))
                 pieces += sequence.pieces
@@ -220,7 +248,9 @@ class TokenModel:
         # Each row's checksum stands at its first token, so that a document's sum is the same under any tokenizer.
         checksums = np.zeros(len(pieces))
         scored_rows = np.flatnonzero(lengths)
-        checksums[(np.cumsum(lengths) - lengths)[scored_rows]] = [digest(str(rows[at])) for at in scored_rows.tolist()]
+        checksums[(np.cumsum(lengths) - lengths)[scored_rows]] = [
+            digest(str(rows[row])) for row in scored_rows.tolist()
+        ]
         origin = tokenizer.origin()
         if truncated_prompts:
             note = (
@@ -247,8 +277,14 @@ class TokenModel:
 
     def _windows(self, sequence: MaskedSequence, first: int) -> Iterator[Window]:
         prompt = None if sequence.prompt is None else sequence.prompt[-self.window :]
-        return windows(
-            sequence.ids, sequence.scored, first, self.window, self.stride, restart=sequence.restart, prompt=prompt
+        return cut_into_windows(
+            sequence.ids,
+            sequence.scored,
+            first=first,
+            size=self.window,
+            stride=self.stride,
+            restart=sequence.restart,
+            prompt=prompt,
         )
 
     def adjust_logits(self, logits: Logits) -> Logits:
@@ -258,18 +294,18 @@ class TokenModel:
             logits = mapping(logits)
         return logits
 
-    def run_windows(self, items: list[Window]) -> Iterator[tuple[Logits, Array, Array]]:
+    def run_windows(self, windows: list[Window]) -> Iterator[tuple[Logits, Array, Array]]:
         """Run the network, and yield chunks of logits with their targets and their row numbers."""
-        if not items:
+        if not windows:
             raise CalibrantError("the texts have no token to score; give texts that are not empty")
         backend = self.backend
         batch_size = 1 if self.runs_windows_alone() else self.options.batch_size
         with backend.running(self.window):
-            for batch in batches(items, batch_size, backend.batch_tokens()):
+            for batch in batch_windows(windows, batch_size, backend.batch_tokens()):
                 if isinstance(backend, EncoderDecoder):
-                    chunks = backend.logits_given(batch.prompts, batch.tokens, batch.wanted)
+                    chunks = backend.logits_given(batch.prompts, batch.tokens, batch.mask)
                 else:
-                    chunks = backend.logits(batch.tokens, batch.wanted)
+                    chunks = backend.logits(batch.tokens, batch.mask)
                 done = 0
                 for logits in chunks:
                     part = slice(done, done + len(logits))
@@ -339,7 +375,7 @@ class TokenModel:
         if reference is not None:
             reference = replace(reference, worst=tuple(decode_divergences(reference.worst, rows, shard, self.backend)))
         if breakdown.classes is not None:
-            breakdown = breakdown.named(token_names(self.backend, len(breakdown.classes)))
+            breakdown = breakdown.named(_token_names(self.backend, len(breakdown.classes)))
         return scores.with_totals(origin=shard.origin.merge(scores.origin), reference=reference, breakdown=breakdown)
 
 
@@ -372,14 +408,14 @@ class FirstTokens(BuiltInModel):
         else:
             sequences = [self._cut_or_close(tokens.ids) for tokens in self._encode(labels)]
         lengths = np.array([len(ids) for ids in sequences])
-        items = [
+        windows = [
             Window(np.array([self._model.start, *ids[:-1]]), np.arange(len(ids)), np.array(ids), first)
             for ids, first in zip(sequences, np.cumsum(lengths) - lengths, strict=True)
             if ids
         ]
         sequence_of_row = np.repeat(np.arange(len(sequences)), lengths)
         logprob = np.zeros(len(sequences))
-        for logits, targets, rows in self._model.run_windows(items):
+        for logits, targets, rows in self._model.run_windows(windows):
             np.add.at(logprob, sequence_of_row[rows], from_logits(logits, targets, spectrum=False).logprob)
         return logprob
 
@@ -394,7 +430,7 @@ class FirstTokens(BuiltInModel):
         origin = self._model.origin()
         return Origin((note, *origin.notes), settings={**origin.settings, "first_tokens": self._k})
 
-    def origin_of(self, outcomes: Array, weights: Array) -> Origin:
+    def outcome_origin(self, outcomes: Array, weights: Array) -> Origin:
         tokenizer = self._model.row_tokenizer()
         tokenizer.encode([text for text in outcomes if isinstance(text, str)])
         return replace(tokenizer.origin(), source=None)
@@ -402,18 +438,22 @@ class FirstTokens(BuiltInModel):
     def scored_part(self, outcomes: Array) -> Array:
         if not isinstance(outcomes[0], str):
             return outcomes
-        cuts = (cuts_of(text, tokens) for text, tokens in zip(outcomes, self._encode(outcomes), strict=True))
-        return np.array([text[: ends[: self._k + 1][-1]] for text, ends in zip(outcomes, cuts, strict=True)], object)
+        prefixes = []
+        for text, tokens in zip(outcomes, self._encode(outcomes), strict=True):
+            offsets = token_offsets(text, tokens)
+            prefixes.append(text[: offsets[min(self._k, len(offsets) - 1)]])
+        return np.array(prefixes, object)
 
     def estimate_spectrum(self, samples: int | None, rng: Seed) -> Spectrum:
         """Return the spectrum from samples, of which half come from a flatter model. None has to be scored again."""
         samples = samples or _FIRST_TOKEN_SAMPLES
-        check_whole("samples", samples, 4 * ESTIMATES, MOST_SAMPLES)
+        check_whole("samples", samples, 4 * REPLICATES, MOST_SAMPLES)
         generator = own_stream(rng)
-        half = samples // (2 * ESTIMATES) * ESTIMATES
-        halves = [self._generate(half, at, _SAMPLING_TEMPERATURES, generator)[1] for at in _SAMPLING_TEMPERATURES]
+        half = samples // (2 * REPLICATES) * REPLICATES
+        temperatures = _SAMPLING_TEMPERATURES
+        halves = [self._generate(half, temperature, temperatures, generator)[1] for temperature in temperatures]
         logprob = np.concatenate(halves, axis=1)
-        return weighted_spectrum(logprob[0], np.logaddexp(*logprob) - math.log(2), half, generator)
+        return spectrum_from_draws(logprob[0], np.logaddexp(*logprob) - math.log(2), draws_each=half, rng=generator)
 
     def _encode(self, texts: Array) -> list[Tokens]:
         for index, text in enumerate(texts):

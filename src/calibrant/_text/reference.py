@@ -14,7 +14,7 @@ from calibrant._core.reference import ReferenceDistribution, ReferenceId
 from calibrant._core.results import Divergence
 from calibrant._core.scores import Scores
 from calibrant._text.backend import Backend
-from calibrant._text.fingerprints import InputFingerprint, identity_of
+from calibrant._text.fingerprints import InputFingerprint, reference_checksum
 from calibrant._text.windows import TokenizedShard
 
 _CONTEXT_TOKENS = 24
@@ -66,7 +66,7 @@ class ScoresReference(Reference):
 def reference_id_of(name: str, settings: Mapping[str, Any]) -> ReferenceId:
     """Return the id of a reference whose scores were kept with these settings."""
     sketch = None if settings["sketch"] == "all" else settings["sketch"]
-    return ReferenceId(name, identity_of(settings), sketch, settings.get("seed"))
+    return ReferenceId(name, reference_checksum(settings), sketch, settings.get("seed"))
 
 
 def adjust_to_distribution(reference: ReferenceId, distribution: ReferenceDistribution) -> ReferenceId:
@@ -86,16 +86,16 @@ def decode_divergences(
     def decode_top(top: tuple[tuple[str, float], ...]) -> tuple[tuple[str, float], ...]:
         return tuple((decode([int(token)]), probability) for token, probability in top)
 
-    for item in divergences:
-        row = int(rows[item.row])
+    for divergence in divergences:
+        row = int(rows[divergence.row])
         window = shard.windows[np.searchsorted(firsts, row, "right") - 1]
-        context = window.tokens[: window.wanted[row - window.first] + 1]
+        context = window.tokens[: window.positions[row - window.first] + 1]
         yield replace(
-            item,
+            divergence,
             row=row,
             context=decode(context[-_CONTEXT_TOKENS:].tolist())[-400:],
-            outcome=decode([int(item.outcome)]),
-            reference_top=decode_top(item.reference_top),
-            model_top=decode_top(item.model_top),
-            ruled_out=item.ruled_out and decode([int(item.ruled_out)]),
+            outcome=decode([int(divergence.outcome)]),
+            reference_top=decode_top(divergence.reference_top),
+            model_top=decode_top(divergence.model_top),
+            ruled_out=None if divergence.ruled_out is None else decode([int(divergence.ruled_out)]),
         )

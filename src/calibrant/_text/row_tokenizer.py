@@ -1,9 +1,9 @@
-"""Rows as sequences of tokens, with the tokens that are scored marked."""
+"""Tokenising rows, and building the loss mask that says which of their tokens are scored."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from jinja2 import TemplateSyntaxError
@@ -13,53 +13,54 @@ from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens, Vocabulary
-from calibrant._text.rows import Completion, Conversation, Message, Row, opening_of
-from calibrant._text.templates import RenderedReply, last_reply, leaves_out, shared_length
+from calibrant._text.rows import Completion, Conversation, Message, Row, leading_text
+from calibrant._text.templates import RenderedReply, common_prefix_length, last_reply, omits_any_reply_part
 
-_LOSES = (
+_LOSSY_TOKENIZER_NOTE = (
     "The tokens do not decode to the whole text. To compare tokenizers, take out of the data what one tokenizer lacks: "
     "usually control characters, other scripts, capitals, runs of spaces, or accents that are not composed (NFC)."
 )
-_SHORTENS = (
+_SHORTENED_REPLY_NOTE = (
     "The chat template leaves out part of some replies, such as reasoning or calls of tools. That part is not scored."
 )
-_NO_END = "The chat template ends a reply with no token, so the model is not scored on knowing when to stop."
-_SPELLED_END = (
+_NO_END_TOKEN_NOTE = "The chat template ends a reply with no token, so the model is not scored on knowing when to stop."
+_PLAIN_END_TOKEN_NOTE = (
     "The chat template ends a reply with {}, which is no control token of this model. It was scored as text that has "
     "no bytes, which counts against the model in a comparison with one that has such a token."
 )
-_NO_TOOLS = "The chat template does not write the rows' tools, so the model did not see them."
+_NO_TOOLS_NOTE = "The chat template does not write the rows' tools, so the model did not see them."
 
 
 @dataclass(frozen=True, eq=False)
 class MaskedSequence:
-    """One sequence. For each scored token it has its place, its piece of the text, and the bytes that count."""
+    """A sequence of tokens with its loss mask."""
 
     ids: Array
-    scored: Array
-    pieces: list[str]
-    nbytes: list[int]
+    scored: Array  # the indices in `ids` of the tokens that are scored
+    pieces: list[str]  # the text of each scored token
+    nbytes: list[int]  # the bytes that each scored token counts for
     restart: bool  # whether its first token is to begin every window
     prompt: Array | None = None  # for an encoder
 
-    def continues(self, earlier: "MaskedSequence") -> bool:
-        """Whether the earlier passage's tokens have here the very context that they have there."""
-        reach = earlier.scored[-1] + 1
-        return bool(reach <= self.scored[0]) and np.array_equal(self.ids[:reach], earlier.ids[:reach])
+    def extends(self, earlier: "MaskedSequence") -> bool:
+        """Return whether an earlier sequence's scored tokens have the same context here, and come before these."""
+        shared = earlier.scored[-1] + 1
+        return bool(shared <= self.scored[0]) and np.array_equal(self.ids[:shared], earlier.ids[:shared])
 
-    def after(self, earlier: "MaskedSequence") -> "MaskedSequence":
+    def merge(self, earlier: "MaskedSequence") -> "MaskedSequence":
+        """Return this sequence with the scored tokens of one that it extends as well."""
         scored = np.concatenate([earlier.scored, self.scored])
         return replace(self, scored=scored, pieces=earlier.pieces + self.pieces, nbytes=earlier.nbytes + self.nbytes)
 
 
-def cuts_of(text: str, tokens: Tokens) -> Array:
-    """Where each token's piece of the text starts, and then the text's end. The pieces join up to it exactly."""
+def token_offsets(text: str, tokens: Tokens) -> Array:
+    """Return the character at which each token starts, and then the text's end. The pieces join up to it exactly."""
     ends = [len(text)] * len(tokens.ids) if tokens.ends is None else tokens.ends
     return np.maximum.accumulate([0, *ends[:-1], len(text)][: len(ends) + 1])
 
 
-def lost_bytes(text: str, decoded: str) -> int:
-    """The bytes of the characters that do not come back. A first space may stand for the start of the text."""
+def _count_lost_bytes(text: str, decoded: str) -> int:
+    """Return the bytes of the characters that decoding does not give back. A tokenizer may drop a first space."""
     if decoded in (text, text.removeprefix(" ")):
         return 0
     return sum(len(encode(character)) * count for character, count in (Counter(text) - Counter(decoded)).items())
@@ -67,195 +68,238 @@ def lost_bytes(text: str, decoded: str) -> int:
 
 @dataclass(eq=False)
 class RowTokenizer:
-    """Turns rows into passages, and keeps what is to be said of how that went."""
+    """A tokenizer of rows, which collects warnings about all the rows that it has been given."""
 
     backend: Backend
-    start: int | None
-    everything: bool = False  # whether prompts are scored too
+    start: int | None  # the token that is put before each text
+    scores_prompts: bool = False
     template: str | None = None  # in place of the model's own
-    _notes: dict[str, None] = field(default_factory=dict)
-    _controls: set[int] = field(default_factory=set)
+    _notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    _controls_in_text: set[int] = field(default_factory=set)
     _left_out: Counter[str] = field(default_factory=Counter)
-    _lost: int = 0
+    _lost_bytes: int = 0
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         return self.backend.vocabulary()
 
-    @property
-    def _name(self) -> str:
-        return self.backend.name or "the model"
-
     def origin(self) -> Origin:
-        """What the tokenizer and the template have made of the rows so far that they should not."""
-        controls = sorted(self._controls)[:3]
+        """Return the warnings so far, and the counts of what was left out or lost."""
+        controls = sorted(self._controls_in_text)[:3]
         notes = [
             f"The tokenizer reads {quote(token)} in the text as a control token, and it was scored as one."
             for token in self.backend.decode([[token] for token in controls]) or controls
         ]
-        notes += [_LOSES] if self._lost else []
-        source = Provenance("language model", left_out=dict(+self._left_out))
-        return Origin((*notes, *self._notes), source=source, lost_bytes=self._lost)
+        if self._lost_bytes:
+            notes.append(_LOSSY_TOKENIZER_NOTE)
+        source = Provenance("language model", left_out=dict(self._left_out))
+        return Origin((*notes, *self._notes), source=source, lost_bytes=self._lost_bytes)
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Texts that are scored whole."""
-        coded = self._checked(self.backend.encode(texts))
-        for text, decoded in zip(texts, self.backend.decode([row.ids for row in coded]) or texts, strict=True):
-            self._lost += lost_bytes(text, decoded)
-        for row in coded:
-            self._controls |= self._vocabulary.controls.intersection(row.ids)
-        return coded
+        """Return the tokens of texts that are scored whole."""
+        encoded = self.backend.encode(texts)
+        self._validate_ids(encoded)
+        for text, decoded in zip(texts, self.backend.decode([tokens.ids for tokens in encoded]) or texts, strict=True):
+            self._lost_bytes += _count_lost_bytes(text, decoded)
+        self._record_controls(encoded)
+        return encoded
 
-    def _checked(self, coded: list[Tokens]) -> list[Tokens]:
-        if (top := max((max(row.ids, default=0) for row in coded), default=0)) >= self._vocabulary.size:
-            raise CalibrantError(
-                f"the tokenizer gave id {top}, but the model's ids end at {self._vocabulary.size - 1}; "
-                "use its own tokenizer"
-            )
-        return coded
-
-    def passages(self, rows: Sequence[Row], names: Array) -> Iterator[list[MaskedSequence]]:
-        """Those of each row, of which a row with nothing to score has none. `names` are for messages."""
+    def tokenize(self, rows: Sequence[Row], documents: Array) -> Iterator[list[MaskedSequence]]:
+        """Yield the sequences of each row: none if it has nothing to score. `documents` name the rows in errors."""
+        name = self.backend.name or "the model"
         if isinstance(self.backend, EncoderDecoder) and not all(isinstance(row, Completion) for row in rows):
             raise CalibrantError(
-                f"{self._name} is an encoder-decoder, which scores a completion given a prompt; "
+                f"{name} is an encoder-decoder, which scores a completion given a prompt; "
                 "give rows with `prompt` and `completion`, as text"
             )
         if any(isinstance(row, Conversation) for row in rows) and not (self.template or self.backend.chat_template()):
             raise CalibrantError(
-                f"{self._name} has no chat template, so it cannot read conversations; give one with "
+                f"{name} has no chat template, so it cannot read conversations; give one with "
                 "--chat-template FILE, such as a fine-tune's chat_template.jinja, or give `prompt` and `completion` "
                 "as text"
             )
-        coded = iter(self.encode([row for row in rows if isinstance(row, str)]))
-        for row, name in zip(rows, names, strict=True):
+        encoded_texts = iter(self.encode([row for row in rows if isinstance(row, str)]))
+        for row, document in zip(rows, documents, strict=True):
             try:
-                if isinstance(row, Conversation):
-                    found = self._conversation(row)
+                if isinstance(row, str):
+                    sequences = [self._mask_all(row, next(encoded_texts), start=self.start)]
+                elif isinstance(row, Completion):
+                    sequences = [self._tokenize_completion(row)]
                 else:
-                    found = [self._text(row, next(coded)) if isinstance(row, str) else self._completion(row)]
+                    sequences = self._tokenize_conversation(row)
             except CalibrantError as error:
-                where = f"document {quote(name)}, which begins {quote(opening_of(row), 30)}"
-                raise CalibrantError(f"{self._name} cannot score {where}: {error}") from error
-            found = [passage for passage in found if len(passage.scored)]
-            if not found:
+                where = f"document {quote(document)}, which begins {quote(leading_text(row), 30)}"
+                raise CalibrantError(f"{name} cannot score {where}: {error}") from error
+            sequences = [sequence for sequence in sequences if len(sequence.scored)]
+            if not sequences:
                 self._notes["Some texts have no token to score, and are left out."] = None
                 self._left_out["texts with no token"] += 1
-            yield found
+            yield sequences
 
-    def _passage(
-        self, text: str, tokens: Tokens, places: Array, span: tuple[int, int], start: int | None
-    ) -> MaskedSequence:
-        """The tokens at these places are scored, after any `start` token. Only the bytes within `span` count."""
-        if start is None and len(places) and places[0] == 0:
-            places = places[1:]
-            self._left_out["first tokens with no context"] += 1
-        cuts = cuts_of(text, tokens)
-        whole, within = (np.stack([edges[places], edges[places + 1]], 1).tolist() for edges in (cuts, cuts.clip(*span)))
-        pieces, nbytes = [text[a:b] for a, b in whole], [len(encode(text[a:b])) for a, b in within]
-        if start is None:
-            restart = self.start is not None and tokens.ids[:1] in ([self.start], [self._vocabulary.beginning])
-            return MaskedSequence(np.array(tokens.ids, np.int64), places, pieces, nbytes, restart)
-        return MaskedSequence(np.array([start, *tokens.ids], np.int64), places + 1, pieces, nbytes, restart=True)
+    def _validate_ids(self, encoded: list[Tokens]) -> None:
+        largest = max((max(tokens.ids, default=0) for tokens in encoded), default=0)
+        if largest >= self._vocabulary.size:
+            raise CalibrantError(
+                f"the tokenizer gave id {largest}, but the model's ids end at {self._vocabulary.size - 1}; "
+                "use its own tokenizer"
+            )
 
-    def _text(self, text: str, tokens: Tokens) -> MaskedSequence:
-        return self._passage(text, tokens, np.arange(len(tokens.ids)), (0, len(text)), self.start)
+    def _record_controls(self, encoded: list[Tokens]) -> None:
+        """Record the control tokens in what should be plain text."""
+        for tokens in encoded:
+            self._controls_in_text |= self._vocabulary.controls.intersection(tokens.ids)
 
-    def _with_controls(self, text: str, edges: tuple[int, ...] = ()) -> Tokens:
-        """Where the tokenizer gives no offsets, those at the `edges` come from the tokens that the text before has."""
-        (tokens,) = self._checked(self.backend.encode_with_controls([text]))
+    def _record_lost_bytes(self, text: str, ids: list[int]) -> None:
+        """Record what these tokens lose of a text, apart from the space around it."""
+        text = text.strip()
+        (decoded,) = self.backend.decode([ids]) or [text]
+        self._lost_bytes += _count_lost_bytes(text, decoded)
+
+    def _encode_with_controls(self, text: str, boundaries: tuple[int, ...] = ()) -> Tokens:
+        """Return the tokens of a text that may spell out control tokens, with offsets.
+
+        If the tokenizer gives none, they come from encoding the text up to each boundary, and hold only there.
+        """
+        (tokens,) = self.backend.encode_with_controls([text])
+        self._validate_ids([tokens])
         if tokens.ends is not None:
             return tokens
         ends = np.full(len(tokens.ids), len(text))
-        for edge in sorted(edges, reverse=True):
-            (before,) = self.backend.encode_with_controls([text[:edge]])
-            ends[: shared_length(before.ids, tokens.ids)] = edge
+        for boundary in sorted(boundaries, reverse=True):
+            (prefix,) = self.backend.encode_with_controls([text[:boundary]])
+            ends[: common_prefix_length(prefix.ids, tokens.ids)] = boundary
         return Tokens(tokens.ids, ends.tolist())
 
-    def _within(self, text: str, tokens: Tokens, start: int, end: int) -> Array:
-        """The places of the tokens that hold any of `text[start:end]`, noting what they lose of it."""
-        cuts = cuts_of(text, tokens)
-        places = np.flatnonzero((cuts[1:] > start) & ((cuts[:-1] < end) | (cuts[1:] <= end)))
-        across = len(places) and cuts[places[0]] < start and text[start : cuts[places[0] + 1]].isspace()
-        if across and tokens.ids[places[0]] in self._vocabulary.controls:
-            places = places[1:]  # the last of a header, which has swallowed a space
-        own = text[start:end].strip()
-        self._lost += lost_bytes(own, (self.backend.decode([[tokens.ids[at] for at in places]]) or [own])[0])
-        return places if start < end else places[:0]
+    def _select_span(self, text: str, tokens: Tokens, span: tuple[int, int]) -> Array:
+        """Return the indices of the tokens that hold any of a span of the text, and record what they lose of it."""
+        begin, end = span
+        offsets = token_offsets(text, tokens)
+        indices = np.flatnonzero((offsets[1:] > begin) & ((offsets[:-1] < end) | (offsets[1:] <= end)))
+        if len(indices):
+            first = indices[0]
+            holds_only_space = offsets[first] < begin and text[begin : offsets[first + 1]].isspace()
+            if holds_only_space and tokens.ids[first] in self._vocabulary.controls:
+                indices = indices[1:]  # it is the last token of a header, and has swallowed a space
+        self._record_lost_bytes(text[begin:end], [tokens.ids[index] for index in indices])
+        return indices if begin < end else indices[:0]
 
-    def _completion(self, row: Completion) -> MaskedSequence:
+    def _mask(
+        self, text: str, tokens: Tokens, scored: Array, *, span: tuple[int, int], start: int | None
+    ) -> MaskedSequence:
+        """Return the sequence that scores these tokens, after any `start` token. Only the bytes within `span` count."""
+        if start is None and len(scored) and scored[0] == 0:
+            scored = scored[1:]
+            self._left_out["first tokens with no context"] += 1
+
+        def pieces_at(offsets: Array) -> list[str]:
+            return [text[a:b] for a, b in zip(offsets[scored].tolist(), offsets[scored + 1].tolist(), strict=True)]
+
+        offsets = token_offsets(text, tokens)
+        pieces = pieces_at(offsets)
+        nbytes = [len(encode(piece)) for piece in pieces_at(offsets.clip(*span))]
+        if start is None:
+            restart = self.start is not None and tokens.ids[:1] in ([self.start], [self._vocabulary.beginning])
+            return MaskedSequence(np.array(tokens.ids, np.int64), scored, pieces, nbytes, restart=restart)
+        return MaskedSequence(np.array([start, *tokens.ids], np.int64), scored + 1, pieces, nbytes, restart=True)
+
+    def _mask_all(self, text: str, tokens: Tokens, *, start: int | None) -> MaskedSequence:
+        """Return the sequence that scores every token of a text."""
+        return self._mask(text, tokens, np.arange(len(tokens.ids)), span=(0, len(text)), start=start)
+
+    def _tokenize_completion(self, row: Completion) -> MaskedSequence:
         if isinstance(self.backend, EncoderDecoder):
-            prompt, tokens = self.backend.encode_pair(row.prompt, row.completion)
-            self._checked([Tokens(prompt, None), tokens])
-            own = row.completion.strip()
-            self._lost += lost_bytes(own, (self.backend.decode([tokens.ids]) or [own])[0])
-            rest = Tokens(tokens.ids[1:], tokens.ends and tokens.ends[1:])
-            passage = self._passage(row.completion, rest, np.arange(len(rest.ids)), (0, len(row)), tokens.ids[0])
-            return replace(passage, prompt=np.array(prompt, np.int64))
-        text, join = row.prompt + row.completion, 0 if self.everything else len(row.prompt)
-        tokens = self._with_controls(text, (join,))
-        self._controls |= self._vocabulary.controls.intersection(tokens.ids)
-        started = tokens.ids[:1] == [self.start]
-        places = self._within(text, tokens, join, len(text))
-        return self._passage(text, tokens, places, (join, len(text)), None if started else self.start)
+            return self._tokenize_for_encoder_decoder(self.backend, row)
+        text = row.prompt + row.completion
+        begin = 0 if self.scores_prompts else len(row.prompt)
+        span = begin, len(text)
+        tokens = self._encode_with_controls(text, (begin,))
+        self._record_controls([tokens])
+        has_start = tokens.ids[:1] == [self.start]
+        scored = self._select_span(text, tokens, span)
+        return self._mask(text, tokens, scored, span=span, start=None if has_start else self.start)
 
-    def _conversation(self, row: Conversation) -> list[MaskedSequence]:
-        """Replies share a passage as long as the template does not rewrite what came before."""
+    def _tokenize_for_encoder_decoder(self, backend: EncoderDecoder, row: Completion) -> MaskedSequence:
+        prompt, tokens = backend.encode_pair(row.prompt, row.completion)
+        self._validate_ids([Tokens(prompt, None), tokens])
+        self._record_lost_bytes(row.completion, tokens.ids)
+        predicted = Tokens(tokens.ids[1:], None if tokens.ends is None else tokens.ends[1:])
+        sequence = self._mask_all(row.completion, predicted, start=tokens.ids[0])
+        return replace(sequence, prompt=np.array(prompt, np.int64))
 
-        def render(messages: list[Message], prompting: bool, **instead: object) -> str:
-            given = {"messages": messages, "add_generation_prompt": prompting, **instead}
-            try:
-                return self.backend.render(self.template, row.variables | given)
-            except TemplateSyntaxError as error:
-                raise CalibrantError(
-                    f"its chat template is not valid Jinja at line {error.lineno} ({first_line(error)}); "
-                    "mend the template, or give another with --chat-template"
-                ) from error
-            except Exception as error:  # a template is a program, and may raise anything
-                raise CalibrantError(
-                    f"its chat template stops with {quote(first_line(error), 200)}; mend or remove that conversation"
-                ) from error
+    def _render(self, row: Conversation, messages: list[Message], add_generation_prompt: bool) -> str:
+        """Return what the chat template writes for some messages, with a row's tools and other variables."""
+        variables = row.variables | {"messages": messages, "add_generation_prompt": add_generation_prompt}
+        try:
+            return self.backend.render(self.template, variables)
+        except TemplateSyntaxError as error:
+            raise CalibrantError(
+                f"its chat template is not valid Jinja at line {error.lineno} ({first_line(error)}); "
+                "mend the template, or give another with --chat-template"
+            ) from error
+        except Exception as error:  # a template is a program, and may raise anything
+            raise CalibrantError(
+                f"its chat template stops with {quote(first_line(error), 200)}; mend or remove that conversation"
+            ) from error
 
-        for tokens in self.backend.encode_with_controls([message["content"] for message in row.messages]):
-            self._controls |= self._vocabulary.controls.intersection(tokens.ids)
-        if row.variables.get("tools") and render(row.messages, False) == render(row.messages, False, tools=None):
-            self._notes[_NO_TOOLS] = None
-        if self.everything:
-            if leaves_out(row.messages, text := render(row.messages, False)):
-                self._notes[_SHORTENS] = None
-            return [self._whole(text)]
+    def _render_whole(self, row: Conversation) -> str:
+        return self._render(row, row.messages, add_generation_prompt=False)
+
+    def _tokenize_conversation(self, row: Conversation) -> list[MaskedSequence]:
+        """Return one sequence for all the replies, or several if the template rewrites what came before a reply."""
+        self._record_controls(self.backend.encode_with_controls([message["content"] for message in row.messages]))
+        if row.variables.get("tools"):
+            without_tools = replace(row, variables=row.variables | {"tools": None})
+            if self._render_whole(row) == self._render_whole(without_tools):
+                self._notes[_NO_TOOLS_NOTE] = None
+        if self.scores_prompts:
+            return [self._tokenize_whole_conversation(row)]
         if not row.replies:
             raise CalibrantError("it has no reply from the assistant; remove it, or pass --score all")
-        found: list[MaskedSequence] = []
-        for at in row.replies:
-            passage = self._reply(last_reply(render, row.messages[: at + 1]))
-            if len(passage.scored):
-                found.append(passage.after(found.pop()) if found and passage.continues(found[-1]) else passage)
-        return found
+        sequences: list[MaskedSequence] = []
+        for index in row.replies:
+            sequence = self._tokenize_reply(last_reply(partial(self._render, row), row.messages[: index + 1]))
+            if not len(sequence.scored):
+                continue
+            if sequences and sequence.extends(sequences[-1]):
+                sequences[-1] = sequence.merge(sequences[-1])
+            else:
+                sequences.append(sequence)
+        return sequences
 
-    def _whole(self, text: str) -> MaskedSequence:
-        tokens = self._with_controls(text)
-        passage = self._passage(text, tokens, self._within(text, tokens, 0, len(text)), (0, len(text)), None)
-        control = np.isin(passage.ids[passage.scored], list(self._vocabulary.controls))
-        return replace(passage, nbytes=np.where(control, 0, passage.nbytes).tolist())
+    def _tokenize_whole_conversation(self, row: Conversation) -> MaskedSequence:
+        """Return the sequence that scores all that the template writes. Control tokens count for no bytes."""
+        text = self._render_whole(row)
+        if omits_any_reply_part(row.messages, text):
+            self._notes[_SHORTENED_REPLY_NOTE] = None
+        tokens = self._encode_with_controls(text)
+        span = 0, len(text)
+        sequence = self._mask(text, tokens, self._select_span(text, tokens, span), span=span, start=None)
+        is_control = np.isin(sequence.ids[sequence.scored], list(self._vocabulary.controls))
+        return replace(sequence, nbytes=np.where(is_control, 0, sequence.nbytes).tolist())
 
-    def _reply(self, reply: RenderedReply) -> MaskedSequence:
-        """Its text, and what closes the turn as far as the first control token, without a newline after it."""
-        text, closers = reply.text, self._vocabulary.controls | {self._vocabulary.end}
-        following = self._with_controls(reply.following)
-        if following.ids and following.ids[0] in closers:  # as where the user's own header ends the turn
-            text += reply.following[: cuts_of(reply.following, following)[1]]
-        last = len(text.rstrip())
-        tokens = self._with_controls(text, (reply.opening, reply.end, last))
-        places, cuts = self._within(text, tokens, reply.opening, reply.end).tolist(), cuts_of(text, tokens)
-        for at in np.flatnonzero((cuts[1:] > reply.end) & (cuts[:-1] < last)).tolist():
-            if at not in places[-1:]:
-                places.append(at)
-            if tokens.ids[at] in closers:
+    def _tokenize_reply(self, reply: RenderedReply) -> MaskedSequence:
+        """Return the sequence that scores a reply, and what closes its turn as far as the first control token.
+
+        A newline after that token is not scored.
+        """
+        end_tokens = self._vocabulary.controls | {self._vocabulary.end}
+        text = reply.text
+        next_turn = self._encode_with_controls(reply.next_turn)
+        if next_turn.ids and next_turn.ids[0] in end_tokens:  # as where the user's own header ends the turn
+            text += reply.next_turn[: token_offsets(reply.next_turn, next_turn)[1]]
+        turn_end = len(text.rstrip())
+        tokens = self._encode_with_controls(text, (reply.generation_start, reply.end, turn_end))
+        scored = self._select_span(text, tokens, (reply.generation_start, reply.end)).tolist()
+        offsets = token_offsets(text, tokens)
+        for index in np.flatnonzero((offsets[1:] > reply.end) & (offsets[:-1] < turn_end)).tolist():
+            if index not in scored[-1:]:
+                scored.append(index)
+            if tokens.ids[index] in end_tokens:
                 break
-        if not (places and tokens.ids[places[-1]] in closers):
-            self._notes[_SPELLED_END.format(quote(text[reply.end : last], 30)) if last > reply.end else _NO_END] = None
+        if not (scored and tokens.ids[scored[-1]] in end_tokens):
+            closing = text[reply.end : turn_end]
+            self._notes[_PLAIN_END_TOKEN_NOTE.format(quote(closing, 30)) if closing else _NO_END_TOKEN_NOTE] = None
         if reply.shortened:
-            self._notes[_SHORTENS] = None
+            self._notes[_SHORTENED_REPLY_NOTE] = None
             self._left_out["replies that the template shortens"] += 1
-        return self._passage(text, tokens, np.array(places, np.int64), (reply.start, reply.end), None)
+        return self._mask(text, tokens, np.array(scored, np.int64), span=(reply.start, reply.end), start=None)

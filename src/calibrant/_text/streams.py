@@ -1,4 +1,4 @@
-"""The published protocols, which run all the texts together as one stream (docs/methods.md#protocols)."""
+"""The published protocols that join all the texts into one before it is cut up (docs/methods.md#protocols)."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -14,27 +14,27 @@ from calibrant._core.fields import SliceFields, SliceRequest
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
 from calibrant._stats.intervals import effective_number
-from calibrant._text.passages import RowTokenizer, cuts_of
+from calibrant._text.row_tokenizer import RowTokenizer, token_offsets
 from calibrant._text.windows import TokenizedShard, Window
 
-ENOUGH_DOCUMENTS = 20
+_MIN_DOCUMENTS = 20  # for intervals to be clustered by document, rather than by window
 _SEPARATORS = {"joined": "\n\n", "llama.cpp": "\n"}
-_BY_WINDOW = (
-    f"The text is not made of {ENOUGH_DOCUMENTS} or more documents, so each window counts as one. Neighbouring windows "
+_BY_WINDOW_NOTE = (
+    f"The text is not made of {_MIN_DOCUMENTS} or more documents, so each window counts as one. Neighbouring windows "
     "share a subject, which can make the intervals too narrow."
 )
 
 
 @dataclass(frozen=True, eq=False)
 class JoinedText:
-    """The tokens of the joined texts, and the windows over them. It makes scripts without the model."""
+    """The tokens of the joined texts, and the windows over them. It makes shards without the network."""
 
     text: str
     ids: Array
     cuts: Array  # where each token's piece of the text starts, and then the text's end
     spans: Array  # for each window: where it begins, its first target, and where it ends
     start: int | None  # which takes the place of each window's first token
-    starts: Array  # of each text
+    text_starts: Array  # the character at which each text starts
     documents: Array | None  # of each text, or None if there are too few, so that each window stands for one
     origin: Origin
     fields: Mapping[str, Array]  # of each text
@@ -43,51 +43,55 @@ class JoinedText:
     @classmethod
     def of(
         cls,
-        marker: RowTokenizer,
+        tokenizer: RowTokenizer,
         texts: Sequence[str],
-        labels: Array,
+        documents: Array,
+        *,
         protocol: str,
         window: int,
         stride: int,
-        slice_fields: SliceFields,
+        slices: SliceFields,
     ) -> Self:
+        """Join and tokenise the texts, and place the protocol's windows over them."""
         separator = _SEPARATORS[protocol]
-        text, sizes = separator.join(texts), np.array([len(item) + len(separator) for item in texts])
-        (tokens,) = marker.encode([text])
-        ids, cuts = np.array(tokens.ids, np.int64), cuts_of(text, tokens)
-        if marker.start is not None:
-            ids, cuts = np.insert(ids, 0, marker.start), np.insert(cuts, 0, 0)
-        spans = _halves(len(ids), window) if protocol == "llama.cpp" else _strided(len(ids), window, stride)
+        joined = separator.join(texts)
+        (tokens,) = tokenizer.encode([joined])
+        ids = np.array(tokens.ids, np.int64)
+        cuts = token_offsets(joined, tokens)
+        if tokenizer.start is not None:
+            ids = np.insert(ids, 0, tokenizer.start)
+            cuts = np.insert(cuts, 0, 0)
+        spans = (
+            _llama_cpp_spans(len(ids), window) if protocol == "llama.cpp" else _strided_spans(len(ids), window, stride)
+        )
         if not len(spans):
             raise CalibrantError(
                 f"the text has {len(ids):,} token(s), too few for a window of {window:,} under the {protocol} "
                 "protocol; give more text, or a smaller --window"
             )
+
         # Blank texts go with the text before them.
-        filled = np.array([bool(item.strip()) for item in texts])
-        starts, labels = (np.cumsum(sizes) - sizes)[filled], labels[filled]
-        enough = filled.any() and len(factorise(labels)[0]) >= ENOUGH_DOCUMENTS
-        enough = enough and tokens.ends is not None and _are_even(sizes[filled], labels)
-        scored, reach = int((spans[:, 2] - spans[:, 1]).sum()), int(spans[-1, 2])
-        left_out = {"tokens that are only context": reach - scored, "tokens after the last window": len(ids) - reach}
-        source = Provenance("language model", left_out={what: count for what, count in left_out.items() if count})
-        settings = {"text_checksum": hashlib.sha256(encode(text)).hexdigest()[:16]}
-        settings["clusters"] = "documents" if enough else "windows"
-        origin = replace(
-            marker.origin().merge(Origin(() if enough else (_BY_WINDOW,), source=source)), settings=settings
-        )
-        fields = {name: column[filled] for name, column in slice_fields.fields.items() if filled.any()}
+        not_blank = np.array([bool(text.strip()) for text in texts])
+        sizes = np.array([len(text) + len(separator) for text in texts])
+        documents = documents[not_blank]
+        by_document = tokens.ends is not None and _has_enough_documents(documents, sizes[not_blank])
+        source = Provenance("language model", left_out=_count_unscored(spans, len(ids)))
+        origin = tokenizer.origin().merge(Origin(() if by_document else (_BY_WINDOW_NOTE,), source=source))
+        settings = {
+            "text_checksum": hashlib.sha256(encode(joined)).hexdigest()[:16],
+            "clusters": "documents" if by_document else "windows",
+        }
         return cls(
-            text,
-            ids,
-            cuts,
-            spans,
-            marker.start,
-            starts,
-            labels if enough else None,
-            origin,
-            fields,
-            slice_fields.slice_request,
+            text=joined,
+            ids=ids,
+            cuts=cuts,
+            spans=spans,
+            start=tokenizer.start,
+            text_starts=(np.cumsum(sizes) - sizes)[not_blank],
+            documents=documents if by_document else None,
+            origin=replace(origin, settings=settings),
+            fields={name: column[not_blank] for name, column in slices.fields.items()} if not_blank.any() else {},
+            slice_request=slices.slice_request,
         )
 
     def __len__(self) -> int:
@@ -95,69 +99,89 @@ class JoinedText:
 
     @property
     def window(self) -> int:
+        """The number of tokens in the first window."""
         return int(self.spans[0, 2] - self.spans[0, 0])
 
     @cached_property
-    def _firsts(self) -> Array:
+    def _first_rows(self) -> Array:
+        """The number of tokens that are scored before each window."""
         return np.append(0, np.cumsum(self.spans[:, 2] - self.spans[:, 1]))
 
     def first(self, count: int | None) -> Self:
-        """Without the windows after so many, where a reference stops."""
+        """Return the text with only its first `count` windows, for a reference that has no more."""
         if count is None or count >= len(self):
             return self
         source = Provenance("language model", left_out={"windows past the reference's last": len(self) - count})
         note = f"The reference has only the first {count:,} of the text's {len(self):,} windows, so only those count."
-        stream = replace(self, spans=self.spans[:count], origin=self.origin.merge(Origin((note,), source=source)))
-        reached = np.searchsorted(self.starts, self.cuts[self.spans[count - 1, 2]])
-        if self.documents is None or len(factorise(self.documents[:reached])[0]) >= ENOUGH_DOCUMENTS:
-            return stream
-        return replace(stream, origin=stream.origin.merge(Origin((_BY_WINDOW,)))).by_window()
+        kept = replace(self, spans=self.spans[:count], origin=self.origin.merge(Origin((note,), source=source)))
+        texts_reached = np.searchsorted(self.text_starts, self.cuts[self.spans[count - 1, 2]])
+        if self.documents is None or len(factorise(self.documents[:texts_reached])[0]) >= _MIN_DOCUMENTS:
+            return kept
+        return replace(kept, origin=kept.origin.merge(Origin((_BY_WINDOW_NOTE,)))).by_window()
 
     def by_window(self) -> Self:
-        """With each window as a document."""
+        """Return the text with each window counted as a document."""
         origin = replace(self.origin, settings=self.origin.settings | {"clusters": "windows"})
         return replace(self, documents=None, origin=origin)
 
     def take(self, chosen: Array, origin: Origin) -> TokenizedShard:
         """Return a shard of some of the windows, by their numbers, with the origin that it is to carry."""
-        windows, first = [], 0
+        windows = []
+        first = 0
         for begin, target, end in self.spans[chosen].tolist():
             tokens = self.ids[begin:end].copy()
             if self.start is not None:
                 tokens[0] = self.start
             windows.append(Window(tokens, np.arange(target, end) - 1 - begin, self.ids[target:end], first))
             first += end - target
-        places = np.concatenate([np.arange(target, end) for _, target, end in self.spans[chosen]])
-        begins, ends = self.cuts[places], self.cuts[places + 1]
+        scored = np.concatenate([np.arange(target, end) for _, target, end in self.spans[chosen]])
+        begins, ends = self.cuts[scored], self.cuts[scored + 1]
         pieces = np.array([self.text[a:b] for a, b in zip(begins.tolist(), ends.tolist(), strict=True)], object)
-        nbytes = np.fromiter(map(len, map(encode, pieces)), np.float64, len(pieces))
-        owners = np.maximum(np.searchsorted(self.starts, ends - 1, "right") - 1, 0)  # the text that a token ends in
+        # A token belongs to the text that it ends in.
+        text_of_token = np.maximum(np.searchsorted(self.text_starts, ends - 1, "right") - 1, 0)
         if self.documents is None:
             names = np.array([f"window {number + 1}" for number in chosen], object)
-            documents = np.repeat(names, [len(item.targets) for item in windows])
+            documents = np.repeat(names, [len(window.targets) for window in windows])
         else:
-            documents = self.documents[owners]
-        numbers = np.concatenate(
-            [self._firsts[at] + np.arange(len(item.targets)) for at, item in zip(chosen, windows, strict=True)]
+            documents = self.documents[text_of_token]
+        return TokenizedShard(
+            windows=windows,
+            text=pieces,
+            nbytes=np.fromiter(map(len, map(encode, pieces)), np.float64, len(pieces)),
+            documents=documents,
+            digests={},
+            origin=origin,
+            numbers=np.concatenate([np.arange(*self._first_rows[number : number + 2]) for number in chosen]),
+            fields={name: column[text_of_token] for name, column in self.fields.items()},
+            slice_request=self.slice_request,
         )
-        fields = {name: column[owners] for name, column in self.fields.items()}
-        return TokenizedShard(windows, pieces, nbytes, documents, {}, origin, numbers, fields, self.slice_request)
 
 
-def _are_even(sizes: Array, labels: Array) -> bool:
-    """One long document beside many scraps is not enough."""
-    return effective_number(np.bincount(factorise(labels)[1], sizes)) >= ENOUGH_DOCUMENTS / 2
+def _has_enough_documents(documents: Array, sizes: Array) -> bool:
+    """Return whether texts of these sizes make enough documents. One long document beside many scraps does not."""
+    if not len(documents):
+        return False
+    distinct, codes = factorise(documents)
+    return len(distinct) >= _MIN_DOCUMENTS and effective_number(np.bincount(codes, sizes)) >= _MIN_DOCUMENTS / 2
 
 
-def _strided(length: int, window: int, stride: int) -> Array:
-    """Each window scores what the one before did not reach, but never its own first token."""
+def _count_unscored(spans: Array, tokens: int) -> dict[str, int]:
+    """Return the number of tokens that these windows leave unscored, for each reason that applies."""
+    scored = int((spans[:, 2] - spans[:, 1]).sum())
+    covered = int(spans[-1, 2])
+    counts = {"tokens that are only context": covered - scored, "tokens after the last window": tokens - covered}
+    return {reason: count for reason, count in counts.items() if count}
+
+
+def _strided_spans(length: int, window: int, stride: int) -> Array:
+    """Return windows that each score what the one before did not reach, but never their own first token."""
     begins = np.arange(0, max(length - window, 0) + stride, stride)
     ends = np.minimum(begins + window, length)
     targets = np.maximum(np.append(0, ends[:-1]), begins + 1)
     return np.stack([begins, targets, ends], 1).compress(targets < ends, axis=0)
 
 
-def _halves(length: int, window: int) -> Array:
-    """Whole windows only, each scored from the token after its middle."""
+def _llama_cpp_spans(length: int, window: int) -> Array:
+    """Return whole windows that do not overlap, each of which is scored from the token after its middle."""
     begins = np.arange(length // window) * window
     return np.stack([begins, begins + window // 2 + 1, begins + window], 1)

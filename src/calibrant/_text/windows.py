@@ -13,31 +13,44 @@ from calibrant._core.totals import Origin
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """A network's input. Its `wanted` positions predict the `targets`, which are the scores' rows from `first` on."""
+    """One sequence of input for a network, with the tokens that it is to predict."""
 
     tokens: Array
-    wanted: Array
-    targets: Array
-    first: int
+    positions: Array  # those whose logits are scored
+    targets: Array  # the token that follows each of those positions
+    first: int  # the row of its first target in the shard's scores
     prompt: Array | None = None  # for an encoder
 
     @property
+    def prompt_length(self) -> int:
+        return 0 if self.prompt is None else len(self.prompt)
+
+    @property
     def size(self) -> int:
-        return len(self.tokens) + (0 if self.prompt is None else len(self.prompt))
+        return len(self.tokens) + self.prompt_length
+
+    def rows(self) -> Array:
+        """Return the row of each target in the shard's scores."""
+        return np.arange(self.first, self.first + len(self.targets))
 
     def contexts(self) -> Array:
-        """For each target, a checksum of it and of all that the network has seen by then."""
+        """Return, for each target, a checksum of it and of all that the network has seen by then."""
+        checksums = _prefix_checksums(self.tokens)[self.positions]
+        if self.prompt is not None:
+            checksums = checksums + mix(_prefix_checksums(self.prompt)[-1:])
+        return mix(checksums + mix(~self.targets))
 
-        def running(tokens: Array) -> Array:
-            return np.cumsum(mix(tokens + (np.arange(len(tokens)) << 32)), dtype=np.uint64)
 
-        seen = running(self.tokens)[self.wanted]
-        return mix((seen if self.prompt is None else seen + mix(running(self.prompt)[-1:])) + mix(~self.targets))
+def _prefix_checksums(tokens: Array) -> Array:
+    return np.cumsum(mix(tokens + (np.arange(len(tokens)) << 32)), dtype=np.uint64)
 
 
 @dataclass(frozen=True, eq=False)
 class TokenizedShard:
-    """Work that is ready for a network: windows, and for each row of their scores all that the network does not say."""
+    """Windows that are ready for a network, with the columns of their scores that do not depend on it.
+
+    Each column has a row for each scored token.
+    """
 
     windows: list[Window]
     text: Array
@@ -45,26 +58,27 @@ class TokenizedShard:
     documents: Array
     digests: dict[str, Array]
     origin: Origin
-    numbers: Array  # each row's place among those of all the data
+    numbers: Array  # each row's index among those of all the data
     fields: Mapping[str, Array]
     slice_request: SliceRequest
 
     def contexts(self) -> Array:
-        return np.concatenate([np.empty(0, np.uint64), *(item.contexts() for item in self.windows)])
+        """Return, for each row, a checksum of its token and its context."""
+        return np.concatenate([np.empty(0, np.uint64), *(window.contexts() for window in self.windows)])
 
     def all_fields(self) -> dict[str, Array]:
-        """With `position`, by the number of tokens that the network has seen for each row."""
-        seen = (item.wanted + 1 + item.size - len(item.tokens) for item in self.windows)
-        return {**self.fields, POSITION: ranges_of(np.concatenate([np.empty(0, np.int64), *seen]))}
+        """Return the fields with `position` added, which is the range that each row's context length lies in."""
+        context_lengths = (window.positions + 1 + window.prompt_length for window in self.windows)
+        return {**self.fields, POSITION: ranges_of(np.concatenate([np.empty(0, np.int64), *context_lengths]))}
 
     def take(self, chosen: Array, origin: Origin) -> Self:
         """Return a shard of some of the windows, by their numbers, with the origin that it is to carry."""
-        items = [self.windows[at] for at in chosen]
-        rows = np.concatenate([np.arange(item.first, item.first + len(item.targets)) for item in items])
-        firsts = np.cumsum([0, *(len(item.targets) for item in items)]).tolist()
+        windows = [self.windows[number] for number in chosen]
+        rows = np.concatenate([window.rows() for window in windows])
+        firsts = np.cumsum([0, *(len(window.targets) for window in windows)]).tolist()
         return replace(
             self,
-            windows=[replace(item, first=first) for item, first in zip(items, firsts, strict=False)],
+            windows=[replace(window, first=first) for window, first in zip(windows, firsts, strict=False)],
             text=self.text[rows],
             nbytes=self.nbytes[rows],
             documents=self.documents[rows],
@@ -78,58 +92,70 @@ class TokenizedShard:
         """Return pieces of about so many rows, and of at least one window. The first carries the whole's origin."""
         if rows is None or len(self.numbers) <= rows:
             return [self]
-        cuts = np.flatnonzero(np.diff([item.first // rows for item in self.windows])) + 1
+        cuts = np.flatnonzero(np.diff([window.first // rows for window in self.windows])) + 1
         pieces = np.split(np.arange(len(self.windows)), cuts)
         return [self.take(chosen, Origin() if chosen[0] else self.origin) for chosen in pieces]
 
 
-def windows(
-    sequence: Array, scored: Array, first: int, size: int, stride: int, *, restart: bool, prompt: Array | None = None
+def cut_into_windows(
+    ids: Array, scored: Array, *, first: int, size: int, stride: int, restart: bool, prompt: Array | None = None
 ) -> Iterator[Window]:
-    """Windows that predict each of the tokens at the `scored` places exactly once.
+    """Yield windows that predict each of the tokens at the indices `scored` exactly once, as rows from `first` on.
 
     Every window is as long as the text and `size` allow. With `restart`, each begins with the sequence's first token.
     """
     done = 0
     while done < len(scored):
-        reach = size if scored[done] <= size else scored[done] + stride - 1
-        places = scored[done : np.searchsorted(scored, reach, "right")]
-        begin = max(places[-1] - size, 0)
-        tokens = sequence[begin : places[-1]].copy()
+        last_allowed = size if scored[done] <= size else scored[done] + stride - 1
+        indices = scored[done : np.searchsorted(scored, last_allowed, "right")]
+        begin = max(indices[-1] - size, 0)
+        tokens = ids[begin : indices[-1]].copy()
         if restart:
-            tokens[0] = sequence[0]
-        yield Window(tokens, places - 1 - begin, sequence[places], first + done, prompt)
-        done += len(places)
+            tokens[0] = ids[0]
+        yield Window(tokens, positions=indices - 1 - begin, targets=ids[indices], first=first + done, prompt=prompt)
+        done += len(indices)
 
 
 class PaddedBatch(NamedTuple):
-    """Windows side by side, with the targets of their `wanted` positions and the rows where those belong."""
+    """Windows that are run together. They are padded on the right, where a causal model cannot see it."""
 
-    tokens: Array
-    wanted: Array
-    prompts: list[Array]
-    targets: Array
-    rows: Array
+    tokens: Array  # shaped (windows, longest window)
+    mask: Array  # of the same shape, and true at the positions that are scored
+    prompts: list[Array]  # for an encoder
+    targets: Array  # for each scored position
+    rows: Array  # where each belongs in the shard's scores
+
+    @classmethod
+    def of(cls, windows: list[Window]) -> Self:
+        shape = len(windows), max(len(window.tokens) for window in windows)
+        tokens = np.zeros(shape, np.int64)
+        mask = np.zeros(shape, bool)
+        for index, window in enumerate(windows):
+            tokens[index] = window.tokens[-1]
+            tokens[index, : len(window.tokens)] = window.tokens
+            mask[index, window.positions] = True
+        return cls(
+            tokens=tokens,
+            mask=mask,
+            prompts=[window.prompt for window in windows if window.prompt is not None],
+            targets=np.concatenate([window.targets for window in windows]),
+            rows=np.concatenate([window.rows() for window in windows]),
+        )
 
 
-def batches(items: list[Window], size: int | None, budget: int) -> Iterator[PaddedBatch]:
-    """Longest first, so that too large a batch fails early.
+def batch_windows(windows: list[Window], batch_size: int | None, max_tokens: int) -> Iterator[PaddedBatch]:
+    """Yield batches with the longest windows first, so that too large a batch fails early.
 
-    Without a `size`, a batch holds at most `budget` tokens and little padding. Padding is on the right, where a causal
-    model cannot see it.
+    Without a `batch_size`, a batch holds at most `max_tokens` tokens and little padding.
     """
-    items, at = sorted(items, key=lambda item: -item.size), 0
-    while at < len(items):
-        largest = items[at].size
-        batch = items[at : at + (size or max(budget // largest, 1))]
-        batch = [item for item in batch if size or item.size >= 0.9 * largest - 4]
-        shape = len(batch), max(len(item.tokens) for item in batch)
-        tokens, wanted = np.zeros(shape, np.int64), np.zeros(shape, bool)
-        for row, item in enumerate(batch):
-            tokens[row] = item.tokens[-1]
-            tokens[row, : len(item.tokens)] = item.tokens
-            wanted[row, item.wanted] = True
-        prompts = [item.prompt for item in batch if item.prompt is not None]
-        rows = np.concatenate([np.arange(item.first, item.first + len(item.targets)) for item in batch])
-        yield PaddedBatch(tokens, wanted, prompts, np.concatenate([item.targets for item in batch]), rows)
-        at += len(batch)
+    windows = sorted(windows, key=lambda window: -window.size)
+    done = 0
+    while done < len(windows):
+        if batch_size:
+            batch = windows[done : done + batch_size]
+        else:
+            longest = windows[done].size
+            candidates = windows[done : done + max(max_tokens // longest, 1)]
+            batch = [window for window in candidates if window.size >= 0.9 * longest - 4]
+        yield PaddedBatch.of(batch)
+        done += len(batch)
