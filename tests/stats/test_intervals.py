@@ -74,6 +74,6 @@ def test_the_audits_limits_are_clopper_and_pearsons():
 
 @pytest.mark.parametrize("n", [30, 80, 150])
 def test_the_confidence_sequence_ends_where_the_mixture_reaches_its_level(n):
-    t, effects = Level(0.05, anytime=True).critical(n - 1), np.linspace(-10, 10, 2001) / np.sqrt(n)
+    t, effects = Level(0.05, anytime=True).critical_value(n - 1), np.linspace(-10, 10, 2001) / np.sqrt(n)
     mixture = np.trapezoid(stats.nct.pdf(t, n - 1, effects * np.sqrt(n)) * stats.norm.pdf(effects, scale=0.2), effects)
     assert mixture / stats.t.pdf(t, n - 1) == pytest.approx(1 / 0.05, rel=1e-3)

@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from calibrant._analysis.calibration.regimes import Recalibrated, Recalibration, regime_of
+from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibration, select_regime
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import STANDARD_METRICS, WEIGHT, Metric
-from calibrant._analysis.summary.pairing import Match, check_reference, match_of
+from calibrant._analysis.summary.pairing import Match, check_same_reference, match_of
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import EvaluationOptions
@@ -19,7 +19,7 @@ from calibrant._stats.intervals import Level
 from calibrant._stats.shares import clopper_pearson, design_effect
 
 DRAWS_PER_BUCKET = 20
-_MOST_BLUR = 0.25  # nats
+_MAX_BLUR = 0.25  # the nats that flattening too few buckets may add to the log loss
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Estimator:
     matches: dict[tuple[str, str], Match]  # how each pair of models can be compared
     whole: Summary | None = None  # if the summary is one slice of this
     _fits: dict[tuple[str, int, bool], Recalibration] = field(default_factory=dict, init=False)
-    _losses: dict[tuple[str, int, bool, str], Recalibrated] = field(default_factory=dict, init=False)
+    _losses: dict[tuple[str, int, bool, str], RecalibratedLoss] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, summary: Summary, criteria: Criteria) -> Self:
@@ -45,7 +45,7 @@ class Estimator:
         matches = {}
         for (a, first), (b, second) in combinations(summary.models.items(), 2):
             matches[a, b] = match_of(a, first, b, second)
-            check_reference(a, first.reference, b, second.reference)
+            check_same_reference(a, first.reference, b, second.reference)
         draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
         buckets = min([criteria.evaluation_options.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
         return cls(summary, criteria, buckets, criteria.level.shared(len(matches)), matches)
@@ -86,7 +86,9 @@ class Estimator:
         if model.observed is None or model.spectrum is None or self.summary.effective_sample_size(name) <= 1:
             return None
         if key not in self._fits:
-            self._fits[key] = regime_of(model, model.spectrum)(model.observed, model.spectrum, buckets, flatten=flatten)
+            self._fits[key] = select_regime(model, model.spectrum)(
+                model.observed, model.spectrum, buckets, flatten=flatten
+            )
         return self._fits[key]
 
     @property
@@ -97,17 +99,17 @@ class Estimator:
     def too_coarse(self, name: str) -> bool:
         """Return whether so few buckets fill that they, not the model, decide (docs/methods.md#too-little-data)."""
         model = self.summary.models[name]
-        lacking = 1 - model.tallies.observations / self.enough
-        if model.exact or lacking <= 0:
+        shortfall = 1 - model.tallies.observations / self.enough
+        if model.exact or shortfall <= 0:
             return False
         flattened, rescaled = self.fit(name, self.buckets), self.fit(name, self.buckets, flatten=False)
         if flattened is None or rescaled is None or flattened.buckets.missed:
             return False
-        possible = np.isfinite(flattened.buckets.surprisal)
+        possible = np.isfinite(flattened.buckets.cell_surprisal)
         blur = flattened.surprisals()[possible] - rescaled.surprisals()[possible]
-        return bool(lacking * (blur @ flattened.mass[possible]) / flattened.total > _MOST_BLUR)
+        return bool(shortfall * (blur @ flattened.cell_totals[possible]) / flattened.total > _MAX_BLUR)
 
-    def recalibrated(self, name: str, metric: Metric, buckets: int, *, flatten: bool = True) -> Recalibrated | None:
+    def recalibrated(self, name: str, metric: Metric, buckets: int, *, flatten: bool = True) -> RecalibratedLoss | None:
         """Return a model's loss after recalibration, where that can be had."""
         fit, key = self.fit(name, buckets, flatten=flatten), (name, buckets, flatten, metric.name)
         if fit is None or fit.buckets.missed or metric.loss is None or metric.loss.pooled or self.too_coarse(name):
@@ -136,12 +138,12 @@ def _require_metrics(summary: Summary, name: str, criteria: Criteria) -> None:
 def _proportion_interval(model: ModelSummary, metric: Metric, share: float, level: Level) -> Estimate:
     """Return Clopper-Pearson limits at the effective sample size, which have a width even where every row is 1."""
     total = float(model.tallies.observations - model.tallies.censored)
-    inflation = 1.0
+    effect = 1.0
     if model.sums is not None:
         ones, sizes = model.sums[metric.numerator], model.sums[WEIGHT]
         counts = np.column_stack((ones, sizes - ones))
-        inflation = design_effect(counts, np.outer(sizes, (1, 1)), np.full(2, total), level).min()
-    if math.isnan(inflation):
+        effect = design_effect(counts, np.outer(sizes, (1, 1)), np.full(2, total), level).min()
+    if math.isnan(effect):
         return Estimate(share)
-    low, high = clopper_pearson(np.array(share * total / inflation), total / inflation, level.alpha / 2)
+    low, high = clopper_pearson(np.array(share * total / effect), total / effect, level.alpha / 2)
     return Estimate(share, float(low), float(high))

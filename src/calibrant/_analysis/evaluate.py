@@ -15,7 +15,9 @@ from calibrant._core.results import Result
 def analyse(estimator: Estimator) -> Result:
     """Return every model's figures, the comparisons, the slices and the ranking. Warnings and gates come later."""
     summary, criteria = estimator.summary, estimator.criteria
-    comparisons = [item for (a, b), match in estimator.matches.items() for item in compare_pair(estimator, a, b, match)]
+    comparisons = []
+    for (a, b), match in estimator.matches.items():
+        comparisons += compare_pair(estimator, a, b, match)
     models = {name: analyse_model(estimator, name, criteria.level) for name in summary.models}
     if criteria.slice_request.classes:
         for name, model in summary.models.items():

@@ -5,15 +5,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._analysis.calibration.audit import audit
-from calibrant._analysis.divergence import result_against
+from calibrant._analysis.calibration.audit import audit_model
+from calibrant._analysis.calibration.reference_audit import audit_against_reference
 from calibrant._analysis.estimator import Estimator
-from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, Metric
+from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, TOP1_AGREEMENT, TOTAL_VARIATION, Metric
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._core.provenance import Provenance
-from calibrant._core.results import Estimate, LossResult, ModelResult
+from calibrant._core.reference import HEAD, ReferenceStats
+from calibrant._core.results import Estimate, LossResult, ModelResult, ReferenceResult
 from calibrant._stats.guarantees import Inapplicable, Setting
 from calibrant._stats.intervals import Level
+
+_KL_QUANTILES = ("0.5", "0.9", "0.99", "0.999", "1")
 
 
 def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
@@ -40,11 +43,11 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         perplexity=perplexity,
         bits_per_byte=estimator.interval(level, BITS_PER_BYTE, name) if summary.has(BITS_PER_BYTE, name) else None,
         losses=losses,
-        calibration=audit(model, level, criteria.evaluation_options.tolerance),
+        calibration=audit_model(model, level, criteria.evaluation_options.tolerance),
         outside_guarantee=fit.outside_guarantee if fit else 0.0,
         settings=dict(model.origin.settings),
         source=_provenance(model),
-        reference=result_against(estimator, name, level),
+        reference=_analyse_reference(estimator, name, level),
         metrics={
             metric.name: estimator.interval(level, metric, name)
             for metric in criteria.metrics
@@ -88,3 +91,37 @@ def _certified_interval(model: ModelSummary, metric: Metric, raw: Estimate, leve
     except Inapplicable:
         return None
     return Estimate(raw.mean, raw.mean - radius, raw.mean + radius)
+
+
+def _analyse_reference(estimator: Estimator, name: str, level: Level) -> ReferenceResult | None:
+    """Return how far a model is from its reference, if it was scored against one (docs/methods.md#references)."""
+    model = estimator.summary.models[name]
+    if (reference := model.reference) is None:
+        return None
+    kl = estimator.interval(level, KL, name)
+    if model.kl_histogram is None:  # a model of whole outcomes has one distribution, and so one KL
+        quantiles = dict.fromkeys(_KL_QUANTILES, kl.mean)
+    else:
+        quantiles = {share: model.kl_histogram.quantile(float(share)) for share in _KL_QUANTILES}
+    return ReferenceResult(
+        name=reference.reference_id.name,
+        kl=kl,
+        total_variation=estimator.interval(level, TOTAL_VARIATION, name),
+        top1_agreement=estimator.interval(level, TOP1_AGREEMENT, name),
+        kl_quantiles=quantiles,
+        calibration=audit_against_reference(model, reference, level, estimator.criteria.evaluation_options.tolerance),
+        method=_describe_reference_method(reference),
+        divergences=reference.worst,
+    )
+
+
+def _describe_reference_method(reference: ReferenceStats) -> str:
+    if reference.exact is not None:
+        return "exact, over all the outcomes of the table"
+    if (size := reference.reference_id.sketch) is None:
+        return "from llama.cpp's clipped base file" if reference.reference_id.clipped else "exact"
+    return (
+        f"from a sketch of {size:,} entries a position. Means are unbiased, but a sketch can miss a token that the "
+        f"model rules out and the reference gives under 1/{size * HEAD:.0f}, and its quantiles miss probability that "
+        "the model moves to where the reference has almost none"
+    )

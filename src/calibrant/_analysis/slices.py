@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._analysis.calibration.audit import audit
+from calibrant._analysis.calibration.audit import audit_model
 from calibrant._analysis.compare.comparisons import compare_pair
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
 from calibrant._analysis.models import analyse_model, estimate_of
-from calibrant._analysis.summary.observed import Observed
+from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._analysis.summary.pairing import Match, match_of
 from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, SliceSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
@@ -23,7 +23,8 @@ from calibrant._core.totals import Totals
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
 
-_TELLING = 20  # crossings that chance would give, where there are none
+# A field follows from the outcome if no repeat of an outcome is in another slice, though this many are expected.
+_MIN_EXPECTED_CROSSINGS = 20
 
 
 def analyse_slices(
@@ -33,59 +34,75 @@ def analyse_slices(
 
     The slices of all fields share one error rate.
     """
-    claims = sum(len(field.parts) for field in whole.summary.fields.values())
-    all_slices, means = list[Slice](), list[SliceMean]()
+    slice_count = sum(len(field.parts) for field in whole.summary.fields.values())
+    all_slices: list[Slice] = []
+    means: list[SliceMean] = []
     for field in whole.summary.fields.values():
-        if field.repeats.is_outcome and field.repeats.by_chance >= _TELLING and field.name != FILE:
+        if (
+            field.repeats.is_one_to_one
+            and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS
+            and field.name != FILE
+        ):
             raise is_the_outcome(field.name)
-        apart = holds_whole_documents(whole.summary, field)
-        audited = apart and not follows_from_outcome(field)
+        independent = holds_whole_documents(whole.summary, field)
+        audited = independent and not follows_from_outcome(field)
         slices = [
-            _analyse_slice(field.name, value, part, whole, claims, audited=audited)
+            _analyse_slice(field.name, value, part, whole, slice_count, audited=audited)
             for value, part in field.parts.items()
             if any(model.tallies.observations for model in part.summary.models.values())
         ]
-        slices.sort(key=lambda item: (-_harm(item, whole.criteria, models, comparisons), item.value or ""))
+        slices.sort(
+            key=lambda slice_result: (
+                -_slice_harm(slice_result, whole.criteria, models, comparisons),
+                slice_result.value or "",
+            )
+        )
         all_slices += slices
-        means += _means(field, slices, whole, models, comparisons, apart=apart)
+        means += _slice_means(field, slices, whole, models, comparisons, independent=independent)
     return all_slices, means
 
 
 def holds_whole_documents(summary: Summary, field: FieldSummary) -> bool:
+    """Return whether each document lies in one slice of the field, so that the slices are independent."""
     for name, model in summary.models.items():
         count = sum(part.summary.models[name].documents for part in field.parts.values() if name in part.summary.models)
-        if count > model.documents * (1 if model.documents < COUNTED_DOCUMENTS else 1.01):
+        slack = 1 if model.documents < COUNTED_DOCUMENTS else 1.01  # past that limit the counts are estimates
+        if count > model.documents * slack:
             return False
     return True
 
 
 def follows_from_outcome(field: FieldSummary) -> bool:
     """Return whether each outcome lies in only one slice, though by chance many would lie in several."""
-    return not field.repeats.crossings and field.repeats.by_chance >= _TELLING
+    return not field.repeats.crossings and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS
 
 
-def _analyse_slice(by: str, value: str, part: SliceSummary, whole: Estimator, claims: int, *, audited: bool) -> Slice:
-    """Return one slice's results, at a level that is shared among so many `claims`."""
+def _analyse_slice(
+    by: str, value: str, part: SliceSummary, whole: Estimator, slice_count: int, *, audited: bool
+) -> Slice:
+    """Return one slice's results, with intervals that hold for `slice_count` slices at once."""
     pooled, criteria = whole.summary.models, whole.criteria
-    level = criteria.level.shared(claims)
+    level = criteria.level.shared(slice_count)
     summaries = {
         name: replace(part.summary.models[name], totals=_totals_of_slice(pooled[name].totals))
         for name in pooled
         if name in part.summary.models
     }
     summary = replace(part.summary, models=summaries)
-    matches = {(a, b): _match(by, value, a, b, summary, pooled) for a, b in whole.matches}
-    estimator = Estimator(summary, criteria, whole.buckets, whole.level.shared(claims), matches, whole.summary)
+    matches = {(a, b): _match_in_slice(by, value, a, b, summary, pooled) for a, b in whole.matches}
+    estimator = Estimator(
+        summary, criteria, whole.buckets, level=whole.level.shared(slice_count), matches=matches, whole=whole.summary
+    )
 
     models = {}
     for name, model in summaries.items():
         calibration = None
-        if audited and name in part.hits:
-            auditable = _with_spectrum(model, by, value, part.hits[name], pooled[name])
-            calibration = audit(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
+        if audited and name in part.bucket_counts:
+            auditable = _with_spectrum(model, by, value, part.bucket_counts[name], pooled[name])
+            calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
         result = analyse_model(estimator, name, level)
         models[name] = replace(result, failed=0, calibration=calibration, settings={}, source=None)
-    comparisons = [item for (a, b), match in matches.items() for item in compare_pair(estimator, a, b, match)]
+    comparisons = [pair for (a, b), match in matches.items() for pair in compare_pair(estimator, a, b, match)]
     return Slice(by, value or None, models, tuple(comparisons))
 
 
@@ -97,7 +114,7 @@ def _totals_of_slice(pooled: Totals) -> Totals:
     return Totals(origin=pooled.origin, reference=replace(reference, worst=()))
 
 
-def _with_spectrum(model: ModelSummary, by: str, value: str, hits: Grid, pooled: ModelSummary) -> ModelSummary:
+def _with_spectrum(model: ModelSummary, by: str, value: str, bucket_counts: Grid, pooled: ModelSummary) -> ModelSummary:
     """Return a slice's summary with what its audit needs, or unchanged if the scores have no spectrum for it."""
     assert pooled.observed is not None and pooled.spectrum is not None
     spectrum = replace(pooled.spectrum, labels=None)
@@ -106,89 +123,116 @@ def _with_spectrum(model: ModelSummary, by: str, value: str, hits: Grid, pooled:
             return model
         spectrum = pooled.totals.breakdown.spectrum(by, value)
     if pooled.observed.grid.folded:
-        hits = hits.fold()
+        bucket_counts = bucket_counts.fold()
         if spectrum.conditional:
             spectrum = replace(spectrum, grid=spectrum.grid.fold())
-    return replace(model, observed=Observed(hits, np.empty(0), {}), totals=replace(model.totals, spectrum=spectrum))
+    return replace(
+        model, observed=ObservedMass(bucket_counts, np.empty(0), {}), totals=replace(model.totals, spectrum=spectrum)
+    )
 
 
-def _match(by: str, value: str, a: str, b: str, summary: Summary, pooled: Mapping[str, ModelSummary]) -> Match:
-    """The same tokens may have contexts of different lengths, but a field of the data must agree."""
+def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, pooled: Mapping[str, ModelSummary]) -> Match:
+    """Return how two models can be compared within a slice.
+
+    Models whose slices hold different data are refused, unless the field is `position`, as the same tokens may have
+    contexts of different lengths, or unless their texts were joined.
+    """
     overall = match_of(a, pooled[a], b, pooled[b])
     if overall is Match.NOTHING or (by == POSITION and overall is Match.TEXT):
         return Match.NOTHING
     try:
         if a not in summary.models or b not in summary.models:
             raise CalibrantError(f"only one of {quote(a)} and {quote(b)} has any rows; give both the same values")
-        found = match_of(a, summary.models[a], b, summary.models[b])
+        in_slice = match_of(a, summary.models[a], b, summary.models[b])
     except CalibrantError as error:
         if by == POSITION or "text_checksum" in pooled[a].origin.settings:
             return Match.NOTHING
         raise CalibrantError(f"where {by} is {quote(value)}, {error}") from None
-    if found is Match.TEXT and overall is Match.OUTCOMES:
+    if in_slice is Match.TEXT and overall is Match.OUTCOMES:
         return Match.NOTHING
-    return Match.TEXT if overall is Match.TEXT and found is Match.OUTCOMES else found
+    return Match.TEXT if overall is Match.TEXT and in_slice is Match.OUTCOMES else in_slice
 
 
-def _harm(item: Slice, criteria: Criteria, models: Mapping[str, ModelResult], pooled: list[Comparison]) -> float:
-    """Return what slices are sorted by: the highest KL, or else the most that a model loses to the first one, or else
-    the highest loss.
+def _slice_harm(
+    slice_result: Slice, criteria: Criteria, models: Mapping[str, ModelResult], pooled: list[Comparison]
+) -> float:
+    """Return the figure by which slices are sorted, which is higher for a worse slice.
+
+    It is the highest KL, or else the most that a model loses to the first one, or else the highest loss.
     """
     baseline = next(iter(models))
     harms = []
     if criteria.rank_by is None:
-        harms = [model.reference.kl.mean for model in item.models.values() if model.reference]
+        harms = [model.reference.kl.mean for model in slice_result.models.values() if model.reference]
     compared = (criteria.metric_named(pair.loss) for pair in pooled if pair.a == baseline and pair.raw_difference)
     metric = criteria.rank_by or next((metric for metric in compared if not metric.needs_reference), None)
     if not harms and metric is not None:
         differences = (
-            pair.raw_difference for pair in item.comparisons if (pair.a, pair.loss) == (baseline, metric.name)
+            pair.raw_difference for pair in slice_result.comparisons if (pair.a, pair.loss) == (baseline, metric.name)
         )
         harms = [-metric.harm(difference).mean for difference in differences if difference]
     if not harms:
         metric = criteria.rank_by or criteria.losses[0]
-        harms = [metric.harm(value).mean for model in item.models.values() if (value := estimate_of(model, metric))]
+        harms = [
+            metric.harm(value).mean for model in slice_result.models.values() if (value := estimate_of(model, metric))
+        ]
     return max((harm for harm in harms if not math.isnan(harm)), default=-math.inf)
 
 
-def _means(
+def _slice_means(
     field: FieldSummary,
     slices: list[Slice],
     whole: Estimator,
     models: Mapping[str, ModelResult],
     comparisons: list[Comparison],
     *,
-    apart: bool,
+    independent: bool,
 ) -> Iterator[SliceMean]:
     """Yield each figure and each difference that all of a field's slices have, pooled and unweighted."""
     criteria = whole.criteria
 
-    def mean_of(metric: Metric, pooled: Estimate, level: Level, a: str, b: str | None = None) -> SliceMean:
-        means = [field.parts[item.value or ""].summary.mean(metric, a, b) for item in slices if a in item.models]
+    def slice_mean(metric: Metric, pooled: Estimate, level: Level, a: str, b: str | None = None) -> SliceMean:
+        means = [
+            field.parts[slice_result.value or ""].summary.mean(metric, a, b)
+            for slice_result in slices
+            if a in slice_result.models
+        ]
         least, most = metric.bounds if b is None else (-math.inf, math.inf)
-        unweighted = level.skewed(_unweighted(means, apart=apart), 0.0, least)
+        unweighted = level.skewed(_unweighted_mean(means, independent=independent), 0.0, least)
         return SliceMean(field.name, a, b, metric.name, pooled, replace(unweighted, high=min(unweighted.high, most)))
 
     for name, model in models.items():
         for metric in dict.fromkeys((KL, *criteria.losses, BITS_PER_BYTE, *criteria.metrics)):
-            in_each = all(estimate_of(item.models[name], metric) for item in slices if name in item.models)
+            in_each = all(
+                estimate_of(slice_result.models[name], metric) for slice_result in slices if name in slice_result.models
+            )
             if in_each and (pooled := estimate_of(model, metric)):
-                yield mean_of(metric, pooled, criteria.level, name)
-    compared = [{(pair.a, pair.b, pair.loss) for pair in item.comparisons if pair.raw_difference} for item in slices]
+                yield slice_mean(metric, pooled, criteria.level, name)
+    compared = [
+        {(pair.a, pair.b, pair.loss) for pair in slice_result.comparisons if pair.raw_difference}
+        for slice_result in slices
+    ]
     for pair in comparisons:
         if pair.raw_difference and all((pair.a, pair.b, pair.loss) in pairs for pairs in compared):
-            yield mean_of(criteria.metric_named(pair.loss), pair.raw_difference, whole.level, pair.a, pair.b)
+            yield slice_mean(criteria.metric_named(pair.loss), pair.raw_difference, whole.level, pair.a, pair.b)
 
 
-def _unweighted(means: list[Mean], *, apart: bool) -> Mean:
-    """Slices that share documents are not independent, but their standard errors add at the most."""
-    value, count = sum(mean.value for mean in means) / len(means), len(means)
+def _unweighted_mean(means: list[Mean], *, independent: bool) -> Mean:
+    """Return the plain average of the slices' means.
+
+    Independent slices' variances add. Otherwise their standard errors are added, which is the most that it can be.
+    """
+    count = len(means)
+    value = sum(mean.value for mean in means) / count
     if not all(math.isfinite(mean.variance) for mean in means):
         return Mean(value, math.nan)
-    if not apart:
+    if not independent:
         error = sum(math.sqrt(mean.variance) for mean in means) / count
         return Mean(value, error**2, min(mean.df for mean in means))
     variances = np.array([mean.variance for mean in means]) / count**2
-    if not (total := float(variances.sum())):
+    total = float(variances.sum())
+    if not total:
         return Mean(value)
-    return Mean(value, total, 1 / sum((own / total) ** 2 / mean.df for own, mean in zip(variances, means, strict=True)))
+    # These are Welch and Satterthwaite's degrees of freedom.
+    df = 1 / sum((variance / total) ** 2 / mean.df for variance, mean in zip(variances, means, strict=True))
+    return Mean(value, total, df)

@@ -23,7 +23,7 @@ Seed: TypeAlias = int | np.random.Generator | None
 
 
 def own_stream(rng: Seed) -> np.random.Generator:
-    """A generator that follows from this seed, but does not repeat the numbers that the seed itself gives.
+    """Return a generator that follows from this seed, but does not repeat the numbers that the seed itself gives.
 
     Users draw their data with the same small seeds. A split made from those very numbers would depend on the data.
     """
@@ -31,16 +31,18 @@ def own_stream(rng: Seed) -> np.random.Generator:
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Return whether a value is a torch tensor, without importing torch."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def namespace(values: object) -> ModuleType:
-    """The library whose functions take these values: torch or NumPy."""
+    """Return the library whose functions take these values: torch or NumPy."""
     return sys.modules["torch"] if is_tensor(values) else np
 
 
 def as_array(values: Column) -> Array:
+    """Return any column as a NumPy array. A tensor of floats becomes float64."""
     if is_tensor(values):
         values = values.detach().cpu()
         return np.asarray((values.double() if values.is_floating_point() else values).numpy())
@@ -50,7 +52,7 @@ def as_array(values: Column) -> Array:
 
 
 def as_floats(values: Column, name: str) -> Array:
-    """One column of float64."""
+    """Return a column as one-dimensional float64. `name` is what messages call it."""
     try:
         array = as_array(values)
         if array.dtype.kind == "c":
@@ -67,21 +69,21 @@ def as_floats(values: Column, name: str) -> Array:
 
 
 def refuse_where(bad: Array, values: Array, name: str, advice: str) -> None:
-    """Raise for the first bad entry, if there is one."""
+    """Refuse the first of the values at which the mask `bad` is true, if there is one."""
     if bad.any():
         index = int(np.argmax(bad))
         raise CalibrantError(f"{name}[{index}] is {quote(values[index])}; {advice}")
 
 
 def check_length(values: Array, name: str, length: int) -> Array:
-    """The column, once it is known to have one entry per observation."""
+    """Return the column, or refuse it if it does not have one entry for each observation."""
     if len(values) != length:
         raise CalibrantError(f"{name} has {len(values)} entries for {length} observations; give one for each")
     return values
 
 
 def as_weights(values: Column, name: str, length: int, *, whole: bool = False) -> Array:
-    """Finite, non-negative weights that are not all zero."""
+    """Return a column of weights, which must be finite, not negative, not all zero and, with `whole`, integers."""
     weights = check_length(as_floats(values, name), name, length)
     refuse_where(~np.isfinite(weights) | (weights < 0), weights, name, "it must be finite and not negative")
     if whole:
@@ -96,7 +98,7 @@ def as_weights(values: Column, name: str, length: int, *, whole: bool = False) -
 
 
 def as_labels(values: Column, name: str) -> Array:
-    """Labels as int64 or, if they are not all integers, as an array of Python objects."""
+    """Return labels as int64 or, if they are not all integers, as an array of Python objects."""
     if isinstance(values, str | bytes):
         raise CalibrantError(f"{name} is a single string; give a list of them")
     if isinstance(values, Mapping):
@@ -120,18 +122,21 @@ def as_labels(values: Column, name: str) -> Array:
         return array
     if all(issubclass(kind, int | np.integer) for kind in kinds) and max(map(abs, array)) < 2**63:
         return array.astype(np.int64)
-    array = np.fromiter((tuple(item) if isinstance(item, list | np.ndarray) else item for item in array), object)
-    missing = np.fromiter((item is None or (item != item) is not False for item in map(_plain, array)), bool)
+    array = np.fromiter((tuple(label) if isinstance(label, list | np.ndarray) else label for label in array), object)
+    missing = np.fromiter(map(is_missing, array), bool)
     refuse_where(missing, array, name, "a label is missing (pandas reads 'null' and 'NA' so: keep_default_na=False)")
     return array
 
 
-def _plain(item: object) -> object:
-    return item.item() if isinstance(item, np.generic) else item
+def is_missing(value: object) -> bool:
+    """Return whether a value is None, NaN or pandas' NA."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    return value is None or (value != value) is not False  # for NA, the comparison gives NA
 
 
 def factorise(labels: Array) -> tuple[Array, Array]:
-    """The distinct labels, and for each entry its index among them."""
+    """Return the distinct labels, and for each entry its index among them."""
     if labels.dtype != object:
         return np.unique(labels, return_inverse=True)
     index = {label: code for code, label in enumerate(dict.fromkeys(labels))}
@@ -139,14 +144,14 @@ def factorise(labels: Array) -> tuple[Array, Array]:
 
 
 def mix(numbers: Array) -> Array:
-    """SplitMix64's finaliser: a bijection on 64 bits that scatters nearby integers."""
+    """Hash integers with SplitMix64's finaliser, a bijection on 64 bits that scatters nearby values."""
     keys = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         keys = (keys ^ (keys >> np.uint64(shift))) * np.uint64(factor)
     return np.asarray(keys ^ (keys >> np.uint64(31)))
 
 
-def _number(label: object) -> int:
+def _label_to_integer(label: object) -> int:
     text = str(label)
     # 7 and "7" are one label, as they are once a file has been saved as CSV.
     if len(text) < 19 and text.isascii() and text.removeprefix("-").isdigit() and str(int(text)) == text:
@@ -155,30 +160,30 @@ def _number(label: object) -> int:
 
 
 def keys_of(labels: Array) -> Array:
-    """A 64-bit key for each label, the same in every process."""
+    """Return a 64-bit hash of each label, which is the same in every process."""
     if labels.dtype != object:
         return mix(labels)
     distinct, codes = factorise(labels)
-    return np.asarray(mix(np.fromiter(map(_number, distinct), np.int64, len(distinct)))[codes])
+    return np.asarray(mix(np.fromiter(map(_label_to_integer, distinct), np.int64, len(distinct)))[codes])
 
 
 def runs(labels: Array) -> tuple[Array, Array]:
-    """Where each run of equal labels starts, and how long it is."""
+    """Return where each run of equal labels starts, and how long it is."""
     starts = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
     return starts, np.diff(starts, append=len(labels))
 
 
 def encode(text: str) -> bytes:
-    """UTF-8 that survives lone surrogates, which JSON can carry."""
+    """Encode text as UTF-8, allowing the lone surrogates that JSON can carry."""
     return text.encode("utf-8", "surrogatepass")
 
 
 def digest(text: str) -> float:
-    """A 24-bit checksum, small enough that sums of them stay exact in float64."""
+    """Return a 24-bit checksum, which is small enough that sums of them stay exact in float64."""
     return float(int.from_bytes(hashlib.blake2b(encode(text), digest_size=3).digest(), "little"))
 
 
 def log(values: ArrayLike) -> Array:
-    """The natural log, with log 0 = -inf and no warning."""
+    """Return the natural log, with log 0 = -inf and no warning."""
     with np.errstate(divide="ignore"):
         return np.asarray(np.log(values))

@@ -4,7 +4,7 @@ import importlib
 import math
 from types import ModuleType
 
-MOST_SAMPLES = 10**8  # at a time, as they are held in memory
+MOST_SAMPLES = 10**8  # that may be drawn at a time, as they are held in memory
 
 
 class CalibrantError(ValueError):
@@ -24,13 +24,13 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def quote(value: object, limit: int = 60) -> str:
-    """A user's value, short and with control characters escaped, for use inside a message."""
+    """Return a user's value for use inside a message: shortened, and with control characters escaped."""
     text = repr(value.item() if hasattr(value, "item") else value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's exception."""
+    """Return the first line of another library's exception, or its type's name if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
 

@@ -1,4 +1,4 @@
-"""Claiming a place to write before any long work: it can be written, holds no input, and no other run has it."""
+"""Checks on an output file before any long work: it can be written, is not an input, and no other run has it."""
 
 import errno
 import hashlib
@@ -12,22 +12,22 @@ from pathlib import Path
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._base.options import PathLike
 
-_OF_A_MODEL = re.compile(
+_MODEL_FILE_NAME = re.compile(
     r".*(config|tokenizer|vocab|merges|tokens|tekken|index).*\.(json|txt)|.*\.(safetensors|bin|model)"
 )
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
+_LOCKS_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
 def claimed(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
-    """Hold a file that is to be written. An input that is a folder stands for the files in it."""
+    """Lock a file that is to be written. One that cannot be written, or that is one of the `inputs`, is refused."""
     try:
         target = Path(path).resolve()
         if not target.parent.is_dir() or target.is_dir():
             raise CalibrantError(f"cannot write {path}: give a file name in a folder that exists")
         if target.exists() and not target.is_file():
             raise CalibrantError(f"cannot write {path}: it is not a regular file; give a file name")
-        if target.exists() and any(_holds(Path(name), target) for name in inputs):
+        if target.exists() and any(_is_part_of_input(Path(name), target) for name in inputs):
             raise CalibrantError(f"{path} is also an input, and would be lost; choose another name")
     except OSError as error:
         raise CalibrantError(f"cannot write {path}: {error.strerror}; choose another place") from error
@@ -36,27 +36,31 @@ def claimed(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
         yield
 
 
-def _holds(source: Path, target: Path) -> bool:
-    if os.path.isdir(source):  # a model's, where its results may be kept too
-        return source.samefile(target.parent) and bool(_OF_A_MODEL.fullmatch(target.name))
+def _is_part_of_input(source: Path, target: Path) -> bool:
+    """Return whether the target is this input or, if the input is a model's folder, one of that model's files."""
+    if os.path.isdir(source):  # results may be kept beside the model
+        return source.samefile(target.parent) and bool(_MODEL_FILE_NAME.fullmatch(target.name))
     return os.path.exists(source) and source.samefile(target)
 
 
 @contextmanager
-def locked(path: Path, shown: PathLike) -> Iterator[None]:
-    """Hold the lock file `path`, which also shows that its folder can be written. The lock dies with its process."""
+def locked(path: Path, output: PathLike) -> Iterator[None]:
+    """Hold the lock file `path` on behalf of `output`, which messages name.
+
+    Taking the lock also shows that its folder can be written. The lock ends with its process.
+    """
     import filelock
 
     lock = filelock.FileLock(path, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise CalibrantError(f"another run is writing {shown}; wait for it, or choose another name") from None
+        raise CalibrantError(f"another run is writing {output}; wait for it, or choose another name") from None
     except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            why = error.strerror or first_line(error)
-            raise CalibrantError(f"cannot write {shown}: {why}; choose another place") from error
-        warnings.warn(f"this file system has no locks, so see that no other run writes {shown}", stacklevel=2)
+        if error.errno not in _LOCKS_UNSUPPORTED:
+            cause = error.strerror or first_line(error)
+            raise CalibrantError(f"cannot write {output}: {cause}; choose another place") from error
+        warnings.warn(f"this file system has no locks, so see that no other run writes {output}", stacklevel=2)
     try:
         yield
     finally:

@@ -23,19 +23,21 @@ Header: TypeAlias = dict[str, Any]  # JSON
 
 
 class State(NamedTuple):
+    """Something in its saved form: a JSON header, and arrays by name."""
+
     header: Header
     arrays: dict[str, Array]
 
 
 def part_of(state: State, key: str) -> State:
-    """What is kept inside it under one key."""
-    own = {name.partition("/")[2]: array for name, array in state.arrays.items() if name.startswith(f"{key}/")}
-    return State(state.header[key], own)
+    """Return the state that is nested under one key: that entry of the header, and the arrays named `key/...`."""
+    arrays = {name.partition("/")[2]: array for name, array in state.arrays.items() if name.startswith(f"{key}/")}
+    return State(state.header[key], arrays)
 
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk."""
+    """Yield a temporary file, which replaces `path` in one step once it is whole and on the disk."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise CalibrantError(f"cannot write {path}: it is not a regular file; give a file name")
@@ -76,6 +78,7 @@ def opening(path: PathLike) -> Iterator[None]:
 
 
 def check_format(header: Header) -> None:
+    """Refuse a file that a later release wrote in a newer format."""
     if header["format"] > FORMAT:
         raise CalibrantError(
             f"it has format version {header['format']}, newer than the {FORMAT} that this release reads; "
@@ -99,11 +102,14 @@ def save(path: PathLike, state: State) -> None:
 
 
 def array_header(member: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
-    """An `.npy` header, once its declared size is known to fit in the `size` bytes that are there."""
-    first = np.lib.format.read_magic(member) == (1, 0)
-    shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(
-        member
-    )
+    """Read an `.npy` header, and return the shape, whether the order is Fortran's, and the dtype.
+
+    Pickled objects are refused, and so is an array that is larger than the `size` bytes that are there.
+    """
+    if np.lib.format.read_magic(member) == (1, 0):
+        shape, fortran, dtype = np.lib.format.read_array_header_1_0(member)
+    else:
+        shape, fortran, dtype = np.lib.format.read_array_header_2_0(member)
     if dtype.hasobject:
         raise CalibrantError("it holds pickled objects, which could run code; save plain numeric arrays")
     if math.prod(shape) * max(dtype.itemsize, 1) > size:
@@ -112,7 +118,7 @@ def array_header(member: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, n
 
 
 def read_member(archive: zipfile.ZipFile, name: str) -> Array:
-    """One array of a zip archive, within the limit on declared size."""
+    """Read one array of a zip archive. One that would unpack to more than the limit is refused."""
     size = archive.getinfo(name).file_size
     if size > MAX_ARCHIVE_BYTES:
         raise CalibrantError(f"{name} unpacks to {size} bytes, past the limit of 16 GiB; split it, or save it as .npy")
@@ -124,6 +130,7 @@ def read_member(archive: zipfile.ZipFile, name: str) -> Array:
 
 
 def header_of(source: PathLike | IO[bytes]) -> Header:
+    """Read an archive's header, without its arrays."""
     with zipfile.ZipFile(source) as archive:
         if sum(info.file_size for info in archive.infolist()) > MAX_ARCHIVE_BYTES:
             raise CalibrantError("it unpacks to more than the limit of 16 GiB")
@@ -133,7 +140,7 @@ def header_of(source: PathLike | IO[bytes]) -> Header:
 
 
 def unpack(source: PathLike | IO[bytes]) -> State:
-    """The header and the arrays of an archive. Zip's checksums reveal damage."""
+    """Read the header and the arrays of an archive. Zip's checksums reveal damage."""
     header = header_of(source)
     with zipfile.ZipFile(source) as archive:
         members = [name for name in archive.namelist() if name.endswith(".npy")]
@@ -141,7 +148,7 @@ def unpack(source: PathLike | IO[bytes]) -> State:
 
 
 def labels_to_array(labels: Array) -> Array:
-    """Integers as they are, and other labels as the bytes of a JSON list."""
+    """Return labels in a form that needs no pickle: integers as they are, and others as the bytes of a JSON list."""
     if labels.dtype != object:
         return labels
     try:
@@ -151,10 +158,11 @@ def labels_to_array(labels: Array) -> Array:
 
 
 def labels_from_array(array: Array) -> Array:
+    """Return the labels that `labels_to_array` encoded."""
     if array.dtype != np.uint8:
         return array
 
-    def frozen(item: object) -> object:
-        return tuple(map(frozen, item)) if isinstance(item, list) else item
+    def lists_to_tuples(value: object) -> object:
+        return tuple(map(lists_to_tuples, value)) if isinstance(value, list) else value
 
-    return np.fromiter(map(frozen, json.loads(array.tobytes().decode("utf-8", "surrogatepass"))), object)
+    return np.fromiter(map(lists_to_tuples, json.loads(array.tobytes().decode("utf-8", "surrogatepass"))), object)

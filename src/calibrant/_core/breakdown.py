@@ -15,14 +15,15 @@ from calibrant._core.grid import BLOCKS, Grid
 from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.spectrum import Spectrum
 
-_MOST_NARROW = 1 << 14  # classes, beyond which there are fewer pools
-_WIDE_POOLS = 32
+# Each pool holds a number for every class, so a model with more classes than this gets fewer pools.
+_MANY_CLASSES = 1 << 14
+_POOLS_FOR_MANY_CLASSES = 32
 
 
 def pools_of(keys: Array, classes: int) -> Array:
-    """The pool of each document or block. Classes are summed by pool, each of which has a number for every class."""
+    """Return the pool of each document or block. Pools are the groups of documents in which classes are summed."""
     pools = keys % np.uint64(BLOCKS)
-    return pools if classes <= _MOST_NARROW else pools % np.uint64(_WIDE_POOLS)
+    return pools if classes <= _MANY_CLASSES else pools % np.uint64(_POOLS_FOR_MANY_CLASSES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class ClassMasses(Mergeable):
     def __len__(self) -> int:
         return len(self.grid.cells)
 
-    def is_like(self, other: ClassMasses) -> bool:
+    def has_same_classes(self, other: ClassMasses) -> bool:
         if self.names is None or other.names is None:
             return self.names is other.names and len(self) == len(other)
         return self.names is other.names or np.array_equal(self.names, other.names)
@@ -52,7 +53,7 @@ class Breakdown(Mergeable):
     classes: ClassMasses | None = None
 
     def merge(self, other: Breakdown, offset: int = 0) -> Breakdown:
-        """Return the sum of what both have. A field or the classes that only one has would be incomplete, and go."""
+        """Return the sums over both batches. A field, or the classes, that only one has would be incomplete, and go."""
         spectra = {}
         for name in self.spectra:
             if name in other.spectra:
@@ -60,26 +61,28 @@ class Breakdown(Mergeable):
                 later = {value: grid.fold(offset) if offset else grid for value, grid in other.spectra[name].items()}
                 spectra[name] = merge(self.spectra[name], later)
                 check_values(name, len(spectra[name]))
-        if self.classes is None or other.classes is None or not self.classes.is_like(other.classes):
+        if self.classes is None or other.classes is None or not self.classes.has_same_classes(other.classes):
             return Breakdown(spectra)
         return Breakdown(spectra, self.classes.merge(other.classes))
 
     def named(self, names: Array) -> Breakdown:
+        """Return a copy in which the classes have these names."""
         return self if self.classes is None else replace(self, classes=replace(self.classes, names=names))
 
     def spectrum(self, name: str, value: str) -> Spectrum:
-        """One slice's spectrum, which is as coarse as the audit."""
+        """Return one slice's spectrum, whose cells are the audit's buckets."""
         grid = self.spectra[name][value]
         return Spectrum(replace(grid, values=log(grid.values), logs=True), conditional=True)
 
     def state(self) -> State:
+        """Return the saved form. The grids of one field's slices are stacked along the blocks."""
         header: Header = {"spectra": {}}
         arrays = {}
-        for at, (name, grids) in enumerate(self.spectra.items()):
+        for index, (name, grids) in enumerate(self.spectra.items()):
             header["spectra"][name] = [(value, len(grid.keys), grid.folded) for value, grid in grids.items()]
-            arrays[f"{at}/keys"] = np.concatenate([np.empty(0, np.uint64), *(grid.keys for grid in grids.values())])
-            spread = (grid.spread(grid.keys, AUDIT_STARTS) for grid in grids.values())
-            arrays[f"{at}/values"] = np.concatenate([np.empty((3, 0, len(AUDIT_STARTS))), *spread], axis=1)
+            arrays[f"{index}/keys"] = np.concatenate([np.empty(0, np.uint64), *(grid.keys for grid in grids.values())])
+            expanded = (grid.expand(grid.keys, AUDIT_STARTS) for grid in grids.values())
+            arrays[f"{index}/values"] = np.concatenate([np.empty((3, 0, len(AUDIT_STARTS))), *expanded], axis=1)
         if self.classes is not None:
             arrays |= {"pools": self.classes.grid.keys, "masses": self.classes.grid.values[0]}
             if self.classes.names is not None:
@@ -88,15 +91,19 @@ class Breakdown(Mergeable):
 
     @classmethod
     def restore(cls, state: State) -> Breakdown:
+        """Return the breakdown that `state` saved."""
         header, arrays = state
         spectra: dict[str, dict[str, Grid]] = {}
-        for at, (name, slices) in enumerate(header["spectra"].items()):
-            keys, values, spectra[name], done = arrays[f"{at}/keys"], arrays[f"{at}/values"], {}, 0
+        for index, (name, slices) in enumerate(header["spectra"].items()):
+            keys, values = arrays[f"{index}/keys"], arrays[f"{index}/values"]
             if values.shape != (3, len(keys), len(AUDIT_STARTS)) or not (values >= 0).all():
                 raise ValueError("the slices' spectra are inconsistent")
+            spectra[name] = {}
+            start = 0
             for value, blocks, folded in slices:
-                own = slice(done, done := done + blocks)
-                spectra[name][value] = by_bucket(keys[own], values[:, own], folded)
+                end = start + blocks
+                spectra[name][value] = by_bucket(keys[start:end], values[:, start:end], folded=folded)
+                start = end
         if "masses" not in arrays:
             return cls(spectra)
         names = labels_from_array(arrays["names"]) if "names" in arrays else None
@@ -107,10 +114,11 @@ class Breakdown(Mergeable):
 
 
 def by_bucket(keys: Array, values: Array, folded: bool) -> Grid:
-    """From `[layer, block, bucket]` over all of the audit's buckets, without the empty ones."""
+    """Return a grid of `values[layer, block, bucket]` over all of the audit's buckets, without the empty buckets."""
     used = values.any(axis=(0, 1))
     return Grid(keys, AUDIT_STARTS[used], values[..., used], folded)
 
 
 def class_masses(pools: Array, masses: Array) -> ClassMasses:
+    """Return the record of `masses[pool, class]`, for the pools with these numbers."""
     return ClassMasses(Grid(pools, np.arange(masses.shape[1]), masses[None], folded=True))

@@ -11,43 +11,58 @@ from calibrant._core.fields import text_of
 
 OTHERS = "(no group)"
 BY_FREQUENCY = "classes at "  # how the name of such a group starts
-_LEAST_EXPECTED = 50  # observations in a group by frequency
+_MIN_EXPECTED = 50  # observations in a group by frequency
 _EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
 
 
 class ClassGroups(NamedTuple):
-    names: list[str]
-    members: Array  # each class's place among them
-    by_part: Array  # the same, as it is to be taken in each part of the data
+    """An assignment of classes to groups."""
+
+    names: list[str]  # of the groups
+    members: Array  # [class]: the index of its group
+    by_part: Array  # [part, class]: the index of its group within each independent part of the data
 
 
-def by_frequency(due: Array) -> ClassGroups:
-    """Ranges of mean probability, cut at 1, 2 and 5 in each decade. A light one joins the next one up.
+def by_frequency(expected: Array) -> ClassGroups:
+    """Group classes by ranges of mean probability, which are cut at 1, 2 and 5 in each decade.
 
-    `due` has a row of masses for each independent part of the data. A language model expects more of a token that it
-    has just seen, so each part is grouped by the masses of the others.
+    `expected` is the expected count by [part, class], for independent parts of the data. A language model expects more
+    of a token that it has just seen, so each part is grouped by the counts of the others.
     """
 
-    def ranges(masses: Array) -> Array:
-        return np.asarray(np.searchsorted(_EDGES, masses / masses.sum() * (1 + 1e-5), side="right"), np.uint8)
+    def find_ranges(counts: Array) -> Array:
+        return np.asarray(np.searchsorted(_EDGES, counts / counts.sum() * (1 + 1e-5), side="right"), np.uint8)
 
-    total = due.sum(axis=0)
-    by_part = np.array([ranges(total - own if own.sum() < 0.999 * total.sum() else total) for own in due])
-    masses = np.bincount(by_part.ravel(), due.ravel(), len(_EDGES) + 1)
-    group, closed, held = np.zeros(len(masses), np.uint8), 0, 0.0
-    for at, mass in enumerate(masses):
-        group[at], held = closed, held + mass
-        if held >= _LEAST_EXPECTED:
-            closed, held = closed + 1, 0.0
-    group, ends, used = np.minimum(group, max(closed - 1, 0)), np.concatenate(([0], _EDGES, [1])), np.unique(by_part)
-    spans = (used[group[used] == at] for at in range(group.max() + 1))
-    names = [f"{BY_FREQUENCY}{ends[own[0]]:g} to {ends[own[-1] + 1]:g}".replace("e-0", "e-") for own in spans]
-    return ClassGroups(names, group[ranges(total)], group[by_part])
+    total = expected.sum(axis=0)
+    ranges = np.array([find_ranges(total - part if part.sum() < 0.999 * total.sum() else total) for part in expected])
+    group_of_range = _join_light_ranges(np.bincount(ranges.ravel(), expected.ravel(), len(_EDGES) + 1))
+    edges = np.concatenate(([0], _EDGES, [1]))
+    used = np.unique(ranges)
+    names = []
+    for group in range(group_of_range.max() + 1):
+        joined = used[group_of_range[used] == group]
+        names.append(f"{BY_FREQUENCY}{edges[joined[0]]:g} to {edges[joined[-1] + 1]:g}".replace("e-0", "e-"))
+    return ClassGroups(names, members=group_of_range[find_ranges(total)], by_part=group_of_range[ranges])
+
+
+def _join_light_ranges(expected: Array) -> Array:
+    """Return each range's group. From the rarest up, ranges are joined until they expect enough observations."""
+    groups = np.zeros(len(expected), np.uint8)
+    full_groups = 0
+    accumulated = 0.0
+    for index, count in enumerate(expected):
+        groups[index] = full_groups
+        accumulated += count
+        if accumulated >= _MIN_EXPECTED:
+            full_groups += 1
+            accumulated = 0.0
+    return np.asarray(np.minimum(groups, max(full_groups - 1, 0)))  # what is left over joins the last full group
 
 
 def checked_groups(given: object) -> dict[str, str]:
-    """The argument `class_groups`, with its labels and groups as text."""
-    if not hasattr(given, "items") or not len(pairs := list(given.items())):
+    """Validate the argument `class_groups`, and return it with its labels and groups as text."""
+    pairs = list(given.items()) if hasattr(given, "items") else []
+    if not pairs:
         raise CalibrantError("class_groups must map each class's label to its group, as in {'cat': 'animal'}")
     for label, group in pairs:
         if isinstance(group, list | tuple | set | dict | np.ndarray):
@@ -56,35 +71,43 @@ def checked_groups(given: object) -> dict[str, str]:
 
 
 def matched(names: Array, given: Mapping[str, str]) -> dict[int, str]:
-    """The label that names each class, where one does. One that is no class's is taken without spaces around it."""
-    exact = set(names.tolist())
-    loose = {_plain(label): label for label in given if label not in exact}
-    found = {at: loose[_plain(name)] for at, name in enumerate(names.tolist()) if _plain(name) in loose}
-    return found | {at: name for at, name in enumerate(names.tolist()) if name in given}
+    """Return, by each class's index, the label in `given` that names it, where one does.
+
+    A label that is no class's exact name is compared without the spaces around it, and without a final ".0".
+    """
+    classes = names.tolist()
+    exact = set(classes)
+    loose = {_normalise_label(label): label for label in given if label not in exact}
+    matches = {
+        index: loose[_normalise_label(name)] for index, name in enumerate(classes) if _normalise_label(name) in loose
+    }
+    return matches | {index: name for index, name in enumerate(classes) if name in given}
 
 
-def _plain(label: str) -> str:
+def _normalise_label(label: str) -> str:
     return label.strip().removesuffix(".0") if label.strip() else label
 
 
 def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> ClassGroups:
-    if not (found := matched(names, given)):
+    """Group the classes of these names as the user's mapping says, in the same way in each of so many parts."""
+    labels = matched(names, given)
+    if not labels:
         raise CalibrantError(
             f"the class groups name none of the classes: they have {quote(next(iter(given)))}, and the classes are "
             f"{', '.join(quote(name, 20) for name in names[:3])} and so on; write the labels in that way"
         )
     groups = np.full(len(names), OTHERS, object)
-    groups[list(found)] = [given[label] for label in found.values()]
+    groups[list(labels)] = [given[label] for label in labels.values()]
     distinct, members = factorise(groups)
     return ClassGroups(distinct.tolist(), members, np.broadcast_to(members, (parts, len(members))))
 
 
 def by_number(names: Array, given: Mapping[str, str]) -> dict[int, str]:
-    """The same groups, for classes that are known only by their places."""
+    """Return the name of each class's group, by the class's index."""
     groups = as_given(names, given)
-    return {at: groups.names[member] for at, member in enumerate(groups.members.tolist())}
+    return {index: groups.names[member] for index, member in enumerate(groups.members.tolist())}
 
 
 def are_numbers(classes: Sequence[str]) -> bool:
-    """Whether each class is named only by its place."""
+    """Return whether each class is named only by its index."""
     return list(classes) == list(map(str, range(len(classes))))

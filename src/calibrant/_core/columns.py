@@ -12,11 +12,16 @@ from calibrant._base.arrays import Array
 from calibrant._core.fields import filled
 from calibrant._core.reference import PositionDivergences, ReferenceDistribution
 
-# Rows analysed at a time. A multiple of the number of blocks, so that whole chunks never turn them.
+# Rows analysed at a time. A multiple of the number of blocks, so that whole chunks never rotate them.
 CHUNK_ROWS = 127 * 1024
 # What servers write in place of a log-probability that they do not have.
 SENTINELS = (-9999.0, float(np.finfo(np.float32).min))
-_DIGEST, _POWER, _GAP, KEPT, FIELD = "digest:", "power:", "reference:", "kept:", "field:"
+# In saved files, the columns of each group are named by one of these prefixes and their key.
+_DIGEST_PREFIX = "digest:"
+_POWER_PREFIX = "power:"
+_DIVERGENCE_PREFIX = "reference:"
+KEPT = "kept:"  # the distribution of a reference
+FIELD_PREFIX = "field:"
 _CLASSES = "class_ids"
 
 
@@ -36,7 +41,7 @@ class Columns:
     distribution: ReferenceDistribution | None = None  # for scores that are to be a reference
     divergences: PositionDivergences | None = None  # for those against one
     fields: Mapping[str, Array] = field(default_factory=dict)  # what the rows can be sliced by
-    class_ids: Array | None = None  # each outcome's place among the classes, if their masses were summed
+    class_ids: Array | None = None  # each outcome's index among the classes, if their masses were summed
 
     def __post_init__(self) -> None:
         self.logprob.flags.writeable = False
@@ -49,50 +54,59 @@ class Columns:
 
     @property
     def weights(self) -> Array | None:
+        """The rows' counts or target probabilities, or None if each row counts once."""
         return self.probs if self.counts is None else self.counts
 
     @property
     def required_names(self) -> set[str]:
         """The names of the columns that every batch of one model must have, if any batch has them."""
-        return {name for name in self.named() if not name.startswith((KEPT, _GAP, FIELD))} - {_CLASSES}
+        return {name for name in self.named() if not name.startswith((KEPT, _DIVERGENCE_PREFIX, FIELD_PREFIX))} - {
+            _CLASSES
+        }
 
     def named(self) -> dict[str, Array]:
-        """The columns that are there, under the names that they have in saved files and in messages."""
-        plain = {name: column for name, column in vars(self).items() if isinstance(column, np.ndarray)}
-        kept, gaps = (record._asdict() if record else {} for record in (self.distribution, self.divergences))
+        """Return the columns that are there, under the names that they have in saved files and in messages."""
+        columns = {name: column for name, column in vars(self).items() if isinstance(column, np.ndarray)}
         groups: dict[str, Mapping[Any, Array | None]] = {
-            _DIGEST: self.digests,
-            _POWER: self.powers,
-            KEPT: kept,
-            _GAP: gaps,
-            FIELD: self.fields,
+            _DIGEST_PREFIX: self.digests,
+            _POWER_PREFIX: self.powers,
+            KEPT: self.distribution._asdict() if self.distribution else {},
+            _DIVERGENCE_PREFIX: self.divergences._asdict() if self.divergences else {},
+            FIELD_PREFIX: self.fields,
         }
         for prefix, group in groups.items():
-            plain |= {f"{prefix}{key}": column for key, column in group.items() if column is not None}
-        return plain
+            columns |= {f"{prefix}{key}": column for key, column in group.items() if column is not None}
+        return columns
 
     @classmethod
-    def from_named(cls, named: Mapping[str, Array]) -> Columns:
-        def group(prefix: str) -> dict[str, Array]:
-            return {name.removeprefix(prefix): column for name, column in named.items() if name.startswith(prefix)}
+    def from_named(cls, columns: Mapping[str, Array]) -> Columns:
+        """Return the columns that `named` gave."""
 
-        plain: dict[str, Any] = {name: column for name, column in named.items() if name in cls.__dataclass_fields__}
+        def group(prefix: str) -> dict[str, Array]:
+            return {name.removeprefix(prefix): column for name, column in columns.items() if name.startswith(prefix)}
+
+        ungrouped: dict[str, Any] = {
+            name: column for name, column in columns.items() if name in cls.__dataclass_fields__
+        }
+        distribution = group(KEPT)
+        divergences = group(_DIVERGENCE_PREFIX)
         return cls(
-            **plain,
-            digests=group(_DIGEST),
-            powers={float(k): column for k, column in group(_POWER).items()},
-            distribution=ReferenceDistribution(**kept) if (kept := group(KEPT)) else None,
-            divergences=PositionDivergences(**gaps) if (gaps := group(_GAP)) else None,
-            fields=group(FIELD),
+            **ungrouped,
+            digests=group(_DIGEST_PREFIX),
+            powers={float(k): column for k, column in group(_POWER_PREFIX).items()},
+            distribution=ReferenceDistribution(**distribution) if distribution else None,
+            divergences=PositionDivergences(**divergences) if divergences else None,
+            fields=group(FIELD_PREFIX),
         )
 
     @classmethod
     def concat(cls, parts: Sequence[Columns]) -> Columns:
+        """Join the rows of several parts. A field that a part lacks is missing there; classes need all the parts."""
         if len(parts) == 1:
             return parts[0]
         fields = dict.fromkeys(name for part in parts for name in part.fields)
         parts = [replace(part, fields=filled(part.fields, fields, len(part))) for part in parts]
         if any(part.class_ids is None for part in parts):
             parts = [replace(part, class_ids=None) for part in parts]
-        named = [part.named() for part in parts]
-        return cls.from_named({name: np.concatenate([part[name] for part in named]) for name in named[0]})
+        tables = [part.named() for part in parts]
+        return cls.from_named({name: np.concatenate([table[name] for table in tables]) for name in tables[0]})

@@ -6,16 +6,16 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, as_array, check_length, factorise
+from calibrant._base.arrays import Array, Column, as_array, check_length, factorise, is_missing
 from calibrant._base.errors import CalibrantError, first_line, quote
 
 FILE, POSITION, CLASS = "file", "position", "class"
 MISSING = ""
-MOST_VALUES = 1000
-MOST_CHARACTERS = 100  # of a field that is kept without being asked for
+MAX_VALUES = 1000  # distinct values of one field
+_MAX_CHARACTERS = 100  # in a value of a field that is kept without being asked for
 BY_CLASS = "to ask how each outcome fares, use --by class"
 
-_RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 63))], object)
+_POSITION_RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 63))], object)
 
 
 class SliceRequest(NamedTuple):
@@ -27,14 +27,17 @@ class SliceRequest(NamedTuple):
 
     @classmethod
     def of(cls, by: str | Iterable[str] | None) -> "SliceRequest":
-        """From the option as users give it."""
-        names = [by] if isinstance(by, str) or not isinstance(by, Iterable | None) else list(by or ())
+        """Return the request that the option `by` stands for."""
+        if by is None:
+            return cls()
+        names = list(by) if isinstance(by, Iterable) and not isinstance(by, str) else [by]
         for name in names:
             if not isinstance(name, str) or not name:
                 raise CalibrantError(f"by has {quote(name)}; give the name of a field, or file, position or class")
-        return cls(tuple(name for name in dict.fromkeys(names) if name != CLASS), CLASS in names)
+        return cls(fields=tuple(name for name in dict.fromkeys(names) if name != CLASS), classes=CLASS in names)
 
     def names(self) -> tuple[str, ...]:
+        """Return the request as values of the option `by`."""
         return (*self.fields, CLASS) if self.classes else self.fields
 
 
@@ -42,7 +45,7 @@ NO_SLICES = SliceRequest()
 
 
 class SliceFields(NamedTuple):
-    """Some rows' fields, with what is asked."""
+    """The fields of some rows, with the request that says which of them get spectra."""
 
     fields: Mapping[str, Array]
     slice_request: SliceRequest
@@ -52,22 +55,25 @@ NO_SLICE_FIELDS = SliceFields({}, NO_SLICES)
 
 
 class CodedField(NamedTuple):
-    """A field's distinct values, and each row's place among them."""
+    """A column of labels as its distinct values, and each row's index among them."""
 
     values: Array
     codes: Array
 
     def column(self) -> Array:
+        """Return each row's value."""
         return np.asarray(self.values[self.codes])
 
 
 def text_of(value: object) -> str:
-    """As a table would hold it, so that 7, 7.0 and "7" are one slice."""
+    """Return a value as the text that a table would hold, so that 7, 7.0 and "7" are one slice."""
     if isinstance(value, np.datetime64):
         return MISSING if np.isnat(value) else str(np.datetime_as_string(value, "auto"))
-    value = float(str(value)) if isinstance(value, np.floating) else value  # so that float32's 0.1 stays 0.1
-    value = value.item() if isinstance(value, np.generic) else value
-    if value is None or (value != value) is not False:
+    if isinstance(value, np.floating):
+        value = float(str(value))  # so that float32's 0.1 stays 0.1
+    elif isinstance(value, np.generic):
+        value = value.item()
+    if is_missing(value):
         return MISSING
     if isinstance(value, bytes):
         return value.decode("utf-8", "backslashreplace").strip()
@@ -77,26 +83,27 @@ def text_of(value: object) -> str:
 
 
 def coded(values: Array, name: str) -> CodedField:
+    """Return a field's values as text, coded by row. Values that have the same text are one."""
     try:
         distinct, codes = factorise(values.astype(object) if values.dtype.kind in "US" else values)
     except TypeError as error:
         raise CalibrantError(f"{name} must hold one label for each row ({first_line(error)})") from error
-    texts, merged = factorise(np.fromiter(map(text_of, distinct), object, len(distinct)))
-    return CodedField(texts, merged[codes])
+    texts, text_codes = factorise(np.fromiter(map(text_of, distinct), object, len(distinct)))
+    return CodedField(texts, text_codes[codes])
 
 
 def given(slices: Mapping[str, Column] | None) -> dict[str, Array]:
-    """The argument `slices` as arrays, of any shape."""
+    """Validate the argument `slices`, and return its values as arrays of any shape."""
     if slices is None:
         return {}
     if not isinstance(slices, Mapping) or not all(isinstance(name, str) and name for name in slices):
         raise CalibrantError('slices must map the name of each field to its values, as in {"domain": labels}')
     if CLASS in slices:
         raise CalibrantError(f"no field can be called {quote(CLASS)}, and slices go by the input; {BY_CLASS}")
-    return {name: labels_in(column) for name, column in slices.items()}
+    return {name: _as_label_array(column) for name, column in slices.items()}
 
 
-def labels_in(column: Column) -> Array:
+def _as_label_array(column: Column) -> Array:
     if np.ma.is_masked(column):
         return np.array(cast(Array, column).tolist(), object)
     if hasattr(column, "__array__"):
@@ -105,7 +112,7 @@ def labels_in(column: Column) -> Array:
 
 
 def checked_fields(slices: Mapping[str, Column] | None, length: int) -> dict[str, Array]:
-    """The argument `slices`, with one value for each of so many rows."""
+    """Validate the argument `slices`, which must have one value for each of so many rows, and return it as text."""
     fields = {}
     for name, values in given(slices).items():
         if values.ndim != 1:
@@ -114,49 +121,53 @@ def checked_fields(slices: Mapping[str, Column] | None, length: int) -> dict[str
     return fields
 
 
-def _flattened(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Each single value in it, under a name such as `meta.source`."""
+def _flatten_record(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield each single value in a record, under a name such as `meta.source`. Lists are left out."""
     for key, value in record.items():
         if isinstance(value, Mapping) and prefix.count(".") < 3:
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten_record(value, f"{prefix}{key}.")
         elif not isinstance(value, Mapping | list | tuple | np.ndarray):
             yield f"{prefix}{key}", value
 
 
 def from_records(records: Iterable[Mapping[str, object]]) -> dict[str, Array]:
-    rows = [dict(_flattened(record)) for record in records]
+    """Return the records' single values as columns, with None where a record lacks one, up to 1,000 columns."""
+    rows = [dict(_flatten_record(record)) for record in records]
     keys = list(dict.fromkeys(key for row in rows for key in row))[:1000]
     return {key: np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in keys}
 
 
 def are_short(values: Collection[str]) -> bool:
-    """Whether a field of these distinct values is kept without being asked for."""
-    return len(values) <= MOST_VALUES and all(len(value) <= MOST_CHARACTERS for value in values)
+    """Return whether a field of these distinct values is small enough to be kept without being asked for."""
+    return len(values) <= MAX_VALUES and all(len(value) <= _MAX_CHARACTERS for value in values)
 
 
 def ranges_of(lengths: Array) -> Array:
-    """The field `position`: the doubling range that each length of context lies in."""
-    return np.asarray(_RANGES[np.frexp(lengths)[1]])
+    """Return the field `position` for these lengths of context: "0", "1", "2-3", "4-7" and so on."""
+    return np.asarray(_POSITION_RANGES[np.frexp(lengths)[1]])
 
 
 def missing(rows: int) -> Array:
+    """Return a field that is missing in each of so many rows."""
     return np.full(rows, MISSING, object)
 
 
 def filled(fields: Mapping[str, Array], names: Iterable[str], rows: int) -> dict[str, Array]:
-    """Just these fields. One that is lacking is missing in every row."""
+    """Return exactly the fields of these names. One that is lacking is missing in every row."""
     return {name: fields[name] if name in fields else missing(rows) for name in names}
 
 
 def check_values(name: str, count: int) -> None:
-    if count > MOST_VALUES:
+    """Refuse a field that has too many distinct values to slice by."""
+    if count > MAX_VALUES:
         raise CalibrantError(
-            f"the field {quote(name)} has more than the limit of {MOST_VALUES:,} values; group them into fewer or, "
+            f"the field {quote(name)} has more than the limit of {MAX_VALUES:,} values; group them into fewer or, "
             f"{BY_CLASS}"
         )
 
 
 def no_such_field(name: str, where: str, present: Iterable[str]) -> CalibrantError:
+    """Return the error for a field that the source called `where` lacks, which lists those that are `present`."""
     listed = ", ".join(quote(field, 30) for field in list(dict.fromkeys(present))[:30])
     return CalibrantError(
         f"{where} has no field {quote(name)} to slice by; "
@@ -165,6 +176,7 @@ def no_such_field(name: str, where: str, present: Iterable[str]) -> CalibrantErr
 
 
 def is_the_outcome(name: str) -> CalibrantError:
+    """Return the error for slicing by the outcome itself."""
     return CalibrantError(
         f"{quote(name)} is the outcome, and on rows that are chosen by their outcome even the true model fails; "
         f"{BY_CLASS}"
@@ -172,9 +184,11 @@ def is_the_outcome(name: str) -> CalibrantError:
 
 
 def lookalikes(values: Iterable[str]) -> str | None:
-    """In words, the first two values that may be one, typed in two ways."""
-    seen: dict[str, str] = {}
+    """Return a warning about the first two values that may be one value typed in two ways, if there are any."""
+    first_spelling: dict[str, str] = {}
     for value in values:
-        if (other := seen.setdefault(unicodedata.normalize("NFKC", value).casefold().strip(" ."), value)) != value:
+        normalised = unicodedata.normalize("NFKC", value).casefold().strip(" .")
+        other = first_spelling.setdefault(normalised, value)
+        if other != value:
             return f"{quote(other)} and {quote(value)} are kept apart, though they differ only in how they are typed."
     return None

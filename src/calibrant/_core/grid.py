@@ -13,28 +13,28 @@ BLOCKS = 127  # a prime, so that no common batch or sequence length falls into s
 
 @dataclass(frozen=True, eq=False)
 class Grid(Mergeable):
-    """`values[layer, block, cell]`, for the blocks and cells that occur.
+    """A table `values[layer, block, cell]` of sums, for the blocks and cells that occur.
 
     Each document has its own block until there are more than `limit`. Then the grid is folded: a document's block
     is its key modulo `limit`. Whole documents stay together, so blocks are independent whenever documents are.
     """
 
-    keys: Array
-    cells: Array
+    keys: Array  # sorted: each block's hash of its document or, once folded, its number
+    cells: Array  # sorted
     values: Array
     folded: bool = False
-    logs: bool = False
+    logs: bool = False  # whether the values are the logs of the sums
     limit: int = BLOCKS
 
     @property
     def _add(self) -> np.ufunc:
         return np.logaddexp if self.logs else np.add
 
-    def fold(self, turn: int = 0) -> Self:
-        """This grid folded, with its blocks moved on by `turn`."""
-        if self.folded and not turn % self.limit:
+    def fold(self, offset: int = 0) -> Self:
+        """Return the grid with `offset` added to its keys modulo `limit`, and the blocks that then coincide summed."""
+        if self.folded and not offset % self.limit:
             return self
-        keys = (self.keys % np.uint64(self.limit) + np.uint64(turn % self.limit)) % np.uint64(self.limit)
+        keys = (self.keys % np.uint64(self.limit) + np.uint64(offset % self.limit)) % np.uint64(self.limit)
         if not len(keys):
             return replace(self, folded=True)
         order = np.argsort(keys, kind="stable")
@@ -42,8 +42,8 @@ class Grid(Mergeable):
         values = self._add.reduceat(self.values[:, order], starts, axis=1)
         return replace(self, keys=keys[order][starts], values=values, folded=True)
 
-    def spread(self, keys: Array, cells: Array) -> Array:
-        """The values on a larger set of keys and cells, both sorted."""
+    def expand(self, keys: Array, cells: Array) -> Array:
+        """Return the values on a larger set of keys and cells, both sorted, with empty sums in the new places."""
         out = np.full((len(self.values), len(keys), len(cells)), -np.inf if self.logs else 0.0)
         rows = np.searchsorted(keys, self.keys)
         if len(cells) == len(self.cells):
@@ -61,48 +61,46 @@ class Grid(Mergeable):
         keys, cells = union(self.keys, other.keys), union(self.cells, other.cells)
         if len(keys) > self.limit:
             return self.fold().merge(other.fold())
-        values, rows = self.spread(keys, cells), np.searchsorted(keys, other.keys)
-        values[:, rows] = self._add(values[:, rows], other.spread(other.keys, cells))
+        values = self.expand(keys, cells)
+        rows = np.searchsorted(keys, other.keys)
+        values[:, rows] = self._add(values[:, rows], other.expand(other.keys, cells))
         return replace(self, keys=keys, cells=cells, values=values)
 
     def by_bucket(self, starts: Array) -> Array:
-        """`[layer, block, bucket]`, where each bucket runs from its start to the next one's."""
+        """Return the sums by [layer, block, bucket], where each bucket runs from its cell in `starts` to the next."""
         bucket = np.searchsorted(starts, self.cells, side="right") - 1
         out = np.full((*self.values.shape[:2], len(starts)), -np.inf if self.logs else 0.0)
         first, lengths = runs(bucket)
         if not self.logs:
             out[..., bucket[first]] = np.add.reduceat(self.values, first, axis=2)
             return out
-        top = np.maximum(np.maximum.reduceat(self.values, first, axis=2), np.finfo(float).min)
-        shares = np.exp(self.values - np.repeat(top, lengths, axis=2))
+        peak = np.maximum(np.maximum.reduceat(self.values, first, axis=2), np.finfo(float).min)
+        shares = np.exp(self.values - np.repeat(peak, lengths, axis=2))
         with np.errstate(divide="ignore"):
-            out[..., bucket[first]] = top + np.log(np.add.reduceat(shares, first, axis=2))
+            out[..., bucket[first]] = peak + np.log(np.add.reduceat(shares, first, axis=2))
         return out
 
 
 def union(a: Array, b: Array) -> Array:
-    """The union of two sorted arrays without repeats. A stable sort merges them in linear time."""
+    """Return the union of two sorted arrays, without repeats. A stable sort merges them in linear time."""
     both = np.sort(np.concatenate((a, b)), kind="stable")
     return both[runs(both)[0]] if len(both) else both
 
 
 def blocks_of(documents: Array | None, length: int) -> tuple[Array, Array, bool]:
-    """The blocks' keys, each row's index among them, and whether they are folded.
+    """Assign rows to blocks, and return the blocks' keys, each row's index among them, and whether they are folded.
 
-    Rows without documents are dealt out in turn, so that appending a batch only turns its blocks.
+    Rows without documents go to the blocks in turn, so that appending a batch only rotates its blocks.
     """
     if documents is None:
-        return (
-            np.arange(min(length, BLOCKS), dtype=np.uint64),
-            np.tile(np.arange(BLOCKS), length // BLOCKS + 1)[:length],
-            True,
-        )
+        keys = np.arange(min(length, BLOCKS), dtype=np.uint64)
+        return keys, np.tile(np.arange(BLOCKS), length // BLOCKS + 1)[:length], True
     if not length:
         return np.empty(0, np.uint64), np.empty(0, np.int64), False
     starts, lengths = runs(documents)
     keys, index = np.unique(keys_of(documents[starts]), return_inverse=True)
     folded = len(keys) > BLOCKS
     if folded:
-        keys, merged = np.unique(keys % np.uint64(BLOCKS), return_inverse=True)
-        index = merged[index]
+        keys, folded_index = np.unique(keys % np.uint64(BLOCKS), return_inverse=True)
+        index = folded_index[index]
     return keys, np.repeat(index, lengths), folded

@@ -11,14 +11,14 @@ import numpy as np
 from calibrant._base.arrays import Array
 
 DECADE = math.log(10)
-WIDTH = DECADE / 64
+WIDTH = DECADE / 64  # of a cell of the body, in nats
 BODY_CELLS = 39 * 64
 FAR_RATE = 128  # cells for each factor e of surprisal
 
 # Round probabilities (a uniform model over 100 classes) would sit on an edge, where rounding error could put what was
 # observed and what was expected in different buckets. Edges lie just past them.
 _NUDGE = 2e-5
-_MARKS = (0.99, 0.9, 0.75, 0.5, 0.25)
+_MARKS = (0.99, 0.9, 0.75, 0.5, 0.25)  # the probabilities above 0.1 at which the audit's buckets are cut
 _mark_edges = -np.log(_MARKS) + _NUDGE
 _head = np.sort(
     np.concatenate(([0.0], np.exp2(np.arange(-320, -20) / 8), (np.arange(10, 128) + 0.37) * WIDTH / 2, _mark_edges))
@@ -27,9 +27,9 @@ _body = DECADE + _NUDGE + WIDTH * np.arange(BODY_CELLS)
 _far = (40 * DECADE + _NUDGE) * np.exp(np.arange(9 * FAR_RATE) / FAR_RATE)
 
 EDGES = np.concatenate((_head, _body, _far, [np.inf]))
-BODY = len(_head)
-FAR = BODY + BODY_CELLS
-ZERO = len(EDGES) - 1
+BODY = len(_head)  # the first cell of the body
+FAR = BODY + BODY_CELLS  # the first cell of the far tail
+ZERO = len(EDGES) - 1  # the cell of q = 0
 BEYOND = ZERO - 1  # the cell with no upper end
 CELLS = ZERO + 1
 
@@ -44,14 +44,17 @@ AUDIT_LOG10 = np.concatenate(
 
 
 def cell_of(logprob: Array) -> Array:
+    """Return the cell of each log-probability."""
     return np.asarray(np.searchsorted(EDGES, -logprob, side="right") - 1)
 
 
 def audit_bucket(cells: Array) -> Array:
+    """Return the audit's bucket of each cell."""
     return np.asarray(np.searchsorted(AUDIT_STARTS, cells, side="right") - 1)
 
 
-# The head's cells by arithmetic. A surprisal's step is its float32 bits, shifted and less those of the least step.
+# The kernels find a cell of the head without a search. A surprisal's step is its float32 bits shifted right by
+# `STEP_SHIFT`, less `FIRST_STEP`, and `CELL_OF_STEP` gives the cell in which each step begins.
 # No step has more than one edge in it, so one comparison with the next edge settles the cell.
 STEP_SHIFT, LEAST_STEP = 14, 2.0**-41
 FIRST_STEP = int(np.float32(LEAST_STEP).view(np.int32)) >> STEP_SHIFT

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 Curve: TypeAlias = Callable[[Any], Any]  # elementwise, on numbers, arrays and tensors alike
 V = TypeVar("V", float, Array, "Tensor")
-_GRID = np.geomspace(1e-4, 200, 600)
+_SURPRISAL_GRID = np.geomspace(1e-4, 200, 600)
 
 
 @dataclass(frozen=True)
@@ -95,16 +95,16 @@ class Loss:
         return self._function == other._function or (isinstance(self, _BuiltIn) and isinstance(other, _BuiltIn))
 
     def value(self, surprisal: V) -> V:
-        """g(s); for a non-local loss, its local part."""
-        return quietly(self._function, 0.0 - surprisal)
+        """Return the loss g(s) of each surprisal s. For a non-local loss it is the local part."""
+        return _apply_quietly(self._function, 0.0 - surprisal)
 
     def slope(self, surprisal: V) -> V:
-        """g'(s)."""
+        """Return the derivative g'(s) at each surprisal s."""
         if self._derivative is not None:
-            return 0.0 - quietly(self._derivative, 0.0 - surprisal)
+            return 0.0 - _apply_quietly(self._derivative, 0.0 - surprisal)
         step = 1e-5 * (namespace(surprisal).clip(surprisal, 1e-4, 1.0) + 1e-4 * surprisal)
         below = namespace(surprisal).clip(surprisal - step, 0.0, None)
-        return quietly(lambda s: (self.value(s + step) - self.value(below)) / (s + step - below), surprisal)
+        return _apply_quietly(lambda s: (self.value(s + step) - self.value(below)) / (s + step - below), surprisal)
 
     @property
     def is_log(self) -> bool:
@@ -117,27 +117,31 @@ class Loss:
         return bool(self.value(0.0) == -math.inf)
 
     def require_local(self, purpose: str) -> None:
+        """Refuse a non-local loss. `purpose` ends the sentence "it cannot ..."."""
         if self.pooled:
             raise CalibrantError(f"{self.name} depends on every outcome's probability, so it cannot {purpose}")
 
     def concave_in_surprisal(self) -> bool:
-        """Whether g rises ever more slowly, on a grid. Majorise-minimise needs it."""
-        slope = self.slope(_GRID)
-        return bool((slope >= 0).all()) and _never_rises(slope)
+        """Return whether g is non-decreasing and concave, as checked on a grid. Majorise-minimise needs that."""
+        slope = self.slope(_SURPRISAL_GRID)
+        return bool((slope >= 0).all()) and _is_non_increasing(slope)
 
     def calibrated_proper(self) -> bool:
-        """Whether f is non-decreasing and concave, on a grid: f'(z) is g'(s) exp(-s)."""
-        slope = self.slope(_GRID)
-        return bool((slope >= 0).all()) and _never_rises(slope * np.exp(-_GRID))
+        """Return whether the loss is proper among calibrated models, as checked on a grid.
+
+        It is if f(z) = g(ln z) is non-decreasing and concave. Its derivative f'(z) is g'(s) exp(-s).
+        """
+        slope = self.slope(_SURPRISAL_GRID)
+        return bool((slope >= 0).all()) and _is_non_increasing(slope * np.exp(-_SURPRISAL_GRID))
 
 
-def _never_rises(values: Array) -> bool:
+def _is_non_increasing(values: Array) -> bool:
     usable = values[np.isfinite(values)]
     return bool((np.diff(usable) <= 1e-4 * np.abs(usable[:-1]) + 1e-9).all())
 
 
-def quietly(function: Curve, values: V) -> V:
-    """Infinite losses are results, so NumPy is not to warn of them."""
+def _apply_quietly(function: Curve, values: V) -> V:
+    """Apply a function without NumPy's warnings, as an infinite loss is a valid result."""
     if is_tensor(values):
         return cast(V, function(values))
     with np.errstate(all="ignore"):
@@ -145,7 +149,7 @@ def quietly(function: Curve, values: V) -> V:
 
 
 DEFAULT_LOSSES = ("log", "shifted-loglog", "linear")
-_OfSurprisal: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of the library that s belongs to
+_SurprisalCurve: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of the library that s belongs to
 
 
 LossLike: TypeAlias = str | Loss
@@ -160,8 +164,8 @@ class _BuiltIn(Loss):
 
 def _define(
     name: str,
-    g: _OfSurprisal,
-    slope: _OfSurprisal,
+    g: _SurprisalCurve,
+    slope: _SurprisalCurve,
     advice: str,
     constants: BoundConstants | None = None,
     *,
@@ -169,12 +173,16 @@ def _define(
     pooled: PowerSumTerm | None = None,
 ) -> Loss:
     """Return a built-in loss, given its value and its slope as functions of the surprisal."""
-    made = _BuiltIn(name, lambda x: g(0.0 - x, namespace(x)), lambda x: 0.0 - slope(0.0 - x, namespace(x)))
-    made.constants = constants
-    made.proper = proper or pooled is not None
-    made.pooled = pooled
-    made.advice = advice
-    return made
+    built_in = _BuiltIn(
+        name,
+        function=lambda logprob: g(0.0 - logprob, namespace(logprob)),
+        derivative=lambda logprob: 0.0 - slope(0.0 - logprob, namespace(logprob)),
+    )
+    built_in.constants = constants
+    built_in.proper = proper or pooled is not None
+    built_in.pooled = pooled
+    built_in.advice = advice
+    return built_in
 
 
 def _log(name: str) -> Loss:
@@ -220,13 +228,13 @@ def _squared_log(name: str) -> Loss:
 
 
 def _power_constants(a: float, scale: float, offset: float) -> BoundConstants:
-    """For scale * (1 - q^a) / a, which is `linear`, `root` and `box-cox` up to a shift."""
+    """Return the constants of scale * (1 - q^a) / a, which is `linear`, `root` and `box-cox` up to a shift."""
 
     def curvature(L: float) -> float:
         return scale * (1 + a) * math.exp(-max(a, 0) * L)
 
     def slope(L: float, _: float) -> float:
-        return scale * float(quietly(np.exp, -min(a, 0) * L))
+        return scale * float(_apply_quietly(np.exp, -min(a, 0) * L))
 
     growth = 2 * (1 + 2 * a) ** (-1 - 1 / (2 * a)) if a >= -0.5 else math.inf
     return BoundConstants(curvature, curvature if a <= 1 else None, slope, scale * growth, offset)
@@ -244,7 +252,9 @@ def _root(name: str) -> Loss:
 
 
 def _inverse_sqrt(name: str) -> Loss:
-    constants = BoundConstants(lambda _: 0.25, lambda _: 0.25, lambda L, _: float(quietly(np.exp, L / 2)) / 2, 1.0)
+    constants = BoundConstants(
+        lambda _: 0.25, lambda _: 0.25, lambda L, _: float(_apply_quietly(np.exp, L / 2)) / 2, 1.0
+    )
     advice = "Small domains only: a few rare outcomes decide it."
     return _define(name, lambda s, xp: xp.exp(s / 2), lambda s, xp: xp.exp(s / 2) / 2, advice, constants)
 
@@ -259,7 +269,7 @@ def _box_cox(name: str, a: float) -> Loss:
 
 
 def _tailr(name: str, gamma: float) -> Loss:
-    """The loss whose gradient is log loss's times TaiLr's weight, q / (gamma + (1 - gamma) q)."""
+    """Return the loss whose gradient is log loss's times TaiLr's weight, q / (gamma + (1 - gamma) q)."""
     return _define(
         name,
         lambda s, xp: -xp.log1p((1 - gamma) * xp.expm1(-s)) / (1 - gamma),
@@ -276,9 +286,15 @@ def _quadratic(name: str) -> Loss:
 
 
 def _power(name: str, a: float, scale: float = 1.0) -> Loss:
-    advice, factor = "Strongly proper on any domain without calibration; noisy in the tail.", scale * (1 - a)
-    curves = (lambda s, xp: factor * xp.exp(a * s)), (lambda s, xp: factor * a * xp.exp(a * s))
-    return _define(name, *curves, advice, pooled=PowerSumTerm(scale * a, 1 - a))
+    advice = "Strongly proper on any domain without calibration; noisy in the tail."
+    factor = scale * (1 - a)
+    return _define(
+        name,
+        lambda s, xp: factor * xp.exp(a * s),
+        lambda s, xp: factor * a * xp.exp(a * s),
+        advice,
+        pooled=PowerSumTerm(scale * a, 1 - a),
+    )
 
 
 _PLAIN: dict[str, Callable[[str], Loss]] = {
@@ -306,13 +322,16 @@ _PRESETS = ("dft", "gce", "tailr")
 
 
 def catalogue() -> list[str]:
-    """One name for every built-in loss but the presets, with a typical parameter for each family."""
-    names = [*_PLAIN, *(f"{family}:{entry[3]}" for family, entry in _FAMILIES.items())]
+    """Return one name for every built-in loss but the presets, with a typical parameter for each family."""
+    names = [*_PLAIN, *(f"{family}:{typical}" for family, (*_, typical) in _FAMILIES.items())]
     return [name for name in names if name.partition(":")[0] not in _PRESETS]
 
 
 def loss(name: LossLike) -> Loss:
-    """The built-in loss of this name, such as `log`, `shifted-loglog` or `box-cox:0.7`.
+    """Return a built-in loss.
+
+    Args:
+        name: Its name, such as `log`, `shifted-loglog` or `box-cox:0.7`. A `Loss` is returned as it is.
 
     >>> float(loss("linear")(np.log(0.25)))
     -0.25
@@ -324,26 +343,29 @@ def loss(name: LossLike) -> Loss:
         return _PLAIN[family](family)
     if family not in _FAMILIES:
         raise CalibrantError(f"unknown loss {quote(name)}; choose from {', '.join(catalogue())}")
-    make, allowed, wanted, typical = _FAMILIES[family]
+    make, is_valid, valid_range, typical = _FAMILIES[family]
     try:
         value = typical if family == "gce" and not colon else float(parameter)
     except ValueError:
         value = math.nan
-    if not allowed(value):
-        raise CalibrantError(f"loss {quote(name)} needs a number {wanted} after the colon, as in {family}:{typical}")
+    if not is_valid(value):
+        raise CalibrantError(
+            f"loss {quote(name)} needs a number {valid_range} after the colon, as in {family}:{typical}"
+        )
     return make(f"{family}:{parameter.strip() or value}", value)
 
 
 def resolve(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
-    """Names or losses as a list without repeats."""
-    found: dict[str, Loss] = {}
-    for item in [losses] if isinstance(losses, str | Loss) else losses:
-        made = loss(item)
-        if not found.setdefault(made.name, made).is_same_as(made):
-            raise CalibrantError(f"two different losses are named {quote(made.name)}; rename one")
-    return list(found.values())
+    """Return the losses that some names or `Loss` objects stand for, without repeats."""
+    if isinstance(losses, str | Loss):
+        losses = [losses]
+    by_name: dict[str, Loss] = {}
+    for resolved in map(loss, losses):
+        if not by_name.setdefault(resolved.name, resolved).is_same_as(resolved):
+            raise CalibrantError(f"two different losses are named {quote(resolved.name)}; rename one")
+    return list(by_name.values())
 
 
 def exponents(losses: Iterable[Loss]) -> list[float]:
-    """The k for which these losses need the sum of q ** k over all outcomes."""
-    return sorted({item.pooled.exponent for item in losses if item.pooled})
+    """Return the k for which these losses need the sum of q ** k over all outcomes."""
+    return sorted({loss.pooled.exponent for loss in losses if loss.pooled})

@@ -17,17 +17,18 @@ from calibrant._base.arrays import Array
 from calibrant._base.migrations import upgrade_scores_header
 from calibrant._base.options import PathLike
 from calibrant._core.breakdown import Breakdown
-from calibrant._core.columns import CHUNK_ROWS, FIELD, KEPT, Columns
-from calibrant._core.provenance import restored
+from calibrant._core.columns import CHUNK_ROWS, FIELD_PREFIX, KEPT, Columns
+from calibrant._core.provenance import restore_provenance
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Certificate, Origin, Totals
 
-_KEY = b"calibrant"
-_SINGULAR = {"counts": "count", "probs": "target_prob", "documents": "document", "ids": "id"}
-_AGAINST, _BREAKDOWN = "reference", "breakdown"
-_MOST_METADATA = 2**31 - 1  # bytes. Arrow's usual limit is less than the masses of a large vocabulary take.
-_ENTRIES_IN_A_GROUP = 1 << 18  # of a kept distribution, which is read a group of rows at a time
+_METADATA_KEY = b"calibrant"
+_SAVED_NAMES = {"counts": "count", "probs": "target_prob", "documents": "document", "ids": "id"}
+_REFERENCE = "reference"
+_BREAKDOWN = "breakdown"
+_MAX_METADATA = 2**31 - 1  # bytes. Arrow's usual limit is less than the masses of a large vocabulary take.
+_ROW_GROUP_ENTRIES = 1 << 18  # of a kept distribution, which is read a group of rows at a time
 
 
 def _to_arrow(column: Array) -> pa.Array:
@@ -35,11 +36,11 @@ def _to_arrow(column: Array) -> pa.Array:
         return pa.FixedSizeListArray.from_arrays(column.ravel(), column.shape[1])
     if column.dtype != object:
         return pa.array(column)
-    return pa.array([str(item).encode("utf-8", "backslashreplace") for item in column], pa.large_string())
+    return pa.array([str(label).encode("utf-8", "backslashreplace") for label in column], pa.large_string())
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
-    """An Arrow column as NumPy, making each distinct string only once."""
+    """Return an Arrow column as a NumPy array, in which each distinct string is made only once."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if pa.types.is_fixed_size_list(column.type):
@@ -50,26 +51,28 @@ def to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
     return np.asarray(column.to_numpy(zero_copy_only=False))
 
 
-def _table(columns: Columns) -> pa.Table:
-    return pa.table({_SINGULAR.get(name, name): _to_arrow(column) for name, column in columns.named().items()})
+def _to_table(columns: Columns) -> pa.Table:
+    return pa.table({_SAVED_NAMES.get(name, name): _to_arrow(column) for name, column in columns.named().items()})
 
 
 def write_parquet(path: PathLike, rows: Iterable[Columns], get_totals: Callable[[], Totals]) -> None:
     """Write batches of rows as one file. `get_totals` is called after the last batch, for the file's metadata."""
-    tables = map(_table, rows)
+    tables = map(_to_table, rows)
     first = next(tables)
-    lists = {field.name: field.type.list_size for field in first.schema if pa.types.is_fixed_size_list(field.type)}
-    labels = [field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name not in lists]
+    list_sizes = {field.name: field.type.list_size for field in first.schema if pa.types.is_fixed_size_list(field.type)}
+    labels = [
+        field.name for field in first.schema if not pa.types.is_floating(field.type) and field.name not in list_sizes
+    ]
     options = {"use_dictionary": labels, "write_page_checksum": True}
-    if lists:
-        options |= {"compression": "zstd", "use_byte_stream_split": [f"{name}.list.element" for name in lists]}
-    group = max(_ENTRIES_IN_A_GROUP // max(lists.values()), 64) if lists else CHUNK_ROWS
+    if list_sizes:
+        options |= {"compression": "zstd", "use_byte_stream_split": [f"{name}.list.element" for name in list_sizes]}
+    row_group_size = max(_ROW_GROUP_ENTRIES // max(list_sizes.values()), 64) if list_sizes else CHUNK_ROWS
     with storage.replacing(path) as stream, pq.ParquetWriter(stream, first.schema, **options) as writer:
         for table in chain([first], tables):
-            writer.write_table(table, row_group_size=group)
+            writer.write_table(table, row_group_size=row_group_size)
         packed = io.BytesIO()
         storage.pack(packed, _state_of_totals(get_totals()))
-        writer.add_key_value_metadata({_KEY: base64.b64encode(packed.getvalue())})
+        writer.add_key_value_metadata({_METADATA_KEY: base64.b64encode(packed.getvalue())})
 
 
 def _state_of_totals(totals: Totals) -> storage.State:
@@ -79,7 +82,7 @@ def _state_of_totals(totals: Totals) -> storage.State:
     # In format 1 these three keys stand beside `origin`, not inside it.
     header = {"kind": "scores", **{key: origin.pop(key) for key in ("source", "lost_bytes", "words")}}
     header |= {"spectrum": flags, "origin": origin}
-    parts = {} if totals.reference is None else {_AGAINST: totals.reference.state()}
+    parts = {} if totals.reference is None else {_REFERENCE: totals.reference.state()}
     if totals.breakdown.spectra or totals.breakdown.classes:
         parts[_BREAKDOWN] = totals.breakdown.state()
     for key, part in parts.items():
@@ -89,26 +92,27 @@ def _state_of_totals(totals: Totals) -> storage.State:
 
 
 def is_saved_scores(path: PathLike) -> bool:
+    """Return whether a Parquet file is one that `Scores.save` wrote."""
     with opened(path) as file:
-        return _KEY in (file.metadata.metadata or {})
+        return _METADATA_KEY in (file.metadata.metadata or {})
 
 
 @contextmanager
 def opened(path: PathLike, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
-    """Through Arrow's own file, as a Python one can abort the process at its exit."""
+    """Open a Parquet file through Arrow's own file object, as a Python one can abort the process at its exit."""
     with storage.opening(path), pa.OSFile(os.fsencode(path)) as stream:
         yield pq.ParquetFile(
-            stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=_MOST_METADATA
+            stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=_MAX_METADATA
         )
 
 
-def _archive_in(file: pq.ParquetFile) -> io.BytesIO:
-    return io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_KEY]))
+def _metadata_archive(file: pq.ParquetFile) -> io.BytesIO:
+    return io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_METADATA_KEY]))
 
 
 def header_of(file: pq.ParquetFile) -> storage.Header:
     """Return the header of a file of saved scores, without the arrays of its totals."""
-    return storage.header_of(_archive_in(file))
+    return storage.header_of(_metadata_archive(file))
 
 
 def _restore_totals(state: storage.State, rows: int) -> Totals:
@@ -121,12 +125,12 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
         generated=saved["generated"],
         settings=saved["settings"],
         certificate=Certificate(**saved["certificate"]) if saved["certificate"] else None,
-        source=restored(header["source"]),
+        source=restore_provenance(header["source"]),
         lost_bytes=header["lost_bytes"],
         words=header["words"],
     )
     spectrum = Spectrum.restore(storage.State(header["spectrum"], state.arrays)) if header["spectrum"] else None
-    reference = ReferenceStats.restore(storage.part_of(state, _AGAINST)) if _AGAINST in header else None
+    reference = ReferenceStats.restore(storage.part_of(state, _REFERENCE)) if _REFERENCE in header else None
     breakdown = Breakdown.restore(storage.part_of(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
     return Totals(rows, spectrum, origin, reference, breakdown)
 
@@ -134,26 +138,28 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
 def read_parquet(path: PathLike, *, only: Collection[str] | None = None) -> Iterator[tuple[Columns, Totals]]:
     """Yield a saved file's rows in batches, of which the first comes with the totals of them all.
 
-    With `only`, any distribution that it keeps is left out. So are its other fields, if it has all of those.
+    `only` names the fields that are needed. A kept distribution is then left out, and so are the other fields.
     """
-    plural = {saved: name for name, saved in _SINGULAR.items()}
+    column_names = {saved: name for name, saved in _SAVED_NAMES.items()}
     with opened(path) as file:
-        totals = _restore_totals(storage.unpack(_archive_in(file)), file.metadata.num_rows)
-        wanted = file.schema_arrow.names
-        if only is not None:
-            asked = {FIELD + name for name in only}
-            wanted = [
-                name
-                for name in wanted
-                if name in asked or not name.startswith((KEPT, FIELD) if asked <= set(wanted) else KEPT)
-            ]
+        totals = _restore_totals(storage.unpack(_metadata_archive(file)), file.metadata.num_rows)
+        selected = file.schema_arrow.names if only is None else _select_columns(file.schema_arrow.names, only)
         rows = 0
         for group in range(file.num_row_groups):
-            table = file.read_row_group(group, wanted, use_threads=False)
-            columns = Columns.from_named({plural.get(name, name): to_numpy(table[name]) for name in table.column_names})
+            table = file.read_row_group(group, selected, use_threads=False)
+            columns = Columns.from_named(
+                {column_names.get(name, name): to_numpy(table[name]) for name in table.column_names}
+            )
             if (columns.logprob > 0).any():
                 raise ValueError("a log-probability is positive")
             rows += len(table)
             yield columns, Totals() if group else totals
         if rows != file.metadata.num_rows or not rows:
             raise ValueError("rows are missing")
+
+
+def _select_columns(names: list[str], fields: Collection[str]) -> list[str]:
+    """Return the columns to read for these fields. If one is lacking all fields are read, for a message to list."""
+    requested = {FIELD_PREFIX + field for field in fields}
+    skipped = (KEPT, FIELD_PREFIX) if requested <= set(names) else (KEPT,)
+    return [name for name in names if name in requested or not name.startswith(skipped)]

@@ -29,28 +29,31 @@ class Provenance:
 
 
 def merged(first: Provenance | None, more: Provenance | None) -> Provenance | None:
-    """That of two batches of one source. What they left out adds up, and where their files differ both are named."""
+    """Return the provenance of two batches of one source.
+
+    What they left out adds up. Where their files differ, both are named, as in "CSV or Parquet".
+    """
     if first is None or more is None:
         return first or more
     if first == more and not more.left_out:
         return first
 
-    def both(a: str | None, b: str | None) -> str:
+    def either(a: str | None, b: str | None) -> str:
         return " or ".join(dict.fromkeys(name for text in (a, b) if text for name in text.split(" or ")))
 
     return replace(
         first,
-        format=both(first.format, more.format),
+        format=either(first.format, more.format),
         columns={
-            role: both(first.columns.get(role), more.columns.get(role)) for role in {**first.columns, **more.columns}
+            role: either(first.columns.get(role), more.columns.get(role)) for role in {**first.columns, **more.columns}
         },
-        unit=both(first.unit, more.unit) or None,
-        name=both(first.name, more.name) or None,
-        weights=both(first.weights, more.weights) or None,
+        unit=either(first.unit, more.unit) or None,
+        name=either(first.name, more.name) or None,
+        weights=either(first.weights, more.weights) or None,
         left_out=dict(Counter(first.left_out) + Counter(more.left_out)),
     )
 
 
-def restored(saved: dict[str, Any] | None) -> Provenance | None:
-    """The inverse of `dataclasses.asdict`."""
-    return None if saved is None else Provenance(**{**saved, "data": restored(saved["data"])})
+def restore_provenance(saved: dict[str, Any] | None) -> Provenance | None:
+    """Return the provenance that `dataclasses.asdict` saved."""
+    return None if saved is None else Provenance(**{**saved, "data": restore_provenance(saved["data"])})

@@ -13,12 +13,12 @@ from calibrant._base.storage import Header, State
 from calibrant._core.grid import Grid
 from calibrant._core.results import Divergence
 
-WORST = 5  # the positions that are shown
+WORST = 5  # the number of positions with the most KL that are shown
 FLATTER = 0.4  # the power of p in the part of a sketch that reaches the tail
 HEAD = 208 / 272  # the share of a sketch that is drawn in proportion to p
 LEAST_LOG = -79.0  # a term of an outcome's chance is 0 where its log is less, as float32 ends soon after
-OBSERVED = 0  # the reference's layer of `Against.masses`
-_USUAL_SKETCH = 272
+OBSERVED = 0  # the reference's layer of `ReferenceStats.masses`
+_DEFAULT_SKETCH_SIZE = 272
 
 
 @dataclass(frozen=True)
@@ -30,15 +30,16 @@ class SketchSpec:
 
     @classmethod
     def of(cls, sketch: int | str | None, seed: int) -> SketchSpec:
-        """From the option as users give it."""
+        """Return the specification that the option `sketch` stands for."""
         if sketch == "all":
             return cls(None, seed)
-        size = _USUAL_SKETCH if sketch is None else str(sketch)
-        if not (str(size).isdecimal() and len(str(size)) < 10 and int(size) >= 8):
+        size = str(_DEFAULT_SKETCH_SIZE if sketch is None else sketch)
+        if not (size.isdecimal() and len(size) < 10 and int(size) >= 8):
             raise CalibrantError(f"sketch is {quote(sketch)}; give a whole number of entries from 8 up, or all")
         return cls(int(size), seed)
 
     def settings(self) -> dict[str, object]:
+        """Return the entries that record it in a model's settings."""
         return {"sketch": "all"} if self.sketch is None else {"sketch": self.sketch, "seed": self.seed}
 
 
@@ -47,13 +48,14 @@ class ReferenceDistribution(NamedTuple):
 
     context: Array  # a checksum of the tokens that it saw, and of the one that came
     width: Array  # its number of outcomes
-    top: Array  # the likeliest
+    top: Array  # its likeliest outcome
     values: Array  # [row, entry]: logits, or a sketch's log-probabilities
     ids: Array | None = None  # [row, entry], with -1 after the last
     rates: Array | None = None  # [row, 2]: a and b, where an outcome had the chance min(1, a p + b p ** FLATTER)
     floor: Array | None = None  # if given, a log-probability of -inf is only known to be under this
 
     def rows(self, rows: Array | slice) -> ReferenceDistribution:
+        """Return the distributions at some of the positions."""
         return ReferenceDistribution(*(None if column is None else column[rows] for column in self))  # type: ignore[arg-type]
 
 
@@ -62,20 +64,20 @@ class PositionDivergences(NamedTuple):
 
     kl: Array
     total_variation: Array
-    agrees: Array  # on the top outcome
-    steady_kl: Array | None = None  # from a sketch, the estimate that is never negative
-    noise: Array | None = None  # and the variance that it adds to `kl`
+    agrees: Array  # whether the two have the same likeliest outcome
+    steady_kl: Array | None = None  # from a sketch, the estimate of KL that is never negative
+    noise: Array | None = None  # the variance that the sketch adds to `kl`
 
 
 @dataclass(frozen=True)
 class ReferenceId:
-    """Which reference, and how much of it was at hand."""
+    """Which reference a model was scored against, and how much of its distribution was available."""
 
     name: str
-    identity: str  # of a model. Logits have none, and are known by `Against.checksum`.
-    sketch: int | None = None  # its size, unless the whole distribution was
+    identity: str  # of a model. Logits have none, and are known by `ReferenceStats.checksum`.
+    sketch: int | None = None  # the sketch's size, or None for the whole distribution
     seed: int | None = None  # of the sketch
-    clipped: bool = False
+    clipped: bool = False  # whether it is llama.cpp's base file, which clips small probabilities
 
 
 class ExactDivergence(NamedTuple):
@@ -88,7 +90,7 @@ class ExactDivergence(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ReferenceStats(Mergeable):
-    """All of a model's standing against a reference that is not in its rows."""
+    """The totals of a model's comparison with a reference, which go with the `PositionDivergences` in its rows."""
 
     reference_id: ReferenceId
     masses: Grid  # the reference's and the model's own, by block and by the audit's bucket of the model's probability
@@ -113,28 +115,39 @@ class ReferenceStats(Mergeable):
 
     def renumber_rows(self, first: int) -> ReferenceStats:
         """Return a copy whose worst positions are numbered from the row `first`."""
-        return replace(self, worst=tuple(replace(item, row=item.row + first) for item in self.worst))
+        return replace(self, worst=tuple(replace(position, row=position.row + first) for position in self.worst))
 
     def state(self) -> State:
+        """Return the saved form."""
         header: Header = {
             "referent": asdict(self.reference_id),
             "worst": list(map(asdict, self.worst)),
             "whole": self.exact,
+            "checksum": self.checksum,
+            "folded": self.masses.folded,
         }
-        header |= {"checksum": self.checksum, "folded": self.masses.folded}
         return State(header, {name: getattr(self.masses, name) for name in ("keys", "cells", "values")})
 
     @classmethod
     def restore(cls, state: State) -> ReferenceStats:
+        """Return the totals that `state` saved."""
         header, arrays = state
         masses = Grid(arrays["keys"], arrays["cells"], arrays["values"], header["folded"])
         if masses.values.shape != (2, len(masses.keys), len(masses.cells)) or not (masses.values >= 0).all():
             raise ValueError("the reference's masses are inconsistent")
-        tops = ("reference_top", "model_top")
-        worst = (Divergence(**item | {key: tuple(map(tuple, item[key])) for key in tops}) for item in header["worst"])
-        whole = header["whole"] and ExactDivergence(*header["whole"])
-        return cls(ReferenceId(**header["referent"]), masses, tuple(worst), header["checksum"], whole)
+        worst = []
+        for saved in header["worst"]:
+            tops = {key: tuple(map(tuple, saved[key])) for key in ("reference_top", "model_top")}  # JSON has lists
+            worst.append(Divergence(**saved | tops))
+        return cls(
+            reference_id=ReferenceId(**header["referent"]),
+            masses=masses,
+            worst=tuple(worst),
+            checksum=header["checksum"],
+            exact=ExactDivergence(*header["whole"]) if header["whole"] else None,
+        )
 
 
-def worst_of(found: Iterable[Divergence]) -> tuple[Divergence, ...]:
-    return tuple(sorted(found, key=lambda item: (-item.kl, item.row))[:WORST])
+def worst_of(positions: Iterable[Divergence]) -> tuple[Divergence, ...]:
+    """Return the few positions with the most KL, from the worst down."""
+    return tuple(sorted(positions, key=lambda position: (-position.kl, position.row))[:WORST])

@@ -23,10 +23,12 @@ class Estimate:
     """The interval's upper end."""
 
 
-UNDEFINED, INFINITE = Estimate(math.nan), Estimate(math.inf, math.inf, math.inf)
+UNDEFINED = Estimate(math.nan)
+INFINITE = Estimate(math.inf, math.inf, math.inf)
 
 
 def negated(estimate: Estimate) -> Estimate:
+    """Return the estimate of the negative, whose ends are swapped."""
     return Estimate(0.0 - estimate.mean, 0.0 - estimate.high, 0.0 - estimate.low)
 
 
@@ -394,18 +396,23 @@ class Result:
     """From `run`: for each model that would gain, the command that repairs it. It is not in the JSON."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The result as strict JSON values: infinities are "inf" and "-inf", and undefined values are None."""
-        return {"format": 1, **{own.name: jsonable(getattr(self, own.name)) for own in fields(self) if own.compare}}
+        """Return the result as strict JSON values: infinities are "inf" and "-inf", and undefined values are None."""
+        return {"format": 1, **_record_to_json(self)}
+
+
+def _record_to_json(record: Any) -> dict[str, object]:
+    """Return a dataclass as JSON values, without the fields that are declared with `compare=False`."""
+    return {member.name: jsonable(getattr(record, member.name)) for member in fields(record) if member.compare}
 
 
 def jsonable(value: object) -> object:
-    """Records, mappings and numbers as values that strict JSON can hold."""
+    """Return records, mappings and numbers as values that strict JSON can hold."""
     if is_dataclass(value):
-        return {own.name: jsonable(getattr(value, own.name)) for own in fields(value) if own.compare}
+        return _record_to_json(value)
     if isinstance(value, Mapping):
-        return {key: jsonable(item) for key, item in value.items()}
+        return {key: jsonable(element) for key, element in value.items()}
     if isinstance(value, tuple | list):
-        return [jsonable(item) for item in value]
+        return [jsonable(element) for element in value]
     if not isinstance(value, float):
         return value
     if math.isnan(value):

@@ -18,11 +18,17 @@ from calibrant._core.totals import Origin, Totals
 class Scores:
     """One natural-log probability for each held-out outcome.
 
-    `counts` says how many times each outcome was drawn. `probs` instead gives a target distribution that is known
-    exactly, so that intervals have zero width. `documents` labels the groups within which observations may be
-    correlated; without it every observation counts as independent. `ids` pairs rows across models whatever their
-    order, `nbytes` gives bits per byte, and `text` names each outcome in reports. `slices` maps the name of a
-    field to each row's value, for `evaluate(by=...)`.
+    Args:
+        logprob: The natural log of the probability that the model gave to each outcome.
+        counts: How many times each outcome was drawn.
+        probs: In place of `counts`, the outcomes' true probabilities, for a target that is known exactly. Intervals
+            then have zero width.
+        documents: A label for each outcome. Outcomes with the same label may be correlated. Without it every
+            observation counts as independent.
+        ids: A label for each row, which pairs rows across models whatever their order.
+        nbytes: Each outcome's length in UTF-8 bytes, for bits per byte.
+        text: Each outcome's name in reports.
+        slices: A mapping from the name of a field to each row's value, for `evaluate(by=...)`.
 
     >>> Scores([-0.5, -2.0, -1.0], documents=["a", "a", "b"])
     Scores(3 rows, no spectrum)
@@ -43,16 +49,22 @@ class Scores:
         text: Column | None = None,
         slices: Mapping[str, Column] | None = None,
     ) -> None:
-        values = _checked_logprob(logprob)
+        values = _validate_logprob(logprob)
 
-        def labels(column: Column | None, name: str) -> Array | None:
+        def validate_labels(column: Column | None, name: str) -> Array | None:
             return None if column is None else check_length(as_labels(column, name), name, len(values)).copy()
 
         counts, probs = checked_weights(len(values), counts, probs)
-        documents, ids, text = labels(documents, "documents"), labels(ids, "ids"), labels(text, "text")
-        sizes = None if nbytes is None else _checked_sizes(nbytes, len(values))
-        fields = checked_fields(slices, len(values))
-        self.columns = Columns(values, counts, probs, documents, ids, sizes, text, fields=fields)
+        self.columns = Columns(
+            logprob=values,
+            counts=counts,
+            probs=probs,
+            documents=validate_labels(documents, "documents"),
+            ids=validate_labels(ids, "ids"),
+            text=validate_labels(text, "text"),
+            nbytes=None if nbytes is None else _validate_nbytes(nbytes, len(values)),
+            fields=checked_fields(slices, len(values)),
+        )
         self.totals = Totals(len(values))
 
     @classmethod
@@ -150,8 +162,10 @@ class ScoreStream:
                 raise CalibrantError(f"expected Scores, not {type(batch).__name__}; wrap log-probabilities in Scores()")
             if batch.totals.rows:
                 self.layout = self.layout or batch.layout
-                if odd := " and ".join(sorted(self.layout ^ batch.layout)):
-                    raise CalibrantError(f"only one of batches 0 and {index} has {odd}; give it for all or for none")
+                if unshared := " and ".join(sorted(self.layout ^ batch.layout)):
+                    raise CalibrantError(
+                        f"only one of batches 0 and {index} has {unshared}; give it for all or for none"
+                    )
             offset = self.totals.rows if batch.columns.documents is None else 0
             self.totals = self.totals.merge(batch.totals, offset)
             yield batch.columns
@@ -164,7 +178,8 @@ class ScoreStream:
             while len(columns) >= room:
                 yield Columns.concat([*parts, columns[:room]])
                 columns = columns[room:]
-                parts, room = [], CHUNK_ROWS
+                parts = []
+                room = CHUNK_ROWS
             if len(columns):
                 parts.append(columns)
                 room -= len(columns)
@@ -188,7 +203,7 @@ def read_saved_scores(path: PathLike, *, only: Collection[str] | None = None) ->
     return (Scores.from_parts(columns, totals) for columns, totals in read_parquet(path, only=only))
 
 
-def _checked_logprob(logprob: Column) -> Array:
+def _validate_logprob(logprob: Column) -> Array:
     values = as_floats(logprob, "logprob").copy()
     if not len(values):
         raise CalibrantError("there are no observations; give at least one log-probability")
@@ -201,14 +216,14 @@ def _checked_logprob(logprob: Column) -> Array:
     return values
 
 
-def _checked_sizes(nbytes: Column, length: int) -> Array:
+def _validate_nbytes(nbytes: Column, length: int) -> Array:
     sizes = check_length(as_floats(nbytes, "nbytes"), "nbytes", length).copy()
     refuse_where(~np.isfinite(sizes) | (sizes < 0), sizes, "nbytes", "it must be finite and not negative")
     return sizes
 
 
 def checked_weights(length: int, counts: Column | None, probs: Column | None) -> tuple[Array | None, Array | None]:
-    """`counts` and `probs`, of which at most one is given."""
+    """Validate `counts` and `probs`, of which at most one may be given, and return copies of them."""
     if counts is not None and probs is not None:
         raise CalibrantError("give counts (draws) or probs (a target known exactly), not both")
     if counts is not None:

@@ -1,4 +1,4 @@
-"""What a model expects of itself."""
+"""A model's spectrum: how its own probability is spread over the levels of log-probability."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from calibrant._base.storage import State
 from calibrant._core import lattice
 from calibrant._core.grid import Grid
 
-COUNT, MASS = 0, 1
+# The layers of a spectrum's grid.
+COUNT = 0
+MASS = 1
 NATS = 2  # mass times surprisal, which only a spectrum as coarse as the audit has
 
 
@@ -28,7 +30,7 @@ class Spectrum(Mergeable):
     # Logs of count and mass. A block is a group of documents if the model is conditional, an independent estimate
     # if the spectrum was sampled, and otherwise the whole.
     grid: Grid
-    conditional: bool = False
+    conditional: bool = False  # whether each position has a distribution of its own, and this is their sum
     bounded: bool = True  # False where the domain goes on past what was counted
     draws: int = 0  # for a sampled spectrum, the number of draws from the model itself
     listed: Array | None = None  # every outcome's log-probability, where they were listed
@@ -39,13 +41,13 @@ class Spectrum(Mergeable):
         """Whether counting stopped at its last cell, which then holds all the mass from there on."""
         return not self.bounded and not self.draws
 
-    def pooled(self, layer: int) -> Array:
-        """The log count or log mass of each cell, over all blocks."""
+    def _log_total(self, layer: int) -> Array:
+        """Return the log count or log mass of each cell: the sum over the blocks or, if it was sampled, their mean."""
         total = np.logaddexp.reduce(self.grid.values[layer], axis=0)
         return np.asarray(total - np.log(len(self.grid.keys)) if self.draws else total)
 
     def power_sum(self, exponent: float) -> float | None:
-        """The sum of q ** exponent over all outcomes, if they are listed."""
+        """Return the sum of q ** exponent over all outcomes, or None if they are not listed."""
         return None if self.listed is None else float(np.exp(exponent * self.listed).sum())
 
     def __add__(self, other: Spectrum) -> Spectrum:
@@ -64,12 +66,14 @@ class Spectrum(Mergeable):
         return self
 
     def state(self) -> State:
+        """Return the saved form."""
         grid = self.grid
         flags = {"folded": grid.folded, "conditional": self.conditional, "bounded": self.bounded, "draws": self.draws}
         return State(flags, {"keys": grid.keys, "cells": grid.cells, "values": grid.values})
 
     @classmethod
     def restore(cls, state: State) -> Spectrum:
+        """Return the spectrum that `state` saved."""
         flags, arrays = state
         keys, cells, values = arrays["keys"], arrays["cells"], arrays["values"]
         ordered = (np.diff(cells) > 0).all() and cells[0] >= 0 and cells[-1] < lattice.CELLS
@@ -80,20 +84,25 @@ class Spectrum(Mergeable):
 
     @classmethod
     def of(cls, logprob: Column, log_count: Column | None = None) -> Spectrum:
-        """The spectrum of a whole distribution, from the log-probability of every outcome.
+        """Return the spectrum of a whole distribution.
 
-        With `log_count`, each entry stands for exp(log_count) outcomes of that log-probability.
+        Args:
+            logprob: The natural-log probability of every outcome. The probabilities must add up to 1.
+            log_count: If given, each entry of `logprob` stands for exp(log_count) outcomes of that log-probability.
 
         >>> Spectrum.of(np.log([0.5, 0.25, 0.25])).mass.round(2).tolist()
         [0.5, 0.5]
         """
         values = as_floats(logprob, "logprob")
         refuse_where(~(values <= 0), values, "logprob", "a natural-log probability is at most 0")
-        sizes = None if log_count is None else check_length(as_floats(log_count, "log_count"), "log_count", len(values))
-        made = cls(tally(values, sizes), listed=values if sizes is None else None)
-        if not abs(made.mass.sum() - 1) < 1e-4:
-            raise CalibrantError(f"these probabilities add up to {made.mass.sum():.6g}; give the whole distribution")
-        return made
+        if log_count is None:
+            spectrum = cls(tally(values), listed=values)
+        else:
+            spectrum = cls(tally(values, check_length(as_floats(log_count, "log_count"), "log_count", len(values))))
+        total = spectrum.mass.sum()
+        if not abs(total - 1) < 1e-4:
+            raise CalibrantError(f"these probabilities add up to {total:.6g}; give the whole distribution")
+        return spectrum
 
     @property
     def logprob(self) -> Array:
@@ -103,26 +112,31 @@ class Spectrum(Mergeable):
     @property
     def mass(self) -> Array:
         """The probability in each cell. It adds up to 1, or for a conditional model to the number of positions."""
-        return np.asarray(np.exp(self.pooled(MASS)))
+        return np.asarray(np.exp(self._log_total(MASS)))
 
     @property
     def log_count(self) -> Array:
         """The log of the number of outcomes in each cell."""
-        return self.pooled(COUNT)
+        return self._log_total(COUNT)
 
     def __repr__(self) -> str:
         return f"Spectrum({len(self.grid.cells)} cells, mass {self.mass.sum():.6g})"
 
 
 def tally(logprob: Array, log_count: Array | None = None, block: Array | None = None, blocks: int = 1) -> Grid:
-    """Count outcomes into cells, in logs throughout."""
+    """Return a spectrum's grid: the log count and the log mass of these outcomes in each cell.
+
+    Each entry stands for exp(`log_count`) outcomes, and belongs to its `block`, of so many `blocks`.
+    """
     cell = lattice.cell_of(logprob)
     cells = np.flatnonzero(np.bincount(cell, minlength=lattice.CELLS))
-    slot = np.searchsorted(cells, np.arange(lattice.CELLS))[cell] + (0 if block is None else block * len(cells))
-    sizes = np.zeros(len(logprob)) if log_count is None else log_count
+    flat_index = np.searchsorted(cells, np.arange(lattice.CELLS))[cell]
+    if block is not None:
+        flat_index = flat_index + block * len(cells)
+    log_counts = np.zeros(len(logprob)) if log_count is None else log_count
     layers = []
-    for terms in (sizes, sizes + logprob):
-        top = np.full(blocks * len(cells), np.finfo(float).min)
-        np.maximum.at(top, slot, terms)
-        layers.append(top + log(np.bincount(slot, np.exp(terms - top[slot]), len(top))))
+    for terms in (log_counts, log_counts + logprob):
+        peak = np.full(blocks * len(cells), np.finfo(float).min)
+        np.maximum.at(peak, flat_index, terms)
+        layers.append(peak + log(np.bincount(flat_index, np.exp(terms - peak[flat_index]), len(peak))))
     return Grid(np.arange(blocks, dtype=np.uint64), cells, np.reshape(layers, (2, blocks, -1)), logs=True)

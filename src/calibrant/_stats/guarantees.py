@@ -1,4 +1,7 @@
-"""Finite-sample guarantees for a calibrated candidate (docs/methods.md#certified-intervals), with L = ln z."""
+"""Finite-sample guarantees for a calibrated candidate (docs/methods.md#certified-intervals).
+
+The notation is the paper's: a loss is f(z) at z = 1 / q, and distances are in the l1 norm. Functions take L = ln z.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from calibrant._core.losses import BoundConstants, Loss
 
 
 class Inapplicable(Exception):
-    """A theorem's conditions fail."""
+    """Raised where the conditions of a theorem do not hold. The message says which."""
 
 
 @dataclass(frozen=True)
@@ -15,13 +18,13 @@ class Setting:
     """A loss, a domain, and what is known of the candidate."""
 
     loss: Loss
-    log_size: float
-    alpha1: float = 0.0
+    log_size: float  # the natural log of the number of outcomes
+    alpha1: float = 0.0  # each level of probability has at least 1 - alpha1 times its true mass
     least: float = 0.0  # the candidate's least surprisal, ln z0
 
     @property
     def constants(self) -> BoundConstants:
-        """C, D and c."""
+        """The loss's constants C, D and c, which only a built-in local loss has."""
         if self.loss.pooled:
             raise Inapplicable(f"{self.loss.name} is not a local loss")
         if self.loss.constants is None:
@@ -29,11 +32,11 @@ class Setting:
         return self.loss.constants
 
     def f(self, L: float) -> float:
-        """The loss at z = exp(L), shifted so as not to be negative where a shift can do that."""
+        """Return the loss at z = exp(L), shifted so as not to be negative where a shift can do that."""
         return float(self.loss.value(L)) + self.constants.offset
 
     def require_non_negative(self) -> None:
-        """The paper's theorems need f >= 0 wherever the candidate has mass."""
+        """Refuse a loss that is negative where the candidate has mass, as the paper's theorems need f >= 0."""
         if self.f(self.least) < -1e-12:
             raise Inapplicable(
                 f"{self.loss.name} is negative where q exceeds 1/e; "
@@ -41,14 +44,16 @@ class Setting:
             )
 
     def gap(self, distance: float) -> float:
-        """A lower bound on the gap of a candidate at this distance."""
-        constants, near = self.constants, max(distance - 2 * self.alpha1, 0.0)
+        """Return a lower bound on how much more expected loss than the truth a candidate at this distance has."""
+        constants = self.constants
         if self.loss.is_log:
             return distance**2 / 2
+        reduced_distance = max(distance - 2 * self.alpha1, 0.0)
         bound = 0.0
-        if near:
-            bound = constants.curvature(self.log_size + math.log(4 / near)) * near**2 / 32
-            bound = max(bound, constants.sharp(self.log_size) * near**2 / 2 if constants.sharp else 0.0)
+        if reduced_distance:
+            bound = constants.curvature(self.log_size + math.log(4 / reduced_distance)) * reduced_distance**2 / 32
+            sharp_bound = constants.sharp(self.log_size) * reduced_distance**2 / 2 if constants.sharp else 0.0
+            bound = max(bound, sharp_bound)
         if not self.alpha1:
             return float(bound)
         slope = constants.slope(self.log_size - math.log(self.alpha1), self.least)
@@ -57,32 +62,39 @@ class Setting:
         return float(bound - self.alpha1 * slope)
 
     def radius(self, samples: float, delta: float) -> float:
-        """With probability 1 - delta, half for each side, the samples' mean is this near its expectation."""
-        constants, log_moment = self.constants, self.log_size - math.log1p(-self.alpha1)
-        floor = self.f(self.least)
-        if math.isinf(floor):
+        """Return how near the samples' mean loss is to its expectation, with probability 1 - delta.
+
+        Each side has half of delta.
+        """
+        constants = self.constants
+        log_moment = self.log_size - math.log1p(-self.alpha1)  # a bound on ln E[z]
+        least_loss = self.f(self.least)
+        if math.isinf(least_loss):
             raise Inapplicable(
                 f"{self.loss.name} is unbounded below near q = 1; give max_probability, or use shifted-loglog"
             )
         if self.loss.concave_in_surprisal():
-            slope, s = float(self.loss.slope(log_moment)), math.log(2 / delta) / samples
-            return ((self.f(log_moment) - floor) / math.sqrt(2) + 2 * slope) * math.sqrt(s) + slope * s
+            slope = float(self.loss.slope(log_moment))
+            rate = math.log(2 / delta) / samples
+            return ((self.f(log_moment) - least_loss) / math.sqrt(2) + 2 * slope) * math.sqrt(rate) + slope * rate
+        # Otherwise it is the lesser of Hoeffding's bound on the clipped loss and Chebyshev's bound.
         clip = log_moment + math.log(2 * samples / delta)
-        clipped = (self.f(clip) - floor) * math.sqrt(math.log(4 / delta) / (2 * samples))
-        clipped += float(self.loss.slope(clip)) * delta / (2 * samples)
-        spread = math.exp(min((log_moment - math.log(samples * delta)) / 2, 709))
-        return min(clipped, constants.growth * spread if spread < 1e307 else math.inf)
+        hoeffding = (self.f(clip) - least_loss) * math.sqrt(math.log(4 / delta) / (2 * samples))
+        hoeffding += float(self.loss.slope(clip)) * delta / (2 * samples)
+        scale = math.exp(min((log_moment - math.log(samples * delta)) / 2, 709))
+        chebyshev = constants.growth * scale if scale < 1e307 else math.inf
+        return min(hoeffding, chebyshev)
 
     def empirical_gap(self, distance: float, samples: float, delta: float) -> float:
-        """With probability 1 - delta, the gap on the samples is at least this."""
+        """Return a lower bound on the gap in mean loss over the samples, which holds with probability 1 - delta."""
         if self.loss.is_log:
-            return _samples_exponent(distance) - 2 * math.log(1 / delta) / samples
+            return _bhattacharyya_bound(distance) - 2 * math.log(1 / delta) / samples
         # Chebyshev's bound spends all of delta on each use, where the others spend half on the one side that counts.
-        each = delta if self.loss.concave_in_surprisal() else delta / 2
-        truth = Setting(self.loss, self.log_size, 0.0, self.least)
-        return self.gap(distance) - self.radius(samples, each) - truth.radius(samples, each)
+        delta_each = delta if self.loss.concave_in_surprisal() else delta / 2
+        truth = Setting(self.loss, self.log_size, alpha1=0.0, least=self.least)
+        return self.gap(distance) - self.radius(samples, delta_each) - truth.radius(samples, delta_each)
 
 
-def _samples_exponent(distance: float) -> float:
-    """-ln(1 - distance^2 / 4), a lower bound on twice the Bhattacharyya distance."""
+def _bhattacharyya_bound(distance: float) -> float:
+    """Return -ln(1 - distance^2 / 4), a lower bound on twice the Bhattacharyya distance."""
     return -math.log1p(-(distance**2) / 4) if distance < 2 else math.inf

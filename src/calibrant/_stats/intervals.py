@@ -1,4 +1,4 @@
-"""From sums to standard errors, and from standard errors to intervals (docs/methods.md#raw-loss)."""
+"""Standard errors from sums, and confidence intervals from standard errors (docs/methods.md#raw-loss)."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from calibrant._core.results import Estimate
 
 # The precision of the prior on effect size in the confidence sequence. It is tightest near 250 documents.
 _PRIOR_PRECISION = 25.0
-_EVEN = 0.95
-TIE = 1e-10  # differences below this share of the loss itself are rounding error
+_EVEN_RATIO = 0.95  # documents count as equal in weight if their effective sample size is this share of their number
+TIE_TOLERANCE = 1e-10  # differences below this share of the loss itself are rounding error
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Mean:
     variance: float = 0.0
     df: float = math.inf
 
-    def widened(self, variance: float, df: float) -> Mean:
-        """With an independent source of error added (Welch and Satterthwaite)."""
+    def add_variance(self, variance: float, df: float) -> Mean:
+        """Return the estimate with an independent error added, and Welch and Satterthwaite's degrees of freedom."""
         if not variance:
             return self
         total = self.variance + variance
@@ -36,79 +36,95 @@ class Mean:
 
 @dataclass(frozen=True)
 class Level:
-    """An error rate. If `anytime`, it holds over all sample sizes at once, so that one may stop at will."""
+    """The significance level of a confidence interval, which misses the truth with probability `alpha`.
+
+    If `anytime`, the interval is a confidence sequence: it holds at all sample sizes at once, so one may stop at will.
+    """
 
     alpha: float
     anytime: bool = False
 
     def shared(self, claims: float) -> Level:
-        """The level for each of several simultaneous claims (Bonferroni)."""
+        """Return the Bonferroni-corrected level for each of so many intervals that must all hold at once."""
         return replace(self, alpha=self.alpha / max(claims, 1))
 
-    def critical(self, df: float) -> float:
-        """The half-width of an interval, in standard errors."""
+    def critical_value(self, df: float) -> float:
+        """Return the half-width of a two-sided interval, in standard errors."""
         if not self.anytime or math.isinf(df):
             return float(-special.stdtrit(min(df, 1e15), self.alpha / 2))
         # The t statistic at which the scale-free normal-mixture martingale reaches 1 / alpha
         # (docs/methods.md#stopping-early).
         n = df + 1
-        spread = 1 + n / _PRIOR_PRECISION
-        share = -math.expm1(math.log(self.alpha**2 / spread) / n) * (n + _PRIOR_PRECISION) / n
-        return math.sqrt(df * share / (1 - share)) if share < 1 else math.inf
+        precision_ratio = 1 + n / _PRIOR_PRECISION
+        r_squared = -math.expm1(math.log(self.alpha**2 / precision_ratio) / n) * (n + _PRIOR_PRECISION) / n
+        return math.sqrt(df * r_squared / (1 - r_squared)) if r_squared < 1 else math.inf
 
     def interval(self, mean: Mean) -> Estimate:
+        """Return the symmetric t interval. Its ends are NaN if the variance is not finite."""
         if not math.isfinite(mean.value) or mean.variance == 0:
             return Estimate(mean.value, mean.value, mean.value)
         if not math.isfinite(mean.variance):
             return Estimate(mean.value)
-        half = self.critical(mean.df) * math.sqrt(mean.variance)
-        return Estimate(mean.value, mean.value - half, mean.value + half)
+        half_width = self.critical_value(mean.df) * math.sqrt(mean.variance)
+        return Estimate(mean.value, mean.value - half_width, mean.value + half_width)
 
     def skewed(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
-        """The interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl)."""
-        mean = replace(mean, value=least) if mean.value < least else mean
-        plain = self.interval(mean)
-        ends = [plain.low, plain.high]
-        if 0 < plain.high - plain.low < math.inf and 1e-6 < abs(skew) <= 1:
+        """Return the t interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl).
+
+        The estimate and both ends are at least `least`.
+        """
+        if mean.value < least:
+            mean = replace(mean, value=least)
+        symmetric = self.interval(mean)
+        ends = [symmetric.low, symmetric.high]
+        if 0 < symmetric.high - symmetric.low < math.inf and 1e-6 < abs(skew) <= 1:
             # Hall's cubic makes the t statistic symmetric, and is inverted here.
-            critical = self.critical(mean.df)
-            statistics = (3 / skew * (math.cbrt(1 + skew * (end - skew / 6)) - 1) for end in (critical, -critical))
-            ends += [mean.value - statistic * math.sqrt(mean.variance) for statistic in statistics]
+            critical = self.critical_value(mean.df)
+            for quantile in (critical, -critical):
+                statistic = 3 / skew * (math.cbrt(1 + skew * (quantile - skew / 6)) - 1)
+                ends.append(mean.value - statistic * math.sqrt(mean.variance))
         return Estimate(*np.maximum((mean.value, min(ends), max(ends)), least).tolist())
 
 
-def units_needed(found: Estimate, have: int, size: float, level: Level, power: float = 0.8) -> int:
-    """How many units show a difference of this `size`, if so many gave this interval.
+def units_needed(pilot: Estimate, pilot_size: int, difference: float, level: Level, power: float = 0.8) -> int:
+    """Return the sample size at which a true `difference` is detected with this power.
 
-    See docs/methods.md#planning-from-a-pilot.
+    `pilot` is the interval that `pilot_size` independent units gave (docs/methods.md#planning-from-a-pilot).
     """
-    ratio = (found.high - found.low) / 2 / level.critical(have - 1) * math.sqrt(have) / size
-    z = level.critical(math.inf)
-    for _ in range(8 if level.anytime else 0):  # its critical value depends on the number that is sought
-        z = level.critical(max((ratio * (z + special.ndtri(power))) ** 2, 30))
-    return math.ceil(max((ratio * (z + special.ndtri(power))) ** 2, UNITS_FOR_WINNER) + z**2 / 2)
+    standard_deviation = (pilot.high - pilot.low) / 2 / level.critical_value(pilot_size - 1) * math.sqrt(pilot_size)
+    noise_to_signal = standard_deviation / difference
+
+    def sample_size(critical: float) -> float:
+        return float((noise_to_signal * (critical + special.ndtri(power))) ** 2)
+
+    critical = level.critical_value(math.inf)
+    if level.anytime:  # the critical value then depends on the sample size that is sought
+        for _ in range(8):
+            critical = level.critical_value(max(sample_size(critical), 30))
+    return math.ceil(max(sample_size(critical), UNITS_FOR_WINNER) + critical**2 / 2)
 
 
 def effective_number(weights: Array) -> float:
-    """How many equal documents these are worth (Kish)."""
+    """Return Kish's effective sample size: the number of equal documents that are as informative as these."""
     shares = weights / weights.sum()
     return float(1 / (shares @ shares))
 
 
-def clustered(value: float, residuals: Array, weights: Array) -> Mean:
-    """A ratio of sums with its variance, from each document's residual and weight.
+def clustered_mean(value: float, residuals: Array, weights: Array) -> Mean:
+    """Return a ratio of sums with its variance, from each document's residual and weight.
 
-    Documents of about equal weight get the usual cluster-robust t interval. That covers too little when a few long
-    ones dominate, so those get the delete-one jackknife and the degrees of freedom of their effective number. The two
-    agree when weights are equal.
+    Documents of about equal weight get the usual cluster-robust variance. That covers too little when a few long ones
+    dominate, so those get the delete-one jackknife, with the degrees of freedom of their effective sample size. The
+    two agree when weights are equal.
     """
     used = (weights > 0) | (residuals != 0)
     residuals, weights = residuals[used], weights[used]
     if np.count_nonzero(weights) < 2:
         return Mean(value, math.nan)
-    count, effective = len(weights), effective_number(weights)
-    even = effective >= _EVEN * count
+    count = len(weights)
+    effective_size = effective_number(weights)
+    is_even = effective_size >= _EVEN_RATIO * count
     with np.errstate(all="ignore"):
-        moves = residuals / (weights.sum() - (weights.mean() if even else weights))
-        variance = float(moves @ moves) * (count - 1) / count
-    return Mean(value, variance, count - 1 if even else max(effective - 1, 1))
+        leave_one_out_changes = residuals / (weights.sum() - (weights.mean() if is_even else weights))
+        variance = float(leave_one_out_changes @ leave_one_out_changes) * (count - 1) / count
+    return Mean(value, variance, count - 1 if is_even else max(effective_size - 1, 1))

@@ -1,4 +1,4 @@
-"""Quantiles of a quantity that is never negative, from counts that add."""
+"""Quantiles of a quantity that is never negative, from a histogram that can be merged."""
 
 from __future__ import annotations
 
@@ -10,12 +10,17 @@ import numpy as np
 from calibrant._base.arrays import Array, log
 from calibrant._base.merging import Mergeable
 
-_LEAST, _RATE, _CELLS = 1e-15, 256, 256 * 48  # cells for each factor e, up to 7e5
+_MIN_VALUE = 1e-15
+_CELLS_PER_E = 256  # cells for each factor e
+_CELLS = _CELLS_PER_E * 48  # which reach 7e5
 
 
 @dataclass(frozen=True, eq=False)
 class Histogram(Mergeable):
-    """Good to 0.2% between its ends. Less counts as 0, and more as the largest value."""
+    """Counts in logarithmic cells, which give quantiles from 1e-15 to 7e5 to within 0.2%.
+
+    A value below that range counts as 0, and one above it as the largest value.
+    """
 
     counts: Array
     largest: float
@@ -24,18 +29,21 @@ class Histogram(Mergeable):
 
     @classmethod
     def of(cls, values: Array) -> Histogram:
-        cells = np.clip((log(np.maximum(values, 0.0)) - math.log(_LEAST)) * _RATE, 0, _CELLS - 1).astype(np.int64)
+        positions = (log(np.maximum(values, 0.0)) - math.log(_MIN_VALUE)) * _CELLS_PER_E
+        cells = np.clip(positions, 0, _CELLS - 1).astype(np.int64)
         return cls(np.bincount(cells, minlength=_CELLS), float(values.max(initial=0.0)))
 
     def quantile(self, share: float) -> float:
-        """Between the two nearest values, as NumPy's."""
-        running = np.cumsum(self.counts)
-        rank, fraction = divmod(share * (running[-1] - 1), 1)
+        """Return a quantile, interpolated between the two nearest values as by `numpy.quantile`."""
+        cumulative = np.cumsum(self.counts)
 
-        def value(at: float) -> float:
-            cell = np.searchsorted(running, at, "right")
-            if at >= running[-1] - 1 or cell == _CELLS - 1:
+        def value_at(rank: float) -> float:
+            cell = np.searchsorted(cumulative, rank, "right")
+            if rank >= cumulative[-1] - 1 or cell == _CELLS - 1:
                 return self.largest
-            return min(_LEAST * math.exp((cell + 0.5) / _RATE), self.largest) if cell else 0.0
+            return min(_MIN_VALUE * math.exp((cell + 0.5) / _CELLS_PER_E), self.largest) if cell else 0.0
 
-        return float((1 - fraction) * value(rank) + fraction * value(rank + 1)) if fraction else value(rank)
+        rank, fraction = divmod(share * (cumulative[-1] - 1), 1)
+        if not fraction:
+            return value_at(rank)
+        return float((1 - fraction) * value_at(rank) + fraction * value_at(rank + 1))

@@ -1,4 +1,4 @@
-"""Limits on a share of the mass (docs/methods.md#audit and docs/methods.md#certificate)."""
+"""Confidence limits on proportions, counts and masses (docs/methods.md#audit and docs/methods.md#certificate)."""
 
 import math
 
@@ -6,13 +6,13 @@ import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array
-from calibrant._stats.intervals import Level, clustered, effective_number
+from calibrant._stats.intervals import Level, clustered_mean, effective_number
 
-DENSE_BLOCKS = 10  # a bucket hit by fewer documents cannot show its own clustering
+DENSE_BLOCKS = 10  # a bucket that is observed in fewer blocks is sparse: its design effect cannot be estimated
 
 
 def clopper_pearson(hits: Array, trials: Array | float, tail: float) -> tuple[Array, Array]:
-    """Exact limits for a binomial share, each missing with probability at most `tail`."""
+    """Return exact lower and upper limits on a binomial proportion. Each misses with probability at most `tail`."""
     misses = np.maximum(trials - hits, 0)
     low = special.betaincinv(np.where(hits > 0, hits, 1), misses + 1, tail)
     high = special.betainccinv(hits + 1, np.where(misses > 0, misses, 1), tail)
@@ -20,89 +20,125 @@ def clopper_pearson(hits: Array, trials: Array | float, tail: float) -> tuple[Ar
     return np.where((hits > 0) & ~underflow, low, 0.0), np.where(misses > 0, high, 1.0)
 
 
-def design_effect(hits: Array, expected: Array, trials: Array, level: Level) -> Array:
-    """How many observations are worth one independent draw, in each bucket (after Korn and Graubard).
+def design_effect(observed: Array, expected: Array, trials: Array, level: Level) -> Array:
+    """Return each bucket's design effect: the number of observations that are worth one independent draw.
 
-    It is never below 1. A sparse bucket takes at least the dense ones' median, since its own spread says little.
+    `observed` and `expected` are [block, bucket], and `trials` is [bucket]. The effect is at least 1, or NaN with
+    fewer than two blocks. As in Korn and Graubard's interval, it also allows for the degrees of freedom.
     """
-    weights, count = hits.sum(axis=1), hits.sum(axis=0)
-    if np.count_nonzero(weights) < 2:
-        return np.full(len(count), np.nan)
+    block_sizes = observed.sum(axis=1)
+    counts = observed.sum(axis=0)
+    if np.count_nonzero(block_sizes) < 2:
+        return np.full(len(counts), np.nan)
     with np.errstate(all="ignore"):
-        residuals = hits - np.nan_to_num(expected / expected.sum(axis=0)) * count
-        errors = [clustered(0.0, column, weights) for column in residuals.T]
-        effect = np.array([error.variance for error in errors]) * weights.sum() ** 2 / (count * (1 - count / trials))
+        residuals = observed - np.nan_to_num(expected / expected.sum(axis=0)) * counts
+        means = [clustered_mean(0.0, column, block_sizes) for column in residuals.T]
+        variances = np.array([mean.variance for mean in means])
+        effect = variances * block_sizes.sum() ** 2 / (counts * (1 - counts / trials))
+    effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS)
+    return np.asarray(effect * _df_correction(level, means[0].df))
+
+
+def _floor_design_effect(effect: Array, observed: Array, block_sizes: Array, *, dense_blocks: int) -> Array:
+    """Return design effects of at least 1. A sparse column's own says little, so it gets at least the others' median.
+
+    If no column is dense, a whole block counts as one draw.
+    """
     known = np.isfinite(effect)
-    dense = known & (np.count_nonzero(hits, axis=0) >= min(DENSE_BLOCKS, len(weights)))
-    # With nothing to go by, a whole document is worth one draw.
-    typical = np.median(effect[dense]) if dense.any() else weights.mean()
-    effect = np.maximum(np.where(known, effect, 0), np.where(dense, 1, max(typical, 1)))
-    return np.asarray(effect * _wider(level, errors[0].df))
+    dense = known & (np.count_nonzero(observed, axis=0) >= min(dense_blocks, len(block_sizes)))
+    typical = np.median(effect[dense]) if dense.any() else block_sizes.mean()
+    return np.asarray(np.maximum(np.where(known, effect, 1), np.where(dense, 1, max(typical, 1))))
 
 
-def _wider(level: Level, df: float) -> float:
-    """The factor on a variance that turns a normal interval into this level's interval at `df`."""
-    return float(min((level.critical(df) / special.ndtri(level.alpha / 2)) ** 2, 1e12))
+def _df_correction(level: Level, df: float) -> float:
+    """Return the factor on a variance that turns a normal interval into this level's interval at `df`."""
+    return float(min((level.critical_value(df) / special.ndtri(level.alpha / 2)) ** 2, 1e12))
 
 
-def bursty_limits(hits: Array, due: Array, sizes: Array, level: Level) -> tuple[Array, Array]:
-    """Limits on each class's count, from its hits and the mass due to it by block (docs/methods.md#classes).
+def clustered_count_limits(observed: Array, expected: Array, block_sizes: Array, level: Level) -> tuple[Array, Array]:
+    """Return limits on each class's count, from its observed and expected counts by [block, class].
 
-    A burst that came widens its own interval, but one that failed to come leaves no trace. So the upper limit takes
-    the worst clustering among the classes that are expected about as often.
+    Words come in bursts. A burst in the data widens its own interval, but one that the data lacks leaves no trace. So
+    the upper limit takes the largest design effect among classes of like frequency (docs/methods.md#classes).
     """
-    count, expected, total = hits.sum(axis=0), due.sum(axis=0), sizes.sum()
-    if np.count_nonzero(sizes) < 2:
-        return np.full(len(count), np.nan), np.full(len(count), np.nan)
-    blocks, df = len(sizes), max(effective_number(sizes) - 1, 1)
+    counts = observed.sum(axis=0)
+    if np.count_nonzero(block_sizes) < 2:
+        return np.full(len(counts), np.nan), np.full(len(counts), np.nan)
+    expected_counts = expected.sum(axis=0)
+    total = block_sizes.sum()
+    blocks = len(block_sizes)
     with np.errstate(all="ignore"):
-        moves = (hits - np.nan_to_num(due / expected) * count) * (total / (total - sizes))[:, None]
-        effect = (moves**2).sum(axis=0) * (blocks - 1) / blocks / (count * (1 - count / total))
-    dense = np.isfinite(effect) & (np.count_nonzero(hits, axis=0) >= min(DENSE_BLOCKS // 2, blocks))
-    # With nothing to go by, a whole block is worth one draw.
-    typical = np.median(effect[dense]) if dense.any() else sizes.mean()
-    effect = np.maximum(np.where(np.isfinite(effect), effect, 1), np.where(dense, 1, max(typical, 1)))
-    octave = np.log2(np.maximum(expected, 1)).astype(np.int64) + 1
-    worst = np.ones(octave.max(initial=0) + 2)
-    np.maximum.at(worst, octave, effect)
-    borrowed = np.maximum.reduce([worst[octave - 1], worst[octave], worst[octave + 1]])
-    own = effect * _wider(level, df)
-    wide = np.maximum(own, borrowed)
-    low = clopper_pearson(count / own, total / own, level.alpha / 2)[0]
-    return low * total, clopper_pearson(count / wide, total / wide, level.alpha / 2)[1] * total
+        residuals = observed - np.nan_to_num(expected / expected_counts) * counts
+        leave_one_out_changes = residuals * (total / (total - block_sizes))[:, None]
+        effect = (leave_one_out_changes**2).sum(axis=0) * (blocks - 1) / blocks / (counts * (1 - counts / total))
+    effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS // 2)
+    lower_effect = effect * _df_correction(level, max(effective_number(block_sizes) - 1, 1))
+    upper_effect = np.maximum(lower_effect, _largest_effect_nearby(effect, expected_counts))
+    low, _ = clopper_pearson(counts / lower_effect, total / lower_effect, level.alpha / 2)
+    _, high = clopper_pearson(counts / upper_effect, total / upper_effect, level.alpha / 2)
+    return low * total, high * total
 
 
-def sampling_limits(estimates: Array, draws: int, level: Level) -> tuple[Array, Array]:
-    """Limits on each bucket's expected mass from independent estimates: Poisson's, at the effective count."""
-    mean, runs = estimates.mean(axis=0), len(estimates)
+def _largest_effect_nearby(effect: Array, expected_counts: Array) -> Array:
+    """Return for each class the largest effect among those whose expected count is in its power of two, or the next."""
+    octave = np.log2(np.maximum(expected_counts, 1)).astype(np.int64) + 1
+    largest = np.ones(octave.max(initial=0) + 2)
+    np.maximum.at(largest, octave, effect)
+    return np.asarray(np.maximum.reduce([largest[octave - 1], largest[octave], largest[octave + 1]]))
+
+
+def sampled_mass_limits(estimates: Array, draws: int, level: Level) -> tuple[Array, Array]:
+    """Return limits on each bucket's expected mass, from independent estimates of it by [batch, bucket].
+
+    They are Poisson limits, at the count that has the same relative variance. `draws` is the total over all batches.
+    """
+    mean = estimates.mean(axis=0)
+    batches = len(estimates)
     reached = mean > 0
-    spread = (estimates / np.where(reached, mean, 1)).var(axis=0, ddof=1) / runs
-    count = 1 / np.maximum(spread * _wider(Level(level.alpha), runs - 1), 1 / draws**2)
-    low = mean * special.gammaincinv(count, level.alpha / 2) / count
-    high = mean * special.gammainccinv(count + 1, level.alpha / 2) / count
-    missed = -math.expm1(math.log(level.alpha / 2) / draws)
-    return low, np.where(reached, np.minimum(high, 1), missed)
+    relative_variance = (estimates / np.where(reached, mean, 1)).var(axis=0, ddof=1) / batches
+    effective_count = 1 / np.maximum(relative_variance * _df_correction(Level(level.alpha), batches - 1), 1 / draws**2)
+    low, high = _poisson_limits(effective_count, level)
+    high_if_unreached = -math.expm1(math.log(level.alpha / 2) / draws)
+    high = np.where(reached, np.minimum(mean * high / effective_count, 1), high_if_unreached)
+    return mean * low / effective_count, high
 
 
 def ratio_limits(observed: Array, expected: Array, level: Level) -> tuple[float, float]:
-    """Limits on the ratio of two masses from each block's part of them: Poisson's, at the effective count."""
+    """Return limits on the ratio of two masses, from each block's part of them.
+
+    They are Poisson limits, at the count that has the same relative variance.
+    """
     ratio = float(observed.sum() / expected.sum())
-    error = clustered(ratio, observed - ratio * expected, expected)
-    if not ratio or not error.variance > 0:
-        return (math.nan, math.nan) if math.isnan(error.variance) else (ratio, ratio)
-    count = min(ratio / error.variance * ratio / _wider(level, error.df), 1e14)
-    limits = special.gammaincinv(count, level.alpha / 2), special.gammainccinv(count + 1, level.alpha / 2)
-    return ratio * float(limits[0]) / count, ratio * float(limits[1]) / count
+    mean = clustered_mean(ratio, observed - ratio * expected, expected)
+    if math.isnan(mean.variance):
+        return math.nan, math.nan
+    if not ratio or not mean.variance:
+        return ratio, ratio
+    effective_count = min(ratio / mean.variance * ratio / _df_correction(level, mean.df), 1e14)
+    low, high = _poisson_limits(effective_count, level)
+    return ratio * float(low) / effective_count, ratio * float(high) / effective_count
+
+
+def _poisson_limits(count: Array | float, level: Level) -> tuple[Array, Array]:
+    """Return exact limits on the mean of a Poisson variable that took this value."""
+    return special.gammaincinv(count, level.alpha / 2), special.gammainccinv(count + 1, level.alpha / 2)
 
 
 def kl_limits(mean: Array, draws: int, tail: float) -> tuple[Array, Array]:
-    """Hoeffding's limits for the mean of a variable in [0, 1]: the mu with draws * kl(mean, mu) <= ln(1 / tail)."""
-    limits = []
-    for far in (0.0, 1.0):
-        inner, outer = mean.copy(), np.full(len(mean), far)
+    """Return Hoeffding's limits on the mean of a variable in [0, 1].
+
+    They bound the mu with draws * kl(mean, mu) <= ln(1 / tail), and are found by bisection.
+    """
+
+    def limit_towards(end: float) -> Array:
+        inside = mean.copy()
+        outside: Array = np.full(len(mean), end)
         for _ in range(80):
-            middle = (inner + outer) / 2
-            near = draws * (special.rel_entr(mean, middle) + special.rel_entr(1 - mean, 1 - middle)) <= -math.log(tail)
-            inner, outer = np.where(near, middle, inner), np.where(near, outer, middle)
-        limits.append(outer)
-    return limits[0], limits[1]
+            middle = (inside + outside) / 2
+            kl = special.rel_entr(mean, middle) + special.rel_entr(1 - mean, 1 - middle)
+            is_inside = draws * kl <= -math.log(tail)
+            inside = np.where(is_inside, middle, inside)
+            outside = np.where(is_inside, outside, middle)
+        return outside
+
+    return limit_towards(0.0), limit_towards(1.0)

@@ -15,7 +15,7 @@ import numpy as np
 from calibrant._base.arrays import Array, keys_of, runs
 from calibrant._base.merging import Mergeable
 from calibrant._core.grid import Grid, union
-from calibrant._stats.intervals import Mean, clustered
+from calibrant._stats.intervals import Mean, clustered_mean
 
 # Sums are kept for each document up to this many. Beyond it whole documents are hashed into this many groups.
 EXACT_DOCUMENTS = 1 << 18
@@ -31,13 +31,14 @@ class Moments(Mergeable, Generic[K]):
     names: tuple[K, ...]
     draws: float
     means: Array
-    products: Array
+    products: Array  # [column, column]: the sums of products of deviations from the means
 
     @classmethod
     def of(cls, columns: Mapping[K, Array | float], weights: Array | None, rows: int) -> Moments[K]:
-        """From columns, of which those that are constant may be given as a number."""
+        """Return the moments of some columns. One that is constant may be given as a number."""
         draws = float(rows if weights is None else weights.sum())
-        means, products = np.zeros(len(columns)), np.zeros((len(columns), len(columns)))
+        means = np.zeros(len(columns))
+        products = np.zeros((len(columns), len(columns)))
         centred: dict[int, Array] = {}
         with np.errstate(all="ignore"):
             for i, column in enumerate(columns.values()):
@@ -53,95 +54,106 @@ class Moments(Mergeable, Generic[K]):
 
     def merge(self, other: Moments[K], offset: int = 0) -> Moments[K]:
         """Return the moments of both samples, by Chan's formula."""
-        draws, gap = self.draws + other.draws, other.means - self.means
+        draws = self.draws + other.draws
+        delta = other.means - self.means
         share = other.draws / draws if draws else 0.0
         with np.errstate(all="ignore"):
-            products = self.products + other.products + np.outer(gap, gap) * self.draws * share
-        return Moments(self.names, draws, self.means + gap * share, products)
+            products = self.products + other.products + np.outer(delta, delta) * self.draws * share
+        return Moments(self.names, draws, self.means + delta * share, products)
 
-    def ratio(self, terms: Mapping[K, float], per: K) -> Mean:
-        """The total of a combination of columns, over the total of another."""
-        used = [self.names.index(name) for name in (*terms, per)]
-        scale = self.means[used[-1]]
+    def ratio(self, coefficients: Mapping[K, float], denominator: K) -> Mean:
+        """Return the total of a linear combination of columns over the total of another, by the delta method."""
+        indices = [self.names.index(name) for name in (*coefficients, denominator)]
+        scale = self.means[indices[-1]]
         if not scale:
             return Mean(math.nan)
-        factors = np.array(list(terms.values()))
-        value = float(factors @ self.means[used[:-1]] / scale)
+        factors = np.array(list(coefficients.values()))
+        value = float(factors @ self.means[indices[:-1]] / scale)
         if self.draws < 2:
             return Mean(value, math.nan)
-        residual = np.append(factors, -value) / scale
+        gradient = np.append(factors, -value) / scale
         with np.errstate(all="ignore"):
-            squares = float(np.maximum(residual @ self.products[np.ix_(used, used)] @ residual, 0))
-        return Mean(value, squares / self.draws / (self.draws - 1), self.draws - 1)
+            sum_of_squares = float(np.maximum(gradient @ self.products[np.ix_(indices, indices)] @ gradient, 0))
+        return Mean(value, sum_of_squares / self.draws / (self.draws - 1), self.draws - 1)
 
-    def skew(self, terms: Mapping[K, float], squares: Mapping[K, K]) -> float:
-        """The skewness of the mean of a combination of one or two columns, given the columns of their squares."""
-        used, factors = [self.names.index(name) for name in terms], np.array(list(terms.values()))
-        pairs = self.products[np.ix_(used, used)]
+    def skew(self, coefficients: Mapping[K, float], squares: Mapping[K, K]) -> float:
+        """Return the skewness of the mean of a linear combination of one or two columns.
+
+        `squares` names, for each of those columns, the column that holds its square.
+        """
+        indices = [self.names.index(name) for name in coefficients]
+        square_indices = [self.names.index(squares[name]) for name in coefficients]
+        factors = np.array(list(coefficients.values()))
+        second_moments = self.products[np.ix_(indices, indices)]
         with np.errstate(all="ignore"):
             # [i, j] is the sum of column i squared times column j, both centred.
-            triples = self.products[np.ix_([self.names.index(squares[name]) for name in terms], used)]
-            triples = (triples - 2 * self.means[used, None] * pairs) * (3 - 2 * np.eye(len(used)))
-            return float(factors**2 @ triples @ factors / (factors @ pairs @ factors) ** 1.5)
+            third_moments = (
+                self.products[np.ix_(square_indices, indices)] - 2 * self.means[indices, None] * second_moments
+            )
+            third_moments = third_moments * (3 - 2 * np.eye(len(indices)))  # the cube has each mixed term three times
+            return float(factors**2 @ third_moments @ factors / (factors @ second_moments @ factors) ** 1.5)
 
 
 @dataclass(frozen=True, eq=False)
 class DocumentSums(Mergeable, Generic[K]):
-    """One model's column totals for each document."""
+    """One model's column totals for each document. Indexing by a column's name gives its totals."""
 
     names: tuple[K, ...]
-    grid: Grid
-    smallest: Array  # the smallest keys, which count the documents once the grid is folded
-    labels: Array | None  # for each of the grid's keys, until it is folded
+    grid: Grid  # [column, document, 0]
+    smallest_keys: Array  # the documents' smallest hashes, from which their number is estimated past the limit
+    labels: Array | None  # the label of each of the grid's documents, or None once they are hashed into groups
 
     @classmethod
     def of(cls, columns: Mapping[K, Array | float], weights: Array | None, documents: Array) -> DocumentSums[K]:
-        """From columns, of which those that are constant may be given as a number."""
+        """Return the sums of some columns by document. A column that is constant may be given as a number."""
         starts, lengths = runs(documents)
-        keys, first, index = np.unique(keys_of(documents[starts]), return_index=True, return_inverse=True)
+        keys, first_run, document_of_run = np.unique(keys_of(documents[starts]), return_index=True, return_inverse=True)
         sums = []
         for column in columns.values():
             terms = column if weights is None else column * weights
-            sums.append(np.bincount(index, np.add.reduceat(terms, starts) if np.ndim(terms) else terms * lengths))
+            run_totals = np.add.reduceat(terms, starts) if np.ndim(terms) else terms * lengths
+            sums.append(np.bincount(document_of_run, run_totals))
         grid = Grid(keys, np.zeros(1, int), np.array(sums)[..., None], limit=EXACT_DOCUMENTS)
-        return cls(tuple(columns), grid, keys, documents[starts[first]])
+        return cls(tuple(columns), grid, smallest_keys=keys, labels=documents[starts[first_run]])
 
     def merge(self, other: DocumentSums[K], offset: int = 0) -> DocumentSums[K]:
         """Return the sums over both batches. A document that is in both gets one sum."""
-        smallest = union(self.smallest, other.smallest)[:COUNTED_DOCUMENTS]
-        grid, labels = self.grid.merge(other.grid), None
+        smallest_keys = union(self.smallest_keys, other.smallest_keys)[:COUNTED_DOCUMENTS]
+        grid = self.grid.merge(other.grid)
+        labels = None
         if not grid.folded and self.labels is not None and other.labels is not None:
             labels = np.empty(len(grid.keys), np.result_type(self.labels, other.labels))
             labels[np.searchsorted(grid.keys, other.grid.keys)] = other.labels
             labels[np.searchsorted(grid.keys, self.grid.keys)] = self.labels
-        return replace(self, grid=grid, smallest=smallest, labels=labels)
+        return replace(self, grid=grid, smallest_keys=smallest_keys, labels=labels)
 
-    def label(self, key: np.uint64) -> object:
-        """That of the document with this key, or None if it is not known."""
-        at = np.flatnonzero(self.grid.keys == key)
-        return self.labels[at[0]] if self.labels is not None and len(at) else None
+    def find_label(self, key: np.uint64) -> object:
+        """Return the label of the document with this key, or None if it is not known."""
+        matches = np.flatnonzero(self.grid.keys == key)
+        return self.labels[matches[0]] if self.labels is not None and len(matches) else None
 
     def __getitem__(self, name: K) -> Array:
         return self.grid.values[self.names.index(name), :, 0]
 
     @property
     def count(self) -> int:
-        if len(self.smallest) < COUNTED_DOCUMENTS:
-            return len(self.smallest)
-        return round((COUNTED_DOCUMENTS - 1) * 2**64 / int(self.smallest[-1]))
+        """The number of documents. From `COUNTED_DOCUMENTS` on it is the k-minimum-values estimate."""
+        if len(self.smallest_keys) < COUNTED_DOCUMENTS:
+            return len(self.smallest_keys)
+        return round((COUNTED_DOCUMENTS - 1) * 2**64 / int(self.smallest_keys[-1]))
 
 
 def document_ratio(totals: Array, weights: Array) -> Mean:
-    """The sum of `totals` over the sum of `weights`, where each entry is one document's."""
+    """Return the sum of `totals` over the sum of `weights`, with its variance. Each entry is one document's."""
     if not weights.sum():
         return Mean(math.nan)
     with np.errstate(all="ignore"):
         value = float(totals.sum() / weights.sum())
-        return clustered(value, totals - value * weights, weights)
+        return clustered_mean(value, totals - value * weights, weights)
 
 
 def document_skew(totals: Array, weights: Array) -> float:
-    """The skewness of that ratio."""
+    """Return the skewness of the estimate that `document_ratio` gives."""
     with np.errstate(all="ignore"):
         residuals = totals - totals.sum() / weights.sum() * weights
         return float((residuals**3).sum() / (residuals @ residuals) ** 1.5)

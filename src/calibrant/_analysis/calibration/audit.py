@@ -8,107 +8,145 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from calibrant._analysis.calibration.cost import cost_of, direction_of
-from calibrant._analysis.summary.observed import KEPT, Evidence, Observed
+from calibrant._analysis.calibration.cost import estimate_cost, find_direction
+from calibrant._analysis.summary.observed import MAX_LABELS, BucketEvidence
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._base.merging import merge
 from calibrant._core.lattice import AUDIT_LOG10, AUDIT_STARTS, ZERO, audit_bucket, cell_of
 from calibrant._core.results import INFINITE, Audit, Bucket, DocumentShare, Estimate, OutcomeShare
 from calibrant._core.spectrum import COUNT, MASS, NATS, Spectrum
-from calibrant._stats.intervals import Level, Mean, clustered
-from calibrant._stats.shares import clopper_pearson, design_effect, sampling_limits
+from calibrant._stats.intervals import Level, Mean, clustered_mean
+from calibrant._stats.shares import clopper_pearson, design_effect, sampled_mass_limits
 
 Status: TypeAlias = Literal["outside", "inside", "unclear", "unsampled"]
-MASS_FOR_CALIBRATED = 0.9
-_SHOWN = 5
-_LEAST_LOG_MASS = -700  # an empty bucket with less is left out, as float64 cannot hold its mass
-_SLACK = 1e-9  # on the tolerance, for rounding
+Verdict: TypeAlias = Literal["miscalibrated", "calibrated", "inconclusive"]
+MASS_FOR_CALIBRATED = 0.9  # the share of the mass that must be shown to be within the tolerance
+_MAX_SHOWN = 5  # outcomes, and documents, for each flagged bucket
+_MIN_LOG_MASS = -700  # an empty bucket with less is left out, as float64 cannot hold its mass
+_ROUNDING_SLACK = 1e-9  # added to the tolerance
 
 
-def audit(model: ModelSummary, level: Level, tolerance: float, *, of_slice: bool = False) -> Audit | None:
-    """Audit one model, with intervals that hold for all buckets at once. Without a spectrum there is no audit."""
-    seen, spectrum = model.observed, model.spectrum
-    if seen is None or spectrum is None:
+def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice: bool = False) -> Audit | None:
+    """Return a model's audit, with intervals that hold for all buckets at once, or None if it has no spectrum."""
+    spectrum = model.spectrum
+    if model.observed is None or spectrum is None:
         return None
-    reach = spectrum.grid.cells[-1] if spectrum.stops_short else ZERO  # the buckets from there on are one
-    index = np.flatnonzero((reach >= AUDIT_STARTS) | (AUDIT_STARTS == ZERO))
-    edges = AUDIT_LOG10[np.append(index, -1)]
-    hits, logs = seen.grid.by_bucket(AUDIT_STARTS[index])[0], spectrum.grid.by_bucket(AUDIT_STARTS[index])
-    used = np.flatnonzero(hits.any(axis=0) | (logs[MASS] > _LEAST_LOG_MASS).any(axis=0))
-    hits, logs, total = hits[:, used], logs[..., used], hits.sum()
-    masses, observed = np.exp(logs[MASS]), hits.sum(axis=0) / total
+    # Where counting stopped short, all later buckets of positive probability are joined to the last counted one.
+    last_cell = spectrum.grid.cells[-1] if spectrum.stops_short else ZERO
+    bucket_ids = np.flatnonzero((last_cell >= AUDIT_STARTS) | (AUDIT_STARTS == ZERO))
+    starts = AUDIT_STARTS[bucket_ids]
+    bounds = np.append(bucket_ids, len(AUDIT_STARTS))  # bucket i joins the audit's buckets from bounds[i] to the next
+    counts = model.observed.grid.by_bucket(starts)[0]  # [block, bucket]
+    log_spectrum = spectrum.grid.by_bucket(starts)  # [layer, block, bucket]
+    total = counts.sum()
+
+    used = np.flatnonzero(counts.any(axis=0) | (log_spectrum[MASS] > _MIN_LOG_MASS).any(axis=0))
+    counts, log_spectrum = counts[:, used], log_spectrum[..., used]
+    masses = np.exp(log_spectrum[MASS])
+    observed = counts.sum(axis=0) / total
     if spectrum.conditional:
-        # A position can hit a bucket only if one of its outcomes lies there.
-        expected, due, chances = masses.sum(axis=0) / total, masses, np.exp(logs[COUNT]).sum(axis=0).round()
+        expected = masses.sum(axis=0) / total
+        expected_counts = masses
+        # A position can fall in a bucket only if one of its outcomes lies there.
+        max_trials = np.exp(log_spectrum[COUNT]).sum(axis=0).round()
     else:
         expected = masses.mean(axis=0)
-        due, chances = np.outer(hits.sum(axis=1), expected), np.full(len(used), total)
+        expected_counts = np.outer(counts.sum(axis=1), expected)
+        max_trials = np.full(len(used), total)
 
-    each = level.shared(2 * len(used) if spectrum.draws and not model.exact else len(used))
-    low, high = (observed, observed) if model.exact else _observed_limits(model, hits, due, chances, each)
-    least, most = sampling_limits(masses, spectrum.draws, each) if spectrum.draws else (expected, expected)
+    # If both masses are sampled, each bucket needs two intervals.
+    bucket_level = level.shared(2 * len(used) if spectrum.draws and not model.exact else len(used))
+    observed_low = observed_high = observed
+    if not model.exact:
+        observed_low, observed_high = _observed_limits(model, counts, expected_counts, max_trials, bucket_level)
+    expected_low = expected_high = expected
+    if spectrum.draws:
+        expected_low, expected_high = sampled_mass_limits(masses, spectrum.draws, bucket_level)
     with np.errstate(all="ignore"):
-        ratio, low, high = observed / expected, low / most, high / least
-    zero = AUDIT_STARTS[index[used]] == ZERO
-    low[zero] = high[zero] = np.inf
-    unsampled = (expected == 0) & ~zero & (spectrum.draws > 0)
-    ratio[unsampled] = np.nan
+        ratios = observed / expected
+        lows, highs = observed_low / expected_high, observed_high / expected_low
+    is_zero = starts[used] == ZERO
+    lows[is_zero] = highs[is_zero] = np.inf
+    unsampled = (expected == 0) & ~is_zero & (spectrum.draws > 0)
+    ratios[unsampled] = np.nan
 
     buckets = []
-    for j, at in enumerate(used):
-        estimate = Estimate(float(ratio[j]), float(low[j]), float(high[j]))
-        status = status_of(estimate, tolerance, unsampled[j])
-        count = math.nan if model.exact else float(hits[:, j].sum())
-        bucket = bucket_of(edges[at : at + 2], count, observed[j], expected[j], estimate, status)
-        if status == "outside":
-            members = range(index[at], index[at + 1] if at + 1 < len(index) else len(AUDIT_STARTS))
-            bucket = _explained(bucket, members, model, seen, hits[:, j], due[:, j])
+    for column, index in enumerate(used):
+        ratio = Estimate(float(ratios[column]), float(lows[column]), float(highs[column]))
+        bucket = make_bucket(
+            AUDIT_LOG10[bounds[index : index + 2]],
+            count=math.nan if model.exact else float(counts[:, column].sum()),
+            observed=observed[column],
+            expected=expected[column],
+            ratio=ratio,
+            status=judge_ratio(ratio, tolerance, unsampled=unsampled[column]),
+        )
+        if bucket.status == "outside":
+            members = range(bounds[index], bounds[index + 1])
+            bucket = _add_evidence(bucket, members, model, counts[:, column], expected_counts[:, column])
         buckets.append(bucket)
-    cost = cost_of(model, spectrum, hits, logs[MASS], level, of_slice=of_slice)
-    if (zero & (observed > 0)).any():  # which no number of samples would reach
+    cost = estimate_cost(model, spectrum, counts, log_spectrum[MASS], level, of_slice=of_slice)
+    if (is_zero & (observed > 0)).any():  # no number of samples from the model would reach that bucket
         cost = INFINITE
-    return audit_of(buckets, spectrum, level, _method(model, spectrum), cost)
+    return make_audit(buckets, spectrum, level, method=_describe_method(model, spectrum), cost=cost)
 
 
-def bucket_of(edges: Array, count: float, observed: float, expected: float, ratio: Estimate, status: Status) -> Bucket:
-    """`edges` are log10 of its top and of its bottom."""
-    top, bottom = edges.tolist()
+def make_bucket(
+    log10_edges: Array, *, count: float, observed: float, expected: float, ratio: Estimate, status: Status
+) -> Bucket:
+    """Return the record of one bucket. `log10_edges` are its highest and its lowest probability, in that order."""
+    log10_high, log10_low = log10_edges.tolist()
     return Bucket(
-        _probability(bottom), _probability(top), bottom, top, count, float(observed), float(expected), ratio, status
+        low=_rounded_power_of_ten(log10_low),
+        high=_rounded_power_of_ten(log10_high),
+        log10_low=log10_low,
+        log10_high=log10_high,
+        count=count,
+        observed=float(observed),
+        expected=float(expected),
+        ratio=ratio,
+        status=status,
     )
 
 
-def audit_of(buckets: list[Bucket], spectrum: Spectrum, level: Level, method: str, cost: Estimate) -> Audit:
+def make_audit(buckets: list[Bucket], spectrum: Spectrum, level: Level, *, method: str, cost: Estimate) -> Audit:
+    """Return the audit of these buckets, with its verdict and the figures that follow from them."""
     observed, expected = np.array([(bucket.observed, bucket.expected) for bucket in buckets]).T
     inside = np.array([bucket.status == "inside" for bucket in buckets])
     mass_inside = float(min(observed[inside].sum(), expected[inside].sum()))
-    distance, entropy = float(np.abs(observed - expected).sum() / 2), level.interval(_entropy(spectrum))
     return Audit(
-        verdict_of([bucket.status for bucket in buckets], mass_inside),
-        distance,
-        mass_inside,
-        entropy,
-        method,
-        tuple(buckets),
-        spectrum.draws,
-        cost,
-        direction_of(buckets),
+        verdict=judge_calibration([bucket.status for bucket in buckets], mass_inside),
+        total_variation=float(np.abs(observed - expected).sum() / 2),
+        mass_inside=mass_inside,
+        expected_surprisal=level.interval(_entropy(spectrum)),
+        method=method,
+        buckets=tuple(buckets),
+        samples=spectrum.draws,
+        cost=cost,
+        direction=find_direction(buckets),
     )
 
 
-def _observed_limits(model: ModelSummary, hits: Array, due: Array, chances: Array, level: Level) -> tuple[Array, Array]:
-    """Limits on each bucket's share of the data, from the hits and the mass due by block."""
-    count, total = hits.sum(axis=0), hits.sum()
-    trials = np.clip(chances, np.maximum(count, 1), total)
-    factor = design_effect(hits, due, trials, level) if model.sums else np.ones(len(count))
-    limits = clopper_pearson(count / factor, trials / factor, level.alpha / 2)
-    low, high = (np.where(np.isnan(factor), np.nan, limit * trials / total) for limit in limits)
+def _observed_limits(
+    model: ModelSummary, counts: Array, expected_counts: Array, max_trials: Array, level: Level
+) -> tuple[Array, Array]:
+    """Return limits on each bucket's share of the data, from its observed and expected counts by [block, bucket].
+
+    They are Clopper-Pearson limits at the effective sample size.
+    """
+    bucket_counts = counts.sum(axis=0)
+    total = counts.sum()
+    trials = np.clip(max_trials, np.maximum(bucket_counts, 1), total)
+    effect = design_effect(counts, expected_counts, trials, level) if model.sums else np.ones(len(bucket_counts))
+    limits = clopper_pearson(bucket_counts / effect, trials / effect, level.alpha / 2)
+    low, high = (np.where(np.isnan(effect), np.nan, limit * trials / total) for limit in limits)
     return low, high
 
 
-def status_of(ratio: Estimate, tolerance: float, unsampled: bool) -> Status:
-    least, most = 1 - tolerance - _SLACK, 1 + tolerance + _SLACK
+def judge_ratio(ratio: Estimate, tolerance: float, *, unsampled: bool = False) -> Status:
+    """Return whether the interval of observed over expected is wholly outside or inside 1 ± tolerance, or neither."""
+    least, most = 1 - tolerance - _ROUNDING_SLACK, 1 + tolerance + _ROUNDING_SLACK
     if ratio.low > most or ratio.high < least:
         return "outside"
     if ratio.low >= least and ratio.high <= most:
@@ -116,66 +154,94 @@ def status_of(ratio: Estimate, tolerance: float, unsampled: bool) -> Status:
     return "unsampled" if unsampled else "unclear"
 
 
-def verdict_of(statuses: Collection[str], mass_inside: float) -> Literal["miscalibrated", "calibrated", "inconclusive"]:
+def judge_calibration(statuses: Collection[str], mass_inside: float) -> Verdict:
+    """Return an audit's verdict, from its rows' statuses and the mass of those that are inside the tolerance."""
     if "outside" in statuses:
         return "miscalibrated"
     return "calibrated" if mass_inside >= MASS_FOR_CALIBRATED else "inconclusive"
 
 
-def _method(model: ModelSummary, spectrum: Spectrum) -> str:
+def _describe_method(model: ModelSummary, spectrum: Spectrum) -> str:
     method = "exact" if model.exact else "Clopper-Pearson"
     if model.sums and not model.exact:
         method += " at the effective sample size, clustered by document"
     return f"{method}; expected mass from {spectrum.draws} samples" if spectrum.draws else method
 
 
-def _probability(log10: float) -> float:
-    return float(f"{10.0**log10:.12g}")
+def _rounded_power_of_ten(exponent: float) -> float:
+    return float(f"{10.0**exponent:.12g}")
 
 
 def _entropy(spectrum: Spectrum) -> Mean:
-    """The surprisal that the model expects of its own outcomes."""
-    count, mass, *nats = spectrum.grid.values
-    with np.errstate(invalid="ignore"):
-        totals = np.where(mass > -np.inf, np.exp(mass) * (count - mass), 0.0).sum(axis=1)
-    totals = np.exp(spectrum.grid.values[NATS]).sum(axis=1) if nats else totals
-    weights = np.exp(mass).sum(axis=1)
+    """Return the mean surprisal that the model expects of its own outcomes."""
+    layers = spectrum.grid.values
+    if len(layers) > NATS:
+        totals = np.exp(layers[NATS]).sum(axis=1)
+    else:  # each cell's outcomes are taken as equally likely
+        with np.errstate(invalid="ignore"):
+            terms = np.exp(layers[MASS]) * (layers[COUNT] - layers[MASS])
+            totals = np.where(layers[MASS] > -np.inf, terms, 0.0).sum(axis=1)
+    weights = np.exp(layers[MASS]).sum(axis=1)
     value = float(totals.sum() / weights.sum())
-    return (
-        clustered(value, totals - value * weights, weights) if spectrum.conditional or spectrum.draws else Mean(value)
-    )
+    if spectrum.conditional or spectrum.draws:
+        return clustered_mean(value, totals - value * weights, weights)
+    return Mean(value)
 
 
-def _explained(bucket: Bucket, members: range, model: ModelSummary, seen: Observed, hits: Array, due: Array) -> Bucket:
-    """A flagged bucket with the outcomes and documents behind it. Their masses are shares of all the data."""
-    assert model.spectrum is not None
-    evidence = reduce(merge, (seen.evidence[member] for member in members if member in seen.evidence), Evidence())
-    total, excess = seen.grid.values.sum(), bucket.observed > bucket.expected
-    outcomes = [_outcome(label, weight / total) for label, weight in evidence.outcomes.most_common(_SHOWN)]
-    labels, logprob = model.spectrum.labels, model.spectrum.listed
-    if labels is not None and logprob is not None and not excess:
-        # What is missing from the data can be named only from the model's side.
-        rows = np.flatnonzero(audit_bucket(cell_of(logprob)) == members[0])
-        rows = rows[np.argsort(-logprob[rows], kind="stable")[:KEPT]]
-        found = [
-            _outcome(label, evidence.outcomes[label] / total, q)
-            for label, q in zip(labels[rows].tolist(), np.exp(logprob[rows]), strict=True)
-            if label in evidence.outcomes or len(evidence.outcomes) < KEPT
+def _add_evidence(bucket: Bucket, members: range, model: ModelSummary, counts: Array, expected_counts: Array) -> Bucket:
+    """Return a flagged bucket with the outcomes and documents behind it, whose masses are shares of all the data.
+
+    `members` are the audit's buckets that it joins. The counts are by block.
+    """
+    assert model.spectrum is not None and model.observed is not None
+    grid, by_bucket = model.observed.grid, model.observed.evidence
+    evidence = reduce(merge, (by_bucket[member] for member in members if member in by_bucket), BucketEvidence())
+    total = grid.values.sum()
+    is_excess = bucket.observed > bucket.expected
+
+    outcomes = [_outcome_share(label, weight / total) for label, weight in evidence.outcomes.most_common(_MAX_SHOWN)]
+    if not is_excess:
+        outcomes = _overpredicted_outcomes(model.spectrum, members[0], evidence, total) or outcomes
+    if model.sums and not grid.folded:  # each block is then one document
+        deviation = counts - expected_counts if is_excess else expected_counts - counts
+        worst = np.argsort(-deviation, kind="stable")[: min(np.count_nonzero(deviation > 0), _MAX_SHOWN)]
+        documents = [
+            _document_share(
+                model.sums.find_label(grid.keys[block]), counts[block] / total, expected_counts[block] / total
+            )
+            for block in worst
         ]
-        outcomes = sorted(found, key=lambda row: row["observed"] - row["expected"])[:_SHOWN] or outcomes
-    if model.sums and not seen.grid.folded:
-        blame = hits - due if excess else due - hits
-        worst = np.argsort(-blame, kind="stable")[: min(np.count_nonzero(blame > 0), _SHOWN)]
-        documents = [_document(model.sums.label(seen.grid.keys[b]), hits[b] / total, due[b] / total) for b in worst]
     else:
-        documents = [_document(label, weight / total) for label, weight in evidence.documents.most_common(_SHOWN)]
+        heaviest = evidence.documents.most_common(_MAX_SHOWN)
+        documents = [_document_share(label, weight / total) for label, weight in heaviest]
     excerpts = tuple(excerpt for _, excerpt in evidence.excerpts)
     return replace(bucket, outcomes=tuple(outcomes), documents=tuple(documents), excerpts=excerpts)
 
 
-def _outcome(label: object, observed: float, expected: float = math.nan) -> OutcomeShare:
+def _overpredicted_outcomes(
+    spectrum: Spectrum, bucket: int, evidence: BucketEvidence, total: float
+) -> list[OutcomeShare]:
+    """Return the outcomes of a bucket that fall furthest short of their expected share.
+
+    What is missing from the data can be named only by a model that lists its outcomes.
+    """
+    labels, logprob = spectrum.labels, spectrum.listed
+    if labels is None or logprob is None:
+        return []
+    rows = np.flatnonzero(audit_bucket(cell_of(logprob)) == bucket)
+    rows = rows[np.argsort(-logprob[rows], kind="stable")[:MAX_LABELS]]
+    is_complete = len(evidence.outcomes) < MAX_LABELS  # so an outcome that it lacks was never observed
+    shares = [
+        _outcome_share(label, evidence.outcomes[label] / total, probability)
+        for label, probability in zip(labels[rows].tolist(), np.exp(logprob[rows]), strict=True)
+        if is_complete or label in evidence.outcomes
+    ]
+    return sorted(shares, key=lambda share: share["observed"] - share["expected"])[:_MAX_SHOWN]
+
+
+def _outcome_share(label: object, observed: float, expected: float = math.nan) -> OutcomeShare:
     return {"outcome": str(label)[:200], "observed": float(observed), "expected": float(expected)}
 
 
-def _document(label: object, observed: float, expected: float = math.nan) -> DocumentShare:
+def _document_share(label: object, observed: float, expected: float = math.nan) -> DocumentShare:
     return {"document": str(label)[:200], "observed": float(observed), "expected": float(expected)}

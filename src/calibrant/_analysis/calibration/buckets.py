@@ -5,67 +5,79 @@ from typing import Self
 
 import numpy as np
 
-from calibrant._analysis.summary.observed import Observed
+from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import ZERO, cell_of
 from calibrant._core.spectrum import COUNT, MASS, Spectrum
 
-# Logits are often masked with -1e4 or -1e9. Unless the data reaches them, such outcomes swell no bucket.
-_MASKED = int(cell_of(np.array(-1000.0)))
-LAST = -2  # the last bucket of positive probability in an unbounded domain; the one after it holds q = 0
+# Logits are often masked with -1e4 or -1e9. Unless the data reaches them, such outcomes count in no bucket.
+_MASKED_CELL = int(cell_of(np.array(-1000.0)))
+TAIL_BUCKET = -2  # the last bucket of positive probability in an unbounded domain; the one after it holds q = 0
 
 
 def equal_mass_cuts(mass: Array, buckets: int) -> Array:
-    """After which entries to cut so that the pieces have about equal mass. A heavy entry leaves fewer pieces."""
-    running = np.cumsum(mass)[:-1] / mass.sum()
-    if not len(running):
+    """Return the entries after which to cut so that the pieces have about equal mass. A heavy entry leaves fewer."""
+    cumulative = np.cumsum(mass)[:-1] / mass.sum()
+    if not len(cumulative):
         return np.empty(0, int)
-    wanted = np.arange(1, buckets) / buckets
-    return np.unique(np.searchsorted((running[1:] + running[:-1]) / 2, wanted))
+    quantiles = np.arange(1, buckets) / buckets
+    return np.unique(np.searchsorted((cumulative[1:] + cumulative[:-1]) / 2, quantiles))
 
 
 @dataclass(frozen=True, eq=False)
 class Buckets:
-    """A bucket's size is its number of outcomes if it is to be flattened, and its expected mass if rescaled."""
+    """The observations and the spectrum of one model, grouped into the buckets that are recalibrated.
 
-    hits: Array  # [block, cell]: the observed weight, in the cells that have any
-    bucket: Array  # [cell]: its bucket
-    surprisal: Array  # [cell]: the mean surprisal of its observations
-    observed: Array  # [block, bucket]: the observed weight
-    flat: Array  # [bucket]: whether it is flattened
+    A bucket is either flattened, so that its outcomes become equally likely, or rescaled, so that they keep their
+    ratios. Its size is its number of outcomes in the first case, and its expected mass in the second.
+    """
+
+    cell_counts: Array  # [block, cell]: the observed weight, in the cells that have any
+    cell_bucket: Array  # [cell]: its bucket
+    cell_surprisal: Array  # [cell]: the mean surprisal of its observations
+    counts: Array  # [block, bucket]: the observed weight
+    is_flattened: Array  # [bucket]
     log_size: Array  # [bucket]: the log of its size, summed over the spectrum's blocks
-    shares: Array  # [block of the spectrum, bucket]: the share of that sum
+    size_shares: Array  # [block of the spectrum, bucket]: the block's share of that sum
 
     @classmethod
-    def of(cls, seen: Observed, spectrum: Spectrum, count: int, *, flatten: bool) -> Self:
-        """About `count` buckets. An unbounded last one is never flattened, and q = 0 stays 0."""
-        grid = seen.grid
+    def of(cls, observed: ObservedMass, spectrum: Spectrum, count: int, *, flatten: bool) -> Self:
+        """Return about `count` buckets. An unbounded last one is never flattened, and q = 0 stays 0."""
+        grid = observed.grid
         occupied = grid.values[0].any(axis=0)
-        cells, hits = grid.cells[occupied], grid.values[0][:, occupied]
-        mass, positive = hits.sum(axis=0), cells != ZERO
-        cuts = equal_mass_cuts(mass[positive], count) if positive.any() else np.empty(0, int)
+        cells = grid.cells[occupied]
+        cell_counts = grid.values[0][:, occupied]
+        cell_totals = cell_counts.sum(axis=0)
+        positive = cells != ZERO
+        cuts = equal_mass_cuts(cell_totals[positive], count) if positive.any() else np.empty(0, int)
         if spectrum.stops_short:
             cuts = cuts[cells[cuts] < spectrum.grid.cells[-1]]
-        masked = spectrum.conditional and (cells[positive] < _MASKED).all()
-        starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED, ZERO] if masked else [ZERO]))
+        excludes_masked = spectrum.conditional and (cells[positive] < _MASKED_CELL).all()
+        starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED_CELL, ZERO] if excludes_masked else [ZERO]))
 
-        flat = np.full(len(starts), flatten)
-        flat[LAST], flat[-1] = flatten and spectrum.bounded, False
-        logs = spectrum.grid.by_bucket(starts)
-        sizes = np.where(flat, logs[COUNT], logs[MASS])
-        sizes[:, -1] = 0.0
-        log_size = np.logaddexp.reduce(sizes, axis=0)
-        shares = np.exp(sizes - np.maximum(log_size, np.finfo(float).min))
-        bucket = np.searchsorted(starts, cells, side="right") - 1
-        surprisal = np.where(positive, seen.surprisal[cells] / mass, np.inf)
-        return cls(hits, bucket, surprisal, grid.by_bucket(starts)[0], flat, log_size, shares)
+        is_flattened = np.full(len(starts), flatten)
+        is_flattened[TAIL_BUCKET] = flatten and spectrum.bounded
+        is_flattened[-1] = False
+        log_spectrum = spectrum.grid.by_bucket(starts)
+        log_block_sizes = np.where(is_flattened, log_spectrum[COUNT], log_spectrum[MASS])
+        log_block_sizes[:, -1] = 0.0
+        log_size = np.logaddexp.reduce(log_block_sizes, axis=0)
+        return cls(
+            cell_counts=cell_counts,
+            cell_bucket=np.searchsorted(starts, cells, side="right") - 1,
+            cell_surprisal=np.where(positive, observed.surprisal[cells] / cell_totals, np.inf),
+            counts=grid.by_bucket(starts)[0],
+            is_flattened=is_flattened,
+            log_size=log_size,
+            size_shares=np.exp(log_block_sizes - np.maximum(log_size, np.finfo(float).min)),
+        )
 
     @property
-    def base(self) -> Array:
-        """[cell]: what is kept of its surprisal: nothing if it is flattened, and all if it is rescaled."""
-        return np.where(self.flat[self.bucket], 0.0, self.surprisal)
+    def base_surprisal(self) -> Array:
+        """The part of each cell's surprisal that is kept: none if it is flattened, and all if it is rescaled."""
+        return np.where(self.is_flattened[self.cell_bucket], 0.0, self.cell_surprisal)
 
     @property
     def missed(self) -> bool:
         """Whether the data reaches a bucket that a sampled spectrum does not."""
-        return bool(np.isneginf(self.log_size[self.observed.any(axis=0)]).any())
+        return bool(np.isneginf(self.log_size[self.counts.any(axis=0)]).any())

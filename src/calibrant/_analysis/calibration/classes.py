@@ -4,94 +4,126 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from calibrant._analysis.calibration.audit import MASS_FOR_CALIBRATED, status_of, verdict_of
+from calibrant._analysis.calibration.audit import MASS_FOR_CALIBRATED, judge_calibration, judge_ratio
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.summary.class_hits import ENOUGH_DOCUMENTS
+from calibrant._analysis.summary.class_hits import MIN_DOCUMENTS
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.breakdown import ClassMasses
-from calibrant._core.class_groups import as_given, by_frequency
+from calibrant._core.class_groups import ClassGroups, as_given, by_frequency
 from calibrant._core.results import INFINITE, UNDEFINED, ClassAudit, ClassRow, Estimate
 from calibrant._stats.intervals import Level
-from calibrant._stats.shares import bursty_limits, clopper_pearson
+from calibrant._stats.shares import clopper_pearson, clustered_count_limits
 
-_ALL_LISTED = 5000  # classes
-_LACKING, _SHORTFALL = 50, 5  # a sparse class that is expected this often, and this many times more than it came
+_MAX_ALL_LISTED = 5000  # with more classes than this, the rare ones are not listed
+# A sparse class is underrepresented if it is expected this often, and this many times more often than it is observed.
+_MIN_EXPECTED = 50
+_MIN_SHORTFALL = 5
 
 
 def class_names(masses: ClassMasses) -> Array:
+    """Return the classes' names, or their numbers as text if they have none."""
     return np.array(list(map(str, range(len(masses)))), object) if masses.names is None else masses.names
 
 
 def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAudit:
-    """The groups have half of the error rate, and the classes share the other half."""
-    masses, seen = model.totals.breakdown.classes, model.class_hits
-    if masses is None or seen is None:
+    """Return a model's audit by class. The groups share half of the error rate, and the classes the other half."""
+    masses, class_hits = model.totals.breakdown.classes, model.class_hits
+    if masses is None or class_hits is None:
         raise CalibrantError(
             f"the scores of {quote(name)} do not hold each class's probabilities over all of their rows. Those need a "
             "classifier's or a language model's whole output: score it with --by class, or in Python by_class=True"
         )
-    due, names = masses.grid.values[0], class_names(masses)
-    hits = seen.grid.spread(masses.grid.keys, masses.grid.cells)[0]
+    names = class_names(masses)
+    expected = masses.grid.values[0]  # [pool, class]
+    observed = class_hits.grid.expand(masses.grid.keys, masses.grid.cells)[0]
     independent = model.documents >= model.tallies.observations
     if independent:
-        due, hits = due.sum(axis=0, keepdims=True), hits.sum(axis=0, keepdims=True)
-    count, expected = hits.sum(axis=0), due.sum(axis=0)
-    common = np.maximum(count, expected) >= ENOUGH_DOCUMENTS
-    given = criteria.class_groups
-    groups = by_frequency(due) if given is None else as_given(names, given, len(due))
-    judged = common if independent else seen.widespread(len(masses))
-    judged |= (expected == 0) & (count > 0)
+        expected, observed = expected.sum(axis=0, keepdims=True), observed.sum(axis=0, keepdims=True)
+    pool_sizes = observed.sum(axis=1)
+    observed_counts, expected_counts = observed.sum(axis=0), expected.sum(axis=0)
+    common = np.maximum(observed_counts, expected_counts) >= MIN_DOCUMENTS
+    judged = common if independent else class_hits.is_in_enough_documents(len(masses))
+    judged |= (expected_counts == 0) & (observed_counts > 0)
 
-    def rows(labels: list[str], own: Array, theirs: Array, wanted: Array) -> list[ClassRow]:
+    def make_rows(labels: list[str], observed: Array, expected: Array, judged: Array) -> list[ClassRow]:
+        """Return a row for each column of counts. Only those that are `judged` get an interval."""
+        level = criteria.level.shared(2 * int(judged.sum()))
         low, high = np.full((2, len(labels)), np.nan)
-        level = criteria.level.shared(2 * int(wanted.sum()))
-        low[wanted], high[wanted] = _limits(own[:, wanted], theirs[:, wanted], hits.sum(axis=1), level, independent)
-        figures = np.column_stack((own.sum(axis=0), theirs.sum(axis=0), low, high)).tolist()
-        total, tolerance = model.tallies.observations, criteria.evaluation_options.tolerance
+        low[judged], high[judged] = _count_limits(
+            observed[:, judged], expected[:, judged], pool_sizes, level, independent=independent
+        )
+        figures = np.column_stack((observed.sum(axis=0), expected.sum(axis=0), low, high)).tolist()
+        tolerance = criteria.evaluation_options.tolerance
         return [
-            _row(label, row, judged, total, tolerance)
-            for label, row, judged in zip(labels, figures, wanted, strict=True)
+            _make_row(label, row, judged=is_judged, total=model.tallies.observations, tolerance=tolerance)
+            for label, row, is_judged in zip(labels, figures, judged, strict=True)
         ]
 
-    counts, dues = (
-        np.array([np.bincount(*pool, len(groups.names)) for pool in zip(groups.by_part, table, strict=True)])
-        for table in (hits, due)
+    user_groups = criteria.class_groups
+    groups = by_frequency(expected) if user_groups is None else as_given(names, user_groups, len(expected))
+    group_rows = make_rows(
+        groups.names, _sum_by_group(observed, groups), _sum_by_group(expected, groups), np.ones(len(groups.names), bool)
     )
-    by_group = sorted(rows(groups.names, counts, dues, np.ones(len(groups.names), bool)), key=lambda row: -row.expected)
-    if given is None:
-        by_group.sort(key=lambda row: -groups.names.index(row.name))
-    listed = common | judged | (len(masses) <= _ALL_LISTED)
-    items = rows(names[listed].tolist(), hits[:, listed], due[:, listed], judged[listed])
+    group_rows.sort(key=lambda row: -row.expected)
+    if user_groups is None:
+        group_rows.sort(key=lambda row: -groups.names.index(row.name))
+    listed = common | judged | (len(masses) <= _MAX_ALL_LISTED)
+    class_rows = make_rows(names[listed].tolist(), observed[:, listed], expected[:, listed], judged[listed])
+    statuses = {row.status for row in (*group_rows, *class_rows)}
+    verdict = judge_calibration(statuses, _mass_inside(group_rows, class_rows, model))
+    return ClassAudit(verdict, tuple(group_rows), tuple(class_rows), by_frequency=user_groups is None)
+
+
+def _sum_by_group(counts: Array, groups: ClassGroups) -> Array:
+    """Return counts by [pool, group], from those by [pool, class]."""
+    pools = zip(groups.by_part, counts, strict=True)
+    return np.array([np.bincount(members, pool_counts, len(groups.names)) for members, pool_counts in pools])
+
+
+def _mass_inside(group_rows: list[ClassRow], class_rows: list[ClassRow], model: ModelSummary) -> float:
+    """Return the mass that is shown to be within the tolerance, which is none if any class is underrepresented."""
     # A group that holds nearly everything is within the tolerance whatever its classes do.
-    telling = items if max(row.expected for row in by_group) >= MASS_FOR_CALIBRATED else by_group
-    inside = [(row.observed, row.expected) for row in telling if row.status == "inside"]
-    mass_inside = float(np.sum(inside, axis=0).min()) if inside and not underrepresented_classes(items, model) else 0.0
-    verdict = verdict_of({row.status for row in (*by_group, *items)}, mass_inside)
-    return ClassAudit(verdict, tuple(by_group), tuple(items), by_frequency=given is None)
+    rows = class_rows if max(row.expected for row in group_rows) >= MASS_FOR_CALIBRATED else group_rows
+    inside = [(row.observed, row.expected) for row in rows if row.status == "inside"]
+    if not inside or underrepresented_classes(class_rows, model):
+        return 0.0
+    return float(np.sum(inside, axis=0).min())
 
 
-def underrepresented_classes(items: Iterable[ClassRow], model: ModelSummary) -> list[ClassRow]:
-    """The classes that came too seldom to be judged, though they were often expected."""
-    due = ((row, row.expected * model.tallies.observations) for row in items if row.status == "sparse")
-    return [row for row, expected in due if expected >= max(_LACKING, _SHORTFALL * row.count)]
+def underrepresented_classes(rows: Iterable[ClassRow], model: ModelSummary) -> list[ClassRow]:
+    """Return the classes that were observed too seldom to be judged, though they were often expected."""
+    total = model.tallies.observations
+    sparse = (row for row in rows if row.status == "sparse")
+    return [row for row in sparse if row.expected * total >= max(_MIN_EXPECTED, _MIN_SHORTFALL * row.count)]
 
 
-def _limits(hits: Array, due: Array, sizes: Array, level: Level, independent: bool) -> tuple[Array, Array]:
-    """On each column's count."""
+def _count_limits(
+    observed: Array, expected: Array, pool_sizes: Array, level: Level, *, independent: bool
+) -> tuple[Array, Array]:
+    """Return confidence limits on each column's total count, from its observed and expected counts in each pool."""
     if not independent:
-        return bursty_limits(hits, due, sizes, level)
-    low, high = clopper_pearson(hits.sum(axis=0), sizes.sum(), level.alpha / 2)
-    return low * sizes.sum(), high * sizes.sum()
+        return clustered_count_limits(observed, expected, pool_sizes, level)
+    total = pool_sizes.sum()
+    low, high = clopper_pearson(observed.sum(axis=0), total, level.alpha / 2)
+    return low * total, high * total
 
 
-def _row(name: str, figures: list[float], judged: bool, total: int, tolerance: float) -> ClassRow:
+def _make_row(name: str, figures: list[float], *, judged: bool, total: int, tolerance: float) -> ClassRow:
+    """Return the row of a class or a group, from its observed count, its expected count and the limits on the first."""
     count, expected, low, high = figures
     if expected > 0:
         ratio = Estimate(count / expected, low / expected, high / expected)
     else:
         ratio = INFINITE if count else UNDEFINED
-    status = status_of(ratio, tolerance, unsampled=False)
+    status = judge_ratio(ratio, tolerance)
     assert status != "unsampled"
-    return ClassRow(name[:200], count, count / total, expected / total, ratio, status if judged else "sparse")
+    return ClassRow(
+        name=name[:200],
+        count=count,
+        observed=count / total,
+        expected=expected / total,
+        ratio=ratio,
+        status=status if judged else "sparse",
+    )

@@ -9,79 +9,101 @@ from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array, log
 from calibrant._core.results import INFINITE, Bucket, Direction, Estimate, ModelResult
 from calibrant._core.spectrum import Spectrum
-from calibrant._stats.divergence import Noise, corrected, log_sums_without_each, over_blocks, over_draws, terms
+from calibrant._stats.divergence import (
+    SamplingError,
+    bias_corrected_interval,
+    jackknife_blocks,
+    jackknife_draws,
+    kl_terms,
+    leave_one_out_log_sums,
+)
 from calibrant._stats.intervals import Level, effective_number
 
-_HEAD, _TAIL = 0.5, 0.1  # shares of the expected mass
+_HEAD_MASS = 0.5  # the head is the likeliest buckets that hold this share of the expected mass
+_TAIL_MASS = 0.1  # the tail is the least likely ones that hold this share
 WORTH_REPAIR = 0.01  # nats, or about 1% of perplexity
-_CONFIDENCE = 1.25  # a factor on the odds of the head
+_HEAD_ODDS_RATIO = 1.25  # a model whose odds of the head are off by this factor is overconfident or underconfident
 
 
-def cost_of(
-    model: ModelSummary, spectrum: Spectrum, hits: Array, log_masses: Array, level: Level, *, of_slice: bool
+def estimate_cost(
+    model: ModelSummary, spectrum: Spectrum, counts: Array, log_masses: Array, level: Level, *, of_slice: bool
 ) -> Estimate:
-    """From the observed weight by block and bucket, and the log of the spectrum's mass by its own blocks.
+    """Return the nats that miscalibration costs: the KL from observed to expected masses, less its sampling bias.
 
-    Without documents, a slice's rows and its spectrum are dealt into different blocks, so those cannot be paired.
+    `counts` is the observed weight by [block, bucket]. `log_masses` is the spectrum's, by its own blocks.
     """
     if spectrum.draws:
-        hits, log_masses = _where_sampled(hits, log_masses)
-    counts, total = hits.sum(axis=0), hits.sum()
+        counts, log_masses = _join_unsampled_buckets(counts, log_masses)
+    bucket_counts = counts.sum(axis=0)
+    total = counts.sum()
+    observed = bucket_counts / total
     log_expected = np.logaddexp.reduce(log_masses) - math.log(total if spectrum.conditional else len(log_masses))
-    plain, noises = float(terms(counts / total, log_expected).sum()), []
-    if math.isinf(plain):
+    plug_in = float(kl_terms(observed, log_expected).sum())
+    if math.isinf(plug_in):
         return INFINITE
+
+    errors = []
     if spectrum.draws:
-        without = log_sums_without_each(log_masses) - math.log(len(log_masses) - 1)
-        noises.append(Noise.of(plain, terms(counts / total, without).sum(axis=1)))
+        log_expected_without = leave_one_out_log_sums(log_masses) - math.log(len(log_masses) - 1)
+        errors.append(SamplingError.from_jackknife(plug_in, kl_terms(observed, log_expected_without).sum(axis=1)))
     if model.exact:
-        return corrected(plain, noises, 0.0, level)
-    sizes = hits.sum(axis=1)
+        return bias_corrected_interval(plug_in, errors, level, min_slope=0.0)
+    block_sizes = counts.sum(axis=1)
+    # Without documents, a slice's rows and its spectrum are assigned to different blocks, so those cannot be paired.
     by_block = model.sums is not None or (spectrum.conditional and not of_slice)
-    if not by_block or np.count_nonzero(sizes) < 2:
-        found = corrected(plain, [*noises, over_draws(counts, log_expected)], 2 / total, level)
-        return found if model.documents > 1 and model.sums is None else Estimate(found.mean)
-    log_due = log_masses if spectrum.conditional else log(sizes)[:, None] + log_expected
-    return corrected(plain, [*noises, _clustered(hits, log_due)], 2 / total, level)
+    if not by_block or np.count_nonzero(block_sizes) < 2:
+        errors.append(jackknife_draws(bucket_counts, log_expected))
+        cost = bias_corrected_interval(plug_in, errors, level, min_slope=2 / total)
+        has_independent_draws = model.documents > 1 and model.sums is None
+        return cost if has_independent_draws else Estimate(cost.mean)
+    log_expected_counts = log_masses if spectrum.conditional else log(block_sizes)[:, None] + log_expected
+    errors.append(_clustered_error(counts, log_expected_counts))
+    return bias_corrected_interval(plug_in, errors, level, min_slope=2 / total)
 
 
-def cost_against(observed: Array, expected: Array, level: Level) -> Estimate:
-    """From a reference's mass and the model's, by block and bucket."""
+def estimate_cost_against_reference(observed: Array, expected: Array, level: Level) -> Estimate:
+    """Return the cost with a reference's mass as the observed one. Both masses are [block, bucket]."""
     total = expected.sum()
-    plain = float(terms(observed.sum(axis=0) / total, log(expected.sum(axis=0) / total)).sum())
-    if math.isinf(plain):
+    plug_in = float(kl_terms(observed.sum(axis=0) / total, log(expected.sum(axis=0) / total)).sum())
+    if math.isinf(plug_in):
         return INFINITE
     if np.count_nonzero(observed.sum(axis=1)) < 2:
-        return Estimate(plain)
-    return corrected(plain, [_clustered(observed, log(expected))], 0.0, level)
+        return Estimate(plug_in)
+    return bias_corrected_interval(plug_in, [_clustered_error(observed, log(expected))], level, min_slope=0.0)
 
 
-def _clustered(hits: Array, log_due: Array) -> Noise:
-    used = hits.any(axis=1)
-    noise = over_blocks(hits[used], log_due[used])
-    return noise._replace(df=max(effective_number(hits.sum(axis=1)) - 1, 1))
+def _clustered_error(observed: Array, log_expected: Array) -> SamplingError:
+    """Return the jackknife's error over blocks, with the degrees of freedom of their effective sample size."""
+    used = observed.any(axis=1)
+    error = jackknife_blocks(observed[used], log_expected[used])
+    return error._replace(df=max(effective_number(observed.sum(axis=1)) - 1, 1))
 
 
-def _where_sampled(hits: Array, log_masses: Array) -> tuple[Array, Array]:
-    """A bucket that under two batches of samples reach joins the one above it, which can only lower the cost."""
+def _join_unsampled_buckets(counts: Array, log_masses: Array) -> tuple[Array, Array]:
+    """Join each bucket that fewer than two batches of samples reach to the one above, which can only lower the cost."""
     starts = np.union1d([0], np.flatnonzero(np.isfinite(log_masses).sum(axis=0) > 1)[1:])
-    return np.add.reduceat(hits, starts, axis=1), np.logaddexp.reduceat(log_masses, starts, axis=1)
+    return np.add.reduceat(counts, starts, axis=1), np.logaddexp.reduceat(log_masses, starts, axis=1)
 
 
-def direction_of(buckets: Sequence[Bucket]) -> Direction | None:
-    """That of the likeliest half of the mass if it is well off, and otherwise that of the costliest flagged bucket."""
+def find_direction(buckets: Sequence[Bucket]) -> Direction | None:
+    """Return the way in which a model is miscalibrated, or None if no bucket is flagged.
+
+    The odds of the head decide if they are clearly off. Otherwise the flagged bucket that costs most decides.
+    """
     flagged = np.array([bucket.status == "outside" for bucket in buckets])
     if not flagged.any():
         return None
     observed, expected = np.array([(bucket.observed, bucket.expected) for bucket in buckets]).T
-    cut = min(int(np.searchsorted(np.cumsum(expected), _HEAD)) + 1, len(buckets) - 1)
-    seen, due = observed[:cut].sum() * expected[cut:].sum(), expected[:cut].sum() * observed[cut:].sum()
-    if seen * _CONFIDENCE < due:
+    head = min(int(np.searchsorted(np.cumsum(expected), _HEAD_MASS)) + 1, len(buckets) - 1)
+    # The two odds are cross-multiplied, so that nothing is divided by 0.
+    observed_odds = observed[:head].sum() * expected[head:].sum()
+    expected_odds = expected[:head].sum() * observed[head:].sum()
+    if observed_odds * _HEAD_ODDS_RATIO < expected_odds:
         return "overconfident"
-    if due * _CONFIDENCE < seen:
+    if expected_odds * _HEAD_ODDS_RATIO < observed_odds:
         return "underconfident"
-    worst = int(np.argmax(np.where(flagged, terms(observed, log(expected)), -1)))
-    if expected[worst:].sum() > _TAIL:
+    worst = int(np.argmax(np.where(flagged, kl_terms(observed, log(expected)), -1)))
+    if expected[worst:].sum() > _TAIL_MASS:
         return "uneven"
     return "thin tail" if observed[worst] > expected[worst] else "thick tail"
 
@@ -91,7 +113,7 @@ def is_off_by_class(model: ModelResult) -> bool:
 
 
 def is_worth_repair(model: ModelResult) -> bool:
-    """Whether it is shown to be off by class, or by more than a trifle."""
+    """Return whether a model is shown to be miscalibrated by class, or at a cost of at least `WORTH_REPAIR` nats."""
     if is_off_by_class(model):
         return True
     audit = model.calibration

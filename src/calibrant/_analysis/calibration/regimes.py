@@ -12,209 +12,225 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from calibrant._analysis.calibration.buckets import LAST, Buckets
-from calibrant._analysis.summary.observed import Observed
+from calibrant._analysis.calibration.buckets import TAIL_BUCKET, Buckets
+from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array, log
 from calibrant._core.losses import Loss
 from calibrant._core.spectrum import Spectrum
-from calibrant._stats.intervals import Mean, clustered
+from calibrant._stats.intervals import Mean, clustered_mean
 
-_PRIOR = 0.5  # observations added to each bucket, so that one that a fit found empty still has some mass
+_PSEUDOCOUNT = 0.5  # observations added to each bucket, so that one that a fit found empty still has some mass
 
 
 @dataclass(frozen=True, eq=False)
-class Recalibrated:
-    """A loss after recalibration, with each block's influence on it, so that two can be paired."""
+class RecalibratedLoss:
+    """A loss after recalibration, with each block's influence on it, so that the difference of two is paired."""
 
     value: float
-    residuals: Array | None = None  # None for a target known exactly
-    weights: Array | None = None
-    sampling: float = 0.0  # variance from a sampled spectrum
-    estimates: int = 2  # the independent estimates behind that variance
-    of_draws: Mean | None = None  # for independent draws, the estimate with its variance taken draw by draw
+    residuals: Array | None = None  # [block], or None for a target known exactly
+    weights: Array | None = None  # [block]
+    spectrum_variance: float = 0.0  # what a sampled spectrum adds to the variance
+    spectrum_batches: int = 2  # the independent batches of samples behind that
+    mean_over_draws: Mean | None = None  # for independent draws, the estimate with its variance taken draw by draw
 
-    def __sub__(self, other: Recalibrated) -> Recalibrated:
-        residuals = None if self.residuals is None or other.residuals is None else self.residuals - other.residuals
-        sampling, estimates = self.sampling + other.sampling, max(self.estimates, other.estimates)
-        return Recalibrated(self.value - other.value, residuals, self.weights, sampling, estimates)
+    def __sub__(self, other: RecalibratedLoss) -> RecalibratedLoss:
+        return RecalibratedLoss(
+            value=self.value - other.value,
+            residuals=None if self.residuals is None or other.residuals is None else self.residuals - other.residuals,
+            weights=self.weights,
+            spectrum_variance=self.spectrum_variance + other.spectrum_variance,
+            spectrum_batches=max(self.spectrum_batches, other.spectrum_batches),
+        )
 
     @property
     def mean(self) -> Mean:
-        if self.of_draws is not None:
-            found = self.of_draws
+        """The value, with the variance that comes from the data and from the spectrum."""
+        if self.mean_over_draws is not None:
+            mean = self.mean_over_draws
         elif self.residuals is not None and self.weights is not None:
-            found = clustered(self.value, self.residuals, self.weights)
+            mean = clustered_mean(self.value, self.residuals, self.weights)
         else:
-            found = Mean(self.value)
-        return found.widened(self.sampling, self.estimates - 1)
+            mean = Mean(self.value)
+        return mean.add_variance(self.spectrum_variance, self.spectrum_batches - 1)
 
 
 @dataclass(frozen=True, eq=False)
 class PlugIn:
-    """The loss under the shifts that are fitted to all the data."""
+    """The plug-in estimate: the loss under the shifts that are fitted to all the data."""
 
     loss: Loss
-    values: Array  # [cell]
+    cell_losses: Array  # [cell]
     value: float  # their mean over the data
-    slopes: Array  # [bucket]: the derivative of their total with respect to its shift
-    rounding: float  # what replacing each surprisal by its cell's mean took away from the raw loss
+    slopes: Array  # [bucket]: the derivative of their total with respect to the bucket's shift
+    binning_error: float  # what replacing each surprisal by its cell's mean took away from the raw loss
 
 
 class Recalibration(ABC):
-    """What the regimes share."""
+    """One model's recalibration on the data. Each regime is a subclass."""
 
-    def __init__(self, seen: Observed, spectrum: Spectrum, count: int, *, flatten: bool) -> None:
-        self.spectrum, self.flatten = spectrum, flatten
-        self.buckets = Buckets.of(seen, spectrum, count, flatten=flatten)
-        self.mass, self.weights = self.buckets.hits.sum(axis=0), self.buckets.hits.sum(axis=1)  # by cell, by block
-        self.observed, self.total = self.buckets.observed.sum(axis=0), self.weights.sum()  # by bucket, in all
+    def __init__(self, observed: ObservedMass, spectrum: Spectrum, buckets: int, *, flatten: bool) -> None:
+        self.spectrum = spectrum
+        self.flatten = flatten
+        self.buckets = Buckets.of(observed, spectrum, buckets, flatten=flatten)
+        # The observed weight, by cell, by block, by bucket and in all.
+        self.cell_totals = self.buckets.cell_counts.sum(axis=0)
+        self.block_totals = self.buckets.cell_counts.sum(axis=1)
+        self.bucket_totals = self.buckets.counts.sum(axis=0)
+        self.total = self.block_totals.sum()
 
     @abstractmethod
-    def shift(self) -> Array:
-        """Each bucket's shift, fitted to all the data."""
+    def shifts(self) -> Array:
+        """Return each bucket's shift, fitted to all the data."""
 
     @abstractmethod
-    def estimate(self, fit: PlugIn) -> Recalibrated:
-        """The loss, with the error that comes from the data."""
+    def estimate(self, plug_in: PlugIn) -> RecalibratedLoss:
+        """Return the loss, with the error that comes from the data."""
 
     @property
     def log_mean_size(self) -> Array:
-        """For a model of whole outcomes, whose spectrum's blocks are estimates of one size."""
-        return self.buckets.log_size - math.log(len(self.buckets.shares))
+        """Each bucket's log size for a model of whole outcomes, whose spectrum's blocks all estimate the same size."""
+        return self.buckets.log_size - math.log(len(self.buckets.size_shares))
 
     @property
     def outside_guarantee(self) -> float:
         """The share of the data in an unbounded last bucket."""
-        return 0.0 if self.spectrum.bounded else float(self.observed[LAST] / self.total)
+        return 0.0 if self.spectrum.bounded else float(self.bucket_totals[TAIL_BUCKET] / self.total)
 
     def surprisals(self) -> Array:
-        """[cell], under the fit to all the data. Rescaling a conditional model's top bucket stops at q = 1."""
-        return np.asarray(np.maximum(self.buckets.base + self.shift()[self.buckets.bucket], 0.0))
+        """Return each cell's recalibrated surprisal. Rescaling a conditional model's top bucket stops at q = 1."""
+        return np.asarray(np.maximum(self.buckets.base_surprisal + self.shifts()[self.buckets.cell_bucket], 0.0))
 
-    def loss(self, loss: Loss, raw: float) -> Recalibrated:
-        """The loss after recalibration. `raw` is the loss before."""
-        buckets, surprisal = self.buckets, self.surprisals()
-        values = loss.value(surprisal)
+    def loss(self, loss: Loss, raw: float) -> RecalibratedLoss:
+        """Return the loss after recalibration. `raw` is its value before."""
+        buckets = self.buckets
+        surprisal = self.surprisals()
+        cell_losses = loss.value(surprisal)
         with np.errstate(invalid="ignore"):
-            value = float(values @ self.mass / self.total)
+            value = float(cell_losses @ self.cell_totals / self.total)
         if not math.isfinite(value):
-            return Recalibrated(value)
-        moving = (surprisal > 0) & (surprisal < np.inf)
-        rates = self.mass[moving] * loss.slope(surprisal[moving])
-        slopes = np.bincount(buckets.bucket[moving], rates, len(self.observed))
-        rounding = 0.0 if self.flatten else raw - float(loss.value(buckets.surprisal) @ self.mass / self.total)
-        found = self.estimate(PlugIn(loss, values, value, slopes, rounding if math.isfinite(rounding) else 0.0))
-        # docs/methods.md#a-sampled-spectrum
-        estimates = len(buckets.shares)
-        sampling = (
-            float(np.var(buckets.shares @ slopes / self.total, ddof=1) * estimates) if self.spectrum.draws else 0.0
-        )
-        return replace(found, sampling=sampling, estimates=estimates)
+            return RecalibratedLoss(value)
+        unclipped = (surprisal > 0) & (surprisal < np.inf)
+        cell_slopes = self.cell_totals[unclipped] * loss.slope(surprisal[unclipped])
+        slopes = np.bincount(buckets.cell_bucket[unclipped], cell_slopes, len(self.bucket_totals))
+        binning_error = 0.0
+        if not self.flatten:
+            binning_error = raw - float(loss.value(buckets.cell_surprisal) @ self.cell_totals / self.total)
+        plug_in = PlugIn(loss, cell_losses, value, slopes, binning_error if math.isfinite(binning_error) else 0.0)
 
-    def uplift(self, loss: Loss) -> float:
-        """What the loss gains from scaling up an unbounded last bucket. Its shape is kept, so that may be a cheat."""
-        last = self.buckets.bucket == len(self.observed) + LAST
-        if self.spectrum.bounded or not last.any():
+        batches = len(buckets.size_shares)
+        spectrum_variance = 0.0
+        if self.spectrum.draws:  # docs/methods.md#a-sampled-spectrum
+            spectrum_variance = float(np.var(buckets.size_shares @ slopes / self.total, ddof=1) * batches)
+        return replace(self.estimate(plug_in), spectrum_variance=spectrum_variance, spectrum_batches=batches)
+
+    def tail_gain(self, loss: Loss) -> float:
+        """Return how much the loss falls when an unbounded last bucket is scaled up.
+
+        That bucket keeps its shape, and so any overconfidence, which a model must not win by.
+        """
+        in_tail = self.buckets.cell_bucket == len(self.bucket_totals) + TAIL_BUCKET
+        if self.spectrum.bounded or not in_tail.any():
             return 0.0
-        before = self.buckets.surprisal[last]
-        after = np.maximum(before + min(self.shift()[LAST], 0.0), 0.0)
-        return float((loss.value(before) - loss.value(after)) @ self.mass[last] / self.total)
+        before = self.buckets.cell_surprisal[in_tail]
+        after = np.maximum(before + min(self.shifts()[TAIL_BUCKET], 0.0), 0.0)
+        return float((loss.value(before) - loss.value(after)) @ self.cell_totals[in_tail] / self.total)
 
 
 class KnownTarget(Recalibration):
     """The target is known exactly, so its masses have no error (docs/methods.md#a-known-target)."""
 
-    def shift(self) -> Array:
-        """ln(size / true mass)."""
-        return np.asarray(self.log_mean_size - log(self.observed / self.total))
+    def shifts(self) -> Array:
+        """Return ln(size / true mass)."""
+        return np.asarray(self.log_mean_size - log(self.bucket_totals / self.total))
 
-    def estimate(self, fit: PlugIn) -> Recalibrated:
-        """The plug-in value is the loss."""
-        return Recalibrated(fit.value + fit.rounding)
+    def estimate(self, plug_in: PlugIn) -> RecalibratedLoss:
+        """Return the plug-in value, which is exact."""
+        return RecalibratedLoss(plug_in.value + plug_in.binning_error)
 
 
 class CrossFitted(Recalibration):
     """Each block of the data is judged by a fit to all the others (docs/methods.md#cross-fitting)."""
 
     @abstractmethod
-    def shifts_without_each_block(self) -> Array:
-        """[block, bucket]."""
+    def leave_one_out_shifts(self) -> Array:
+        """Return the shifts that are fitted without each block, by [block, bucket]."""
 
     @abstractmethod
-    def through_sizes(self, slopes: Array) -> Array:
-        """[block]: what it adds to the total loss by being part of the shifts' numerators."""
+    def size_influence(self, slopes: Array) -> Array:
+        """Return what each block adds to the total loss by being part of the shifts' numerators."""
 
-    def influence(self, fit: PlugIn) -> Array:
-        """[cell]: what one observation there adds, itself and by raising its bucket's fitted mass."""
-        through_mass = fit.slopes / np.where(self.observed > 0, self.observed, 1)
-        return np.asarray(fit.values - through_mass[self.buckets.bucket] - fit.value)
+    def cell_influence(self, plug_in: PlugIn) -> Array:
+        """Return the influence of one observation in each cell, by its own loss and by its bucket's fitted mass."""
+        through_mass = plug_in.slopes / np.where(self.bucket_totals > 0, self.bucket_totals, 1)
+        return np.asarray(plug_in.cell_losses - through_mass[self.buckets.cell_bucket] - plug_in.value)
 
-    def estimate(self, fit: PlugIn) -> Recalibrated:
-        """The held-out loss, with errors from the influence values of the plug-in one."""
-        hits = self.buckets.hits
-        block, cell = np.nonzero(hits)
-        shifts = self.shifts_without_each_block()[block, self.buckets.bucket[cell]]
-        held_out = fit.loss.value(np.maximum(self.buckets.base[cell] + shifts, 0.0))
-        value = float(held_out @ hits[block, cell] / self.total) + fit.rounding
-        return Recalibrated(value, hits @ self.influence(fit) + self.through_sizes(fit.slopes), self.weights)
-
-
-class Draws(CrossFitted):
-    """Draws from one distribution, in documents. Sizes are fixed (docs/methods.md#independent-draws)."""
-
-    def _shift(self, observed: Array, total: Array) -> Array:
-        buckets = len(self.observed) - 1  # q = 0 gets no mass
-        return np.asarray(self.log_mean_size - np.log((observed + _PRIOR) / (total + _PRIOR * buckets)))
-
-    def shift(self) -> Array:
-        """ln(size / estimated mass)."""
-        return self._shift(self.observed, self.total)
-
-    def shifts_without_each_block(self) -> Array:
-        """The block leaves the counts and their total."""
-        return self._shift(self.observed - self.buckets.observed, self.total - self.weights[:, None])
-
-    def through_sizes(self, slopes: Array) -> Array:
-        """Every draw adds to the total, which is in every numerator."""
-        return np.asarray(self.weights / self.total * slopes.sum())
+    def estimate(self, plug_in: PlugIn) -> RecalibratedLoss:
+        """Return the held-out loss, with errors from the influence values of the plug-in estimate."""
+        counts = self.buckets.cell_counts
+        block, cell = np.nonzero(counts)
+        shifts = self.leave_one_out_shifts()[block, self.buckets.cell_bucket[cell]]
+        held_out = plug_in.loss.value(np.maximum(self.buckets.base_surprisal[cell] + shifts, 0.0))
+        value = float(held_out @ counts[block, cell] / self.total) + plug_in.binning_error
+        residuals = counts @ self.cell_influence(plug_in) + self.size_influence(plug_in.slopes)
+        return RecalibratedLoss(value, residuals, self.block_totals)
 
 
-class IndependentDraws(Draws):
+class ClusteredDraws(CrossFitted):
+    """The data is drawn from one distribution, in documents, so sizes are fixed (docs/methods.md#independent-draws)."""
+
+    def _fit_shifts(self, counts: Array, total: Array) -> Array:
+        buckets = len(self.bucket_totals) - 1  # q = 0 gets no mass
+        return np.asarray(self.log_mean_size - np.log((counts + _PSEUDOCOUNT) / (total + _PSEUDOCOUNT * buckets)))
+
+    def shifts(self) -> Array:
+        """Return ln(size / estimated mass)."""
+        return self._fit_shifts(self.bucket_totals, self.total)
+
+    def leave_one_out_shifts(self) -> Array:
+        """Return the shifts with each block taken out of the counts and their total."""
+        return self._fit_shifts(self.bucket_totals - self.buckets.counts, self.total - self.block_totals[:, None])
+
+    def size_influence(self, slopes: Array) -> Array:
+        """Return each block's influence through the total count, which is in every numerator."""
+        return np.asarray(self.block_totals / self.total * slopes.sum())
+
+
+class IndependentDraws(ClusteredDraws):
     """Without documents, a model's own variance is taken draw by draw. Differences still go by block."""
 
-    def estimate(self, fit: PlugIn) -> Recalibrated:
-        """The same estimate, with the variance of the draws' influence values."""
-        found = super().estimate(fit)
-        influence = self.influence(fit) + fit.slopes.sum() / self.total
-        variance = float(self.mass @ influence**2 / self.total / (self.total - 1))
-        return replace(found, of_draws=Mean(found.value, variance, self.total - 1))
+    def estimate(self, plug_in: PlugIn) -> RecalibratedLoss:
+        """Return the held-out loss, with the variance of the draws' influence values."""
+        by_block = super().estimate(plug_in)
+        influence = self.cell_influence(plug_in) + plug_in.slopes.sum() / self.total
+        variance = float(self.cell_totals @ influence**2 / self.total / (self.total - 1))
+        return replace(by_block, mean_over_draws=Mean(by_block.value, variance, self.total - 1))
 
 
-class Conditional(CrossFitted):
+class ConditionalDraws(CrossFitted):
     """Each position has its own distribution, so sizes are random too (docs/methods.md#a-conditional-model)."""
 
-    def _shift(self, observed: Array, size: Array) -> Array:
-        added = np.where(self.buckets.flat, 2 * _PRIOR, _PRIOR)
-        return np.asarray(np.log((size + added) / (observed + _PRIOR)))
+    def _fit_shifts(self, counts: Array, size: Array) -> Array:
+        added_size = np.where(self.buckets.is_flattened, 2 * _PSEUDOCOUNT, _PSEUDOCOUNT)
+        return np.asarray(np.log((size + added_size) / (counts + _PSEUDOCOUNT)))
 
-    def shift(self) -> Array:
-        """ln(size over all positions / observations)."""
-        return self._shift(self.observed, np.exp(self.buckets.log_size))
+    def shifts(self) -> Array:
+        """Return ln(size over all positions / observations)."""
+        return self._fit_shifts(self.bucket_totals, np.exp(self.buckets.log_size))
 
-    def shifts_without_each_block(self) -> Array:
-        """The block leaves both the counts and the sizes."""
-        size = np.exp(self.buckets.log_size) * np.maximum(1 - self.buckets.shares, 0.0)
-        return self._shift(self.observed - self.buckets.observed, size)
+    def leave_one_out_shifts(self) -> Array:
+        """Return the shifts with each block taken out of both the counts and the sizes."""
+        size = np.exp(self.buckets.log_size) * np.maximum(1 - self.buckets.size_shares, 0.0)
+        return self._fit_shifts(self.bucket_totals - self.buckets.counts, size)
 
-    def through_sizes(self, slopes: Array) -> Array:
-        """A block's positions bring their share of each size."""
-        return np.asarray(self.buckets.shares @ slopes)
+    def size_influence(self, slopes: Array) -> Array:
+        """Return each block's influence through its positions' share of each size."""
+        return np.asarray(self.buckets.size_shares @ slopes)
 
 
-def regime_of(model: ModelSummary, spectrum: Spectrum) -> type[Recalibration]:
+def select_regime(model: ModelSummary, spectrum: Spectrum) -> type[Recalibration]:
     if model.exact:
         return KnownTarget
     if spectrum.conditional:
-        return Conditional
-    return IndependentDraws if model.sums is None else Draws
+        return ConditionalDraws
+    return IndependentDraws if model.sums is None else ClusteredDraws

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._analysis.compare.influence import documents_to_overturn, most_different
+from calibrant._analysis.compare.influence import documents_to_overturn, find_most_different
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
 from calibrant._core.losses import Loss
 from calibrant._core.reasons import UNITS_FOR_WINNER, Reason
 from calibrant._core.results import Comparison, Estimate
-from calibrant._stats.intervals import TIE, units_needed
+from calibrant._stats.intervals import TIE_TOLERANCE, units_needed
 
 # These withhold a winner, but leave a difference that means what it should.
 _ONLY_UNSETTLED = (Reason.FEW_UNITS, Reason.NOT_ROBUST, Reason.WORSE_RAW)
@@ -87,7 +87,7 @@ def _withhold(comparison: Comparison, reason: Reason, model: str = "") -> Compar
 
 def _favoured(harm: Estimate, a: str, b: str, scale: float) -> str | None:
     """Return the model that an interval on how much worse a is than b favours. `scale` tells what is only rounding."""
-    tie = TIE * abs(scale) if math.isfinite(scale) else 0.0
+    tie = TIE_TOLERANCE * abs(scale) if math.isfinite(scale) else 0.0
     if harm.high < -tie:
         return a
     return b if harm.low > tie else None
@@ -152,16 +152,16 @@ def _wins_under_every_recalibration(estimator: Estimator, name: str, rival: str,
     Flattening costs the truth more than it costs a coarse rival, so the rival that is only rescaled must be beaten too.
     """
     for buckets in (estimator.buckets, max(estimator.buckets // 2, 1), 2 * estimator.buckets):
-        own, fit = estimator.recalibrated(name, metric, buckets), estimator.fit(name, buckets)
-        if own is None or fit is None:
+        model_loss, fit = estimator.recalibrated(name, metric, buckets), estimator.fit(name, buckets)
+        if model_loss is None or fit is None:
             return False
-        own = replace(own, value=own.value + fit.uplift(loss))
+        model_loss = replace(model_loss, value=model_loss.value + fit.tail_gain(loss))
         for flatten in (True, False):
-            theirs = estimator.recalibrated(rival, metric, buckets, flatten=flatten)
-            if (
-                theirs is None
-                or _favoured(estimator.level.interval((own - theirs).mean), name, rival, own.value) != name
-            ):
+            rival_loss = estimator.recalibrated(rival, metric, buckets, flatten=flatten)
+            if rival_loss is None:
+                return False
+            difference = estimator.level.interval((model_loss - rival_loss).mean)
+            if _favoured(difference, name, rival, model_loss.value) != name:
                 return False
     return True
 
@@ -174,7 +174,7 @@ def _add_influence(estimator: Estimator, comparison: Comparison, metric: Metric)
         return comparison
     comparison = replace(comparison, documents_to_overturn=documents_to_overturn(summary, a, b, metric))
     if math.isfinite(raw.mean):
-        comparison = replace(comparison, most_different=most_different(summary, a, b, metric))
+        comparison = replace(comparison, most_different=find_most_different(summary, a, b, metric))
     if has_valid_difference(comparison) and 0 < difference.high - difference.low < 1e9 * abs(difference.mean):
         needed = units_needed(difference, summary.models[a].documents, abs(difference.mean), estimator.level)
         comparison = replace(comparison, documents_to_separate=needed)

@@ -1,99 +1,121 @@
-"""How few documents a difference rests on (docs/methods.md#overturning)."""
+"""The documents that a difference rests on, and how few of them would reverse it (docs/methods.md#overturning)."""
 
 import numpy as np
 
 from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
-from calibrant._analysis.summary.passages import SHOWN, extremes
+from calibrant._analysis.summary.passages import PASSAGES_SHOWN, extreme_indices
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import Array
 from calibrant._core.results import DocumentDifference
-from calibrant._stats.intervals import TIE
+from calibrant._stats.intervals import TIE_TOLERANCE
 
 
-def most_different(summary: Summary, a: str, b: str, metric: Metric) -> tuple[DocumentDifference, ...]:
-    """None are named once there are so many documents that they are summed in groups."""
-    first, second = summary.models[a], summary.models[b]
-    quantity, per, unit = metric.numerator, metric.denominator, metric.unit
-    passages = summary.passages.found.get((a, b, quantity), ())
-    if summary.joint is not None:
-        size = summary.joint.draws * summary.ratio(per, WEIGHT, a).value * unit
-        rows = [passages[at] for at in extremes(np.array([item.total for item in passages]), SHOWN)]
+def find_most_different(summary: Summary, a: str, b: str, metric: Metric) -> tuple[DocumentDifference, ...]:
+    """Return the documents that add most to the difference a - b, on either side.
+
+    There are none once the documents are so many that they are summed in groups.
+    """
+    numerator, denominator, unit = metric.numerator, metric.denominator, metric.unit
+    passages = summary.passages.by_pair.get((a, b, numerator), ())
+    if summary.joint is not None:  # each row is a document
+        size = summary.joint.draws * summary.ratio(denominator, WEIGHT, a).value * unit
+        totals = np.array([passage.total for passage in passages])
+        rows = [passages[index] for index in extreme_indices(totals, PASSAGES_SHOWN)]
         return tuple(
-            DocumentDifference((row.label or str(row.place))[:200], row.total / size, row.tokens, row.differences)
+            DocumentDifference((row.label or str(row.key))[:200], row.total / size, row.tokens, row.differences)
             for row in rows
         )
-    assert first.sums is not None and second.sums is not None
-    if first.sums.labels is None:
+    first, second = summary.models[a].sums, summary.models[b].sums
+    assert first is not None and second is not None
+    if first.labels is None:
         return ()
-    one, two = first.sums[per].sum(), second.sums[per].sum()
-    parts = (first.sums[quantity] - second.sums[quantity] * (one / two)) / one / unit
-    found = []
-    for at in extremes(parts, SHOWN):
-        key = int(first.sums.grid.keys[at])
-        text = next((item for item in passages if item.place == key and item.total * parts[at] > 0), None)
-        shown = () if text is None else (text.tokens, tuple(gap / unit for gap in text.differences))
-        found.append(DocumentDifference(str(first.sums.labels[at])[:200], float(parts[at]), *shown))
-    return tuple(found)
+    size_a, size_b = first[denominator].sum(), second[denominator].sum()
+    contributions = (first[numerator] - second[numerator] * (size_a / size_b)) / size_a / unit
+    documents = []
+    for index in extreme_indices(contributions, PASSAGES_SHOWN):
+        key = int(first.grid.keys[index])
+        contribution = float(contributions[index])
+        # A document that spans chunks may have a passage on each side.
+        text = next((passage for passage in passages if passage.key == key and passage.total * contribution > 0), None)
+        document = DocumentDifference(
+            document=str(first.labels[index])[:200],
+            difference=contribution,
+            tokens=() if text is None else text.tokens,
+            differences=() if text is None else tuple(difference / unit for difference in text.differences),
+        )
+        documents.append(document)
+    return tuple(documents)
 
 
 def is_counted(summary: Summary) -> bool:
-    """Whether the documents are few enough to have been kept apart."""
+    """Return whether the documents are few enough for each to have its own sums."""
     if summary.joint is not None:
         return summary.rows is not None
     return all(model.sums and model.sums.labels is not None for model in summary.models.values())
 
 
-def _column(summary: Summary, name: str, quantity: Quantity) -> Array:
-    if summary.rows is not None:
-        return summary.rows.columns[name, quantity]
-    sums = summary.models[name].sums
-    assert sums is not None
-    return sums[quantity]
+def _by_document_or_row(summary: Summary, name: str, quantity: Quantity) -> Array:
+    return summary.by_document(name, quantity) if summary.rows is None else summary.rows.columns[name, quantity]
 
 
 def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> int | None:
-    """Those with an infinite loss go first, and then those that add most."""
-    quantity, per = metric.numerator, metric.denominator
+    """Return the fewest documents whose removal reverses the sign of a - b, or None if that is not known to happen.
+
+    Those with an infinite loss are removed first, and then those that add most.
+    """
     difference = summary.mean(metric, a, b).value
     if summary.models[a].exact or not is_counted(summary) or not abs(difference) > 0:
         return None
-    worse, better = (a, b) if difference > 0 else (b, a)
-    columns = np.array([_column(summary, name, kind) for kind in (quantity, per) for name in (worse, better)])
-    counts = np.ones(columns.shape[1]) if summary.rows is None else summary.rows.counts
+    higher, lower = (a, b) if difference > 0 else (b, a)
+    quantities = (metric.numerator, metric.denominator)
+    sums = np.array(
+        [_by_document_or_row(summary, name, quantity) for quantity in quantities for name in (higher, lower)]
+    )
+    counts = np.ones(sums.shape[1]) if summary.rows is None else summary.rows.counts
     if np.isfinite(difference):
-        return _fewest(columns, counts)
-    tallies = summary.models[worse].tallies
-    if metric.needs_reference or not tallies.plus_infinity[quantity] == tallies.zero > 0:
+        return _fewest_to_reverse(sums, counts)
+    # Infinite values can be traced to their documents only if they are the observations of probability 0.
+    tallies = summary.models[higher].tallies
+    if metric.needs_reference or not tallies.plus_infinity[metric.numerator] == tallies.zero > 0:
         return None
-    finite = _column(summary, worse, ZEROS) == 0
-    more = _fewest(columns[:, finite], counts[finite]) if finite.any() else None
+    finite = _by_document_or_row(summary, higher, ZEROS) == 0
+    more = _fewest_to_reverse(sums[:, finite], counts[finite]) if finite.any() else None
     return None if more is None else int(counts[~finite].sum()) + more
 
 
-def _fewest(columns: Array, counts: Array) -> int | None:
-    """The rows are the worse model's losses, the better one's, and then the weights of each."""
-    totals = columns @ counts
-    if not totals[2:].all():
-        return None
-    parts = columns[0] / totals[2] - columns[1] / totals[3]
-    tie = TIE * abs(totals[0] / totals[2])
+def _fewest_to_reverse(sums: Array, counts: Array) -> int | None:
+    """Return how many documents must be removed for the higher of two ratios to become the lower.
 
-    def is_reversed(left: Array) -> Array:
-        ahead = left[0] * left[3] - left[1] * left[2]
-        return np.asarray((ahead < -tie * left[2] * left[3]) & (left[2] > 1e-9 * totals[2]))
+    `sums` is [4, document]: the higher model's numerators, the lower one's, and then the denominators of each.
+    `counts` says how many identical draws each document stands for.
+    """
+    totals = sums @ counts
+    higher_total, _, higher_size, lower_size = totals
+    if not (higher_size and lower_size):
+        return None
+    contributions = sums[0] / higher_size - sums[1] / lower_size
+    tie = TIE_TOLERANCE * abs(higher_total / higher_size)
+
+    def is_reversed(remaining: Array) -> Array:
+        higher, lower, higher_left, lower_left = remaining
+        lead = higher * lower_left - lower * higher_left  # cross-multiplied, so that nothing is divided by 0
+        return np.asarray((lead < -tie * higher_left * lower_left) & (higher_left > 1e-9 * higher_size))
 
     if is_reversed(totals):
         return 0
-    order = np.flatnonzero(parts > 0)
-    order = order[np.argsort(-parts[order])]
-    left = totals[:, None] - np.cumsum(columns[:, order] * counts[order], axis=1)
-    if abs(parts @ counts) <= tie or not (found := is_reversed(left)).any():
+    order = np.flatnonzero(contributions > 0)
+    order = order[np.argsort(-contributions[order])]
+    remaining = totals[:, None] - np.cumsum(sums[:, order] * counts[order], axis=1)
+    reverses = is_reversed(remaining)
+    if abs(contributions @ counts) <= tie or not reverses.any():
         return None
-    at = int(np.argmax(found))
-    # The last row may stand for more draws than it takes.
-    low, high = 0, int(counts[order[at]])
+    last = int(np.argmax(reverses))
+    # The last row may stand for more draws than need to go, so their number is found by bisection.
+    low, high = 0, int(counts[order[last]])
     while high - low > 1:
         middle = (low + high) // 2
-        kept = left[:, at] + columns[:, order[at]] * (counts[order[at]] - middle)
-        low, high = (low, middle) if is_reversed(kept) else (middle, high)
-    return int(counts[order[:at]].sum()) + high
+        if is_reversed(remaining[:, last] + sums[:, order[last]] * (counts[order[last]] - middle)):
+            high = middle
+        else:
+            low = middle
+    return int(counts[order[:last]].sum()) + high

@@ -1,4 +1,4 @@
-"""How often each class came, and in how many documents."""
+"""How often each class was observed, and in how many documents."""
 
 from __future__ import annotations
 
@@ -12,47 +12,52 @@ from calibrant._core.breakdown import pools_of
 from calibrant._core.columns import Columns
 from calibrant._core.grid import Grid
 
-ENOUGH_DOCUMENTS = 10
+MIN_DOCUMENTS = 10  # a class that is in fewer gets no interval
 
 
 @dataclass(frozen=True, eq=False)
 class ClassHits(Mergeable):
-    grid: Grid  # [0, pool, class], in the pools of the classes' masses
-    pairs: Array  # a row of classes over a row of documents' keys, with up to `ENOUGH_DOCUMENTS` for a class
+    """The observed counts that the audit by class sets against `ClassMasses`."""
 
-    merge_rules = {"grid": merge, "pairs": lambda first, second: _few(np.hstack((first, second)))}
+    grid: Grid  # [0, pool, class], in the pools of the classes' masses
+    occurrences: Array  # [2, pair]: a class, and the key of a document that has it; up to `MIN_DOCUMENTS` for a class
+
+    merge_rules = {"grid": merge, "occurrences": lambda first, second: _limit_per_class(np.hstack((first, second)))}
 
     @classmethod
     def of(cls, columns: Columns, classes: int) -> ClassHits:
+        """Count the outcomes of some rows, for a model with so many classes."""
         assert columns.class_ids is not None
-        seen = np.bincount(columns.class_ids) > 0
-        cells, slot = np.flatnonzero(seen), (np.cumsum(seen) - 1)[columns.class_ids]
-        keys, lengths = np.zeros(1, np.uint64), np.array([len(columns)])
-        if columns.documents is not None:
+        is_observed = np.bincount(columns.class_ids) > 0
+        observed_classes = np.flatnonzero(is_observed)
+        class_index = (np.cumsum(is_observed) - 1)[columns.class_ids]
+        if columns.documents is None:
+            keys, lengths = np.zeros(1, np.uint64), np.array([len(columns)])
+            occurrences = np.empty((2, 0), np.uint64)
+        else:
             starts, lengths = runs(columns.documents)
             keys = keys_of(columns.documents[starts])
-        pools, pool = np.unique(pools_of(keys, classes), return_inverse=True)
-        table = np.bincount(
-            np.repeat(pool, lengths) * len(cells) + slot, columns.counts, minlength=len(pools) * len(cells)
-        )
-        pairs = np.empty((2, 0), np.uint64)
-        if columns.documents is not None:
-            pairs = _few(
-                np.stack((columns.class_ids.astype(np.uint64), np.repeat(keys, lengths)))[
-                    :, slice(None) if columns.counts is None else columns.counts > 0
-                ]
-            )
-        return cls(Grid(pools, cells, table.reshape(1, len(pools), -1).astype(np.float64), folded=True), pairs)
+            occurrences = np.stack((columns.class_ids.astype(np.uint64), np.repeat(keys, lengths)))
+            if columns.counts is not None:
+                occurrences = occurrences[:, columns.counts > 0]
+        pools, pool_of_run = np.unique(pools_of(keys, classes), return_inverse=True)
+        flat_index = np.repeat(pool_of_run, lengths) * len(observed_classes) + class_index
+        counts = np.bincount(flat_index, columns.counts, minlength=len(pools) * len(observed_classes))
+        grid = Grid(pools, observed_classes, counts.reshape(1, len(pools), -1).astype(np.float64), folded=True)
+        return cls(grid, _limit_per_class(occurrences))
 
-    def widespread(self, classes: int) -> Array:
-        """Whether each class is in enough documents."""
-        return np.asarray(np.bincount(self.pairs[0].astype(np.int64), minlength=classes) >= ENOUGH_DOCUMENTS)
+    def is_in_enough_documents(self, classes: int) -> Array:
+        """Return a mask of the classes that are in at least `MIN_DOCUMENTS` documents."""
+        return np.asarray(np.bincount(self.occurrences[0].astype(np.int64), minlength=classes) >= MIN_DOCUMENTS)
 
 
-def _few(pairs: Array) -> Array:
+def _limit_per_class(pairs: Array) -> Array:
+    """Return the distinct pairs of class and document, sorted, with at most `MIN_DOCUMENTS` for each class."""
     if not pairs.size:
         return pairs
     pairs = pairs[:, np.lexsort(pairs[::-1])]
-    pairs = pairs[:, np.append(True, (pairs[:, 1:] != pairs[:, :-1]).any(axis=0))]
+    is_new = np.append(True, (pairs[:, 1:] != pairs[:, :-1]).any(axis=0))
+    pairs = pairs[:, is_new]
     starts, lengths = runs(pairs[0])
-    return pairs[:, np.arange(pairs.shape[1]) - np.repeat(starts, lengths) < ENOUGH_DOCUMENTS]
+    rank_in_class = np.arange(pairs.shape[1]) - np.repeat(starts, lengths)
+    return pairs[:, rank_in_class < MIN_DOCUMENTS]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,116 +12,128 @@ from calibrant._base.arrays import Array, factorise, own_stream, runs
 from calibrant._base.merging import Mergeable
 from calibrant._core import lattice
 from calibrant._core.columns import Columns
+from calibrant._core.fields import CodedField
 from calibrant._core.grid import BLOCKS, Grid, blocks_of
 from calibrant._core.results import Excerpt
 from calibrant._core.spectrum import Spectrum
 
-KEPT = 128  # labels for each bucket. Beyond one chunk of rows the weights shown are lower bounds.
-_EXCERPTS = 2
-_CONTEXT = 10
+MAX_LABELS = 128  # kept for each bucket. Beyond one chunk of rows the weights shown are therefore lower bounds.
+_MAX_EXCERPTS = 2  # for each bucket
+_CONTEXT_TOKENS = 10  # on either side of an excerpt's token
+_MAX_SINGLE_DRAWS = 64  # a row with more draws is split among the blocks by one multinomial
 
 
-def _heaviest_of_both(first: Counter[object], second: Counter[object]) -> Counter[object]:
-    return Counter(dict((first + second).most_common(KEPT)))
+def _merge_heaviest(first: Counter[object], second: Counter[object]) -> Counter[object]:
+    return Counter(dict((first + second).most_common(MAX_LABELS)))
 
 
 @dataclass(frozen=True)
-class Evidence(Mergeable):
-    """For one bucket: the heaviest outcomes and documents, and excerpts with the weight of their documents."""
+class BucketEvidence(Mergeable):
+    """The outcomes and documents with the most weight in one bucket, and excerpts with their documents' weights."""
 
     outcomes: Counter[object] = field(default_factory=Counter)
     documents: Counter[object] = field(default_factory=Counter)
     excerpts: tuple[tuple[float, Excerpt], ...] = ()
 
     merge_rules = {
-        "outcomes": _heaviest_of_both,
-        "documents": _heaviest_of_both,
-        "excerpts": lambda first, second: tuple(sorted(first + second, key=lambda pair: -pair[0])[:_EXCERPTS]),
+        "outcomes": _merge_heaviest,
+        "documents": _merge_heaviest,
+        "excerpts": lambda first, second: tuple(sorted(first + second, key=lambda pair: -pair[0])[:_MAX_EXCERPTS]),
     }
 
 
-def gather(columns: Columns, bucket: Array, *, tokens: bool) -> dict[int, Evidence]:
-    """Evidence for each occupied bucket of one chunk. Excerpts are taken if the rows are `tokens` of running text."""
-    outcomes, documents = (
-        None if labels is None else _Labels(*factorise(labels)) for labels in (columns.text, columns.documents)
-    )
+@dataclass(frozen=True, eq=False)
+class ObservedMass(Mergeable):
+    """The observed weight in each cell. The audit and the calibrated loss set this against the model's spectrum."""
+
+    grid: Grid  # [0, block, cell]
+    surprisal: Array  # the weighted sum of surprisal, for every cell of the lattice
+    evidence: dict[int, BucketEvidence]  # by the audit's bucket
+
+    @classmethod
+    def of(cls, columns: Columns, spectrum: Spectrum, *, round_robin: bool) -> ObservedMass:
+        """Count some rows into cells and blocks.
+
+        A conditional model's spectrum assigns rows without documents to blocks in turn. `round_robin` does the same,
+        which that model needs, and so does any model that is paired with it.
+        """
+        weights = columns.weights
+        cell = lattice.cell_of(columns.logprob)
+        occupied = np.bincount(cell, minlength=lattice.CELLS) > 0
+        cells = np.flatnonzero(occupied)
+        cell_index = (np.cumsum(occupied) - 1)[cell]
+        if columns.documents is not None or round_robin or columns.probs is not None:
+            keys, block, folded = blocks_of(columns.documents, len(columns))
+            counts = np.bincount(block * len(cells) + cell_index, weights, len(keys) * len(cells)).reshape(
+                len(keys), -1
+            )
+        else:
+            keys = np.arange(BLOCKS, dtype=np.uint64)
+            folded = True
+            counts = _count_in_random_blocks(cell_index, len(cells), weights)
+        finite_surprisal = np.where(cell == lattice.ZERO, 0.0, -columns.logprob)
+        surprisal = np.bincount(
+            cell, finite_surprisal if weights is None else finite_surprisal * weights, lattice.CELLS
+        )
+        is_running_text = spectrum.conditional and columns.text is not None and columns.text.dtype == object
+        evidence = _gather_evidence(columns, lattice.audit_bucket(cell), with_excerpts=is_running_text)
+        return cls(Grid(keys, cells, counts[None].astype(np.float64), folded=folded), surprisal, evidence)
+
+
+def _count_in_random_blocks(cell_index: Array, cells: int, counts: Array | None) -> Array:
+    """Return the number of draws by [block, cell], with each draw in a random block.
+
+    Independent draws may come sorted or counted, so blocks cannot go by row. The seed depends only on the data, so
+    that every model gets the same blocks.
+    """
+    rng = own_stream(len(cell_index) if counts is None else zlib.crc32(counts.tobytes()))
+    table = np.zeros((cells, BLOCKS))
+    if counts is not None:
+        heavy_rows = np.flatnonzero(counts > _MAX_SINGLE_DRAWS)
+        for rows in np.array_split(heavy_rows, len(heavy_rows) // 4096 + 1):
+            split = rng.multinomial(counts[rows].astype(np.int64), np.full(BLOCKS, 1 / BLOCKS))
+            np.add.at(table, cell_index[rows], split)
+        cell_index = np.repeat(cell_index, np.where(counts > _MAX_SINGLE_DRAWS, 0, counts).astype(np.int64))
+    flat_index = cell_index * BLOCKS + rng.integers(BLOCKS, size=len(cell_index))
+    return (table + np.bincount(flat_index, minlength=table.size).reshape(table.shape)).T
+
+
+def _gather_evidence(columns: Columns, bucket: Array, *, with_excerpts: bool) -> dict[int, BucketEvidence]:
+    """Return the evidence for each occupied bucket of one chunk, given each row's bucket."""
+    outcomes = None if columns.text is None else CodedField(*factorise(columns.text))
+    documents = None if columns.documents is None else CodedField(*factorise(columns.documents))
     order = np.argsort(bucket.astype(np.uint8), kind="stable")
-    found = {}
-    for rows in np.split(order, runs(bucket[order])[0][1:]):
-        by_outcome, by_document = (_heaviest(labels, rows, columns.weights) for labels in (outcomes, documents))
+    starts, _ = runs(bucket[order])
+    evidence = {}
+    for rows in np.split(order, starts[1:]):
+        by_outcome = _heaviest_labels(outcomes, rows, columns.weights)
+        by_document = _heaviest_labels(documents, rows, columns.weights)
         excerpts: list[tuple[float, Excerpt]] = []
-        if tokens and outcomes and documents:
-            for label, weight in by_document.most_common(_EXCERPTS):
-                own = rows[documents.codes[rows] == documents.distinct.tolist().index(label)]
-                excerpts.append((weight, _excerpt(columns, bucket, outcomes, documents, own[len(own) // 2])))
-        found[int(bucket[rows[0]])] = Evidence(by_outcome, by_document, tuple(excerpts))
-    return found
+        if with_excerpts and outcomes and documents:
+            for label, weight in by_document.most_common(_MAX_EXCERPTS):
+                document_rows = rows[documents.codes[rows] == documents.values.tolist().index(label)]
+                middle_row = document_rows[len(document_rows) // 2]
+                excerpts.append((weight, _excerpt_around(middle_row, columns, bucket, outcomes, documents)))
+        evidence[int(bucket[rows[0]])] = BucketEvidence(by_outcome, by_document, tuple(excerpts))
+    return evidence
 
 
-class _Labels(NamedTuple):
-    distinct: Array
-    codes: Array  # each row's place among them
-
-
-def _heaviest(labels: _Labels | None, rows: Array, weights: Array | None) -> Counter[object]:
+def _heaviest_labels(labels: CodedField | None, rows: Array, weights: Array | None) -> Counter[object]:
+    """Return the labels with the most weight in these rows, each with its weight."""
     if labels is None:
         return Counter()
     totals = np.bincount(labels.codes[rows], None if weights is None else weights[rows])
-    top = np.flatnonzero(totals)
-    top = top[np.argsort(-totals[top], kind="stable")[:KEPT]]
-    return Counter(dict(zip(labels.distinct[top].tolist(), totals[top].tolist(), strict=True)))
+    present = np.flatnonzero(totals)
+    heaviest = present[np.argsort(-totals[present], kind="stable")[:MAX_LABELS]]
+    return Counter(dict(zip(labels.values[heaviest].tolist(), totals[heaviest].tolist(), strict=True)))
 
 
-def _excerpt(columns: Columns, bucket: Array, tokens: _Labels, documents: _Labels, row: int) -> Excerpt:
-    near = np.arange(max(row - _CONTEXT, 0), min(row + _CONTEXT + 1, len(bucket)))
-    near = near[documents.codes[near] == documents.codes[row]]
+def _excerpt_around(row: int, columns: Columns, bucket: Array, tokens: CodedField, documents: CodedField) -> Excerpt:
+    nearby = np.arange(max(row - _CONTEXT_TOKENS, 0), min(row + _CONTEXT_TOKENS + 1, len(bucket)))
+    nearby = nearby[documents.codes[nearby] == documents.codes[row]]
     return Excerpt(
-        str(documents.distinct[documents.codes[row]]),
-        tuple(str(token)[:200] for token in tokens.distinct[tokens.codes[near]]),
-        tuple((0.0 - columns.logprob[near]).tolist()),
-        tuple((bucket[near] == bucket[row]).tolist()),
+        document=str(documents.values[documents.codes[row]]),
+        tokens=tuple(str(token)[:200] for token in tokens.values[tokens.codes[nearby]]),
+        surprisals=tuple((0.0 - columns.logprob[nearby]).tolist()),
+        in_bucket=tuple((bucket[nearby] == bucket[row]).tolist()),
     )
-
-
-_DEALT_SINGLY = 64  # a row with more draws is dealt out by one multinomial
-
-
-@dataclass(frozen=True, eq=False)
-class Observed(Mergeable):
-    """Where the data fell. The audit and the calibrated loss set this against the model's spectrum."""
-
-    grid: Grid  # observed weight
-    surprisal: Array  # weighted sum of surprisal, for every cell
-    evidence: dict[int, Evidence]
-
-    @classmethod
-    def of(cls, columns: Columns, spectrum: Spectrum, *, in_turn: bool) -> Observed:
-        """A conditional model's spectrum has its rows dealt `in_turn`, and so must any model that is paired with it."""
-        weights, cell = columns.weights, lattice.cell_of(columns.logprob)
-        occupied = np.bincount(cell, minlength=lattice.CELLS) > 0
-        cells, slot = np.flatnonzero(occupied), (np.cumsum(occupied) - 1)[cell]
-        if columns.documents is not None or in_turn or columns.probs is not None:
-            keys, block, folded = blocks_of(columns.documents, len(columns))
-            table = np.bincount(block * len(cells) + slot, weights, len(keys) * len(cells)).reshape(len(keys), -1)
-        else:
-            # Independent draws may come sorted or counted, so they are dealt at random, the same way for every model.
-            keys, folded = np.arange(BLOCKS, dtype=np.uint64), True
-            table = _deal(slot, len(cells), weights)
-        finite = np.where(cell == lattice.ZERO, 0.0, -columns.logprob)
-        surprisal = np.bincount(cell, finite if weights is None else finite * weights, lattice.CELLS)
-        tokens = spectrum.conditional and columns.text is not None and columns.text.dtype == object
-        evidence = gather(columns, lattice.audit_bucket(cell), tokens=tokens)
-        return cls(Grid(keys, cells, table[None].astype(np.float64), folded), surprisal, evidence)
-
-
-def _deal(slot: Array, cells: int, counts: Array | None) -> Array:
-    """Draws by block and cell."""
-    rng = own_stream(len(slot) if counts is None else zlib.crc32(counts.tobytes()))
-    table = np.zeros((cells, BLOCKS))
-    if counts is not None:
-        many = np.flatnonzero(counts > _DEALT_SINGLY)
-        for rows in np.array_split(many, len(many) // 4096 + 1):
-            np.add.at(table, slot[rows], rng.multinomial(counts[rows].astype(np.int64), np.full(BLOCKS, 1 / BLOCKS)))
-        slot = np.repeat(slot, np.where(counts > _DEALT_SINGLY, 0, counts).astype(np.int64))
-    place = slot * BLOCKS + rng.integers(BLOCKS, size=len(slot))
-    return (table + np.bincount(place, minlength=table.size).reshape(table.shape)).T

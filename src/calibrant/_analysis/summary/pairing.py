@@ -1,4 +1,4 @@
-"""Making sure that models are compared on the same data."""
+"""Checks that models were scored on the same data, so that their differences can be paired."""
 
 from collections.abc import Mapping
 from enum import Enum, auto
@@ -13,82 +13,86 @@ from calibrant._core.columns import Columns
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.scores import Scores
 
-_MOST_UNSHARED = 0.01  # of the bytes
+_MAX_UNSHARED_BYTES = 0.01  # the share of a text that only one of two models may have scored
 
 
 class Match(Enum):
     """What two models' scores of the same data have in common."""
 
-    OUTCOMES = auto()
-    TEXT = auto()  # which they cut into different tokens
-    NOTHING = auto()  # as they cover different parts of it
+    OUTCOMES = auto()  # they scored the same outcomes or tokens
+    TEXT = auto()  # they cut the same text into different tokens
+    NOTHING = auto()  # they cover different parts of the text
 
 
-def _different(a: str, b: str, how: str) -> CalibrantError:
+def _different_data_error(a: str, b: str, how: str) -> CalibrantError:
     return CalibrantError(f"{quote(a)} and {quote(b)} are not over the same data: {how}. Score both on the same data")
 
 
-def check_chunk(chunk: Mapping[str, Columns], names: list[str], done: int) -> None:
-    """Refuse models whose rows, which follow `done` others, cannot be paired. A model may have ended already."""
+def check_chunk(chunk: Mapping[str, Columns], names: list[str], first_row: int) -> None:
+    """Refuse models whose rows in a chunk cannot be paired. `names` are all the models, including any that ended."""
     (a, first), *rest = chunk.items()
     for b, other in rest:
         if (first.documents is None) != (other.documents is None):
-            raise _different(a, b, "only one of them has documents")
+            raise _different_data_error(a, b, "only one of them has documents")
         if (first.probs is None) != (other.probs is None):
-            raise _different(a, b, "only one of them has probs")
+            raise _different_data_error(a, b, "only one of them has probs")
     if first.documents is None and len(names) > 1:
-        _check_rows(chunk, names, done)
+        _check_same_rows(chunk, names, first_row)
 
 
 def order_by_id(models: Mapping[str, Scores]) -> dict[str, Scores]:
-    """Models without documents, with their rows in the first one's order of ids."""
+    """Return the scores, with rows that have ids but no documents put in the order of the first model's ids."""
     ordered = dict(models)
     with_ids = [(name, batch.columns.ids) for name, batch in models.items() if batch.columns.ids is not None]
-    for b, ids in with_ids[1:]:
-        a, wanted = with_ids[0]
-        if models[b].columns.documents is not None or np.array_equal(ids, wanted):
+    for b, ids_b in with_ids[1:]:
+        a, ids_a = with_ids[0]
+        if models[b].columns.documents is not None or np.array_equal(ids_b, ids_a):
             continue
-        own, first = keys_of(ids), keys_of(wanted)
-        for name, labels, keys, others in ((a, wanted, first, own), (b, ids, own, first)):
-            missing = ~np.isin(keys, others)
-            if missing.any():
-                raise _different(a, b, f"id {quote(labels[np.argmax(missing)])} is only in {quote(name)}")
+        keys_a, keys_b = keys_of(ids_a), keys_of(ids_b)
+        for name, ids, keys, other_keys in ((a, ids_a, keys_a, keys_b), (b, ids_b, keys_b, keys_a)):
+            unmatched = ~np.isin(keys, other_keys)
+            if unmatched.any():
+                raise _different_data_error(a, b, f"id {quote(ids[np.argmax(unmatched)])} is only in {quote(name)}")
             if len(np.unique(keys)) < len(keys):
                 raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
-        order = np.argsort(own)
-        ordered[b] = models[b].take(order[np.searchsorted(own[order], first)])
+        order = np.argsort(keys_b)
+        ordered[b] = models[b].take(order[np.searchsorted(keys_b[order], keys_a)])
     return ordered
 
 
-def _shared(columns: Columns) -> dict[str, Array]:
-    """What must be the same in every model's rows, under its name in messages."""
-    found = {"ids": columns.ids, "text": columns.text, "nbytes": columns.nbytes}
-    found |= {f"the checksum of {kind}": column for kind, column in columns.digests.items()}
-    found["weight"] = np.ones(len(columns)) if columns.weights is None else columns.weights
-    return {name: column for name, column in found.items() if column is not None}
+def _data_columns(columns: Columns) -> dict[str, Array]:
+    """Return the columns that describe the data, and so must agree between models, under their names in messages."""
+    named = {"ids": columns.ids, "text": columns.text, "nbytes": columns.nbytes}
+    named |= {f"the checksum of {kind}": column for kind, column in columns.digests.items()}
+    named["weight"] = np.ones(len(columns)) if columns.weights is None else columns.weights
+    return {name: column for name, column in named.items() if column is not None}
 
 
-def _check_rows(chunk: Mapping[str, Columns], names: list[str], done: int) -> None:
-    lengths = {name: done + len(chunk.get(name, ())) for name in names}
+def _check_same_rows(chunk: Mapping[str, Columns], names: list[str], first_row: int) -> None:
+    """Refuse models without documents whose rows differ in number, or in any column of the data."""
+    lengths = {name: first_row + len(chunk.get(name, ())) for name in names}
     a, b = min(names, key=lengths.__getitem__), max(names, key=lengths.__getitem__)
     if lengths[a] != lengths[b]:
-        raise _different(a, b, f"the first ends after {lengths[a]} rows and the second has at least {lengths[b]}")
-    seen: dict[tuple[str, bool], tuple[str, Array]] = {}
+        raise _different_data_error(
+            a, b, f"the first ends after {lengths[a]} rows and the second has at least {lengths[b]}"
+        )
+    first_with_column: dict[tuple[str, bool], tuple[str, Array]] = {}
     for b, columns in chunk.items():
-        for name, values in _shared(columns).items():
+        for name, values in _data_columns(columns).items():
             # One model may name its outcomes where another only numbers them.
             in_words = values is columns.text and values.dtype == object
-            a, wanted = seen.setdefault((name, in_words), (b, values))
+            a, expected = first_with_column.setdefault((name, in_words), (b, values))
             if values is columns.probs:
-                odd = ~np.isclose(values, wanted, rtol=1e-9, atol=0)
+                unequal = ~np.isclose(values, expected, rtol=1e-9, atol=0)
+            elif values.dtype == expected.dtype:
+                unequal = values != expected
             else:
-                odd = values != wanted if values.dtype == wanted.dtype else keys_of(values) != keys_of(wanted)
-            if odd.any():
-                row = int(np.argmax(odd))
-                how = f"row {done + row} has {name} {quote(wanted[row])} in one and {quote(values[row])} in the other"
-                if values is columns.ids:
-                    how += " (streamed rows without documents must be in one order)"
-                raise _different(a, b, how)
+                unequal = keys_of(values) != keys_of(expected)
+            if unequal.any():
+                row = int(np.argmax(unequal))
+                both = f"{quote(expected[row])} in one and {quote(values[row])} in the other"
+                advice = " (streamed rows without documents must be in one order)" if values is columns.ids else ""
+                raise _different_data_error(a, b, f"row {first_row + row} has {name} {both}{advice}")
 
 
 def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[str, object]) -> None:
@@ -96,20 +100,20 @@ def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[st
     if "protocol" not in first or "protocol" not in second:  # one of them is no language model
         return
     for key in ("protocol", "score"):
-        one, two = first.get(key, "all"), second.get(key, "all")  # plain texts have no `score`, and are scored whole
-        if one != two:
+        # Plain texts have no `score`, and are scored whole.
+        value_a, value_b = first.get(key, "all"), second.get(key, "all")
+        if value_a != value_b:
             raise CalibrantError(
-                f"{quote(a)} has --{key} {one} and {quote(b)} has --{key} {two}, so their scores cannot be paired; "
-                "score both in the same way"
+                f"{quote(a)} has --{key} {value_a} and {quote(b)} has --{key} {value_b}, so their scores cannot be "
+                "paired; score both in the same way"
             )
 
 
-def check_reference(a: str, first: ReferenceStats | None, b: str, second: ReferenceStats | None) -> None:
-    if (
-        first
-        and second
-        and (first.reference_id.identity, first.checksum) != (second.reference_id.identity, second.checksum)
-    ):
+def check_same_reference(a: str, first: ReferenceStats | None, b: str, second: ReferenceStats | None) -> None:
+    """Refuse two models that were scored against different references."""
+    if first is None or second is None:
+        return
+    if (first.reference_id.identity, first.checksum) != (second.reference_id.identity, second.checksum):
         names = f"{quote(first.reference_id.name, 200)} and {quote(second.reference_id.name, 200)}"
         raise CalibrantError(
             f"{quote(a)} and {quote(b)} were scored against different references ({names}, which differ in weights, "
@@ -118,51 +122,54 @@ def check_reference(a: str, first: ReferenceStats | None, b: str, second: Refere
 
 
 def match_of(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match:
-    """How two models can be compared. Those that are not over the same data are refused."""
-    one, two = first.sums, second.sums
-    settings = first.origin.settings, second.origin.settings
-    check_method(a, settings[0], b, settings[1])
-    if one is None or two is None:
-        return Match.OUTCOMES
-    # Windows over joined texts, and chat templates, decide which bytes of the same data are scored.
-    joined = all("text_checksum" in own for own in settings)
-    loose = joined or all("score" in own for own in settings)
-    if joined and settings[0]["text_checksum"] != settings[1]["text_checksum"]:
-        raise _different(a, b, "their texts differ")
+    """Return how two models can be compared. Those that are not over the same data are refused."""
+    settings_a, settings_b = first.origin.settings, second.origin.settings
+    check_method(a, settings_a, b, settings_b)
+    sums_a, sums_b = first.sums, second.sums
+    if sums_a is None or sums_b is None:
+        return Match.OUTCOMES  # `check_chunk` has compared their rows
+    are_joined_texts = "text_checksum" in settings_a and "text_checksum" in settings_b
+    if are_joined_texts and settings_a["text_checksum"] != settings_b["text_checksum"]:
+        raise _different_data_error(a, b, "their texts differ")
 
-    def document(key: np.uint64) -> str:
-        known = [label for label in (one.label(key), two.label(key)) if label is not None]
-        return f"document {quote(known[0])}" if known else "a document"
+    def describe_document(key: np.uint64) -> str:
+        labels = [label for label in (sums_a.find_label(key), sums_b.find_label(key)) if label is not None]
+        return f"document {quote(labels[0])}" if labels else "a document"
 
-    odd = np.setxor1d(one.grid.keys, two.grid.keys)
-    if len(odd) and joined:
-        return Match.NOTHING
-    if len(odd):
-        raise _different(
-            a, b, f"they have {one.count} and {two.count} documents, and {document(odd[0])} is in only one"
-        )
-
-    def mismatch(kind: QuantityKind) -> str | None:
-        for name in one.names:
-            if name.kind is kind and name in two.names:
-                unequal = ~np.isclose(one[name], two[name], rtol=1e-12, atol=0)
+    def find_mismatch(kind: QuantityKind) -> str | None:
+        """Return, in words, the first document in which the two models' sums of this kind differ."""
+        for quantity in sums_a.names:
+            if quantity.kind is kind and quantity in sums_b.names:
+                unequal = ~np.isclose(sums_a[quantity], sums_b[quantity], rtol=1e-12, atol=0)
                 if unequal.any():
-                    return document(one.grid.keys[np.argmax(unequal)])
+                    return describe_document(sums_a.grid.keys[np.argmax(unequal)])
         return None
 
-    if where := mismatch(QuantityKind.CONTENT):
-        raise _different(a, b, f"the content of {where} differs")
+    unmatched = np.setxor1d(sums_a.grid.keys, sums_b.grid.keys)
+    if len(unmatched):
+        if are_joined_texts:
+            return Match.NOTHING
+        counts = f"{sums_a.count} and {sums_b.count}"
+        raise _different_data_error(
+            a, b, f"they have {counts} documents, and {describe_document(unmatched[0])} is in only one"
+        )
+    if document := find_mismatch(QuantityKind.CONTENT):
+        raise _different_data_error(a, b, f"the content of {document} differs")
     censored = first.tallies.censored or second.tallies.censored
-    where = mismatch(QuantityKind.OUTCOMES)
-    if where is None and not censored:
-        where = mismatch(QuantityKind.WEIGHT)
-    if where is None:
+    document = find_mismatch(QuantityKind.OUTCOMES)
+    if document is None and not censored:
+        document = find_mismatch(QuantityKind.WEIGHT)
+    if document is None:
         return Match.OUTCOMES
-    if BYTES not in one.names or BYTES not in two.names:
-        raise _different(a, b, f"the outcomes of {where} differ (to compare different tokenizers, give nbytes)")
-    if loose:
-        unshared = np.abs(one[BYTES] - two[BYTES]).sum()
-        return Match.TEXT if unshared <= _MOST_UNSHARED * one[BYTES].sum() else Match.NOTHING
-    if not censored and (where := mismatch(QuantityKind.BYTES)):
-        raise _different(a, b, f"the length in bytes of {where} differs")
+
+    if BYTES not in sums_a.names or BYTES not in sums_b.names:
+        raise _different_data_error(
+            a, b, f"the outcomes of {document} differ (to compare different tokenizers, give nbytes)"
+        )
+    # Windows over joined texts, and chat templates, decide which bytes of the same data are scored.
+    if are_joined_texts or ("score" in settings_a and "score" in settings_b):
+        unshared = np.abs(sums_a[BYTES] - sums_b[BYTES]).sum()
+        return Match.TEXT if unshared <= _MAX_UNSHARED_BYTES * sums_a[BYTES].sum() else Match.NOTHING
+    if not censored and (document := find_mismatch(QuantityKind.BYTES)):
+        raise _different_data_error(a, b, f"the length in bytes of {document} differs")
     return Match.TEXT

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.summary.summary import FieldSummary, Repeats, SliceSummary, summarise
+from calibrant._analysis.summary.summary import FieldSummary, OutcomeRepeats, SliceSummary, summarise
 from calibrant._base.arrays import Array, factorise, keys_of, runs
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.columns import Columns
@@ -17,16 +17,17 @@ from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
 from calibrant._core.scores import Scores, ScoreStream
 from calibrant._core.totals import Origin, Totals
 
-_MOST_COUNTED = 1 << 20  # documents whose rows so far are remembered
-_COUNTED = (
+_MAX_REMEMBERED = 1 << 20  # past so many documents, the row counts of those that are not in the chunk are forgotten
+_POSITION_NOTE = (
     "The scores do not record each token's context, so position counts the scored rows of its document up to it, in "
     "the order in which they came."
 )
 
 
-def with_positions(name: str, stream: ScoreStream) -> Iterator[Columns]:
-    """Yield the stream's chunks with the field `position`. Rows that lack it get their place in their document."""
-    known, counts = np.empty(0, np.uint64), np.empty(0, np.int64)
+def chunks_with_positions(name: str, stream: ScoreStream) -> Iterator[Columns]:
+    """Yield the stream's chunks with the field `position`. Rows that lack it get their number in their document."""
+    known_keys = np.empty(0, np.uint64)
+    rows_so_far = np.empty(0, np.int64)  # for each of those documents
     for columns in stream.chunks():
         if POSITION in columns.fields:
             yield columns
@@ -36,63 +37,75 @@ def with_positions(name: str, stream: ScoreStream) -> Iterator[Columns]:
                 f"the rows of {quote(name)} have no documents, and so no position; see --document-column"
             )
         keys, document, sizes = np.unique(keys_of(columns.documents), return_inverse=True, return_counts=True)
-        if len(known) > _MOST_COUNTED:
-            going_on = np.isin(known, keys)
-            known, counts = known[going_on], counts[going_on]
-        both = union(known, keys)
-        before, own = np.zeros(len(both), np.int64), np.searchsorted(both, keys)
-        before[np.searchsorted(both, known)] = counts
-        places = np.empty(len(columns), np.int64)
-        places[np.argsort(document, kind="stable")] = np.arange(len(columns)) - np.repeat(
-            np.cumsum(sizes) - sizes, sizes
-        )
-        fields = {**columns.fields, POSITION: ranges_of(places + before[own][document] + 1)}
-        before[own] += sizes
-        known, counts = both, before
-        stream.totals = stream.totals.merge(Totals(origin=Origin((_COUNTED,))))
-        yield replace(columns, fields=fields)
+        if len(known_keys) > _MAX_REMEMBERED:
+            continuing = np.isin(known_keys, keys)
+            known_keys, rows_so_far = known_keys[continuing], rows_so_far[continuing]
+        all_keys = union(known_keys, keys)
+        counts = np.zeros(len(all_keys), np.int64)
+        counts[np.searchsorted(all_keys, known_keys)] = rows_so_far
+        in_chunk = np.searchsorted(all_keys, keys)
+
+        rank_in_document = np.empty(len(columns), np.int64)
+        document_starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
+        rank_in_document[np.argsort(document, kind="stable")] = np.arange(len(columns)) - document_starts
+        positions = rank_in_document + counts[in_chunk][document] + 1
+        counts[in_chunk] += sizes
+        known_keys, rows_so_far = all_keys, counts
+        stream.totals = stream.totals.merge(Totals(origin=Origin(notes=(_POSITION_NOTE,))))
+        yield replace(columns, fields={**columns.fields, POSITION: ranges_of(positions)})
 
 
-def sliced(chunk: Mapping[str, Scores], field: str, criteria: Criteria, names: Sequence[str]) -> FieldSummary:
-    _check(chunk, field)
-    members: dict[str, dict[str, Scores]] = {}
-    coded = {name: factorise(batch.columns.fields[field]) for name, batch in chunk.items()}
-    for name, (values, codes) in coded.items():
+def summarise_field(chunk: Mapping[str, Scores], field: str, criteria: Criteria, names: Sequence[str]) -> FieldSummary:
+    """Summarise each slice of one field in one chunk. `names` are all the models, some of which may have ended."""
+    _check_field(chunk, field)
+    by_value: dict[str, dict[str, Scores]] = {}
+    factorised = {name: factorise(batch.columns.fields[field]) for name, batch in chunk.items()}
+    for name, (values, codes) in factorised.items():
         check_values(field, len(values))
-        batch, order = chunk[name], np.argsort(codes.astype(np.uint16), kind="stable")
-        rows = _bare(batch, criteria.powers)[order]
+        order = np.argsort(codes.astype(np.uint16), kind="stable")
+        rows = _columns_for_slices(chunk[name], criteria.powers)[order]
         for value, start, size in zip(values, *runs(codes[order]), strict=True):
-            members.setdefault(value, {})[name] = Scores.of(rows[start : start + size])
-    audited = [name for name, batch in chunk.items() if _has_spectra(batch, field)]
+            by_value.setdefault(value, {})[name] = Scores.of(rows[start : start + size])
+    auditable = [name for name, batch in chunk.items() if _has_slice_spectra(batch, field)]
     parts = {
         value: SliceSummary(
-            summarise(own, criteria, names, of_slice=True),
-            {name: _hits(own[name].columns) for name in audited if name in own},
+            summary=summarise(models, criteria, names, of_slice=True),
+            bucket_counts={name: _count_by_bucket(models[name].columns) for name in auditable if name in models},
         )
-        for value, own in members.items()
+        for value, models in by_value.items()
     }
     first = next(iter(chunk))
-    return FieldSummary(field, parts, _repeats(chunk[first].columns, coded[first][1]))
+    _, slice_codes = factorised[first]
+    return FieldSummary(field, parts, _count_repeats(chunk[first].columns, slice_codes))
 
 
-def _check(chunk: Mapping[str, Scores], field: str) -> None:
+def _check_field(chunk: Mapping[str, Scores], field: str) -> None:
+    """Refuse a field that a model lacks, or on which models that are paired row by row disagree."""
     for name, batch in chunk.items():
         if field not in batch.columns.fields:
-            also = [] if batch.columns.documents is None else [POSITION]
-            raise no_such_field(
-                field, quote(name), [*batch.columns.fields, *also, *([CLASS] if batch.totals.breakdown.classes else [])]
-            )
+            available = list(batch.columns.fields)
+            if batch.columns.documents is not None:
+                available.append(POSITION)
+            if batch.totals.breakdown.classes:
+                available.append(CLASS)
+            raise no_such_field(field, quote(name), available)
     (a, first), *rest = ((name, batch.columns) for name, batch in chunk.items())
-    for b, other in rest if first.documents is None else ():
-        if (odd := first.fields[field] != other.fields[field]).any():
-            one, two = (quote(columns.fields[field][np.argmax(odd)]) for columns in (first, other))
+    if first.documents is not None:
+        return
+    for b, other in rest:
+        unequal = first.fields[field] != other.fields[field]
+        if unequal.any():
+            value_a, value_b = (quote(columns.fields[field][np.argmax(unequal)]) for columns in (first, other))
             raise CalibrantError(
-                f"a row has the {field} {one} in {quote(a)} and {two} in {quote(b)}; give both the same values"
+                f"a row has the {field} {value_a} in {quote(a)} and {value_b} in {quote(b)}; give both the same values"
             )
 
 
-def _bare(batch: Scores, exponents: Sequence[float]) -> Columns:
-    """What a slice is summarised from. It has no spectrum, so its rows carry what a non-local loss takes from one."""
+def _columns_for_slices(batch: Scores, exponents: Sequence[float]) -> Columns:
+    """Return the columns that a slice is summarised from.
+
+    A slice has no spectrum, so its rows carry the power sums that a non-local loss would take from one.
+    """
     sums = {k: batch.spectrum.power_sum(k) for k in exponents} if batch.spectrum else {}
     powers = {k: np.full(len(batch), total) for k, total in sums.items() if total is not None}
     return replace(
@@ -100,27 +113,33 @@ def _bare(batch: Scores, exponents: Sequence[float]) -> Columns:
     )
 
 
-def _has_spectra(batch: Scores, field: str) -> bool:
+def _has_slice_spectra(batch: Scores, field: str) -> bool:
+    """Return whether each slice has a spectrum. A model of whole outcomes has the same one in all."""
     return batch.spectrum is not None and (not batch.spectrum.conditional or field in batch.totals.breakdown.spectra)
 
 
-def _hits(columns: Columns) -> Grid:
+def _count_by_bucket(columns: Columns) -> Grid:
+    """Return the rows' weight by block and by the audit's bucket."""
     keys, block, folded = blocks_of(columns.documents, len(columns))
-    buckets, slot = np.unique(audit_bucket(cell_of(columns.logprob)), return_inverse=True)
-    table = np.bincount(block * len(buckets) + slot, columns.weights, len(keys) * len(buckets))
-    return Grid(keys, AUDIT_STARTS[buckets], table.reshape(1, len(keys), -1).astype(np.float64), folded)
+    buckets, bucket_index = np.unique(audit_bucket(cell_of(columns.logprob)), return_inverse=True)
+    counts = np.bincount(block * len(buckets) + bucket_index, columns.weights, len(keys) * len(buckets))
+    return Grid(keys, AUDIT_STARTS[buckets], counts.reshape(1, len(keys), -1).astype(np.float64), folded=folded)
 
 
-def _repeats(columns: Columns, codes: Array) -> Repeats:
+def _count_repeats(columns: Columns, slice_codes: Array) -> OutcomeRepeats:
+    """Count the draws that repeat an outcome in another slice than its first, and how many would do so by chance."""
     if columns.text is None:
-        return Repeats(math.inf, 0.0, False)
-    outcomes, outcome = factorise(columns.text)
-    weights = np.ones(len(codes)) if columns.weights is None else columns.weights
-    first = np.empty(len(outcomes), np.int64)
-    first[outcome[::-1]] = codes[::-1]
-    crossings, shares = (
-        float(weights @ (codes != first[outcome])),
-        np.bincount(codes, weights) / max(weights.sum(), 1e-300),
-    )
+        return OutcomeRepeats(crossings=math.inf, expected_crossings=0.0, is_one_to_one=False)
+    outcomes, outcome_codes = factorise(columns.text)
+    weights = np.ones(len(slice_codes)) if columns.weights is None else columns.weights
+    first_slice = np.empty(len(outcomes), np.int64)
+    first_slice[outcome_codes[::-1]] = slice_codes[::-1]  # the last assignment wins
+    crossings = float(weights @ (slice_codes != first_slice[outcome_codes]))
+    slice_shares = np.bincount(slice_codes, weights) / max(weights.sum(), 1e-300)
+    # A target that is known exactly stands for unlimited draws.
     repeats = max(weights.sum() - len(outcomes), 0.0) if columns.probs is None else 1e30
-    return Repeats(crossings, float(repeats * (1 - shares @ shares)), not crossings and len(outcomes) == len(shares))
+    return OutcomeRepeats(
+        crossings=crossings,
+        expected_crossings=float(repeats * (1 - slice_shares @ slice_shares)),
+        is_one_to_one=not crossings and len(outcomes) == len(slice_shares),
+    )

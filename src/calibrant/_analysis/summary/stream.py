@@ -8,7 +8,7 @@ from itertools import zip_longest
 
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary import pairing
-from calibrant._analysis.summary.slicing import sliced, with_positions
+from calibrant._analysis.summary.slicing import chunks_with_positions, summarise_field
 from calibrant._analysis.summary.summary import Summary, summarise
 from calibrant._base import usable_cpus
 from calibrant._base.errors import CalibrantError, quote
@@ -19,24 +19,25 @@ from calibrant._core.scores import Scores, ScoreStream
 _THREADS = min(usable_cpus(), 4)
 
 
-def _summarise(chunk: Mapping[str, Scores], criteria: Criteria, names: Sequence[str]) -> Summary:
-    fields = {field: sliced(chunk, field, criteria, names) for field in criteria.slice_request.fields}
+def _summarise_with_slices(chunk: Mapping[str, Scores], criteria: Criteria, names: Sequence[str]) -> Summary:
+    fields = {field: summarise_field(chunk, field, criteria, names) for field in criteria.slice_request.fields}
     return replace(summarise(chunk, criteria, names), fields=fields)
 
 
 def summarise_all(sources: Mapping[str, Scores | Iterable[Scores]], criteria: Criteria) -> Summary:
     """Summarise every model's scores and their slices, several chunks at a time, and merge in order."""
     names = list(sources)
-    whole = {name: source for name, source in sources.items() if isinstance(source, Scores)}
-    ordered = {**sources, **pairing.order_by_id(whole)}
+    in_memory = {name: source for name, source in sources.items() if isinstance(source, Scores)}
+    ordered = {**sources, **pairing.order_by_id(in_memory)}
     streams = {
         name: ScoreStream([source] if isinstance(source, Scores) else source) for name, source in ordered.items()
     }
     chunks = [
-        with_positions(name, stream) if POSITION in criteria.slice_request.fields else stream.chunks()
+        chunks_with_positions(name, stream) if POSITION in criteria.slice_request.fields else stream.chunks()
         for name, stream in streams.items()
     ]
-    total, running = Summary(), deque[Future[Summary]]()
+    total = Summary()
+    pending: deque[Future[Summary]] = deque()
     with ThreadPoolExecutor(_THREADS) as pool:
         for index, parts in enumerate(zip_longest(*chunks)):
             chunk = {
@@ -44,13 +45,13 @@ def summarise_all(sources: Mapping[str, Scores | Iterable[Scores]], criteria: Cr
                 for name, part in zip(names, parts, strict=True)
                 if part is not None
             }
-            if not index and len(chunk) < len(names):
+            if index == 0 and len(chunk) < len(names):  # a model has no rows at all
                 break
             pairing.check_chunk({name: part.columns for name, part in chunk.items()}, names, index * CHUNK_ROWS)
-            running.append(pool.submit(_summarise, chunk, criteria, names))
-            if len(running) > _THREADS:
-                total = total.merge(running.popleft().result())
-        for future in running:
+            pending.append(pool.submit(_summarise_with_slices, chunk, criteria, names))
+            if len(pending) > _THREADS:
+                total = total.merge(pending.popleft().result())
+        for future in pending:
             total = total.merge(future.result())
     if not total.models:
         raise CalibrantError(

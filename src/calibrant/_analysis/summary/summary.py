@@ -1,4 +1,4 @@
-"""Everything that the statistics need of some scores, in bounded memory. Summaries of consecutive batches add."""
+"""Sufficient statistics of some scores, in bounded memory. The summaries of consecutive batches can be merged."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ import numpy as np
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
 from calibrant._analysis.summary.class_hits import ClassHits
-from calibrant._analysis.summary.observed import Observed
-from calibrant._analysis.summary.passages import Passages, Side, passages_of
-from calibrant._analysis.summary.terms import RowTerms, Tallies, checksums, metric_values, terms_of
+from calibrant._analysis.summary.observed import ObservedMass
+from calibrant._analysis.summary.passages import ModelChunk, Passages, find_passages
+from calibrant._analysis.summary.terms import RowTerms, Tallies, checksum_terms, compute_terms, metric_values
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable, keep_first
@@ -33,12 +33,12 @@ REPEATED_IDS = (
     "repeats an id, so its rows cannot be paired; if ids label groups of rows, give them as documents "
     "(--document-column), and otherwise leave them out"
 )
-_EXAMPLES = 5
+_MAX_EXAMPLES = 5
 
 
 def _require_same_layout(first: frozenset[str], second: frozenset[str]) -> frozenset[str]:
-    if odd := " and ".join(sorted(first ^ second)):
-        raise CalibrantError(f"only some of one model's batches or files have {odd}; give it for all or for none")
+    if unshared := " and ".join(sorted(first ^ second)):
+        raise CalibrantError(f"only some of one model's batches or files have {unshared}; give it for all or for none")
     return first
 
 
@@ -51,11 +51,11 @@ class ModelSummary(Mergeable):
     exact: bool  # whether the target is known exactly, not sampled
     metrics: frozenset[str]  # the names of the metrics, other than losses, that the rows have values of
     tallies: Tallies
-    top_logprob: float
+    top_logprob: float  # the highest of any observation
     zeros: tuple[str, ...]  # some observations of probability 0, for a warning
     sums: DocumentSums[Quantity] | None  # None without documents
-    observed: Observed | None  # None without a spectrum
-    divergences: Histogram | None = None  # of the positions' KL
+    observed: ObservedMass | None  # None without a spectrum
+    kl_histogram: Histogram | None = None  # of the positions' KL from the reference
     class_hits: ClassHits | None = None
 
     merge_rules = {
@@ -63,7 +63,7 @@ class ModelSummary(Mergeable):
         "exact": keep_first,
         "metrics": keep_first,
         "top_logprob": max,
-        "zeros": lambda first, second: (first + second)[:_EXAMPLES],
+        "zeros": lambda first, second: (first + second)[:_MAX_EXAMPLES],
     }
 
     @property
@@ -88,14 +88,14 @@ class ModelSummary(Mergeable):
 
 
 @dataclass(frozen=True, eq=False)
-class Repeats(Mergeable):
+class OutcomeRepeats(Mergeable):
     """Evidence on whether a field follows from the outcome, from the draws that repeat an earlier outcome."""
 
     crossings: float  # the repeats that are in another slice than the outcome's first draw
-    by_chance: float  # how many would be, if the field had nothing to do with the outcome
-    is_outcome: bool  # whether each slice has had one outcome, and each outcome one slice
+    expected_crossings: float  # how many would be, if the field were independent of the outcome
+    is_one_to_one: bool  # whether each slice has had one outcome, and each outcome one slice
 
-    merge_rules = {"is_outcome": operator.and_}
+    merge_rules = {"is_one_to_one": operator.and_}
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +103,7 @@ class SliceSummary(Mergeable):
     """The summary of the rows of one slice."""
 
     summary: Summary  # without totals: a slice's spectrum is in the pooled totals' `breakdown`
-    hits: Mapping[str, Grid]  # for each model that can be audited, by block and by the audit's bucket
+    bucket_counts: Mapping[str, Grid]  # for each model that can be audited, by block and by the audit's bucket
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +112,7 @@ class FieldSummary(Mergeable):
 
     name: str
     parts: Mapping[str, SliceSummary]
-    repeats: Repeats
+    repeats: OutcomeRepeats
 
     merge_rules = {"name": keep_first}
 
@@ -121,6 +121,7 @@ class FieldSummary(Mergeable):
 
 
 def _join_while_few(first: RowTerms | None, second: RowTerms | None) -> RowTerms | None:
+    """Join two batches' rows, or give them up once they are too many to keep."""
     if first is None or second is None or len(first.counts) + len(second.counts) > EXACT_DOCUMENTS:
         return None
     return first.merge(second)
@@ -128,13 +129,17 @@ def _join_while_few(first: RowTerms | None, second: RowTerms | None) -> RowTerms
 
 @dataclass(frozen=True, eq=False)
 class Summary(Mergeable):
-    """Models with documents are summed apart, in any order. Without documents, their rows go side by side."""
+    """The statistics of all the models on some data.
+
+    Models with documents are summed separately, in any order, and are paired by document. Without documents they are
+    paired row by row, so their moments are kept jointly.
+    """
 
     models: dict[str, ModelSummary] = field(default_factory=dict)
-    joint: Moments[tuple[str, Quantity]] | None = None
+    joint: Moments[tuple[str, Quantity]] | None = None  # None with documents
     passages: Passages = field(default_factory=Passages)
     fields: Mapping[str, FieldSummary] = field(default_factory=dict)
-    rows: RowTerms | None = None
+    rows: RowTerms | None = None  # only for several models on few rows without documents
 
     merge_rules = {"rows": _join_while_few}
 
@@ -164,38 +169,46 @@ class Summary(Mergeable):
         ratio = self.ratio(metric.numerator, metric.denominator, a, b)
         return Mean(ratio.value / metric.unit, ratio.variance / metric.unit**2, ratio.df)
 
-    def ratio(self, quantity: Quantity, per: Quantity, a: str, b: str | None = None) -> Mean:
-        """The total of `quantity` over the total of `per`, for model a or, paired, for a minus b."""
+    def ratio(self, numerator: Quantity, denominator: Quantity, a: str, b: str | None = None) -> Mean:
+        """Return the ratio of two totals with its variance, for model a or, paired, for a minus b."""
         signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
-        infinite = []
+        infinities = []
         for name, sign in signs.items():
-            if self.models[name].tallies.plus_infinity[quantity]:
-                infinite.append(sign * math.inf)
-            if self.models[name].tallies.minus_infinity[quantity]:
-                infinite.append(-sign * math.inf)
-        if infinite:
-            return Mean(sum(infinite))  # NaN if their signs differ
+            if self.models[name].tallies.plus_infinity[numerator]:
+                infinities.append(sign * math.inf)
+            if self.models[name].tallies.minus_infinity[numerator]:
+                infinities.append(-sign * math.inf)
+        if infinities:
+            return Mean(sum(infinities))  # NaN if their signs differ
         if self.joint is not None:
-            found = self.joint.ratio({(name, quantity): sign for name, sign in signs.items()}, (a, per))
+            mean = self.joint.ratio({(name, numerator): sign for name, sign in signs.items()}, (a, denominator))
         else:
-            sums = {name: model.sums for name in signs if (model := self.models[name]).sums}
-            totals, sizes = sums[a][quantity], sums[a][per]
+            totals, sizes = self.by_document(a, numerator), self.by_document(a, denominator)
             if b is not None:
-                totals = totals - _as_if_of(sizes, sums[b][quantity], sums[b][per])
-            found = document_ratio(totals, sizes)
-        return Mean(found.value) if self.models[a].exact else found
+                totals_b, sizes_b = self.by_document(b, numerator), self.by_document(b, denominator)
+                totals = totals - _rescale_totals(totals_b, sizes_b, new_sizes=sizes)
+            mean = document_ratio(totals, sizes)
+        return Mean(mean.value) if self.models[a].exact else mean
 
     def skew(self, quantity: Quantity, a: str, b: str | None = None) -> float:
-        """That of a `mean` by weight: of KL, of total variation, or of a loss in a slice."""
-        signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
+        """Return the skewness of a quantity's mean over the observations, for model a or, paired, for a minus b."""
         if self.joint is not None:
-            squares = {(name, quantity): (name, quantity._replace(squared=True)) for name in signs}
-            return self.joint.skew(dict(zip(squares, signs.values(), strict=True)), squares)
-        sums = {name: model.sums for name in signs if (model := self.models[name]).sums}
-        return document_skew(sums[a][quantity] - (0 if b is None else sums[b][quantity]), sums[a][WEIGHT])
+            signs = {(a, quantity): 1.0} if b is None else {(a, quantity): 1.0, (b, quantity): -1.0}
+            squares = {(name, quantity): (name, quantity._replace(squared=True)) for name, _ in signs}
+            return self.joint.skew(signs, squares)
+        totals = self.by_document(a, quantity)
+        if b is not None:
+            totals = totals - self.by_document(b, quantity)
+        return document_skew(totals, self.by_document(a, WEIGHT))
+
+    def by_document(self, name: str, quantity: Quantity) -> Array:
+        """Return each document's total of a quantity, for a model that has documents."""
+        sums = self.models[name].sums
+        assert sums is not None
+        return sums[quantity]
 
     def effective_sample_size(self, name: str) -> float:
-        """How many independent units of equal weight the data is worth."""
+        """Return the number of independent units of equal weight that a model's data is worth."""
         model = self.models[name]
         if model.exact:
             return math.inf
@@ -204,70 +217,88 @@ class Summary(Mergeable):
         return model.tallies.observations - model.tallies.censored
 
 
-def _as_if_of(wanted: Array, totals: Array, sizes: Array) -> Array:
-    """Totals for documents of the `wanted` sizes, with the ratio and the relative residuals that they have now."""
-    if np.array_equal(wanted, sizes) or not sizes.sum():
+def _rescale_totals(totals: Array, sizes: Array, new_sizes: Array) -> Array:
+    """Return the totals that documents of the new sizes would have, with the same ratio and relative residuals.
+
+    Two models' ratios can then be subtracted document by document, even where their denominators differ.
+    """
+    if np.array_equal(new_sizes, sizes) or not sizes.sum():
         return totals
     ratio = totals.sum() / sizes.sum()
-    return np.asarray(ratio * wanted + (totals - ratio * sizes) * wanted.sum() / sizes.sum())
+    return np.asarray(ratio * new_sizes + (totals - ratio * sizes) * new_sizes.sum() / sizes.sum())
 
 
 def summarise(
-    chunk: Mapping[str, Scores],
-    criteria: Criteria,
-    names: Sequence[str],
-    *,
-    of_slice: bool = False,
+    chunk: Mapping[str, Scores], criteria: Criteria, names: Sequence[str], *, of_slice: bool = False
 ) -> Summary:
-    """Summarise the rows of one chunk of each model. Totals are only looked at here, and are added by the caller.
+    """Summarise the rows of one chunk of each model. The scores' totals are left for the caller to add.
 
-    `names` are all the models, of which some may have ended before it.
-
-    If they are to be compared, documents get checksums of their outcomes.
+    `names` are all the models, some of which may have ended before this chunk. If there are several, documents get
+    checksums of their outcomes, which show whether they can be paired.
     """
-    compared, sides = len(names) > 1, {}
+    is_comparison = len(names) > 1
+    round_robin = any(batch.spectrum is not None and batch.spectrum.conditional for batch in chunk.values())
     models: dict[str, ModelSummary] = {}
-    joint: dict[tuple[str, Quantity], Array | float] = {}
-    in_turn = any(batch.spectrum is not None and batch.spectrum.conditional for batch in chunk.values())
+    model_chunks: dict[str, ModelChunk] = {}
+    joint_terms: dict[tuple[str, Quantity], Array | float] = {}
     for name, batch in chunk.items():
-        columns, weights, gaps = batch.columns, batch.columns.weights, batch.columns.divergences
+        columns, spectrum = batch.columns, batch.spectrum
         values = metric_values(name, batch, criteria)
-        tallies, terms = terms_of(batch, values, sliced=bool(criteria.slice_request.fields))
-        if tallies.repeated_ids and compared:
+        tallies, terms = compute_terms(batch, values, sliced=bool(criteria.slice_request.fields))
+        if tallies.repeated_ids and is_comparison:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
-        if compared and not of_slice:
+        if is_comparison and not of_slice:
             terms[ZEROS] = np.isneginf(columns.logprob).astype(np.float64) if tallies.zero else 0.0
         sums = None
         if columns.documents is None:
-            joint |= {(name, quantity): values for quantity, values in terms.items()}
+            joint_terms |= {(name, quantity): column for quantity, column in terms.items()}
         else:
-            sums = DocumentSums.of(terms | checksums(columns) if compared else terms, weights, columns.documents)
-        sides[name], classes = Side(columns, terms, sums), batch.totals.breakdown.classes
-        weighted = columns.logprob if weights is None else columns.logprob[weights > 0]
+            summed = terms | checksum_terms(columns) if is_comparison else terms
+            sums = DocumentSums.of(summed, columns.weights, columns.documents)
+        model_chunks[name] = ModelChunk(columns, terms, sums)
+        classes = batch.totals.breakdown.classes
         models[name] = ModelSummary(
             exact=columns.probs is not None,
             metrics=frozenset(metric.name for metric in values if metric.loss is None),
             tallies=tallies,
-            top_logprob=float(np.fmax.reduce(weighted, initial=-np.inf)),
-            zeros=_zeros(columns) if tallies.zero else (),
+            top_logprob=_top_logprob(columns),
+            zeros=_describe_zeros(columns) if tallies.zero else (),
             sums=sums,
-            observed=None if batch.spectrum is None else Observed.of(columns, batch.spectrum, in_turn=in_turn),
-            divergences=gaps and Histogram.of(gaps.kl if gaps.steady_kl is None else gaps.steady_kl),
+            observed=None if spectrum is None else ObservedMass.of(columns, spectrum, round_robin=round_robin),
+            kl_histogram=_kl_histogram(columns),
             class_hits=None if classes is None or columns.class_ids is None else ClassHits.of(columns, len(classes)),
         )
-    passages = Passages() if of_slice else passages_of(sides, names, criteria)
-    rows = RowTerms.of(joint, weights, len(batch)) if joint and compared and not of_slice else None
-    return Summary(models, Moments.of(joint, weights, len(batch)) if joint else None, passages, rows=rows)
+    passages = Passages() if of_slice else find_passages(model_chunks, names, criteria)
+    if not joint_terms:
+        return Summary(models, passages=passages)
+    # Models without documents have the same rows and weights, so the last model's stand for all.
+    joint = Moments.of(joint_terms, columns.weights, len(columns))
+    rows = RowTerms.of(joint_terms, columns.weights, len(columns)) if is_comparison and not of_slice else None
+    return Summary(models, joint=joint, passages=passages, rows=rows)
 
 
-def _zeros(columns: Columns) -> tuple[str, ...]:
-    hit = np.isneginf(columns.logprob)
+def _top_logprob(columns: Columns) -> float:
+    logprob = columns.logprob if columns.weights is None else columns.logprob[columns.weights > 0]
+    return float(np.fmax.reduce(logprob, initial=-np.inf))
+
+
+def _kl_histogram(columns: Columns) -> Histogram | None:
+    """Return the histogram of the positions' KL. From a sketch it takes the estimate that is never negative."""
+    divergences = columns.divergences
+    if divergences is None:
+        return None
+    return Histogram.of(divergences.kl if divergences.steady_kl is None else divergences.steady_kl)
+
+
+def _describe_zeros(columns: Columns) -> tuple[str, ...]:
+    """Return, in words, the first few observations of probability 0."""
+    is_zero = np.isneginf(columns.logprob)
     if columns.weights is not None:
-        hit &= columns.weights > 0
-    labelled = (("", columns.text), ("id ", columns.ids), ("in document ", columns.documents))
+        is_zero &= columns.weights > 0
+    label_columns = (("", columns.text), ("id ", columns.ids), ("in document ", columns.documents))
 
-    def described(row: int) -> str:
-        parts = [word + quote(labels[row], 30) for word, labels in labelled if labels is not None]
+    def describe(row: int) -> str:
+        parts = [prefix + quote(labels[row], 30) for prefix, labels in label_columns if labels is not None]
         return " ".join(parts) or f"row {row}"
 
-    return tuple(map(described, np.flatnonzero(hit)[:_EXAMPLES]))
+    return tuple(map(describe, np.flatnonzero(is_zero)[:_MAX_EXAMPLES]))

@@ -1,4 +1,4 @@
-"""What a summary sums and counts."""
+"""Each row's terms of the sums in a summary, and the counts that go with them."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ from calibrant._core.scores import Scores
 
 @dataclass(frozen=True, eq=False)
 class RowTerms(Mergeable):
-    """`columns` are by model and quantity, and `counts` are the draws that each row stands for."""
+    """The terms of every row, which are kept for few rows without documents, to find those that decide a comparison."""
 
-    columns: Mapping[tuple[str, Quantity], Array]
-    counts: Array
+    columns: Mapping[tuple[str, Quantity], Array]  # by model and quantity
+    counts: Array  # the draws that each row stands for
 
     merge_rules = {
         "columns": lambda first, second: {key: np.concatenate((first[key], second[key])) for key in first},
@@ -51,24 +51,25 @@ Terms: TypeAlias = dict[Quantity, Array | float]  # for each row, or one number 
 
 @dataclass(frozen=True)
 class Tallies(Mergeable):
-    """What is counted. An observation is a draw, so a row may hold many, or none."""
+    """Counts over one model's rows. An observation is a draw, so a row may hold many, or none."""
 
     rows: int
     observations: int
     censored: int
     repeated_ids: int
     target_mass: float  # of a target that is known exactly
+    # For each quantity, the observations at which it is infinite. They are left out of its sum.
     plus_infinity: Counter[Quantity] = field(default_factory=Counter)
     minus_infinity: Counter[Quantity] = field(default_factory=Counter)
 
     @property
     def zero(self) -> int:
-        """The observations of probability 0."""
+        """The number of observations of probability 0."""
         return self.plus_infinity[NATS]
 
 
 def metric_values(name: str, batch: Scores, criteria: Criteria) -> dict[Metric, Array]:
-    """Return each row's value of every metric that the scores allow. One that was asked for and is not is refused."""
+    """Return each row's value of every metric that the scores allow. A loss that they do not allow is refused."""
     values = {}
     for metric in dict.fromkeys((*STANDARD_METRICS, *criteria.losses, *criteria.metrics)):
         if (column := metric.values(batch)) is not None:
@@ -83,30 +84,15 @@ def metric_values(name: str, batch: Scores, criteria: Criteria) -> dict[Metric, 
     return values
 
 
-def terms_of(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: bool) -> tuple[Tallies, Terms]:
-    """Return the counts, and each row's terms of the sums. Infinite and censored terms are counted, and stand as 0.
-
-    If the result is `sliced`, the skewness of every metric is wanted, and not only of those that are always skewed.
-    """
+def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: bool) -> tuple[Tallies, Terms]:
+    """Return the counts, and each row's terms of the sums. Infinite and censored terms are counted, and stand as 0."""
     columns = batch.columns
     censored = np.isnan(columns.logprob) if np.isnan(columns.logprob.min()) else None
     draws = columns.counts if columns.probs is None else columns.probs > 0
 
-    def count(where: Array) -> int:
-        return int(where.sum() if draws is None else draws[where].sum())
+    def count(mask: Array) -> int:
+        return int(mask.sum() if draws is None else draws[mask].sum())
 
-    values = {metric.numerator: column for metric, column in metrics.items()}
-    if columns.nbytes is not None:
-        values[BYTES] = columns.nbytes
-    if (
-        columns.divergences is not None
-        and columns.divergences.steady_kl is not None
-        and columns.divergences.noise is not None
-    ):
-        values |= {NONNEGATIVE_KL: columns.divergences.steady_kl, SKETCH_VARIANCE: columns.divergences.noise}
-    if columns.documents is None:
-        for quantity in dict.fromkeys(metric.numerator for metric in metrics if sliced or metric.interval == "skewed"):
-            values[quantity._replace(squared=True)] = np.clip(values[quantity], -1e150, 1e150) ** 2
     ids = columns.ids if columns.documents is None else None
     tallies = Tallies(
         rows=len(batch),
@@ -115,33 +101,50 @@ def terms_of(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: bool) ->
         repeated_ids=0 if ids is None else len(ids) - len(factorise(ids)[0]),
         target_mass=0.0 if columns.probs is None else float(columns.probs.sum()),
     )
-    found: Terms = {WEIGHT: 1.0 if censored is None else 1.0 - censored}
-    for quantity, terms in values.items():
-        terms = terms if censored is None else np.where(censored, 0.0, terms)
-        if not np.isfinite(terms).all():
-            if np.isnan(terms).any():
+    terms: Terms = {WEIGHT: 1.0 if censored is None else 1.0 - censored}
+    for quantity, values in _quantity_values(columns, metrics, sliced=sliced).items():
+        if censored is not None:
+            values = np.where(censored, 0.0, values)
+        if not np.isfinite(values).all():
+            if np.isnan(values).any():
                 raise CalibrantError(
                     f"{quote(quantity.name)} is NaN at log-probability "
-                    f"{columns.logprob[np.argmax(np.isnan(terms))]}; define it for all values from -inf to 0"
+                    f"{columns.logprob[np.argmax(np.isnan(values))]}; define it for all values from -inf to 0"
                 )
-            tallies.plus_infinity[quantity] = count(terms == np.inf)
-            tallies.minus_infinity[quantity] = count(terms == -np.inf)
-            terms = np.where(np.isfinite(terms), terms, 0.0)
-        found[quantity] = terms
-    return tallies, found
+            tallies.plus_infinity[quantity] = count(values == np.inf)
+            tallies.minus_infinity[quantity] = count(values == -np.inf)
+            values = np.where(np.isfinite(values), values, 0.0)
+        terms[quantity] = values
+    return tallies, terms
 
 
-def checksums(columns: Columns) -> dict[Quantity, Array]:
-    """Terms whose sums by document agree between models that scored the same data."""
+def _quantity_values(columns: Columns, metrics: Mapping[Metric, Array], *, sliced: bool) -> dict[Quantity, Array]:
+    """Return each row's value of everything that is summed.
+
+    Rows without documents need squares for a skewness. If the result is `sliced`, every metric has one.
+    """
+    values = {metric.numerator: column for metric, column in metrics.items()}
+    if columns.nbytes is not None:
+        values[BYTES] = columns.nbytes
+    divergences = columns.divergences
+    if divergences is not None and divergences.steady_kl is not None and divergences.noise is not None:
+        values |= {NONNEGATIVE_KL: divergences.steady_kl, SKETCH_VARIANCE: divergences.noise}
+    if columns.documents is None:
+        for quantity in dict.fromkeys(metric.numerator for metric in metrics if sliced or metric.interval == "skewed"):
+            values[quantity._replace(squared=True)] = np.clip(values[quantity], -1e150, 1e150) ** 2
+    return values
+
+
+def checksum_terms(columns: Columns) -> dict[Quantity, Array]:
+    """Return terms whose sums by document agree between models that scored the same data."""
 
     def checksum(labels: Array) -> Array:
-        return (keys_of(labels) >> np.uint64(44)).astype(np.float64)
+        return (keys_of(labels) >> np.uint64(44)).astype(np.float64)  # 20 bits, so that sums are exact
 
-    found = {Quantity(QuantityKind.CONTENT, kind): column for kind, column in columns.digests.items()}
+    terms = {Quantity(QuantityKind.CONTENT, kind): column for kind, column in columns.digests.items()}
     if columns.text is not None:
-        found[Quantity(QuantityKind.OUTCOMES, "text" if columns.text.dtype == object else "numbers")] = checksum(
-            columns.text
-        )
+        form = "text" if columns.text.dtype == object else "numbers"
+        terms[Quantity(QuantityKind.OUTCOMES, form)] = checksum(columns.text)
     if columns.ids is not None:
-        found[Quantity(QuantityKind.OUTCOMES, "ids")] = checksum(columns.ids)
-    return found
+        terms[Quantity(QuantityKind.OUTCOMES, "ids")] = checksum(columns.ids)
+    return terms
