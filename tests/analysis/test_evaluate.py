@@ -248,8 +248,10 @@ def test_columns_of_other_libraries():
 def test_a_result_is_frozen_and_pickles():
     found = cb.evaluate(cb.Scores([-1, -2]))
     assert pickle.loads(pickle.dumps(found)).to_dict() == found.to_dict()
-    with pytest.raises(TypeError):
-        found.models["other"] = None
+    with pytest.raises(AttributeError):
+        found.models = {}
+    with pytest.raises(AttributeError):
+        found.models["model"].observations = 0
 
 
 @pytest.mark.parametrize(
@@ -266,7 +268,7 @@ def test_a_result_is_frozen_and_pickles():
         (lambda: cb.score(object(), ["a"]), "not a model"),
         (lambda: cb.evaluate([-1.0]), "expected Scores"),
         (lambda: cb.evaluate(iter([])), "no observations"),
-        (lambda: cb.evaluate(cb.Scores([-1]), confidence=95), "between 0 and 1"),
+        (lambda: cb.evaluate(cb.Scores([-1]), confidence=95), "--confidence .* above 0 and below 1"),
         (lambda: cb.evaluate({"a": cb.Scores([-1]), "b": cb.Scores([-1, -1])}), "not over the same data"),
         (lambda: cb.evaluate({"a": cb.Scores([-1], text=["x"]), "b": cb.Scores([-1], text=["y"])}), "row 0"),
         (lambda: cb.evaluate({"a": cb.Scores([-1], ids=[1]), "b": cb.Scores([-1], ids=[2])}), "id 1 is only in 'a'"),

@@ -34,7 +34,7 @@ def test_the_skewness_is_the_same_from_rows_and_from_documents(rng):
         Moments.of({"x": a, "xx": a**2, "y": b, "yy": b**2}, None, len(a))
         for a, b in np.split(np.array([x, y]), [70], axis=1)
     )
-    moments = next(parts) + next(parts)
+    moments = next(parts).merge(next(parts))
     for terms, values in (({"x": 1}, x), ({"x": 1, "y": -1}, x - y)):
         wanted = pytest.approx(stats.skew(values) / np.sqrt(500))
         assert moments.skew(terms, squares) == wanted and document_skew(values, np.ones(500)) == wanted

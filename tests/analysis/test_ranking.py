@@ -9,7 +9,7 @@ from scipy import stats
 from worlds import corpus
 
 import calibrant as cb
-from calibrant._analysis.summary import terms
+from calibrant._analysis.summary import summary
 
 
 def of_losses(*losses, **options):
@@ -144,7 +144,7 @@ def test_a_lead_that_rests_on_one_outlier_is_said_to(rng, documents, outlier, mo
 
 def test_past_the_limit_it_says_that_they_are_not_counted(monkeypatch):
     monkeypatch.setattr("calibrant._core.scores.CHUNK_ROWS", 10)
-    monkeypatch.setattr(terms, "EXACT_DOCUMENTS", 25)
+    monkeypatch.setattr(summary, "EXACT_DOCUMENTS", 25)
     found = of_losses([1] * 39 + [50], [2] * 40)
     assert found.comparisons[0].documents_to_overturn is None and "not counted past" in found.warnings[-1]
 
