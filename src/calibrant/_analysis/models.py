@@ -120,8 +120,9 @@ def _describe_reference_method(reference: ReferenceStats) -> str:
         return "exact, over all the outcomes of the table"
     if (size := reference.reference_id.sketch) is None:
         return "from llama.cpp's clipped base file" if reference.reference_id.clipped else "exact"
+    head_entries = size * HEAD  # an outcome of probability 1 / head_entries or more is always in the sketch
     return (
         f"from a sketch of {size:,} entries a position. Means are unbiased, but a sketch can miss a token that the "
-        f"model rules out and the reference gives under 1/{size * HEAD:.0f}, and its quantiles miss probability that "
+        f"model rules out and the reference gives under 1/{head_entries:.0f}, and its quantiles miss probability that "
         "the model moves to where the reference has almost none"
     )

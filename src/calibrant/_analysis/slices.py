@@ -198,7 +198,7 @@ def _slice_means(
             if a in slice_result.models
         ]
         least, most = metric.bounds if b is None else (-math.inf, math.inf)
-        unweighted = level.skewed(_unweighted_mean(means, independent=independent), 0.0, least)
+        unweighted = level.skewed(_unweighted_mean(means, independent=independent), skew=0.0, least=least)
         return SliceMean(field.name, a, b, metric.name, pooled, replace(unweighted, high=min(unweighted.high, most)))
 
     for name, model in models.items():

@@ -37,7 +37,7 @@ class Spectrum(Mergeable):
     labels: Array | None = None  # and those outcomes, where a table names them
 
     @property
-    def stops_short(self) -> bool:
+    def is_truncated(self) -> bool:
         """Whether counting stopped at its last cell, which then holds all the mass from there on."""
         return not self.bounded and not self.draws
 

@@ -33,7 +33,7 @@ def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice
     if model.observed is None or spectrum is None:
         return None
     # Where counting stopped short, all later buckets of positive probability are joined to the last counted one.
-    last_cell = spectrum.grid.cells[-1] if spectrum.stops_short else ZERO
+    last_cell = spectrum.grid.cells[-1] if spectrum.is_truncated else ZERO
     bucket_ids = np.flatnonzero((last_cell >= AUDIT_STARTS) | (AUDIT_STARTS == ZERO))
     starts = AUDIT_STARTS[bucket_ids]
     bounds = np.append(bucket_ids, len(AUDIT_STARTS))  # bucket i joins the audit's buckets from bounds[i] to the next

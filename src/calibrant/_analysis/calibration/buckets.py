@@ -50,7 +50,7 @@ class Buckets:
         cell_totals = cell_counts.sum(axis=0)
         positive = cells != ZERO
         cuts = equal_mass_cuts(cell_totals[positive], count) if positive.any() else np.empty(0, int)
-        if spectrum.stops_short:
+        if spectrum.is_truncated:
             cuts = cuts[cells[cuts] < spectrum.grid.cells[-1]]
         excludes_masked = spectrum.conditional and (cells[positive] < _MASKED_CELL).all()
         starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED_CELL, ZERO] if excludes_masked else [ZERO]))

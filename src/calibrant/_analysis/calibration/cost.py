@@ -113,7 +113,7 @@ def is_off_by_class(model: ModelResult) -> bool:
 
 
 def is_worth_repair(model: ModelResult) -> bool:
-    """Return whether a model is shown to be miscalibrated by class, or at a cost of at least `WORTH_REPAIR` nats."""
+    """Return whether a model is shown to be miscalibrated by class, or at a cost that is not trivial."""
     if is_off_by_class(model):
         return True
     audit = model.calibration
