@@ -12,8 +12,6 @@ import pytest
 from scipy.special import rel_entr
 from worlds import Lookup, assert_same, lookup, sentences, write_rows
 
-from calibrant._backends.transformers import Transformers
-
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
 import tiny

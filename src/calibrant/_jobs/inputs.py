@@ -1,6 +1,5 @@
 """What a run reads beside its models."""
 
-import glob
 import os
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from calibrant._base.options import PathLike, ReadOptions
 from calibrant._core.fields import NO_SLICES, POSITION, SliceRequest
 from calibrant._files.data.columns import Use
 from calibrant._files.data.dataset import Dataset, read_dataset
-from calibrant._files.open.paths import named, places
+from calibrant._files.open.paths import match_glob, named, places
 from calibrant._jobs.sources import Source, refuse_unused_options
 
 
@@ -22,7 +21,7 @@ def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathL
         options = source.read_options.targets, source.read_options.map, source.model_options.chat_template
         names += [name for name in (source.place, *options) if name]
     patterns = [os.path.expanduser(name) for name in names]
-    return [*patterns, *(name for pattern in patterns for name in glob.glob(pattern, recursive=True))]
+    return [*patterns, *(name for pattern in patterns for name in match_glob(pattern))]
 
 
 def read_data_for(

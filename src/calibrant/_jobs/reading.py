@@ -19,7 +19,8 @@ from calibrant._core.fields import FILE
 from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._files.open.streams import expand, rereadable
+from calibrant._files.open.paths import expand
+from calibrant._files.open.streams import rereadable
 from calibrant._files.scores.reader import ReadRequest, ReferenceFile, read_scores
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.scoring.references import open_reference_file

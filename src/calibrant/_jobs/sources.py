@@ -22,7 +22,7 @@ from calibrant._files.data.reading import Data, read_data
 from calibrant._files.models import arpa
 from calibrant._files.models.saved import as_fitted, read_archive
 from calibrant._files.open.containers import starts_as_archive, unpacked_name
-from calibrant._files.open.paths import naturally
+from calibrant._files.open.paths import match_glob
 from calibrant._files.open.streams import opened
 from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Sources
@@ -89,7 +89,7 @@ class Source:
         if not is_model or not glob.has_magic(self.place) or os.path.exists(self.place):
             return [self]
         prefix = prefix_of(self.where)
-        paths = sorted(glob.glob(self.place, recursive=True), key=naturally)
+        paths = match_glob(self.place)
         paths = [path.rstrip("/") for path in paths if os.path.isdir(path) == (prefix == "hf:")]
         if not paths:
             kind = "folder" if prefix == "hf:" else "file"
@@ -215,9 +215,7 @@ def _is_source(text: str) -> bool:
     text = os.path.expanduser(text.partition(_MAP)[0])
     if backend_of(model := text.partition(",")[0]):
         text = model
-    if text == "-" or os.path.exists(text) or prefix_of(text):
-        return True
-    return glob.has_magic(text) and bool(glob.glob(text, recursive=True))
+    return text == "-" or bool(prefix_of(text) or match_glob(text))
 
 
 def one_source(text: str, model_options: ModelOptions, read_options: ReadOptions) -> Source:

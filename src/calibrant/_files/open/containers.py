@@ -1,4 +1,4 @@
-"""Recognising binary formats, and unpacking compressed, Arrow and safetensors files within limits."""
+"""Recognising binary formats, and unpacking compressed and Arrow files within limits."""
 
 import bz2
 import gzip
@@ -19,7 +19,7 @@ from xopen import xopen
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array
-from calibrant._base.errors import CalibrantError, first_line, quote
+from calibrant._base.errors import CalibrantError, first_line
 from calibrant._core.columns import CHUNK_ROWS
 
 # A file may unpack to this many bytes, plus this many times its own size.
@@ -52,7 +52,6 @@ _COMPRESSION_NAMES = {gzip.GzipFile: "gzip", bz2.BZ2File: "bzip2", lzma.LZMAFile
 _ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with one, which xopen does not know
 _ZSTD_FRAME_MAGIC = 0xFD2FB528
 _LZ4_FRAME_MAGIC = 0x184D2204
-_NUMPY_KINDS = {"F": "f", "I": "i", "U": "u"}  # by the first letter of a safetensors type
 
 
 def unpacked_name(name: str) -> str:
@@ -203,25 +202,3 @@ def read_arrow(path: Path) -> Iterator[dict[str, pa.Array]]:
             for start in range(0, len(batch), CHUNK_ROWS):
                 columns = map(_expand_column, batch.slice(start, CHUNK_ROWS).columns)
                 yield dict(zip(batch.schema.names, columns, strict=True))
-
-
-def tensors(path: Path) -> dict[str, Array]:
-    """Return the arrays of a safetensors file. bfloat16, which NumPy lacks, becomes float32 without loss."""
-    import safetensors
-
-    if path.stat().st_size > storage.MAX_ARCHIVE_BYTES:
-        raise CalibrantError("it is past the limit of 16 GiB; split it, or save it as .npy")
-    arrays = {}
-    for name, tensor in sorted(safetensors.deserialize(path.read_bytes())):  # type: ignore[no-untyped-call]
-        dtype, data = tensor["dtype"], tensor["data"]
-        letter, bits = dtype[0], dtype[1:]
-        if dtype == "BF16":
-            array = np.left_shift(np.frombuffer(data, "<u2"), 16, dtype="<u4").view("<f4")
-        elif dtype == "BOOL":
-            array = np.frombuffer(data, bool)
-        elif letter in _NUMPY_KINDS and bits in ("8", "16", "32", "64"):
-            array = np.frombuffer(data, f"<{_NUMPY_KINDS[letter]}{int(bits) // 8}")
-        else:
-            raise CalibrantError(f"its tensor {quote(name)} has the type {dtype}; save it as float32 or bfloat16")
-        arrays[name] = array.reshape(tensor["shape"])
-    return arrays
