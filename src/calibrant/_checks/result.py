@@ -1,4 +1,4 @@
-"""From a summary to a whole result."""
+"""The last step of an evaluation, which adds the warnings and the gates to the figures."""
 
 from dataclasses import replace
 

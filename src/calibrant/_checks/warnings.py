@@ -1,4 +1,4 @@
-"""What a user should know before relying on a model's figures."""
+"""The warnings of a result: what a user should know before relying on its figures."""
 
 import math
 from collections.abc import Iterator
@@ -22,10 +22,10 @@ from calibrant._core.results import ModelResult, ReferenceResult, Result, Slice
 from calibrant._core.totals import Certificate
 from calibrant._stats.totals import COUNTED_DOCUMENTS, EXACT_DOCUMENTS
 
-_FEW_UNITS = 20
-_NAMES_OF_THE_OUTCOME = ("correct", "is_correct", "incorrect", "wrong", "error", "hit")
-_MOST_NOISE = 0.25  # of the variance, at which an interval is 1.15 times as wide as an exact one
-_CLIPPED = (
+_MIN_EFFECTIVE_SIZE = 20
+_OUTCOME_FIELD_NAMES = ("correct", "is_correct", "incorrect", "wrong", "error", "hit")
+_MAX_NOISE_SHARE = 0.25  # of the variance, at which an interval is 1.15 times as wide as an exact one
+_CLIPPED_REFERENCE = (
     "llama.cpp's base file clips log-probabilities at 16 nats under the likeliest token's. Below that the reference "
     "was taken to be as near to the model as it can be, so the KL is a little low, and the audit against it stops at "
     "1e-6."
@@ -37,73 +37,88 @@ def collect_warnings(result: Result, estimator: Estimator) -> tuple[str, ...]:
     summary = estimator.summary
     models_by_warning: dict[str, list[str]] = {}
     for name, model in result.models.items():
-        of_classes = class_cautions(name, summary.models[name], model, estimator.criteria)
-        for text in (*cautions(name, model, estimator), *of_classes):
+        for text in _check_model(name, model, estimator):
             models_by_warning.setdefault(text, []).append(name)
     warnings = [
         text if len(names) == len(result.models) else f"{', '.join(names)}: {text}"
         for text, names in models_by_warning.items()
     ]
-    warnings += of_pairs(summary)
+    warnings += _check_comparisons(summary)
     for field in summary.fields.values():
-        warnings += _of_field(field, [item for item in result.slices if item.by == field.name], summary)
+        warnings += _check_slice_audits(field, summary)
+        warnings += _check_slices(field, [part for part in result.slices if part.by == field.name], summary)
     return tuple(warnings)
 
 
-def cautions(name: str, result: ModelResult, estimator: Estimator) -> Iterator[str]:
-    """The warnings for one model."""
-    model = estimator.summary.models[name]
+def _check_model(name: str, result: ModelResult, estimator: Estimator) -> Iterator[str]:
+    """Yield the warnings about one model."""
+    summary = estimator.summary
+    model = summary.models[name]
     yield from model.origin.notes
-    if words := model.origin.words:
-        yield _per_word(model, estimator.summary.mean(LOG_LOSS, name).value, words)
-    if (lost := model.origin.lost_bytes) and words:
-        yield f"Unknown words have {lost:,} byte(s). Bits per byte count them as predicted, so are too low."
-    elif lost:
-        share = f", {lost / model.sums[BYTES].sum():.2%} of the text" if model.sums and model.sums[BYTES].any() else ""
-        yield (
-            f"The tokenizer loses {lost:,} byte(s){share}. Bits per byte count them as if they were predicted, "
-            "so are too low, and name no winner."
-        )
-    yield from _of_data(model, estimator.summary.effective_sample_size(name))
+    if model.origin.words:
+        yield _describe_word_perplexity(model, summary.mean(LOG_LOSS, name).value, model.origin.words)
+    if model.origin.lost_bytes:
+        yield _describe_lost_bytes(model)
+    yield from _check_data(model, summary.effective_sample_size(name))
     if model.origin.certificate:
-        yield from _of_certificate(model.origin.certificate, result)
+        yield from _check_certificate(model.origin.certificate, result)
     if model.sums and result.documents >= COUNTED_DOCUMENTS:
         yield "The number of documents is an estimate, good to about 0.1%."
     if result.reference is not None:
-        yield from cautions_against(estimator.summary, name, result.reference)
-    yield from _of_spectrum(name, result, estimator)
-    for loss in (metric.loss for metric in estimator.criteria.losses if metric.loss):
+        yield from _check_reference(summary, name, result.reference)
+    yield from _check_spectrum(name, result, estimator)
+    yield from _check_losses(model, result, estimator.criteria)
+    yield from _check_classes(name, model, result, estimator.criteria)
+
+
+def _check_losses(model: ModelSummary, result: ModelResult, criteria: Criteria) -> Iterator[str]:
+    """Yield a warning for each loss that is unstable on these scores, or that overflowed."""
+    for loss in (metric.loss for metric in criteria.losses if metric.loss):
         if loss.unbounded_below and model.top_logprob > -1:
             yield f"{loss.name} is negative and unstable where q exceeds 1/e, as it does here; use shifted-loglog."
         if result.losses[loss.name].raw.mean == math.inf and not result.zero_probability:
             yield f"{loss.name} is shown as inf because some values are too large for float64."
 
 
-def of_pairs(summary: Summary) -> Iterator[str]:
-    """The warnings about comparisons."""
-    if len(summary.models) > 1 and not is_counted(summary) and not any(own.exact for own in summary.models.values()):
+def _check_comparisons(summary: Summary) -> Iterator[str]:
+    """Yield the warnings about pairs of models."""
+    has_exact_target = any(model.exact for model in summary.models.values())
+    if len(summary.models) > 1 and not is_counted(summary) and not has_exact_target:
         yield f"How few documents would overturn a difference is not counted past {EXACT_DOCUMENTS:,} of them."
     for (a, first), (b, second) in combinations(summary.models.items(), 2):
-        starts = {model.origin.settings.get("start_token") for model in (first, second)}
-        if len(starts - {None}) > 1 and match_of(a, first, b, second) is Match.OUTCOMES:
+        start_tokens = {model.origin.settings.get("start_token") for model in (first, second)}
+        if len(start_tokens - {None}) > 1 and match_of(a, first, b, second) is Match.OUTCOMES:
             yield (
                 f"{a} and {b} were given different start tokens, which is part of any difference between them. "
                 "To leave it out, score both with one --start-token."
             )
 
 
-def _per_word(model: ModelSummary, nats: float, words: float) -> str:
+def _describe_word_perplexity(model: ModelSummary, nats_per_sentence: float, words: float) -> str:
     sentences = model.tallies.target_mass if model.exact else model.tallies.observations
     with np.errstate(over="ignore"):
-        perplexity = np.exp(nats * sentences / words)
+        perplexity = np.exp(nats_per_sentence * sentences / words)
     return (
         "Each sentence is one observation, so the losses and the perplexity are those of whole sentences. "
         f"For each word, counting </s> as KenLM does, the perplexity is {perplexity:.7g}."
     )
 
 
-def _of_data(model: ModelSummary, units: float) -> Iterator[str]:
-    tallies, unit = model.tallies, "document" if model.sums else "observation"
+def _describe_lost_bytes(model: ModelSummary) -> str:
+    lost = model.origin.lost_bytes
+    if model.origin.words:
+        return f"Unknown words have {lost:,} byte(s). Bits per byte count them as predicted, so are too low."
+    share = f", {lost / model.sums[BYTES].sum():.2%} of the text" if model.sums and model.sums[BYTES].any() else ""
+    return (
+        f"The tokenizer loses {lost:,} byte(s){share}. Bits per byte count them as if they were predicted, "
+        "so are too low, and name no winner."
+    )
+
+
+def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
+    """Yield the warnings about rows that are missing or odd, and about a sample that is too small."""
+    tallies = model.tallies
+    unit = "document" if model.sums else "observation"
     if model.origin.generated:
         yield "These are scores of the model's own output, not of held-out data: they show confidence, not quality."
     if model.exact and abs(tallies.target_mass - 1) > 1e-4:
@@ -121,30 +136,34 @@ def _of_data(model: ModelSummary, units: float) -> Iterator[str]:
             f"{tallies.zero} observation(s) have probability 0, such as {', '.join(model.zeros)}. "
             "Unbounded losses are infinite; bounded ones such as linear stay finite."
         )
-    if units <= 1:
+    if effective_size <= 1:
         yield f"With one {unit} no interval holds, so none is given. Use more, or cut the data into independent parts."
-    elif units < _FEW_UNITS:
+    elif effective_size < _MIN_EFFECTIVE_SIZE:
         yield (
-            f"The data is worth only {units:.3g} independent {unit}s. The t intervals then hold only if "
+            f"The data is worth only {effective_size:.3g} independent {unit}s. The t intervals then hold only if "
             f"{unit}s' mean losses are close to normal; no method holds without some such assumption."
         )
 
 
-def _of_certificate(claim: Certificate, result: ModelResult) -> Iterator[str]:
-    if any(item.certified for item in result.losses.values()):
+def _check_certificate(certificate: Certificate, result: ModelResult) -> Iterator[str]:
+    """Yield what certified intervals rest on, and why a certified model may still fail the audit."""
+    if any(loss.certified for loss in result.losses.values()):
         yield (
             "Certified intervals need new draws from the source that the model was calibrated on, and also fail if "
-            f"its certificate does (a chance of {claim.delta:g})."
+            f"its certificate does (a chance of {certificate.delta:g})."
         )
-    flagged = [b for b in result.calibration.buckets if b.status == "outside"] if result.calibration else []
-    if flagged and all(b.observed < b.expected for b in flagged):
+    buckets = result.calibration.buckets if result.calibration else ()
+    flagged = [bucket for bucket in buckets if bucket.status == "outside"]
+    if flagged and all(bucket.observed < bucket.expected for bucket in flagged):
+        mass = sum(bucket.expected for bucket in flagged)
         yield (
-            f"The flagged buckets are too rare, and hold {sum(b.expected for b in flagged):.2%} of the model's "
-            f"mass. Its certificate lets {claim.alpha2:.2%} be overestimated; the audit allows none."
+            f"The flagged buckets are too rare, and hold {mass:.2%} of the model's "
+            f"mass. Its certificate lets {certificate.alpha2:.2%} be overestimated; the audit allows none."
         )
 
 
-def _of_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Iterator[str]:
+def _check_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Iterator[str]:
+    """Yield why a model's audit or calibrated losses are missing, or are weaker than was asked for."""
     if result.calibration is None:
         yield "No audit or calibrated loss: that needs the model's whole distribution, not only the outcomes' scores."
         return
@@ -157,60 +176,70 @@ def _of_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Iterat
             f"likely outcomes together with unlikely ones. It needs up to {estimator.enough:,}."
         )
     elif fit:
-        if estimator.buckets < (wanted := estimator.criteria.evaluation_options.buckets):
-            yield f"Calibrated losses use {estimator.buckets} buckets, not {wanted}, as there are few observations."
-        if last := fit.outside_guarantee:
-            share = f", with {last:.0%} of the data," if last > 2 / estimator.buckets else ""
+        requested = estimator.criteria.evaluation_options.buckets
+        if estimator.buckets < requested:
+            yield f"Calibrated losses use {estimator.buckets} buckets, not {requested}, as there are few observations."
+        if last_share := fit.outside_guarantee:
+            share = f", with {last_share:.0%} of the data," if last_share > 2 / estimator.buckets else ""
             yield (
                 f"The last bucket{share} is unbounded, so it is rescaled, not flattened, "
                 "and lies outside the guarantee."
             )
-    if missed := [b for b in result.calibration.buckets if math.isnan(b.ratio.mean)]:
+    if missed := [bucket for bucket in result.calibration.buckets if math.isnan(bucket.ratio.mean)]:
+        observed = sum(bucket.observed for bucket in missed)
         yield (
-            f"{len(missed)} bucket(s), with {sum(b.observed for b in missed):.2%} of the data, were reached by none of "
+            f"{len(missed)} bucket(s), with {observed:.2%} of the data, were reached by none of "
             "the model's samples, so their ratios have only a lower limit."
         )
 
 
-def cautions_against(summary: Summary, name: str, result: ReferenceResult) -> Iterator[str]:
+def _check_reference(summary: Summary, name: str, result: ReferenceResult) -> Iterator[str]:
+    """Yield the warnings about a KL that is infinite, or that rests on only part of the reference."""
     model = summary.models[name]
     assert model.reference is not None
-    size = model.reference.reference_id.sketch
+    sketch_size = model.reference.reference_id.sketch
     if model.reference.reference_id.clipped:
-        yield _CLIPPED
+        yield _CLIPPED_REFERENCE
     if result.kl.mean == math.inf:
-        first, count = result.divergences[0], model.tallies.plus_infinity[KL.numerator]
+        first = result.divergences[0]
+        count = model.tallies.plus_infinity[KL.numerator]
         where = f", at {count:,} position(s), such as row {first.row:,} of the scores" if count else ""
-        where += "" if first.document is None else f", in document {quote(first.document)}"
+        if first.document is not None:
+            where += f", in document {quote(first.document)}"
         yield (
             f"The KL is infinite{where}: the model gives probability 0 to {quote(first.ruled_out)}, and the reference "
             "does not. Total variation stays finite."
         )
-    elif size is not None:
-        yield from _of_sketch(summary, name, size, result)
+    elif sketch_size is not None:
+        yield from _check_sketch(summary, name, result, sketch_size=sketch_size)
 
 
-def _of_sketch(summary: Summary, name: str, size: int, result: ReferenceResult) -> Iterator[str]:
-    model, kl = summary.models[name], summary.mean(KL, name)
+def _check_sketch(summary: Summary, name: str, result: ReferenceResult, *, sketch_size: int) -> Iterator[str]:
+    """Yield the warnings about what a sketch of the reference misses, and about the noise that it adds."""
+    model = summary.models[name]
+    kl = summary.mean(KL, name)
     if model.spectrum is not None and model.spectrum.grid.cells[-1] == ZERO:
         yield (
             "The model gives some tokens probability 0. None is in the reference's sketch, but one that is not there "
             "may still make the KL infinite; --sketch all would show it."
         )
     noise = summary.ratio(SKETCH_VARIANCE, WEIGHT, name).value / model.tallies.observations
-    if noise > _MOST_NOISE * kl.variance > 0 and noise > (1e-3 * kl.value) ** 2:
+    if noise > _MAX_NOISE_SHARE * kl.variance > 0 and noise > (1e-3 * kl.value) ** 2:
         yield (
             f"The sketch's own noise is about {min(noise / kl.variance, 1):.0%} of the variance of the KL. For a "
-            f"narrower interval, score the reference with --sketch {4 * size} or --sketch all."
+            f"narrower interval, score the reference with --sketch {4 * sketch_size} or --sketch all."
         )
-    if (steady := summary.ratio(NONNEGATIVE_KL, WEIGHT, name).value) < 0.8 * result.kl.low:
+    nonnegative_kl = summary.ratio(NONNEGATIVE_KL, WEIGHT, name).value  # the estimate that the quantiles are of
+    if nonnegative_kl < 0.8 * result.kl.low:
+        missed_share = 1 - nonnegative_kl / kl.value
         yield (
-            f"The quantiles of KL miss about {1 - steady / kl.value:.0%} of it, which is probability that the model "
+            f"The quantiles of KL miss about {missed_share:.0%} of it, which is probability that the model "
             "puts where the reference has almost none. The mean has it all, and --sketch all makes both exact."
         )
 
 
-def class_cautions(name: str, model: ModelSummary, result: ModelResult, criteria: Criteria) -> Iterator[str]:
+def _check_classes(name: str, model: ModelSummary, result: ModelResult, criteria: Criteria) -> Iterator[str]:
+    """Yield the warnings about the class groups, and about classes whose faults the result does not show."""
     masses = model.totals.breakdown.classes
     if masses is None or model.class_hits is None:
         return
@@ -220,27 +249,27 @@ def class_cautions(name: str, model: ModelSummary, result: ModelResult, criteria
             yield f"{len(unknown):,} label(s) in the class groups, such as {quote(unknown[0])}, name no class."
         if alike := lookalikes(criteria.class_groups.values()):
             yield f"The class groups {alike}"
-    if result.classes and (lacking := underrepresented_classes(result.classes.items, model)):
-        worst = max(lacking, key=lambda row: row.expected)
-        due = worst.expected * model.tallies.observations
+    if result.classes and (scarce := underrepresented_classes(result.classes.items, model)):
+        worst = max(scarce, key=lambda row: row.expected)
+        expected = worst.expected * model.tallies.observations
         yield (
-            f"{len(lacking):,} class(es) came in too few documents to be judged, though they were often expected: "
-            f"{quote(worst.name)} came {worst.count:,.0f} time(s), of {due:,.0f} expected. Unless it comes in rare "
-            "bursts, the model gives it too much."
+            f"{len(scarce):,} class(es) came in too few documents to be judged, though they were often expected: "
+            f"{quote(worst.name)} came {worst.count:,.0f} time(s), of {expected:,.0f} expected. Unless it comes in "
+            "rare bursts, the model gives it too much."
         )
-    unseen = result.classes is None and result.calibration is not None
-    if unseen and audit_classes(name, model, criteria).verdict == "miscalibrated":
+    is_class_audit_hidden = result.classes is None and result.calibration is not None
+    if is_class_audit_hidden and audit_classes(name, model, criteria).verdict == "miscalibrated":
         yield (
             "Some classes come more or less often than the model expects, which the audit by probability may not "
             "show. To see them, evaluate with --by class."
         )
 
 
-def _of_field(field: FieldSummary, slices: list[Slice], summary: Summary) -> Iterator[str]:
-    """Yield the warnings about the slices of one field."""
+def _check_slice_audits(field: FieldSummary, summary: Summary) -> Iterator[str]:
+    """Yield why the slices of one field have no audit, or what their audit assumes."""
     by = field.name
     spectra = {name: model.spectrum for name, model in summary.models.items() if model.spectrum}
-    lacking = [
+    unaudited = [
         name
         for name, spectrum in spectra.items()
         if spectrum.conditional and by not in summary.models[name].totals.breakdown.spectra
@@ -256,21 +285,26 @@ def _of_field(field: FieldSummary, slices: list[Slice], summary: Summary) -> Ite
     if obstacle is not None:
         if spectra and by != POSITION:
             yield f"The slices by {by} have no audit, as {obstacle}."
-    elif lacking:
+    elif unaudited:
         yield (
-            f"The slices by {by} have no audit for {', '.join(lacking)}, whose scores have no spectrum for each. "
+            f"The slices by {by} have no audit for {', '.join(unaudited)}, whose scores have no spectrum for each. "
             f"Score with --by {by}, or in Python with slices=."
         )
     elif any(not spectrum.conditional for spectrum in spectra.values()):
         yield f"The model does not see {by}, so each slice is audited as if it were all the data."
-    if by.lower() in _NAMES_OF_THE_OUTCOME:
+
+
+def _check_slices(field: FieldSummary, slices: list[Slice], summary: Summary) -> Iterator[str]:
+    """Yield the warnings about slices that go by the outcome, that have nearly the same name, or that are small."""
+    by = field.name
+    if by.lower() in _OUTCOME_FIELD_NAMES:
         yield f"If {by} says whether a prediction was right, its slices show nothing: even the true model fails there."
-    if alike := lookalikes(item.value or "" for item in slices):
+    if alike := lookalikes(part.value or "" for part in slices):
         yield f"By {by}, the slices {alike}"
-    sizes = (min(map(field.parts[item.value or ""].summary.effective_sample_size, item.models)) for item in slices)
-    if few := sum(size < _FEW_UNITS for size in sizes):
+    sizes = (min(map(field.parts[part.value or ""].summary.effective_sample_size, part.models)) for part in slices)
+    if small := sum(size < _MIN_EFFECTIVE_SIZE for size in sizes):
         unit = "observations" if summary.joint else "documents"
         yield (
-            f"{few} of the {len(slices)} slices by {by} are worth fewer than {_FEW_UNITS} independent {unit}. Their "
-            f"intervals hold only if {unit}' mean losses are close to normal."
+            f"{small} of the {len(slices)} slices by {by} are worth fewer than {_MIN_EFFECTIVE_SIZE} independent "
+            f"{unit}. Their intervals hold only if {unit}' mean losses are close to normal."
         )
