@@ -1,3 +1,4 @@
+import inspect
 import os
 import shlex
 import subprocess
@@ -27,6 +28,13 @@ calibrant.evaluate(calibrant.Scores([-1]))
 print([name for name in ("torch", "numba", "matplotlib", "pyarrow") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[][]"
+
+
+def test_a_star_import_gives_the_public_names_and_no_submodule():
+    names = {}
+    exec("from calibrant import *", names)
+    assert {"evaluate", "Scores", "plot"} <= set(names) and not any(map(inspect.ismodule, names.values()))
+    assert {"gguf", "hf", "sklearn", "theory", "torch"} <= set(dir(cb)) and not hasattr(cb, "evalute")
 
 
 def test_the_terminal_view(cli, runs):
@@ -72,6 +80,7 @@ def test_the_repair_that_it_prints_runs_and_helps(cli, rng):
 def test_help_groups_options_by_job(cli):
     sections = {part.partition(":")[0]: part for part in cli("evaluate", "--help").out.split("\n\n")}
     assert "--by" in sections["Slices and classes"] and "--workers" in sections["Long runs"]
+    assert "--data [NAME=]FILE" in sections["Options"] and "llama.cpp" in sections["Running models"]
     assert "Repair, fit and sample:\n  calibrate" in cli("--help").out
     assert len(cli("example").out.splitlines()) == 40
 

@@ -66,9 +66,9 @@ def in_a_browser(path):
 def test_the_page_in_a_browser(hostile, tmp_path):
     hostile.report(tmp_path / "report.html")
     with in_a_browser(tmp_path / "report.html") as page:
-        assert f"{NAMES[0]} is the best of the 8" in page.inner_text("#verdict")
-        assert page.inner_text("h1") == "8 models compared" and "in 40 documents" in page.inner_text("#about")
-        assert page.locator("#ranking td:first-child").all_inner_texts()[:4] == NAMES[:4]
+        assert f"{NAMES[0]} is the best of the 8" in page.inner_text(".verdict")
+        assert page.inner_text("h1") == "8 models compared" and "in 40 documents" in page.inner_text(".about")
+        assert page.locator(".ranking td:first-child").all_inner_texts()[:4] == NAMES[:4]
         drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
         assert drawn == 1 + 4 + 2 * 4 and page.locator(".excerpt span[title]").count() > 0
         assert all(name.replace("\x1b", "\\x1b") in page.inner_text("body") for name in NAMES)
@@ -77,8 +77,8 @@ def test_the_page_in_a_browser(hostile, tmp_path):
 def test_the_passages_that_diverge_most(diverging, tmp_path):
     diverging.report(tmp_path / "report.html")
     with in_a_browser(tmp_path / "report.html") as page:
-        assert page.inner_text("#verdict").split()[:4] == ["kl", NAMES[0], "is", "nearer"]
-        passages = page.locator(".divergence:not(.moved)").all_inner_texts()
+        assert page.inner_text(".verdict dl").split()[:4] == ["kl", NAMES[0], "is", "nearer"]
+        passages = page.locator(".divergences .quotation").all_inner_texts()
         assert len(passages) == 10 and all("<script>\\x1b[1m$|" in text and text.count("%") >= 6 for text in passages)
         assert "Audit against the reference" in page.inner_text("body")
     views = diverging.to_text(details=True), diverging.to_latex(), diverging.to_markdown(), diverging._repr_html_()
@@ -100,9 +100,10 @@ def test_gates_curves_slices_classes_and_repairs_in_a_browser(cli, rng):
     flags = ["--by", field, "--by", "class", "--require-no-worse", "1%", "--report", "r.html", "--report", "r.md"]
     cli("evaluate", *sources, *flags, status=1)
     with in_a_browser(Path("r.html").resolve()) as page:
-        assert "<b>step2 <script> is worse than <b>step1 <script>" in page.inner_text("#gate")
-        assert "calibrant calibrate '<b>step2 <script>.csv' --class-bias" in page.inner_text("#next")
-        assert page.locator("#ranking img").count() == 2 and page.evaluate(
+        assert "<b>step2 <script> is worse than <b>step1 <script>" in page.inner_text(".gate")
+        assert page.locator(".gate.failed dd").first.inner_text().startswith("--require-no-worse")
+        assert "calibrant calibrate '<b>step2 <script>.csv' --class-bias" in page.inner_text(".next")
+        assert page.locator(".ranking img").count() == 2 and page.evaluate(
             "[...document.images].every(i => i.naturalWidth)"
         )
         assert {f"By {field}", "Classes", "The documents that differ most"} <= set(page.locator("h2").all_inner_texts())
@@ -116,6 +117,35 @@ def test_each_missing_winner_has_its_reason():
     found = cb.evaluate({"a": cb.Scores([-1, -2, -3] * 5), "b": cb.Scores([-2, -1, -3.1] * 5)})
     for view in (found.to_markdown(), found._repr_html_()):
         assert "none: the interval holds 0" in view and "none: a has no spectrum" in view
+
+
+def test_rows_are_flagged_by_their_status_even_in_a_table_that_is_cut(rng):
+    topics = np.repeat(np.arange(60), 50)
+    baseline = -2 - rng.random(len(topics))
+    shift = np.where(topics < 5, -0.5, np.where(topics >= 58, 0.5, 0))
+    noise = np.tile([0.01, -0.01], len(topics) // 2)
+    logprobs = {"a": baseline, "b": baseline + shift + noise}
+    models = {name: cb.Scores(logprob, slices={"topic": topics}) for name, logprob in logprobs.items()}
+    page = cb.evaluate(models, losses="log", by="topic")._repr_html_()
+    flagged = re.findall(r'<tr class="flagged"><td[^>]*>(\w+)', page)
+    assert sorted(flagged) == list("01234") and "21 more" in page
+
+
+def test_markdown_folds_long_tables_and_quotes_no_excerpt_of_a_bucket(hostile, rng):
+    excerpts = [bucket.excerpts for model in hostile.models.values() for bucket in model.calibration.buckets]
+    assert any(excerpts) and "flagged buckets" not in hostile.to_markdown()
+    for count, is_folded in ((3, False), (60, True)):
+        scores = cb.Scores(-rng.random(3000), slices={"topic": np.arange(3000) % count})
+        markdown = cb.evaluate(scores, by="topic").to_markdown()
+        assert ("<summary>By topic</summary>" in markdown) == is_folded
+
+
+def test_latex_has_every_model_and_no_sentence_in_a_cell(rng):
+    logits, targets, documents = corpus(rng, vocabulary=8)
+    models = {f"org/m{n}": cb.from_logits(logits * (1 + n / 50), targets, documents=documents) for n in range(11)}
+    latex = cb.evaluate(models, losses="log").to_latex()
+    assert latex.count(r"\caption{Audit of") == 11 and latex.count(" - org/m") == 55
+    assert "& none &" in latex and "none:" not in latex
 
 
 def test_text_stays_text_in_every_view(hostile):

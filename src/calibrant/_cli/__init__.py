@@ -11,23 +11,23 @@ import typer
 from calibrant._base import VERSION
 from calibrant._base.errors import CalibrantError
 from calibrant._cli import demo, evaluating, modelling, planning
-from calibrant._cli.flags import grouped
-from calibrant._cli.help import Command, Commands
-from calibrant._cli.output import guarded_streams, tell
+from calibrant._cli.flags import expand_option_groups
+from calibrant._cli.help import GroupedCommands, GroupedOptions
+from calibrant._cli.output import guard_streams, print_status
 
-app = typer.Typer(cls=Commands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
-_JOBS: dict[str, list[Callable[..., None]]] = {
+app = typer.Typer(cls=GroupedCommands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+_COMMANDS_BY_TITLE: dict[str, list[Callable[..., None]]] = {
     "Compare and audit": [evaluating.evaluate, evaluating.score, planning.plan],
     "Repair, fit and sample": [modelling.calibrate, modelling.fit, modelling.sample],
     "Try it, and the paper": [demo.example, demo.demo, planning.losses],
 }
-for _job, _commands in _JOBS.items():
+for _title, _commands in _COMMANDS_BY_TITLE.items():
     for _command in _commands:
-        app.command(cls=Command, rich_help_panel=_job)(grouped(_command))
+        app.command(cls=GroupedOptions, rich_help_panel=_title)(expand_option_groups(_command))
 
 
-def _version(wanted: bool) -> None:
-    if wanted:
+def _print_version(requested: bool) -> None:
+    if requested:
         print(VERSION)
         raise typer.Exit
 
@@ -35,7 +35,7 @@ def _version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Evaluate, audit, calibrate and fit probability models over huge discrete domains.
@@ -52,18 +52,20 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. The exit status is 1 if a gate failed, 2 after an error's one message, and 3 after a bug."""
-    with warnings.catch_warnings(), guarded_streams():
-        warnings.showwarning = lambda message, *_, **__: tell("warning", message)
+    with warnings.catch_warnings(), guard_streams():
+        warnings.showwarning = lambda message, *_, **__: print_status("warning", message)
         try:
             try:
                 app(arguments, prog_name="calibrant")
             finally:
                 sys.stdout.flush()
         except CalibrantError as error:
-            tell("error", "; ".join([str(error), *getattr(error, "__notes__", ())]))
+            print_status("error", "; ".join([str(error), *getattr(error, "__notes__", ())]))
             sys.exit(2)
         except MemoryError:
-            tell("error", "there is not enough memory; give less at a time, or see docs/scale.md for what is held")
+            print_status(
+                "error", "there is not enough memory; give less at a time, or see docs/scale.md for what is held"
+            )
             sys.exit(2)
         except Exception:
             traceback.print_exc()

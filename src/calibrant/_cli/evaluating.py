@@ -20,12 +20,12 @@ from calibrant._base.options import (
     ScoringOptions,
     StoppingOptions,
 )
-from calibrant._cli.flags import AsJson, DataFiles, MaybeData, ModelSource, Output
-from calibrant._cli.output import print_json, tell, warn
+from calibrant._cli.flags import AsJson, DataFiles, ModelSource, OptionalDataFiles, Output
+from calibrant._cli.output import print_json, print_source, print_status, print_warnings
 from calibrant._jobs.plan import Plan
 
 if TYPE_CHECKING:
-    from calibrant._core.results import Result
+    from calibrant._core.results import Gate, Result
 
 
 def evaluate(
@@ -33,13 +33,13 @@ def evaluate(
         list[str], typer.Argument(metavar="[NAME=]SOURCE...", help="Files of scores or, with --data, models.")
     ],
     *,
-    data: MaybeData = None,
+    data: OptionalDataFiles = None,
     scoring: ScoringOptions,
     evaluation: EvaluationOptions,
     gates: GateOptions,
     stopping: StoppingOptions,
-    model: ModelOptions,
-    read: ReadOptions,
+    model_options: ModelOptions,
+    read_options: ReadOptions,
     cluster: ClusterOptions,
     details: Annotated[
         bool, typer.Option("--details", help="Print every table, below the ranking.", rich_help_panel=SHOWING)
@@ -54,36 +54,37 @@ def evaluate(
     """
     from calibrant._jobs.run import run_plan
 
-    plan = Plan(sources, list(data or ()), scoring, evaluation, gates, stopping, model, read, cluster)
-    result = run_plan(plan, shlex.join(["calibrant", *sys.argv[1:]]), partial(_show, details=details, as_json=as_json))
+    plan = Plan(sources, list(data or ()), scoring, evaluation, gates, stopping, model_options, read_options, cluster)
+    command_line = shlex.join(["calibrant", *sys.argv[1:]])
+    result = run_plan(plan, command_line, partial(_show_result, details=details, as_json=as_json))
     if result.gate is not None:
-        _show_gate(result)
+        _enforce_gate(result.gate)
 
 
-def _show(result: Result, *, details: bool, as_json: bool) -> None:
-    from calibrant._report.sections import verdict
+def _show_result(result: Result, *, details: bool, as_json: bool) -> None:
+    from calibrant._report.sections.verdict import describe_sources
     from calibrant._report.views import terminal
 
-    for name, line in verdict.sources(result):
-        tell("read", f"{name}: {line}")
-    warn(result.warnings)
+    for name, line in describe_sources(result):
+        print_status("read", f"{name}: {line}")
+    print_warnings(result.warnings)
     if as_json:
         print_json(result.to_dict())
     else:
-        terminal.show(result, terminal.console(), details=details)
+        terminal.show_result(terminal.make_console(), result, details=details)
 
 
-def _show_gate(result: Result) -> None:
-    from calibrant._report.sections.verdict import gate_lines
+def _enforce_gate(gate: Gate) -> None:
+    """Print the checks, the failures last, and exit with status 1 if one failed. One that is not judged is an error."""
+    from calibrant._report.sections.verdict import describe_check
 
-    assert result.gate is not None
-    for check in result.gate.checks:
+    for check in gate.checks:
         if check.passed is None:
             raise CalibrantError(check.reason)
     sys.stdout.flush()  # so that in a log the outcome comes last
-    for outcome, reason in sorted(gate_lines(result), reverse=True, key=lambda line: line[0]):
-        tell(outcome, reason)
-    if not result.gate.passed:
+    for check in sorted(gate.checks, key=lambda check: not check.passed):
+        print_status(*describe_check(check))
+    if not gate.passed:
         raise typer.Exit(1)
 
 
@@ -97,7 +98,7 @@ def score(
     ] = False,
     scoring: ScoringOptions,
     model_options: ModelOptions,
-    read: ReadOptions,
+    read_options: ReadOptions,
     cluster: ClusterOptions,
 ) -> None:
     """Save a model's scores as Parquet. After a kill, the same command carries on.
@@ -106,7 +107,6 @@ def score(
     --loss is needed only for the non-local losses, which take another pass over the logits.
     """
     from calibrant._jobs.score import score_to_file
-    from calibrant._report.sections.verdict import how_read
 
     name, origin = score_to_file(
         model,
@@ -115,11 +115,9 @@ def score(
         keep_distribution=keep_distribution,
         scoring=scoring,
         model_options=model_options,
-        read=read,
+        read=read_options,
         cluster=cluster,
-        notify=partial(tell, "note"),
+        notify=partial(print_status, "note"),
     )
-    if origin.source is not None:
-        tell("read", f"{name}: {how_read(origin.source)}")
-    warn(origin.notes)
-    tell("saved", output)
+    print_source(name, origin.source, origin.notes)
+    print_status("saved", output)

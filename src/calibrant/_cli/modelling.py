@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
 
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions, ModelOptions, ReadOptions
-from calibrant._cli.flags import AsJson, MaybeData, ModelSource, Output, Seed
-from calibrant._cli.output import print_json, tell, warn
+from calibrant._cli.flags import AsJson, ModelSource, OptionalDataFiles, Output, Seed
+from calibrant._cli.output import print_json, print_source, print_status, print_warnings
 
 if TYPE_CHECKING:
     from calibrant._calibration.logit_map import LogitMap
     from calibrant._calibration.model import CalibratedModel
-    from calibrant._core.provenance import Provenance
     from calibrant._core.results import ModelResult
-
-
-def _say_how_read(name: str, source: Provenance, notes: tuple[str, ...]) -> None:
-    from calibrant._report.sections.verdict import how_read
-
-    tell("read", f"{name}: {how_read(source)}")
-    warn(notes)
+    from calibrant._jobs.sources import Source
+    from calibrant._models.fitting import FitReport
+    from calibrant._text.model import TokenModel
 
 
 def fit(
@@ -54,19 +49,35 @@ def fit(
 
     with claimed(output, inputs_of([], [file])):
         data = Streamed(read_data([file], read_options, Use.TRAINING))
-        of_this_kind = partial(NGram.fit, order=order, unit=unit, smoothing=smoothing, alpha=alpha)
-        model = of_this_kind(data.outcomes, data.weights, loss=loss, iterations=iterations, recalibrated=recalibrated)
-        _say_how_read(file, data.source, data.notes)
+        model = NGram.fit(
+            data.outcomes,
+            data.weights,
+            order=order,
+            unit=unit,
+            smoothing=smoothing,
+            alpha=alpha,
+            loss=loss,
+            iterations=iterations,
+            recalibrated=recalibrated,
+        )
+        print_source(file, data.source, data.notes)
         model.save(output)
-    report = model.fit_report
     if as_json:
-        print_json(report)
+        print_json(model.fit_report)
     else:
-        state = "converged" if report.converged else "not converged"
-        state = "calibrate it before use" if recalibrated else f"{state} after {len(report.objective) - 1} refits"
-        progress = f", from {report.objective[0]:.4f}; {state}" if len(report.objective) > 1 else ""
-        print(f"{model!r}\nTraining {report.loss} loss: {report.objective[-1]:.4f}{progress}")
-    tell("saved", output)
+        print(f"{model!r}\n{_describe_fit(model.fit_report, recalibrated=recalibrated)}")
+    print_status("saved", output)
+
+
+def _describe_fit(report: FitReport, *, recalibrated: bool) -> str:
+    text = f"Training {report.loss} loss: {report.objective[-1]:.4f}"
+    refits = len(report.objective) - 1
+    if refits == 0:
+        return text
+    text += f", from {report.objective[0]:.4f}"
+    if recalibrated:
+        return f"{text}; calibrate it before use"
+    return f"{text}; {'converged' if report.converged else 'not converged'} after {refits} refits"
 
 
 def sample(
@@ -80,20 +91,20 @@ def sample(
     """Print samples from a saved model, an ARPA file or a table, one a line."""
     from calibrant._jobs.sources import Source
     from calibrant._models.protocols import can_sample
-    from calibrant._report.numbers import safe
+    from calibrant._report.numbers import sanitise
 
     source = Source.parse(model, ModelOptions(), read_options)
-    found = None if source.is_language_model() else source.load()
-    if found is None or not can_sample(found.model):
+    loaded = None if source.is_language_model() else source.load()
+    if loaded is None or not can_sample(loaded.model):
         raise CalibrantError(
             f"{model} is not a model of whole outcomes; generate from a language model in its own runtime"
         )
-    outcomes = found.model.sample(count, rng=seed)
-    _say_how_read(source.name, found.source, found.notes)
+    outcomes = loaded.model.sample(count, rng=seed)
+    print_source(source.name, loaded.source, loaded.notes)
     if as_json:
         print_json(outcomes)
     else:
-        print("".join(f"{safe(outcome)}\n" for outcome in outcomes), end="")
+        print("".join(f"{sanitise(outcome)}\n" for outcome in outcomes), end="")
 
 
 def calibrate(
@@ -106,7 +117,7 @@ def calibrate(
     ],
     *,
     output: Output,
-    data: MaybeData = None,
+    data: OptionalDataFiles = None,
     buckets: Annotated[int | None, typer.Option(help="Buckets of equal mass. By default, more for more data.")] = None,
     alpha1: Annotated[float | None, typer.Option(help="The relative error to certify.")] = None,
     alpha2: Annotated[float | None, typer.Option(help="The mass that may be overestimated by more.")] = None,
@@ -125,7 +136,7 @@ def calibrate(
     floor: Annotated[float | None, typer.Option(help="For logits: the least probability of any outcome.")] = None,
     seed: Seed = 0,
     as_json: AsJson = False,
-    running: ModelOptions,
+    model_options: ModelOptions,
     read_options: ReadOptions,
 ) -> None:
     """Repair a model's calibration, with a certificate where one can be had.
@@ -133,99 +144,135 @@ def calibrate(
     For a table of a classifier's predictions it also prints the audit, before and after.
     """
     from calibrant._base.outputs import claimed
-    from calibrant._calibration import calibrate as repair
+    from calibrant._calibration.calibrate import DEFAULT_SAMPLES
     from calibrant._calibration.logit_map import LogitMap
-    from calibrant._calibration.model import CalibratedModel
-    from calibrant._files.data.reading import Data
     from calibrant._files.tabular.class_groups import class_groups_of
-    from calibrant._jobs.inputs import inputs_of, read_data_for
-    from calibrant._jobs.mapping import audits_of_table, map_of_file
+    from calibrant._jobs.inputs import inputs_of
     from calibrant._jobs.sources import one_source
-    from calibrant._text.model import TokenModel
 
-    source = one_source(model, running, read_options)
-    if running.first_tokens:
+    source = one_source(model, model_options, read_options)
+    if model_options.first_tokens:
         raise CalibrantError("a model of first tokens cannot be saved; calibrate it in Python")
-    made: LogitMap | CalibratedModel | TokenModel
-    claim = {"buckets": buckets, "alpha1": alpha1, "alpha2": alpha2, "max_length": max_length}
-    if data is None and (any(claim.values()) or method == "paper"):
+    certificate_options = {"buckets": buckets, "alpha1": alpha1, "alpha2": alpha2, "max_length": max_length}
+    if data is None and (any(certificate_options.values()) or method == "paper"):
         raise CalibrantError("a certificate needs held-out draws; give them with --data")
-    groups, audits = class_groups_of(class_groups, read_options), None
-    with claimed(output, inputs_of([source], [*(data or ()), *filter(None, [class_groups])])):
+    groups = class_groups_of(class_groups, read_options)
+    input_files = [*(data or ()), *([class_groups] if class_groups else ())]
+
+    repaired: LogitMap | CalibratedModel | TokenModel
+    audits = None
+    with claimed(output, inputs_of([source], input_files)):
         if data is None:
-            fit = partial(
+            fit_map = partial(
                 LogitMap.fit, temperature_only=method == "temperature", rng=seed, class_bias=class_bias, floor=floor
             )
-            made, origin = map_of_file(source, fit, groups)
-            _say_how_read(source.name, cast("Provenance", origin.source), origin.notes)
-            if not as_json and os.path.isfile(source.where):
-                audits = audits_of_table(source, fit, groups)
+            repaired, audits = _calibrate_predictions(source, fit_map, groups, with_audits=not as_json)
         else:
-            held_out, (base, read, notes) = Data.concat(read_data_for([source], data, read_options)), source.load()
-            _say_how_read(source.name, replace(read, data=held_out.source), notes + held_out.notes)
-            if held_out.documents is not None and not isinstance(base, TokenModel):
-                warn(["the data has documents, but the certificate holds only if its rows are independent draws"])
-            either_kind = cast(Callable[..., CalibratedModel | TokenModel], repair.calibrate)  # it checks the flags
-            draws = {"outcomes": held_out.outcomes_for(base), "counts": held_out.counts, "probs": held_out.probs}
-            samples = running.samples or repair.DEFAULT_SAMPLES
-            made = either_kind(
-                base,
-                **draws,
-                **claim,
+            repaired = _calibrate_model(
+                source,
+                data,
+                read_options,
+                **certificate_options,
                 delta=delta,
                 method=method,
-                samples=samples,
+                samples=model_options.samples or DEFAULT_SAMPLES,
                 rng=seed,
                 class_bias=class_bias,
                 class_groups=groups,
                 floor=floor,
             )
-        made.save(output)
-    mapping = made.logit_map if isinstance(made, TokenModel) else made
-    if isinstance(mapping, CalibratedModel):
-        _show_certificate(mapping, as_json)
-    elif mapping is not None:
-        if audits is not None:
-            _show_audits(source.name, *audits)
-        _show_map(mapping, as_json)
-    tell("saved", output)
+        repaired.save(output)
+    if audits is not None:
+        _show_audits(source.name, *audits)
+    _show_repair(repaired, as_json=as_json)
+    print_status("saved", output)
 
 
-def _show_certificate(made: CalibratedModel, as_json: bool) -> None:
-    claim, repair = made.certificate, made.repair
+def _calibrate_predictions(
+    source: Source, fit_map: Callable[..., LogitMap], groups: Mapping[str, str] | None, *, with_audits: bool
+) -> tuple[LogitMap, tuple[ModelResult, ModelResult] | None]:
+    """Fit a map to a file of logits or predictions. Return it with the audits before and after, if there are any."""
+    from calibrant._jobs.mapping import audits_of_table, map_of_file
+
+    logit_map, origin = map_of_file(source, fit_map, groups)
+    print_source(source.name, origin.source, origin.notes)
+    if with_audits and os.path.isfile(source.where):  # The audits read it again, which a pipe would not allow.
+        return logit_map, audits_of_table(source, fit_map, groups)
+    return logit_map, None
+
+
+def _calibrate_model(
+    source: Source, data_files: list[str], read_options: ReadOptions, **options: Any
+) -> CalibratedModel | TokenModel:
+    """Load a model, and return it calibrated on held-out data. The options are those of `calibrant.calibrate`."""
+    from calibrant._calibration.calibrate import calibrate as calibrate_in_python
+    from calibrant._files.data.reading import Data
+    from calibrant._jobs.inputs import read_data_for
+    from calibrant._text.model import TokenModel
+
+    held_out = Data.concat(read_data_for([source], data_files, read_options))
+    model, provenance, notes = source.load()
+    print_source(source.name, replace(provenance, data=held_out.source), notes + held_out.notes)
+    if held_out.documents is not None and not isinstance(model, TokenModel):
+        print_warnings(["the data has documents, but the certificate holds only if its rows are independent draws"])
+    # Which overload applies is known only now, and the function itself refuses options that do not suit the model.
+    calibrate_any = cast("Callable[..., CalibratedModel | TokenModel]", calibrate_in_python)
+    return calibrate_any(model, held_out.outcomes_for(model), counts=held_out.counts, probs=held_out.probs, **options)
+
+
+def _show_repair(repaired: LogitMap | CalibratedModel | TokenModel, *, as_json: bool) -> None:
+    """Print the certificate of a model of whole outcomes, or else the map of the logits."""
+    from calibrant._calibration.model import CalibratedModel
+    from calibrant._text.model import TokenModel
+
+    if isinstance(repaired, CalibratedModel):
+        if as_json:
+            print_json({"certificate": repaired.certificate, "repair": repaired.repair})
+        else:
+            _show_certificate(repaired)
+        return
+    logit_map = repaired.logit_map if isinstance(repaired, TokenModel) else repaired
+    assert logit_map is not None
     if as_json:
-        return print_json({"certificate": claim, "repair": repair})
-    scope = f", but for up to {claim.uncovered:.3%} of the true mass" if claim.uncovered else ""
-    print(f"Certificate: alpha1 = {claim.alpha1:.4f}, alpha2 = {claim.alpha2:.4f}, delta = {claim.delta:g}{scope}")
+        print_json({"certificate": None, "map": logit_map})
+    else:
+        _show_map(logit_map)
+
+
+def _show_certificate(model: CalibratedModel) -> None:
+    certificate = model.certificate
+    repair = model.repair
+    text = f"alpha1 = {certificate.alpha1:.4f}, alpha2 = {certificate.alpha2:.4f}, delta = {certificate.delta:g}"
+    if certificate.uncovered:
+        text += f", but for up to {certificate.uncovered:.3%} of the true mass"
+    print(f"Certificate: {text}")
     print(f"Held-out log loss: {repair.loss_before:.4f} before, {repair.loss_after:.4f} after")
     print(f"Moved {repair.distance:.3f} in l1 distance, in {repair.groups} groups")
-    if claim.padding:
-        print(f"About {claim.padding:.1%} of the mass is padding, as group sizes were sampled")
-    return None
+    if certificate.padding:
+        print(f"About {certificate.padding:.1%} of the mass is padding, as group sizes were sampled")
 
 
 def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
-    from calibrant._report.sections import audit_text
+    from calibrant._report.sections.audit_text import describe_audits
     from calibrant._report.views import terminal
 
-    out, tolerance = terminal.console(), EvaluationOptions.tolerance
-    out.print("As it stands", style="bold")
-    terminal.show_sentences(out, list(audit_text.of_model(name, before, tolerance)))
-    out.print(f"\nRepaired, on {after.observations:,} rows that a trial fit did not see", style="bold")
-    terminal.show_sentences(out, list(audit_text.of_model(name, after, tolerance)))
-    out.print()
+    console = terminal.make_console()
+    console.print("As it stands", style="bold")
+    terminal.show_sentences(console, describe_audits(name, before, EvaluationOptions.tolerance))
+    console.print(f"\nRepaired, on {after.observations:,} rows that a trial fit did not see", style="bold")
+    terminal.show_sentences(console, describe_audits(name, after, EvaluationOptions.tolerance))
+    console.print()
 
 
-def _show_map(mapping: LogitMap, as_json: bool) -> None:
-    if as_json:
-        return print_json({"certificate": None, "map": mapping})
+def _show_map(mapping: LogitMap) -> None:
     print(f"Held-out log loss: {mapping.loss_before:.4f} before, {mapping.loss_after:.4f} after")
     print(f"Slopes from {min(mapping.slopes):.3f} to {max(mapping.slopes):.3f} (1 is no change)")
     if mapping.floor is not None:
         print(f"Every outcome gets at least {mapping.floor:g}, in both losses; {mapping.floored:,} target(s) had less")
     if mapping.biases is None:
-        return print("The map keeps each position's order. It has no certificate; audit it on new data.")
-    print(f"Biases from {min(mapping.biases):.3f} to {max(mapping.biases):.3f} for {len(mapping.biases):,} classes")
-    return print(
-        "Biases can change the likeliest class. The map has no certificate; audit it on new data with --by class."
-    )
+        print("The map keeps each position's order. It has no certificate; audit it on new data.")
+    else:
+        print(f"Biases from {min(mapping.biases):.3f} to {max(mapping.biases):.3f} for {len(mapping.biases):,} classes")
+        print(
+            "Biases can change the likeliest class. The map has no certificate; audit it on new data with --by class."
+        )

@@ -1,4 +1,6 @@
-"""Results go to standard output; progress, warnings and errors to standard error."""
+"""What the commands print. Results go to standard output, and progress, warnings and errors to standard error."""
+
+from __future__ import annotations
 
 import io
 import json
@@ -6,21 +8,33 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from typing import TextIO, cast
+from typing import TYPE_CHECKING, TextIO, cast
 
 from calibrant._base.errors import CalibrantError
 
-
-def tell(kind: str, message: object) -> None:
-    """One line on standard error."""
-    from calibrant._report.numbers import safe
-
-    print(f"{kind}: {safe(message)}", file=sys.stderr)
+if TYPE_CHECKING:
+    from calibrant._core.provenance import Provenance
 
 
-def warn(messages: Iterable[str]) -> None:
+def print_status(kind: str, message: object) -> None:
+    """Print one line on standard error, such as "saved: model.npz"."""
+    from calibrant._report.numbers import sanitise
+
+    print(f"{kind}: {sanitise(message)}", file=sys.stderr)
+
+
+def print_warnings(messages: Iterable[str]) -> None:
     for message in messages:
-        tell("warning", message)
+        print_status("warning", message)
+
+
+def print_source(name: str, source: Provenance | None, warnings: Iterable[str] = ()) -> None:
+    """Print the line that says how a file was read, and then the warnings about it."""
+    from calibrant._report.sections.verdict import describe_source
+
+    if source is not None:
+        print_status("read", f"{name}: {describe_source(source)}")
+    print_warnings(warnings)
 
 
 def print_json(value: object) -> None:
@@ -29,14 +43,15 @@ def print_json(value: object) -> None:
     print(json.dumps(jsonable(value), indent=2, allow_nan=False))
 
 
-class _Guarded:
+class _GuardedStream:
     """A standard stream that falls silent once it cannot be written, so that the run still reaches its gates.
 
     Left alone, Click and Rich would exit with status 1 on a closed pipe, which here means that a gate failed.
     """
 
-    def __init__(self, stream: TextIO, *, needed: bool) -> None:
-        self._stream, self._needed = stream, needed
+    def __init__(self, stream: TextIO | None, *, holds_results: bool) -> None:
+        self._stream = stream or io.StringIO()
+        self._holds_results = holds_results
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
@@ -54,15 +69,16 @@ class _Guarded:
         try:
             action()
         except OSError as error:
-            with suppress(OSError), open(os.devnull, "w") as nowhere:
-                os.dup2(nowhere.fileno(), self._stream.fileno())
-            if self._needed and not isinstance(error, BrokenPipeError):
+            with suppress(OSError), open(os.devnull, "w") as null_device:
+                os.dup2(null_device.fileno(), self._stream.fileno())
+            if self._holds_results and not isinstance(error, BrokenPipeError):
                 raise CalibrantError(f"cannot write to standard output: {error.strerror}") from error
 
 
 @contextmanager
-def guarded_streams() -> Iterator[None]:
-    """A reader that leaves early is no error, and a full disk under standard output is one line."""
-    out, err = _Guarded(sys.stdout or io.StringIO(), needed=True), _Guarded(sys.stderr or io.StringIO(), needed=False)
-    with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
+def guard_streams() -> Iterator[None]:
+    """Ignore a pipe whose reader leaves early, and turn a full disk under standard output into a one-line error."""
+    stdout = _GuardedStream(sys.stdout, holds_results=True)
+    stderr = _GuardedStream(sys.stderr, holds_results=False)
+    with redirect_stdout(cast(TextIO, stdout)), redirect_stderr(cast(TextIO, stderr)):
         yield

@@ -10,43 +10,63 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from calibrant._core.results import Result
+from calibrant._report.numbers import MISSING
 
-FLAGS = ("too common", "too rare", "worse")  # in a last column that has no header
+Row: TypeAlias = tuple[str, ...]
+LabelledText: TypeAlias = tuple[str, str]
 
 
 @dataclass(frozen=True)
 class TextTable:
-    """A titled table. The first `labels` columns hold words, and the others hold figures."""
+    """A titled table whose cells are already formatted."""
 
     title: str
-    header: tuple[str, ...]
-    rows: Sequence[tuple[str, ...]]
-    labels: int = 1
-    totals: int = 0  # the last rows, which sum up the others
+    header: Row
+    rows: Sequence[Row]
+    label_columns: int = 1  # how many of the first columns hold words; the others hold figures
+    total_rows: int = 0  # how many of the last rows sum up the others
+    flagged: Sequence[bool] = ()  # for each of the first rows, whether it shows a fault and is to stand out
     narrower: TextTable | None = None  # the same with fewer intervals, for a terminal that this one does not fit
 
-    def is_flagged(self, row: tuple[str, ...]) -> bool:
-        return not self.header[-1] and row[-1] in FLAGS
+    def is_flagged(self, index: int) -> bool:
+        return index < len(self.flagged) and self.flagged[index]
+
+    def is_total(self, index: int) -> bool:
+        return index >= len(self.rows) - self.total_rows
 
     @property
     def widths(self) -> list[int]:
-        """The characters in each column's longest cell."""
+        """The number of characters in each column's longest cell."""
         return [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
 
-    def without_empty_columns(self) -> Self:
-        """The table without the columns that have nothing to show."""
-        kept = [
-            i for i in range(len(self.header)) if i < self.labels or any(row[i] not in ("", "n/a") for row in self.rows)
-        ]
+    def truncate(self, max_rows: int) -> Self:
+        """Return the table with at most `max_rows` rows besides its totals: the first rows, a gap and the last two."""
+        count = len(self.rows) - self.total_rows
+        if count <= max_rows:
+            return self
+        gap_start, gap_end = max_rows - 3, count - 2
+        gap = (f"{gap_end - gap_start} more", *[""] * (len(self.header) - 1))
         return replace(
-            self, header=tuple(self.header[i] for i in kept), rows=[tuple(row[i] for i in kept) for row in self.rows]
+            self,
+            rows=[*self.rows[:gap_start], gap, *self.rows[gap_end:]],
+            flagged=[*self.flagged[:gap_start], False, *self.flagged[gap_end:]],
         )
+
+    def drop_empty_columns(self) -> Self:
+        """Return the table without the columns of figures that have nothing to show."""
+        columns = [
+            index
+            for index in range(len(self.header))
+            if index < self.label_columns or any(row[index] not in ("", MISSING) for row in self.rows)
+        ]
+        header, *rows = (tuple(row[index] for index in columns) for row in (self.header, *self.rows))
+        return replace(self, header=header, rows=rows)
 
 
 class Sentences(NamedTuple):
     """Sentences, each beside a short label that may be empty."""
 
-    rows: Sequence[tuple[str, str]]
+    rows: Sequence[LabelledText]
     title: str = ""
 
 
@@ -62,16 +82,16 @@ class Plot(NamedTuple):
 
     caption: str
     result: Result
-    arguments: Mapping[str, Any]  # of `calibrant.plot`
+    arguments: Mapping[str, Any]  # for `calibrant.plot`
 
 
 class Quotation(NamedTuple):
-    """A stretch of the data, for the views that can shade text."""
+    """A passage of the data, for the views that can shade text."""
 
     caption: str
-    # For each piece of text: its shade from -1 (blue) to 1 (red), whether it is underlined, and what hovering shows.
+    # Each span has its text, its shade from -1 (blue) to 1 (red), whether it is underlined, and its tooltip.
     spans: Sequence[tuple[str, float, bool, str]]
-    details: Sequence[tuple[str, str]] = ()
+    details: Sequence[LabelledText] = ()
 
 
 @dataclass(frozen=True)
@@ -82,8 +102,8 @@ class Section:
     title: str
     blocks: Sequence[Block]
     folded: bool = False  # whether it is detail, which a view may fold away
-    # For a section of quotations: the tables that take their place in a view that cannot shade text.
-    plain: Sequence[TextTable] | None = None
+    # For a section of quotations, the tables that take their place in a view that cannot shade text.
+    fallback_tables: Sequence[TextTable] | None = None
 
 
 Block: TypeAlias = TextTable | Sentences | Note | Plot | Quotation | Section

@@ -9,7 +9,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._core.results import Result
 from calibrant._report.views import export
-from calibrant._report.views.markdown import markdown
+from calibrant._report.views.markdown import render_markdown
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Result):
-    """A frozen result. Its attributes, but for `repairs`, are the keys of `to_dict()`. It prints as in the terminal."""
+    """The result of an evaluation, which cannot be changed and which prints as it does in the terminal.
+
+    Its attributes, except for `repairs`, are the keys of `to_dict()`.
+    """
 
     @classmethod
     def of(cls, result: Result) -> Evaluation:
@@ -28,36 +31,45 @@ class Evaluation(Result):
         return self.to_text()
 
     def to_text(self, *, details: bool = False) -> str:
-        """The terminal view: the ranking and the verdict or, with `details`, every table too."""
-        from calibrant._report.views.terminal import as_text
+        """Return the ranking and the verdict as the terminal shows them, followed by any gates and warnings.
 
-        return as_text(self, details=details)
+        Args:
+            details: Whether to include every table, as `--details` does.
+        """
+        from calibrant._report.views.terminal import render_text
+
+        return render_text(self, details=details)
 
     def _repr_html_(self) -> str:
-        from calibrant._report.views.page import fragment
+        from calibrant._report.views.page import render_fragment
 
-        return fragment(self)
+        return render_fragment(self)
 
     def to_frame(self) -> DataFrame:
-        """A pandas data frame with one row for each estimate: losses, perplexities and differences."""
+        """Return a pandas data frame with one row for each estimate: losses, perplexities and differences."""
         try:
             import pandas
         except ImportError as error:
             raise CalibrantError("to_frame needs pandas; run: pip install pandas") from error
-        return pandas.DataFrame(export.records(self))
+        return pandas.DataFrame(export.list_records(self))
 
     def to_markdown(self) -> str:
-        """A report for a pull request or a model card, with most tables folded away."""
-        return markdown(self)
+        """Return a report for a pull request or a model card, with most tables folded away."""
+        return render_markdown(self)
 
     def to_latex(self) -> str:
-        """The tables as LaTeX, for the booktabs package."""
-        return export.latex(self)
+        """Return the tables as LaTeX, for the booktabs package."""
+        return export.render_latex(self)
 
     def to_csv(self) -> str:
-        """The rows of `to_frame` as CSV, in full precision."""
-        return export.as_csv(self)
+        """Return the rows of `to_frame` as CSV, in full precision."""
+        return export.render_csv(self)
 
     def report(self, path: PathLike) -> None:
-        """Write a self-contained `.html` page or, by the file's ending, `.md`, `.tex`, `.csv` or `.json`."""
-        export.save(self, path)
+        """Write a report to a file.
+
+        Args:
+            path: The file, whose ending sets the format: `.html` for a self-contained page, or `.md`, `.tex`, `.csv`
+                or `.json`.
+        """
+        export.save_report(self, path)

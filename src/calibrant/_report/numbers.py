@@ -1,4 +1,4 @@
-"""Numbers and users' text as they are shown."""
+"""Formatting of numbers, intervals and users' text, which all the views share."""
 
 import math
 import re
@@ -9,48 +9,59 @@ from calibrant._analysis.metrics import Metric, describe_metric
 from calibrant._core.results import Estimate, Result
 
 MISSING = "n/a"
+_UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # control, format, surrogate, and line or paragraph separator
 
 
-def safe(text: object) -> str:
-    """Users' text with control, direction and surrogate characters spelled out, so that no view acts on them."""
-    unsafe = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in unsafe else char for char in str(text))
+def sanitise(text: object) -> str:
+    """Return text with its control, direction and surrogate characters spelt out, so that no view acts on them."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES else char for char in str(text)
+    )
 
 
-def shortened(text: str, most: int) -> str:
-    """Text with its middle left out, if it is too long."""
-    return text if len(text) <= most else text[: most // 2 - 1] + "…" + text[-(most // 2) :]
+def shorten(text: str, max_length: int) -> str:
+    """Return text with its middle left out if it is too long."""
+    if len(text) <= max_length:
+        return text
+    half = max_length // 2
+    return f"{text[: half - 1]}…{text[-half:]}"
 
 
-def short_names(names: Iterable[str]) -> dict[str, str]:
-    """Names without the owner or folder before their last slash, if that keeps them apart."""
-    short = {name: re.sub(r"^[\w.~/-]*/(?=.)", "", name) for name in names}
-    return short if len(set(short.values())) == len(short) else {name: name for name in short}
+def shorten_names(names: Iterable[str]) -> dict[str, str]:
+    """Map each model's name to the part after its last slash, or to itself if two of those parts are the same."""
+    labels = {name: re.sub(r"^[\w.~/-]*/(?=.)", "", name) for name in names}
+    return labels if len(set(labels.values())) == len(labels) else {name: name for name in labels}
 
 
-def number(value: float, decimals: int = 4) -> str:
-    """A number with fixed decimals, or in scientific form where those would hide it."""
+def join_names(names: Sequence[str], max_names: int = 3) -> str:
+    """Return names as a phrase such as "a and b" or "a, b, c and 2 more"."""
+    if len(names) > max_names:
+        names = [*names[:max_names], f"{len(names) - max_names} more"]
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def format_count(count: int, unit: str) -> str:
+    """Return a phrase such as "1 document" or "1,200 documents"."""
+    return f"{count:,} {unit}" + ("" if count == 1 else "s")
+
+
+def format_number(value: float, decimals: int = 4) -> str:
+    """Return a number with fixed decimals, or in scientific form where those would hide it."""
     if math.isnan(value):
         return MISSING
     if math.isfinite(value) and value and not 10.0 ** (1 - decimals) <= abs(value) < 1e7:
         return f"{value:.3g}"
-    return f"{value + 0.0:.{decimals}f}"
+    return f"{value + 0.0:.{decimals}f}"  # adding 0 turns -0 into 0
 
 
-def plus_minus(estimate: Estimate | None) -> str:
-    """An interval, with enough decimals to show its width. One that is not symmetric is given by its ends."""
-    if estimate is None:
-        return MISSING
-    half = (estimate.high - estimate.low) / 2
-    if not half > 0:
-        return number(estimate.mean)
-    if abs(estimate.high - estimate.mean - half) > 1e-3 * half:
-        return figures(estimate)
-    decimals = min(max(4, 1 - math.floor(math.log10(min(half, 1)))), 7)
-    return f"{number(estimate.mean, decimals)} ± {number(half, decimals)}"
+def format_percent(share: float) -> str:
+    """Return a share as a percentage with three significant figures, or with one if it is under 0.01%."""
+    return f"{100 * share:.3g}%" if share >= 1e-4 else f"{100 * share:.1g}%".replace("-0", "-")
 
 
-def ratio(value: float) -> str:
+def format_ratio(value: float) -> str:
+    """Return a ratio or a perplexity in a few characters, whatever its size."""
     if 0.01 <= value < 100 or value in (0, math.inf):
         return f"{value:.2f}"
     if math.isnan(value):
@@ -60,74 +71,80 @@ def ratio(value: float) -> str:
     return f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")
 
 
-def bounds(estimate: Estimate) -> str:
-    """A ratio or a perplexity, with the ends of its interval."""
+def format_ratio_interval(estimate: Estimate) -> str:
+    """Return a ratio or a perplexity with the ends of its interval, as in "1.04 (0.89 to 1.21)"."""
     if math.isnan(estimate.low) or estimate.low == estimate.high:
-        return ratio(estimate.mean)
-    return f"{ratio(estimate.mean)} ({ratio(estimate.low)} to {ratio(estimate.high)})"
+        return format_ratio(estimate.mean)
+    return f"{format_ratio(estimate.mean)} ({format_ratio(estimate.low)} to {format_ratio(estimate.high)})"
 
 
-def figures(estimate: Estimate, *, share: bool = False) -> str:
-    """A small quantity, or a share as a percentage, with the ends of its interval."""
+def format_estimate(estimate: Estimate | None) -> str:
+    """Return "mean ± half-width", with enough decimals to show the width, or the ends if they are not symmetric."""
+    if estimate is None:
+        return MISSING
+    half_width = (estimate.high - estimate.low) / 2
+    if not half_width > 0:
+        return format_number(estimate.mean)
+    if abs(estimate.high - estimate.mean - half_width) > 1e-3 * half_width:
+        return figures(estimate)
+    decimals = min(max(4, 1 - math.floor(math.log10(min(half_width, 1)))), 7)
+    return f"{format_number(estimate.mean, decimals)} ± {format_number(half_width, decimals)}"
 
-    def shown(value: float) -> str:
-        if share:
-            return f"{value:.2%}" if value >= 1e-3 else percent(value)
+
+def figures(estimate: Estimate, *, as_percent: bool = False) -> str:
+    """Return an estimate and the ends of its interval, to three significant figures or as percentages."""
+
+    def format_one(value: float) -> str:
+        if as_percent:
+            return f"{value:.2%}" if value >= 1e-3 else format_percent(value)
         return f"{value:#.3g}".removesuffix(".") if value else "0"
 
     if math.isnan(estimate.mean):
         return MISSING
     if estimate.low == estimate.mean == 0 < estimate.high:
-        return f"under {shown(estimate.high)}"
-    ends = f" ({shown(estimate.low)} to {shown(estimate.high)})" if estimate.low < estimate.high else ""
-    return shown(estimate.mean) + ends
+        return f"under {format_one(estimate.high)}"
+    ends = f" ({format_one(estimate.low)} to {format_one(estimate.high)})" if estimate.low < estimate.high else ""
+    return format_one(estimate.mean) + ends
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.3g}%" if share >= 1e-4 else f"{100 * share:.1g}%".replace("-0", "-")
+def format_change(change: Estimate | None, *, with_interval: bool = True) -> str:
+    """Return a relative change as a signed percentage."""
 
-
-def change(estimate: Estimate | None, *, ends: bool = True) -> str:
-    """A relative change as a percentage."""
-
-    def shown(value: float) -> str:
+    def format_one(value: float) -> str:
         return f"{value:+,.0%}" if 1 <= abs(value) < 1e4 else f"{100 * value:+.3g}%"
 
-    if estimate is None or math.isnan(estimate.mean):
+    if change is None or math.isnan(change.mean):
         return MISSING
-    known = ends and estimate.low < estimate.high
-    return shown(estimate.mean) + (f" ({shown(estimate.low)} to {shown(estimate.high)})" if known else "")
+    if with_interval and change.low < change.high:
+        return f"{format_one(change.mean)} ({format_one(change.low)} to {format_one(change.high)})"
+    return format_one(change.mean)
 
 
-def listed(names: Sequence[str], most: int = 3) -> str:
-    *others, last = names if len(names) <= most else [*names[:most], f"{len(names) - most} more"]
-    return f"{', '.join(others)} and {last}" if others else last
-
-
-def counted(count: int, unit: str) -> str:
-    return f"{count:,} {unit}" + ("" if count == 1 else "s")
-
-
-def metric_in(result: Result, name: str) -> Metric:
+def look_up_metric(result: Result, name: str) -> Metric:
     """Return the loss or the metric that a name in a result stands for."""
     return describe_metric(name, result.settings["losses"])
+
+
+def list_metric_names(result: Result) -> list[str]:
+    """Return the names of the losses and then of the other metrics that were asked for."""
+    return [*result.settings["losses"], *result.settings.get("metrics", ())]
 
 
 def format_value(metric: Metric, estimate: Estimate | None) -> str:
     """Return a metric's value with its interval, in the metric's own format."""
     if estimate is None or metric.format == "decimals":
-        return plus_minus(estimate)
-    return figures(estimate, share=metric.format == "percent")
+        return format_estimate(estimate)
+    return figures(estimate, as_percent=metric.format == "percent")
 
 
 def format_mean(metric: Metric, estimate: Estimate | None) -> str:
     """Return a metric's value without its interval."""
-    return format_value(metric, estimate and Estimate(estimate.mean))
+    return MISSING if estimate is None else format_value(metric, Estimate(estimate.mean))
 
 
 def format_difference(metric: Metric, difference: Estimate | None) -> str:
     """Return a difference in a metric with its interval. A difference of percentages is in percentage points."""
     if difference is None or metric.format != "percent" or math.isnan(difference.mean):
-        return plus_minus(difference)
+        return format_estimate(difference)
     ends = f" ({100 * difference.low:.3g} to {100 * difference.high:.3g})" if difference.low < difference.high else ""
     return f"{100 * difference.mean:.3g}{ends} points"

@@ -12,80 +12,91 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.results import Estimate, Result
-from calibrant._report.numbers import safe, shortened
+from calibrant._report.numbers import sanitise, shorten
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
 BLUE, RED = _COLOURS[:2]
-_RATIO_LIMIT = 100.0
+GREY = "#555555"
+LIGHT_GREY = "#DDDDDD"
 _MARKERS = "os^DvPX*"
 _DASHES = ("-", "--", "-.", ":")
+_MAX_RATIO = 100.0
 
 
-def plain_text(label: object, most: int = 30) -> str:
-    """A user's text, short, and with nothing in it read as mathematics or as a hidden legend entry."""
-    text = shortened(safe(label), most)
-    text = text.replace("$", r"\$")
+def escape_label(label: object, max_length: int = 30) -> str:
+    """Return a user's text, shortened, with nothing that Matplotlib reads as mathematics or as a hidden label."""
+    text = shorten(sanitise(label), max_length).replace("$", r"\$")
     return " " + text if text.startswith("_") else text
 
 
-def styles(skip: int = 0) -> Iterator[tuple[str, str, str]]:
+def cycle_styles(skip: int = 0) -> Iterator[tuple[str, str, str]]:
+    """Yield a colour, a marker and a line style for each series, without end."""
     return islice(zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES), strict=False), skip, None)
 
 
-def nothing(ax: Axes, why: str) -> None:
-    ax.text(0.5, 0.5, why, ha="center", va="center", transform=ax.transAxes, color="#555555")
+def draw_placeholder(ax: Axes, message: str) -> None:
+    """Say why there is nothing to plot, in place of the axes."""
+    ax.text(0.5, 0.5, message, ha="center", va="center", transform=ax.transAxes, color=GREY)
     ax.set_axis_off()
 
 
-def legend(ax: Axes) -> None:
+def draw_legend(ax: Axes) -> None:
     ax.legend(frameon=False, fontsize=8, ncols=2, loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0.2)
 
 
-def models_named(result: Result, model: str | None) -> list[str]:
-    if model is not None and model not in result.models:
+def select_models(result: Result, model: str | None) -> list[str]:
+    """Return the one model that was asked for, or else all of them."""
+    if model is None:
+        return list(result.models)
+    if model not in result.models:
         raise CalibrantError(f"there is no model {quote(model)}; choose from {', '.join(map(quote, result.models))}")
-    return [name for name in result.models if model in (None, name)]
+    return [model]
 
 
-def clipped(ratios: list[Estimate]) -> Array:
-    """Rows of their means and ends, within what a plot shows."""
-    return np.clip([(ratio.mean, ratio.low, ratio.high) for ratio in ratios], 1 / _RATIO_LIMIT, _RATIO_LIMIT).T
+def select_loss(loss: str | None, available: list[str]) -> str:
+    """Return the loss that was asked for, or else the first."""
+    if loss is not None and loss not in available:
+        raise CalibrantError(f"the result has no loss {quote(loss)}; choose from {', '.join(available)}")
+    return loss or available[0]
 
 
-def label_ratios(axis: Axis, *, narrow: bool) -> None:
-    limits = {_RATIO_LIMIT: "≥ ", 1 / _RATIO_LIMIT: "≤ "}
-    axis.set_major_formatter(FuncFormatter(lambda y, _: f"{limits.get(round(y, 6), '')}{y:g}"))
-    axis.set_minor_formatter(
-        FuncFormatter(lambda y, _: f"{y:g}" if f"{y:e}"[0] in "25" else "") if narrow else NullFormatter()
-    )
+def clip_ratios(ratios: list[Estimate]) -> Array:
+    """Return the means, the lower ends and the upper ends, shaped (3, ratios), within the range that a plot shows."""
+    return np.clip([(ratio.mean, ratio.low, ratio.high) for ratio in ratios], 1 / _MAX_RATIO, _MAX_RATIO).T
 
 
-def intervals(ax: Axes, labels: list[str], series: dict[str, list[Estimate | None]], *, dodge: bool = True) -> None:
-    """One row for each label, with a mark and an interval for each series, which stand apart if they `dodge`."""
-    series = {name: values for name, values in series.items() if any(values)}
-    drawn = False
-    for index, ((name, values), (colour, marker, _)) in enumerate(zip(series.items(), styles(), strict=False)):
+def label_ratio_axis(axis: Axis, *, narrow: bool) -> None:
+    """Label a logarithmic axis of clipped ratios. A `narrow` one also gets labels at 2 and 5 in each decade."""
+    signs = {_MAX_RATIO: "≥ ", 1 / _MAX_RATIO: "≤ "}
+    axis.set_major_formatter(FuncFormatter(lambda ratio, _: f"{signs.get(round(ratio, 6), '')}{ratio:g}"))
+    if narrow:
+        axis.set_minor_formatter(FuncFormatter(lambda ratio, _: f"{ratio:g}" if f"{ratio:e}"[0] in "25" else ""))
+    else:
+        axis.set_minor_formatter(NullFormatter())
+
+
+def draw_intervals(
+    ax: Axes, labels: list[str], series: dict[str, list[Estimate | None]], *, dodge: bool = True
+) -> None:
+    """Draw one row for each label, with a mark and an interval for each series. With `dodge` they do not overlap."""
+    series = {name: estimates for name, estimates in series.items() if any(estimates)}
+    has_marks = False
+    for index, ((name, estimates), (colour, marker, _)) in enumerate(zip(series.items(), cycle_styles(), strict=False)):
         step = min(0.3, 0.8 / len(series)) if dodge else 0.0
         rows = np.arange(len(labels)) + step * (index - (len(series) - 1) / 2)
         ax.plot([], [], color=colour, marker=marker, ms=5, label=name)
-        for row, value in zip(rows, values, strict=True):
-            if value and math.isfinite(value.mean):
-                ax.plot([value.low, value.high], [row, row], color=colour, lw=1.5)
-                ax.plot(value.mean, row, color=colour, marker=marker, ms=5)
-                drawn = True
-            elif value:
-                word = "undefined" if math.isnan(value.mean) else f"{value.mean}"
-                place, side = (0.02, "left") if value.mean < 0 else (0.98, "right")
-                ax.text(place, row, word, transform=ax.get_yaxis_transform(), ha=side, va="center", color=colour)
+        for row, estimate in zip(rows, estimates, strict=True):
+            if estimate and math.isfinite(estimate.mean):
+                ax.plot([estimate.low, estimate.high], [row, row], color=colour, lw=1.5)
+                ax.plot(estimate.mean, row, color=colour, marker=marker, ms=5)
+                has_marks = True
+            elif estimate:
+                word = "undefined" if math.isnan(estimate.mean) else f"{estimate.mean}"
+                x, side = (0.02, "left") if estimate.mean < 0 else (0.98, "right")
+                ax.text(x, row, word, transform=ax.get_yaxis_transform(), ha=side, va="center", color=colour)
     ax.set_yticks(range(len(labels)), labels, fontsize=8)
     ax.set_ylim(len(labels) - 0.4, -0.6)
     ax.locator_params(axis="x", nbins=5)
-    if not drawn:
+    if not has_marks:
         ax.set_xticks([])
-    legend(ax)
-
-
-def chosen_loss(loss: str | None, names: list[str]) -> str:
-    if loss is not None and loss not in names:
-        raise CalibrantError(f"the result has no loss {quote(loss)}; choose from {', '.join(names)}")
-    return loss or names[0]
+    draw_legend(ax)

@@ -1,35 +1,38 @@
-"""`plot`, and the plots of the pooled result."""
+"""`plot`, and the plots of the result on all the data."""
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import partial
-from typing import Literal, TypeAlias, cast
+from typing import Literal, TypeAlias, cast, get_args
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.losses import DEFAULT_LOSSES, Loss, LossLike, loss as find_loss
 from calibrant._core.results import Audit, Bucket, Result
 from calibrant._core.scores import Scores
-from calibrant._report.numbers import metric_in, short_names
+from calibrant._report.numbers import look_up_metric, shorten_names
 from calibrant._report.plots.drawing import (
-    chosen_loss,
-    clipped,
-    intervals,
-    label_ratios,
-    legend,
-    models_named,
-    nothing,
-    plain_text,
-    styles,
+    BLUE,
+    GREY,
+    LIGHT_GREY,
+    clip_ratios,
+    cycle_styles,
+    draw_intervals,
+    draw_legend,
+    draw_placeholder,
+    escape_label,
+    label_ratio_axis,
+    select_loss,
+    select_models,
 )
-from calibrant._report.plots.ranking_plots import behind, checkpoints
-from calibrant._report.plots.slice_plots import classes, only_by, slices
+from calibrant._report.plots.slice_plots import draw_classes, draw_slices, validate_field
+from calibrant._report.sections import ranking
 
-Kind: TypeAlias = Literal[
+PlotKind: TypeAlias = Literal[
     "ranking",
     "checkpoints",
     "reliability",
@@ -41,178 +44,14 @@ Kind: TypeAlias = Literal[
     "cumulative",
     "curves",
 ]
-_LEAST_MASS = 1e-4
-WIDTH = 5.2
-
-
-def _audits(result: Result, model: str | None) -> dict[str, Audit]:
-    return {name: audit for name in models_named(result, model) if (audit := result.models[name].calibration)}
-
-
-def _middle(bucket: Bucket) -> float:
-    """In log10. A bucket that is open below stands one decade past its top."""
-    return (bucket.log10_high + bucket.log10_low) / 2 if bucket.log10_low > -math.inf else bucket.log10_high - 1
-
-
-def _drawn(audit: Audit) -> list[Bucket]:
-    """The buckets that hold a draw, enough mass to matter, or a ratio that is estimated to within a factor of ten.
-
-    A known target flags every one, however light.
-    """
-    finite = [b for b in audit.buckets if b.log10_high > -math.inf]
-    telling = [b for b in finite if b.ratio.low < b.ratio.high < 10 * b.ratio.low]
-    return [b for b in finite if b.count > 0 or max(b.observed, b.expected) > _LEAST_MASS or b in telling]
-
-
-def _logit(bucket: Bucket) -> float:
-    """log10 of the odds, which is log10 of the probability in the tail and keeps the top buckets apart."""
-    middle = _middle(bucket)
-    return middle - math.log10(1 - 10**middle)
-
-
-def _probability_at(odds: float) -> str:
-    """The label at these base-10 log-odds. Ticks are at whole ones, unless the range is too narrow for that."""
-    if odds < -2 and odds == round(odds):
-        return f"1e{odds:.0f}"
-    if odds < -300:
-        return f"{10 ** (odds % 1):.3g}e{math.floor(odds)}"
-    digits = max(round(odds), 1) + (0 if odds == round(odds) else 1)
-    return f"{1 / (1 + 10**-odds):.{digits}g}"
-
-
-def reliability(ax: Axes, result: Result, model: str | None = None, loss: str | None = None) -> None:
-    """Observed over expected mass against probability."""
-    audits, tolerance = _audits(result, model), result.settings["tolerance"]
-    if not any(map(_drawn, audits.values())):
-        return nothing(ax, "No audit: it needs the whole distribution")
-    ax.axhspan(1 - tolerance, 1 + tolerance, color="#DDDDDD", lw=0, label=f"within {tolerance:.0%}")
-    ratios = [1 - 2 * tolerance, 1 + 2 * tolerance]
-    for (name, audit), (colour, marker, dashes) in zip(audits.items(), styles(), strict=False):
-        if not (buckets := _drawn(audit)):
-            continue
-        x = np.array(list(map(_logit, buckets)))
-        mean, low, high = clipped([b.ratio for b in buckets])
-        seen, flagged = (
-            np.array([b.ratio.mean > 0 for b in buckets]),
-            np.array([b.status == "outside" for b in buckets]),
-        )
-        ratios += mean[seen | flagged].tolist()
-        if len(audits) <= 3:
-            ax.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
-        ax.plot(
-            x[seen],
-            mean[seen],
-            color=colour,
-            ls=dashes,
-            marker=marker,
-            mfc="white",
-            ms=4.5,
-            lw=1.2,
-            label=plain_text(name),
-        )
-        ax.plot(x[flagged], mean[flagged], color=colour, ls="", marker=marker, ms=5.5)
-        if len(audits) == 1 and not math.isnan(buckets[0].count):
-            write = partial(ax.text, transform=ax.get_xaxis_transform(), rotation=90, ha="center", fontsize=6.5)
-            for place, bucket in list(zip(x, buckets, strict=True))[:: 1 + len(buckets) // 30]:
-                write(place, 0.02, f"{bucket.count:,.0f}", color="#444444")
-    ax.set(yscale="log", ylim=(max(min(ratios), 0.01) / 2.2, max(ratios) * 1.6), ylabel="observed / expected mass")
-    ax.set_xlabel("probability given (filled marks are flagged" + ("; figures are counts)" if ax.texts else ")"))
-    ax.xaxis.set_major_locator(MaxNLocator(7, integer=True))
-    ax.xaxis.set_major_formatter(lambda x, _: _probability_at(x))
-    label_ratios(ax.yaxis, narrow=max(ratios) / max(min(ratios), 0.01) < 20)
-    legend(ax)
-    return None
-
-
-def surprisal(ax: Axes, result: Result, model: str | None = None, loss: str | None = None) -> None:
-    """The share of mass beyond each surprisal, in the data and as the model expects it."""
-    audits = _audits(result, model)
-    if not any(map(_drawn, audits.values())):
-        return nothing(ax, "No audit: it needs the whole distribution")
-    least, deepest = 0.1, 1.0
-    for (name, audit), (colour, marker, _) in zip(audits.items(), styles(), strict=False):
-        x = -math.log(10) * np.array([bucket.log10_high for bucket in audit.buckets])
-        observed, expected = np.cumsum([(b.observed, b.expected) for b in audit.buckets[::-1]], axis=0)[::-1].T
-        seen = (observed > 0) & np.isfinite(x)
-        least, deepest = min(least, observed[seen].min(initial=1)), max(deepest, x[seen].max(initial=0))
-        ax.plot(x[seen], observed[seen], color=colour, marker=marker, ms=4, lw=1.2, label=plain_text(name))
-        ax.plot(x[expected > 0], expected[expected > 0], color=colour, ls=":", lw=1.4)
-    ax.plot([], [], color="#555555", ls=":", label="what each expects")
-    ax.set(xlim=(-deepest / 50, deepest * 1.1), xlabel="surprisal, nats")
-    ax.set(yscale="log", ylim=(least / 30, 1.6), ylabel="share at least this surprising")
-    legend(ax)
-    return None
-
-
-def losses(ax: Axes, result: Result, model: str | None = None, loss: str | None = None) -> None:
-    """Each model's raw loss beside its calibrated loss."""
-    loss = chosen_loss(loss, list(result.settings["losses"]))
-    items = [item.losses[loss] for item in result.models.values()]
-    labels = list(map(plain_text, short_names(result.models).values()))
-    intervals(ax, labels, {"raw": [item.raw for item in items], "calibrated": [item.calibrated for item in items]})
-    ax.set_xlabel(f"{plain_text(loss)} loss (lower is better)")
-
-
-def differences(ax: Axes, result: Result, model: str | None = None, loss: str | None = None) -> None:
-    judged = [item for item in result.comparisons if item.difference and model in (None, item.a, item.b)]
-    if not judged:
-        return nothing(ax, "No pair of models to compare")
-    loss = chosen_loss(loss, list(dict.fromkeys(item.loss for item in judged)))
-    items = [item for item in judged if item.loss == loss]
-    calibrated = [item.difference if item.basis == "calibrated" else None for item in items]
-    ax.axvline(0, color="#555555", lw=0.8)
-    short = short_names(result.models)
-    labels = [f"{plain_text(short[item.a], 16)} − {plain_text(short[item.b], 16)}" for item in items]
-    intervals(ax, labels, {"raw": [item.raw_difference for item in items], "calibrated": calibrated})
-    side = "above" if metric_in(result, loss).higher_is_better else "below"
-    ax.set_xlabel(f"difference in {plain_text(loss)}\n({side} 0 favours the first)")
-    return None
-
-
-def cumulative(ax: Axes, scores: Mapping[str, Scores]) -> None:
-    """The paper's plot: each model's mass on the target's likeliest outcomes."""
-    weights = [item.columns.weights for item in scores.values() if isinstance(item, Scores)]
-    target = weights[0] if len(weights) == len(scores) > 0 else None
-    if target is None or any(other is None or not np.array_equal(other, target) for other in weights):
-        raise CalibrantError(
-            "the cumulative plot needs {name: Scores} on the same distinct outcomes, with counts or probs"
-        )
-    order = np.argsort(-target, kind="stable")
-    ranks = np.unique(np.geomspace(1, len(order), 400).round().astype(int))
-    curves = {plain_text(name): np.exp(item.logprob) for name, item in scores.items()}
-    ax.plot(ranks, np.cumsum(target[order])[ranks - 1] / target.sum(), color="#999999", lw=3, label="the target")
-    for (name, mass), (colour, _, dashes) in zip(curves.items(), styles(), strict=False):
-        ax.plot(ranks, np.cumsum(mass[order])[ranks - 1], color=colour, ls=dashes, label=name)
-    ax.set(xscale="log", ylim=(0, 1.02), xlabel="outcomes, the target's likeliest first", ylabel="cumulative mass")
-    legend(ax)
-
-
-def curves(ax: Axes, names: LossLike | Iterable[LossLike]) -> None:
-    """Each loss against probability, scaled so that the shapes can be compared."""
-    q = np.geomspace(1e-8, 1, 400)
-    chosen = map(find_loss, [names] if isinstance(names, str | Loss) else names)
-    for loss, (colour, _, dashes) in zip({item.name: item for item in chosen}.values(), styles(), strict=False):
-        values, (low, high) = loss(np.log(q)), loss(np.log([0.5, 1e-4]))
-        ax.plot(q, (values - low) / (high - low), color=colour, ls=dashes, label=plain_text(loss.name))
-    ax.set(xscale="log", xlabel="probability given to the outcome")
-    ax.set(ylim=(-0.7, 2.4), ylabel="loss, scaled to 0 at 0.5 and 1 at 1e-4")
-    legend(ax)
-
-
-_OF_RESULTS = {
-    "ranking": behind,
-    "checkpoints": checkpoints,
-    "reliability": reliability,
-    "surprisal": surprisal,
-    "losses": losses,
-    "differences": differences,
-    "slices": slices,
-    "classes": classes,
-}
+_KINDS_WITH_ROWS = ("ranking", "losses", "differences", "slices", "classes")  # whose height goes by their rows
+_MIN_BUCKET_MASS = 1e-4
+_MAX_HORIZONTAL_LINES = 3
+_NO_AUDIT = "No audit: it needs the whole distribution"
 
 
 def plot(
-    kind: Kind,
+    kind: PlotKind,
     source: Result | Mapping[str, Scores] | LossLike | Iterable[LossLike] = DEFAULT_LOSSES,
     *,
     ax: Axes | None = None,
@@ -220,29 +59,274 @@ def plot(
     loss: str | None = None,
     by: str | None = None,
 ) -> Figure:
-    """Draw on `ax`, or on a new figure, and return the figure.
+    """Draw one plot, and return its Matplotlib figure.
 
-    "ranking" and "checkpoints" take an Evaluation. So do "reliability", "surprisal", "losses", "differences", "slices"
-    and "classes", which may be narrowed to one `model` or `loss`, and "slices" to the field `by` (by default the first
-    of each). "cumulative" takes `{name: Scores}` with counts or probs. "curves" takes losses.
+    Args:
+        kind: What to draw. "ranking" is each model's gap to the leader, and "checkpoints" is the loss against the
+            number in the models' names. "reliability" is observed over expected mass against probability, and
+            "surprisal" is the share of outcomes beyond each surprisal. "losses" is the raw and the calibrated loss,
+            and "differences" is the paired differences. "slices" and "classes" show the results of `by`. "cumulative"
+            is each model's mass on the target's likeliest outcomes, and "curves" is each loss against probability.
+        source: An `Evaluation`. For "cumulative" it is `{name: Scores}` with counts or probs, and for "curves" it is
+            one or more losses.
+        ax: The axes to draw on. By default a new figure is made.
+        model: The one model to show in "reliability", "surprisal", "differences", "slices" or "classes". By default
+            "classes" shows the first, and the others show all.
+        loss: The loss to show in "losses", or the loss or metric in "differences" or "slices". By default the first.
+        by: The field to show in "slices". By default the first.
     """
-    if kind not in (*_OF_RESULTS, "cumulative", "curves"):
-        raise CalibrantError(f"unknown plot {quote(kind)}; choose from {', '.join(_OF_RESULTS)}, cumulative, curves")
-    if (kind in _OF_RESULTS) != isinstance(source, Result) or (kind == "cumulative") != isinstance(source, Mapping):
+    kinds = get_args(PlotKind)
+    if kind not in kinds:
+        raise CalibrantError(f"unknown plot {quote(kind)}; choose from {', '.join(kinds)}")
+    needs_result = kind not in ("cumulative", "curves")
+    if needs_result != isinstance(source, Result) or (kind == "cumulative") != isinstance(source, Mapping):
         raise CalibrantError(
             f"the {kind} plot cannot be drawn from a {type(source).__name__}; see help(calibrant.plot)"
         )
-    own = ax is None
-    axes = Figure(figsize=(WIDTH, 3.7), layout="constrained").subplots() if ax is None else ax
+    axes = Figure(figsize=(5.2, 3.7), layout="constrained").subplots() if ax is None else ax
     if isinstance(source, Result):
-        _OF_RESULTS[kind](axes, source if by is None else only_by(source, by), model, loss)
+        _draw_result(axes, kind, source, model=model, loss=loss, by=by)
     elif isinstance(source, Mapping):
-        cumulative(axes, source)
+        _draw_cumulative(axes, source)
     else:
-        curves(axes, cast(Iterable[LossLike], source))
+        _draw_curves(axes, cast(Iterable[LossLike], source))
     axes.spines[["top", "right"]].set_visible(False)
     figure = axes.get_figure(root=True)
     assert figure is not None
-    if own and kind in ("ranking", "losses", "differences", "slices", "classes"):
+    if ax is None and kind in _KINDS_WITH_ROWS:
         figure.set_figheight(1.15 + 0.3 * max(len(axes.get_yticks()), 2))
     return figure
+
+
+def _draw_result(
+    ax: Axes, kind: PlotKind, result: Result, *, model: str | None, loss: str | None, by: str | None
+) -> None:
+    if by is not None:
+        validate_field(result, by)
+    match kind:
+        case "ranking":
+            _draw_ranking(ax, result)
+        case "checkpoints":
+            _draw_checkpoints(ax, result)
+        case "reliability":
+            _draw_reliability(ax, _select_audits(result, model), result.settings["tolerance"])
+        case "surprisal":
+            _draw_surprisal(ax, _select_audits(result, model))
+        case "losses":
+            _draw_losses(ax, result, loss)
+        case "differences":
+            _draw_differences(ax, result, model=model, loss=loss)
+        case "slices":
+            draw_slices(ax, result, model=model, loss=loss, by=by)
+        case "classes":
+            draw_classes(ax, result, model)
+
+
+def _draw_ranking(ax: Axes, result: Result) -> None:
+    """Draw each model's gap to the leader."""
+    if len(result.ranking) < 2:
+        draw_placeholder(ax, "No models to rank")
+        return
+    series = {
+        label: [rank.behind_best if rank.could_be_best is could_be_best else None for rank in result.ranking]
+        for label, could_be_best in (("could be best", True), ("beaten", False))
+    }
+    labels = shorten_names(result.models)
+    ax.axvline(0, color=GREY, lw=0.8)
+    draw_intervals(ax, [escape_label(labels[rank.name], 24) for rank in result.ranking], series, dodge=False)
+    ax.set_xlabel(f"{escape_label(ranking.describe_criterion(result))} behind the best")
+
+
+def _draw_checkpoints(ax: Axes, result: Result) -> None:
+    """Draw the loss against the number in the models' names. A few other models are drawn as horizontal lines."""
+    checkpoints = ranking.find_checkpoints(result)
+    if not checkpoints:
+        draw_placeholder(ax, "No three models whose names differ only in a number")
+        return
+    steps = [step for step, _ in checkpoints]
+    ax.plot(steps, [rank.value.mean for _, rank in checkpoints], color=BLUE, lw=1.2)
+    for step, rank in checkpoints:
+        gap = look_up_metric(result, rank.loss).harm(rank.behind_best)  # in the metric's own direction
+        ax.plot([step, step], [rank.value.mean + end - gap.mean for end in (gap.low, gap.high)], color=BLUE, lw=1.2)
+        ax.plot(step, rank.value.mean, color=BLUE, marker="o", ms=5.5, mfc=BLUE if rank.could_be_best else "white")
+    for label, fill in (("could be best", BLUE), ("beaten", "white")):
+        ax.plot([], [], color=BLUE, marker="o", mfc=fill, ls="", label=label)
+
+    numbered = {rank.name for _, rank in checkpoints}
+    others = [rank for rank in result.ranking if rank.name not in numbered and math.isfinite(rank.value.mean)]
+    labels = shorten_names(result.models)
+    for rank, (colour, _, dashes) in zip(others[:_MAX_HORIZONTAL_LINES], cycle_styles(skip=1), strict=False):
+        ax.axhline(rank.value.mean, color=colour, ls=dashes, lw=1.2, label=escape_label(labels[rank.name]))
+    ax.set_xlabel("number in the name (bars are for the gap to the best)")
+    ax.set_ylabel(escape_label(ranking.describe_criterion(result)))
+    ax.locator_params(axis="x", integer=steps[-1] - steps[0] > 1)
+    draw_legend(ax)
+
+
+def _select_audits(result: Result, model: str | None) -> dict[str, Audit]:
+    return {name: audit for name in select_models(result, model) if (audit := result.models[name].calibration)}
+
+
+def _select_buckets(audit: Audit) -> list[Bucket]:
+    """Return the buckets that hold a draw, enough mass to matter, or a ratio that is known within a factor of ten.
+
+    The flags are no guide, as against a known target every bucket may be flagged, however light.
+    """
+
+    def is_informative(bucket: Bucket) -> bool:
+        has_mass = bucket.count > 0 or max(bucket.observed, bucket.expected) > _MIN_BUCKET_MASS
+        return has_mass or bucket.ratio.low < bucket.ratio.high < 10 * bucket.ratio.low
+
+    return [bucket for bucket in audit.buckets if bucket.log10_high > -math.inf and is_informative(bucket)]
+
+
+def _compute_log_odds(bucket: Bucket) -> float:
+    """Return log10 of the odds at a bucket's middle. That is log10 q in the tail, and keeps the top buckets apart."""
+    is_open_below = bucket.log10_low == -math.inf  # Such a bucket stands one decade under its top.
+    middle = bucket.log10_high - 1 if is_open_below else (bucket.log10_high + bucket.log10_low) / 2
+    return middle - math.log10(1 - 10**middle)
+
+
+def _format_probability_tick(log_odds: float) -> str:
+    """Return the probability at these base-10 log-odds. Ticks are at whole ones, unless the range is too narrow."""
+    is_whole = log_odds == round(log_odds)
+    if log_odds < -2 and is_whole:
+        return f"1e{log_odds:.0f}"
+    if log_odds < -300:
+        return f"{10 ** (log_odds % 1):.3g}e{math.floor(log_odds)}"
+    digits = max(round(log_odds), 1) + (0 if is_whole else 1)
+    return f"{1 / (1 + 10**-log_odds):.{digits}g}"
+
+
+def _draw_counts(ax: Axes, positions: Array, buckets: list[Bucket]) -> None:
+    """Write the buckets' counts along the bottom, for at most about 30 of them."""
+    stride = 1 + len(buckets) // 30
+    transform = ax.get_xaxis_transform()
+    for x, bucket in zip(positions[::stride], buckets[::stride], strict=True):
+        count = f"{bucket.count:,.0f}"
+        ax.text(x, 0.02, count, transform=transform, rotation=90, ha="center", fontsize=6.5, color="#444444")
+
+
+def _draw_reliability(ax: Axes, audits: Mapping[str, Audit], tolerance: float) -> None:
+    """Draw observed over expected mass against probability."""
+    if not any(map(_select_buckets, audits.values())):
+        draw_placeholder(ax, _NO_AUDIT)
+        return
+    ax.axhspan(1 - tolerance, 1 + tolerance, color=LIGHT_GREY, lw=0, label=f"within {tolerance:.0%}")
+    in_view = [1 - 2 * tolerance, 1 + 2 * tolerance]
+    for (name, audit), (colour, marker, dashes) in zip(audits.items(), cycle_styles(), strict=False):
+        buckets = _select_buckets(audit)
+        if not buckets:
+            continue
+        x = np.array([_compute_log_odds(bucket) for bucket in buckets])
+        mean, low, high = clip_ratios([bucket.ratio for bucket in buckets])
+        occupied = np.array([bucket.ratio.mean > 0 for bucket in buckets])
+        flagged = np.array([bucket.status == "outside" for bucket in buckets])
+        in_view += mean[occupied | flagged].tolist()
+        if len(audits) <= 3:
+            ax.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
+        label = escape_label(name)
+        ax.plot(
+            x[occupied],
+            mean[occupied],
+            color=colour,
+            ls=dashes,
+            marker=marker,
+            mfc="white",
+            ms=4.5,
+            lw=1.2,
+            label=label,
+        )
+        ax.plot(x[flagged], mean[flagged], color=colour, ls="", marker=marker, ms=5.5)
+        if len(audits) == 1 and not math.isnan(buckets[0].count):
+            _draw_counts(ax, x, buckets)
+
+    lowest, highest = max(min(in_view), 0.01), max(in_view)
+    ax.set(yscale="log", ylim=(lowest / 2.2, highest * 1.6), ylabel="observed / expected mass")
+    ax.set_xlabel("probability given (filled marks are flagged" + ("; figures are counts)" if ax.texts else ")"))
+    ax.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    ax.xaxis.set_major_formatter(lambda log_odds, _: _format_probability_tick(log_odds))
+    label_ratio_axis(ax.yaxis, narrow=highest / lowest < 20)
+    draw_legend(ax)
+
+
+def _draw_surprisal(ax: Axes, audits: Mapping[str, Audit]) -> None:
+    """Draw the share of mass beyond each surprisal, in the data and as the model expects it."""
+    if not any(map(_select_buckets, audits.values())):
+        draw_placeholder(ax, _NO_AUDIT)
+        return
+    min_share = 0.1
+    max_surprisal = 1.0
+    for (name, audit), (colour, marker, _) in zip(audits.items(), cycle_styles(), strict=False):
+        surprisal = -math.log(10) * np.array([bucket.log10_high for bucket in audit.buckets])
+        rarest_first = [(bucket.observed, bucket.expected) for bucket in reversed(audit.buckets)]
+        observed, expected = np.cumsum(rarest_first, axis=0)[::-1].T
+        shown = (observed > 0) & np.isfinite(surprisal)
+        min_share = min(min_share, observed[shown].min(initial=1))
+        max_surprisal = max(max_surprisal, surprisal[shown].max(initial=0))
+        ax.plot(surprisal[shown], observed[shown], color=colour, marker=marker, ms=4, lw=1.2, label=escape_label(name))
+        ax.plot(surprisal[expected > 0], expected[expected > 0], color=colour, ls=":", lw=1.4)
+    ax.plot([], [], color=GREY, ls=":", label="what each expects")
+    ax.set(xlim=(-max_surprisal / 50, max_surprisal * 1.1), xlabel="surprisal, nats")
+    ax.set(yscale="log", ylim=(min_share / 30, 1.6), ylabel="share at least this surprising")
+    draw_legend(ax)
+
+
+def _draw_losses(ax: Axes, result: Result, loss: str | None) -> None:
+    """Draw each model's raw loss beside its calibrated loss."""
+    loss = select_loss(loss, list(result.settings["losses"]))
+    values = [model.losses[loss] for model in result.models.values()]
+    labels = [escape_label(label) for label in shorten_names(result.models).values()]
+    draw_intervals(
+        ax, labels, {"raw": [each.raw for each in values], "calibrated": [each.calibrated for each in values]}
+    )
+    ax.set_xlabel(f"{escape_label(loss)} loss (lower is better)")
+
+
+def _draw_differences(ax: Axes, result: Result, *, model: str | None, loss: str | None) -> None:
+    """Draw the raw and the calibrated difference of each pair, or of each pair that includes `model`."""
+    pairs = [pair for pair in result.comparisons if pair.difference and model in (None, pair.a, pair.b)]
+    if not pairs:
+        draw_placeholder(ax, "No pair of models to compare")
+        return
+    loss = select_loss(loss, list(dict.fromkeys(pair.loss for pair in pairs)))
+    pairs = [pair for pair in pairs if pair.loss == loss]
+    series = {
+        "raw": [pair.raw_difference for pair in pairs],
+        "calibrated": [pair.difference if pair.basis == "calibrated" else None for pair in pairs],
+    }
+    labels = {name: escape_label(label, 16) for name, label in shorten_names(result.models).items()}
+    ax.axvline(0, color=GREY, lw=0.8)
+    draw_intervals(ax, [f"{labels[pair.a]} − {labels[pair.b]}" for pair in pairs], series)
+    side = "above" if look_up_metric(result, loss).higher_is_better else "below"
+    ax.set_xlabel(f"difference in {escape_label(loss)}\n({side} 0 favours the first)")
+
+
+def _draw_cumulative(ax: Axes, scores: Mapping[str, Scores]) -> None:
+    """Draw each model's mass on the target's likeliest outcomes, as the paper does."""
+    weights = [each.columns.weights for each in scores.values() if isinstance(each, Scores)]
+    target = weights[0] if len(weights) == len(scores) > 0 else None
+    if target is None or any(other is None or not np.array_equal(other, target) for other in weights):
+        raise CalibrantError(
+            "the cumulative plot needs {name: Scores} on the same distinct outcomes, with counts or probs"
+        )
+    order = np.argsort(-target, kind="stable")
+    ranks = np.unique(np.geomspace(1, len(order), 400).round().astype(int))
+    ax.plot(ranks, np.cumsum(target[order])[ranks - 1] / target.sum(), color="#999999", lw=3, label="the target")
+    for (name, model_scores), (colour, _, dashes) in zip(scores.items(), cycle_styles(), strict=False):
+        mass = np.exp(model_scores.logprob)
+        ax.plot(ranks, np.cumsum(mass[order])[ranks - 1], color=colour, ls=dashes, label=escape_label(name))
+    ax.set(xscale="log", ylim=(0, 1.02), xlabel="outcomes, the target's likeliest first", ylabel="cumulative mass")
+    draw_legend(ax)
+
+
+def _draw_curves(ax: Axes, losses: LossLike | Iterable[LossLike]) -> None:
+    """Draw each loss against probability, scaled so that the shapes can be compared."""
+    q = np.geomspace(1e-8, 1, 400)
+    by_name = {loss.name: loss for loss in map(find_loss, [losses] if isinstance(losses, str | Loss) else losses)}
+    for (name, loss), (colour, _, dashes) in zip(by_name.items(), cycle_styles(), strict=False):
+        low, high = loss(np.log([0.5, 1e-4]))
+        ax.plot(q, (loss(np.log(q)) - low) / (high - low), color=colour, ls=dashes, label=escape_label(name))
+    ax.set(xscale="log", xlabel="probability given to the outcome")
+    ax.set(ylim=(-0.7, 2.4), ylabel="loss, scaled to 0 at 0.5 and 1 at 1e-4")
+    draw_legend(ax)

@@ -1,119 +1,117 @@
 """The plots of slices and of classes."""
 
-from dataclasses import replace
-
 import numpy as np
 from matplotlib.axes import Axes
 
-from calibrant._analysis.models import estimate_of
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import POSITION
-from calibrant._core.results import Estimate, Result, Slice, negated
-from calibrant._report.numbers import metric_in, short_names
+from calibrant._core.results import ClassAudit, ClassRow, Estimate, Result, Slice, negated
+from calibrant._report.numbers import list_metric_names, look_up_metric, shorten_names
 from calibrant._report.plots.drawing import (
     BLUE,
+    GREY,
+    LIGHT_GREY,
     RED,
-    chosen_loss,
-    clipped,
-    intervals,
-    label_ratios,
-    legend,
-    models_named,
-    nothing,
-    plain_text,
+    clip_ratios,
+    draw_intervals,
+    draw_legend,
+    draw_placeholder,
+    escape_label,
+    label_ratio_axis,
+    select_loss,
+    select_models,
 )
 from calibrant._report.sections import slice_text
 
-_SLICES = 20
-_SERIES = 4
-_CLASSES = 8
+_MAX_SLICES = 20
+_MAX_SERIES = 4
+_MAX_GROUPS = 20
+_MAX_CLASSES = 8
 
 
-def only_by(result: Result, by: str) -> Result:
-    if not (own := tuple(item for item in result.slices if item.by == by)):
+def validate_field(result: Result, by: str) -> None:
+    """Refuse a field that the result has no slices by."""
+    if not any(part.by == by for part in result.slices):
         raise CalibrantError(f"the result has no slices by {quote(by)}; evaluate with by={quote(by)}")
-    return replace(result, slices=own)
 
 
-def _start(item: Slice) -> float:
-    start = (item.value or "").partition("-")[0]
+def _parse_first_position(part: Slice) -> float:
+    start = (part.value or "").partition("-")[0]
     return float(start) if start.isdecimal() else np.inf
 
 
-def slices(ax: Axes, result: Result, model: str | None = None, loss: str | None = None) -> None:
-    """Each model's difference from the first in each slice or, without such, its own loss. Positions are in order."""
+def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None, by: str | None) -> None:
+    """Draw each model's difference from the baseline in each slice or, if none is compared, its own value."""
     if not result.slices:
-        return nothing(ax, "No slices: evaluate with by=")
-    field, first, short = slice_text.fields_of(result)[0], next(iter(result.models)), short_names(result.models)
-    shown = sorted(field.slices, key=_start) if field.name == POSITION else field.slices
-    names = models_named(result, model)
-    leads = {name: lead for name in names if (lead := field.lead(first, name))}
-    known = [metric.name for metric in (*leads.values(), field.own_metric(names[0]))]
-    known += [*result.settings["losses"], *result.settings.get("metrics", ())]
-    loss, shown = chosen_loss(loss, list(dict.fromkeys(known))), shown[:_SLICES]
-    metric = metric_in(result, loss)
+        draw_placeholder(ax, "No slices: evaluate with by=")
+        return
+    field = next(field for field in slice_text.group_by_field(result) if by in (None, field.name))
+    parts = sorted(field.slices, key=_parse_first_position) if field.name == POSITION else field.slices
+    parts = parts[:_MAX_SLICES]
+    names = select_models(result, model)
+    compared = {name: metric for name, metric in field.choose_comparison_metrics().items() if name in names}
+    preferred = [metric.name for metric in (*compared.values(), field.choose_metric(names[0]))]
+    metric = look_up_metric(result, select_loss(loss, list(dict.fromkeys([*preferred, *list_metric_names(result)]))))
+
+    labels = shorten_names(result.models)
     series: dict[str, list[Estimate | None]] = {}
-    for name in list(leads)[:_SERIES]:
-        pairs = {item.value: pair.raw_difference for item, pair in field.against_first(first, name, loss)}
-        series[plain_text(short[name])] = [
-            gap and negated(gap) for gap in map(pairs.get, (item.value for item in shown))
-        ]
-    for name in () if leads else names[:_SERIES]:
-        series[plain_text(short[name])] = [
-            estimate_of(item.models[name], metric) if name in item.models else None for item in shown
-        ]
-    if leads:
-        ax.axvline(0, color="#555555", lw=0.8)
-    intervals(ax, [plain_text(slice_text.label(item), 22) for item in shown], series)
-    what = plain_text(metric.label)
-    worse, better = ("below", "higher") if metric.higher_is_better else ("above", "lower")
-    text = (
-        f"{what} minus that of {plain_text(short[first], 20)} ({worse} 0 is worse)"
-        if leads
-        else f"{what} ({better} is better)"
-    )
-    ax.set(
-        xlabel=text + (f"\nthe worst {_SLICES} of {len(field.slices)} slices" if len(field.slices) > _SLICES else ""),
-        ylabel=plain_text(field.name),
-    )
-    return None
+    if compared:
+        for name in list(compared)[:_MAX_SERIES]:
+            pairs = field.find_comparisons(name, metric)
+            differences = {part.value: negated(pair.raw_difference) for part, pair in pairs if pair.raw_difference}
+            series[escape_label(labels[name])] = [differences.get(part.value) for part in parts]
+        ax.axvline(0, color=GREY, lw=0.8)
+        side = "below" if metric.higher_is_better else "above"
+        meaning = f"minus that of {escape_label(labels[field.baseline], 20)} ({side} 0 is worse)"
+    else:
+        for name in names[:_MAX_SERIES]:
+            series[escape_label(labels[name])] = [slice_text.get_slice_estimate(part, name, metric) for part in parts]
+        meaning = f"({'higher' if metric.higher_is_better else 'lower'} is better)"
+    draw_intervals(ax, [escape_label(slice_text.label_slice(part), 22) for part in parts], series)
+    if len(field.slices) > _MAX_SLICES:
+        meaning += f"\nthe worst {_MAX_SLICES} of {len(field.slices)} slices"
+    ax.set(xlabel=f"{escape_label(metric.label)} {meaning}", ylabel=escape_label(field.name))
 
 
-def classes(ax: Axes, result: Result, model: str | None = None, loss: str | None = None) -> None:
-    """Observed over expected for one model's groups of classes, and for the classes that are most off."""
-    found = next((audit for name in models_named(result, model) if (audit := result.models[name].classes)), None)
-    if found is None:
-        return nothing(ax, "No classes: evaluate with by='class'")
-    tolerance, groups = result.settings["tolerance"], list(found.groups)
-    if len(groups) > _SLICES:
-        groups = sorted(groups, key=lambda row: row.status != "outside")[:_SLICES]
-    flagged = slice_text.flagged_classes(found.items)
-    items = list(found.items) if len(found.items) <= _CLASSES else flagged[:_CLASSES]
-    rows = [*groups, *items]
-    mean, low, high = clipped([row.ratio for row in rows])
-    ax.axvspan(1 - tolerance, 1 + tolerance, color="#DDDDDD", lw=0, label=f"within {tolerance:.0%}")
-    for at, row in enumerate(rows):
-        colour = RED if row.status == "outside" else BLUE
-        ax.plot([low[at], high[at]], [at, at], color=colour, lw=1.5)
-        ax.plot(
-            mean[at],
-            at,
-            color=colour,
-            marker="s" if at < len(groups) else "o",
-            ms=5,
-            mfc=colour if row.status == "outside" else "white",
-        )
-    for marker, name in (("s", "group"), ("o", "class"))[: 2 if items else 1]:
-        ax.plot([], [], color=BLUE, marker=marker, mfc="white", ls="", label=name)
-    labels = [plain_text(row.name, 32) for row in groups] + [plain_text(repr(row.name), 24) for row in items]
+def _choose_class_rows(audit: ClassAudit) -> tuple[list[ClassRow], list[ClassRow]]:
+    """Return the groups and the classes to draw. Where there are too many, the flagged ones come first."""
+    groups = list(audit.groups)
+    if len(groups) > _MAX_GROUPS:
+        groups = sorted(groups, key=lambda row: row.status != "outside")[:_MAX_GROUPS]
+    classes = list(audit.items)
+    if len(classes) > _MAX_CLASSES:
+        classes = slice_text.find_flagged_classes(classes)[:_MAX_CLASSES]
+    return groups, classes
+
+
+def draw_classes(ax: Axes, result: Result, model: str | None) -> None:
+    """Draw observed over expected for one model's groups of classes, and for the classes that are most off."""
+    audits = (result.models[name].classes for name in select_models(result, model))
+    audit = next(filter(None, audits), None)
+    if audit is None:
+        draw_placeholder(ax, "No classes: evaluate with by='class'")
+        return
+    groups, classes = _choose_class_rows(audit)
+    rows = [*groups, *classes]
+    mean, low, high = clip_ratios([row.ratio for row in rows])
+    tolerance = result.settings["tolerance"]
+    ax.axvspan(1 - tolerance, 1 + tolerance, color=LIGHT_GREY, lw=0, label=f"within {tolerance:.0%}")
+    for index, row in enumerate(rows):
+        colour, fill = (RED, RED) if row.status == "outside" else (BLUE, "white")
+        ax.plot([low[index], high[index]], [index, index], color=colour, lw=1.5)
+        ax.plot(mean[index], index, color=colour, marker="s" if index < len(groups) else "o", ms=5, mfc=fill)
+    ax.plot([], [], color=BLUE, marker="s", mfc="white", ls="", label="group")
+    if classes:
+        ax.plot([], [], color=BLUE, marker="o", mfc="white", ls="", label="class")
+
+    labels = [escape_label(row.name, 32) for row in groups] + [escape_label(repr(row.name), 24) for row in classes]
     ax.set_yticks(range(len(rows)), labels, fontsize=8)
-    known = np.append(mean[np.isfinite(mean)], (0.6, 1.6))
+    in_view = np.append(mean[np.isfinite(mean)], (0.6, 1.6))
     ax.set(
         xscale="log",
-        xlim=(known.min() / 1.6, known.max() * 1.6),
+        xlim=(in_view.min() / 1.6, in_view.max() * 1.6),
         ylim=(len(rows) - 0.4, -0.6),
         xlabel="observed / expected\n(filled marks are flagged)",
     )
-    label_ratios(ax.xaxis, narrow=known.max() / known.min() < 30)
-    legend(ax)
-    return None
+    label_ratio_axis(ax.xaxis, narrow=in_view.max() / in_view.min() < 30)
+    draw_legend(ax)

@@ -1,14 +1,15 @@
-"""An audit in words."""
+"""Sentences about the calibration audits of models."""
 
 import math
 from collections.abc import Iterator, Sequence
 
 from calibrant._analysis.calibration.cost import WORTH_REPAIR, is_off_by_class
 from calibrant._core.results import Audit, Bucket, ModelResult, Result
-from calibrant._report.numbers import figures, listed, percent, safe, short_names, shortened
+from calibrant._report.blocks import LabelledText
+from calibrant._report.numbers import figures, format_percent, join_names, sanitise, shorten, shorten_names
 from calibrant._report.sections import slice_text
 
-_FLAWS = {
+_FLAW_BY_DIRECTION = {
     "overconfident": "it is overconfident",
     "underconfident": "it is underconfident",
     "thin tail": "its tail is too thin",
@@ -17,72 +18,62 @@ _FLAWS = {
 }
 
 
-def span(bucket: Bucket) -> str:
-    """The probabilities that a bucket holds."""
+def format_range(bucket: Bucket) -> str:
+    """Return the range of probabilities that a bucket holds, as in "1e-4 to 0.001"."""
     if bucket.log10_high == -math.inf:
         return "exactly 0"
 
-    def end(value: float, log10: float) -> str:
+    def format_end(value: float, log10: float) -> str:
         return f"{value:g}" if log10 >= -3 or log10 == -math.inf else f"1e{round(log10)}"
 
-    return f"{end(bucket.low, bucket.log10_low)} to {end(bucket.high, bucket.log10_high)}"
+    return f"{format_end(bucket.low, bucket.log10_low)} to {format_end(bucket.high, bucket.log10_high)}"
 
 
-def flagged(audit: Audit | None) -> list[Bucket]:
-    """The buckets outside the tolerance, those with the most misplaced mass first."""
-    buckets = audit.buckets if audit else ()
-    return sorted((b for b in buckets if b.status == "outside"), key=lambda b: -abs(b.observed - b.expected))
+def find_flagged_buckets(audit: Audit | None) -> list[Bucket]:
+    """Return the buckets that are outside the tolerance, those with the most misplaced mass first."""
+    if audit is None:
+        return []
+    flagged = (bucket for bucket in audit.buckets if bucket.status == "outside")
+    return sorted(flagged, key=lambda bucket: -abs(bucket.observed - bucket.expected))
 
 
-def behind(bucket: Bucket) -> str:
-    """The outcomes and the documents behind a flagged bucket."""
-    outcomes = ", ".join(repr(shortened(row["outcome"], 40)) for row in bucket.outcomes)
-    documents = ", ".join(shortened(row["document"], 24) for row in bucket.documents[:3])
-    return safe("; ".join(filter(None, (outcomes, f"documents {documents}" if documents else ""))))
+def list_bucket_contents(bucket: Bucket) -> str:
+    """Return the outcomes and the documents that add most to a flagged bucket, or "" if they are not known."""
+    parts = []
+    if bucket.outcomes:
+        parts.append(", ".join(repr(shorten(row["outcome"], 40)) for row in bucket.outcomes))
+    if documents := ", ".join(shorten(row["document"], 24) for row in bucket.documents[:3]):
+        parts.append(f"documents {documents}")
+    return sanitise("; ".join(parts))
 
 
-def _example(audit: Audit) -> Bucket:
-    """A flagged bucket that shows the audit's direction."""
-    worst = flagged(audit)
-    if audit.direction not in ("thin tail", "thick tail"):
-        return worst[0]
-    alike = [b for b in worst if (b.observed > b.expected) == (audit.direction == "thin tail")]
-    return next((b for b in alike if b.high <= 0.1), alike[0])
+def find_miscalibrated_fields(name: str, result: Result) -> list[str]:
+    """Return the fields that have a slice in which this model is miscalibrated."""
+    return [field.name for field in slice_text.group_by_field(result) if field.find_miscalibrated(name)]
 
 
-def _miscalibrated(name: str, audit: Audit, *, brief: bool) -> str:
-    assert audit.direction is not None
-    if (last := audit.buckets[-1]).log10_high == -math.inf and last.observed:
-        return f"{name} is miscalibrated: it gives probability 0 to {percent(last.observed)} of the data."
-    text = f"{name} is miscalibrated: {_FLAWS[audit.direction]}, at a cost of {figures(audit.cost)} nats"
-    text += ", so the gaps between its buckets matter little." if audit.cost.high < WORTH_REPAIR else "."
-    if brief:
-        return text
-    bucket = _example(audit)
-    return (
-        f"{text} Outcomes that it gives {span(bucket)} make up {percent(bucket.observed)} of the data, and it expects "
-        f"{percent(bucket.expected)}."
-    )
-
-
-def of_model(
-    name: str, model: ModelResult, tolerance: float, fields: Sequence[str] = (), *, brief: bool = False
-) -> Iterator[tuple[str, str]]:
-    """Labelled sentences on its audits. `fields` are those by which some slice is miscalibrated."""
-    yield "audit", safe(_pooled(name, model, tolerance, fields, brief=brief))
+def describe_audits(
+    name: str, model: ModelResult, tolerance: float, miscalibrated_fields: Sequence[str] = (), *, brief: bool = False
+) -> Iterator[LabelledText]:
+    """Yield a sentence on a model's audit by probability, and one on its audit by class if it has that."""
+    yield "audit", sanitise(_describe_pooled_audit(name, model, tolerance, miscalibrated_fields, brief=brief))
     if model.classes:
-        yield "classes", safe(slice_text.class_sentence(name, model.classes, tolerance))
+        yield "classes", sanitise(slice_text.describe_class_audit(name, model.classes, tolerance))
 
 
-def _pooled(name: str, model: ModelResult, tolerance: float, fields: Sequence[str], *, brief: bool) -> str:
-    if (audit := model.calibration) is None:
+def _describe_pooled_audit(
+    name: str, model: ModelResult, tolerance: float, miscalibrated_fields: Sequence[str], *, brief: bool
+) -> str:
+    audit = model.calibration
+    if audit is None:
         return f"{name} could not be audited."
     if audit.verdict == "miscalibrated":
-        return _miscalibrated(name, audit, brief=brief)
-    if ways := ["class", *fields] if is_off_by_class(model) else fields:
-        return f"{name} is miscalibrated by {' and by '.join(ways)}, though no pooled bucket is clearly off."
+        return _describe_miscalibration(name, audit, brief=brief)
+    fields = ["class", *miscalibrated_fields] if is_off_by_class(model) else miscalibrated_fields
+    if fields:
+        return f"{name} is miscalibrated by {' and by '.join(fields)}, though no pooled bucket is clearly off."
     if audit.verdict == "calibrated":
-        return f"{name} is calibrated: within {tolerance:.0%} on {percent(audit.mass_inside)} of the mass."
+        return f"{name} is calibrated: within {tolerance:.0%} on {format_percent(audit.mass_inside)} of the mass."
     if brief:
         return f"{name} is inconclusive: no bucket is clearly off."
     cost = f" The gaps cost under {audit.cost.high:.2g} nats." if 0 < audit.cost.high < math.inf else ""
@@ -91,27 +82,54 @@ def _pooled(name: str, model: ModelResult, tolerance: float, fields: Sequence[st
     )
 
 
-def off_by(name: str, result: Result) -> list[str]:
-    """The fields by which some slice is miscalibrated."""
-    return [field.name for field in slice_text.fields_of(result) if slice_text.miscalibrated_in(field, name)]
+def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
+    assert audit.direction is not None
+    last = audit.buckets[-1]
+    if last.log10_high == -math.inf and last.observed:
+        return f"{name} is miscalibrated: it gives probability 0 to {format_percent(last.observed)} of the data."
+    text = f"{name} is miscalibrated: {_FLAW_BY_DIRECTION[audit.direction]}, at a cost of {figures(audit.cost)} nats"
+    text += ", so the gaps between its buckets matter little." if audit.cost.high < WORTH_REPAIR else "."
+    if brief:
+        return text
+    bucket = _choose_example_bucket(audit)
+    return (
+        f"{text} Outcomes that it gives {format_range(bucket)} make up {format_percent(bucket.observed)} of the data, "
+        f"and it expects {format_percent(bucket.expected)}."
+    )
 
 
-def of_the_others(names: list[str], result: Result) -> str:
-    """One sentence on the audits of these models."""
-    short, audits = short_names(result.models), {name: result.models[name].calibration for name in names}
+def _choose_example_bucket(audit: Audit) -> Bucket:
+    """Return the worst flagged bucket that errs in the audit's direction. For a tail, it is one in the tail."""
+    flagged = find_flagged_buckets(audit)
+    if audit.direction not in ("thin tail", "thick tail"):
+        return flagged[0]
+    is_thin = audit.direction == "thin tail"
+    matching = [bucket for bucket in flagged if (bucket.observed > bucket.expected) == is_thin]
+    return next((bucket for bucket in matching if bucket.high <= 0.1), matching[0])
+
+
+def describe_other_audits(names: list[str], result: Result) -> str:
+    """Return one sentence on the audits of the models that get no sentence of their own."""
+    labels = shorten_names(result.models)
+    audits = {name: result.models[name].calibration for name in names}
     costs = {name: audit.cost.mean for name, audit in audits.items() if audit and audit.verdict == "miscalibrated"}
-    otherwise = [
-        name for name in names if name not in costs and (is_off_by_class(result.models[name]) or off_by(name, result))
-    ]
-    lacking = [name for name, audit in audits.items() if audit is None]
     parts = []
     if costs:
         worst = max(costs, key=costs.__getitem__)
-        count = ("both" if len(names) == 2 else "all") if len(costs) == len(names) > 1 else len(costs)
-        verb, most = ("is", "") if len(costs) == 1 else ("are", "up to ")
-        parts.append(f"{count} {verb} miscalibrated, costing {most}{costs[worst]:.3g} nats ({short[worst]})")
-    if otherwise:
-        parts.append(f"a class or a slice is off in {listed([short[name] for name in otherwise])}")
-    if lacking:
-        parts.append(f"{len(lacking)} could not be audited")
+        cost = f"{costs[worst]:.3g} nats ({labels[worst]})"
+        if len(costs) == 1:
+            parts.append(f"1 is miscalibrated, costing {cost}")
+        elif len(costs) < len(names):
+            parts.append(f"{len(costs)} are miscalibrated, costing up to {cost}")
+        else:
+            parts.append(f"{'both' if len(names) == 2 else 'all'} are miscalibrated, costing up to {cost}")
+    off_in_part = [
+        labels[name]
+        for name in names
+        if name not in costs and (is_off_by_class(result.models[name]) or find_miscalibrated_fields(name, result))
+    ]
+    if off_in_part:
+        parts.append(f"a class or a slice is off in {join_names(off_in_part)}")
+    if unaudited := sum(audit is None for audit in audits.values()):
+        parts.append(f"{unaudited} could not be audited")
     return f"Of the other {len(names)}, {'; '.join(parts) or 'none is shown to be miscalibrated'}."

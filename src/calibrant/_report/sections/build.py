@@ -1,27 +1,54 @@
-"""The one function that decides what a result shows, and in which order."""
+"""The choice of what a result shows, and in which order. Every view renders the sections that are built here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from calibrant._analysis.metrics import Metric
-from calibrant._core.results import Bucket, Divergence, DocumentDifference, Result
-from calibrant._report.blocks import Block, Note, Plot, Quotation, Section, Sentences
-from calibrant._report.numbers import metric_in, number, percent, safe, short_names
+from calibrant._core.results import Bucket, Comparison, Divergence, Gate, Result
+from calibrant._report.blocks import Block, Note, Plot, Quotation, Section, Sentences, TextTable
+from calibrant._report.numbers import format_number, format_percent, look_up_metric, sanitise, shorten_names
 from calibrant._report.sections import audit_text, guide, ranking, slice_text, tables, verdict
 
-# "answer" is the terminal's first screen, "details" adds every table, and "report" also explains, plots and quotes.
-Depth: TypeAlias = Literal["answer", "details", "report"]
+# "answer" is the terminal's first screen, and "details" adds every table. "paper" has those tables at greater length
+# and with the models' full names. "report" also explains, plots and quotes.
+Depth: TypeAlias = Literal["answer", "details", "paper", "report"]
 DIAGNOSTICS = ("gate", "warnings", "sources")  # the keys of the sections that the command writes to standard error
-_PLOTTED_MODELS = 4
-_AUDITED_MODELS = 10  # so that a report fits in a comment
-_SHOWN_BUCKETS = 6
+
+_MAX_ROWS = {"answer": 12, "details": 12, "paper": 60, "report": 40}  # of slices or classes
+_MAX_BUCKETS = {"answer": 18, "details": 18, "paper": 1000, "report": 40}
+_MAX_PLOTTED_MODELS = 4
+_MAX_TABULATED_MODELS = 10  # so that a report fits in a comment on a pull request
+_MAX_UNFOLDED_ROWS = 30
+_MAX_SLICE_AUDITS = 6
+_MAX_QUOTED_BUCKETS = 6
+_MAX_QUOTED_PAIRS = 3
+_DARKEST_SURPRISAL = 17  # nats
+
+
+def build_sections(result: Result, depth: Depth) -> list[Section]:
+    """Return what is shown of a result at this depth, in order."""
+    sections = map(_drop_empty_blocks, _SectionBuilder(result, depth).build_all())
+    return [section for section in sections if section.blocks]
+
+
+def _drop_empty_blocks(section: Section) -> Section:
+    blocks = []
+    for block in section.blocks:
+        if isinstance(block, Section):
+            block = _drop_empty_blocks(block)
+            if not block.blocks:
+                continue
+        elif isinstance(block, Sentences) and not block.rows:
+            continue
+        blocks.append(block)
+    return replace(section, blocks=blocks)
 
 
 @dataclass(frozen=True)
 class _SectionBuilder:
-    """Each method returns the blocks or the sections of one topic, as far as the depth calls for them."""
+    """The builder of each topic's section, as far as the depth calls for it. A section may come out empty."""
 
     result: Result
     depth: Depth
@@ -32,252 +59,302 @@ class _SectionBuilder:
 
     @property
     def labels(self) -> dict[str, str]:
-        return short_names(self.result.models)
+        """What each model is called in tables."""
+        if self.depth == "paper":
+            return {name: name for name in self.result.models}
+        return shorten_names(self.result.models)
 
     @property
-    def most_rows(self) -> int:
-        return 40 if self.is_report else 12
-
-    @property
-    def plotted(self) -> list[str]:
-        """The models that get plots and quotations: the leaders, and the baseline."""
-        names = [rank.name for rank in self.result.ranking]
+    def featured_models(self) -> list[str]:
+        """The models that are shown in full. In a report, those are the leaders and the baseline."""
+        if not self.is_report:
+            return list(self.result.models)
         baseline = next(iter(self.result.models))
-        leaders = names[:_PLOTTED_MODELS]
+        leaders = [rank.name for rank in self.result.ranking[:_MAX_PLOTTED_MODELS]]
         return leaders if baseline in leaders else [*leaders[:-1], baseline]
 
-    def notes(self, *texts: str) -> list[Block]:
-        return [Note(text) for text in texts if text] if self.is_report else []
+    @property
+    def tabulated_models(self) -> list[str]:
+        """The leading models, which get tables in a report even if they are not featured."""
+        return [rank.name for rank in self.result.ranking[:_MAX_TABULATED_MODELS]]
 
-    def plots(self, caption: str, kind: str, result: Result | None = None, **arguments: str | None) -> list[Block]:
-        return [Plot(safe(caption), result or self.result, {"kind": kind, **arguments})] if self.is_report else []
+    def make_notes(self, *texts: str) -> list[Block]:
+        """Return explanatory paragraphs for a report, and nothing at other depths."""
+        return [Note(text) for text in texts] if self.is_report else []
 
-    def sections(self) -> Iterator[Section]:
+    def make_plot(self, caption: str, kind: str, result: Result | None = None, **arguments: str | None) -> list[Block]:
+        """Return one plot for a report, and nothing at other depths."""
+        return [Plot(sanitise(caption), result or self.result, {"kind": kind, **arguments})] if self.is_report else []
+
+    def is_bulky(self, blocks: Sequence[Block]) -> bool:
+        """Return whether these blocks would bury the answer if they were not folded away."""
+        rows = sum(len(block.rows) for block in blocks if isinstance(block, TextTable))
+        return rows > _MAX_UNFOLDED_ROWS or len(self.result.models) > verdict.FEW_MODELS
+
+    def build_all(self) -> Iterator[Section]:
         result = self.result
         if self.is_report:
-            yield Section("about", "", [Sentences(list(guide.about(result)))])
+            yield Section("about", "", [Sentences(list(guide.describe_setup(result)))])
         if result.gate is not None:
-            title = "Gate passed" if result.gate.passed else "Gate not passed"
-            yield Section("gate", title, [Sentences(verdict.gate_lines(result))])
+            yield self.build_gate(result.gate)
         if len(result.models) > 1:
-            yield self.ranking()
-        curve = [("curve", text)] if (text := ranking.curve(result)) else []
-        sentences = Sentences([*curve, *verdict.verdicts(result, details=self.depth == "details")])
-        yield Section("verdict", "Verdict", [sentences])
-        yield Section("warnings", "Warnings", [Sentences([("", safe(text)) for text in result.warnings])])
-        yield Section("terms", "What the terms mean", self.notes(*guide.of_verdict(result)), folded=True)
-        yield self.next_steps()
+            yield self.build_ranking()
+        yield Section(
+            "verdict", "Verdict", [Sentences(verdict.describe_result(result, details=self.depth == "details"))]
+        )
+        yield Section("warnings", "Warnings", [Sentences([("", sanitise(text)) for text in result.warnings])])
+        yield Section("terms", "What the terms mean", self.make_notes(*guide.explain_terms(result)), folded=True)
+        yield self.build_next_steps()
 
-        if self.depth != "answer" or len(result.models) <= verdict.FEW:
-            yield from map(self.slices, slice_text.fields_of(result))
-            yield self.classes()
+        if self.depth != "answer" or len(result.models) <= verdict.FEW_MODELS:
+            yield from map(self.build_slices, slice_text.group_by_field(result))
+            yield self.build_classes()
         if self.depth != "answer":
-            yield self.losses()
+            yield self.build_losses()
         if self.is_report:
-            yield self.most_different()
+            yield self.build_most_different()
         if self.depth != "answer" or (len(result.models) == 1 and "by" not in result.settings):
-            yield self.divergences()
-            yield self.audits(against_reference=True)
-            yield self.audits(against_reference=False)
-            yield self.flagged_buckets()
-        yield Section("sources", "Sources", [Sentences(verdict.sources(result))])
+            yield self.build_divergences()
+            yield self.build_audits(against_reference=True)
+            yield self.build_audits(against_reference=False)
+            yield self.build_flagged_buckets()
+        yield Section("sources", "Sources", [Sentences(verdict.describe_sources(result))])
 
-    def ranking(self) -> Section:
+    def build_gate(self, gate: Gate) -> Section:
+        rows = []
+        for check in gate.checks:
+            outcome, reason = verdict.describe_check(check)
+            # A check that was not judged names its flag already.
+            names_flag = self.is_report and check.passed is not None
+            rows.append((outcome, f"--{check.name}: {reason}" if names_flag else reason))
+        return Section("gate", "Gate passed" if gate.passed else "Gate not passed", [Sentences(rows)])
+
+    def build_ranking(self) -> Section:
         result = self.result
-        table = None
-        for intervals in (1, 2, 3):
-            table = replace(ranking.table(result, self.labels, intervals), narrower=table)
-        assert table is not None
-        blocks: list[Block] = [replace(table, title=""), *self.notes(guide.of_ranking(result))]
-        if ranking.numbered(result):
-            blocks += self.plots("The numbered models in order", "checkpoints")
+        blocks: list[Block] = [ranking.make_table(result, self.labels), *self.make_notes(guide.explain_ranking(result))]
+        if ranking.find_checkpoints(result):
+            blocks += self.make_plot("The numbered models in order", "checkpoints")
         if len(result.models) > 2:
-            blocks += self.plots("How far each model is behind the best", "ranking")
-        return Section("ranking", table.title, blocks)
+            blocks += self.make_plot("How far each model is behind the best", "ranking")
+        return Section("ranking", ranking.make_title(result), blocks)
 
-    def next_steps(self) -> Section:
-        steps = guide.next_steps(self.result)
+    def build_next_steps(self) -> Section:
+        steps = list(guide.suggest_next_steps(self.result))
         if not steps and self.is_report:
-            steps = [(guide.last_resort(self.result), None)]
+            steps = [(guide.suggest_default_step(self.result), None)]
         blocks: list[Block] = []
         for text, command in steps:
-            blocks.append(Sentences([("" if self.is_report else "next", text)]))
+            blocks.append(Sentences([("" if self.is_report else "next", sanitise(text))]))
             if command:
-                blocks.append(Note(command, is_command=True))
+                blocks.append(Note(sanitise(command), is_command=True))
         return Section("next", "Next" if self.is_report else "", blocks)
 
-    def slices(self, field: slice_text.FieldSlices) -> Section:
-        slice_tables = slice_text.slice_tables(self.result, field, self.labels, self.most_rows, every=self.is_report)
+    def build_slices(self, field: slice_text.FieldSlices) -> Section:
+        max_rows = _MAX_ROWS[self.depth]
+        slice_tables = [
+            table.truncate(max_rows).drop_empty_columns()
+            for table in slice_text.make_slice_tables(field, self.labels, complete=self.depth in ("paper", "report"))
+        ]
         if not self.is_report:
             return Section("slices", "", slice_tables)
-        audits = [
-            tables.audit(f"Audit of {name} where {field.name} is {slice_text.label(item)}", audit, self.most_rows)
-            for item in field.slices
-            for name, model in item.models.items()
+        by = sanitise(field.name)
+        audit_tables = [
+            tables.make_audit_table(f"Audit of {name} where {by} is {slice_text.label_slice(part)}", audit, max_rows)
+            for part in field.slices
+            for name, model in part.models.items()
             if (audit := model.calibration) and audit.verdict == "miscalibrated"
         ]
-        by = safe(field.name)
         blocks = [
-            *self.notes(guide.SLICES.format(field=by)),
-            *self.plots(f"By {field.name}", "slices", by=field.name),
+            Note(guide.SLICES.format(field=by)),
+            *self.make_plot(f"By {by}", "slices", by=field.name),
             *slice_tables[:3],
             Section("", f"More tables by {by}", slice_tables[3:], folded=True),
-            Section("", "The audits of miscalibrated slices", audits[:_SHOWN_BUCKETS], folded=True),
+            Section("", "The audits of miscalibrated slices", audit_tables[:_MAX_SLICE_AUDITS], folded=True),
         ]
-        return Section("slices", f"By {by}", blocks)
+        return Section("slices", f"By {by}", blocks, folded=self.is_bulky(blocks))
 
-    def classes(self) -> Section:
-        blocks, others = list[Block](), list[Block]()
+    def build_classes(self) -> Section:
+        blocks: list[Block] = []
+        other_tables: list[Block] = []
         for name, model in self.result.models.items():
-            class_tables = slice_text.class_tables(self.labels[name], model.classes, self.most_rows)
-            if self.is_report and name not in self.plotted:
-                others += class_tables
+            if model.classes is None:
+                continue
+            class_tables = slice_text.make_class_tables(self.labels[name], model.classes, _MAX_ROWS[self.depth])
+            if name not in self.featured_models:
+                other_tables += class_tables
             elif class_tables:
-                blocks += [*self.plots(f"Classes of {name}", "classes", model=name), *class_tables]
+                blocks += [*self.make_plot(f"Classes of {name}", "classes", model=name), *class_tables]
         if not blocks or not self.is_report:
             return Section("classes", "", blocks)
-        folded = Section("", "The other models", others, folded=True)
-        return Section("classes", "Classes", [*self.notes(guide.CLASSES), *blocks, folded])
+        blocks = [Note(guide.CLASSES), *blocks, Section("", "The other models", other_tables, folded=True)]
+        return Section("classes", "Classes", blocks, folded=self.is_bulky(blocks))
 
-    def losses(self) -> Section:
+    def build_losses(self) -> Section:
         result = self.result
         blocks: list[Block] = [
-            *self.notes(guide.of_tables(result)),
-            *tables.summary(result, self.labels, explained=self.is_report),
-            Note(verdict.levels(result)),
+            *tables.make_summary_tables(result, self.labels, explained=self.is_report),
+            Note(verdict.explain_intervals(result)),
         ]
-        leader = result.ranking[0].name if len(result.models) > _PLOTTED_MODELS else None
-        compared = (pair.loss for pair in result.comparisons if pair.difference and leader in (None, pair.a, pair.b))
-        for loss in dict.fromkeys(compared):
-            blocks += self.plots(f"Paired differences in {loss}", "differences", model=leader, loss=loss)
-        for loss in result.settings["losses"]:
-            blocks += self.plots(f"Raw and calibrated {loss} loss", "losses", loss=loss)
-        return Section("losses", "Losses and differences" if self.is_report else "", blocks, folded=True)
-
-    def most_different(self) -> Section:
-        pairs = slice_text.most_moved(self.result)
-        blocks: list[Block] = []
-        for pair in pairs:
-            metric = metric_in(self.result, pair.loss)
-            quotations = [_quote_difference(item, metric) for item in pair.most_different]
-            legend = [(safe(f"{name} is better"), shade, False, "") for name, shade in ((pair.a, 0.5), (pair.b, -0.5))]
-            title = safe(f"{pair.a} minus {pair.b} in {pair.loss}")
-            blocks.append(Section("", title, [Quotation("", legend), *quotations]))
-        blocks = [*self.notes(guide.MOST_DIFFERENT), *blocks] if blocks else []
-        plain = [tables.moved(pair) for pair in pairs]
-        return Section("documents", "The documents that differ most", blocks, plain=plain)
-
-    def divergences(self) -> Section:
-        names = self.plotted if self.is_report else self.result.models
-        references = {name: own for name in names if (own := self.result.models[name].reference) and own.divergences}
-        plain = [tables.divergences(name, reference) for name, reference in references.items()]
         if not self.is_report:
-            blocks: list[Block] = [
-                Sentences(
-                    [(f"KL {kl}", f"{at}\nreference: {p}\nmodel: {q}") for at, p, q, kl in table.rows[:2]], table.title
-                )
-                for table in plain
-            ]
-            return Section("divergences", "", blocks)
-        blocks = [
-            Section("", safe(name), [_quote_divergence(item, name, reference.name) for item in reference.divergences])
-            for name, reference in references.items()
-        ]
-        blocks = [*self.notes(guide.DIVERGENCES), *blocks] if blocks else []
-        return Section("divergences", "Where they diverge most", blocks, plain=plain)
+            return Section("losses", "", blocks)
 
-    def audits(self, *, against_reference: bool) -> Section:
-        names = [rank.name for rank in self.result.ranking[:_AUDITED_MODELS]] if self.is_report else self.result.models
-        blocks, others = list[Block](), list[Block]()
-        for name in dict.fromkeys((*names, *self.plotted)):
+        has_many_models = len(result.models) > _MAX_PLOTTED_MODELS
+        leader = result.ranking[0].name if has_many_models else None  # whose pairs alone are then plotted
+        pairs = (pair for pair in result.comparisons if pair.difference and leader in (None, pair.a, pair.b))
+        for loss in dict.fromkeys(pair.loss for pair in pairs):
+            blocks += self.make_plot(f"Paired differences in {loss}", "differences", model=leader, loss=loss)
+        for loss in result.settings["losses"]:
+            blocks += self.make_plot(f"Raw and calibrated {loss} loss", "losses", loss=loss)
+        if has_many_models:
+            blocks = [Section("", "The tables for all the models", blocks, folded=True)]
+        return Section("losses", "Losses and differences", [Note(guide.explain_tables(result)), *blocks], folded=True)
+
+    def build_most_different(self) -> Section:
+        pairs = _choose_most_different_pairs(self.result)
+        if not pairs:
+            return Section("documents", "", [])
+        quoted = [_quote_documents(pair, look_up_metric(self.result, pair.loss)) for pair in pairs]
+        return Section(
+            "documents",
+            "The documents that differ most",
+            [Note(guide.MOST_DIFFERENT), *quoted],
+            fallback_tables=[tables.make_document_table(pair) for pair in pairs],
+        )
+
+    def build_divergences(self) -> Section:
+        references = {
+            name: model.reference
+            for name, model in self.result.models.items()
+            if model.reference and model.reference.divergences
+        }
+        divergence_tables = {name: tables.make_divergence_table(name, each) for name, each in references.items()}
+        if not references or not self.is_report:
+            return Section("divergences", "", [_list_divergences(table) for table in divergence_tables.values()])
+        blocks: list[Block] = [Note(guide.DIVERGENCES)]
+        for name in self.featured_models:
+            if reference := references.get(name):
+                quotations = [_quote_divergence(position, name, reference.name) for position in reference.divergences]
+                blocks.append(Section("", sanitise(name), quotations))
+        fallback_tables = [divergence_tables[name] for name in self.tabulated_models if name in references]
+        return Section("divergences", "Where they diverge most", blocks, fallback_tables=fallback_tables)
+
+    def build_audits(self, *, against_reference: bool) -> Section:
+        names = [*self.tabulated_models, *self.featured_models] if self.is_report else self.featured_models
+        blocks: list[Block] = []
+        other_tables: list[Block] = []
+        for name in dict.fromkeys(names):
             model = self.result.models[name]
             if against_reference and model.reference and (audit := model.reference.calibration):
                 title = f"Audit of {name} against {model.reference.name}: {audit.verdict}"
             elif not against_reference and (audit := model.calibration):
-                title = f"Audit of {name}: {audit.verdict}, total variation {number(audit.total_variation, 3)}"
+                title = f"Audit of {name}: {audit.verdict}, total variation {format_number(audit.total_variation, 3)}"
             else:
                 continue
-            table = tables.audit(title, audit, 40 if self.is_report else 18)
-            if self.is_report and name not in self.plotted:
-                others.append(table)
+            table = tables.make_audit_table(title, audit, _MAX_BUCKETS[self.depth])
+            if name not in self.featured_models:
+                other_tables.append(table)
                 continue
             alone = replace(self.result, models={name: replace(model, calibration=audit)})
-            blocks += [table, *self.plots(f"Reliability of {name}: observed over expected mass", "reliability", alone)]
+            blocks.append(table)
+            blocks += self.make_plot(f"Reliability of {name}: observed over expected mass", "reliability", alone)
             if not against_reference:
-                blocks += self.plots(f"Surprisal (-ln q) under {name}, observed and expected", "surprisal", alone)
-        if not blocks or not self.is_report:
+                blocks += self.make_plot(f"Surprisal (-ln q) under {name}, observed and expected", "surprisal", alone)
+        if not self.is_report or not (blocks or other_tables):
             return Section("audit", "", blocks)
-        blocks.append(Section("", "The other models", others, folded=True))
+        blocks.append(Section("", "The other models", other_tables, folded=True))
         if against_reference:
-            blocks = [*self.notes(guide.REFERENCE_AUDIT), *blocks]
+            blocks = [Note(guide.REFERENCE_AUDIT), *blocks]
             return Section("reference-audit", "Audit against the reference", blocks, folded=True)
-        return Section("audit", "Audit", [*self.notes(guide.AUDIT), *blocks], folded=True)
+        return Section("audit", "Audit", [Note(guide.AUDIT), *blocks], folded=True)
 
-    def flagged_buckets(self) -> Section:
+    def build_flagged_buckets(self) -> Section:
         blocks: list[Block] = []
-        for name in self.plotted if self.is_report else self.result.models:
-            buckets = audit_text.flagged(self.result.models[name].calibration)
+        for name in self.featured_models:
+            buckets = audit_text.find_flagged_buckets(self.result.models[name].calibration)
             if self.is_report:
-                blocks += [_quote_bucket(name, bucket) for bucket in buckets[:_SHOWN_BUCKETS]]
+                blocks += [_quote_bucket(name, bucket) for bucket in buckets[:_MAX_QUOTED_BUCKETS]]
             else:
-                rows = [
-                    (audit_text.span(bucket), text) for bucket in buckets[:3] if (text := audit_text.behind(bucket))
-                ]
+                rows = [(audit_text.format_range(each), audit_text.list_bucket_contents(each)) for each in buckets[:3]]
                 whose = f" of {self.labels[name]}" if len(self.result.models) > 1 else ""
-                blocks.append(Sentences(rows, safe(f"Behind the worst buckets{whose}:")))
+                title = sanitise(f"Behind the worst buckets{whose}:")
+                blocks.append(Sentences([(label, text) for label, text in rows if text], title))
         if not blocks or not self.is_report:
             return Section("buckets", "", blocks)
-        return Section(
-            "buckets", "Behind the flagged buckets", [*self.notes(guide.FLAGGED), *blocks], folded=True, plain=[]
-        )
+        blocks = [Note(guide.FLAGGED), *blocks]
+        return Section("buckets", "Behind the flagged buckets", blocks, folded=True, fallback_tables=[])
 
 
-def sections_of(result: Result, depth: Depth) -> list[Section]:
-    """Return what is shown of a result at this depth, in order. Every view renders this list."""
-    return [pruned for section in _SectionBuilder(result, depth).sections() if (pruned := _without_empty(section))]
+def _choose_most_different_pairs(result: Result) -> list[Comparison]:
+    """Return the comparisons with the baseline whose top documents differ most, one for each other model."""
+    baseline = next(iter(result.models))
+    pairs: dict[str, Comparison] = {}
+    for pair in result.comparisons:
+        if pair.a == baseline and pair.most_different:
+            pairs.setdefault(pair.b, pair)
+    return sorted(pairs.values(), key=lambda pair: -abs(pair.most_different[0].difference))[:_MAX_QUOTED_PAIRS]
 
 
-def _without_empty(section: Section) -> Section | None:
-    """Return a section without its empty blocks, or None if nothing is left of it."""
-    blocks = (_without_empty(block) if isinstance(block, Section) else block for block in section.blocks)
-    kept = [block for block in blocks if block is not None and (not isinstance(block, Sentences) or block.rows)]
-    return replace(section, blocks=kept) if kept else None
+def _quote_documents(pair: Comparison, metric: Metric) -> Section:
+    """Return the documents that differ most, with red where the first model is better and blue where the second is."""
+    sign = 1 if metric.higher_is_better else -1  # of a difference that favours the first model
+    quotations = []
+    if any(document.tokens for document in pair.most_different):
+        legend = [(f"{pair.a} is better", 0.5), ("  ", 0.0), (f"{pair.b} is better", -0.5)]
+        quotations.append(Quotation("", [(sanitise(text), shade, False, "") for text, shade in legend]))
+    for document in pair.most_different:
+        largest = max([1e-9, *map(abs, document.differences)])
+        spans = [
+            (sanitise(token), sign * 0.85 * difference / largest, False, f"{difference:+.3g}")
+            for token, difference in zip(document.tokens, document.differences, strict=True)
+        ]
+        caption = f"{document.difference:+.3g} from document {document.document}"
+        if abs(document.difference) > 0:
+            caption += f", in favour of {pair.a if sign * document.difference > 0 else pair.b}"
+        quotations.append(Quotation(sanitise(caption), spans))
+    return Section("", sanitise(f"{pair.a} minus {pair.b} in {pair.loss}"), quotations)
 
 
-def _quote_difference(document: DocumentDifference, metric: Metric) -> Quotation:
-    """Return a document's text, with red where the first model is better and blue where the second is."""
-    largest = max([1e-9, *map(abs, document.differences)])
-    sign = 1 if metric.higher_is_better else -1
-    spans = [
-        (safe(token), sign * 0.85 * difference / largest, False, f"{difference:+.3g}")
-        for token, difference in zip(document.tokens, document.differences, strict=True)
+def _list_divergences(table: TextTable) -> Sentences:
+    """Return the first two rows of a table of divergences, which is too wide for a terminal, as sentences."""
+    rows = [
+        (f"KL {kl}", f"{where}\nreference: {reference_top}\nmodel: {model_top}")
+        for where, reference_top, model_top, kl in table.rows[:2]
     ]
-    return Quotation(safe(f"{document.difference:+.3g} from document {document.document}"), spans)
+    return Sentences(rows, table.title)
 
 
 def _quote_divergence(position: Divergence, model: str, reference: str) -> Quotation:
+    """Return the text that leads up to a position, with the likeliest outcomes of each side there."""
     caption = f"KL {position.kl:.3g}"
-    caption += "" if position.document is None else f", document {position.document}"
-    caption += f", row {position.row}"
-    caption += "" if position.ruled_out is None else f"; it rules out {position.ruled_out!r}"
-    spans = [(safe(position.context), 0.0, False, ""), (safe(position.outcome), 0.0, True, "")]
-    tops = (reference, position.reference_top), (model, position.model_top)
-    return Quotation(safe(caption), spans, [(safe(name), tables.likeliest(top)) for name, top in tops])
+    if position.document is not None:
+        caption += f", document {position.document}"
+    caption += f", row {position.row:,}"
+    if position.ruled_out is not None:
+        caption += f"; it rules out {position.ruled_out!r}"
+    spans = [(sanitise(position.context), 0.0, False, ""), (sanitise(position.outcome), 0.0, True, "")]
+    details = [
+        (sanitise(reference), tables.format_top_outcomes(position.reference_top)),
+        (sanitise(model), tables.format_top_outcomes(position.model_top)),
+    ]
+    return Quotation(sanitise(caption), spans, details)
 
 
 def _quote_bucket(name: str, bucket: Bucket) -> Section:
     """Return the outcomes, the documents and the excerpts that lie behind a flagged bucket."""
 
-    def share(label: str, observed: float, expected: float) -> str:
-        return f"{label!r} {percent(observed)}" + ("" if math.isnan(expected) else f" (expected {percent(expected)})")
+    def format_share(label: str, observed: float, expected: float) -> str:
+        text = f"{label!r} {format_percent(observed)}"
+        return text if math.isnan(expected) else f"{text} (expected {format_percent(expected)})"
 
-    outcomes = ", ".join(share(row["outcome"], row["observed"], row["expected"]) for row in bucket.outcomes)
-    documents = ", ".join(share(row["document"], row["observed"], row["expected"]) for row in bucket.documents)
-    details = [(label, safe(text)) for label, text in (("Outcomes", outcomes), ("Documents", documents)) if text]
+    outcomes = ", ".join(format_share(row["outcome"], row["observed"], row["expected"]) for row in bucket.outcomes)
+    documents = ", ".join(format_share(row["document"], row["observed"], row["expected"]) for row in bucket.documents)
+    details = [(label, sanitise(text)) for label, text in (("Outcomes", outcomes), ("Documents", documents)) if text]
     quotations = [Quotation("", [], details)]
     for excerpt in bucket.excerpts:
-        tokens = zip(excerpt.tokens, excerpt.surprisals, excerpt.in_bucket, strict=True)
-        spans = [(safe(token), min(nats / 17, 1), hit, f"{number(nats, 2)} nats") for token, nats, hit in tokens]
-        quotations.append(Quotation(safe(f"document {excerpt.document}"), spans))
-    masses = f"{percent(bucket.observed)} observed, {percent(bucket.expected)} expected"
-    return Section("", safe(f"{name}, probability {audit_text.span(bucket)}: {masses}"), quotations)
+        spans = [
+            (sanitise(token), min(nats / _DARKEST_SURPRISAL, 1), is_in_bucket, f"{format_number(nats, 2)} nats")
+            for token, nats, is_in_bucket in zip(excerpt.tokens, excerpt.surprisals, excerpt.in_bucket, strict=True)
+        ]
+        quotations.append(Quotation(sanitise(f"document {excerpt.document}"), spans))
+    shares = f"{format_percent(bucket.observed)} observed, {format_percent(bucket.expected)} expected"
+    return Section("", sanitise(f"{name}, probability {audit_text.format_range(bucket)}: {shares}"), quotations)

@@ -1,4 +1,4 @@
-"""What lets a report stand alone: its title, its data, its terms and what to do next."""
+"""The text that lets a report stand alone: its title, its data, its terms and what to do next."""
 
 import os
 from collections.abc import Iterator
@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from calibrant._analysis.calibration.cost import is_worth_repair
 from calibrant._analysis.metrics import KL, TOP1_AGREEMENT, TOTAL_VARIATION
 from calibrant._core.results import Result
-from calibrant._report.numbers import counted, listed, metric_in, safe, short_names
+from calibrant._report.blocks import LabelledText
+from calibrant._report.numbers import (
+    format_count,
+    join_names,
+    list_metric_names,
+    look_up_metric,
+    sanitise,
+    shorten_names,
+)
 from calibrant._report.sections import ranking, verdict
 
 _PROTOCOLS = {
@@ -58,115 +66,157 @@ _PERPLEXITY = "Perplexity is the exponential of log loss, so 0.01 nats is about 
 _CHANGES = f"{_PERPLEXITY} The leader has its own, and the others their change from that."
 
 
-def _settings(result: Result, key: str) -> list[str]:
+def _collect_setting(result: Result, key: str) -> list[str]:
+    """Return the distinct values that the models have for a setting."""
     values = (model.settings.get(key) for model in result.models.values())
     return list(dict.fromkeys(str(value) for value in values if value is not None))
 
 
-def _data_names(result: Result) -> list[str]:
-    sources = (model.source and model.source.data for model in result.models.values())
-    return list(dict.fromkeys(data.name for data in sources if data and data.name)) or _settings(result, "data")
+def _collect_data_names(result: Result) -> list[str]:
+    """Return the distinct names of the data that the models were scored on."""
+    sources = (model.source.data for model in result.models.values() if model.source)
+    names = list(dict.fromkeys(data.name for data in sources if data and data.name))
+    return names or _collect_setting(result, "data")
 
 
-def title(result: Result) -> str:
-    names, data = list(short_names(result.models).values()), _data_names(result)
-    text = f"{len(names)} models compared"
-    if len(names) <= 2:
-        text = f"{names[1]} against {names[0]}" if names[1:] else f"Evaluation of {names[0]}"
-    return safe(f"{text} on {os.path.basename(data[0].rstrip('/'))}" if len(data) == 1 else text)
+def make_title(result: Result) -> str:
+    labels = list(shorten_names(result.models).values())
+    if len(labels) == 1:
+        title = f"Evaluation of {labels[0]}"
+    elif len(labels) == 2:
+        title = f"{labels[1]} against {labels[0]}"
+    else:
+        title = f"{len(labels)} models compared"
+    data_names = _collect_data_names(result)
+    if len(data_names) == 1:
+        title += f" on {os.path.basename(data_names[0].rstrip('/'))}"
+    return sanitise(title)
 
 
-def about(result: Result) -> Iterator[tuple[str, str]]:
-    """What was measured, as labelled lines."""
-    models = list(result.models.values())
-    counts = sorted({model.observations for model in models})
-    size = " to ".join(f"{count:,}" for count in dict.fromkeys((counts[0], counts[-1])))
-    size += " tokens" if _settings(result, "protocol") and not _settings(result, "first_tokens") else " observations"
-    size += f" in {counted(models[0].documents, 'document')}" if models[0].documents != models[0].observations else ""
-    data, files = _data_names(result), _settings(result, "file")
-    origin = listed(data) if data else f"the scores in {listed(files)}" if files else "scores made in Python"
-    yield "Data", safe(f"{origin}, with {size}")
-    for protocol in _settings(result, "protocol"):
-        windows = _settings(result, "window")
-        replies = "; only replies and completions count" if _settings(result, "score") == ["replies"] else ""
-        how = f"{_PROTOCOLS.get(protocol, 'unknown')}. Windows have up to {' or '.join(windows)} tokens{replies}."
-        yield "Protocol", safe(f"{protocol}, in which {how}")
-    if references := list(dict.fromkeys(model.reference.name for model in models if model.reference)):
-        yield "Reference", safe(listed(references))
+def _describe_data(result: Result) -> str:
+    if data_names := _collect_data_names(result):
+        origin = join_names(data_names)
+    elif files := _collect_setting(result, "file"):
+        origin = f"the scores in {join_names(files)}"
+    else:
+        origin = "scores made in Python"
+
+    counts = [model.observations for model in result.models.values()]
+    size = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+    is_by_token = _collect_setting(result, "protocol") and not _collect_setting(result, "first_tokens")
+    size += " tokens" if is_by_token else " observations"
+    baseline = next(iter(result.models.values()))
+    if baseline.documents != baseline.observations:
+        size += f" in {format_count(baseline.documents, 'document')}"
+    return f"{origin}, with {size}"
 
 
-def of_ranking(result: Result) -> str:
-    loss = metric_in(result, result.ranking[0].loss).description
-    changes = any(item.perplexity_change for item in result.ranking[1:])
-    return " ".join(
-        filter(None, (loss, _RANKING, _ONE_SIDED if len(result.models) > 2 else "", _CHANGES if changes else ""))
-    )
+def describe_setup(result: Result) -> Iterator[LabelledText]:
+    """Yield a line on the data, one on each protocol, and one on the reference if there is one."""
+    yield "Data", sanitise(_describe_data(result))
+    for protocol in _collect_setting(result, "protocol"):
+        meaning = _PROTOCOLS.get(protocol, "unknown")
+        windows = " or ".join(_collect_setting(result, "window"))
+        replies = "; only replies and completions count" if _collect_setting(result, "score") == ["replies"] else ""
+        yield "Protocol", sanitise(f"{protocol}, in which {meaning}. Windows have up to {windows} tokens{replies}.")
+    references = dict.fromkeys(model.reference.name for model in result.models.values() if model.reference)
+    if references:
+        yield "Reference", sanitise(join_names(list(references)))
 
 
-def of_tables(result: Result) -> str:
+def explain_ranking(result: Result) -> str:
+    """Return the explanation of the ranking's columns."""
+    metric = ranking.get_ranking_metric(result)
+    sentences = [metric.description] if metric.description else []
+    if metric.higher_is_better:
+        sentences.append("Higher is better.")
+    sentences.append(_RANKING)
+    if len(result.models) > 2:
+        sentences.append(_ONE_SIDED)
+    if any(rank.perplexity_change for rank in result.ranking[1:]):
+        sentences.append(_CHANGES)
+    return " ".join(sentences)
+
+
+def explain_tables(result: Result) -> str:
     """Return the explanation of the tables of losses and differences."""
     if not any(model.reference for model in result.models.values()):
         return _TABLES
     return f"{_TABLES} {TOTAL_VARIATION.description} {TOP1_AGREEMENT.description}"
 
 
-def of_verdict(result: Result) -> list[str]:
-    """The terms that it uses, but for those that the ranking has explained."""
-    said = result.ranking[0].loss if len(result.models) > 1 else None
-    losses = dict.fromkeys((result.ranking[0].loss, *result.settings["losses"], *result.settings.get("metrics", ())))
-    terms = [" ".join(filter(None, (metric_in(result, loss).description for loss in losses if loss != said)))]
-    if said is None:
-        terms.append(_PERPLEXITY)
-    if any(item.basis == "calibrated" for item in result.comparisons):
-        terms.append(
+def explain_terms(result: Result) -> list[str]:
+    """Return paragraphs that define the verdict's terms, except for those that the ranking has explained."""
+    has_ranking = len(result.models) > 1
+    names = list(dict.fromkeys((result.ranking[0].loss, *list_metric_names(result))))
+    descriptions = [look_up_metric(result, name).description for name in (names[1:] if has_ranking else names)]
+    paragraphs = [" ".join(filter(None, descriptions))] if any(descriptions) else []
+    if not has_ranking:
+        paragraphs.append(_PERPLEXITY)
+    if any(pair.basis == "calibrated" for pair in result.comparisons):
+        paragraphs.append(
             "Overconfidence can lower most losses but log loss, so those are judged after recalibration: each range "
             "of probability is first given the mass that the data shows there."
         )
     if any(model.calibration for model in result.models.values()):
-        terms.append(
+        paragraphs.append(
             "The audit sorts all possible outcomes into buckets by their probability. A model is miscalibrated if some "
             f"bucket is shown to come over {result.settings['tolerance']:.0%} more or less often than it expects. The "
             "cost is the log loss that such gaps account for. An overconfident model gives its likeliest outcomes too "
             "much, and one with a thin tail gives rare ones too little."
         )
-    return [*filter(None, terms), f"A ± or a bracketed range is an interval. {verdict.levels(result)}"]
+    paragraphs.append(f"A ± or a bracketed range is an interval. {verdict.explain_intervals(result)}")
+    return paragraphs
 
 
-def _to_repair(result: Result) -> list[str]:
-    """Not a baseline that is beaten, nor a copy, whose flaws against the data are mostly its original's."""
-    baseline, leader = next(iter(result.models)), result.ranking[0]
-    names = [] if metric_in(result, leader.loss).needs_reference else verdict.told_in_full(result)
+def _find_models_to_repair(result: Result) -> list[str]:
+    """Return the models for which recalibration is worth suggesting.
+
+    That leaves out a baseline that is beaten, and copies of a reference, whose flaws are mostly the original's.
+    """
+    if ranking.get_ranking_metric(result).needs_reference:
+        return []
+    baseline = next(iter(result.models))
+    leader = result.ranking[0].name
     return [
-        name for name in names if (name == leader.name or name != baseline) and is_worth_repair(result.models[name])
+        name
+        for name in verdict.choose_featured_models(result)
+        if (name == leader or name != baseline) and is_worth_repair(result.models[name])
     ]
 
 
-def next_steps(result: Result) -> list[tuple[str, str | None]]:
-    """Return what to do next, each step with the command for it if there is one."""
-    steps: list[tuple[str, str | None]] = []
-    short = short_names(result.models)
-    pair = ranking.closest(result)
-    if pair and result.ranking[1].could_be_best and pair.documents_to_separate:
-        more = pair.documents_to_separate - result.models[pair.a].documents
-        names = f"{short[pair.a]} and {short[pair.b]}"
-        if more > 100 * result.models[pair.a].documents:
-            steps.append(
-                (f"Choose between {names} on other grounds; a hundred times the data may not part them.", None)
-            )
-        elif more > 0:
-            size = counted(more, f"more {ranking.unit_of(result)}")
-            steps.append((f"If the gap holds, about {size} would part {names}.", None))
-    if metric_in(result, result.ranking[0].loss) is KL and result.gate is None:
-        steps.append(("Take the cheapest whose KL you can accept. --max-kl X sets a limit.", None))
-    for name in _to_repair(result):
+def _suggest_more_data(result: Result) -> str | None:
+    """Return advice on how to separate the two leading models, if either could be the best."""
+    pair = ranking.find_leading_pair(result)
+    if not (pair and result.ranking[1].could_be_best and pair.documents_to_separate):
+        return None
+    labels = shorten_names(result.models)
+    names = f"{labels[pair.a]} and {labels[pair.b]}"
+    documents = result.models[pair.a].documents
+    extra = pair.documents_to_separate - documents
+    if extra > 100 * documents:
+        return f"Choose between {names} on other grounds; a hundred times the data may not part them."
+    if extra > 0:
+        size = format_count(extra, f"more {ranking.get_sampling_unit(result)}")
+        return f"If the gap holds, about {size} would part {names}."
+    return None
+
+
+def suggest_next_steps(result: Result) -> Iterator[tuple[str, str | None]]:
+    """Yield what to do next, each step with the command for it if there is one."""
+    if advice := _suggest_more_data(result):
+        yield advice, None
+    if ranking.get_ranking_metric(result) is KL and result.gate is None:
+        yield "Take the cheapest whose KL you can accept. --max-kl X sets a limit.", None
+    labels = shorten_names(result.models)
+    for name in _find_models_to_repair(result):
         if command := result.repairs.get(name):
-            steps.append((f"Try to repair {short[name]}, and keep that if it lowers the held-out loss:", command))
+            yield f"Try to repair {labels[name]}, and keep that if it lowers the held-out loss:", command
         else:
-            steps.append((f"Try to repair {short[name]} with calibrate or, for logits, LogitMap.fit.", None))
-    return [(safe(text), command and safe(command)) for text, command in steps]
+            yield f"Try to repair {labels[name]} with calibrate or, for logits, LogitMap.fit.", None
 
 
-def last_resort(result: Result) -> str:
+def suggest_default_step(result: Result) -> str:
     """Return the next step for a result that calls for no other."""
     if result.gate is not None and not result.gate.passed:
         return "Add the data that the gate asks for or, if a model is worse, read the documents that differ most."

@@ -1,175 +1,220 @@
-"""The ranking as a table, and what it rests on in words."""
+"""The ranking as a table, and sentences on how firm it is."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from dataclasses import replace
 
+from calibrant._analysis.metrics import Metric
 from calibrant._core.results import Comparison, Rank, Result
-from calibrant._report.blocks import TextTable
+from calibrant._report.blocks import LabelledText, Row, TextTable
 from calibrant._report.numbers import (
-    change,
-    counted,
+    format_change,
+    format_count,
     format_difference,
     format_mean,
+    format_ratio,
     format_value,
-    listed,
-    metric_in,
-    ratio,
-    safe,
-    short_names,
+    join_names,
+    look_up_metric,
+    sanitise,
+    shorten_names,
 )
 
-_LEAST_NUMBERED = 3
-_NUMBER = re.compile(r"(?<![\d.])(?<!\b[A-Za-z])\d{1,15}(?:\.\d{1,15})?(?!\d)")  # not as in Q4 or f16
+_MIN_CHECKPOINTS = 3
+_STEP_NUMBER = re.compile(r"(?<![\d.])(?<!\b[A-Za-z])\d{1,15}(?:\.\d{1,15})?(?!\d)")  # not as in Q4 or f16
 _BARS = "▁▂▃▄▅▆▇█"
 
 
-def measure(result: Result) -> str:
-    """What the models are ranked by, in words."""
-    loss = result.ranking[0].loss
-    after = any(item.loss == loss and item.basis == "calibrated" for item in result.comparisons)
-    return safe(f"{'calibrated ' if after else ''}{metric_in(result, loss).label}")
+def get_ranking_metric(result: Result) -> Metric:
+    return look_up_metric(result, result.ranking[0].loss)
 
 
-def table(result: Result, labels: Mapping[str, str], intervals: int = 3) -> TextTable:
-    """The leader has its own perplexity, and the others their change from it.
-
-    So many columns have `intervals`: the gap's, then the value's, then the perplexity's.
-    """
-    metric = metric_in(result, result.ranking[0].loss)
-    rows = []
-    for item in result.ranking:
-        leads = item is result.ranking[0]
-        perplexity = change(item.perplexity_change, ends=intervals > 2)
-        if leads and any(other.perplexity_change for other in result.ranking[1:]):
-            perplexity = ratio(result.models[item.name].perplexity.mean)
-        elif leads:
-            perplexity = ""
-        could = "not known" if item.reason else "yes" if item.could_be_best else "no"
-        value = format_value(metric, item.value) if intervals > 1 else format_mean(metric, item.value)
-        format_gap = format_difference if metric.format == "percent" else format_value
-        behind = "" if leads else format_gap(metric, item.behind_best)
-        rows.append((safe(labels[item.name]), value, behind, perplexity, could))
-    title = f"Ranking by {measure(result)}"
-    in_order = sorted(result.ranking, key=lambda item: metric.harm(item.value).mean) == list(result.ranking)
-    if (reference := result.models[result.ranking[0].name].reference) and metric.needs_reference:
-        title += f" from {safe(reference.name)}"
-    header = ("model", measure(result), "behind the best", "perplexity", "could be best")
-    return TextTable(
-        f"{title}, {'best first' if in_order else 'with losses that are too low last'}", header, rows
-    ).without_empty_columns()
-
-
-def best(result: Result) -> str:
-    short, (first, *others) = short_names(result.models), result.ranking
-    rivals = [short[item.name] for item in others if item.could_be_best and not item.reason]
-    unknown = [item for item in others if item.reason]
-    if len(unknown) == len(others):
-        return safe(f"No model is shown to be the best: {unknown[0].reason}.")
-    if not rivals and not unknown:
-        text = f"{short[first.name]} is the best of the {len(result.ranking)} by {measure(result)}."
-    else:
-        text = f"{short[first.name]} leads by {measure(result)}"
-        text += f", but {listed(rivals)} could also be the best." if rivals else "."
-    if unknown:
-        alike = [short[item.name] for item in unknown if item.reason == unknown[0].reason]
-        text += f" It has no win over {listed(alike)}: {unknown[0].reason}."
-    return safe(text)
-
-
-def numbered(result: Result) -> list[tuple[float, Rank]]:
-    """The most models whose names differ only in a number, in its order, if there are enough for a curve."""
-    families: dict[tuple[str, str], dict[float, Rank]] = {}
-    for item in result.ranking:
-        for found in _NUMBER.finditer(item.name) if math.isfinite(item.value.mean) else ():
-            families.setdefault((item.name[: found.start()], item.name[found.end() :]), {})[float(found[0])] = item
-    largest = max(families.values(), key=len, default={})
-    return sorted(largest.items()) if len(largest) >= _LEAST_NUMBERED else []
-
-
-def curve(result: Result) -> str | None:
-    """The numbered models as a row of bars."""
-    if not (steps := [item for _, item in numbered(result)]):
-        return None
-    values, short = [item.value.mean for item in steps], short_names(result.models)
-    span = max(values) - min(values) or 1.0
-    bars = "".join(_BARS[round((value - min(values)) / span * (len(_BARS) - 1))] for value in values)
-    return safe(f"{bars} from {short[steps[0].name]} to {short[steps[-1].name]}")
-
-
-def between(result: Result, first: str, second: str) -> list[Comparison]:
-    return [item for item in result.comparisons if {item.a, item.b} == {first, second} and item.difference]
-
-
-def closest(result: Result) -> Comparison | None:
-    """The leader against the next, under the ranking's loss."""
-    if len(result.ranking) < 2:
-        return None
-    first, second, *_ = result.ranking
-    return next((item for item in between(result, first.name, second.name) if item.loss == first.loss), None)
-
-
-def unit_of(result: Result) -> str:
+def get_sampling_unit(result: Result) -> str:
+    """Return the word for what the intervals take to be independent: "observation" or "document"."""
     model = next(iter(result.models.values()))
     return "observation" if model.documents == model.observations else "document"
 
 
-def _fragile(result: Result, item: Comparison, short: Mapping[str, str]) -> Iterator[str]:
-    count, documents = item.documents_to_overturn, result.models[item.a].documents
-    if count is not None and item.raw_difference and count <= max(min(documents // 10, 5), documents // 1000, 1):
-        harm = metric_in(result, item.loss).harm(item.raw_difference)
-        ahead, behind = (item.a, item.b) if harm.mean < 0 else (item.b, item.a)
-        yield (
-            f"Leaving out {count:,} of the {counted(documents, unit_of(result))} would put {short[behind]} ahead of "
-            f"{short[ahead]} under {item.loss}."
-        )
+def describe_criterion(result: Result) -> str:
+    """Return what the models are ranked by, such as "KL" or "calibrated linear loss"."""
+    loss = result.ranking[0].loss
+    is_calibrated = any(pair.loss == loss and pair.basis == "calibrated" for pair in result.comparisons)
+    return sanitise(f"{'calibrated ' if is_calibrated else ''}{get_ranking_metric(result).label}")
 
 
-def _clearly_for(result: Result, item: Comparison, name: str) -> bool:
-    if item.basis == "calibrated":
-        return item.better_after_recalibration == name
-    assert item.difference is not None
-    harm = metric_in(result, item.loss).harm(item.difference)
-    return harm.high < 0 if item.a == name else harm.low > 0
+def make_title(result: Result) -> str:
+    metric = get_ranking_metric(result)
+    title = f"Ranking by {describe_criterion(result)}"
+    reference = result.models[result.ranking[0].name].reference
+    if reference and metric.needs_reference:
+        title += f" from {sanitise(reference.name)}"
+    is_sorted = sorted(result.ranking, key=lambda rank: metric.harm(rank.value).mean) == list(result.ranking)
+    return f"{title}, {'best first' if is_sorted else 'with losses that are too low last'}"
 
 
-def _disagreement(result: Result, short: Mapping[str, str]) -> Iterator[str]:
-    first, *others = result.ranking
-    for rival in (item for item in others if not item.reason):
-        pairs = [item for item in between(result, first.name, rival.name) if _clearly_for(result, item, rival.name)]
-        if pairs:
-            item = min(pairs, key=lambda item: item.reason is not None)
-            raw = item.basis == "raw" and item.reason
-            yield (
-                f"The losses disagree: {first.loss} has {short[first.name]} ahead, and {'raw ' if raw else ''}"
-                f"{item.loss} clearly favours {short[rival.name]}."
-                + (" Overconfidence can cause that, and so can a few outliers." if raw else "")
-            )
-            return
+def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
+    """Return the ranking without a title. The leader has its own perplexity, and the others their change from it.
+
+    Its narrower forms leave out the interval of the perplexity, and then that of the value too.
+    """
+    metric = get_ranking_metric(result)
+    leader, *others = result.ranking
+    format_gap = format_difference if metric.format == "percent" else format_value
+    header = ("model", describe_criterion(result), "behind the best", "perplexity", "could be best")
+
+    def make_row(rank: Rank, *, value_interval: bool, perplexity_interval: bool) -> Row:
+        value = format_value(metric, rank.value) if value_interval else format_mean(metric, rank.value)
+        gap = perplexity = ""
+        if rank is not leader:
+            gap = format_gap(metric, rank.behind_best)
+            perplexity = format_change(rank.perplexity_change, with_interval=perplexity_interval)
+        elif any(other.perplexity_change for other in others):
+            perplexity = format_ratio(result.models[rank.name].perplexity.mean)
+        could_be_best = "yes" if rank.could_be_best else "no"
+        return sanitise(labels[rank.name]), value, gap, perplexity, "not known" if rank.reason else could_be_best
+
+    def make_form(**intervals: bool) -> TextTable:
+        return TextTable("", header, [make_row(rank, **intervals) for rank in result.ranking]).drop_empty_columns()
+
+    narrow = make_form(value_interval=False, perplexity_interval=False)
+    medium = make_form(value_interval=True, perplexity_interval=False)
+    wide = make_form(value_interval=True, perplexity_interval=True)
+    return replace(wide, narrower=replace(medium, narrower=narrow))
 
 
-def _least_data(result: Result, item: Comparison, short: Mapping[str, str]) -> Iterator[str]:
-    pairs = between(result, item.a, item.b)
-    needs = {other.loss: other.documents_to_separate for other in pairs if other.documents_to_separate}
-    clear = [other.loss for other in pairs if other.winner and other.loss in needs]
-    if clear and len(needs) > 1:
-        loss = min(clear, key=needs.__getitem__)
-        others = ", ".join(f"{count:,} under {name}" for name, count in needs.items() if count > needs[loss])
-        pair = "them" if len(result.models) == 2 else f"{short[item.a]} and {short[item.b]}"
-        if not others and len(clear) == len(needs):
-            yield f"Each loss separates {pair} with about {needs[loss]:,} {unit_of(result)}s."
-        elif others and min(needs.values()) == needs[loss]:
-            size = counted(needs[loss], unit_of(result))
-            yield f"{loss} separates {pair} with the least data: about {size}, against {others}."
+def describe_leader(result: Result) -> str:
+    """Return a sentence on which model is the best, and which others could be."""
+    labels = shorten_names(result.models)
+    leader, *others = result.ranking
+    rivals = [labels[rank.name] for rank in others if rank.could_be_best and not rank.reason]
+    unjudged = [rank for rank in others if rank.reason]
+    if len(unjudged) == len(others):
+        return f"No model is shown to be the best: {unjudged[0].reason}."
+    if not rivals and not unjudged:
+        return f"{labels[leader.name]} is the best of the {len(result.ranking)} by {describe_criterion(result)}."
+    text = f"{labels[leader.name]} leads by {describe_criterion(result)}"
+    text += f", but {join_names(rivals)} could also be the best." if rivals else "."
+    if unjudged:
+        reason = unjudged[0].reason
+        names = [labels[rank.name] for rank in unjudged if rank.reason == reason]
+        text += f" It has no win over {join_names(names)}: {reason}."
+    return text
 
 
-def evidence(result: Result) -> Iterator[tuple[str, str]]:
-    """What the lead rests on, as labelled sentences."""
-    if (item := closest(result)) is None:
+def find_checkpoints(result: Result) -> list[tuple[float, Rank]]:
+    """Return the largest family of models whose names differ only in a number, each with its number, in order.
+
+    The list is empty if they are too few for a curve.
+    """
+    families: dict[tuple[str, str], dict[float, Rank]] = {}
+    for rank in result.ranking:
+        if not math.isfinite(rank.value.mean):
+            continue
+        for match in _STEP_NUMBER.finditer(rank.name):
+            prefix, suffix = rank.name[: match.start()], rank.name[match.end() :]
+            families.setdefault((prefix, suffix), {})[float(match[0])] = rank
+    largest = max(families.values(), key=len, default={})
+    return sorted(largest.items()) if len(largest) >= _MIN_CHECKPOINTS else []
+
+
+def draw_sparkline(result: Result) -> str | None:
+    """Return the checkpoints' values as a row of bars, or None if the models are not checkpoints."""
+    ranks = [rank for _, rank in find_checkpoints(result)]
+    if not ranks:
+        return None
+    values = [rank.value.mean for rank in ranks]
+    spread = max(values) - min(values) or 1.0
+    bars = "".join(_BARS[round((value - min(values)) / spread * (len(_BARS) - 1))] for value in values)
+    labels = shorten_names(result.models)
+    return f"{bars} from {labels[ranks[0].name]} to {labels[ranks[-1].name]}"
+
+
+def _find_comparisons(result: Result, first: str, second: str) -> list[Comparison]:
+    """Return the comparisons of two models, in either order, that have a difference."""
+    return [pair for pair in result.comparisons if {pair.a, pair.b} == {first, second} and pair.difference]
+
+
+def find_leading_pair(result: Result) -> Comparison | None:
+    """Return the comparison of the leader with the runner-up under the ranking's metric."""
+    if len(result.ranking) < 2:
+        return None
+    leader, runner_up = result.ranking[:2]
+    pairs = _find_comparisons(result, leader.name, runner_up.name)
+    return next((pair for pair in pairs if pair.loss == leader.loss), None)
+
+
+def describe_evidence(result: Result) -> Iterator[LabelledText]:
+    """Yield sentences on how firm the lead is, and on how much data it takes to show it."""
+    pair = find_leading_pair(result)
+    if pair is None:
         return
-    short = short_names(result.models)
-    is_open = len(result.models) > 3 and result.ranking[1].could_be_best and item.documents_to_overturn != 1
-    fragile = () if is_open else _fragile(result, item, short)
-    yield from (("caution", safe(text)) for text in chain(fragile, _disagreement(result, short)))
-    yield from (("data", safe(text)) for text in _least_data(result, item, short))
+    labels = shorten_names(result.models)
+    # Among many models, a lead that is not claimed needs no caution, unless a single document makes it.
+    is_unclaimed = len(result.models) > 3 and result.ranking[1].could_be_best and pair.documents_to_overturn != 1
+    if not is_unclaimed and (text := _describe_fragility(result, pair, labels)):
+        yield "caution", text
+    if text := _describe_disagreement(result, labels):
+        yield "caution", text
+    if text := _describe_data_needed(result, pair, labels):
+        yield "data", text
+
+
+def _describe_fragility(result: Result, pair: Comparison, labels: Mapping[str, str]) -> str | None:
+    """Return a sentence if leaving out a few documents would reverse the pair's order."""
+    count = pair.documents_to_overturn
+    documents = result.models[pair.a].documents
+    few = max(min(documents // 10, 5), documents // 1000, 1)
+    if count is None or count > few or not pair.raw_difference:
+        return None
+    harm = look_up_metric(result, pair.loss).harm(pair.raw_difference)
+    ahead, behind = (pair.a, pair.b) if harm.mean < 0 else (pair.b, pair.a)
+    return (
+        f"Leaving out {count:,} of the {format_count(documents, get_sampling_unit(result))} would put "
+        f"{labels[behind]} ahead of {labels[ahead]} under {pair.loss}."
+    )
+
+
+def _is_clearly_better(result: Result, pair: Comparison, name: str) -> bool:
+    """Return whether the whole interval favours this model, even if the pair was given no winner."""
+    if pair.basis == "calibrated":
+        return pair.better_after_recalibration == name
+    assert pair.difference is not None
+    harm = look_up_metric(result, pair.loss).harm(pair.difference)
+    return harm.high < 0 if pair.a == name else harm.low > 0
+
+
+def _describe_disagreement(result: Result, labels: Mapping[str, str]) -> str | None:
+    """Return a sentence if some other loss clearly favours a rival over the leader."""
+    leader, *others = result.ranking
+    for rival in others:
+        pairs = _find_comparisons(result, leader.name, rival.name)
+        dissenting = [pair for pair in pairs if _is_clearly_better(result, pair, rival.name)]
+        if rival.reason or not dissenting:
+            continue
+        pair = min(dissenting, key=lambda pair: pair.reason is not None)  # one with a verdict, if there is one
+        opening = f"The losses disagree: {leader.loss} has {labels[leader.name]} ahead, and"
+        dissent = f"{pair.loss} clearly favours {labels[rival.name]}."
+        if pair.basis == "raw" and pair.reason:
+            return f"{opening} raw {dissent} Overconfidence can cause that, and so can a few outliers."
+        return f"{opening} {dissent}"
+    return None
+
+
+def _describe_data_needed(result: Result, leading: Comparison, labels: Mapping[str, str]) -> str | None:
+    """Return a sentence on which loss separates the leading pair with the least data, if that loss has a winner."""
+    pairs = _find_comparisons(result, leading.a, leading.b)
+    needed = {pair.loss: pair.documents_to_separate for pair in pairs if pair.documents_to_separate}
+    decisive = [pair.loss for pair in pairs if pair.winner and pair.loss in needed]
+    if not decisive or len(needed) < 2:
+        return None
+    loss = min(decisive, key=needed.__getitem__)
+    others = ", ".join(f"{count:,} under {name}" for name, count in needed.items() if count > needed[loss])
+    models = "them" if len(result.models) == 2 else f"{labels[leading.a]} and {labels[leading.b]}"
+    unit = get_sampling_unit(result)
+    if not others and len(decisive) == len(needed):
+        return f"Each loss separates {models} with about {needed[loss]:,} {unit}s."
+    if others and min(needed.values()) == needed[loss]:
+        size = format_count(needed[loss], unit)
+        return f"{loss} separates {models} with the least data: about {size}, against {others}."
+    return None

@@ -1,279 +1,298 @@
-"""Slices and classes in words and in tables."""
+"""Sentences and tables about slices and classes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from calibrant._analysis.metrics import KL, Metric
 from calibrant._analysis.models import estimate_of
 from calibrant._core.class_groups import BY_FREQUENCY
-from calibrant._core.results import ClassAudit, ClassRow, Comparison, Estimate, Result, Slice, negated
-from calibrant._report.blocks import TextTable
+from calibrant._core.results import Bucket, ClassAudit, ClassRow, Comparison, Estimate, Result, Slice, negated
+from calibrant._report.blocks import LabelledText, Row, TextTable
 from calibrant._report.numbers import (
-    bounds,
     format_difference,
     format_mean,
+    format_percent,
+    format_ratio_interval,
     format_value,
-    listed,
-    metric_in,
-    percent,
-    safe,
-    shortened,
+    join_names,
+    list_metric_names,
+    look_up_metric,
+    sanitise,
+    shorten,
 )
 
-_SHOWN_PAIRS = 3
+AUDIT_COLUMNS = ("count", "observed", "expected", "ratio", "")
+_KINDS_OF_MEAN = ("pooled", "unweighted")
 
 
 class FieldSlices(NamedTuple):
-    """One field's slices, from the worst down."""
+    """One field's slices, from the worst down, with the result that they belong to."""
 
     name: str
     slices: list[Slice]
     result: Result
 
-    def against_first(self, first: str, name: str, loss: str) -> list[tuple[Slice, Comparison]]:
-        pairs = ((item, pair) for item in self.slices for pair in item.comparisons)
-        return [(item, pair) for item, pair in pairs if (pair.a, pair.b, pair.loss) == (first, name, loss)]
+    @property
+    def baseline(self) -> str:
+        """The first model, with which the others are compared."""
+        return next(iter(self.result.models))
 
-    def lead(self, first: str, name: str) -> Metric | None:
-        """Return what these two are compared by: `rank_by`, or else the first metric that can give a slice a winner."""
-        pairs = [
-            pair
-            for item in self.slices
-            for pair in item.comparisons
-            if (pair.a, pair.b) == (first, name) and pair.raw_difference
+    def find_comparisons(self, model: str, metric: Metric | None = None) -> list[tuple[Slice, Comparison]]:
+        """Return each slice with its comparison of the baseline and a model, under one metric or under all."""
+        return [
+            (part, pair)
+            for part in self.slices
+            for pair in part.comparisons
+            if (pair.a, pair.b) == (self.baseline, model) and (metric is None or pair.loss == metric.name)
         ]
+
+    def choose_comparison_metrics(self) -> dict[str, Metric]:
+        """Return the metric by which each model is compared with the baseline, for the models that can be.
+
+        It is `rank_by`, or else the first metric that can give a slice a winner.
+        """
         rank_by = self.result.settings.get("rank_by")
-        pairs.sort(key=lambda pair: (pair.reason is not None, pair.loss != rank_by))
-        return metric_in(self.result, pairs[0].loss) if pairs else None
+        metrics = {}
+        for model in self.result.models:
+            if pairs := [pair for _, pair in self.find_comparisons(model) if pair.raw_difference]:
+                preferred = min(pairs, key=lambda pair: (pair.reason is not None, pair.loss != rank_by))
+                metrics[model] = look_up_metric(self.result, preferred.loss)
+        return metrics
 
-    def own_metric(self, name: str) -> Metric:
-        """Return what a model is shown by when it is not compared."""
-        model = next(item.models[name] for item in self.slices if name in item.models)
-        if (rank_by := self.result.settings.get("rank_by")) in (*model.losses, *model.metrics):
-            return metric_in(self.result, rank_by)
-        return KL if model.reference else metric_in(self.result, next(iter(model.losses)))
+    def choose_metric(self, model: str) -> Metric:
+        """Return the metric by which a model is shown on its own: `rank_by`, or else KL, or else the first loss."""
+        example = next(part.models[model] for part in self.slices if model in part.models)
+        rank_by = self.result.settings.get("rank_by")
+        if rank_by in (*example.losses, *example.metrics):
+            return look_up_metric(self.result, rank_by)
+        return KL if example.reference else look_up_metric(self.result, next(iter(example.losses)))
+
+    def find_miscalibrated(self, model: str) -> list[str]:
+        """Return the labels of the slices in which a model is miscalibrated."""
+        audits = ((part, part.models[model].calibration) for part in self.slices if model in part.models)
+        return [label_slice(part) for part, audit in audits if audit and audit.verdict == "miscalibrated"]
+
+    def find_means(self, metric: Metric, model: str, minus: str | None = None) -> list[Estimate]:
+        """Return the pooled and the unweighted mean of a model or of a difference, or [] if there are none."""
+        for mean in self.result.slice_means:
+            if (mean.by, mean.loss, mean.model, mean.minus) == (self.name, metric.name, model, minus):
+                return [mean.pooled, mean.unweighted]
+        return []
 
 
-def fields_of(result: Result) -> list[FieldSlices]:
-    names = dict.fromkeys(item.by for item in result.slices)
-    return [FieldSlices(name, [item for item in result.slices if item.by == name], result) for name in names]
+def group_by_field(result: Result) -> list[FieldSlices]:
+    names = dict.fromkeys(part.by for part in result.slices)
+    return [FieldSlices(name, [part for part in result.slices if part.by == name], result) for name in names]
 
 
-def label(item: Slice) -> str:
-    return "(missing)" if item.value is None else safe(shortened(item.value, 40))
+def label_slice(part: Slice) -> str:
+    return "(missing)" if part.value is None else sanitise(shorten(part.value, 40))
 
 
-def _compared(field: FieldSlices, first: str, name: str, metric: Metric) -> str:
-    loss = metric.name
-    pairs = [(label(item), pair) for item, pair in field.against_first(first, name, loss)]
-    worse = sorted(
-        (
-            (value, metric.harm(pair.raw_difference))
-            for value, pair in pairs
-            if pair.winner == first and pair.raw_difference
-        ),
-        key=lambda found: found[1].mean,
-    )
-    better = [value for value, pair in reversed(pairs) if pair.winner == name]
+def get_slice_estimate(part: Slice, model: str, metric: Metric) -> Estimate | None:
+    """Return a model's value of a metric in one slice, or None if it has none there."""
+    return estimate_of(part.models[model], metric) if model in part.models else None
+
+
+def describe_slices(result: Result) -> Iterator[LabelledText]:
+    """Yield sentences on where each model is better or worse than the baseline, and where it is miscalibrated."""
+    for field in group_by_field(result):
+        compared = field.choose_comparison_metrics()
+        sentences = [_describe_comparison(field, model, metric) for model, metric in compared.items()]
+        for model in result.models:
+            if not compared or field.choose_metric(model).needs_reference:
+                sentences.append(_describe_extremes(field, model))
+        for model in result.models:
+            if labels := field.find_miscalibrated(model):
+                sentences.append(f"{model} is miscalibrated in {_join_slices(labels, len(field.slices))}.")
+        yield from ((f"by {field.name}", sentence) for sentence in sentences)
+
+
+def _join_slices(labels: list[str], total: int) -> str:
+    return "every slice" if len(labels) == total > 1 else join_names(labels)
+
+
+def _describe_comparison(field: FieldSlices, model: str, metric: Metric) -> str:
+    """Return a sentence on the slices in which a model is worse than the baseline, and those in which it is better."""
+    baseline = field.baseline
+    pairs = [(label_slice(part), pair) for part, pair in field.find_comparisons(model, metric)]
+    worse = [
+        (label, negated(metric.harm(pair.raw_difference)))
+        for label, pair in pairs
+        if pair.winner == baseline and pair.raw_difference
+    ]
+    worse.sort(key=lambda labelled_harm: -labelled_harm[1].mean)
+    better = [label for label, pair in reversed(pairs) if pair.winner == model]
     if not worse and not better:
         reasons = {pair.reason for _, pair in pairs}
         why = f": {reasons.pop()}" if len(reasons) == 1 and None not in reasons else ""
-        return f"under {loss}, no slice has a winner between {first} and {name}{why}."
-    parts = []
+        return f"under {metric.name}, no slice has a winner between {baseline} and {model}{why}."
+
+    clauses = []
     if worse:
-        where = "every slice" if len(worse) == len(pairs) > 1 else listed([value for value, _ in worse])
-        most = f", most in {worse[0][0]}" if len(worse) > 1 else ""
-        parts.append(f"worse than {first} in {where}{most}, by {format_difference(metric, negated(worse[0][1]))}")
+        worst_label, worst_harm = worse[0]
+        where = _join_slices([label for label, _ in worse], len(pairs))
+        if len(worse) > 1:
+            where += f", most in {worst_label}"
+        clauses.append(f"worse than {baseline} in {where}, by {format_difference(metric, worst_harm)}")
     if better:
-        where = "every slice" if len(better) == len(pairs) > 1 else listed(better)
-        parts.append(f"better{'' if worse else ' than ' + first} in {where}")
-    rest = len(pairs) - len(worse) - len(better)
-    return f"under {loss}, {name} is {', and '.join(parts)}." + (
-        f" The other {rest} show{'s' if rest == 1 else ''} no clear difference." if rest else ""
-    )
+        than = "" if worse else f" than {baseline}"
+        clauses.append(f"better{than} in {_join_slices(better, len(pairs))}")
+    text = f"under {metric.name}, {model} is {', and '.join(clauses)}."
+    if undecided := len(pairs) - len(worse) - len(better):
+        text += f" The other {undecided} show{'s' if undecided == 1 else ''} no clear difference."
+    return text
 
 
-def _extremes(field: FieldSlices, name: str) -> str:
-    metric = field.own_metric(name)
-    found = [
-        (own, label(item))
-        for item in field.slices
-        if name in item.models and (own := estimate_of(item.models[name], metric))
-    ]
-    (high, top), *rest = sorted(found, key=lambda pair: -pair[0].mean)
-    lowest = f", and lowest in {rest[-1][1]}, at {format_value(metric, rest[-1][0])}" if rest else ""
-    return f"the {metric.label} of {name} is highest in {top}, at {format_value(metric, high)}{lowest}."
+def _describe_extremes(field: FieldSlices, model: str) -> str:
+    """Return a sentence on the slices in which a model's metric is highest and lowest."""
+    metric = field.choose_metric(model)
+    values = [(part, estimate) for part in field.slices if (estimate := get_slice_estimate(part, model, metric))]
+    values.sort(key=lambda part_and_estimate: -part_and_estimate[1].mean)
+    places = [f"{label_slice(part)}, at {format_value(metric, estimate)}" for part, estimate in values]
+    lowest = f", and lowest in {places[-1]}" if len(places) > 1 else ""
+    return f"the {metric.label} of {model} is highest in {places[0]}{lowest}."
 
 
-def miscalibrated_in(field: FieldSlices, name: str) -> list[str]:
-    audits = ((item, item.models[name].calibration) for item in field.slices if name in item.models)
-    return [label(item) for item, audit in audits if audit and audit.verdict == "miscalibrated"]
+def make_slice_tables(field: FieldSlices, labels: Mapping[str, str], *, complete: bool) -> list[TextTable]:
+    """Return a table of each model against the baseline, and a table of a model alone where that says more.
+
+    If `complete`, every model has a table of its own, which holds every metric.
+    """
+    result = field.result
+    compared = field.choose_comparison_metrics()
+    tables = [_make_difference_table(field, model, metric, labels) for model, metric in compared.items()]
+    for model in result.models:
+        main = field.choose_metric(model)
+        if complete:
+            others = [look_up_metric(result, name) for name in list_metric_names(result) if name != main.name]
+            tables.append(_make_model_table(field, model, [main, *others], labels))
+        elif not compared or main.needs_reference:
+            tables.append(_make_model_table(field, model, [main], labels))
+    return tables
 
 
-def slice_sentences(result: Result) -> Iterator[tuple[str, str]]:
-    first, *others = result.models
-    for field in fields_of(result):
-        lines = [_compared(field, first, name, loss) for name in others if (loss := field.lead(first, name))]
-        lines += [
-            _extremes(field, name) for name in result.models if not lines or field.own_metric(name).needs_reference
-        ]
-        for name in result.models:
-            if flagged := miscalibrated_in(field, name):
-                places = "every slice" if len(flagged) == len(field.slices) > 1 else listed(flagged)
-                lines.append(f"{name} is miscalibrated in {places}.")
-        yield from ((safe(f"by {field.name}"), safe(line)) for line in lines)
+def _make_difference_table(field: FieldSlices, model: str, metric: Metric, labels: Mapping[str, str]) -> TextTable:
+    """Return a table of a model minus the baseline in each slice, worst first."""
+    baseline = field.baseline
 
+    def measure_gain(pair: Comparison) -> float:
+        return metric.harm(pair.raw_difference).mean if pair.raw_difference else math.inf
 
-def _cut(rows: list[tuple[str, ...]], most: int) -> list[tuple[str, ...]]:
-    """The first rows and the last few."""
-    if len(rows) <= most:
-        return rows
-    return [*rows[: most - 3], (f"{len(rows) - most + 1} more", *[""] * (len(rows[0]) - 1)), *rows[-2:]]
+    pairs = sorted(field.find_comparisons(model, metric), key=lambda part_and_pair: measure_gain(part_and_pair[1]))
+    rows: list[Row] = []
+    for part, pair in pairs:
+        count = max(side.observations for side in part.models.values())
+        values = (format_mean(metric, get_slice_estimate(part, name, metric)) for name in (baseline, model))
+        difference = negated(pair.raw_difference) if pair.raw_difference else None
+        mark = {baseline: "worse", model: "better"}.get(pair.winner or "", "")
+        rows.append((label_slice(part), f"{count:,}", *values, format_difference(metric, difference), mark))
 
-
-def _means(result: Result, by: str, loss: str, name: str, minus: str | None = None) -> list[Estimate]:
-    """Pooled and unweighted, where there are such."""
-    rows = (row for row in result.slice_means if (row.by, row.loss, row.model, row.minus) == (by, loss, name, minus))
-    return next(([row.pooled, row.unweighted] for row in rows), [])
-
-
-def _differences(
-    result: Result, field: FieldSlices, name: str, metric: Metric, labels: Mapping[str, str], most: int
-) -> TextTable:
-    loss = metric.name
-    first, rows = next(iter(result.models)), list[tuple[str, ...]]()
-    pairs = field.against_first(first, name, loss)
-    for item, pair in sorted(
-        pairs, key=lambda found: metric.harm(found[1].raw_difference).mean if found[1].raw_difference else math.inf
-    ):
-        own = [estimate_of(item.models[model], metric) if model in item.models else None for model in (first, name)]
-        count = max(model.observations for model in item.models.values())
-        difference = format_difference(metric, pair.raw_difference and negated(pair.raw_difference))
-        mark = {first: "worse", name: "better"}.get(pair.winner or "", "")
-        rows.append((label(item), f"{count:,}", *(format_mean(metric, side) for side in own), difference, mark))
-    means = (
-        _means(result, field.name, loss, first),
-        _means(result, field.name, loss, name),
-        _means(result, field.name, loss, first, name),
+    means = zip(
+        _KINDS_OF_MEAN,
+        field.find_means(metric, baseline),
+        field.find_means(metric, model),
+        field.find_means(metric, baseline, minus=model),
+        strict=False,
     )
     totals = [
-        (kind, "", format_mean(metric, a), format_mean(metric, b), format_difference(metric, negated(gap)), "")
-        for kind, a, b, gap in zip(("pooled", "unweighted"), *means, strict=False)
+        (kind, "", format_mean(metric, a), format_mean(metric, b), format_difference(metric, negated(a_minus_b)), "")
+        for kind, a, b, a_minus_b in means
     ]
-    header = (
-        "slice",
-        "count",
-        *(safe(shortened(labels[model], 14)) for model in (first, name)),
-        "difference",
-        "",
+    names = (sanitise(shorten(labels[name], 14)) for name in (baseline, model))
+    return TextTable(
+        sanitise(f"By {field.name}: {labels[model]} minus {labels[baseline]} in {metric.name}, worst first"),
+        ("slice", "count", *names, "difference", ""),
+        [*rows, *totals],
+        total_rows=len(totals),
+        flagged=[pair.winner == baseline for _, pair in pairs],
     )
-    title = f"By {field.name}: {labels[name]} minus {labels[first]} in {loss}, worst first"
-    return TextTable(safe(title), header, [*_cut(rows, most), *totals], totals=len(totals)).without_empty_columns()
 
 
-def _alone(
-    result: Result, field: FieldSlices, name: str, metrics: Sequence[Metric], labels: Mapping[str, str], most: int
+def _make_model_table(
+    field: FieldSlices, model: str, metrics: Sequence[Metric], labels: Mapping[str, str]
 ) -> TextTable:
-    losses = [metric.name for metric in metrics]
+    """Return a table of one model's metrics and audit in each slice, worst first by the first metric."""
 
-    def worst(item: Slice) -> float:
-        own = estimate_of(item.models[name], metrics[0])
-        return -metrics[0].harm(own).mean if own and not math.isnan(own.mean) else math.inf
+    def measure_merit(part: Slice) -> float:
+        estimate = get_slice_estimate(part, model, metrics[0])
+        return -metrics[0].harm(estimate).mean if estimate and not math.isnan(estimate.mean) else math.inf
 
-    rows: list[tuple[str, ...]] = []
-    for item in sorted((item for item in field.slices if name in item.models), key=worst):
-        model = item.models[name]
-        audit = model.calibration.verdict if model.calibration else ""
-        rows.append(
-            (
-                label(item),
-                f"{model.observations:,}",
-                *(format_value(metric, estimate_of(model, metric)) for metric in metrics),
-                audit,
-            )
-        )
-    means = zip(("pooled", "unweighted"), *(_means(result, field.name, loss, name) for loss in losses), strict=False)
-    totals = [(kind, "", *map(format_value, metrics, own), "") for kind, *own in means]
-    header = ("slice", "count", *map(safe, losses), "audit")
-    title = safe(f"By {field.name}: {labels[name]}, worst first")
-    return TextTable(title, header, [*_cut(rows, most), *totals], totals=len(totals)).without_empty_columns()
+    rows: list[Row] = []
+    for part in sorted((part for part in field.slices if model in part.models), key=measure_merit):
+        in_slice = part.models[model]
+        values = (format_value(metric, estimate_of(in_slice, metric)) for metric in metrics)
+        verdict = in_slice.calibration.verdict if in_slice.calibration else ""
+        rows.append((label_slice(part), f"{in_slice.observations:,}", *values, verdict))
+    means = zip(_KINDS_OF_MEAN, *(field.find_means(metric, model) for metric in metrics), strict=False)
+    totals = [(kind, "", *map(format_value, metrics, estimates), "") for kind, *estimates in means]
+    return TextTable(
+        sanitise(f"By {field.name}: {labels[model]}, worst first"),
+        ("slice", "count", *(sanitise(metric.name) for metric in metrics), "audit"),
+        [*rows, *totals],
+        total_rows=len(totals),
+    )
 
 
-def slice_tables(
-    result: Result, field: FieldSlices, labels: Mapping[str, str], most: int, *, every: bool
-) -> list[TextTable]:
-    """Each model against the first. A model has a table of its own if that would say more, or if `every` one does."""
-    first, *others = result.models
-    leads = {name: loss for name in others if (loss := field.lead(first, name))}
-    found = [_differences(result, field, name, loss, labels, most) for name, loss in leads.items()]
-    for name in result.models:
-        own = field.own_metric(name)
-        if every or not leads or own.needs_reference:
-            others = [*result.settings["losses"], *result.settings.get("metrics", ())] if every else []
-            metrics = [own, *(metric_in(result, other) for other in others if other != own.name)]
-            found.append(_alone(result, field, name, metrics, labels, most))
-    return found
-
-
-def flagged_classes(rows: Sequence[ClassRow]) -> list[ClassRow]:
-    """Those with the most misplaced mass first."""
+def find_flagged_classes(rows: Sequence[ClassRow]) -> list[ClassRow]:
+    """Return the classes or groups that are outside the tolerance, those with the most misplaced mass first."""
     return sorted((row for row in rows if row.status == "outside"), key=lambda row: -abs(row.observed - row.expected))
 
 
-def _as_often(row: ClassRow) -> str:
-    return f"{percent(row.observed)} of the data, and it expects {percent(row.expected)}"
-
-
-def class_sentence(name: str, found: ClassAudit, tolerance: float) -> str:
-    groups, items = flagged_classes(found.groups), flagged_classes(found.items)
-    if found.verdict == "calibrated":
-        return f"{name} is calibrated by class: none is clearly off, and most of the mass is within {tolerance:.0%}."
-    if found.verdict == "inconclusive":
-        return f"{name} is inconclusive by class: none is clearly off, but too few are surely within {tolerance:.0%}."
-    parts = [f"the group {shortened(groups[0].name, 40)!r} makes up {_as_often(groups[0])}"] if groups else []
-    parts += [f"the class {shortened(items[0].name, 40)!r} makes up {_as_often(items[0])}"] if items else []
-    counts = f"{len(groups)} group(s) and {len(items):,} class(es) are flagged"
-    return f"{name} is miscalibrated by class: {'; '.join(parts)}. {counts}."
-
-
-def _class_row(row: ClassRow, name: str) -> tuple[str, ...]:
-    mark = "ok" if row.status == "inside" else ""
-    mark = ("too common" if row.observed > row.expected else "too rare") if row.status == "outside" else mark
-    return safe(name), f"{row.count:,.0f}", percent(row.observed), percent(row.expected), bounds(row.ratio), mark
-
-
-def class_tables(name: str, found: ClassAudit | None, most: int) -> list[TextTable]:
-    """The groups, and the classes that are flagged or, if there are few, all."""
-    if found is None:
-        return []
-    header = ("count", "observed", "expected", "ratio", "")
-    groups = found.groups if len(found.groups) <= 2 * most else flagged_classes(found.groups)
-    items = found.items if len(found.items) <= most else flagged_classes(found.items)
-    prefix = BY_FREQUENCY if found.by_frequency else ""
-    rows = (
-        [_class_row(row, shortened(row.name.removeprefix(prefix), 32)) for row in groups],
-        [_class_row(row, repr(shortened(row.name, 24))) for row in items],
-    )
-    kinds = [
-        "Groups of classes" if groups is found.groups else "Flagged groups of classes",
-        "Classes" if items is found.items else "Flagged classes",
+def describe_class_audit(model: str, audit: ClassAudit, tolerance: float) -> str:
+    """Return the verdict of an audit by class, with the worst group and the worst class."""
+    if audit.verdict == "calibrated":
+        return f"{model} is calibrated by class: none is clearly off, and most of the mass is within {tolerance:.0%}."
+    if audit.verdict == "inconclusive":
+        return f"{model} is inconclusive by class: none is clearly off, but too few are surely within {tolerance:.0%}."
+    groups = find_flagged_classes(audit.groups)
+    classes = find_flagged_classes(audit.items)
+    examples = [
+        f"the {kind} {shorten(rows[0].name, 40)!r} makes up {format_percent(rows[0].observed)} of the data, and it "
+        f"expects {format_percent(rows[0].expected)}"
+        for kind, rows in (("group", groups), ("class", classes))
+        if rows
     ]
-    tables = (
-        TextTable(
-            safe(f"{kinds[0]} of {name}"),
-            ("mean probability" if found.by_frequency else "group", *header),
-            _cut(rows[0], 2 * most),
-        ),
-        TextTable(safe(f"{kinds[1]} of {name}"), ("class", *header), _cut(rows[1], most)),
+    counts = f"{len(groups)} group(s) and {len(classes):,} class(es) are flagged"
+    return f"{model} is miscalibrated by class: {'; '.join(examples)}. {counts}."
+
+
+def make_audit_row(label: str, row: ClassRow | Bucket) -> Row:
+    """Return the cells of a class or a bucket: its label, count, observed and expected shares, ratio and status."""
+    if row.status == "outside":
+        status = "too common" if row.observed > row.expected else "too rare"
+    else:
+        status = {"inside": "ok", "unsampled": "no samples"}.get(row.status, "")
+    count = "" if math.isnan(row.count) else f"{row.count:,.0f}"
+    shares = format_percent(row.observed), format_percent(row.expected)
+    return sanitise(label), count, *shares, format_ratio_interval(row.ratio), status
+
+
+def make_class_tables(model: str, audit: ClassAudit, max_rows: int) -> list[TextTable]:
+    """Return a table of the groups and one of the classes. Where there are too many, it has only the flagged ones."""
+
+    def make_table(
+        kind: str, first_column: str, rows: Sequence[ClassRow], label: Callable[[str], str], limit: int
+    ) -> TextTable:
+        if len(rows) > limit:
+            kind = f"flagged {kind}"
+            rows = find_flagged_classes(rows)
+        table = TextTable(
+            sanitise(f"{kind.capitalize()} of {model}"),
+            (first_column, *AUDIT_COLUMNS),
+            [make_audit_row(label(row.name), row) for row in rows],
+            flagged=[row.status == "outside" for row in rows],
+        )
+        return table.truncate(limit).drop_empty_columns()
+
+    prefix = BY_FREQUENCY if audit.by_frequency else ""
+    groups = make_table(
+        "groups of classes",
+        "mean probability" if audit.by_frequency else "group",
+        audit.groups,
+        label=lambda name: shorten(name.removeprefix(prefix), 32),
+        limit=2 * max_rows,
     )
-    return [table.without_empty_columns() for table in tables if table.rows]
-
-
-def most_moved(result: Result) -> list[Comparison]:
-    """The pairs with the first model that differ most, each under its first loss."""
-    first, pairs = next(iter(result.models)), dict[str, Comparison]()
-    for item in result.comparisons:
-        if item.a == first and item.most_different:
-            pairs.setdefault(item.b, item)
-    return sorted(pairs.values(), key=lambda item: -abs(item.most_different[0].difference))[:_SHOWN_PAIRS]
+    classes = make_table("classes", "class", audit.items, label=lambda name: repr(shorten(name, 24)), limit=max_rows)
+    return [table for table in (groups, classes) if table.rows]

@@ -1,150 +1,200 @@
-"""The pooled result as tables of text."""
+"""Tables of the result on all the data: losses, differences, audits, and the passages that stand out."""
 
-import math
 from collections.abc import Mapping
 
 from calibrant._analysis.metrics import KL, TOP1_AGREEMENT, TOTAL_VARIATION
 from calibrant._core.results import Audit, Bucket, Comparison, Divergence, ReferenceResult, Result
-from calibrant._report.blocks import TextTable
+from calibrant._report.blocks import Row, TextTable
 from calibrant._report.numbers import (
-    bounds,
     format_difference,
+    format_estimate,
+    format_percent,
+    format_ratio_interval,
     format_value,
-    metric_in,
-    percent,
-    plus_minus,
-    safe,
-    shortened,
+    look_up_metric,
+    sanitise,
+    shorten,
 )
-from calibrant._report.sections.audit_text import span
+from calibrant._report.sections.audit_text import format_range
+from calibrant._report.sections.slice_text import AUDIT_COLUMNS, make_audit_row
 
-_ALL_PAIRS = 10  # models, beyond which a report has only the leader's pairs
-
-
-def _outcome(item: Comparison, labels: Mapping[str, str], *, explained: bool) -> str:
-    if item.winner:
-        return labels[item.winner]
-    text = f"{labels[item.better_after_recalibration]}, if recalibrated" if item.better_after_recalibration else "none"
-    return f"{text}: {item.reason or 'the interval holds 0'}" if explained else text
+_MAX_MODELS_FOR_ALL_PAIRS = 10  # with more, a report has only the leader's pairs
+_CONTEXT_CHARACTERS = 50
 
 
-def _against(result: Result, labels: Mapping[str, str]) -> list[TextTable]:
-    found = {safe(labels[name]): model.reference for name, model in result.models.items() if model.reference}
-    if not found:
-        return []
-    means = [(KL.label, name, format_value(KL, own.kl)) for name, own in found.items()]
-    means += [
-        (TOTAL_VARIATION.label, name, format_value(TOTAL_VARIATION, own.total_variation)) for name, own in found.items()
-    ]
-    means += [
-        (TOP1_AGREEMENT.label, name, format_value(TOP1_AGREEMENT, own.top1_agreement)) for name, own in found.items()
-    ]
-    # A table has one distribution, and so no spread.
-    spread = [(name, *(f"{value:.3g}" for value in own.kl_quantiles.values())) for name, own in found.items()]
-    title = safe(f"Against {next(iter(found.values())).name}")
-    return [
-        TextTable(title, ("figure", "model", "mean"), means, 2),
-        TextTable(
-            "Quantiles of KL",
-            ("model", "50%", "90%", "99%", "99.9%", "most"),
-            [row for row in spread if len(set(row[1:])) > 1],
-        ),
-    ]
+def make_summary_tables(result: Result, labels: Mapping[str, str], *, explained: bool) -> list[TextTable]:
+    """Return the tables of divergences, losses, metrics, sizes and differences that have anything to show.
 
-
-def _differences(result: Result, labels: Mapping[str, str], *, explained: bool) -> TextTable:
-    leader = result.ranking[0].name if explained and len(result.models) > _ALL_PAIRS else None
-    order, rows = list(dict.fromkeys(item.loss for item in result.comparisons)), []
-    for item in sorted(result.comparisons, key=lambda item: order.index(item.loss)):
-        if (explained or item.difference is not None) and leader in (None, item.a, item.b):
-            described = item.loss, f"{labels[item.a]} - {labels[item.b]}", _outcome(item, labels, explained=explained)
-            calibrated = plus_minus(item.difference) if item.basis == "calibrated" else ""
-            raw = format_difference(metric_in(result, item.loss), item.raw_difference)
-            rows.append((*map(safe, described), raw, calibrated))
-    title = "Differences" if leader is None else safe(f"Differences with {labels[leader]}")
-    return TextTable(title, ("loss", "pair", "winner", "raw", "calibrated"), rows, 3)
-
-
-def summary(result: Result, labels: Mapping[str, str], *, explained: bool) -> list[TextTable]:
-    """The losses, the models' totals and, if there are several models, their differences.
-
-    `labels` stand for names. If `explained`, as in a report, each missing winner has its reason.
+    `labels` stand for the models' names. If `explained`, as in a report, each missing winner has its reason.
     """
-    metrics = [
-        (safe(metric.label), safe(labels[name]), format_value(metric, model.metrics[metric.name]))
-        for metric in (metric_in(result, key) for key in result.settings.get("metrics", ()))
+    labels = {name: sanitise(label) for name, label in labels.items()}
+    tables = [
+        *_make_reference_tables(result, labels),
+        _make_loss_table(result, labels),
+        _make_metric_table(result, labels),
+        _make_size_table(result, labels),
+        _make_comparison_table(result, labels, explained=explained),
+    ]
+    return [table.drop_empty_columns() for table in tables if table.rows]
+
+
+def _make_reference_tables(result: Result, labels: Mapping[str, str]) -> list[TextTable]:
+    """Return the models' mean distances from the reference, and the quantiles of their KL."""
+    references = {labels[name]: model.reference for name, model in result.models.items() if model.reference}
+    if not references:
+        return []
+    estimates = {
+        KL: [reference.kl for reference in references.values()],
+        TOTAL_VARIATION: [reference.total_variation for reference in references.values()],
+        TOP1_AGREEMENT: [reference.top1_agreement for reference in references.values()],
+    }
+    means = [
+        (metric.label, label, format_value(metric, estimate))
+        for metric, column in estimates.items()
+        for label, estimate in zip(references, column, strict=True)
+    ]
+    quantiles = []
+    for label, reference in references.items():
+        cells = [f"{value:.3g}" for value in reference.kl_quantiles.values()]
+        if len(set(cells)) > 1:  # A `Table` has one distribution, and so no spread.
+            quantiles.append((label, *cells))
+    title = sanitise(f"Against {next(iter(references.values())).name}")
+    return [
+        TextTable(title, ("figure", "model", "mean"), means, label_columns=2),
+        TextTable("Quantiles of KL", ("model", "50%", "90%", "99%", "99.9%", "most"), quantiles),
+    ]
+
+
+def _make_loss_table(result: Result, labels: Mapping[str, str]) -> TextTable:
+    rows = []
+    for loss_name in result.settings["losses"]:
+        for name, model in result.models.items():
+            loss = model.losses[loss_name]
+            cells = map(format_estimate, (loss.raw, loss.calibrated, loss.certified))
+            rows.append((sanitise(loss_name), labels[name], *cells))
+    return TextTable("Losses", ("loss", "model", "raw", "calibrated", "certified"), rows, label_columns=2)
+
+
+def _make_metric_table(result: Result, labels: Mapping[str, str]) -> TextTable:
+    metrics = [look_up_metric(result, name) for name in result.settings.get("metrics", ())]
+    rows = [
+        (sanitise(metric.label), labels[name], format_value(metric, model.metrics[metric.name]))
+        for metric in metrics
         for name, model in result.models.items()
     ]
-    losses, totals = [], []
-    for loss in result.settings["losses"]:
-        for name, model in result.models.items():
-            found = model.losses[loss]
-            losses.append(
-                (safe(loss), safe(labels[name]), *map(plus_minus, (found.raw, found.calibrated, found.certified)))
-            )
-    for name, model in result.models.items():
-        counts = f"{model.observations:,}", f"{model.documents:,}" if model.documents != model.observations else ""
-        totals.append((safe(labels[name]), *counts, bounds(model.perplexity), plus_minus(model.bits_per_byte)))
-    tables = [
-        *_against(result, labels),
-        TextTable("Losses", ("loss", "model", "raw", "calibrated", "certified"), losses, 2),
-        TextTable("Metrics", ("metric", "model", "value"), metrics, 2),
-        TextTable("Models", ("model", "observations", "documents", "perplexity", "bits per byte"), totals),
-        _differences(result, labels, explained=explained),
+    return TextTable("Metrics", ("metric", "model", "value"), rows, label_columns=2)
+
+
+def _make_size_table(result: Result, labels: Mapping[str, str]) -> TextTable:
+    rows = [
+        (
+            labels[name],
+            f"{model.observations:,}",
+            f"{model.documents:,}" if model.documents != model.observations else "",
+            format_ratio_interval(model.perplexity),
+            format_estimate(model.bits_per_byte),
+        )
+        for name, model in result.models.items()
     ]
-    return [table.without_empty_columns() for table in tables if table.rows]
+    return TextTable("Models", ("model", "observations", "documents", "perplexity", "bits per byte"), rows)
 
 
-def _bucket_row(bucket: Bucket) -> tuple[str, ...]:
-    mark = {"inside": "ok", "unclear": "", "unsampled": "no samples"}.get(bucket.status)
-    mark = mark if mark is not None else "too common" if bucket.observed > bucket.expected else "too rare"
-    count = "" if math.isnan(bucket.count) else f"{bucket.count:,.0f}"
-    return span(bucket), count, percent(bucket.observed), percent(bucket.expected), bounds(bucket.ratio), mark
+def _describe_winner(pair: Comparison, labels: Mapping[str, str], *, explained: bool) -> str:
+    if pair.winner:
+        return labels[pair.winner]
+    text = f"{labels[pair.better_after_recalibration]}, if recalibrated" if pair.better_after_recalibration else "none"
+    return sanitise(f"{text}: {pair.reason or 'the interval holds 0'}") if explained else text
 
 
-def likeliest(top: tuple[tuple[str, float], ...]) -> str:
-    return safe(", ".join(f"{shortened(outcome, 24)!r} {percent(share)}" for outcome, share in top))
+def _make_comparison_table(result: Result, labels: Mapping[str, str], *, explained: bool) -> TextTable:
+    title = "Differences"
+    loss_order = list(dict.fromkeys(pair.loss for pair in result.comparisons))
+    pairs = sorted(result.comparisons, key=lambda pair: loss_order.index(pair.loss))
+    if not explained:
+        pairs = [pair for pair in pairs if pair.difference is not None]
+    elif len(result.models) > _MAX_MODELS_FOR_ALL_PAIRS:
+        leader = result.ranking[0].name
+        title = f"Differences with {labels[leader]}"
+        pairs = [pair for pair in pairs if leader in (pair.a, pair.b)]
+    rows = [
+        (
+            sanitise(pair.loss),
+            f"{labels[pair.a]} - {labels[pair.b]}",
+            _describe_winner(pair, labels, explained=explained),
+            format_difference(look_up_metric(result, pair.loss), pair.raw_difference),
+            format_estimate(pair.difference) if pair.basis == "calibrated" else "",
+        )
+        for pair in pairs
+    ]
+    return TextTable(title, ("loss", "pair", "winner", "raw", "calibrated"), rows, label_columns=3)
 
 
-def place(item: Divergence) -> str:
-    """Where it is, and the text that leads up to it."""
-    where = (
-        f"row {item.row:,}" if item.document is None else f"document {shortened(item.document, 24)}, row {item.row:,}"
-    )
-    return safe(f"{where}: {'…' * (len(item.context) > 50)}{item.context[-50:]!r}" if item.context else where)
+def make_audit_table(title: str, audit: Audit, max_rows: int) -> TextTable:
+    """Return a table of at most `max_rows` buckets, the flagged and the heaviest, with one more row for the rest."""
+
+    def measure_importance(bucket: Bucket) -> float:
+        return max(bucket.observed, bucket.expected) * (100 if bucket.status == "outside" else 1)
+
+    important = sorted(audit.buckets, key=measure_importance, reverse=True)[:max_rows]
+    shown = [
+        bucket
+        for bucket in audit.buckets
+        if bucket in important and (bucket.observed or bucket.expected > 1e-4 or bucket.status == "outside")
+    ]
+    rows = [make_audit_row(format_range(bucket), bucket) for bucket in shown]
+    if hidden := [bucket for bucket in audit.buckets if bucket not in shown]:
+        rows.append(_sum_up_buckets(hidden))
+    flagged = [bucket.status == "outside" for bucket in shown]
+    return TextTable(sanitise(title), ("probability", *AUDIT_COLUMNS), rows, flagged=flagged).drop_empty_columns()
 
 
-def divergences(name: str, found: ReferenceResult) -> TextTable:
+def _sum_up_buckets(buckets: list[Bucket]) -> Row:
+    observed = format_percent(sum(bucket.observed for bucket in buckets))
+    expected = format_percent(sum(bucket.expected for bucket in buckets))
+    flagged = sum(bucket.status == "outside" for bucket in buckets)
+    return f"{len(buckets)} more", "", observed, expected, "", f"{flagged} flagged" if flagged else ""
+
+
+def format_top_outcomes(top: tuple[tuple[str, float], ...]) -> str:
+    """Return the likeliest outcomes at a position, each with its probability."""
+    return sanitise(", ".join(f"{shorten(outcome, 24)!r} {format_percent(share)}" for outcome, share in top))
+
+
+def _describe_position(position: Divergence) -> str:
+    """Return where a position is in the data, and the text that leads up to it."""
+    text = f"row {position.row:,}"
+    if position.document is not None:
+        text = f"document {shorten(position.document, 24)}, {text}"
+    if position.context:
+        ellipsis = "…" if len(position.context) > _CONTEXT_CHARACTERS else ""
+        text += f": {ellipsis}{position.context[-_CONTEXT_CHARACTERS:]!r}"
+    return sanitise(text)
+
+
+def make_divergence_table(name: str, reference: ReferenceResult) -> TextTable:
     """Return the positions at which a model is furthest from its reference."""
     rows = [
-        (place(item), likeliest(item.reference_top), likeliest(item.model_top), f"{item.kl:.3g}")
-        for item in found.divergences
+        (
+            _describe_position(position),
+            format_top_outcomes(position.reference_top),
+            format_top_outcomes(position.model_top),
+            f"{position.kl:.3g}",
+        )
+        for position in reference.divergences
     ]
-    return TextTable(
-        safe(f"Where {name} is furthest from {found.name}"), ("where", "reference", "model", "KL"), rows, 3
-    )
+    title = sanitise(f"Where {name} is furthest from {reference.name}")
+    return TextTable(title, ("where", "reference", "model", "KL"), rows, label_columns=3)
 
 
-def audit(title: str, found: Audit, most: int) -> TextTable:
-    """Its buckets: at most `most` of them, the flagged and the heaviest, with a row for the others."""
-    buckets = found.buckets
-    ranked = sorted(buckets, key=lambda b: -max(b.observed, b.expected) * (100 if b.status == "outside" else 1))
-    shown = [b for b in buckets if b in ranked[:most] and (b.observed or b.expected > 1e-4 or b.status == "outside")]
-    rows = [_bucket_row(bucket) for bucket in shown]
-    if rest := [bucket for bucket in buckets if bucket not in shown]:
-        outside = sum(bucket.status == "outside" for bucket in rest)
-        masses = (percent(sum(b.observed for b in rest)), percent(sum(b.expected for b in rest)))
-        rows.append((f"{len(rest)} more", "", *masses, "", f"{outside} flagged" if outside else ""))
-    return TextTable(
-        safe(title), ("probability", "count", "observed", "expected", "ratio", ""), rows
-    ).without_empty_columns()
-
-
-def moved(pair: Comparison) -> TextTable:
-    """The documents that add most to a difference."""
+def make_document_table(pair: Comparison) -> TextTable:
+    """Return the documents that add most to a pair's difference."""
     rows = [
-        (safe(shortened(item.document, 40)), safe(shortened("".join(item.tokens), 100)), f"{item.difference:+.3g}")
-        for item in pair.most_different
+        (
+            sanitise(shorten(document.document, 40)),
+            sanitise(shorten("".join(document.tokens), 100)),
+            f"{document.difference:+.3g}",
+        )
+        for document in pair.most_different
     ]
-    title = safe(f"The documents that add most to {pair.a} minus {pair.b} in {pair.loss}")
-    return TextTable(title, ("document", "text", "its part"), rows, 2)
+    title = sanitise(f"The documents that add most to {pair.a} minus {pair.b} in {pair.loss}")
+    return TextTable(title, ("document", "text", "its part"), rows, label_columns=2)

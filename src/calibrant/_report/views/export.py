@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,14 +13,16 @@ from calibrant._analysis.metrics import BITS_PER_BYTE, KL
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.storage import write_text
-from calibrant._core.results import Estimate, Result, Slice
-from calibrant._report import numbers
-from calibrant._report.blocks import Section, Sentences, TextTable
+from calibrant._core.results import Estimate, ModelResult, Result, Slice
+from calibrant._report.blocks import Row, Sentences, TextTable
+from calibrant._report.numbers import sanitise
 from calibrant._report.sections import verdict
-from calibrant._report.sections.build import DIAGNOSTICS, sections_of
-from calibrant._report.views.markdown import markdown
+from calibrant._report.sections.build import DIAGNOSTICS, build_sections
+from calibrant._report.views.markdown import render_markdown
 
-_LATEX = {
+Record: TypeAlias = dict[str, str | float | None]
+
+_LATEX_ESCAPES = {
     **{char: "\\" + char for char in "#$%&_{}"},
     **{char: f"{{{char}}}" for char in "[]*"},  # after \\ these would be read as its arguments
     "\\": r"\textbackslash{}",
@@ -32,129 +33,164 @@ _LATEX = {
     "|": r"\textbar{}",
     "±": r"$\pm$",
 }
+_MINUS_SIGN = re.compile(r"(^|(?<=\()|(?<= to ))-(?=\d|inf)")
 
 
-Record: TypeAlias = dict[str, str | float | None]
-
-
-def records(result: Result) -> list[Record]:
-    """One row for each estimate. A row with `minus` is the difference between two models.
+def list_records(result: Result) -> list[Record]:
+    """Return one row for each estimate. A row with `minus` is the difference between two models.
 
     With slices or classes there are also the columns `by` and `value`, which are empty for the pooled figures.
     A gate's check has the basis "gate", and a mean of 1 if it passed and 0 if it failed.
     """
-    rows = _records(result)
-    for check in result.gate.checks if result.gate is not None else ():
-        outcome = Estimate(math.nan if check.passed is None else float(check.passed))
-        rows.append(_record(check.model, None, check.name, "gate", outcome))
+    pooled = list(_list_estimates(result))
+    if result.gate is not None:
+        for check in result.gate.checks:
+            outcome = Estimate(math.nan if check.passed is None else float(check.passed))
+            pooled.append(_make_record(check.model, check.name, outcome, basis="gate"))
     if "by" not in result.settings:
-        return rows
-    found: list[Record] = [row | {"by": None, "value": None} for row in rows]
-    found += [row | {"by": item.by, "value": item.value} for item in result.slices for row in _records(item)]
+        return pooled
 
+    records: list[Record] = [record | {"by": None, "value": None} for record in pooled]
+    for part in result.slices:
+        records += [record | {"by": part.by, "value": part.value} for record in _list_estimates(part)]
     for mean in result.slice_means:
-        found.append(_record(mean.model, mean.minus, mean.loss, "unweighted", mean.unweighted))
-        found[-1] |= {"by": mean.by, "value": None}
+        record = _make_record(mean.model, mean.loss, mean.unweighted, basis="unweighted", minus=mean.minus)
+        records.append(record | {"by": mean.by, "value": None})
     for name, model in result.models.items():
-        for by, own in (("class group", model.classes.groups), ("class", model.classes.items)) if model.classes else ():
-            found += [
-                _record(name, None, "observed / expected", "raw", row.ratio) | {"by": by, "value": row.name}
-                for row in own
-            ]
-    return found
+        if model.classes is None:
+            continue
+        for by, rows in (("class group", model.classes.groups), ("class", model.classes.items)):
+            for row in rows:
+                records.append(_make_record(name, "observed / expected", row.ratio) | {"by": by, "value": row.name})
+    return records
 
 
-def _record(model: str, minus: str | None, loss: str, basis: str, found: Estimate, winner: str | None = None) -> Record:
-    return {"model": model, "minus": minus, "loss": loss, "basis": basis, **vars(found), "winner": winner}
+def _make_record(
+    model: str,
+    loss: str,
+    estimate: Estimate,
+    *,
+    basis: str = "raw",
+    minus: str | None = None,
+    winner: str | None = None,
+) -> Record:
+    return {"model": model, "minus": minus, "loss": loss, "basis": basis, **vars(estimate), "winner": winner}
 
 
-def _records(result: Result | Slice) -> list[Record]:
-    rows: list[tuple[str, str | None, str, str, Estimate | None, str | None]] = []
+def _list_model_estimates(model: ModelResult) -> Iterator[tuple[str, str, Estimate | None]]:
+    """Yield the name, the basis and the value of each figure that a model may have."""
+    if model.reference:
+        yield "kl", "raw", model.reference.kl
+        yield "total_variation", "raw", model.reference.total_variation
+        yield "top1_agreement", "raw", model.reference.top1_agreement
+    for name, loss in model.losses.items():
+        for basis, estimate in vars(loss).items():
+            yield name, basis, estimate
+    yield "perplexity", "raw", model.perplexity
+    yield BITS_PER_BYTE.name, "raw", model.bits_per_byte
+    for name, estimate in model.metrics.items():
+        if name not in (KL.name, BITS_PER_BYTE.name):
+            yield name, "raw", estimate
+
+
+def _list_estimates(result: Result | Slice) -> Iterator[Record]:
+    """Yield a record for each figure of each model, and then for each difference."""
     for name, model in result.models.items():
-        for figure in ("kl", "total_variation", "top1_agreement") if model.reference else ():
-            rows.append((name, None, figure, "raw", getattr(model.reference, figure), None))
-        for loss, item in model.losses.items():
-            rows += [(name, None, loss, basis, value, None) for basis, value in vars(item).items()]
-        rows.append((name, None, "perplexity", "raw", model.perplexity, None))
-        rows.append((name, None, BITS_PER_BYTE.name, "raw", model.bits_per_byte, None))
-        others = {key: value for key, value in model.metrics.items() if key not in (KL.name, BITS_PER_BYTE.name)}
-        rows += [(name, None, key, "raw", value, None) for key, value in others.items()]
+        for loss, basis, estimate in _list_model_estimates(model):
+            if estimate is not None:
+                yield _make_record(name, loss, estimate, basis=basis)
     for pair in result.comparisons:
-        if pair.basis != "raw":
-            rows.append((pair.a, pair.b, pair.loss, "raw", pair.raw_difference, None))
-        rows.append((pair.a, pair.b, pair.loss, pair.basis, pair.difference, pair.winner))
-    return [
-        _record(model, minus, loss, basis, estimate, winner)
-        for model, minus, loss, basis, estimate, winner in rows
-        if estimate is not None
-    ]
+        if pair.basis != "raw" and pair.raw_difference is not None:
+            yield _make_record(pair.a, pair.loss, pair.raw_difference, minus=pair.b)
+        if pair.difference is not None:
+            yield _make_record(pair.a, pair.loss, pair.difference, basis=pair.basis, minus=pair.b, winner=pair.winner)
 
 
-def as_csv(result: Result) -> str:
-    """The records as CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+def render_csv(result: Result) -> str:
+    """Return the records as CSV. Text that a spreadsheet would take for a formula gets a leading apostrophe."""
 
-    def cell(value: str | float | None) -> str | float:
+    def format_cell(value: str | float | None) -> str | float:
         if isinstance(value, str):
-            return re.sub(r"^(?=\s*[-=+@])", "'", numbers.safe(value))
+            return re.sub(r"^(?=\s*[-=+@])", "'", sanitise(value))
         return "" if value is None or math.isnan(value) else value
 
-    rows, buffer = records(result), io.StringIO()
+    records = list_records(result)
+    buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([list(rows[0]), *([cell(value) for value in row.values()] for row in rows)])
+    writer.writerow(records[0])
+    writer.writerows(map(format_cell, record.values()) for record in records)
     return buffer.getvalue()
 
 
-def _tables_in(section: Section) -> Iterator[TextTable]:
-    """Yield a section's tables, each with a title. Quotations are left out, as the data may be in any script."""
-    for block in section.blocks:
-        if isinstance(block, Section):
-            yield from _tables_in(block)
-        elif isinstance(block, TextTable):
-            yield replace(block, title=block.title or section.title)
+def _escape_latex(text: str) -> str:
+    return "".join(_LATEX_ESCAPES.get(char, char) for char in text)
 
 
-def latex(result: Result) -> str:
-    """Return the report's tables for the booktabs package, after its gates, warnings and sources as comments."""
+def _render_latex_table(table: TextTable, caption: str) -> list[str]:
+    def render_row(cells: Row) -> str:
+        return " & ".join(_MINUS_SIGN.sub("$-$", _escape_latex(cell)) for cell in cells) + r" \\"
 
-    def text(value: str) -> str:
-        return "".join(_LATEX.get(char, char) for char in value)
-
-    def row(cells: tuple[str, ...]) -> str:
-        return " & ".join(re.sub(r"(^|(?<=\()|(?<= to ))-(?=\d|inf)", "$-$", text(cell)) for cell in cells) + r" \\"
-
-    sections = sections_of(result, "report")
-    lines = [f"% {text(verdict.levels(result))}"]
-    for section in (section for section in sections if section.key in DIAGNOSTICS):
-        sentences = (row for block in section.blocks if isinstance(block, Sentences) for row in block.rows)
-        lines += [f"% {text(': '.join(filter(None, (section.title, *row))))}" for row in sentences]
-    for table in (table for section in sections for table in _tables_in(section)):
-        columns = "l" * table.labels + "r" * (len(table.header) - table.labels)
-        lines += [r"\begin{table}", r"\centering", rf"\caption{{{text(table.title)}}}"]
-        lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", row(table.header), r"\midrule"]
-        lines += [*map(row, table.rows), r"\bottomrule"]
-        lines += [r"\end{tabular}", r"\end{table}", ""]
-    return "\n".join(lines)
+    alignments = "l" * table.label_columns + "r" * (len(table.header) - table.label_columns)
+    return [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_escape_latex(caption)}}}",
+        rf"\begin{{tabular}}{{{alignments}}}",
+        r"\toprule",
+        render_row(table.header),
+        r"\midrule",
+        *map(render_row, table.rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+        "",
+    ]
 
 
-def _html(result: Result) -> str:
-    from calibrant._report.views.page import page
+def render_latex(result: Result) -> str:
+    """Return the tables for the booktabs package, after the gates, warnings and sources as comments.
 
-    return page(result)
+    No passage is quoted, as the data may be in a script that LaTeX cannot set.
+    """
+    comments = [verdict.explain_intervals(result)]
+    lines = []
+    for section in build_sections(result, "paper"):
+        for block in section.blocks:
+            if isinstance(block, TextTable):
+                lines += _render_latex_table(block, block.title or section.title)
+            elif isinstance(block, Sentences) and section.key in DIAGNOSTICS:
+                comments.append(section.title)
+                comments += [f"  {label}: {text}" if label else f"  {text}" for label, text in block.rows]
+    return "\n".join([*(f"% {_escape_latex(comment)}" for comment in comments), *lines])
+
+
+def _render_html(result: Result) -> str:
+    from calibrant._report.views.page import render_page
+
+    return render_page(result)
+
+
+def _render_json(result: Result) -> str:
+    return json.dumps(result.to_dict(), indent=2, allow_nan=False)
+
+
+_RENDERERS = {
+    ".html": _render_html,
+    ".md": render_markdown,
+    ".tex": render_latex,
+    ".csv": render_csv,
+    ".json": _render_json,
+}
 
 
 def renderer(path: PathLike) -> Callable[[Result], str]:
-    """The view that a file's ending asks for."""
-    views: dict[str, Callable[[Result], str]] = {
-        ".html": _html,
-        ".md": markdown,
-        ".tex": latex,
-        ".csv": as_csv,
-        ".json": lambda result: json.dumps(result.to_dict(), indent=2, allow_nan=False),
-    }
-    if (suffix := Path(path).suffix.lower()) not in views:
-        raise CalibrantError(f"cannot tell what kind of report {path} should be; end its name with {', '.join(views)}")
-    return views[suffix]
+    """Return the function that renders the format that a file's ending asks for, and refuse an unknown ending."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in _RENDERERS:
+        endings = ", ".join(_RENDERERS)
+        raise CalibrantError(f"cannot tell what kind of report {path} should be; end its name with {endings}")
+    return _RENDERERS[suffix]
 
 
-def save(result: Result, path: PathLike) -> None:
+def save_report(result: Result, path: PathLike) -> None:
     write_text(path, renderer(path)(result))

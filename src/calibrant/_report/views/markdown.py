@@ -7,22 +7,24 @@ from collections.abc import Iterator
 from calibrant._core.results import Result
 from calibrant._report.blocks import Block, Note, Section, Sentences, TextTable
 from calibrant._report.sections import guide
-from calibrant._report.sections.build import sections_of
+from calibrant._report.sections.build import build_sections
 
 
 def _escape(text: str) -> str:
-    """Return text that Markdown leaves alone. GitHub acts on `@name` and `#1` even if escaped, so those are parted."""
-    return re.sub(r"(@|#(?=\d))", r"\1&#8288;", re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", text))
+    """Return text that Markdown leaves alone."""
+    escaped = re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", text)
+    # GitHub acts on `@name` and `#1` even if they are escaped, so an invisible word joiner breaks them up.
+    return re.sub(r"(@|#(?=\d))", r"\1&#8288;", escaped)
 
 
-def _render(block: Block) -> Iterator[str]:
+def _render_block(block: Block) -> Iterator[str]:
     """Yield a block's paragraphs. Markdown has no plots and no shaded text."""
     if isinstance(block, Section):
         yield from _render_section(block)
     elif isinstance(block, TextTable):
         if block.title:
             yield f"#### {_escape(block.title)}"
-        rule = ["---" if index < block.labels else "--:" for index in range(len(block.header))]
+        rule = ["---" if index < block.label_columns else "--:" for index in range(len(block.header))]
         rows = [map(_escape, block.header), rule, *(map(_escape, row) for row in block.rows)]
         yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     elif isinstance(block, Sentences):
@@ -33,20 +35,21 @@ def _render(block: Block) -> Iterator[str]:
         yield f"[//]: #\n\n    {block.text}" if block.is_command else _escape(block.text)
 
 
-def _render_section(section: Section) -> Iterator[str]:
-    if section.plain is None:
-        paragraphs = [paragraph for block in section.blocks for paragraph in _render(block)]
-    else:
-        paragraphs = [paragraph for table in section.plain for paragraph in _render(table)]
-    if paragraphs and (section.folded or section.plain is not None):
+def _render_section(section: Section) -> list[str]:
+    """Return a section's paragraphs. The tables that quote the data are always folded away."""
+    quotes_data = section.fallback_tables is not None
+    blocks = section.blocks if section.fallback_tables is None else section.fallback_tables
+    paragraphs = [paragraph for block in blocks for paragraph in _render_block(block)]
+    if not paragraphs or not section.title:
+        return paragraphs
+    if section.folded or quotes_data:
         # Markdown's escapes do not apply inside HTML, and its mentions still do.
         title = re.sub(r"(@|(?<!&)#(?=\d))", r"\1&#8288;", html.escape(section.title))
-        yield from (f"<details><summary>{title}</summary>", *paragraphs, "</details>")
-    elif paragraphs:
-        yield from [f"### {_escape(section.title)}", *paragraphs] if section.title else paragraphs
+        return [f"<details><summary>{title}</summary>", *paragraphs, "</details>"]
+    return [f"### {_escape(section.title)}", *paragraphs]
 
 
-def markdown(result: Result) -> str:
+def render_markdown(result: Result) -> str:
     """Return the report as GitHub's Markdown."""
-    paragraphs = [paragraph for section in sections_of(result, "report") for paragraph in _render(section)]
-    return "\n\n".join([f"## {_escape(guide.title(result))}", *paragraphs]) + "\n"
+    paragraphs = [paragraph for section in build_sections(result, "report") for paragraph in _render_section(section)]
+    return "\n\n".join([f"## {_escape(guide.make_title(result))}", *paragraphs]) + "\n"

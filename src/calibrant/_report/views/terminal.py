@@ -3,7 +3,6 @@
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from rich.console import Console
 from rich.padding import Padding
@@ -11,97 +10,100 @@ from rich.table import Table
 from rich.text import Text
 
 from calibrant._core.results import Result
-from calibrant._report import numbers
-from calibrant._report.blocks import Note, Section, Sentences, TextTable
+from calibrant._report.blocks import LabelledText, Note, Section, Sentences, TextTable
+from calibrant._report.numbers import sanitise
 from calibrant._report.sections import verdict
-from calibrant._report.sections.build import DIAGNOSTICS, sections_of
+from calibrant._report.sections.build import DIAGNOSTICS, build_sections
 
-_LABEL = 24
+_MAX_LABEL_WIDTH = 24
+_MIN_LABEL_COLUMN_WIDTH = 10
+_COLUMN_GAP = 2
 
 
-def console(*, stderr: bool = False) -> Console:
-    """A console that takes no text for markup."""
+def make_console(*, stderr: bool = False) -> Console:
+    """Return a console that takes no text for markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[float], object]]:
-    """A bar on a terminal's standard error, and the function that sets the share done."""
+    """Show a bar on standard error if that is a terminal, and yield the function that sets the share done."""
     from rich import progress
 
-    out = console(stderr=True)
+    console = make_console(stderr=True)
     name = progress.TextColumn("{task.description}", markup=False)
     columns = name, progress.BarColumn(), progress.TaskProgressColumn(), progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=out, transient=True, disable=not out.is_terminal) as bar:
-        task = bar.add_task(numbers.safe(label), total=1)
+    with progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(sanitise(label), total=1)
         yield lambda share: bar.update(task, completed=share)
 
 
-def show_table(out: Console, table: TextTable) -> None:
-    """Print a table under its title. Words wrap; figures are never cut."""
-    while table.narrower is not None and sum(table.widths) + 2 * len(table.header) > out.width:
-        table = replace(table.narrower, title=table.title)
+def show_table(console: Console, table: TextTable) -> None:
+    """Print a table under its title. Its words wrap first, and its figures only if that is not enough."""
+    if table.title:
+        console.print(Text("\n" + table.title, "bold"))
+    while table.narrower is not None and sum(table.widths) + _COLUMN_GAP * len(table.header) > console.width:
+        table = table.narrower
+
     grid = Table(box=None, pad_edge=False, header_style="dim")
     for index, name in enumerate(table.header):
-        grid.add_column(name, justify="left" if index < table.labels or not name else "right", overflow="fold")
-    figures = sum(max(len(row[i]) for row in table.rows) + 2 for i in range(table.labels, len(table.header)))
-    for column in grid.columns[table.labels :]:
-        column.no_wrap = figures + 10 * table.labels < out.width
-    for index, row in enumerate(table.rows, table.totals - len(table.rows)):
-        grid.add_row(*map(Text, row), style="red" if table.is_flagged(row) else "italic" if index >= 0 else None)
-    if table.title:
-        out.print(Text("\n" + table.title, "bold"))
-    out.print(Padding.indent(grid, 1))
+        grid.add_column(name, justify="left" if index < table.label_columns or not name else "right", overflow="fold")
+    figure_columns = list(zip(*table.rows, strict=True))[table.label_columns :]
+    figures_width = sum(max(map(len, column)) + _COLUMN_GAP for column in figure_columns)
+    for column in grid.columns[table.label_columns :]:
+        column.no_wrap = figures_width + _MIN_LABEL_COLUMN_WIDTH * table.label_columns < console.width
+    for index, row in enumerate(table.rows):
+        style = "italic" if table.is_total(index) else None
+        grid.add_row(*map(Text, row), style="red" if table.is_flagged(index) else style)
+    console.print(Padding.indent(grid, 1))
 
 
-def show_sentences(out: Console, rows: Sequence[tuple[str, str]], label_width: int | None = None) -> None:
-    """Print sentences, each beside its label."""
-    grid = Table.grid(padding=(0, 2))
-    grid.add_column(style="cyan", overflow="fold", min_width=label_width, max_width=_LABEL)
+def show_sentences(console: Console, rows: Iterable[LabelledText], label_width: int | None = None) -> None:
+    """Print sentences, each beside its label or, if it has none, a dash."""
+    grid = Table.grid(padding=(0, _COLUMN_GAP))
+    grid.add_column(style="cyan", overflow="fold", min_width=label_width, max_width=_MAX_LABEL_WIDTH)
     grid.add_column(overflow="fold")
-    for row in rows:
-        grid.add_row(*map(Text, row))
-    out.print(Padding.indent(grid, 1))
+    for label, text in rows:
+        grid.add_row(Text(label or "-"), Text(text))
+    console.print(Padding.indent(grid, 1))
 
 
-def _show_sections(out: Console, sections: Iterable[Section]) -> None:
+def _show_sections(console: Console, sections: Sequence[Section]) -> None:
     label_width = None  # Sentences that have no title line up with those before them.
-    for index, section in enumerate(sections):
+    for section in sections:
         if section.title:
-            out.print(Text("\n" * bool(index) + section.title, "bold"))
+            console.print(Text(section.title if section is sections[0] else "\n" + section.title, "bold"))
         for block in section.blocks:
             if isinstance(block, TextTable):
-                show_table(out, block)
+                show_table(console, block)
             elif isinstance(block, Sentences):
                 if block.title:
-                    out.print(Text("\n" + block.title, "bold"))
+                    console.print(Text("\n" + block.title, "bold"))
                 if block.title or section.title:
-                    label_width = min(max(len(label) for label, _ in block.rows), _LABEL)
-                show_sentences(out, block.rows, label_width)
+                    label_width = min(max(len(label) for label, _ in block.rows), _MAX_LABEL_WIDTH)
+                show_sentences(console, block.rows, label_width)
             elif isinstance(block, Note) and block.is_command:
-                out.print(Text("   " + block.text, "bold"), soft_wrap=True)  # in one line, so that it can be copied
+                console.print(Text("   " + block.text, "bold"), soft_wrap=True)  # in one line, so that it can be copied
             elif isinstance(block, Note):
-                out.print(Text("\n" + block.text, "dim"))
+                console.print(Text("\n" + block.text, "dim"))
 
 
-def show(result: Result, out: Console, *, details: bool = False, diagnostics: bool = False) -> None:
-    """Print the result. Its gates, warnings and sources are printed, last, only if `diagnostics` are wanted."""
-    sections = sections_of(result, "details" if details else "answer")
-    sections.sort(key=lambda section: section.key in DIAGNOSTICS)
-    _show_sections(out, [section for section in sections if diagnostics or section.key not in DIAGNOSTICS])
+def show_result(console: Console, result: Result, *, details: bool = False, diagnostics: bool = False) -> None:
+    """Print a result. With `diagnostics`, its gates, warnings and sources follow it."""
+    sections = build_sections(result, "details" if details else "answer")
+    shown = [section for section in sections if section.key not in DIAGNOSTICS]
+    if diagnostics:
+        shown += [section for section in sections if section.key in DIAGNOSTICS]
+    _show_sections(console, shown)
     if not details:
-        gap = "\n" if len(result.models) <= verdict.FEW else ""
+        gap = "\n" if len(result.models) <= verdict.FEW_MODELS else ""  # Many models need every line.
         level = f"Intervals are {100 * result.confidence:g}%."
-        out.print(Text(f"{gap}{level} --details shows every table; --report FILE.html draws them.", "dim"))
+        console.print(Text(f"{gap}{level} --details shows every table; --report FILE.html draws them.", "dim"))
 
 
-def as_text(result: Result, *, details: bool) -> str:
-    """Return the same view as plain text in 80 columns, with the gates, the warnings and the sources."""
+def render_text(result: Result, *, details: bool) -> str:
+    """Return the terminal view as plain text in 80 columns, with the gates, the warnings and the sources."""
     buffer = io.StringIO()
-    show(
-        result,
-        Console(file=buffer, width=80, color_system=None, force_jupyter=False),
-        details=details,
-        diagnostics=True,
-    )
+    console = Console(file=buffer, width=80, color_system=None, force_jupyter=False)
+    show_result(console, result, details=details, diagnostics=True)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
