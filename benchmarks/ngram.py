@@ -13,7 +13,7 @@ from nltk.util import ngrams
 from timing import best
 
 import calibrant as cb
-from calibrant._jobs.experiment import noisy_words
+from calibrant._jobs.experiment import build_noisy_words
 
 
 def with_nltk(words):
@@ -37,7 +37,7 @@ def main(table=None, text=None):
     if table:
         words, probs = zip(*list(csv.reader(Path(table).read_text().splitlines()))[1:], strict=True)
     else:
-        words, probs = (target := noisy_words()[0]).outcomes, np.exp(target.log_prob(target.outcomes))
+        words, probs = (target := build_noisy_words()[0]).outcomes, np.exp(target.log_prob(target.outcomes))
     words, probs = list(words), np.array(probs, float)
 
     def fit(data=words, weights=probs, **options):

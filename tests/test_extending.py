@@ -25,7 +25,7 @@ TOYS = Path(__file__).parent / "toys"
 # The one line that each new file needs, and the module at whose end it goes.
 LINES = {
     "_backends/registry.py": 'BACKENDS["toy"] = "toy_backend"',
-    "_files/scores/formats.py": 'READERS.insert(0, Entry("toy_reader", ("bits",)))',
+    "_files/scores/formats.py": 'READERS.insert(0, ReaderEntry("toy_reader", ("bits",)))',
     "_analysis/metrics.py": 'METRICS.append(__import__("toy_metric").LIKELY)',
     "_jobs/scoring/references.py": 'REFERENCE_READERS.append("toy_reference")',
 }

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 
 import calibrant as cb
 from calibrant._base.options import ModelOptions
-from calibrant._text.backend import Backend, Tokens, Vocabulary, Weights
+from calibrant._text.backend import Backend, Tokens, Vocabulary, WeightsFingerprint
 from calibrant._text.model import TokenModel
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -120,7 +120,7 @@ class Lookup(Backend):
         yield self.table[tokens[wanted] % len(self.table)]
 
     def weights(self):
-        return Weights(str(zlib.crc32(self.table)), "float32")
+        return WeightsFingerprint(str(zlib.crc32(self.table)), "float32")
 
 
 def lookup(logits, **running):

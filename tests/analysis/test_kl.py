@@ -19,7 +19,7 @@ def test_skewed_documents_are_covered_better_than_by_a_t_interval(rng, sigma, le
         sizes = np.full(40, 64.0)
         totals = sizes * rng.lognormal(0, sigma, 40)
         mean = document_ratio(totals, sizes)
-        ours = level.skewed(mean, document_skew(totals, sizes), least=0)
+        ours = level.skewed_interval(mean, document_skew(totals, sizes), least=0)
         covered.append((covers(ours, truth), covers(level.interval(mean), truth), truth > ours.high))
         assert 0 <= ours.low < ours.mean < ours.high
     ours, plain, too_low = np.mean(covered, axis=0)

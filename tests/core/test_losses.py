@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import calibrant as cb
-from calibrant._core.losses import catalogue, loss as find_loss
+from calibrant._core.losses import list_loss_names, loss as find_loss
 
 # Each loss as a function of q, in 600-digit arithmetic.
 REFERENCE = {
@@ -24,7 +24,7 @@ REFERENCE = {
 
 
 def test_every_local_loss_has_a_reference():
-    assert {name for name in catalogue() if not find_loss(name).pooled} <= REFERENCE.keys()
+    assert {name for name in list_loss_names() if not find_loss(name).pooled} <= REFERENCE.keys()
 
 
 @pytest.mark.parametrize("name", REFERENCE)

@@ -10,10 +10,10 @@ torch = pytest.importorskip("torch")
 from torch.nn.functional import cross_entropy, log_softmax
 
 import calibrant as cb
-from calibrant._core.losses import catalogue, loss as find_loss
+from calibrant._core.losses import list_loss_names, loss as find_loss
 from calibrant.torch import AuditMetric, LocalLoss, local_loss, logprob_loss
 
-LOCAL = [*(name for name in catalogue() if not find_loss(name).pooled), "tailr:0.1"]
+LOCAL = [*(name for name in list_loss_names() if not find_loss(name).pooled), "tailr:0.1"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(unbounded below|wreck training)")
 
 

@@ -8,12 +8,12 @@ from worlds import write_rows
 
 from calibrant import CalibrantError
 from calibrant._base.options import ReadOptions
-from calibrant._files.data.columns import Use
+from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
 
 
 def read(*given):
-    return Data.concat(read_data(given, ReadOptions(), Use.PROSE))
+    return Data.concat(read_data(given, ReadOptions(), DataUse.PROSE))
 
 
 def put(files):

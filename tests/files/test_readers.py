@@ -14,7 +14,7 @@ from worlds import FIXTURES, assert_same, only
 
 import calibrant as cb
 from calibrant._base.options import ReadOptions
-from calibrant._files.data.columns import Use
+from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
 from calibrant._files.open import streams
 
@@ -195,16 +195,16 @@ def test_text_is_utf8_unless_an_encoding_is_named(cli, name, text, word, encodin
     Path("folder").mkdir()
     write(name, text.format(word).encode(encoding))
     given = [name.partition("/")[0]]
-    assert Data.concat(read_data(given, ReadOptions(encoding=encoding), Use.DRAWS)).outcomes.tolist() == [word]
+    assert Data.concat(read_data(given, ReadOptions(encoding=encoding), DataUse.DRAWS)).outcomes.tolist() == [word]
     if (word, encoding) != ("fox", "cp1252"):  # That one is valid UTF-8.
         with pytest.raises(cb.CalibrantError, match="--encoding"):
-            Data.concat(read_data(given, ReadOptions(), Use.DRAWS))
+            Data.concat(read_data(given, ReadOptions(), DataUse.DRAWS))
 
 
 @pytest.mark.parametrize("encoding", [None, "utf-8"])
 def test_a_byte_order_mark_is_no_part_of_an_outcome(cli, encoding):
     joined = write("d.txt", "fox\n".encode("utf-8-sig") + "owl\n".encode("utf-8-sig"))
-    data = Data.concat(read_data([joined], ReadOptions(encoding=encoding), Use.DRAWS))
+    data = Data.concat(read_data([joined], ReadOptions(encoding=encoding), DataUse.DRAWS))
     assert data.outcomes.tolist() == ["fox", "owl"]
 
 
@@ -231,7 +231,7 @@ def test_logits_in_numpy_files(cli, rng, save):
     ],
 )
 def test_tables_of_outcomes(content, tmp_path):
-    data = Data.concat(read_data([write(str(tmp_path / "words.txt"), content)], ReadOptions(), Use.DRAWS))
+    data = Data.concat(read_data([write(str(tmp_path / "words.txt"), content)], ReadOptions(), DataUse.DRAWS))
     assert dict(zip(data.outcomes, data.weights, strict=True)) == {"null": 1200, "NA": 30, "007": 4, "true": 1}
 
 

@@ -13,7 +13,7 @@ from worlds import only
 import calibrant as cb
 from calibrant._base.options import ReadOptions
 from calibrant._core.columns import CHUNK_ROWS
-from calibrant._files.data.columns import Use
+from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
 
 COUNTS = {"fox": 6, "owl": 3, "hen": 1}
@@ -163,7 +163,7 @@ def test_the_run_says_how_it_read_a_file(cli):
         assert "surprisals in bits; outcomes from word; documents from doc; weighted by count" in text
 
 
-@pytest.mark.parametrize("use", [Use.MODEL, Use.TRAINING])
+@pytest.mark.parametrize("use", [DataUse.MODEL, DataUse.TRAINING])
 @pytest.mark.parametrize(
     ("name", "text", "right"),
     [
@@ -212,10 +212,10 @@ def test_lists_of_counts(name, text, right, use):
 )
 def test_counts_that_cannot_be_read_are_not_taken_for_text(text, cause):
     with pytest.raises(cb.CalibrantError, match=cause):
-        data("m.txt", text, Use.TRAINING)
+        data("m.txt", text, DataUse.TRAINING)
 
 
-@pytest.mark.parametrize("use", [Use.MODEL, Use.TRAINING])
+@pytest.mark.parametrize("use", [DataUse.MODEL, DataUse.TRAINING])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -239,14 +239,14 @@ def test_column_is_refused_where_there_are_no_scores_to_name(cli):
 
 
 def test_two_columns_of_numbers_name_the_flag_that_settles_them():
-    assert "either column" in data("m.txt", "6 404\n3 200\n", Use.MODEL).notes[0]
-    assert data("m.txt", "6 404\n3 200\n", Use.MODEL, weight_column="first").weights.tolist() == [6, 3]
-    assert "'Name: count'" in data("m.txt", "fox 6\nbarn owl 3\nhen 1\nName: count\n", Use.TRAINING).notes[0]
+    assert "either column" in data("m.txt", "6 404\n3 200\n", DataUse.MODEL).notes[0]
+    assert data("m.txt", "6 404\n3 200\n", DataUse.MODEL, weight_column="first").weights.tolist() == [6, 3]
+    assert "'Name: count'" in data("m.txt", "fox 6\nbarn owl 3\nhen 1\nName: count\n", DataUse.TRAINING).notes[0]
 
 
 @pytest.mark.parametrize("text", ["fox 6\nbarn owl 3\n", "1 fox 6\n2 owl 3\n", '"word" "n"\n"1" "fox" 6\n'])
 def test_held_out_lines_stay_lines(text):
-    assert data("d.txt", text, Use.DRAWS).outcomes.tolist() == text.splitlines()
+    assert data("d.txt", text, DataUse.DRAWS).outcomes.tolist() == text.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -258,21 +258,21 @@ def test_held_out_lines_stay_lines(text):
     ],
 )
 def test_one_column_of_text(text, right):
-    assert data("d.csv", text, Use.DRAWS).outcomes.tolist() == right
+    assert data("d.csv", text, DataUse.DRAWS).outcomes.tolist() == right
 
 
 @pytest.mark.parametrize(("label", "prose"), [("label", "sentence"), ("name", "content"), ("class", "summary")])
 def test_a_language_model_takes_the_prose_and_a_table_the_released_column(label, prose):
     text = lines({label: "pos", prose: "a fine film"}, {label: "neg", prose: "a dull film"})
-    assert data("d.jsonl", text, Use.PROSE).outcomes.tolist() == ["a fine film", "a dull film"]
-    for_table = data("d.jsonl", text, Use.DRAWS)
+    assert data("d.jsonl", text, DataUse.PROSE).outcomes.tolist() == ["a fine film", "a dull film"]
+    for_table = data("d.jsonl", text, DataUse.DRAWS)
     assert for_table.outcomes.tolist() == ["pos", "neg"] and "--text-column" in for_table.notes[0]
 
 
 @pytest.mark.parametrize("row", [{"label": 1, "a": "it is so", "b": "it is not"}, {"label": "pos", "idx": 3}])
 def test_a_language_model_asks_where_the_prose_is_unclear(row):
     with pytest.raises(cb.CalibrantError, match="--text-column"):
-        data("d.jsonl", lines(row, row), Use.PROSE)
+        data("d.jsonl", lines(row, row), DataUse.PROSE)
 
 
 def test_flags_for_the_data_do_not_trouble_the_model():
@@ -289,13 +289,13 @@ def test_flags_for_the_data_do_not_trouble_the_model():
     ("name", "text"), [("d.tsv", "n\tkind\tword\n4\tbird\tbarn owl\n"), ("d.jsonl", '{"score": 0.25, "label": 7}')]
 )
 def test_a_single_row_is_taken_for_no_other_layout(name, text):
-    assert data(name, text, Use.DRAWS).outcomes.tolist() in (["barn owl"], ["7"])
+    assert data(name, text, DataUse.DRAWS).outcomes.tolist() in (["barn owl"], ["7"])
 
 
 def test_a_field_of_the_data_is_no_weight_without_a_word():
     rows = lines({"text": "fox", "weight": 3}, {"text": "owl", "weight": 1})
-    assert "--weight-column none" in data("d.jsonl", rows, Use.DRAWS).notes[0]
-    assert data("d.jsonl", rows.replace("weight", "loss"), Use.PROSE).weights is None
+    assert "--weight-column none" in data("d.jsonl", rows, DataUse.DRAWS).notes[0]
+    assert data("d.jsonl", rows.replace("weight", "loss"), DataUse.PROSE).weights is None
 
 
 def test_every_file_of_the_data_is_used_once(cli):

@@ -111,7 +111,7 @@ def test_workers_share_only_the_processors_that_are_allowed(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     before = dict(os.environ)
-    with runners.runner_for(ClusterOptions(workers=1)) as runner:
+    with runners.open_runner(ClusterOptions(workers=1)) as runner:
         assert runner.call(partial(os.getenv, "OMP_NUM_THREADS")) == str(usable_cpus()) == "3"
         with pytest.raises(cb.CalibrantError, match="TimeoutError: its own"):
             runner.call(partial(exec, "raise TimeoutError('its own')"))

@@ -17,6 +17,7 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 import tiny
 
 import calibrant as cb
+from calibrant._backends.transformers import TransformersBackend
 from calibrant._backends.loading import StoredModel
 
 SKETCH = ("--sketch", 64)
@@ -201,8 +202,10 @@ def test_each_model_tokenises_the_data_once(cli, chat_models, rng, monkeypatch, 
     texts = [f"{text} number {number}." for number, text in enumerate(sentences(rng, 60))]
     write_rows("data.jsonl", [{"text": text} for text in texts])
     base, tuned = (f"hf:{folder}" for folder in chat_models)
-    encoded, encode = [], Transformers.encode
-    monkeypatch.setattr(Transformers, "encode", lambda backend, rows: encoded.extend(rows) or encode(backend, rows))
+    encoded, encode = [], TransformersBackend.encode
+    monkeypatch.setattr(
+        TransformersBackend, "encode", lambda backend, rows: encoded.extend(rows) or encode(backend, rows)
+    )
     monkeypatch.setattr("calibrant._text.model.SHARD_CHARACTERS", 700)
     for _ in range(2 if "checkpoint" in flags else 1):  # the second run finds every shard finished
         encoded.clear()

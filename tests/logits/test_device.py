@@ -8,7 +8,7 @@ from worlds import assert_same, corpus
 torch = pytest.importorskip("torch")
 
 import calibrant as cb
-from calibrant._core.lattice import AUDIT_EDGES, CELLS, FAR, cell_of
+from calibrant._core.lattice import AUDIT_EDGES, CELLS, FIRST_FAR_CELL, logprob_to_cell
 from calibrant._logits import divergence, numpy_twin, rows as rows_module, scoring
 from calibrant._logits.device import chunks as device_chunks, operations as device, sums as device_sums
 from calibrant._logits.records import GroupIndex, MapParameters, RowGroups
@@ -46,7 +46,9 @@ def test_it_counts_as_the_twin_does(chunk):
     np.testing.assert_allclose(actual.class_sums, expected.class_sums, rtol=1e-4, atol=1e-37)
     np.testing.assert_allclose(actual.bucket_sums.sum(axis=2), expected.bucket_sums.sum(axis=2), rtol=2e-4, atol=2e-4)
     (count, mass), (expected_count, expected_mass) = (own.spectra.transpose(2, 0, 1) for own in (actual, expected))
-    assert (count[rows % 3, cell_of(actual.logprob)] >= 1).all() and (count[:, -1] == expected_count[:, -1]).all()
+    assert (count[rows % 3, logprob_to_cell(actual.logprob)] >= 1).all() and (
+        count[:, -1] == expected_count[:, -1]
+    ).all()
     # Rounding may move an outcome into the next cell, and no further.
     cumulative, expected_cumulative = count.cumsum(axis=1), expected_count.cumsum(axis=1)
     assert (cumulative[:, :-1] <= expected_cumulative[:, 1:]).all() and (
@@ -54,7 +56,7 @@ def test_it_counts_as_the_twin_does(chunk):
     ).all()
     assert (cumulative[:, -1] == expected_cumulative[:, -1]).all()
     settled = (count == expected_count) & (cumulative == expected_cumulative)
-    settled &= np.arange(CELLS) < FAR
+    settled &= np.arange(CELLS) < FIRST_FAR_CELL
     assert np.mean((np.abs(mass - expected_mass) > 2e-4 * count)[settled]) < 1e-3
 
 

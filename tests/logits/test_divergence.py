@@ -10,7 +10,7 @@ from scipy.special import log_softmax, rel_entr, softmax
 from worlds import assert_same, columns, corpus, only
 
 import calibrant as cb
-from calibrant._core.results import jsonable
+from calibrant._core.results import to_json_value
 from calibrant._logits import divergence, numpy_twin
 from calibrant._logits.cpu import host
 
@@ -147,7 +147,7 @@ def test_a_models_padding_counts_and_a_references_is_left_out(rng, monkeypatch):
         monkeypatch.setattr(divergence, "choose_implementation", lambda *_, path=path: path)
         for sides, true in (((wide_q, p), expected), ((q, wide_p), result(q, p))):
             actual = cb.evaluate(against(*sides))
-            assert_same(jsonable(only(actual).reference), jsonable(true))
+            assert_same(to_json_value(only(actual).reference), to_json_value(true))
             assert "padding" in actual.warnings[0]
     with pytest.raises(cb.CalibrantError, match="too likely to be padding"):
         against(q, p[:, :8])

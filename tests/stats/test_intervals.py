@@ -8,7 +8,7 @@ from worlds import only
 import calibrant as cb
 from calibrant._stats import totals
 from calibrant._stats.intervals import Level
-from calibrant._stats.shares import clopper_pearson
+from calibrant._stats.proportions import clopper_pearson
 
 
 def log_loss(scores):

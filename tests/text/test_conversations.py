@@ -13,7 +13,7 @@ import tiny
 from tiny import TURNS, chat, conversations
 
 import calibrant as cb
-from calibrant._text.templates import last_reply, rendered
+from calibrant._text.templates import last_reply, render_template
 from calibrant.hf import LanguageModel
 
 NETWORK, WORDS = tiny.llama(), tiny.tokenizer()
@@ -131,7 +131,7 @@ def test_real_templates_give_up_their_replies(peers):
         given = {"bos_token": "<s>", "eos_token": "</s>"}
 
         def render(messages, prompting, path=path, given=given):
-            return rendered(path.read_text(), given | {"messages": messages, "add_generation_prompt": prompting})
+            return render_template(path.read_text(), given | {"messages": messages, "add_generation_prompt": prompting})
 
         try:
             render(chat("Hi", "One."), False)

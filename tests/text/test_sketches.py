@@ -8,8 +8,8 @@ from scipy.special import log_softmax
 from worlds import FIXTURES, assert_same, columns, covers, lookup, only
 
 import calibrant as cb
-from calibrant._logits.sketches import chances
-from calibrant._report.numbers import figures
+from calibrant._logits.sketches import compute_inclusion_probabilities
+from calibrant._report.formatting import format_significant
 
 RNG, ROWS, SIZE = np.random.default_rng(1), 60, 6000
 # Like a language model's: some rows are nearly certain, and the tail goes on to 1e-12.
@@ -35,7 +35,7 @@ def test_a_sketch_has_its_size_and_all_that_is_certain(seed, size, width, scale,
     logits[:, possible:] = -np.inf
     kept = columns(cb.score(lookup(logits), ["\1"], keep_distribution=True, sketch=size, rng=seed)).distribution
     true, ids = log_softmax(logits.astype(float), axis=1), kept.ids[kept.ids >= 0]
-    found = chances(true, kept.rates)[0]
+    found = compute_inclusion_probabilities(true, kept.rates)[0]
     assert abs(len(ids) - found.sum()) < 1.001 and found.sum() < size + 0.01 and (found[ids] > 0).all()
     assert set(np.flatnonzero(found == 1)) <= set(ids) and (np.exp(true[0][found < 1]) < 1.31 / size).all()
     assert kept.values[kept.ids >= 0] == pytest.approx(true[0, ids], rel=1e-6, abs=1e-6)
@@ -114,7 +114,7 @@ def test_its_intervals_are_hardly_wider_and_it_says_when_they_are():
     assert "--sketch 1088" in said and sketched.kl.low >= 0 and covers(sketched.kl, exact.kl.mean)
     assert sketched.divergences[0].kl == pytest.approx(exact.divergences[0].kl, rel=0.3)
     negative = next(own for seed in range(20) if not (own := judged(near, rng=seed)[0].kl).mean)
-    assert figures(negative).startswith("under") and negative.high > exact.kl.mean
+    assert format_significant(negative).startswith("under") and negative.high > exact.kl.mean
 
 
 def test_a_tail_three_times_too_thin_is_flagged():

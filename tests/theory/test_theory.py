@@ -11,7 +11,7 @@ from worlds import FIXTURES
 
 import calibrant as cb
 from calibrant import theory as th
-from calibrant._calibration.certificate import Limits
+from calibrant._calibration.certificate import MassLimits
 from calibrant._core.losses import loss as find_loss
 
 GOLDEN = {entry["id"]: entry for entry in json.loads((FIXTURES / "golden.json").read_text())["entries"]}
@@ -64,7 +64,7 @@ def computed(key, given):
 
 
 def certificate(*_):
-    limits = Limits.of(np.array([60, 30, 10, 0]), 0.05)
+    limits = MassLimits.of(np.array([60, 30, 10, 0]), 0.05)
     return {
         "U_1": limits.high[0],
         "L_1": limits.low[0],

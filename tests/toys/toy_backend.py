@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from calibrant._text.backend import Backend, Tokens, Vocabulary, Weights
+from calibrant._text.backend import Backend, Tokens, Vocabulary, WeightsFingerprint
 from calibrant._text.model import TokenModel
 
 
@@ -26,7 +26,7 @@ class Bigram(Backend):
         yield self.table[tokens[wanted]] + self.bias
 
     def weights(self):
-        return Weights(hashlib.sha256(self.table).hexdigest(), str(self.table.dtype))
+        return WeightsFingerprint(hashlib.sha256(self.table).hexdigest(), str(self.table.dtype))
 
 
 def open_model(source, options):

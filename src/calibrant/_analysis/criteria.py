@@ -8,7 +8,7 @@ from calibrant._analysis.metrics import METRICS, STANDARD_METRICS, Metric, find_
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import EvaluationOptions
 from calibrant._core.fields import NO_SLICES, SliceRequest
-from calibrant._core.losses import LossLike, exponents, resolve
+from calibrant._core.losses import LossLike, power_sum_exponents, resolve_losses
 from calibrant._stats.intervals import Level
 
 
@@ -34,7 +34,7 @@ class Criteria:
     ) -> Self:
         """Return the criteria for options as users give them. A `rank_by` that is no loss is added to the metrics."""
         options = options or EvaluationOptions()
-        loss_metrics = [metric_of_loss(loss) for loss in resolve(losses)]
+        loss_metrics = [metric_of_loss(loss) for loss in resolve_losses(losses)]
         if not loss_metrics:
             raise CalibrantError("there is no loss to evaluate; name at least one")
         slice_request = SliceRequest.of(by)
@@ -69,7 +69,7 @@ class Criteria:
     @property
     def powers(self) -> list[float]:
         """The k for which the losses need the sum of q ** k over all outcomes."""
-        return exponents(metric.loss for metric in self.losses if metric.loss)
+        return power_sum_exponents(metric.loss for metric in self.losses if metric.loss)
 
     def metric_named(self, name: str) -> Metric:
         """Return the loss or the metric behind a name in the result."""

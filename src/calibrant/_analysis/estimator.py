@@ -10,13 +10,13 @@ import numpy as np
 from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibration, select_regime
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import STANDARD_METRICS, WEIGHT, Metric
-from calibrant._analysis.summary.pairing import Match, check_same_reference, match_of
+from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import EvaluationOptions
 from calibrant._core.results import Estimate
 from calibrant._stats.intervals import Level
-from calibrant._stats.shares import clopper_pearson, design_effect
+from calibrant._stats.proportions import clopper_pearson, design_effect
 
 DRAWS_PER_BUCKET = 20
 _MAX_BLUR = 0.25  # the nats that flattening too few buckets may add to the log loss
@@ -44,11 +44,11 @@ class Estimator:
             _require_metrics(summary, name, criteria)
         matches = {}
         for (a, first), (b, second) in combinations(summary.models.items(), 2):
-            matches[a, b] = match_of(a, first, b, second)
+            matches[a, b] = match_models(a, first, b, second)
             check_same_reference(a, first.reference, b, second.reference)
         draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
         buckets = min([criteria.evaluation_options.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
-        return cls(summary, criteria, buckets, criteria.level.shared(len(matches)), matches)
+        return cls(summary, criteria, buckets, criteria.level.bonferroni(len(matches)), matches)
 
     @property
     def of_slice(self) -> bool:
@@ -67,7 +67,7 @@ class Estimator:
         least, most = metric.bounds if b is None else (-math.inf, math.inf)
         # A slice's level is shared among all slices, and so lies far out, where any skewness matters.
         if metric.denominator == WEIGHT and (metric.interval == "skewed" or self.of_slice):
-            estimate = level.skewed(mean, summary.skew(metric.numerator, a, b), least)
+            estimate = level.skewed_interval(mean, summary.skew(metric.numerator, a, b), least)
         else:
             estimate = level.interval(mean)
         is_plain_mean = metric.interval == "t" and metric.denominator == WEIGHT and b is None
@@ -76,7 +76,7 @@ class Estimator:
             skew = self.whole.skew(metric.numerator, a) * math.sqrt(
                 self.whole.effective_sample_size(a) / summary.effective_sample_size(a)
             )
-            other = level.skewed(mean, float(np.clip(skew, -1, 1)))
+            other = level.skewed_interval(mean, float(np.clip(skew, -1, 1)))
             estimate = Estimate(estimate.mean, min(estimate.low, other.low), max(estimate.high, other.high))
         return replace(estimate, low=max(estimate.low, least), high=min(estimate.high, most))
 
@@ -92,18 +92,18 @@ class Estimator:
         return self._fits[key]
 
     @property
-    def enough(self) -> int:
+    def required_observations(self) -> int:
         """The observations that fill the buckets. To ask for fewer than the usual number does not make it less."""
         return DRAWS_PER_BUCKET * max(self.criteria.evaluation_options.buckets, EvaluationOptions.buckets)
 
-    def too_coarse(self, name: str) -> bool:
+    def has_too_few_buckets(self, name: str) -> bool:
         """Return whether so few buckets fill that they, not the model, decide (docs/methods.md#too-little-data)."""
         model = self.summary.models[name]
-        shortfall = 1 - model.tallies.observations / self.enough
+        shortfall = 1 - model.tallies.observations / self.required_observations
         if model.exact or shortfall <= 0:
             return False
         flattened, rescaled = self.fit(name, self.buckets), self.fit(name, self.buckets, flatten=False)
-        if flattened is None or rescaled is None or flattened.buckets.missed:
+        if flattened is None or rescaled is None or flattened.buckets.has_unsampled_bucket:
             return False
         possible = np.isfinite(flattened.buckets.cell_surprisal)
         blur = flattened.surprisals()[possible] - rescaled.surprisals()[possible]
@@ -112,7 +112,13 @@ class Estimator:
     def recalibrated(self, name: str, metric: Metric, buckets: int, *, flatten: bool = True) -> RecalibratedLoss | None:
         """Return a model's loss after recalibration, where that can be had."""
         fit, key = self.fit(name, buckets, flatten=flatten), (name, buckets, flatten, metric.name)
-        if fit is None or fit.buckets.missed or metric.loss is None or metric.loss.pooled or self.too_coarse(name):
+        if (
+            fit is None
+            or fit.buckets.has_unsampled_bucket
+            or metric.loss is None
+            or metric.loss.pooled
+            or self.has_too_few_buckets(name)
+        ):
             return None
         if key not in self._losses:
             self._losses[key] = fit.loss(metric.loss, self.summary.mean(metric, name).value)

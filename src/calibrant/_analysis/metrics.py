@@ -16,7 +16,7 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.losses import Loss, loss as find_loss
-from calibrant._core.results import Estimate, negated
+from calibrant._core.results import Estimate, negate_estimate
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Totals
 
@@ -81,7 +81,7 @@ class Metric:
 
     def harm(self, change: Estimate) -> Estimate:
         """Return a change in the metric with the sign that makes a change for the worse positive."""
-        return negated(change) if self.higher_is_better else change
+        return negate_estimate(change) if self.higher_is_better else change
 
 
 _LOSS_DESCRIPTIONS = {

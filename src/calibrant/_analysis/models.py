@@ -11,9 +11,9 @@ from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, TOP1_AGREEMENT, TOTAL_VARIATION, Metric
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._core.provenance import Provenance
-from calibrant._core.reference import HEAD, ReferenceStats
+from calibrant._core.reference import SKETCH_HEAD_SHARE, ReferenceStats
 from calibrant._core.results import Estimate, LossResult, ModelResult, ReferenceResult
-from calibrant._stats.guarantees import Inapplicable, Setting
+from calibrant._stats.guarantees import BoundSetting, TheoremNotApplicable
 from calibrant._stats.intervals import Level
 
 _KL_QUANTILES = ("0.5", "0.9", "0.99", "0.999", "1")
@@ -37,7 +37,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
     return ModelResult(
         observations=model.tallies.observations,
         documents=model.documents,
-        zero_probability=model.tallies.zero,
+        zero_probability=model.tallies.zero_probability,
         censored=model.tallies.censored,
         failed=model.origin.failed,
         perplexity=perplexity,
@@ -56,7 +56,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
     )
 
 
-def estimate_of(model: ModelResult, metric: Metric) -> Estimate | None:
+def get_raw_estimate(model: ModelResult, metric: Metric) -> Estimate | None:
     """Return a model's raw value of a loss or a metric, from whichever of its fields holds that."""
     if metric.loss is not None:
         return model.losses[metric.name].raw if metric.name in model.losses else None
@@ -86,9 +86,9 @@ def _certified_interval(model: ModelSummary, metric: Metric, raw: Estimate, leve
     if model.exact or model.sums or level.anytime or not math.isfinite(raw.mean):
         return None
     try:
-        setting = Setting(metric.loss, certificate.log_domain_size, certificate.shortfall)
+        setting = BoundSetting(metric.loss, certificate.log_domain_size, certificate.shortfall)
         radius = setting.radius(model.tallies.observations, level.alpha)
-    except Inapplicable:
+    except TheoremNotApplicable:
         return None
     return Estimate(raw.mean, raw.mean - radius, raw.mean + radius)
 
@@ -120,7 +120,9 @@ def _describe_reference_method(reference: ReferenceStats) -> str:
         return "exact, over all the outcomes of the table"
     if (size := reference.reference_id.sketch) is None:
         return "from llama.cpp's clipped base file" if reference.reference_id.clipped else "exact"
-    head_entries = size * HEAD  # an outcome of probability 1 / head_entries or more is always in the sketch
+    head_entries = (
+        size * SKETCH_HEAD_SHARE
+    )  # an outcome of probability 1 / head_entries or more is always in the sketch
     return (
         f"from a sketch of {size:,} entries a position. Means are unbiased, but a sketch can miss a token that the "
         f"model rules out and the reference gives under 1/{head_entries:.0f}, and its quantiles miss probability that "

@@ -11,12 +11,12 @@ from calibrant._analysis.compare.comparisons import compare_pair
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
-from calibrant._analysis.models import analyse_model, estimate_of
+from calibrant._analysis.models import analyse_model, get_raw_estimate
 from calibrant._analysis.summary.observed import ObservedMass
-from calibrant._analysis.summary.pairing import Match, match_of
+from calibrant._analysis.summary.pairing import Match, match_models
 from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, SliceSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.fields import FILE, POSITION, is_the_outcome
+from calibrant._core.fields import FILE, POSITION, sliced_by_outcome_error
 from calibrant._core.grid import Grid
 from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean
 from calibrant._core.totals import Totals
@@ -43,7 +43,7 @@ def analyse_slices(
             and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS
             and field.name != FILE
         ):
-            raise is_the_outcome(field.name)
+            raise sliced_by_outcome_error(field.name)
         independent = holds_whole_documents(whole.summary, field)
         audited = independent and not follows_from_outcome(field)
         slices = [
@@ -82,7 +82,7 @@ def _analyse_slice(
 ) -> Slice:
     """Return one slice's results, with intervals that hold for `slice_count` slices at once."""
     pooled, criteria = whole.summary.models, whole.criteria
-    level = criteria.level.shared(slice_count)
+    level = criteria.level.bonferroni(slice_count)
     summaries = {
         name: replace(part.summary.models[name], totals=_totals_of_slice(pooled[name].totals))
         for name in pooled
@@ -91,7 +91,12 @@ def _analyse_slice(
     summary = replace(part.summary, models=summaries)
     matches = {(a, b): _match_in_slice(by, value, a, b, summary, pooled) for a, b in whole.matches}
     estimator = Estimator(
-        summary, criteria, whole.buckets, level=whole.level.shared(slice_count), matches=matches, whole=whole.summary
+        summary,
+        criteria,
+        whole.buckets,
+        level=whole.level.bonferroni(slice_count),
+        matches=matches,
+        whole=whole.summary,
     )
 
     models = {}
@@ -137,13 +142,13 @@ def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, poole
     Models whose slices hold different data are refused, unless the field is `position`, as the same tokens may have
     contexts of different lengths, or unless their texts were joined.
     """
-    overall = match_of(a, pooled[a], b, pooled[b])
+    overall = match_models(a, pooled[a], b, pooled[b])
     if overall is Match.NOTHING or (by == POSITION and overall is Match.TEXT):
         return Match.NOTHING
     try:
         if a not in summary.models or b not in summary.models:
             raise CalibrantError(f"only one of {quote(a)} and {quote(b)} has any rows; give both the same values")
-        in_slice = match_of(a, summary.models[a], b, summary.models[b])
+        in_slice = match_models(a, summary.models[a], b, summary.models[b])
     except CalibrantError as error:
         if by == POSITION or "text_checksum" in pooled[a].origin.settings:
             return Match.NOTHING
@@ -174,7 +179,9 @@ def _slice_harm(
     if not harms:
         metric = criteria.rank_by or criteria.losses[0]
         harms = [
-            metric.harm(value).mean for model in slice_result.models.values() if (value := estimate_of(model, metric))
+            metric.harm(value).mean
+            for model in slice_result.models.values()
+            if (value := get_raw_estimate(model, metric))
         ]
     return max((harm for harm in harms if not math.isnan(harm)), default=-math.inf)
 
@@ -198,15 +205,17 @@ def _slice_means(
             if a in slice_result.models
         ]
         least, most = metric.bounds if b is None else (-math.inf, math.inf)
-        unweighted = level.skewed(_unweighted_mean(means, independent=independent), skew=0.0, least=least)
+        unweighted = level.skewed_interval(_unweighted_mean(means, independent=independent), skew=0.0, least=least)
         return SliceMean(field.name, a, b, metric.name, pooled, replace(unweighted, high=min(unweighted.high, most)))
 
     for name, model in models.items():
         for metric in dict.fromkeys((KL, *criteria.losses, BITS_PER_BYTE, *criteria.metrics)):
             in_each = all(
-                estimate_of(slice_result.models[name], metric) for slice_result in slices if name in slice_result.models
+                get_raw_estimate(slice_result.models[name], metric)
+                for slice_result in slices
+                if name in slice_result.models
             )
-            if in_each and (pooled := estimate_of(model, metric)):
+            if in_each and (pooled := get_raw_estimate(model, metric)):
                 yield slice_mean(metric, pooled, criteria.level, name)
     compared = [
         {(pair.a, pair.b, pair.loss) for pair in slice_result.comparisons if pair.raw_difference}

@@ -22,7 +22,7 @@ from calibrant._base import usable_cpus
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ModelOptions, PathLike, TextProtocol
-from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, Weights
+from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint
 from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
 
@@ -139,8 +139,8 @@ class GgufBackend(Backend):
                 checksum.update(file.read(256))
         return checksum.hexdigest()
 
-    def weights(self) -> Weights:
-        return Weights(self._checksum, dtype=self._network.describe().split(" ", 2)[-1])
+    def weights(self) -> WeightsFingerprint:
+        return WeightsFingerprint(self._checksum, dtype=self._network.describe().split(" ", 2)[-1])
 
     def settings(self) -> dict[str, object]:
         return {"runtime": describe_version(), "gpu_layers": self._gpu_layers}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING, Literal
 
-from calibrant._base.errors import CalibrantError, require
+from calibrant._base.errors import CalibrantError, import_optional
 from calibrant._base.options import ModelOptions, PathLike, TextProtocol
 from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
@@ -88,8 +88,8 @@ def _open_backend(
 ) -> TransformersBackend:
     """Return the back end for a hub id, a folder or a loaded network. Stored weights are not loaded yet."""
     check_protocol(options)
-    require("torch", "hf")
-    require("transformers", "hf")
+    import_optional("torch", "hf")
+    import_optional("transformers", "hf")
     from calibrant._backends.encoder_decoder import Seq2SeqBackend
     from calibrant._backends.loading import StoredModel, is_encoder_decoder, move_to_device
     from calibrant._backends.transformers import TransformersBackend

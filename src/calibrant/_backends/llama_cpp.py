@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.errors import CalibrantError, first_line, quote, require
+from calibrant._base.errors import CalibrantError, first_line, import_optional, quote
 
 STEP_TOKENS = 512  # run at a time, as in llama.cpp's own programs
 # For fewer rows llama.cpp turns from BLAS to kernels that round more, so a short reply would get twice the KL.
@@ -23,7 +23,7 @@ MIN_ROWS = 32
 def load_library() -> Any:
     """Return the module `llama_cpp`, which is initialised on the first call."""
     try:
-        llama = require("llama_cpp", "gguf")
+        llama = import_optional("llama_cpp", "gguf")
     except (OSError, RuntimeError, AttributeError) as error:
         raise CalibrantError(
             f"llama-cpp-python cannot use its library ({first_line(error)}); install it again, or point "

@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from calibrant._base.errors import CalibrantError, first_line, quote, require
+from calibrant._base.errors import CalibrantError, first_line, import_optional, quote
 from calibrant._base.options import ModelOptions
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -115,7 +115,7 @@ class StoredModel:
         with location.explain_errors():
             # A folder with a whole model beside an adapter is left to transformers.
             if location.find_file("adapter_config.json") and not (is_folder and location.find_file("config.json")):
-                peft = require("peft", "hf")
+                peft = import_optional("peft", "hf")
                 adapter_config = peft.PeftConfig.from_pretrained(location.name, revision=location.revision)
                 base_name = str(adapter_config.base_model_name_or_path)
                 base = ModelLocation(base_name, adapter_config.revision, options.trust_remote_code, base_of=name)
@@ -168,7 +168,7 @@ class StoredModel:
         return transformers.AutoModelForCausalLM
 
     def _apply_adapter(self, network: PreTrainedModel) -> PreTrainedModel:
-        peft = require("peft", "hf")
+        peft = import_optional("peft", "hf")
         name, revision = self.location.name, self.location.revision
         config = self.adapter_config
         if config.task_type not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):

@@ -11,20 +11,20 @@ BACKENDS = {"hf": "calibrant._backends.language_model", "gguf": "calibrant._back
 _FILE_ENDINGS = {".gguf": "gguf"}  # of the files that need no prefix
 
 
-def prefix_of(source: str) -> str:
+def find_backend_prefix(source: str) -> str:
     """Return what stands before a model's path or id, such as `hf:`, or nothing if no back end is named there."""
     return next((f"{name}:" for name in BACKENDS if source.startswith(f"{name}:")), "")
 
 
-def backend_of(source: str) -> str | None:
+def find_backend(source: str) -> str | None:
     """Return the name of the back end that opens a source, or None if the source is not a language model."""
     by_ending = (name for ending, name in _FILE_ENDINGS.items() if source.lower().endswith(ending))
-    return prefix_of(source).removesuffix(":") or next(by_ending, None)
+    return find_backend_prefix(source).removesuffix(":") or next(by_ending, None)
 
 
 def open_language_model(source: str, options: ModelOptions) -> TokenModel:
     """Open a model with those of the options that its back end takes. Its weights may not be loaded yet."""
-    if (backend := backend_of(source)) is None:
+    if (backend := find_backend(source)) is None:
         raise CalibrantError(f"no back end of this release opens {quote(source, 200)}; upgrade Calibrant")
     module = importlib.import_module(BACKENDS[backend])
     model: TokenModel = module.open_model(source, options.for_source((LANGUAGE_MODEL, backend)))

@@ -17,8 +17,8 @@ from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence
 from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, explain_failure, get_input_device
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
-from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, Weights
-from calibrant._text.templates import rendered
+from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint
+from calibrant._text.templates import render_template
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
 
@@ -123,7 +123,7 @@ class TransformersBackend(Backend):
             raise CalibrantError("Mistral's own tokenizers take no template; use one with a tokenizer.json")
         template = self.tokenizer.get_chat_template(template, variables.get("tools"))
         if "strftime_now" in template:  # transformers would give it today's date, and scores would change daily.
-            return rendered(template, {**self.tokenizer.special_tokens_map, **variables})
+            return render_template(template, {**self.tokenizer.special_tokens_map, **variables})
         others = {name: value for name, value in variables.items() if name != "messages"}
         return str(
             self.tokenizer.apply_chat_template(variables["messages"], chat_template=template, tokenize=False, **others)
@@ -152,8 +152,8 @@ class TransformersBackend(Backend):
                 checksum.update(flat[::odd_step].cpu().double().numpy().tobytes())
         return checksum.hexdigest()
 
-    def weights(self) -> Weights:
-        return Weights(self._checksum, str(self.network.dtype).removeprefix("torch."))
+    def weights(self) -> WeightsFingerprint:
+        return WeightsFingerprint(self._checksum, str(self.network.dtype).removeprefix("torch."))
 
     def accelerated(self) -> bool:
         if isinstance(self._model, StoredModel):

@@ -22,7 +22,7 @@ Logits: TypeAlias = "Array | Tensor"
 Seed: TypeAlias = int | np.random.Generator | None
 
 
-def own_stream(rng: Seed) -> np.random.Generator:
+def independent_rng(rng: Seed) -> np.random.Generator:
     """Return a generator that follows from this seed, but does not repeat the numbers that the seed itself gives.
 
     Users draw their data with the same small seeds. A split made from those very numbers would depend on the data.
@@ -36,7 +36,7 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def namespace(values: object) -> ModuleType:
+def array_namespace(values: object) -> ModuleType:
     """Return the library whose functions take these values: torch or NumPy."""
     return sys.modules["torch"] if is_tensor(values) else np
 
@@ -143,7 +143,7 @@ def factorise(labels: Array) -> tuple[Array, Array]:
     return np.fromiter(index, object, len(index)), np.fromiter(map(index.__getitem__, labels), np.int64, len(labels))
 
 
-def mix(numbers: Array) -> Array:
+def splitmix64(numbers: Array) -> Array:
     """Hash integers with SplitMix64's finaliser, a bijection on 64 bits that scatters nearby values."""
     keys = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -156,31 +156,31 @@ def _label_to_integer(label: object) -> int:
     # 7 and "7" are one label, as they are once a file has been saved as CSV.
     if len(text) < 19 and text.isascii() and text.removeprefix("-").isdigit() and str(int(text)) == text:
         return int(text)
-    return int.from_bytes(hashlib.blake2b(encode(text), digest_size=8).digest(), "little", signed=True)
+    return int.from_bytes(hashlib.blake2b(encode_utf8(text), digest_size=8).digest(), "little", signed=True)
 
 
-def keys_of(labels: Array) -> Array:
+def hash_labels(labels: Array) -> Array:
     """Return a 64-bit hash of each label, which is the same in every process."""
     if labels.dtype != object:
-        return mix(labels)
+        return splitmix64(labels)
     distinct, codes = factorise(labels)
-    return np.asarray(mix(np.fromiter(map(_label_to_integer, distinct), np.int64, len(distinct)))[codes])
+    return np.asarray(splitmix64(np.fromiter(map(_label_to_integer, distinct), np.int64, len(distinct)))[codes])
 
 
-def runs(labels: Array) -> tuple[Array, Array]:
+def find_runs(labels: Array) -> tuple[Array, Array]:
     """Return where each run of equal labels starts, and how long it is."""
     starts = np.flatnonzero(np.concatenate(([True], labels[1:] != labels[:-1])))
     return starts, np.diff(starts, append=len(labels))
 
 
-def encode(text: str) -> bytes:
+def encode_utf8(text: str) -> bytes:
     """Encode text as UTF-8, allowing the lone surrogates that JSON can carry."""
     return text.encode("utf-8", "surrogatepass")
 
 
-def digest(text: str) -> float:
+def short_checksum(text: str) -> float:
     """Return a 24-bit checksum, which is small enough that sums of them stay exact in float64."""
-    return float(int.from_bytes(hashlib.blake2b(encode(text), digest_size=3).digest(), "little"))
+    return float(int.from_bytes(hashlib.blake2b(encode_utf8(text), digest_size=3).digest(), "little"))
 
 
 def log(values: ArrayLike) -> Array:

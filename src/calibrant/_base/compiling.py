@@ -16,7 +16,7 @@ def compiled(function: F) -> F:
         return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
 
 
-def helper(function: F) -> F:
+def compiled_helper(function: F) -> F:
     """Compile a function that only compiled code calls. It has no wrappers or reference counts, and so is faster."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
     return cast(F, numba.njit(error_model="numpy", **options)(function))

@@ -4,7 +4,7 @@ import importlib
 import math
 from types import ModuleType
 
-MOST_SAMPLES = 10**8  # that may be drawn at a time, as they are held in memory
+MAX_SAMPLES = 10**8  # that may be drawn at a time, as they are held in memory
 
 
 class CalibrantError(ValueError):
@@ -13,7 +13,7 @@ class CalibrantError(ValueError):
     __module__ = "calibrant"
 
 
-def require(module: str, extra: str) -> ModuleType:
+def import_optional(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:
         return importlib.import_module(module)
@@ -41,7 +41,7 @@ def check_fraction(name: str, value: float) -> None:
         raise CalibrantError(f"{name} is {value}; give a number strictly between 0 and 1")
 
 
-def check_whole(name: str, value: int, least: int = 1, most: float = math.inf) -> None:
+def check_integer(name: str, value: int, least: int = 1, most: float = math.inf) -> None:
     """Refuse a count that is not a whole number from `least` to `most`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise CalibrantError(f"{name} is {quote(value)}; give a whole number of at least {least}")

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, get_args, get_origin
 
-from calibrant._base.errors import CalibrantError, check_whole, quote
+from calibrant._base.errors import CalibrantError, check_integer, quote
 
 PathLike: TypeAlias = str | os.PathLike[str]
 TextProtocol: TypeAlias = Literal["documents", "joined", "llama.cpp"]
@@ -55,7 +55,7 @@ class Option:
         if choices and value not in choices:
             raise CalibrantError(f"{self.name} is {quote(value)}; choose from {', '.join(map(quote, choices))}")
         if int in types:
-            check_whole(str(self.name), value, int(max(self.at_least, 0)), self.at_most)  # type: ignore[arg-type]
+            check_integer(str(self.name), value, int(max(self.at_least, 0)), self.at_most)  # type: ignore[arg-type]
         if float in types and not self._allows(value):
             limits = {"at least": self.at_least, "above": self.above, "below": self.below, "at most": self.at_most}
             wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
@@ -72,7 +72,7 @@ class Option:
 
 
 @cache
-def option_of(field: Field[Any]) -> Option:
+def get_option(field: Field[Any]) -> Option:
     """Return the option that a field declares, with its flag's name and type filled in."""
     annotation: Any = field.type
     option: Option = annotation.__metadata__[0]
@@ -106,12 +106,12 @@ class OptionGroup:
             elif isinstance(value, Iterator):
                 value = list(value)
             object.__setattr__(self, field.name, value)
-            option_of(field).validate(value)
+            get_option(field).validate(value)
 
     @classmethod
     def declared(cls) -> dict[str, Option]:
         """Return the group's options by the names of their fields."""
-        return {field.name: option_of(field) for field in fields(cls)}
+        return {field.name: get_option(field) for field in fields(cls)}
 
     def given(self) -> dict[str, Any]:
         """Return the values of the options that were given, by name."""

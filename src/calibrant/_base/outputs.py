@@ -19,7 +19,7 @@ _LOCKS_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
-def claimed(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
+def claim_output(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
     """Lock a file that is to be written. One that cannot be written, or that is one of the `inputs`, is refused."""
     try:
         target = Path(path).resolve()
@@ -32,7 +32,7 @@ def claimed(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
     except OSError as error:
         raise CalibrantError(f"cannot write {path}: {error.strerror}; choose another place") from error
     name = hashlib.blake2b(os.fsencode(target.name), digest_size=8).hexdigest()
-    with locked(target.with_name(f".calibrant-{name}.lock"), path):
+    with hold_lock(target.with_name(f".calibrant-{name}.lock"), path):
         yield
 
 
@@ -44,7 +44,7 @@ def _is_part_of_input(source: Path, target: Path) -> bool:
 
 
 @contextmanager
-def locked(path: Path, output: PathLike) -> Iterator[None]:
+def hold_lock(path: Path, output: PathLike) -> Iterator[None]:
     """Hold the lock file `path` on behalf of `output`, which messages name.
 
     Taking the lock also shows that its folder can be written. The lock ends with its process.

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from calibrant._base.arrays import Array, encode
+from calibrant._base.arrays import Array, encode_utf8
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._base.options import PathLike
 
@@ -29,14 +29,14 @@ class State(NamedTuple):
     arrays: dict[str, Array]
 
 
-def part_of(state: State, key: str) -> State:
+def nested_state(state: State, key: str) -> State:
     """Return the state that is nested under one key: that entry of the header, and the arrays named `key/...`."""
     arrays = {name.partition("/")[2]: array for name, array in state.arrays.items() if name.startswith(f"{key}/")}
     return State(state.header[key], arrays)
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     """Yield a temporary file, which replaces `path` in one step once it is whole and on the disk."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
@@ -58,12 +58,12 @@ def replacing(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(text.encode("utf-8", "backslashreplace"))
 
 
 @contextmanager
-def opening(path: PathLike) -> Iterator[None]:
+def report_read_errors(path: PathLike) -> Iterator[None]:
     """Report whatever goes wrong while a binary file is decoded as damage to that file."""
     try:
         yield
@@ -97,11 +97,11 @@ def pack(stream: IO[bytes], state: State) -> None:
 
 
 def save(path: PathLike, state: State) -> None:
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         pack(stream, state)
 
 
-def array_header(member: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
+def read_array_header(member: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
     """Read an `.npy` header, and return the shape, whether the order is Fortran's, and the dtype.
 
     Pickled objects are refused, and so is an array that is larger than the `size` bytes that are there.
@@ -123,13 +123,13 @@ def read_member(archive: zipfile.ZipFile, name: str) -> Array:
     if size > MAX_ARCHIVE_BYTES:
         raise CalibrantError(f"{name} unpacks to {size} bytes, past the limit of 16 GiB; split it, or save it as .npy")
     with archive.open(name) as member:
-        array_header(member, size)
+        read_array_header(member, size)
         member.seek(0)
         array: Array = np.lib.format.read_array(member, allow_pickle=False)
         return array
 
 
-def header_of(source: PathLike | IO[bytes]) -> Header:
+def read_archive_header(source: PathLike | IO[bytes]) -> Header:
     """Read an archive's header, without its arrays."""
     with zipfile.ZipFile(source) as archive:
         if sum(info.file_size for info in archive.infolist()) > MAX_ARCHIVE_BYTES:
@@ -141,7 +141,7 @@ def header_of(source: PathLike | IO[bytes]) -> Header:
 
 def unpack(source: PathLike | IO[bytes]) -> State:
     """Read the header and the arrays of an archive. Zip's checksums reveal damage."""
-    header = header_of(source)
+    header = read_archive_header(source)
     with zipfile.ZipFile(source) as archive:
         members = [name for name in archive.namelist() if name.endswith(".npy")]
         return State(header, {name.removesuffix(".npy"): read_member(archive, name) for name in members})
@@ -152,7 +152,9 @@ def labels_to_array(labels: Array) -> Array:
     if labels.dtype != object:
         return labels
     try:
-        return np.frombuffer(encode(json.dumps(labels.tolist(), ensure_ascii=False, default=np.generic.item)), np.uint8)
+        return np.frombuffer(
+            encode_utf8(json.dumps(labels.tolist(), ensure_ascii=False, default=np.generic.item)), np.uint8
+        )
     except TypeError as error:
         raise CalibrantError("only outcomes that are strings, numbers or tuples of them can be saved") from error
 

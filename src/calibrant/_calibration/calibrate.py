@@ -6,15 +6,15 @@ from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Seed, as_labels, own_stream
+from calibrant._base.arrays import Array, Column, Seed, as_labels, independent_rng
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.default_method import CertificateRequest, calibrate_by_default_method
 from calibrant._calibration.groupings import Grouping, ListedGrouping, choose_grouping
 from calibrant._calibration.logit_map import LogitMap, TakesMap
 from calibrant._calibration.model import CalibratedModel
 from calibrant._calibration.paper_method import calibrate_by_paper_method
-from calibrant._core.class_groups import by_number, checked_groups
-from calibrant._core.scores import checked_weights
+from calibrant._core.class_groups import groups_by_class_index, validate_class_groups
+from calibrant._core.scores import validate_weights
 from calibrant._models.arpa import Arpa
 from calibrant._models.protocols import Model, Outcomes, log_probs
 from calibrant._models.table import table_of_model
@@ -108,7 +108,11 @@ def calibrate(
             raise CalibrantError(
                 "a language model gets a map of its logits, without buckets, weights or a certificate; give only texts"
             )
-        groups = None if class_groups is None else by_number(model.class_names(), checked_groups(class_groups))
+        groups = (
+            None
+            if class_groups is None
+            else groups_by_class_index(model.class_names(), validate_class_groups(class_groups))
+        )
         mapping = LogitMap.fit(
             model.logits_and_targets(labels),
             temperature_only=method == "temperature",
@@ -139,7 +143,7 @@ def calibrate(
         max_length=max_length,
         domain_size=domain_size,
         samples=samples,
-        rng=own_stream(rng),
+        rng=independent_rng(rng),
     )
     data, weights = _weighted_data(labels, counts, probs)
     model = table_of_model(model) or model
@@ -161,7 +165,7 @@ def calibrate(
 
 def _weighted_data(labels: Array, counts: Column | None, probs: Column | None) -> tuple[Outcomes, Array]:
     """Return the outcomes that have a positive count or probability, and those weights."""
-    counts, probs = checked_weights(len(labels), counts, probs)
+    counts, probs = validate_weights(len(labels), counts, probs)
     given = probs if counts is None else counts
     weights = np.ones(len(labels)) if given is None else given
     data = labels[weights > 0]

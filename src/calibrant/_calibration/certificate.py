@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._stats.shares import clopper_pearson
+from calibrant._stats.proportions import clopper_pearson
 
 PILOT_SHARE = 0.1  # of the draws
 _TAIL_GROUP_NATS = 2.0
@@ -23,7 +23,7 @@ def assign_groups(edges: Array, surprisal: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class Limits:
+class MassLimits:
     """Simultaneous confidence limits on the groups' true masses, and the masses that the new model gives them."""
 
     low: Array
@@ -101,11 +101,11 @@ class Pilot:
     def can_certify(self, edges: Array, draws: float, alphas: tuple[float, float], *, delta: float) -> bool:
         """Return whether, going by the pilot, the other draws would almost surely certify these groups."""
         observed = np.bincount(assign_groups(edges, self.surprisal), self.weight, len(edges) + 2)
-        if not Limits.of(observed / observed.sum() * draws, delta).certifies(*alphas):
+        if not MassLimits.of(observed / observed.sum() * draws, delta).certifies(*alphas):
             return False
         rng = np.random.default_rng(0)
         simulated = rng.multinomial(int(draws), rng.dirichlet(observed + 0.1, _SIMULATIONS))
-        return Limits.of(simulated, delta).certifies(*alphas)
+        return MassLimits.of(simulated, delta).certifies(*alphas)
 
     def finest_edges(self, draws: float, alphas: tuple[float, float], delta: float) -> Array | None:
         """Return the edges of the finest groups that can be certified at these alphas, if any can."""

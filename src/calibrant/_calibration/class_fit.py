@@ -23,10 +23,10 @@ from calibrant._calibration.positions import (
     roughness_penalty,
     slopes_from_logs,
 )
-from calibrant._core.class_groups import as_given, by_frequency
-from calibrant._logits.cpu.host import sketch
+from calibrant._core.class_groups import group_as_given, group_by_frequency
+from calibrant._logits.cpu.host import sample_sketch
 from calibrant._logits.cpu.simd import add_in_any_order, exp, larger
-from calibrant._logits.sketches import chances
+from calibrant._logits.sketches import compute_inclusion_probabilities
 
 _SKETCH_SIZE = 128  # entries for a position, if it has more classes
 _MAX_ENTRIES = 1 << 24
@@ -160,8 +160,8 @@ def _sketch_positions(surprisal: Array, targets: Array, rng: np.random.Generator
         others = np.broadcast_to(np.arange(surprisal.shape[1]), surprisal.shape)
         log_weights = np.zeros(surprisal.shape)
     else:
-        others, rates = sketch(-surprisal, np.zeros((len(targets), 2)), rng.random(len(targets)), _SKETCH_SIZE)
-        inclusion = chances(-np.take_along_axis(surprisal, others, 1), rates)
+        others, rates = sample_sketch(-surprisal, np.zeros((len(targets), 2)), rng.random(len(targets)), _SKETCH_SIZE)
+        inclusion = compute_inclusion_probabilities(-np.take_along_axis(surprisal, others, 1), rates)
         log_weights = -log(np.maximum(inclusion, 1e-300))
     classes = np.column_stack((targets, np.maximum(others, 0)))
     log_weights = np.where((others < 0) | (others == targets[:, None]), -np.inf, log_weights)
@@ -224,9 +224,9 @@ class _BiasFitter:
         self._observed_lengths = positions.target_lengths().sum(axis=0)
         if groups is None:
             identity = np.ones(len(positions.knots)), np.zeros(self._classes)
-            self._groups = by_frequency(np.array([fold.mapped_sums(*identity).counts for fold in self._folds]))
+            self._groups = group_by_frequency(np.array([fold.mapped_sums(*identity).counts for fold in self._folds]))
         else:
-            self._groups = as_given(np.arange(self._classes).astype(str), groups, _FOLDS)
+            self._groups = group_as_given(np.arange(self._classes).astype(str), groups, _FOLDS)
 
     def fit(self, start_slopes: Array) -> tuple[Array, Array]:
         """Return the slopes and the biases. A first fit, of the groups alone, chooses how much to shrink each class."""

@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from calibrant._base.arrays import Array, log
-from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_fraction, check_whole
-from calibrant._calibration.certificate import PILOT_SHARE, Limits, Pilot, assign_groups, draws_needed
+from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_fraction, check_integer
+from calibrant._calibration.certificate import PILOT_SHARE, MassLimits, Pilot, assign_groups, draws_needed
 from calibrant._calibration.groupings import (
     CountedGrouping,
     Grouping,
@@ -44,9 +44,9 @@ class CertificateRequest:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None and name != "rng":
-                check = check_fraction if name in ("alpha1", "alpha2", "delta") else check_whole
+                check = check_fraction if name in ("alpha1", "alpha2", "delta") else check_integer
                 check(name, value)
-        check_whole("samples", self.samples, most=MOST_SAMPLES)
+        check_integer("samples", self.samples, most=MAX_SAMPLES)
         if (self.alpha1 is None) != (self.alpha2 is None) or (self.alpha1 and self.buckets):
             raise CalibrantError("give either buckets, or both alpha1 and alpha2")
         if self.max_length and (self.domain_size or self.max_length > 100_000):
@@ -95,7 +95,7 @@ def calibrate_by_default_method(
     used = (log_sizes > -np.inf) | (observed > 0)
     log_sizes = np.where(used & (log_sizes == -np.inf), 0.0, log_sizes)
     shares = observed[used] / observed.sum()
-    limits = Limits(shares, shares, shares) if exact else Limits.of(observed[used], delta)
+    limits = MassLimits(shares, shares, shares) if exact else MassLimits.of(observed[used], delta)
     levels = np.full(len(used), -np.inf)
     levels[used] = log(limits.mass) - log_sizes[used]
     levels = _break_ties(levels)
@@ -206,7 +206,7 @@ def _share_lost(intended: Array, actual: Array) -> float:
 
 def _leave_one_out_correction(counts: Array, masses: Array, delta: float) -> Array:
     """Return the change in each group's log mass without one of its draws, so that no draw is judged by its own fit."""
-    without_one = Limits.of(np.maximum(counts - np.eye(len(counts)), 0), delta)
+    without_one = MassLimits.of(np.maximum(counts - np.eye(len(counts)), 0), delta)
     return np.asarray(np.log(without_one.mass.diagonal() / masses))
 
 

@@ -17,7 +17,7 @@ from calibrant._models.ngram.model import NGram
 from calibrant._models.protocols import Model, Outcomes, can_sample, log_probs
 from calibrant._models.sampled import sample_and_score
 from calibrant._models.table import Table, table_of_model
-from calibrant._stats.shares import kl_limits
+from calibrant._stats.proportions import hoeffding_kl_limits
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -131,7 +131,7 @@ def estimate_log_sizes(
     group = assign_groups(edges, surprisal)
     terms = np.exp(surprisal - np.append(edges, np.inf)[group])
     mean = np.bincount(group, np.where(group == last, 1.0, terms), last + 1) / draws
-    low, high = kl_limits(mean, draws, delta / (2 * (last + 1)))
+    low, high = hoeffding_kl_limits(mean, draws, delta / (2 * (last + 1)))
     upper, lower, estimate = (log(values) + np.append(edges, 0.0) for values in (high, low, mean))
     small = np.append(upper[:-1] < 30, False)
     upper[small] = log(np.floor(np.exp(upper[small]) + 1e-9))  # sizes are whole numbers

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, cast, overload, runtime_c
 import numpy as np
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, is_tensor, own_stream
-from calibrant._base.errors import CalibrantError, check_fraction, quote, require
+from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, independent_rng, is_tensor
+from calibrant._base.errors import CalibrantError, check_fraction, import_optional, quote
 from calibrant._base.options import PathLike
 from calibrant._calibration.positions import ReservoirSampler, check_floor, piece_intercepts
 from calibrant._calibration.slope_fit import BIN_EDGES, fit_slopes
-from calibrant._core.class_groups import are_numbers, checked_groups
-from calibrant._logits.mapping import mapped
+from calibrant._core.class_groups import has_only_index_names, validate_class_groups
+from calibrant._logits.mapping import apply_map
 from calibrant._logits.records import MapParameters
 
 if TYPE_CHECKING:
@@ -96,11 +96,11 @@ class LogitMap:
         knots = np.array(self.knots, float)
         slopes = np.array(self.slopes, float)
         intercepts = piece_intercepts(knots, slopes)
-        return mapped(values, MapParameters(knots, slopes, intercepts, self._biases, self.floor or 0.0))
+        return apply_map(values, MapParameters(knots, slopes, intercepts, self._biases, self.floor or 0.0))
 
     def module(self) -> nn.Module:
         """Return the map as a `torch.nn.Module` from logits to log-probabilities, to export with its network."""
-        require("torch", "torch")
+        import_optional("torch", "torch")
         from calibrant._calibration.map_module import MapModule
 
         return MapModule(self.knots, self.slopes, self._biases, self.floor or 0.0)
@@ -140,7 +140,7 @@ class LogitMap:
         if class_groups is not None and not class_bias:
             raise CalibrantError("class groups are for class biases; give --class-bias, or class_bias=True, too")
         batches = cast(Iterable[object], logits) if targets is None else [(logits, targets)]
-        sampler = ReservoirSampler(batches, ignore_index=ignore_index, floor=floor, rng=own_stream(rng))
+        sampler = ReservoirSampler(batches, ignore_index=ignore_index, floor=floor, rng=independent_rng(rng))
         knots = np.array(KNOTS[:1] if temperature_only else KNOTS)
         fixed = 0  # the number of pieces, from the first, whose slope stays 1
         if below is not None:
@@ -150,7 +150,7 @@ class LogitMap:
         if class_bias:
             from calibrant._calibration.class_fit import fit_slopes_and_biases
 
-            groups = None if class_groups is None else checked_groups(class_groups)
+            groups = None if class_groups is None else validate_class_groups(class_groups)
             result = fit_slopes_and_biases(sampler, knots, fixed=fixed, floor=floor or 0.0, groups=groups)
         else:
             result = fit_slopes(sampler, knots, fixed=fixed, floor=floor or 0.0)
@@ -220,12 +220,12 @@ def floor_notes(mapping: LogitMap) -> tuple[str, ...]:
     return (f"The map gives every outcome a probability of at least {mapping.floor:g}.",)
 
 
-def in_order_of(mapping: LogitMap, classes: Sequence[str]) -> tuple[LogitMap, tuple[str, ...]]:
+def align_to_classes(mapping: LogitMap, classes: Sequence[str]) -> tuple[LogitMap, tuple[str, ...]]:
     """Return the map with its biases in the order of these classes, and a note if they cannot be matched by name."""
     if mapping.biases is None:
         return mapping, ()
     names = mapping.classes or tuple(map(str, range(len(mapping.biases))))
-    if set(names) != set(classes) and (are_numbers(names) or are_numbers(classes)):
+    if set(names) != set(classes) and (has_only_index_names(names) or has_only_index_names(classes)):
         example = f"{quote(names[0])} as {quote(classes[0])}"
         return mapping, (f"The map's biases were matched to the classes by position, with {example}.",)
     biases = dict(zip(names, mapping.biases, strict=True))

@@ -10,10 +10,10 @@ import numpy as np
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, check_length, log
-from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole
+from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_integer
 from calibrant._calibration.certificate import assign_groups
 from calibrant._calibration.groupings import CountedGrouping, Grouping, ListedGrouping, SampledGrouping, choose_grouping
-from calibrant._core.spectrum import Spectrum, tally
+from calibrant._core.spectrum import Spectrum, count_into_cells
 from calibrant._core.totals import Certificate, Origin
 from calibrant._models.protocols import BuiltInModel, Model, Outcomes, SamplingModel
 from calibrant._models.sampled import sampled_spectrum
@@ -86,7 +86,7 @@ class CalibratedModel(BuiltInModel):
 
     def sample(self, n: int, rng: Seed = None) -> list[Any]:
         """Return `n` independent draws. Padding is never drawn."""
-        check_whole("n", n, 0, MOST_SAMPLES)
+        check_integer("n", n, 0, MAX_SAMPLES)
         rng = np.random.default_rng(rng)
         if self._table is not None:
             return self._table.sample(n, rng)
@@ -127,7 +127,7 @@ class CalibratedModel(BuiltInModel):
         if isinstance(self.grouping, SampledGrouping):
             return sampled_spectrum(self, cast(SamplingModel, self.grouping.base))
         used = self.log_sizes > -np.inf
-        return Spectrum(tally(self.levels[used], self.log_sizes[used]), bounded=False)
+        return Spectrum(count_into_cells(self.levels[used], self.log_sizes[used]), bounded=False)
 
     def state(self) -> storage.State:
         """Return what a saved file holds. The original model is in it too, if that can be saved."""

@@ -11,9 +11,9 @@ from calibrant._base.arrays import Array, as_array, log
 from calibrant._base.errors import CalibrantError
 from calibrant._logits import numpy_twin
 from calibrant._logits.rows import refuse_bad_rows
-from calibrant._logits.scoring import positions, warn_of_probabilities
+from calibrant._logits.scoring import validate_logits_and_targets, warn_if_probabilities
 
-LEAST_POSITIONS = 50
+MIN_POSITIONS = 50
 _ROUGHNESS = 10.0  # the penalty on each squared change of log slope, in nats over the whole sample
 
 
@@ -51,7 +51,7 @@ class ReservoirSampler:
         for batch in self._batches:
             if not isinstance(batch, tuple | list) or len(batch) != 2:
                 raise CalibrantError("give logits and targets, or an iterable of (logits, targets) pairs")
-            logits, rows, targets = positions(batch[0], batch[1], self._ignore_index)
+            logits, rows, targets = validate_logits_and_targets(batch[0], batch[1], self._ignore_index)
             check_floor(self._floor, logits.shape[-1])
             capacity = capacity_for(logits.shape[-1])
             numbers = total + np.arange(len(rows))
@@ -59,16 +59,16 @@ class ReservoirSampler:
             slots = np.where(numbers < capacity, numbers, self.rng.integers(numbers + 1))
             sampled = slots < capacity
             rows, targets, slots, numbers = rows[sampled], targets[sampled], slots[sampled], numbers[sampled]
-            for part, surprisal in numpy_twin.surprisals(logits, rows):
+            for part, surprisal in numpy_twin.iterate_surprisals(logits, rows):
                 surprisal = as_array(surprisal)
                 target_surprisal = surprisal[np.arange(len(surprisal)), targets[part]]
                 refuse_bad_rows(np.isnan(target_surprisal), rows[part], logits)
                 if not part.start:
-                    warn_of_probabilities(logits, rows, -target_surprisal)
+                    warn_if_probabilities(logits, rows, -target_surprisal)
                 yield slots[part], numbers[part], self._apply_floor(surprisal, target_surprisal), targets[part]
             self.size = min(total, capacity)
-        if total < LEAST_POSITIONS:
-            raise CalibrantError(f"{total} positions are too few to fit a map; give at least {LEAST_POSITIONS}")
+        if total < MIN_POSITIONS:
+            raise CalibrantError(f"{total} positions are too few to fit a map; give at least {MIN_POSITIONS}")
         if total > self.size:
             warnings.warn(f"the map is fitted to a random {self.size:,} of the {total:,} positions", stacklevel=5)
 

@@ -7,7 +7,7 @@ harm is how much worse it is than the baseline, so it is positive for a worse mo
 import math
 from functools import partial
 
-from calibrant._analysis.calibration.cost import is_off_by_class
+from calibrant._analysis.calibration.cost import is_miscalibrated_by_class
 from calibrant._analysis.compare.comparisons import has_valid_difference
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
@@ -15,8 +15,8 @@ from calibrant._analysis.metrics import KL, Metric
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.options import GateOptions, Margin
 from calibrant._core.reasons import Reason
-from calibrant._core.results import Check, Comparison, Estimate, Gate, ModelResult, Result, negated
-from calibrant._stats.intervals import Level, units_needed
+from calibrant._core.results import Check, Comparison, Estimate, Gate, ModelResult, Result, negate_estimate
+from calibrant._stats.intervals import Level, required_sample_size
 
 _FAIL_IF_WORSE = "fail-if-worse"
 _FAIL_IF_MISCALIBRATED = "fail-if-miscalibrated"
@@ -80,7 +80,7 @@ def _find_gated_comparisons(result: Result, criteria: Criteria) -> list[tuple[Co
 
 def _compute_harm(difference: Estimate, metric: Metric) -> Estimate:
     """Return how much worse the candidate is, given the baseline's value minus the candidate's."""
-    return metric.harm(negated(difference))
+    return metric.harm(negate_estimate(difference))
 
 
 def _decline_to_judge(gate: str, pair: Comparison) -> Check:
@@ -90,7 +90,7 @@ def _decline_to_judge(gate: str, pair: Comparison) -> Check:
 
 def _describe_miscalibration(model: ModelResult) -> str | None:
     """Return the words that follow "is miscalibrated", or None if the model is not shown to be."""
-    if is_off_by_class(model):
+    if is_miscalibrated_by_class(model):
         return "by class"
     if model.calibration is None or not model.calibration.direction:
         return None
@@ -117,7 +117,7 @@ def _check_calibrated(result: Result, name: str, baseline: str) -> Check:
     if name != baseline and baseline_audit and baseline_flaw:
         likewise = "has the same flaw" if baseline_flaw == flaw else f"is also miscalibrated {baseline_flaw}"
         reason += f". The baseline, {baseline}, {likewise}"
-        if not is_off_by_class(model):
+        if not is_miscalibrated_by_class(model):
             reason += f", at a cost of {baseline_audit.cost.mean:.3g} nats against {audit.cost.mean:.3g}"
     return make_check(passed=False, reason=reason)
 
@@ -133,7 +133,9 @@ def _check_not_shown_worse(pair: Comparison, metric: Metric, margin: float) -> C
         )
         return Check(_FAIL_IF_WORSE, pair.b, passed=False, reason=reason)
     reason = f"{pair.b} is not shown to be worse than {pair.a} by more than {margin:g}"
-    reason += f": the change in {pair.loss} is {_format_change(negated(pair.raw_difference), of_perplexity=False)}"
+    reason += (
+        f": the change in {pair.loss} is {_format_change(negate_estimate(pair.raw_difference), of_perplexity=False)}"
+    )
     if harm.high > margin:
         reason += f", so it may be. --{_REQUIRE_NO_WORSE} passes only on evidence"
     return Check(_FAIL_IF_WORSE, pair.b, passed=True, reason=reason)
@@ -167,7 +169,7 @@ def _choose_gated_harm(pair: Comparison, metric: Metric, margin: Margin) -> tupl
         is_comparable = has_valid_difference(pair) or pair.withheld in _LOSS_SPECIFIC_REASONS
         if not is_comparable or not change or math.isnan(change.mean):
             return None
-        return negated(_convert_to_nats(change)), "perplexity"
+        return negate_estimate(_convert_to_nats(change)), "perplexity"
     if not has_valid_difference(pair) or pair.difference is None or pair.raw_difference is None:
         return None
     raw = _compute_harm(pair.raw_difference, metric)
@@ -228,7 +230,7 @@ def _describe_data_needed(harm: Estimate, margin: float, *, documents: int, leve
         return f"{text}: {_MIN_DOCUMENTS - documents} more" if documents < _MIN_DOCUMENTS else text
     if abs(harm.mean - margin) < 1e-4 * (harm.high - harm.low):
         return "That is so near the margin that more data may not tell"
-    needed = max(units_needed(harm, documents, abs(harm.mean - margin), level), documents + 1)
+    needed = max(required_sample_size(harm, documents, abs(harm.mean - margin), level), documents + 1)
     if harm.mean > margin:
         return f"If the figure holds, about {needed - documents:,} more would show it to be over the margin"
     return f"If the figure holds, about {max(needed, _MIN_DOCUMENTS) - documents:,} more would pass"

@@ -7,17 +7,17 @@ from itertools import combinations
 import numpy as np
 
 from calibrant._analysis.calibration.classes import audit_classes, class_names, underrepresented_classes
-from calibrant._analysis.compare.influence import is_counted
+from calibrant._analysis.compare.influence import has_sums_for_each_document
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BYTES, KL, LOG_LOSS, NONNEGATIVE_KL, SKETCH_VARIANCE, WEIGHT
 from calibrant._analysis.slices import follows_from_outcome, holds_whole_documents
-from calibrant._analysis.summary.pairing import Match, match_of
+from calibrant._analysis.summary.pairing import Match, match_models
 from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Summary
 from calibrant._base.errors import quote
-from calibrant._core.class_groups import matched
-from calibrant._core.fields import BY_CLASS, POSITION, lookalikes
-from calibrant._core.lattice import ZERO
+from calibrant._core.class_groups import match_class_labels
+from calibrant._core.fields import BY_CLASS_ADVICE, POSITION, describe_lookalikes
+from calibrant._core.lattice import ZERO_CELL
 from calibrant._core.results import ModelResult, ReferenceResult, Result, Slice
 from calibrant._core.totals import Certificate
 from calibrant._stats.totals import COUNTED_DOCUMENTS, EXACT_DOCUMENTS
@@ -83,11 +83,11 @@ def _check_losses(model: ModelSummary, result: ModelResult, criteria: Criteria) 
 def _check_comparisons(summary: Summary) -> Iterator[str]:
     """Yield the warnings about pairs of models."""
     has_exact_target = any(model.exact for model in summary.models.values())
-    if len(summary.models) > 1 and not is_counted(summary) and not has_exact_target:
+    if len(summary.models) > 1 and not has_sums_for_each_document(summary) and not has_exact_target:
         yield f"How few documents would overturn a difference is not counted past {EXACT_DOCUMENTS:,} of them."
     for (a, first), (b, second) in combinations(summary.models.items(), 2):
         start_tokens = {model.origin.settings.get("start_token") for model in (first, second)}
-        if len(start_tokens - {None}) > 1 and match_of(a, first, b, second) is Match.OUTCOMES:
+        if len(start_tokens - {None}) > 1 and match_models(a, first, b, second) is Match.OUTCOMES:
             yield (
                 f"{a} and {b} were given different start tokens, which is part of any difference between them. "
                 "To leave it out, score both with one --start-token."
@@ -131,9 +131,9 @@ def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
         yield (
             f"{tallies.censored} censored value(s) are left out. They are the least likely, so the losses are too low."
         )
-    if tallies.zero:
+    if tallies.zero_probability:
         yield (
-            f"{tallies.zero} observation(s) have probability 0, such as {', '.join(model.zeros)}. "
+            f"{tallies.zero_probability} observation(s) have probability 0, such as {', '.join(model.zeros)}. "
             "Unbounded losses are infinite; bounded ones such as linear stay finite."
         )
     if effective_size <= 1:
@@ -168,12 +168,12 @@ def _check_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Ite
         yield "No audit or calibrated loss: that needs the model's whole distribution, not only the outcomes' scores."
         return
     fit = estimator.fit(name, estimator.buckets)
-    if fit and fit.buckets.missed:
+    if fit and fit.buckets.has_unsampled_bucket:
         yield "No calibrated loss: the data reaches a bucket that the model's samples miss. Draw more samples."
-    elif estimator.too_coarse(name):
+    elif estimator.has_too_few_buckets(name):
         yield (
             f"No calibrated loss: {result.observations:,} observations fill too few buckets, which would flatten "
-            f"likely outcomes together with unlikely ones. It needs up to {estimator.enough:,}."
+            f"likely outcomes together with unlikely ones. It needs up to {estimator.required_observations:,}."
         )
     elif fit:
         requested = estimator.criteria.evaluation_options.buckets
@@ -218,7 +218,7 @@ def _check_sketch(summary: Summary, name: str, result: ReferenceResult, *, sketc
     """Yield the warnings about what a sketch of the reference misses, and about the noise that it adds."""
     model = summary.models[name]
     kl = summary.mean(KL, name)
-    if model.spectrum is not None and model.spectrum.grid.cells[-1] == ZERO:
+    if model.spectrum is not None and model.spectrum.grid.cells[-1] == ZERO_CELL:
         yield (
             "The model gives some tokens probability 0. None is in the reference's sketch, but one that is not there "
             "may still make the KL infinite; --sketch all would show it."
@@ -244,10 +244,10 @@ def _check_classes(name: str, model: ModelSummary, result: ModelResult, criteria
     if masses is None or model.class_hits is None:
         return
     if criteria.class_groups is not None:
-        used = set(matched(class_names(masses), criteria.class_groups).values())
+        used = set(match_class_labels(class_names(masses), criteria.class_groups).values())
         if unknown := [label for label in criteria.class_groups if label not in used]:
             yield f"{len(unknown):,} label(s) in the class groups, such as {quote(unknown[0])}, name no class."
-        if alike := lookalikes(criteria.class_groups.values()):
+        if alike := describe_lookalikes(criteria.class_groups.values()):
             yield f"The class groups {alike}"
     if result.classes and (scarce := underrepresented_classes(result.classes.items, model)):
         worst = max(scarce, key=lambda row: row.expected)
@@ -278,9 +278,7 @@ def _check_slice_audits(field: FieldSummary, summary: Summary) -> Iterator[str]:
     if not holds_whole_documents(summary, field):
         obstacle = "they cut documents apart"
     elif follows_from_outcome(field):
-        obstacle = (
-            f"each outcome lies in only one, and even the true model fails on rows chosen by their outcome; {BY_CLASS}"
-        )
+        obstacle = f"each outcome lies in only one, and even the true model fails on rows chosen by their outcome; {BY_CLASS_ADVICE}"
 
     if obstacle is not None:
         if spectra and by != POSITION:
@@ -299,7 +297,7 @@ def _check_slices(field: FieldSummary, slices: list[Slice], summary: Summary) ->
     by = field.name
     if by.lower() in _OUTCOME_FIELD_NAMES:
         yield f"If {by} says whether a prediction was right, its slices show nothing: even the true model fails there."
-    if alike := lookalikes(part.value or "" for part in slices):
+    if alike := describe_lookalikes(part.value or "" for part in slices):
         yield f"By {by}, the slices {alike}"
     sizes = (min(map(field.parts[part.value or ""].summary.effective_sample_size, part.models)) for part in slices)
     if small := sum(size < _MIN_EFFECTIVE_SIZE for size in sizes):

@@ -40,25 +40,28 @@ def demo(
     read_options: ReadOptions,
 ) -> None:
     """Rerun the paper's experiment: trigram models of English words with foreign noise."""
-    from calibrant._base.outputs import claimed
-    from calibrant._base.storage import replacing
-    from calibrant._files.data.columns import Use
+    from calibrant._base.outputs import claim_output
+    from calibrant._base.storage import atomic_write
+    from calibrant._files.data.columns import DataUse
     from calibrant._files.data.reading import Data, read_data
     from calibrant._jobs import experiment
-    from calibrant._jobs.inputs import inputs_of
+    from calibrant._jobs.inputs import list_inputs
     from calibrant._models.table import Table
 
     if words is None:
-        target, clean_words = experiment.noisy_words()
+        target, clean_words = experiment.build_noisy_words()
     else:
-        data = Data.concat(read_data([words], read_options, Use.TRAINING))
+        data = Data.concat(read_data([words], read_options, DataUse.TRAINING))
         target = Table(data.outcomes, [1] * len(data) if data.weights is None else data.weights)
         clean_words = set(target.outcomes)
     if english:
-        clean_words = set(Data.concat(read_data([english], read_options, Use.TRAINING)).outcomes)
+        clean_words = set(Data.concat(read_data([english], read_options, DataUse.TRAINING)).outcomes)
     trial = experiment.run(target, clean_words, seed)
     figure = _draw_experiment(trial)
-    with claimed(picture, inputs_of([], [name for name in (words, english) if name])), replacing(picture) as stream:
+    with (
+        claim_output(picture, list_inputs([], [name for name in (words, english) if name])),
+        atomic_write(picture) as stream,
+    ):
         figure.savefig(stream, format="png", dpi=130)
     if as_json:
         extras = {"clean_mass": trial.clean_mass, "distinct": trial.distinct, "samples": trial.samples}
@@ -86,7 +89,7 @@ def _draw_experiment(trial: Experiment) -> Figure:
 def _show_experiment(trial: Experiment, word_count: int, *, clean_label: str) -> None:
     """Print the models' losses, audits and samples, and then the point that the paper makes with them."""
     from calibrant._report.blocks import TextTable
-    from calibrant._report.numbers import format_estimate, sanitise
+    from calibrant._report.formatting import format_estimate, sanitise
     from calibrant._report.views import terminal
 
     console = terminal.make_console()

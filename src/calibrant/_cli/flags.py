@@ -9,9 +9,9 @@ from typing import Annotated, Literal, get_type_hints
 
 import typer
 
-from calibrant._base.options import SHOWING, OptionGroup, ScoringOptions, Unset, option_of
+from calibrant._base.options import SHOWING, OptionGroup, ScoringOptions, Unset, get_option
 from calibrant._cli.output import print_status
-from calibrant._files.scores.formats import formats
+from calibrant._files.scores.formats import list_formats
 
 _DATA = typer.Option(
     "--data", metavar="[NAME=]FILE", help="Held-out data: lines, a table, JSON Lines or a folder. Repeat for more."
@@ -33,8 +33,8 @@ Seed = Annotated[int, typer.Option(min=0, help="The random seed.")]
 @functools.cache  # commands share groups, and `--help` builds them all
 def _make_parameter(field: Field[object], group_title: str) -> inspect.Parameter:
     """Return the parameter from which Typer makes the flag for one field of a group of options."""
-    flag = option_of(field)
-    value_type = Literal[*formats()] | None if field.name == "format" else flag.typed
+    flag = get_option(field)
+    value_type = Literal[*list_formats()] | None if field.name == "format" else flag.typed
     option = typer.Option(flag.name, metavar=flag.metavar, help=flag.help, rich_help_panel=flag.panel or group_title)
     annotation = Annotated[value_type, option]  # type: ignore[valid-type]
     default = None if isinstance(field.default, Unset) else field.default

@@ -41,14 +41,14 @@ def fit(
     read_options: ReadOptions,
 ) -> None:
     """Fit an n-gram model of strings under a loss."""
-    from calibrant._base.outputs import claimed
-    from calibrant._files.data.columns import Use
-    from calibrant._files.data.reading import Streamed, read_data
-    from calibrant._jobs.inputs import inputs_of
+    from calibrant._base.outputs import claim_output
+    from calibrant._files.data.columns import DataUse
+    from calibrant._files.data.reading import TrainingData, read_data
+    from calibrant._jobs.inputs import list_inputs
     from calibrant._models.ngram.model import NGram
 
-    with claimed(output, inputs_of([], [file])):
-        data = Streamed(read_data([file], read_options, Use.TRAINING))
+    with claim_output(output, list_inputs([], [file])):
+        data = TrainingData(read_data([file], read_options, DataUse.TRAINING))
         model = NGram.fit(
             data.outcomes,
             data.weights,
@@ -91,7 +91,7 @@ def sample(
     """Print samples from a saved model, an ARPA file or a table, one a line."""
     from calibrant._jobs.sources import Source
     from calibrant._models.protocols import can_sample
-    from calibrant._report.numbers import sanitise
+    from calibrant._report.formatting import sanitise
 
     source = Source.parse(model, ModelOptions(), read_options)
     loaded = None if source.is_language_model() else source.load()
@@ -143,25 +143,25 @@ def calibrate(
 
     For a table of a classifier's predictions it also prints the audit, before and after.
     """
-    from calibrant._base.outputs import claimed
+    from calibrant._base.outputs import claim_output
     from calibrant._calibration.calibrate import DEFAULT_SAMPLES
     from calibrant._calibration.logit_map import LogitMap
-    from calibrant._files.tabular.class_groups import class_groups_of
-    from calibrant._jobs.inputs import inputs_of
-    from calibrant._jobs.sources import one_source
+    from calibrant._files.tabular.class_groups import read_class_groups
+    from calibrant._jobs.inputs import list_inputs
+    from calibrant._jobs.sources import parse_one_source
 
-    source = one_source(model, model_options, read_options)
+    source = parse_one_source(model, model_options, read_options)
     if model_options.first_tokens:
         raise CalibrantError("a model of first tokens cannot be saved; calibrate it in Python")
     certificate_options = {"buckets": buckets, "alpha1": alpha1, "alpha2": alpha2, "max_length": max_length}
     if data is None and (any(certificate_options.values()) or method == "paper"):
         raise CalibrantError("a certificate needs held-out draws; give them with --data")
-    groups = class_groups_of(class_groups, read_options)
+    groups = read_class_groups(class_groups, read_options)
     input_files = [*(data or ()), *([class_groups] if class_groups else ())]
 
     repaired: LogitMap | CalibratedModel | TokenModel
     audits = None
-    with claimed(output, inputs_of([source], input_files)):
+    with claim_output(output, list_inputs([source], input_files)):
         if data is None:
             fit_map = partial(
                 LogitMap.fit, temperature_only=method == "temperature", rng=seed, class_bias=class_bias, floor=floor
@@ -192,12 +192,12 @@ def _calibrate_predictions(
     source: Source, fit_map: Callable[..., LogitMap], groups: Mapping[str, str] | None, *, with_audits: bool
 ) -> tuple[LogitMap, tuple[ModelResult, ModelResult] | None]:
     """Fit a map to a file of logits or predictions. Return it with the audits before and after, if there are any."""
-    from calibrant._jobs.mapping import audits_of_table, map_of_file
+    from calibrant._jobs.mapping import audit_before_and_after, fit_map_to_file
 
-    logit_map, origin = map_of_file(source, fit_map, groups)
+    logit_map, origin = fit_map_to_file(source, fit_map, groups)
     print_source(source.name, origin.source, origin.notes)
     if with_audits and os.path.isfile(source.where):  # The audits read it again, which a pipe would not allow.
-        return logit_map, audits_of_table(source, fit_map, groups)
+        return logit_map, audit_before_and_after(source, fit_map, groups)
     return logit_map, None
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def print_status(kind: str, message: object) -> None:
     """Print one line on standard error, such as "saved: model.npz"."""
-    from calibrant._report.numbers import sanitise
+    from calibrant._report.formatting import sanitise
 
     print(f"{kind}: {sanitise(message)}", file=sys.stderr)
 
@@ -38,9 +38,9 @@ def print_source(name: str, source: Provenance | None, warnings: Iterable[str] =
 
 
 def print_json(value: object) -> None:
-    from calibrant._core.results import jsonable
+    from calibrant._core.results import to_json_value
 
-    print(json.dumps(jsonable(value), indent=2, allow_nan=False))
+    print(json.dumps(to_json_value(value), indent=2, allow_nan=False))
 
 
 class _GuardedStream:

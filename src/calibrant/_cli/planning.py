@@ -92,9 +92,9 @@ def plan(
 ) -> None:
     """Say how many samples are needed: by the theory's guarantees, or going by a pilot."""
     from calibrant import theory
-    from calibrant._core.losses import DEFAULT_LOSSES, resolve
+    from calibrant._core.losses import DEFAULT_LOSSES, resolve_losses
 
-    names = tuple(loss.name for loss in resolve(loss_names or DEFAULT_LOSSES))
+    names = tuple(loss.name for loss in resolve_losses(loss_names or DEFAULT_LOSSES))
     if pilot and not (domain_size or precision or distance):
         _plan_from_pilot(pilot, names, read_options, delta=delta, power=power, difference=difference, as_json=as_json)
         return
@@ -144,20 +144,20 @@ def _plan_from_pilot(
     from calibrant._checks.result import build_result
     from calibrant._jobs.reading import summarise_files
     from calibrant._jobs.runners import Runner
-    from calibrant._jobs.sources import sources_of
+    from calibrant._jobs.sources import parse_sources
 
     check_fraction("--power", power)
     check_fraction("--delta", delta)
     if len(files) < 2 or not (difference is None or difference > 0):
         raise CalibrantError("a pilot needs the scores of at least two models, and --difference must be positive")
     criteria = Criteria.of(loss_names, EvaluationOptions(confidence=1 - delta))
-    summary = summarise_files(sources_of(files, ModelOptions(), read_options), criteria, Runner())
+    summary = summarise_files(parse_sources(files, ModelOptions(), read_options), criteria, Runner())
     pilot = build_result(summary, criteria)
     for name, model in pilot.models.items():
         print_source(name, model.source)
     print_warnings(pilot.warnings)
 
-    level = criteria.level.shared(math.comb(len(pilot.models), 2))
+    level = criteria.level.bonferroni(math.comb(len(pilot.models), 2))
     sizes = [
         (pair, documents_needed(pair, pilot.models[pair.a].documents, level, power, difference))
         for pair in pilot.comparisons
@@ -181,7 +181,7 @@ def _plan_from_pilot(
 
 
 def _show_sample_sizes(sizes: list[tuple[Comparison, SampleSize]], power: float) -> None:
-    from calibrant._report.numbers import MISSING, sanitise
+    from calibrant._report.formatting import MISSING, sanitise
 
     rows = []
     for pair, size in sizes:
@@ -208,11 +208,11 @@ def losses(
 ) -> None:
     """List the losses, with their guarantees on a domain (the paper's Tables 1 and 2)."""
     from calibrant import theory
-    from calibrant._core.losses import catalogue, resolve
+    from calibrant._core.losses import list_loss_names, resolve_losses
     from calibrant._report.views import terminal
 
     size = _parse_domain_size(domain_size)
-    chosen = resolve(loss_names or catalogue())
+    chosen = resolve_losses(loss_names or list_loss_names())
 
     def compute_guarantees(name: str, calibration_error: float) -> dict[str, Bound]:
         options: dict[str, Any] = {"alpha1": calibration_error, "max_probability": max_probability}

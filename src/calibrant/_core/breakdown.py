@@ -10,7 +10,7 @@ import numpy as np
 from calibrant._base.arrays import Array, log
 from calibrant._base.merging import Mergeable, keep_first, merge
 from calibrant._base.storage import Header, State, labels_from_array, labels_to_array
-from calibrant._core.fields import check_values
+from calibrant._core.fields import check_slice_count
 from calibrant._core.grid import BLOCKS, Grid
 from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.spectrum import Spectrum
@@ -20,7 +20,7 @@ _MANY_CLASSES = 1 << 14
 _POOLS_FOR_MANY_CLASSES = 32
 
 
-def pools_of(keys: Array, classes: int) -> Array:
+def assign_pools(keys: Array, classes: int) -> Array:
     """Return the pool of each document or block. Pools are the groups of documents in which classes are summed."""
     pools = keys % np.uint64(BLOCKS)
     return pools if classes <= _MANY_CLASSES else pools % np.uint64(_POOLS_FOR_MANY_CLASSES)
@@ -60,7 +60,7 @@ class Breakdown(Mergeable):
                 # Every grid is moved on, also that of a value which the earlier rows do not have.
                 later = {value: grid.fold(offset) if offset else grid for value, grid in other.spectra[name].items()}
                 spectra[name] = merge(self.spectra[name], later)
-                check_values(name, len(spectra[name]))
+                check_slice_count(name, len(spectra[name]))
         if self.classes is None or other.classes is None or not self.classes.has_same_classes(other.classes):
             return Breakdown(spectra)
         return Breakdown(spectra, self.classes.merge(other.classes))
@@ -102,23 +102,23 @@ class Breakdown(Mergeable):
             start = 0
             for value, blocks, folded in slices:
                 end = start + blocks
-                spectra[name][value] = by_bucket(keys[start:end], values[:, start:end], folded=folded)
+                spectra[name][value] = make_bucket_grid(keys[start:end], values[:, start:end], folded=folded)
                 start = end
         if "masses" not in arrays:
             return cls(spectra)
         names = labels_from_array(arrays["names"]) if "names" in arrays else None
-        masses = class_masses(arrays["pools"], arrays["masses"])
+        masses = make_class_masses(arrays["pools"], arrays["masses"])
         if len(arrays["pools"]) != len(arrays["masses"]) or (names is not None and len(names) != len(masses)):
             raise ValueError("the classes' masses are inconsistent")
         return cls(spectra, replace(masses, names=names))
 
 
-def by_bucket(keys: Array, values: Array, folded: bool) -> Grid:
+def make_bucket_grid(keys: Array, values: Array, folded: bool) -> Grid:
     """Return a grid of `values[layer, block, bucket]` over all of the audit's buckets, without the empty buckets."""
     used = values.any(axis=(0, 1))
     return Grid(keys, AUDIT_STARTS[used], values[..., used], folded)
 
 
-def class_masses(pools: Array, masses: Array) -> ClassMasses:
+def make_class_masses(pools: Array, masses: Array) -> ClassMasses:
     """Return the record of `masses[pool, class]`, for the pools with these numbers."""
     return ClassMasses(Grid(pools, np.arange(masses.shape[1]), masses[None], folded=True))

@@ -7,10 +7,10 @@ import numpy as np
 
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.fields import text_of
+from calibrant._core.fields import field_text
 
 OTHERS = "(no group)"
-BY_FREQUENCY = "classes at "  # how the name of such a group starts
+FREQUENCY_GROUP_PREFIX = "classes at "  # how the name of such a group starts
 _MIN_EXPECTED = 50  # observations in a group by frequency
 _EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
 
@@ -23,7 +23,7 @@ class ClassGroups(NamedTuple):
     by_part: Array  # [part, class]: the index of its group within each independent part of the data
 
 
-def by_frequency(expected: Array) -> ClassGroups:
+def group_by_frequency(expected: Array) -> ClassGroups:
     """Group classes by ranges of mean probability, which are cut at 1, 2 and 5 in each decade.
 
     `expected` is the expected count by [part, class], for independent parts of the data. A language model expects more
@@ -41,7 +41,7 @@ def by_frequency(expected: Array) -> ClassGroups:
     names = []
     for group in range(group_of_range.max() + 1):
         joined = used[group_of_range[used] == group]
-        names.append(f"{BY_FREQUENCY}{edges[joined[0]]:g} to {edges[joined[-1] + 1]:g}".replace("e-0", "e-"))
+        names.append(f"{FREQUENCY_GROUP_PREFIX}{edges[joined[0]]:g} to {edges[joined[-1] + 1]:g}".replace("e-0", "e-"))
     return ClassGroups(names, members=group_of_range[find_ranges(total)], by_part=group_of_range[ranges])
 
 
@@ -59,7 +59,7 @@ def _join_light_ranges(expected: Array) -> Array:
     return np.asarray(np.minimum(groups, max(full_groups - 1, 0)))  # what is left over joins the last full group
 
 
-def checked_groups(given: object) -> dict[str, str]:
+def validate_class_groups(given: object) -> dict[str, str]:
     """Validate the argument `class_groups`, and return it with its labels and groups as text."""
     pairs = list(given.items()) if hasattr(given, "items") else []
     if not pairs:
@@ -67,10 +67,12 @@ def checked_groups(given: object) -> dict[str, str]:
     for label, group in pairs:
         if isinstance(group, list | tuple | set | dict | np.ndarray):
             raise CalibrantError(f"class_groups[{quote(label)}] is a collection; map each class to its one group")
-    return {label if isinstance(label, str) else text_of(label): text_of(group) or OTHERS for label, group in pairs}
+    return {
+        label if isinstance(label, str) else field_text(label): field_text(group) or OTHERS for label, group in pairs
+    }
 
 
-def matched(names: Array, given: Mapping[str, str]) -> dict[int, str]:
+def match_class_labels(names: Array, given: Mapping[str, str]) -> dict[int, str]:
     """Return, by each class's index, the label in `given` that names it, where one does.
 
     A label that is no class's exact name is compared without the spaces around it, and without a final ".0".
@@ -88,9 +90,9 @@ def _normalise_label(label: str) -> str:
     return label.strip().removesuffix(".0") if label.strip() else label
 
 
-def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> ClassGroups:
+def group_as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> ClassGroups:
     """Group the classes of these names as the user's mapping says, in the same way in each of so many parts."""
-    labels = matched(names, given)
+    labels = match_class_labels(names, given)
     if not labels:
         raise CalibrantError(
             f"the class groups name none of the classes: they have {quote(next(iter(given)))}, and the classes are "
@@ -102,12 +104,12 @@ def as_given(names: Array, given: Mapping[str, str], parts: int = 1) -> ClassGro
     return ClassGroups(distinct.tolist(), members, np.broadcast_to(members, (parts, len(members))))
 
 
-def by_number(names: Array, given: Mapping[str, str]) -> dict[int, str]:
+def groups_by_class_index(names: Array, given: Mapping[str, str]) -> dict[int, str]:
     """Return the name of each class's group, by the class's index."""
-    groups = as_given(names, given)
+    groups = group_as_given(names, given)
     return {index: groups.names[member] for index, member in enumerate(groups.members.tolist())}
 
 
-def are_numbers(classes: Sequence[str]) -> bool:
+def has_only_index_names(classes: Sequence[str]) -> bool:
     """Return whether each class is named only by its index."""
     return list(classes) == list(map(str, range(len(classes))))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._core.fields import filled
+from calibrant._core.fields import fill_missing_fields
 from calibrant._core.reference import PositionDivergences, ReferenceDistribution
 
 # Rows analysed at a time. A multiple of the number of blocks, so that whole chunks never rotate them.
@@ -20,7 +20,7 @@ SENTINELS = (-9999.0, float(np.finfo(np.float32).min))
 _DIGEST_PREFIX = "digest:"
 _POWER_PREFIX = "power:"
 _DIVERGENCE_PREFIX = "reference:"
-KEPT = "kept:"  # the distribution of a reference
+DISTRIBUTION_PREFIX = "kept:"  # the distribution of a reference
 FIELD_PREFIX = "field:"
 _CLASSES = "class_ids"
 
@@ -60,9 +60,11 @@ class Columns:
     @property
     def required_names(self) -> set[str]:
         """The names of the columns that every batch of one model must have, if any batch has them."""
-        return {name for name in self.named() if not name.startswith((KEPT, _DIVERGENCE_PREFIX, FIELD_PREFIX))} - {
-            _CLASSES
-        }
+        return {
+            name
+            for name in self.named()
+            if not name.startswith((DISTRIBUTION_PREFIX, _DIVERGENCE_PREFIX, FIELD_PREFIX))
+        } - {_CLASSES}
 
     def named(self) -> dict[str, Array]:
         """Return the columns that are there, under the names that they have in saved files and in messages."""
@@ -70,7 +72,7 @@ class Columns:
         groups: dict[str, Mapping[Any, Array | None]] = {
             _DIGEST_PREFIX: self.digests,
             _POWER_PREFIX: self.powers,
-            KEPT: self.distribution._asdict() if self.distribution else {},
+            DISTRIBUTION_PREFIX: self.distribution._asdict() if self.distribution else {},
             _DIVERGENCE_PREFIX: self.divergences._asdict() if self.divergences else {},
             FIELD_PREFIX: self.fields,
         }
@@ -88,7 +90,7 @@ class Columns:
         ungrouped: dict[str, Any] = {
             name: column for name, column in columns.items() if name in cls.__dataclass_fields__
         }
-        distribution = group(KEPT)
+        distribution = group(DISTRIBUTION_PREFIX)
         divergences = group(_DIVERGENCE_PREFIX)
         return cls(
             **ungrouped,
@@ -105,7 +107,7 @@ class Columns:
         if len(parts) == 1:
             return parts[0]
         fields = dict.fromkeys(name for part in parts for name in part.fields)
-        parts = [replace(part, fields=filled(part.fields, fields, len(part))) for part in parts]
+        parts = [replace(part, fields=fill_missing_fields(part.fields, fields, len(part))) for part in parts]
         if any(part.class_ids is None for part in parts):
             parts = [replace(part, class_ids=None) for part in parts]
         tables = [part.named() for part in parts]

@@ -13,7 +13,7 @@ FILE, POSITION, CLASS = "file", "position", "class"
 MISSING = ""
 MAX_VALUES = 1000  # distinct values of one field
 _MAX_CHARACTERS = 100  # in a value of a field that is kept without being asked for
-BY_CLASS = "to ask how each outcome fares, use --by class"
+BY_CLASS_ADVICE = "to ask how each outcome fares, use --by class"
 
 _POSITION_RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 63))], object)
 
@@ -65,7 +65,7 @@ class CodedField(NamedTuple):
         return np.asarray(self.values[self.codes])
 
 
-def text_of(value: object) -> str:
+def field_text(value: object) -> str:
     """Return a value as the text that a table would hold, so that 7, 7.0 and "7" are one slice."""
     if isinstance(value, np.datetime64):
         return MISSING if np.isnat(value) else str(np.datetime_as_string(value, "auto"))
@@ -82,24 +82,24 @@ def text_of(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def coded(values: Array, name: str) -> CodedField:
+def factorise_field(values: Array, name: str) -> CodedField:
     """Return a field's values as text, coded by row. Values that have the same text are one."""
     try:
         distinct, codes = factorise(values.astype(object) if values.dtype.kind in "US" else values)
     except TypeError as error:
         raise CalibrantError(f"{name} must hold one label for each row ({first_line(error)})") from error
-    texts, text_codes = factorise(np.fromiter(map(text_of, distinct), object, len(distinct)))
+    texts, text_codes = factorise(np.fromiter(map(field_text, distinct), object, len(distinct)))
     return CodedField(texts, text_codes[codes])
 
 
-def given(slices: Mapping[str, Column] | None) -> dict[str, Array]:
+def slices_as_arrays(slices: Mapping[str, Column] | None) -> dict[str, Array]:
     """Validate the argument `slices`, and return its values as arrays of any shape."""
     if slices is None:
         return {}
     if not isinstance(slices, Mapping) or not all(isinstance(name, str) and name for name in slices):
         raise CalibrantError('slices must map the name of each field to its values, as in {"domain": labels}')
     if CLASS in slices:
-        raise CalibrantError(f"no field can be called {quote(CLASS)}, and slices go by the input; {BY_CLASS}")
+        raise CalibrantError(f"no field can be called {quote(CLASS)}, and slices go by the input; {BY_CLASS_ADVICE}")
     return {name: _as_label_array(column) for name, column in slices.items()}
 
 
@@ -111,13 +111,13 @@ def _as_label_array(column: Column) -> Array:
     return np.array(list(column) if isinstance(column, Iterable) and not isinstance(column, str) else column, object)
 
 
-def checked_fields(slices: Mapping[str, Column] | None, length: int) -> dict[str, Array]:
+def validate_slices(slices: Mapping[str, Column] | None, length: int) -> dict[str, Array]:
     """Validate the argument `slices`, which must have one value for each of so many rows, and return it as text."""
     fields = {}
-    for name, values in given(slices).items():
+    for name, values in slices_as_arrays(slices).items():
         if values.ndim != 1:
             raise CalibrantError(f"slices[{quote(name)}] has shape {values.shape}; give one value for each row")
-        fields[name] = coded(check_length(values, f"slices[{quote(name)}]", length), name).column()
+        fields[name] = factorise_field(check_length(values, f"slices[{quote(name)}]", length), name).column()
     return fields
 
 
@@ -130,43 +130,43 @@ def _flatten_record(record: Mapping[str, object], prefix: str = "") -> Iterator[
             yield f"{prefix}{key}", value
 
 
-def from_records(records: Iterable[Mapping[str, object]]) -> dict[str, Array]:
+def fields_from_records(records: Iterable[Mapping[str, object]]) -> dict[str, Array]:
     """Return the records' single values as columns, with None where a record lacks one, up to 1,000 columns."""
     rows = [dict(_flatten_record(record)) for record in records]
     keys = list(dict.fromkeys(key for row in rows for key in row))[:1000]
     return {key: np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in keys}
 
 
-def are_short(values: Collection[str]) -> bool:
+def is_short_field(values: Collection[str]) -> bool:
     """Return whether a field of these distinct values is small enough to be kept without being asked for."""
     return len(values) <= MAX_VALUES and all(len(value) <= _MAX_CHARACTERS for value in values)
 
 
-def ranges_of(lengths: Array) -> Array:
+def position_ranges(lengths: Array) -> Array:
     """Return the field `position` for these lengths of context: "0", "1", "2-3", "4-7" and so on."""
     return np.asarray(_POSITION_RANGES[np.frexp(lengths)[1]])
 
 
-def missing(rows: int) -> Array:
+def missing_field(rows: int) -> Array:
     """Return a field that is missing in each of so many rows."""
     return np.full(rows, MISSING, object)
 
 
-def filled(fields: Mapping[str, Array], names: Iterable[str], rows: int) -> dict[str, Array]:
+def fill_missing_fields(fields: Mapping[str, Array], names: Iterable[str], rows: int) -> dict[str, Array]:
     """Return exactly the fields of these names. One that is lacking is missing in every row."""
-    return {name: fields[name] if name in fields else missing(rows) for name in names}
+    return {name: fields[name] if name in fields else missing_field(rows) for name in names}
 
 
-def check_values(name: str, count: int) -> None:
+def check_slice_count(name: str, count: int) -> None:
     """Refuse a field that has too many distinct values to slice by."""
     if count > MAX_VALUES:
         raise CalibrantError(
             f"the field {quote(name)} has more than the limit of {MAX_VALUES:,} values; group them into fewer or, "
-            f"{BY_CLASS}"
+            f"{BY_CLASS_ADVICE}"
         )
 
 
-def no_such_field(name: str, where: str, present: Iterable[str]) -> CalibrantError:
+def unknown_field_error(name: str, where: str, present: Iterable[str]) -> CalibrantError:
     """Return the error for a field that the source called `where` lacks, which lists those that are `present`."""
     listed = ", ".join(quote(field, 30) for field in list(dict.fromkeys(present))[:30])
     return CalibrantError(
@@ -175,15 +175,15 @@ def no_such_field(name: str, where: str, present: Iterable[str]) -> CalibrantErr
     )
 
 
-def is_the_outcome(name: str) -> CalibrantError:
+def sliced_by_outcome_error(name: str) -> CalibrantError:
     """Return the error for slicing by the outcome itself."""
     return CalibrantError(
         f"{quote(name)} is the outcome, and on rows that are chosen by their outcome even the true model fails; "
-        f"{BY_CLASS}"
+        f"{BY_CLASS_ADVICE}"
     )
 
 
-def lookalikes(values: Iterable[str]) -> str | None:
+def describe_lookalikes(values: Iterable[str]) -> str | None:
     """Return a warning about the first two values that may be one value typed in two ways, if there are any."""
     first_spelling: dict[str, str] = {}
     for value in values:

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from calibrant._base.arrays import Array, keys_of, runs
+from calibrant._base.arrays import Array, find_runs, hash_labels
 from calibrant._base.merging import Mergeable
 
 BLOCKS = 127  # a prime, so that no common batch or sequence length falls into step with it
@@ -38,7 +38,7 @@ class Grid(Mergeable):
         if not len(keys):
             return replace(self, folded=True)
         order = np.argsort(keys, kind="stable")
-        starts, _ = runs(keys[order])
+        starts, _ = find_runs(keys[order])
         values = self._add.reduceat(self.values[:, order], starts, axis=1)
         return replace(self, keys=keys[order][starts], values=values, folded=True)
 
@@ -70,7 +70,7 @@ class Grid(Mergeable):
         """Return the sums by [layer, block, bucket], where each bucket runs from its cell in `starts` to the next."""
         bucket = np.searchsorted(starts, self.cells, side="right") - 1
         out = np.full((*self.values.shape[:2], len(starts)), -np.inf if self.logs else 0.0)
-        first, lengths = runs(bucket)
+        first, lengths = find_runs(bucket)
         if not self.logs:
             out[..., bucket[first]] = np.add.reduceat(self.values, first, axis=2)
             return out
@@ -84,10 +84,10 @@ class Grid(Mergeable):
 def union(a: Array, b: Array) -> Array:
     """Return the union of two sorted arrays, without repeats. A stable sort merges them in linear time."""
     both = np.sort(np.concatenate((a, b)), kind="stable")
-    return both[runs(both)[0]] if len(both) else both
+    return both[find_runs(both)[0]] if len(both) else both
 
 
-def blocks_of(documents: Array | None, length: int) -> tuple[Array, Array, bool]:
+def assign_blocks(documents: Array | None, length: int) -> tuple[Array, Array, bool]:
     """Assign rows to blocks, and return the blocks' keys, each row's index among them, and whether they are folded.
 
     Rows without documents go to the blocks in turn, so that appending a batch only rotates its blocks.
@@ -97,8 +97,8 @@ def blocks_of(documents: Array | None, length: int) -> tuple[Array, Array, bool]
         return keys, np.tile(np.arange(BLOCKS), length // BLOCKS + 1)[:length], True
     if not length:
         return np.empty(0, np.uint64), np.empty(0, np.int64), False
-    starts, lengths = runs(documents)
-    keys, index = np.unique(keys_of(documents[starts]), return_inverse=True)
+    starts, lengths = find_runs(documents)
+    keys, index = np.unique(hash_labels(documents[starts]), return_inverse=True)
     folded = len(keys) > BLOCKS
     if folded:
         keys, folded_index = np.unique(keys % np.uint64(BLOCKS), return_inverse=True)

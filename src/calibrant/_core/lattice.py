@@ -27,28 +27,40 @@ _body = DECADE + _NUDGE + WIDTH * np.arange(BODY_CELLS)
 _far = (40 * DECADE + _NUDGE) * np.exp(np.arange(9 * FAR_RATE) / FAR_RATE)
 
 EDGES = np.concatenate((_head, _body, _far, [np.inf]))
-BODY = len(_head)  # the first cell of the body
-FAR = BODY + BODY_CELLS  # the first cell of the far tail
-ZERO = len(EDGES) - 1  # the cell of q = 0
-BEYOND = ZERO - 1  # the cell with no upper end
-CELLS = ZERO + 1
+FIRST_BODY_CELL = len(_head)  # the first cell of the body
+FIRST_FAR_CELL = FIRST_BODY_CELL + BODY_CELLS  # the first cell of the far tail
+ZERO_CELL = len(EDGES) - 1  # the cell of q = 0
+UNBOUNDED_CELL = ZERO_CELL - 1  # the cell with no upper end
+CELLS = ZERO_CELL + 1
 
 # The first cell of each audit bucket, and log10 of the probability at each bucket's top, without the nudge.
 AUDIT_STARTS = np.concatenate(
-    ([0], np.searchsorted(EDGES, _mark_edges), np.arange(BODY, FAR, 64), np.arange(FAR, ZERO, 32), [ZERO])
+    (
+        [0],
+        np.searchsorted(EDGES, _mark_edges),
+        np.arange(FIRST_BODY_CELL, FIRST_FAR_CELL, 64),
+        np.arange(FIRST_FAR_CELL, ZERO_CELL, 32),
+        [ZERO_CELL],
+    )
 )
 AUDIT_EDGES = EDGES[AUDIT_STARTS]
 AUDIT_LOG10 = np.concatenate(
-    ([0.0], np.log10(_MARKS), -np.arange(1.0, 41), -EDGES[FAR + 32 : ZERO : 32] / DECADE, [-np.inf, -np.inf])
+    (
+        [0.0],
+        np.log10(_MARKS),
+        -np.arange(1.0, 41),
+        -EDGES[FIRST_FAR_CELL + 32 : ZERO_CELL : 32] / DECADE,
+        [-np.inf, -np.inf],
+    )
 )
 
 
-def cell_of(logprob: Array) -> Array:
+def logprob_to_cell(logprob: Array) -> Array:
     """Return the cell of each log-probability."""
     return np.asarray(np.searchsorted(EDGES, -logprob, side="right") - 1)
 
 
-def audit_bucket(cells: Array) -> Array:
+def cell_to_audit_bucket(cells: Array) -> Array:
     """Return the audit's bucket of each cell."""
     return np.asarray(np.searchsorted(AUDIT_STARTS, cells, side="right") - 1)
 
@@ -58,5 +70,9 @@ def audit_bucket(cells: Array) -> Array:
 # No step has more than one edge in it, so one comparison with the next edge settles the cell.
 STEP_SHIFT, LEAST_STEP = 14, 2.0**-41
 FIRST_STEP = int(np.float32(LEAST_STEP).view(np.int32)) >> STEP_SHIFT
-_steps = np.arange(FIRST_STEP, (int(np.float32(EDGES[BODY]).view(np.int32)) >> STEP_SHIFT) + 2, dtype=np.int32)
-CELL_OF_STEP = cell_of(-(_steps << STEP_SHIFT).view(np.float32).astype(np.float64) * (1 - 1e-7)).astype(np.uint16)
+_steps = np.arange(
+    FIRST_STEP, (int(np.float32(EDGES[FIRST_BODY_CELL]).view(np.int32)) >> STEP_SHIFT) + 2, dtype=np.int32
+)
+CELL_OF_STEP = logprob_to_cell(-(_steps << STEP_SHIFT).view(np.float32).astype(np.float64) * (1 - 1e-7)).astype(
+    np.uint16
+)

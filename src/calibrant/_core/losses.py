@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, as_array, is_tensor, namespace, refuse_where
+from calibrant._base.arrays import Array, Column, array_namespace, as_array, is_tensor, refuse_where
 from calibrant._base.errors import CalibrantError, quote
 
 if TYPE_CHECKING:
@@ -102,8 +102,8 @@ class Loss:
         """Return the derivative g'(s) at each surprisal s."""
         if self._derivative is not None:
             return 0.0 - _apply_quietly(self._derivative, 0.0 - surprisal)
-        step = 1e-5 * (namespace(surprisal).clip(surprisal, 1e-4, 1.0) + 1e-4 * surprisal)
-        below = namespace(surprisal).clip(surprisal - step, 0.0, None)
+        step = 1e-5 * (array_namespace(surprisal).clip(surprisal, 1e-4, 1.0) + 1e-4 * surprisal)
+        below = array_namespace(surprisal).clip(surprisal - step, 0.0, None)
         return _apply_quietly(lambda s: (self.value(s + step) - self.value(below)) / (s + step - below), surprisal)
 
     @property
@@ -121,7 +121,7 @@ class Loss:
         if self.pooled:
             raise CalibrantError(f"{self.name} depends on every outcome's probability, so it cannot {purpose}")
 
-    def concave_in_surprisal(self) -> bool:
+    def is_concave_in_surprisal(self) -> bool:
         """Return whether g is non-decreasing and concave, as checked on a grid. Majorise-minimise needs that."""
         slope = self.slope(_SURPRISAL_GRID)
         return bool((slope >= 0).all()) and _is_non_increasing(slope)
@@ -175,8 +175,8 @@ def _define(
     """Return a built-in loss, given its value and its slope as functions of the surprisal."""
     built_in = _BuiltIn(
         name,
-        function=lambda logprob: g(0.0 - logprob, namespace(logprob)),
-        derivative=lambda logprob: 0.0 - slope(0.0 - logprob, namespace(logprob)),
+        function=lambda logprob: g(0.0 - logprob, array_namespace(logprob)),
+        derivative=lambda logprob: 0.0 - slope(0.0 - logprob, array_namespace(logprob)),
     )
     built_in.constants = constants
     built_in.proper = proper or pooled is not None
@@ -321,7 +321,7 @@ _FAMILIES: dict[str, tuple[Callable[[str, float], Loss], Callable[[float], bool]
 _PRESETS = ("dft", "gce", "tailr")
 
 
-def catalogue() -> list[str]:
+def list_loss_names() -> list[str]:
     """Return one name for every built-in loss but the presets, with a typical parameter for each family."""
     names = [*_PLAIN, *(f"{family}:{typical}" for family, (*_, typical) in _FAMILIES.items())]
     return [name for name in names if name.partition(":")[0] not in _PRESETS]
@@ -342,7 +342,7 @@ def loss(name: LossLike) -> Loss:
     if not colon and family in _PLAIN:
         return _PLAIN[family](family)
     if family not in _FAMILIES:
-        raise CalibrantError(f"unknown loss {quote(name)}; choose from {', '.join(catalogue())}")
+        raise CalibrantError(f"unknown loss {quote(name)}; choose from {', '.join(list_loss_names())}")
     make, is_valid, valid_range, typical = _FAMILIES[family]
     try:
         value = typical if family == "gce" and not colon else float(parameter)
@@ -355,7 +355,7 @@ def loss(name: LossLike) -> Loss:
     return make(f"{family}:{parameter.strip() or value}", value)
 
 
-def resolve(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
+def resolve_losses(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
     """Return the losses that some names or `Loss` objects stand for, without repeats."""
     if isinstance(losses, str | Loss):
         losses = [losses]
@@ -366,6 +366,6 @@ def resolve(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
     return list(by_name.values())
 
 
-def exponents(losses: Iterable[Loss]) -> list[float]:
+def power_sum_exponents(losses: Iterable[Loss]) -> list[float]:
     """Return the k for which these losses need the sum of q ** k over all outcomes."""
     return sorted({loss.pooled.exponent for loss in losses if loss.pooled})

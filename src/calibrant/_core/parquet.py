@@ -17,7 +17,7 @@ from calibrant._base.arrays import Array
 from calibrant._base.migrations import upgrade_scores_header
 from calibrant._base.options import PathLike
 from calibrant._core.breakdown import Breakdown
-from calibrant._core.columns import CHUNK_ROWS, FIELD_PREFIX, KEPT, Columns
+from calibrant._core.columns import CHUNK_ROWS, DISTRIBUTION_PREFIX, FIELD_PREFIX, Columns
 from calibrant._core.provenance import restore_provenance
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
@@ -67,7 +67,7 @@ def write_parquet(path: PathLike, rows: Iterable[Columns], get_totals: Callable[
     if list_sizes:
         options |= {"compression": "zstd", "use_byte_stream_split": [f"{name}.list.element" for name in list_sizes]}
     row_group_size = max(_ROW_GROUP_ENTRIES // max(list_sizes.values()), 64) if list_sizes else CHUNK_ROWS
-    with storage.replacing(path) as stream, pq.ParquetWriter(stream, first.schema, **options) as writer:
+    with storage.atomic_write(path) as stream, pq.ParquetWriter(stream, first.schema, **options) as writer:
         for table in chain([first], tables):
             writer.write_table(table, row_group_size=row_group_size)
         packed = io.BytesIO()
@@ -93,14 +93,14 @@ def _state_of_totals(totals: Totals) -> storage.State:
 
 def is_saved_scores(path: PathLike) -> bool:
     """Return whether a Parquet file is one that `Scores.save` wrote."""
-    with opened(path) as file:
+    with open_parquet(path) as file:
         return _METADATA_KEY in (file.metadata.metadata or {})
 
 
 @contextmanager
-def opened(path: PathLike, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+def open_parquet(path: PathLike, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     """Open a Parquet file through Arrow's own file object, as a Python one can abort the process at its exit."""
-    with storage.opening(path), pa.OSFile(os.fsencode(path)) as stream:
+    with storage.report_read_errors(path), pa.OSFile(os.fsencode(path)) as stream:
         yield pq.ParquetFile(
             stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=_MAX_METADATA
         )
@@ -110,9 +110,9 @@ def _metadata_archive(file: pq.ParquetFile) -> io.BytesIO:
     return io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_METADATA_KEY]))
 
 
-def header_of(file: pq.ParquetFile) -> storage.Header:
+def read_scores_header(file: pq.ParquetFile) -> storage.Header:
     """Return the header of a file of saved scores, without the arrays of its totals."""
-    return storage.header_of(_metadata_archive(file))
+    return storage.read_archive_header(_metadata_archive(file))
 
 
 def _restore_totals(state: storage.State, rows: int) -> Totals:
@@ -130,8 +130,8 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
         words=header["words"],
     )
     spectrum = Spectrum.restore(storage.State(header["spectrum"], state.arrays)) if header["spectrum"] else None
-    reference = ReferenceStats.restore(storage.part_of(state, _REFERENCE)) if _REFERENCE in header else None
-    breakdown = Breakdown.restore(storage.part_of(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
+    reference = ReferenceStats.restore(storage.nested_state(state, _REFERENCE)) if _REFERENCE in header else None
+    breakdown = Breakdown.restore(storage.nested_state(state, _BREAKDOWN)) if _BREAKDOWN in header else Breakdown()
     return Totals(rows, spectrum, origin, reference, breakdown)
 
 
@@ -141,7 +141,7 @@ def read_parquet(path: PathLike, *, only: Collection[str] | None = None) -> Iter
     `only` names the fields that are needed. A kept distribution is then left out, and so are the other fields.
     """
     column_names = {saved: name for name, saved in _SAVED_NAMES.items()}
-    with opened(path) as file:
+    with open_parquet(path) as file:
         totals = _restore_totals(storage.unpack(_metadata_archive(file)), file.metadata.num_rows)
         selected = file.schema_arrow.names if only is None else _select_columns(file.schema_arrow.names, only)
         rows = 0
@@ -161,5 +161,5 @@ def read_parquet(path: PathLike, *, only: Collection[str] | None = None) -> Iter
 def _select_columns(names: list[str], fields: Collection[str]) -> list[str]:
     """Return the columns to read for these fields. If one is lacking all fields are read, for a message to list."""
     requested = {FIELD_PREFIX + field for field in fields}
-    skipped = (KEPT, FIELD_PREFIX) if requested <= set(names) else (KEPT,)
+    skipped = (DISTRIBUTION_PREFIX, FIELD_PREFIX) if requested <= set(names) else (DISTRIBUTION_PREFIX,)
     return [name for name in names if name in requested or not name.startswith(skipped)]

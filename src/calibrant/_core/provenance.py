@@ -28,7 +28,7 @@ class Provenance:
     """What the data was called, as in `--data NAME=FILE`."""
 
 
-def merged(first: Provenance | None, more: Provenance | None) -> Provenance | None:
+def merge_provenance(first: Provenance | None, more: Provenance | None) -> Provenance | None:
     """Return the provenance of two batches of one source.
 
     What they left out adds up. Where their files differ, both are named, as in "CSV or Parquet".

@@ -3,7 +3,7 @@
 from enum import Enum
 
 # With fewer independent units, not even a sign test can reach 95%.
-UNITS_FOR_WINNER = 6
+MIN_SAMPLE_SIZE_FOR_WINNER = 6
 
 
 class Reason(Enum):
@@ -28,7 +28,7 @@ class Reason(Enum):
     # More data would, but the pilot has no difference to plan from.
     COARSE_BUCKETS = "there are too few observations to recalibrate {model}"
     # The difference means what it should, so a study can be planned from it.
-    FEW_UNITS = f"a winner needs data worth at least {UNITS_FOR_WINNER} independent documents or draws"
+    FEW_UNITS = f"a winner needs data worth at least {MIN_SAMPLE_SIZE_FOR_WINNER} independent documents or draws"
     NOT_ROBUST = "{model} leads, but not under every way of recalibrating"
     WORSE_RAW = "{model} is worse as it stands"
     # These qualify a plan.

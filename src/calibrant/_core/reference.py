@@ -13,10 +13,10 @@ from calibrant._base.storage import Header, State
 from calibrant._core.grid import Grid
 from calibrant._core.results import Divergence
 
-WORST = 5  # the number of positions with the most KL that are shown
-FLATTER = 0.4  # the power of p in the part of a sketch that reaches the tail
-HEAD = 208 / 272  # the share of a sketch that is drawn in proportion to p
-LEAST_LOG = -79.0  # a term of an outcome's chance is 0 where its log is less, as float32 ends soon after
+WORST_POSITIONS = 5  # the number of positions with the most KL that are shown
+SKETCH_TAIL_POWER = 0.4  # the power of p in the part of a sketch that reaches the tail
+SKETCH_HEAD_SHARE = 208 / 272  # the share of a sketch that is drawn in proportion to p
+MIN_LOG_CHANCE = -79.0  # a term of an outcome's chance is 0 where its log is less, as float32 ends soon after
 OBSERVED = 0  # the reference's layer of `ReferenceStats.masses`
 _DEFAULT_SKETCH_SIZE = 272
 
@@ -100,7 +100,7 @@ class ReferenceStats(Mergeable):
 
     merge_rules = {
         "reference_id": keep_first,
-        "worst": lambda first, second: worst_of((*first, *second)),
+        "worst": lambda first, second: select_worst_positions((*first, *second)),
         "checksum": lambda first, second: (first + second) % 2**64,
     }
 
@@ -148,6 +148,6 @@ class ReferenceStats(Mergeable):
         )
 
 
-def worst_of(positions: Iterable[Divergence]) -> tuple[Divergence, ...]:
+def select_worst_positions(positions: Iterable[Divergence]) -> tuple[Divergence, ...]:
     """Return the few positions with the most KL, from the worst down."""
-    return tuple(sorted(positions, key=lambda position: (-position.kl, position.row))[:WORST])
+    return tuple(sorted(positions, key=lambda position: (-position.kl, position.row))[:WORST_POSITIONS])

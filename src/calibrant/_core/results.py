@@ -27,7 +27,7 @@ UNDEFINED = Estimate(math.nan)
 INFINITE = Estimate(math.inf, math.inf, math.inf)
 
 
-def negated(estimate: Estimate) -> Estimate:
+def negate_estimate(estimate: Estimate) -> Estimate:
     """Return the estimate of the negative, whose ends are swapped."""
     return Estimate(0.0 - estimate.mean, 0.0 - estimate.high, 0.0 - estimate.low)
 
@@ -402,17 +402,17 @@ class Result:
 
 def _record_to_json(record: Any) -> dict[str, object]:
     """Return a dataclass as JSON values, without the fields that are declared with `compare=False`."""
-    return {member.name: jsonable(getattr(record, member.name)) for member in fields(record) if member.compare}
+    return {member.name: to_json_value(getattr(record, member.name)) for member in fields(record) if member.compare}
 
 
-def jsonable(value: object) -> object:
+def to_json_value(value: object) -> object:
     """Return records, mappings and numbers as values that strict JSON can hold."""
     if is_dataclass(value):
         return _record_to_json(value)
     if isinstance(value, Mapping):
-        return {key: jsonable(element) for key, element in value.items()}
+        return {key: to_json_value(element) for key, element in value.items()}
     if isinstance(value, tuple | list):
-        return [jsonable(element) for element in value]
+        return [to_json_value(element) for element in value]
     if not isinstance(value, float):
         return value
     if math.isnan(value):

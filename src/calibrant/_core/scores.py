@@ -10,7 +10,7 @@ from calibrant._base.arrays import Array, Column, as_floats, as_labels, as_weigh
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._core.columns import CHUNK_ROWS, SENTINELS, Columns
-from calibrant._core.fields import checked_fields
+from calibrant._core.fields import validate_slices
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
 
@@ -54,7 +54,7 @@ class Scores:
         def validate_labels(column: Column | None, name: str) -> Array | None:
             return None if column is None else check_length(as_labels(column, name), name, len(values)).copy()
 
-        counts, probs = checked_weights(len(values), counts, probs)
+        counts, probs = validate_weights(len(values), counts, probs)
         self.columns = Columns(
             logprob=values,
             counts=counts,
@@ -63,7 +63,7 @@ class Scores:
             ids=validate_labels(ids, "ids"),
             text=validate_labels(text, "text"),
             nbytes=None if nbytes is None else _validate_nbytes(nbytes, len(values)),
-            fields=checked_fields(slices, len(values)),
+            fields=validate_slices(slices, len(values)),
         )
         self.totals = Totals(len(values))
 
@@ -222,7 +222,7 @@ def _validate_nbytes(nbytes: Column, length: int) -> Array:
     return sizes
 
 
-def checked_weights(length: int, counts: Column | None, probs: Column | None) -> tuple[Array | None, Array | None]:
+def validate_weights(length: int, counts: Column | None, probs: Column | None) -> tuple[Array | None, Array | None]:
     """Validate `counts` and `probs`, of which at most one may be given, and return copies of them."""
     if counts is not None and probs is not None:
         raise CalibrantError("give counts (draws) or probs (a target known exactly), not both")

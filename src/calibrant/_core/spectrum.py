@@ -96,9 +96,11 @@ class Spectrum(Mergeable):
         values = as_floats(logprob, "logprob")
         refuse_where(~(values <= 0), values, "logprob", "a natural-log probability is at most 0")
         if log_count is None:
-            spectrum = cls(tally(values), listed=values)
+            spectrum = cls(count_into_cells(values), listed=values)
         else:
-            spectrum = cls(tally(values, check_length(as_floats(log_count, "log_count"), "log_count", len(values))))
+            spectrum = cls(
+                count_into_cells(values, check_length(as_floats(log_count, "log_count"), "log_count", len(values)))
+            )
         total = spectrum.mass.sum()
         if not abs(total - 1) < 1e-4:
             raise CalibrantError(f"these probabilities add up to {total:.6g}; give the whole distribution")
@@ -123,12 +125,14 @@ class Spectrum(Mergeable):
         return f"Spectrum({len(self.grid.cells)} cells, mass {self.mass.sum():.6g})"
 
 
-def tally(logprob: Array, log_count: Array | None = None, block: Array | None = None, blocks: int = 1) -> Grid:
+def count_into_cells(
+    logprob: Array, log_count: Array | None = None, block: Array | None = None, blocks: int = 1
+) -> Grid:
     """Return a spectrum's grid: the log count and the log mass of these outcomes in each cell.
 
     Each entry stands for exp(`log_count`) outcomes, and belongs to its `block`, of so many `blocks`.
     """
-    cell = lattice.cell_of(logprob)
+    cell = lattice.logprob_to_cell(logprob)
     cells = np.flatnonzero(np.bincount(cell, minlength=lattice.CELLS))
     flat_index = np.searchsorted(cells, np.arange(lattice.CELLS))[cell]
     if block is not None:

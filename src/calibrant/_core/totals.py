@@ -8,7 +8,7 @@ from typing import Any
 
 from calibrant._base.merging import Mergeable, keep_first
 from calibrant._core.breakdown import Breakdown
-from calibrant._core.provenance import Provenance, merged
+from calibrant._core.provenance import Provenance, merge_provenance
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
 
@@ -56,7 +56,7 @@ class Origin(Mergeable):
         "generated": operator.or_,
         "settings": keep_first,
         "certificate": keep_first,
-        "source": merged,
+        "source": merge_provenance,
     }
 
 

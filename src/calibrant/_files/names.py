@@ -50,9 +50,9 @@ POSITIVE = tuple(
 PREDICTED = ("proba", "yscore", "score", "predprob", "predproba", "ypred", "prediction", "pred", "predicted", "p1")
 LOGITS = ("logits", "logprobs", "logprob")
 PROBABILITIES = (*PROB, "proba", "yprob", "yproba")
-WHOLE = (*LOGITS, "predictions", *PROBABILITIES)  # a column that holds a number for every class
+MODEL_OUTPUT = (*LOGITS, "predictions", *PROBABILITIES)  # a column that holds a number for every class
 # Names that are never taken for the name of a class.
-BESIDE_CLASSES = {
+NOT_CLASSES = {
     *TRUTH,
     *DOCUMENT,
     *ID,
@@ -67,12 +67,12 @@ BESIDE_CLASSES = {
 ALL = {*SCORES, *COUNT, *TARGET_PROB, *TEXT, *DOCUMENT, *ID, *BYTES, *PROSE, *TRUTH, *POSITIVE}
 
 
-def plain(name: str) -> str:
+def normalise(name: str) -> str:
     """Return a name without case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
-def find(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> list[str]:
+def find_columns(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> list[str]:
     """Return the columns that have one of the `usual` names, likeliest first.
 
     If the user has `given` a name, return that column alone, and refuse a name that no column has.
@@ -80,19 +80,19 @@ def find(columns: Iterable[str], usual: Collection[str], given: str | None = Non
     columns = list(columns)
     if given is None:
         preference = list(usual)
-        matches = [name for name in columns if plain(name) in usual]
-        return sorted(matches, key=lambda name: preference.index(plain(name)))
+        matches = [name for name in columns if normalise(name) in usual]
+        return sorted(matches, key=lambda name: preference.index(normalise(name)))
     if given in columns:
         return [given]
     for name in columns:
-        if plain(name) == plain(given):
+        if normalise(name) == normalise(given):
             return [name]
     raise CalibrantError(f"there is no column {quote(given)}; the columns are {listing(columns)}")
 
 
-def first(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> str | None:
+def find_column(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> str | None:
     """Return the column that the user has `given`, or else the likeliest with a `usual` name, or None."""
-    return next(iter(find(columns, usual, given)), None)
+    return next(iter(find_columns(columns, usual, given)), None)
 
 
 def listing(columns: Iterable[str]) -> str:

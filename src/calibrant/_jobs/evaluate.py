@@ -8,7 +8,7 @@ from calibrant._analysis.summary.stream import summarise_all
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions
 from calibrant._checks.result import build_result
-from calibrant._core.class_groups import checked_groups
+from calibrant._core.class_groups import validate_class_groups
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike
 from calibrant._core.scores import Scores
 from calibrant._report.evaluation import Evaluation
@@ -49,7 +49,7 @@ def evaluate(
     evaluation_options = EvaluationOptions(
         metrics=metrics, rank_by=rank_by, confidence=confidence, buckets=buckets, tolerance=tolerance
     )
-    groups = None if class_groups is None else checked_groups(class_groups)
+    groups = None if class_groups is None else validate_class_groups(class_groups)
     criteria = Criteria.of(losses, evaluation_options, by, groups)
     named = scores if isinstance(scores, Mapping) else {"model": scores}
     if not named:

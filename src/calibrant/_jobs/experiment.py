@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from calibrant._base.errors import CalibrantError, require
+from calibrant._base.errors import CalibrantError, import_optional
 from calibrant._core.scores import Scores
 from calibrant._jobs.evaluate import evaluate
 from calibrant._jobs.score import score
@@ -22,7 +22,7 @@ LOSSES = ("log", "loglog")
 
 def _word_frequencies(language: str, count: int) -> Counter[str]:
     """Return the frequencies of the commonest words that, without their accents, have only the letters a to z."""
-    wordfreq = require("wordfreq", "demo")
+    wordfreq = import_optional("wordfreq", "demo")
     frequencies = Counter[str]()
     shares = wordfreq.get_frequency_dict(language, "small" if count <= 10_000 else "best")
     for word, share in Counter(shares).most_common(count):
@@ -32,7 +32,7 @@ def _word_frequencies(language: str, count: int) -> Counter[str]:
     return frequencies
 
 
-def noisy_words() -> tuple[Table, set[str]]:
+def build_noisy_words() -> tuple[Table, set[str]]:
     """Return the target, which is built from wordfreq's lists, and the English words in it."""
     english = _word_frequencies("en", 36_663)
     foreign = sorted(_word_frequencies("fr", 10_000) | _word_frequencies("de", 10_000))

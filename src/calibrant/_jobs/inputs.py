@@ -3,20 +3,20 @@
 import os
 from collections.abc import Sequence
 
-from calibrant._analysis.summary.pairing import check_method
+from calibrant._analysis.summary.pairing import check_same_protocol
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike, ReadOptions
 from calibrant._core.fields import NO_SLICES, POSITION, SliceRequest
-from calibrant._files.data.columns import Use
+from calibrant._files.data.columns import DataUse
 from calibrant._files.data.dataset import Dataset, read_dataset
-from calibrant._files.open.paths import match_glob, named, places
+from calibrant._files.open.paths import list_data_files, match_glob, split_data_name
 from calibrant._jobs.sources import Source, refuse_unused_options
 
 
-def inputs_of(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
+def list_inputs(sources: Sequence[Source], data: Sequence[PathLike]) -> list[PathLike]:
     """Return every file and model folder that a run reads, so that no output overwrites one."""
-    names: list[PathLike] = [named(item)[1] for item in data]
-    names += [place.path for name in names if os.path.isdir(name) for place in places([name])]
+    names: list[PathLike] = [split_data_name(item)[1] for item in data]
+    names += [place.path for name in names if os.path.isdir(name) for place in list_data_files([name])]
     for source in sources:
         options = source.read_options.targets, source.read_options.map, source.model_options.chat_template
         names += [name for name in (source.place, *options) if name]
@@ -39,10 +39,10 @@ def read_data_for(
     if POSITION in slice_request.fields and models and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError("--by position is for language models that are scored token by token; leave it out")
     if not models:
-        return read_dataset(files, read_options, Use.DRAWS, slice_request)
+        return read_dataset(files, read_options, DataUse.DRAWS, slice_request)
     for other in models[1:]:
-        check_method(models[0].name, models[0].task_settings(), other.name, other.task_settings())
-    use = Use.VERBATIM if models[0].task_settings()["protocol"] == "llama.cpp" else Use.PROSE
+        check_same_protocol(models[0].name, models[0].task_settings(), other.name, other.task_settings())
+    use = DataUse.VERBATIM if models[0].task_settings()["protocol"] == "llama.cpp" else DataUse.PROSE
     data = read_dataset(files, read_options, use, slice_request)
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(

@@ -11,19 +11,19 @@ import numpy as np
 
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.stream import summarise_all
-from calibrant._base.arrays import Array, keys_of
+from calibrant._base.arrays import Array, hash_labels
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._checks.result import build_result
-from calibrant._core.class_groups import by_number
+from calibrant._core.class_groups import groups_by_class_index
 from calibrant._core.fields import SliceFields
 from calibrant._core.results import ModelResult
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._files.open.streams import opened
+from calibrant._files.open.streams import open_input
 from calibrant._files.scores import arrays, class_columns, classes, tables
 from calibrant._jobs.sources import Source
-from calibrant._logits.scoring import score_logits, with_names
+from calibrant._logits.scoring import attach_class_names, score_logits
 
 _NO_OUTPUT = (
     "without --data, the source must be an .npz or .npy file of logits with targets, or a table of a classifier's "
@@ -49,7 +49,11 @@ class _LogitsFile(NamedTuple):
 
     def by_number(self, groups: Mapping[str, str] | None) -> Mapping[str, str] | Mapping[int, str] | None:
         """Return the groups with each class given by its column number, as `LogitMap.fit` takes them."""
-        return groups if groups is None or self.classes is None else by_number(np.array(self.classes, object), groups)
+        return (
+            groups
+            if groups is None or self.classes is None
+            else groups_by_class_index(np.array(self.classes, object), groups)
+        )
 
 
 @contextmanager
@@ -57,18 +61,18 @@ def _open_logits(source: Source) -> Iterator[_LogitsFile]:
     """Open a source that holds every class's logit or probability, and refuse any other."""
     if source.has_backend:
         raise CalibrantError(_NO_OUTPUT)
-    with opened(source.where, source.read_options) as file:
+    with open_input(source.where, source.read_options) as file:
         if arrays.recognises(file):
-            if (whole := arrays.whole_output(file, arrays.read_arrays(file))) is None:
+            if (whole := arrays.find_model_output(file, arrays.read_arrays(file))) is None:
                 raise CalibrantError(_NO_OUTPUT)
-            slices = arrays.chunks(whole.output, small=True)
+            slices = arrays.slice_into_chunks(whole.output, small=True)
             parts = (_LabelledLogits(whole.logits(part), whole.targets[part], None) for part in slices)
             yield _LogitsFile(parts, Origin(whole.notes, source=whole.source))
             return
-        table = class_columns.as_rows(tables.table_in(file))
-        if (predictions := class_columns.find(table)) is None:
+        table = class_columns.expand_single_row(tables.open_score_table(file))
+        if (predictions := class_columns.find_predictions(table)) is None:
             raise CalibrantError(_NO_OUTPUT)
-        names, frames = classes.rows_of(table, predictions)
+        names, frames = classes.read_predictions(table, predictions)
         first = next(frames)
         column = first.origin.source and first.origin.source.columns.get("documents")
         rows = chain([first], frames)
@@ -79,7 +83,7 @@ def _open_logits(source: Source) -> Iterator[_LogitsFile]:
         yield _LogitsFile(parts, first.origin, names)
 
 
-def map_of_file(
+def fit_map_to_file(
     source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
 ) -> tuple[LogitMap, Origin]:
     """Return the map that is fitted to a file, and how the file was read. `fit` is `LogitMap.fit` with its options."""
@@ -94,11 +98,11 @@ def _split_off_third(parts: Iterator[_LabelledLogits], *, held_out: bool) -> Ite
     for logits, targets, documents in parts:
         labels = np.arange(done, done + len(logits)) if documents is None else documents
         done += len(logits)
-        if (chosen := (keys_of(labels) % np.uint64(3) == 0) == held_out).any():
+        if (chosen := (hash_labels(labels) % np.uint64(3) == 0) == held_out).any():
             yield _LabelledLogits(logits[chosen], targets[chosen], labels[chosen])
 
 
-def audits_of_table(
+def audit_before_and_after(
     source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
 ) -> tuple[ModelResult, ModelResult] | None:
     """Return a table's result as it stands, and that of a third of it under a map that is fitted to the rest.
@@ -129,6 +133,6 @@ def _audit(
     def score_part(part: _LabelledLogits) -> Scores:
         logits = part.logits if mapping is None else mapping(part.logits)
         batch = score_logits(logits, part.targets, part.documents, slice_fields=SliceFields({}, criteria.slice_request))
-        return with_names(batch, labels, labels[part.targets])
+        return attach_class_names(batch, labels, labels[part.targets])
 
     return build_result(summarise_all({"it": map(score_part, parts)}, criteria), criteria).models["it"]

@@ -17,7 +17,7 @@ from calibrant._base.options import (
     StoppingOptions,
     as_paths,
 )
-from calibrant._files.scores.formats import formats
+from calibrant._files.scores.formats import list_formats
 
 Sources: TypeAlias = PathLike | Iterable[PathLike] | Mapping[str, PathLike]
 
@@ -55,8 +55,8 @@ class Plan:
         return cls(sources, files, **groups)
 
     def __post_init__(self) -> None:
-        if self.read.format not in (None, *formats()):
-            raise CalibrantError(f"--format is {quote(self.read.format)}; choose from {', '.join(formats())}")
+        if self.read.format not in (None, *list_formats()):
+            raise CalibrantError(f"--format is {quote(self.read.format)}; choose from {', '.join(list_formats())}")
         if self.stopping.until_settled and not self.data:
             raise CalibrantError("--until-settled scores models, so it needs --data")
         if self.stopping.checkpoint is not None and (self.stopping.until_settled or not self.data):

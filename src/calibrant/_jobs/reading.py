@@ -12,15 +12,15 @@ import numpy as np
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
-from calibrant._base.arrays import keys_of
+from calibrant._base.arrays import hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
 from calibrant._core.fields import FILE
 from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._files.open.paths import expand
-from calibrant._files.open.streams import rereadable
+from calibrant._files.open.paths import expand_input
+from calibrant._files.open.streams import make_rereadable
 from calibrant._files.scores.reader import ReadRequest, ReferenceFile, read_scores
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.scoring.references import open_reference_file
@@ -51,7 +51,7 @@ def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Mapping
     """Summarise some files of each source. A failure can come anywhere, so after one they are read again, whole."""
     with ExitStack() as stack:
         names = dict.fromkeys(name for numbered in files.values() for name in numbered.values())
-        paths = {name: stack.enter_context(rereadable(name)) for name in names}
+        paths = {name: stack.enter_context(make_rereadable(name)) for name in names}
 
         def read(source: Source) -> Iterator[Scores]:
             for number, name in files[source].items():
@@ -77,7 +77,7 @@ def _keep_answered_by_all(models: dict[str, Scores]) -> dict[str, Scores]:
     for name, scores in models.items():
         if scores.columns.documents is None or scores.spectrum is not None:
             return models
-        keys[name] = keys_of(scores.columns.documents)
+        keys[name] = hash_labels(scores.columns.documents)
     shared = reduce(np.intersect1d, keys.values())
     failures = sum(scores.origin.failed for scores in models.values())
     answered = {}
@@ -95,7 +95,7 @@ def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: So
     counts = {len(numbered) for numbered in files.values()}
     references: dict[int, ReferenceFile] = {}
     if reference is not None:
-        for number, name in enumerate(expand(reference.where)):
+        for number, name in enumerate(expand_input(reference.where)):
             references[number] = ReferenceFile(reference.name, os.path.abspath(name), reference.read_options)
         if counts != {len(references)} or reference.where == "-":
             raise CalibrantError("the reference needs one file for each file of a source, and cannot be standard input")
@@ -136,7 +136,7 @@ def summarise_files(
     for source in [*sources, *filter(None, [reference])]:
         if source.has_backend:
             raise CalibrantError(f"{source.name} is a model; give the held-out text with --data FILE")
-    files = {source: dict(enumerate(expand(source.where))) for source in sources}
+    files = {source: dict(enumerate(expand_input(source.where))) for source in sources}
     if (saved := open_reference_file(reference)) is not None:
         summary = summarise_files(sources, criteria, runner)
         _require_reference(summary, saved.id)

@@ -5,10 +5,10 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping
 
-from calibrant._analysis.calibration.cost import is_off_by_class, is_worth_repair
+from calibrant._analysis.calibration.cost import is_miscalibrated_by_class, is_worth_repair
 from calibrant._base.options import OptionGroup
 from calibrant._core.results import ModelResult
-from calibrant._files.open.streams import opened
+from calibrant._files.open.streams import open_input
 from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.sources import Source
@@ -16,7 +16,7 @@ from calibrant._jobs.sources import Source
 _FLOOR = "1e-8"
 
 
-def repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan) -> dict[str, str]:
+def suggest_repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan) -> dict[str, str]:
     """Return, by the model's name, the command that repairs each model that would gain from it."""
     return {
         source.name: shlex.join(_build_command(source, model, plan))
@@ -36,7 +36,7 @@ def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
         return source.is_language_model() or not model.zero_probability
     if not os.path.isfile(source.where):
         return False
-    with opened(source.where, source.read_options) as file:
+    with open_input(source.where, source.read_options) as file:
         return not saved_scores.recognises(file)
 
 
@@ -48,7 +48,7 @@ def _build_command(source: Source, model: ModelResult, plan: Plan) -> Iterator[s
     if plan.data:
         yield from _as_flags(source.model_options.for_source(source.kinds()))
     yield from _as_flags(source.read_options)
-    if is_off_by_class(model):
+    if is_miscalibrated_by_class(model):
         yield "--class-bias"
         for path in plan.evaluation.class_group_files():
             yield from ("--class-groups", os.fspath(path))

@@ -18,22 +18,22 @@ from calibrant._base.options import (
     Unset,
     as_paths,
 )
-from calibrant._base.outputs import claimed
+from calibrant._base.outputs import claim_output
 from calibrant._checks.result import build_result
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike
 from calibrant._core.reference import SketchSpec
 from calibrant._core.results import Result
-from calibrant._files.tabular.class_groups import class_groups_of
-from calibrant._jobs.inputs import inputs_of, read_data_for
+from calibrant._files.tabular.class_groups import read_class_groups
+from calibrant._jobs.inputs import list_inputs, read_data_for
 from calibrant._jobs.plan import Plan, Sources
 from calibrant._jobs.reading import summarise_files
-from calibrant._jobs.repair import repairs
-from calibrant._jobs.runners import runner_for
+from calibrant._jobs.repair import suggest_repairs
+from calibrant._jobs.runners import open_runner
 from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.models import open_jobs, summarise_jobs
 from calibrant._jobs.scoring.references import open_reference_file, parse_reference
 from calibrant._jobs.scoring.sequential import score_until_settled
-from calibrant._jobs.sources import Source, sources_of
+from calibrant._jobs.sources import Source, parse_sources
 from calibrant._report.evaluation import Evaluation
 from calibrant._report.views import export
 
@@ -122,7 +122,7 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
     """
     if plan.scoring.losses is None:
         plan = replace(plan, scoring=replace(plan.scoring, losses=DEFAULT_LOSSES))
-    class_groups = class_groups_of(plan.evaluation.class_groups, plan.read)
+    class_groups = read_class_groups(plan.evaluation.class_groups, plan.read)
     criteria = Criteria.of(plan.scoring.losses, plan.evaluation, plan.scoring.by, class_groups)
     SketchSpec.of(plan.scoring.sketch, plan.scoring.seed)  # which refuses a bad size before the data is read
     sources, reference = _parse_sources(plan)
@@ -132,15 +132,15 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
 
     with ExitStack() as stack:
         for path in reports:
-            stack.enter_context(claimed(path, inputs_of([*sources, *filter(None, [reference])], other_inputs)))
-            export.renderer(path)  # which refuses an unknown ending
+            stack.enter_context(claim_output(path, list_inputs([*sources, *filter(None, [reference])], other_inputs)))
+            export.find_renderer(path)  # which refuses an unknown ending
         if plan.data:
             result = _evaluate_models(plan, sources, reference, criteria, stack)
         else:
-            with runner_for(plan.cluster) as runner:
+            with open_runner(plan.cluster) as runner:
                 summary = summarise_files(sources, criteria, runner, reference)
             result = build_result(summary, criteria, plan.gates)
-        evaluation = Evaluation.of(replace(result, repairs=repairs(result.models, sources, plan)))
+        evaluation = Evaluation.of(replace(result, repairs=suggest_repairs(result.models, sources, plan)))
         if show is not None:
             stack.callback(show, evaluation)
         settings = {**evaluation.settings, "command": command} if command else evaluation.settings
@@ -154,7 +154,7 @@ def _parse_sources(plan: Plan) -> tuple[list[Source], Source | None]:
     reference = parse_reference(plan.scoring.reference, plan.model, plan.read)
     saved = open_reference_file(reference)
     model_options = plan.model if saved is None else plan.model.with_defaults(saved.model_options)
-    sources = sources_of(plan.sources, model_options, plan.read)
+    sources = parse_sources(plan.sources, model_options, plan.read)
     if len(sources) < 2:
         if plan.gates.fail_if_worse is not None:
             raise CalibrantError("--fail-if-worse needs a baseline first and then a candidate")
@@ -183,7 +183,7 @@ def _evaluate_models(
     data = read_data_for(sources, plan.data, plan.read, reference, criteria.slice_request)
     sequential = plan.stopping.until_settled
     with (
-        runner_for(plan.cluster) as runner,
+        open_runner(plan.cluster) as runner,
         open_jobs(
             sources,
             data.as_one_shard() if sequential else data,

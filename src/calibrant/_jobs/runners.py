@@ -13,7 +13,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from calibrant._base import VERSION, usable_cpus
-from calibrant._base.errors import CalibrantError, first_line, require
+from calibrant._base.errors import CalibrantError, first_line, import_optional
 from calibrant._base.options import ClusterOptions
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ class DaskRunner(Runner):
 
     def run(self, tasks: Iterable[Task[T]]) -> Iterator[tuple[int, T]]:
         """Yield each task's number and result, exactly once. After a failure, the tasks under way still finish."""
-        distributed = require("distributed", "cluster")
+        distributed = import_optional("distributed", "cluster")
         waiting = enumerate(tasks)
         failure = None
         running: dict[Future, int] = {}
@@ -141,13 +141,15 @@ def _start_local_cluster(workers: int, stack: ExitStack) -> object:
     # Dask hands these to a worker by setting them in this process, each time that it starts one.
     before = {name: os.environ.get(name) for name in (*limits, "PYTHONHASHSEED")}
     stack.callback(_restore_environment, before)
-    stack.enter_context(require("dask", "cluster").config.set({"distributed.nanny.pre-spawn-environ": limits}))
+    stack.enter_context(import_optional("dask", "cluster").config.set({"distributed.nanny.pre-spawn-environ": limits}))
     loopback = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
     private = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": loopback}
     size = {"n_workers": workers, "threads_per_worker": 1, "memory_limit": 0}
     try:
         with _ignoring_interrupts():
-            cluster = require("distributed", "cluster").LocalCluster(**size, **private, silence_logs=logging.CRITICAL)
+            cluster = import_optional("distributed", "cluster").LocalCluster(
+                **size, **private, silence_logs=logging.CRITICAL
+            )
     except RuntimeError as error:
         raise CalibrantError(
             f'the workers did not start ({first_line(error)}); in a script, call run under `if __name__ == "__main__":`'
@@ -157,12 +159,12 @@ def _start_local_cluster(workers: int, stack: ExitStack) -> object:
 
 
 @contextmanager
-def runner_for(options: ClusterOptions) -> Iterator[Runner]:
+def open_runner(options: ClusterOptions) -> Iterator[Runner]:
     """Yield the runner that the options ask for: this process, a new cluster on loopback, or an existing cluster."""
     if options.workers is None and options.scheduler is None:
         yield Runner()
         return
-    distributed = require("distributed", "cluster")
+    distributed = import_optional("distributed", "cluster")
     with ExitStack() as stack:
         logger = logging.getLogger("distributed")
         stack.callback(logger.setLevel, logger.level)

@@ -10,23 +10,23 @@ import numpy as np
 from calibrant._base.arrays import Array, Column, Seed, as_labels, check_length
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import ClusterOptions, ModelOptions, ReadOptions, ScoringOptions
-from calibrant._base.outputs import claimed
-from calibrant._core.fields import SliceFields, SliceRequest, checked_fields
-from calibrant._core.losses import LossLike, exponents, resolve
+from calibrant._base.outputs import claim_output
+from calibrant._core.fields import SliceFields, SliceRequest, validate_slices
+from calibrant._core.losses import LossLike, power_sum_exponents, resolve_losses
 from calibrant._core.reference import SketchSpec
 from calibrant._core.scores import Scores, write_scores
 from calibrant._core.totals import Origin
 from calibrant._files.data.dataset import Dataset
 from calibrant._files.data.reading import Data
-from calibrant._jobs.inputs import inputs_of, read_data_for
-from calibrant._jobs.runners import Runner, runner_for
+from calibrant._jobs.inputs import list_inputs, read_data_for
+from calibrant._jobs.runners import Runner, open_runner
 from calibrant._jobs.scoring import worker
 from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.jobs import TokenJob
 from calibrant._jobs.scoring.models import open_jobs
 from calibrant._jobs.scoring.references import ModelReference, open_reference_file, parse_reference, require_sketch_size
 from calibrant._jobs.scoring.worker import ModelLease
-from calibrant._jobs.sources import one_source
+from calibrant._jobs.sources import parse_one_source
 from calibrant._models.protocols import Model
 from calibrant._models.reference import NOT_A_TABLE
 from calibrant._models.scoring import OutcomeScorer
@@ -34,7 +34,7 @@ from calibrant._models.table import table_of_model
 from calibrant._report.views.terminal import progress_bar
 from calibrant._text.model import TokenModel
 from calibrant._text.reference import Reference, ScoresReference
-from calibrant._text.rows import rows_of, short_fields
+from calibrant._text.rows import extract_slice_fields, parse_rows
 
 
 def score(
@@ -92,14 +92,14 @@ def score(
     labels = as_labels(outcomes, "outcomes")
     if not len(labels):
         raise CalibrantError("there are no outcomes to score; give at least one")
-    fields = checked_fields(slices, len(labels))
+    fields = validate_slices(slices, len(labels))
     slice_fields = SliceFields(fields, SliceRequest(tuple(fields), by_class))
 
     if isinstance(model, TokenModel):
         if counts is not None or probs is not None:
             raise CalibrantError("a language model scores documents token by token, without counts or probs")
         data = _dataset_of_rows(labels, documents, slice_fields)
-        job = _job_in_memory(model, data, losses=resolve(losses), spectrum=spectrum)
+        job = _job_in_memory(model, data, losses=resolve_losses(losses), spectrum=spectrum)
         if keep_distribution or reference is not None:
             seed = rng if isinstance(rng, int) else int(np.random.default_rng(rng).integers(2**63))
             spec = SketchSpec.of(sketch, seed)
@@ -118,20 +118,20 @@ def score(
         if (table := table_of_model(reference)) is None:
             raise CalibrantError(NOT_A_TABLE)
         divergence = worker.measure_against_table(scorer, table, "reference")
-    powers = exponents(resolve(losses))
+    powers = power_sum_exponents(resolve_losses(losses))
     scores = scorer.score(outcomes, counts=counts, probs=probs, documents=documents, powers=powers, slices=slice_fields)
     return scores.with_totals(reference=divergence)
 
 
 def _dataset_of_rows(outcomes: Array, documents: Column | None, slices: SliceFields) -> Dataset:
     """Return a language model's rows as a dataset. Without documents, each row is one."""
-    rows, notes = rows_of(outcomes)
+    rows, notes = parse_rows(outcomes)
     labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
     data = Data(
         np.fromiter(rows, object, len(rows)),
         documents=check_length(labels, "documents", len(rows)),
         notes=notes,
-        fields={**short_fields(outcomes), **slices.fields},
+        fields={**extract_slice_fields(outcomes), **slices.fields},
         slice_request=slices.slice_request,
     )
     return Dataset.in_memory(data)
@@ -175,10 +175,10 @@ def score_to_file(
         raise CalibrantError("--sketch is the size of a reference; give --keep-distribution or --reference")
     if (saved := open_reference_file(reference)) is not None:
         model_options = model_options.with_defaults(saved.model_options)
-    source = one_source(model, model_options, read)
+    source = parse_one_source(model, model_options, read)
     checkpoint = Checkpoint(Path(f"{output}.parts"))
     with ExitStack() as stack:
-        stack.enter_context(claimed(output, inputs_of([source, *filter(None, [reference])], data)))
+        stack.enter_context(claim_output(output, list_inputs([source, *filter(None, [reference])], data)))
         stack.enter_context(checkpoint.held())
         dataset = read_data_for([source], data, read, reference, SliceRequest.of(scoring.by)._replace(keep_short=True))
         if keep_distribution and not source.scores_tokens():
@@ -191,7 +191,7 @@ def score_to_file(
         if reference is not None and reference.is_language_model():
             reference_checkpoint = Checkpoint(checkpoint.folder / "reference")
             stack.enter_context(reference_checkpoint.held())
-        runner = stack.enter_context(runner_for(cluster))
+        runner = stack.enter_context(open_runner(cluster))
         jobs = open_jobs(
             [source],
             dataset,

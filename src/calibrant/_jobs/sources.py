@@ -10,20 +10,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
-from calibrant._backends.registry import backend_of, open_language_model, prefix_of
+from calibrant._backends.registry import find_backend, find_backend_prefix, open_language_model
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.migrations import upgrade_language_model_header
 from calibrant._base.options import DOCUMENTS, LANGUAGE_MODEL, ModelOptions, PathLike, ReadOptions
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.provenance import Provenance
-from calibrant._files.data.columns import Use
+from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
 from calibrant._files.models import arpa
-from calibrant._files.models.saved import as_fitted, read_archive
-from calibrant._files.open.containers import starts_as_archive, unpacked_name
+from calibrant._files.models.saved import apply_fitted_options, read_archive
+from calibrant._files.open.containers import is_zip_archive, strip_compression_suffix
 from calibrant._files.open.paths import match_glob
-from calibrant._files.open.streams import opened
+from calibrant._files.open.streams import open_input
 from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Sources
 from calibrant._models.protocols import Model
@@ -63,11 +63,11 @@ class Source:
     def unnamed(cls, text: str, model_options: ModelOptions, read_options: ReadOptions) -> Self:
         """Parse a source without a name, and give it its default one."""
         model, *settings = text.split(",")
-        if backend_of(model):
+        if find_backend(model):
             name = ",".join([_default_name(model), *settings])
             return cls(name, model, _apply_settings(model_options, model, settings), read_options)
         where, _, mapping = text.partition(_MAP)
-        name = "stdin" if where == "-" else Path(unpacked_name(where)).stem
+        name = "stdin" if where == "-" else Path(strip_compression_suffix(where)).stem
         if mapping:
             name = f"{name}+{Path(mapping).stem}"
             read_options = replace(read_options, map=mapping)
@@ -76,19 +76,19 @@ class Source:
     @property
     def has_backend(self) -> bool:
         """Whether it names a language model itself, not a file that Calibrant reads."""
-        return backend_of(self.where) is not None
+        return find_backend(self.where) is not None
 
     @property
     def place(self) -> str:
         """Its path, glob or id on the hub."""
-        return os.path.expanduser(self.where.removeprefix(prefix_of(self.where)))
+        return os.path.expanduser(self.where.removeprefix(find_backend_prefix(self.where)))
 
     def expand(self) -> list[Self]:
         """Return one source for each language model or ARPA file that a glob matches, in natural order."""
         is_model = self.has_backend or _is_arpa(self.where)
         if not is_model or not glob.has_magic(self.place) or os.path.exists(self.place):
             return [self]
-        prefix = prefix_of(self.where)
+        prefix = find_backend_prefix(self.where)
         paths = match_glob(self.place)
         paths = [path.rstrip("/") for path in paths if os.path.isdir(path) == (prefix == "hf:")]
         if not paths:
@@ -118,11 +118,11 @@ class Source:
     @cached_property
     def saved_header(self) -> storage.Header:
         """The header of a model that Calibrant saved. For any other source it is empty."""
-        if self.has_backend or not os.path.isfile(self.where) or not starts_as_archive(self.where):
+        if self.has_backend or not os.path.isfile(self.where) or not is_zip_archive(self.where):
             return {}
-        with opened(self.where, self.read_options) as file, storage.opening(self.where):
+        with open_input(self.where, self.read_options) as file, storage.report_read_errors(self.where):
             is_ours = file.kind == "zip" and zipfile.Path(file.path, storage.HEADER).exists()
-            return storage.header_of(file.path) if is_ours else {}
+            return storage.read_archive_header(file.path) if is_ours else {}
 
     def is_language_model(self) -> bool:
         """Return whether it is a language model or a saved calibration of one, without loading it."""
@@ -137,11 +137,13 @@ class Source:
         if not self.is_language_model():
             return ()
         model = self.where if self.has_backend else upgrade_language_model_header(self.saved_header)["source"]
-        return LANGUAGE_MODEL, str(backend_of(model))
+        return LANGUAGE_MODEL, str(find_backend(model))
 
     def task_settings(self) -> dict[str, object]:
         """Return a language model's protocol and which tokens it scores, without loading it."""
-        options = self.model_options if self.has_backend else as_fitted(self.saved_header, self.model_options)
+        options = (
+            self.model_options if self.has_backend else apply_fitted_options(self.saved_header, self.model_options)
+        )
         return {"protocol": options.protocol or DOCUMENTS, "score": options.score or "replies"}
 
     def load(self) -> LoadedModel:
@@ -150,7 +152,7 @@ class Source:
             return LoadedModel(open_language_model(self.where, self.model_options), Provenance("language model"))
         self.check()
         if os.path.isfile(self.where):
-            with opened(self.where, self.read_options) as file:
+            with open_input(self.where, self.read_options) as file:
                 if saved_scores.recognises(file):
                     raise CalibrantError("it holds scores, not a model; evaluate it without --data")
                 if file.kind == "zip":
@@ -159,7 +161,7 @@ class Source:
                 if arpa.recognises(file):
                     source = Provenance(file.described("ARPA"), unit="scored by the sentence")
                     return LoadedModel(arpa.read(file), source)
-        data = Data.concat(read_data([self.where], self.read_options, Use.MODEL))
+        data = Data.concat(read_data([self.where], self.read_options, DataUse.MODEL))
         if data.weights is None:
             raise CalibrantError(
                 f"{self.where} has no column of counts or probabilities, so it is no model; add one, or name it with "
@@ -170,16 +172,16 @@ class Source:
 
 def _default_name(model: str) -> str:
     """Return a model's name in results: a hub id or a folder as it is written, and a file by its stem."""
-    place = model.removeprefix(prefix_of(model))
-    if backend_of(model) == "hf":
+    place = model.removeprefix(find_backend_prefix(model))
+    if find_backend(model) == "hf":
         return place
     if _is_arpa(place):
-        return Path(unpacked_name(place)).stem
+        return Path(strip_compression_suffix(place)).stem
     return Path(place).stem if place.lower().endswith(".gguf") else place
 
 
 def _is_arpa(place: str) -> bool:
-    return unpacked_name(place).lower().endswith(".arpa")
+    return strip_compression_suffix(place).lower().endswith(".arpa")
 
 
 def refuse_unused_options(sources: Sequence[Source]) -> None:
@@ -204,7 +206,7 @@ def _apply_settings(options: ModelOptions, model: str, settings: list[str]) -> M
             raise CalibrantError(
                 f"cannot read the setting {quote(setting)}; write KEY=VALUE, with a key among {', '.join(per_model)}"
             ) from None
-        if not per_model[key].applies_to((LANGUAGE_MODEL, str(backend_of(model)))):
+        if not per_model[key].applies_to((LANGUAGE_MODEL, str(find_backend(model)))):
             raise CalibrantError(f"{quote(setting)} does not apply to {quote(model, 200)}; leave it out")
         options = replace(options, **{key: value})
     return replace(options, start_token=None) if str(options.start_token).lower() == "none" else options
@@ -213,12 +215,12 @@ def _apply_settings(options: ModelOptions, model: str, settings: list[str]) -> M
 def _is_source(text: str) -> bool:
     """Return whether the text names standard input, a back end's model, or a path or a glob that exists."""
     text = os.path.expanduser(text.partition(_MAP)[0])
-    if backend_of(model := text.partition(",")[0]):
+    if find_backend(model := text.partition(",")[0]):
         text = model
-    return text == "-" or bool(prefix_of(text) or match_glob(text))
+    return text == "-" or bool(find_backend_prefix(text) or match_glob(text))
 
 
-def one_source(text: str, model_options: ModelOptions, read_options: ReadOptions) -> Source:
+def parse_one_source(text: str, model_options: ModelOptions, read_options: ReadOptions) -> Source:
     """Parse the source of a command that takes a single model."""
     first, *others = Source.parse(text, model_options, read_options).expand()
     if others:
@@ -248,7 +250,7 @@ def _parse_list(items: Sequence[PathLike], model_options: ModelOptions, read_opt
     ]
 
 
-def sources_of(given: Sources, model_options: ModelOptions, read_options: ReadOptions) -> list[Source]:
+def parse_sources(given: Sources, model_options: ModelOptions, read_options: ReadOptions) -> list[Source]:
     """Parse one source, a list of them or a mapping from names to them, and return sources with distinct names."""
     if isinstance(given, set | frozenset) and len(given) > 1:
         raise CalibrantError("a set has no order, and the first source is the baseline; give a list")

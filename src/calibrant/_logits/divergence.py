@@ -5,17 +5,17 @@ import math
 import numpy as np
 from scipy import special
 
-from calibrant._base.arrays import Array, Logits, as_array, mix
+from calibrant._base.arrays import Array, Logits, as_array, splitmix64
 from calibrant._base.errors import CalibrantError
-from calibrant._core.grid import Grid, blocks_of
+from calibrant._core.grid import Grid, assign_blocks
 from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.reference import (
-    WORST,
+    WORST_POSITIONS,
     PositionDivergences,
     ReferenceDistribution,
     ReferenceId,
     ReferenceStats,
-    worst_of,
+    select_worst_positions,
 )
 from calibrant._core.results import Divergence
 from calibrant._core.scores import Scores
@@ -47,7 +47,7 @@ _NARROWER_MODEL_NOTE = (
 _HEAVY_PADDING_NOTE = "At some positions that padding holds over {:.1%} of the probability."
 
 
-def against(
+def add_divergences(
     scores: Scores, logits: Logits, rows: Array, reference: "Logits | ReferenceDistribution", reference_id: ReferenceId
 ) -> Scores:
     """Return the scores with the model's divergence from a reference added, at each position and in total.
@@ -56,7 +56,7 @@ def against(
     """
     width = logits.shape[-1]
     normalisers = recover_normalisers(logits, rows, scores.columns)
-    block_keys, block_codes, folded = blocks_of(scores.columns.documents, len(rows))
+    block_keys, block_codes, folded = assign_blocks(scores.columns.documents, len(rows))
     blocks = GroupIndex.empty(len(rows)) if scores.spectrum is None else GroupIndex(block_codes, len(block_keys))
 
     was_kept = isinstance(reference, ReferenceDistribution)
@@ -90,7 +90,7 @@ def against(
         expected = np.exp(scores.spectrum.grid.by_bucket(AUDIT_STARTS)[MASS])
         masses = np.stack((observed, expected))
     kl = _choose_position_kl(divergences)
-    worst = worst_of(
+    worst = select_worst_positions(
         _describe_position(index, rows, reference, logits=logits, scores=scores, kl=kl[index])
         for index in _find_worst_positions(kl)
     )
@@ -128,7 +128,7 @@ def _compute_checksum(logits: Logits, rows: Array, targets: Array) -> int:
     spaced_ids = np.linspace(0, width - 1, np.clip(width // 8, 1, _CHECKSUM_OUTCOMES), dtype=np.int64)
     total = 0
     for ids in (target_ids, np.broadcast_to(spaced_ids, (len(rows), len(spaced_ids)))):
-        total += int(mix(gather_logits(logits, rows, ids).view(np.uint64) + ids.astype(np.uint64)).sum())
+        total += int(splitmix64(gather_logits(logits, rows, ids).view(np.uint64) + ids.astype(np.uint64)).sum())
     return total % 2**64
 
 
@@ -188,9 +188,9 @@ def _choose_position_kl(divergences: PositionDivergences) -> Array:
 
 def _find_worst_positions(kl: Array) -> list[int]:
     """Return the indices of the few highest positive KLs, highest first."""
-    threshold = np.partition(kl, -WORST)[-WORST] if len(kl) > WORST else 0.0
+    threshold = np.partition(kl, -WORST_POSITIONS)[-WORST_POSITIONS] if len(kl) > WORST_POSITIONS else 0.0
     candidates = np.flatnonzero((kl >= threshold) & (kl > 0))
-    return list(candidates[np.argsort(-kl[candidates], kind="stable")[:WORST]].tolist())
+    return list(candidates[np.argsort(-kl[candidates], kind="stable")[:WORST_POSITIONS]].tolist())
 
 
 def _describe_position(

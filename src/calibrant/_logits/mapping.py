@@ -10,7 +10,7 @@ from calibrant._logits.records import MapParameters
 from calibrant._logits.rows import as_logits
 
 
-def mapped(logits: Logits, parameters: MapParameters) -> Logits:
+def apply_map(logits: Logits, parameters: MapParameters) -> Logits:
     """Return the log-probabilities under a map: in float64 for an array, and in at least float32 for a tensor."""
     logits = as_logits(logits, "logits")
     if is_tensor(logits) and _needs_torch_operations(logits):

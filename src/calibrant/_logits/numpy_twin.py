@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Logits, as_array, is_tensor, namespace
-from calibrant._core.lattice import AUDIT_EDGES, BEYOND, CELLS, EDGES
+from calibrant._base.arrays import Array, Logits, array_namespace, as_array, is_tensor
+from calibrant._core.lattice import AUDIT_EDGES, CELLS, EDGES, UNBOUNDED_CELL
 from calibrant._logits.records import GroupIndex, RowGroups, ScanResult
 
 _CHUNK_LOGITS = 1 << 19
@@ -22,10 +22,10 @@ def _choose_namespace(logits: Logits) -> tuple[ModuleType, dict[str, object]]:
     if not is_tensor(logits):
         return np, {}
     # Apple's GPUs have no float64, so their chunks come to the host.
-    return namespace(logits), {"device": "cpu" if logits.device.type == "mps" else logits.device}
+    return array_namespace(logits), {"device": "cpu" if logits.device.type == "mps" else logits.device}
 
 
-def surprisals(logits: Logits, rows: Array) -> Iterator[tuple[slice, Any]]:
+def iterate_surprisals(logits: Logits, rows: Array) -> Iterator[tuple[slice, Any]]:
     """Yield slices of `rows`, each with every outcome's surprisal in float64. A row with no softmax is all NaN."""
     xp, placement = _choose_namespace(logits)
     logits = logits.detach() if is_tensor(logits) else logits
@@ -65,12 +65,12 @@ def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> Scan
         bins = xp.ravel(group * table.shape[1] + column)
         table += xp.bincount(bins, xp.ravel(terms), minlength=len(table) * table.shape[1]).reshape(table.shape)
 
-    for chunk, surprisal in surprisals(logits, rows):
+    for chunk, surprisal in iterate_surprisals(logits, rows):
         logprob[chunk] = 0.0 - surprisal[xp.arange(len(surprisal), **placement), target_ids[chunk]]
         if len(spectra):
             cell = _find_bins(xp, cell_edges, surprisal)
             add(spectra[..., 0], block[chunk], cell, xp.ones_like(surprisal))
-            add(spectra[..., 1], block[chunk], cell, xp.exp(cell_edges[xp.clip(cell, 0, BEYOND)] - surprisal))
+            add(spectra[..., 1], block[chunk], cell, xp.exp(cell_edges[xp.clip(cell, 0, UNBOUNDED_CELL)] - surprisal))
         if len(bucket_sums):
             bucket = _find_bins(xp, bucket_edges, surprisal)
             q = xp.exp(-surprisal)
@@ -94,8 +94,10 @@ def measure_divergence(
     block = xp.asarray(blocks.codes, **placement)
     results = xp.zeros((3, len(rows)), dtype=xp.float64, **placement)
     masses = xp.zeros(blocks.n_groups * len(edges), dtype=xp.float64, **placement)
-    for chunk, surprisal_q in surprisals(logits, rows):
-        pieces = (piece if is_tensor(logits) else as_array(piece) for _, piece in surprisals(reference, rows[chunk]))
+    for chunk, surprisal_q in iterate_surprisals(logits, rows):
+        pieces = (
+            piece if is_tensor(logits) else as_array(piece) for _, piece in iterate_surprisals(reference, rows[chunk])
+        )
         surprisal_p = xp.full_like(surprisal_q, np.inf)
         surprisal_p[:, : reference.shape[-1]] = xp.concat([xp.asarray(piece, **placement) for piece in pieces])
         p, q = xp.exp(-surprisal_p), xp.exp(-surprisal_q)
@@ -114,9 +116,9 @@ def power_sums(logits: Logits, rows: Array, exponents: Sequence[float]) -> dict[
     """Return each row's sum of q ** k for each exponent k, which the non-local losses need."""
     if not exponents:
         return {}
-    xp = namespace(logits)
+    xp = array_namespace(logits)
     sums = np.empty((len(exponents), len(rows)))
-    for chunk, surprisal in surprisals(logits, rows):
+    for chunk, surprisal in iterate_surprisals(logits, rows):
         for out, k in zip(sums, exponents, strict=True):
             out[chunk] = as_array(xp.exp(-k * surprisal).sum(axis=1))
     return dict(zip(exponents, sums, strict=True))

@@ -5,12 +5,12 @@ from types import ModuleType
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Logits, as_array, is_tensor, log, runs
+from calibrant._base.arrays import Array, Column, Logits, as_array, find_runs, is_tensor, log
 from calibrant._base.errors import CalibrantError, first_line
-from calibrant._core.breakdown import Breakdown, by_bucket, class_masses, pools_of
+from calibrant._core.breakdown import Breakdown, assign_pools, make_bucket_grid, make_class_masses
 from calibrant._core.columns import Columns
 from calibrant._core.fields import CodedField
-from calibrant._core.grid import Grid, blocks_of
+from calibrant._core.grid import Grid, assign_blocks
 from calibrant._core.lattice import EDGES
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import COUNT, MASS, Spectrum
@@ -60,14 +60,14 @@ def score_rows(
 
     With `spectrum`, each of the slices gets a spectrum too. `name` is what an error calls the logits.
     """
-    block_keys, block_codes, folded = blocks_of(documents, len(rows))
+    block_keys, block_codes, folded = assign_blocks(documents, len(rows))
     slices = slices if slices and spectrum else {}
     ungrouped = GroupIndex.empty(len(rows))
     blocks = GroupIndex(block_codes, len(block_keys)) if spectrum else ungrouped
     strata = _stratify(blocks, slices) if slices and len(rows) else ungrouped
     pools = ungrouped
     if by_class:
-        pool_of_block = np.zeros_like(block_keys) if documents is None else pools_of(block_keys, logits.shape[-1])
+        pool_of_block = np.zeros_like(block_keys) if documents is None else assign_pools(block_keys, logits.shape[-1])
         pool_keys, pool_codes = np.unique(pool_of_block, return_inverse=True)
         pools = GroupIndex(pool_codes[block_codes], len(pool_keys))
     groups = RowGroups(blocks, strata, pools)
@@ -79,7 +79,7 @@ def score_rows(
         field_name: _sum_strata_by_slice(field, groups, result.bucket_sums, block_keys, folded) if len(rows) else {}
         for field_name, field in slices.items()
     }
-    breakdown = Breakdown(slice_spectra, class_masses(pool_keys, result.class_sums) if by_class else None)
+    breakdown = Breakdown(slice_spectra, make_class_masses(pool_keys, result.class_sums) if by_class else None)
     columns = Columns(result.logprob, text=targets, documents=documents, class_ids=targets if by_class else None)
     scores = Scores.of(columns, _build_spectrum(result.spectra, block_keys, folded) if spectrum else None)
     return scores.with_totals(breakdown=breakdown)
@@ -109,16 +109,16 @@ def _sum_strata_by_slice(
     pair_of_stratum = np.empty(groups.strata.n_groups, np.int64)  # A pair is a value and a block, as one number.
     pair_of_stratum[groups.strata.codes] = field.codes * len(block_keys) + groups.blocks.codes
     order = np.argsort(pair_of_stratum, kind="stable")
-    pair_starts, _ = runs(pair_of_stratum[order])
+    pair_starts, _ = find_runs(pair_of_stratum[order])
     sums = bucket_sums[order]
     if len(pair_starts) < len(order):
         sums = np.add.reduceat(sums, pair_starts)
     value_codes, block_codes = np.divmod(pair_of_stratum[order][pair_starts], len(block_keys))
     spectra = {}
-    for start, size in zip(*runs(value_codes), strict=True):
+    for start, size in zip(*find_runs(value_codes), strict=True):
         pairs = slice(start, start + size)
         value = field.values[value_codes[start]]
-        spectra[value] = by_bucket(block_keys[block_codes[pairs]], sums[pairs].swapaxes(0, 1), folded)
+        spectra[value] = make_bucket_grid(block_keys[block_codes[pairs]], sums[pairs].swapaxes(0, 1), folded)
     return spectra
 
 
@@ -161,7 +161,7 @@ def recover_normalisers(logits: Logits, rows: Array, columns: Columns) -> Array:
     target_logits = gather_logits(logits, rows, columns.text[:, None])[:, 0]
     normalisers = np.column_stack((target_logits, 0.0 - columns.logprob))
     unlikely = np.flatnonzero(columns.logprob < -_MAX_ANCHOR_SURPRISAL)
-    for chunk, surprisal in numpy_twin.surprisals(logits, rows[unlikely]):
+    for chunk, surprisal in numpy_twin.iterate_surprisals(logits, rows[unlikely]):
         surprisal = as_array(surprisal)
         redone = unlikely[chunk]
         normalisers[redone, 0] = gather_logits(logits, rows[redone], surprisal.argmin(axis=1)[:, None])[:, 0]

@@ -6,7 +6,7 @@ from scipy import special
 from calibrant._base.arrays import Array, Logits, is_tensor
 
 
-def tempered(logits: Logits, temperature: float) -> Logits:
+def apply_temperature(logits: Logits, temperature: float) -> Logits:
     """Return logits divided by a temperature, in at least float32 unless the temperature is 1."""
     if temperature == 1:
         return logits
@@ -16,12 +16,12 @@ def tempered(logits: Logits, temperature: float) -> Logits:
     return np.asarray(array.astype(np.promote_types(array.dtype, np.float32), copy=False) / temperature)
 
 
-def on_host(logits: Logits) -> Logits:
+def to_host(logits: Logits) -> Logits:
     """Return logits in main memory. A tensor becomes float32."""
     return logits.float().cpu() if is_tensor(logits) else logits
 
 
-def draw(logits: Logits, rng: np.random.Generator) -> Array:
+def draw_outcomes(logits: Logits, rng: np.random.Generator) -> Array:
     """Draw one outcome from each row of logits, which must be in main memory."""
     if is_tensor(logits):
         probabilities = logits.softmax(-1).numpy()

@@ -10,11 +10,11 @@ from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, l
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core import fields
 from calibrant._core.fields import NO_SLICE_FIELDS, CodedField, SliceFields, SliceRequest
-from calibrant._core.losses import LossLike, exponents, resolve
+from calibrant._core.losses import LossLike, power_sum_exponents, resolve_losses
 from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._logits.divergence import against
+from calibrant._logits.divergence import add_divergences
 from calibrant._logits.rows import as_logits, choose_implementation, format_index, score_rows, take_row
 
 _PROBED_ROWS = 8  # This many rows are examined to tell whether logits are really probabilities.
@@ -61,8 +61,8 @@ def from_logits(
     >>> from_logits(np.zeros((2, 4)), [0, 3]).logprob.round(4).tolist()
     [-1.3863, -1.3863]
     """
-    powers = exponents(resolve(losses))
-    slice_values = fields.given(slices)
+    powers = power_sum_exponents(resolve_losses(losses))
+    slice_values = fields.slices_as_arrays(slices)
     return score_logits(
         logits,
         targets,
@@ -100,10 +100,10 @@ def from_probabilities(
     >>> from_probabilities([[0.2, 0.8]], ["cat"], classes=["dog", "cat"]).logprob.round(4).tolist()
     [-0.2231]
     """
-    powers = exponents(resolve(losses))
-    slice_values = fields.given(slices)
+    powers = power_sum_exponents(resolve_losses(losses))
+    slice_values = fields.slices_as_arrays(slices)
     slice_fields = SliceFields(slice_values, SliceRequest(tuple(slice_values), classes=True))
-    logits, origin = logs_of(probabilities)
+    logits, origin = probabilities_to_logits(probabilities)
     if classes is not None:
         column_of_class = _number_classes(classes, logits.shape[-1])
         labels = as_labels(targets, "targets")
@@ -111,7 +111,7 @@ def from_probabilities(
     scores = score_logits(logits, targets, documents, powers=powers, slice_fields=slice_fields).merge_origin(origin)
     if classes is None:
         return scores
-    return with_names(scores, np.fromiter(map(str, column_of_class), object), labels)
+    return attach_class_names(scores, np.fromiter(map(str, column_of_class), object), labels)
 
 
 def score_logits(
@@ -129,7 +129,7 @@ def score_logits(
     `powers` are the exponents k for which each row's sum of q ** k is needed. All of `slice_fields` are kept as
     columns, and those that its request names get spectra.
     """
-    logits, rows, target_ids = positions(values, targets, ignore_index)
+    logits, rows, target_ids = validate_logits_and_targets(values, targets, ignore_index)
     shape = tuple(logits.shape[:-1])
     row_documents = None if documents is None else _expand_documents(documents, shape, rows)
     coded = {name: _expand_field(labels, name, shape, rows) for name, labels in slice_fields.fields.items()}
@@ -137,12 +137,12 @@ def score_logits(
     request = slice_fields.slice_request
     sliced = {name: coded[name] for name in request.fields if name in coded}
     for name, field in sliced.items():
-        fields.check_values(name, len(field.values))
+        fields.check_slice_count(name, len(field.values))
 
     scores = score_rows(
         logits, rows, target_ids, documents=row_documents, spectrum=spectrum, slices=sliced, by_class=request.classes
     )
-    warn_of_probabilities(logits, rows, scores.columns.logprob)
+    warn_if_probabilities(logits, rows, scores.columns.logprob)
     scores = scores.with_columns(
         powers=choose_implementation(rows, logits).power_sums(logits, rows, powers),
         fields={name: field.column() for name, field in coded.items()},
@@ -153,10 +153,12 @@ def score_logits(
         return scores
     if _looks_like_probabilities(reference_logits, rows):
         raise CalibrantError("the reference looks like probabilities, as its rows add up to 1; pass their logs")
-    return against(scores, logits, rows, reference_logits, ReferenceId("reference", ""))
+    return add_divergences(scores, logits, rows, reference_logits, ReferenceId("reference", ""))
 
 
-def positions(values: Column, targets: Column, ignore_index: int | None) -> tuple[Logits, Array, Array]:
+def validate_logits_and_targets(
+    values: Column, targets: Column, ignore_index: int | None
+) -> tuple[Logits, Array, Array]:
     """Return the validated logits, the flat indices of the rows that are not ignored, and those rows' targets."""
     logits = as_logits(values, "logits")
     labels = as_array(targets)
@@ -217,11 +219,11 @@ def _expand_documents(documents: Column, shape: tuple[int, ...], rows: Array) ->
 def _expand_field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> CodedField:
     """Return a field's value for each of the rows."""
     index = _index_labels(labels, f"slices[{quote(name)}]", shape, rows)
-    values, codes = fields.coded(labels.reshape(-1), name)
+    values, codes = fields.factorise_field(labels.reshape(-1), name)
     return CodedField(values, codes[index])
 
 
-def warn_of_probabilities(logits: Logits, rows: Array, logprob: Array) -> None:
+def warn_if_probabilities(logits: Logits, rows: Array, logprob: Array) -> None:
     """Warn if what was passed as logits looks like probabilities.
 
     The softmax of probabilities is within a factor e of uniform. The logits are examined only if the targets'
@@ -240,7 +242,7 @@ def _is_distribution(values: Logits) -> bool:
     return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
 
 
-def logs_of(probabilities: Column) -> tuple[Array, Origin]:
+def probabilities_to_logits(probabilities: Column) -> tuple[Array, Origin]:
     """Return rows of probabilities as logits, with a note if they were rounded. Refuse any that is no distribution."""
     table = as_array(as_logits(probabilities, "probabilities")).astype(np.float64, copy=False)
     if table.ndim < 2 or not table.size:
@@ -294,6 +296,6 @@ def _encode_labels(labels: Array, column_of_class: Mapping[object, int]) -> list
     return columns
 
 
-def with_names(scores: Scores, classes: Array, outcomes: Array) -> Scores:
+def attach_class_names(scores: Scores, classes: Array, outcomes: Array) -> Scores:
     """Return the scores with names in place of ids: `classes` names each class, and `outcomes` each row's target."""
     return scores.with_columns(text=outcomes).with_totals(breakdown=scores.totals.breakdown.named(classes))

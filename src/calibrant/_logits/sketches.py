@@ -5,12 +5,14 @@ import numpy as np
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor
 from calibrant._core.columns import Columns
 from calibrant._core.lattice import AUDIT_EDGES
-from calibrant._core.reference import FLATTER, LEAST_LOG, PositionDivergences, ReferenceDistribution
+from calibrant._core.reference import MIN_LOG_CHANCE, SKETCH_TAIL_POWER, PositionDivergences, ReferenceDistribution
 from calibrant._logits.records import GroupIndex
 from calibrant._logits.rows import gather_logits, recover_normalisers, to_numpy_floats
 
 
-def kept_of(logits: Logits, columns: Columns, context: Array, size: int | None, keys: Array) -> ReferenceDistribution:
+def build_reference_distribution(
+    logits: Logits, columns: Columns, context: Array, size: int | None, keys: Array
+) -> ReferenceDistribution:
     """Return what is kept of a reference's logits: all of them, or a sketch of `size` entries for each row.
 
     `columns` are those rows' scores, and `context` their checksums. Each row's 64-bit key seeds its sketch.
@@ -19,19 +21,21 @@ def kept_of(logits: Logits, columns: Columns, context: Array, size: int | None, 
     width = np.full(len(logits), logits.shape[-1], np.int32)
     if size is None or size >= logits.shape[-1]:
         return ReferenceDistribution(context, width, top, to_numpy_floats(logits).copy())
-    from calibrant._logits.cpu.host import sketch
+    from calibrant._logits.cpu.host import sample_sketch
 
     normalisers = recover_normalisers(logits, np.arange(len(logits)), columns)
     uniforms = (keys >> np.uint64(11)) / 2.0**53
-    ids, rates = sketch(logits.cpu() if is_tensor(logits) else logits, normalisers, uniforms, size)
+    ids, rates = sample_sketch(logits.cpu() if is_tensor(logits) else logits, normalisers, uniforms, size)
     logprob = _round_to_float32(_gather_logprob(logits, np.maximum(ids, 0), normalisers))
     values = np.where(ids >= 0, logprob, -np.inf)
     return ReferenceDistribution(context, width, top, values, ids=ids, rates=rates)
 
 
-def chances(logprob: Array, rates: Array) -> Array:
+def compute_inclusion_probabilities(logprob: Array, rates: Array) -> Array:
     """Return the probability that a sketch includes each outcome: min(1, a p + b p ** FLATTER), for rates (a, b)."""
-    plain, flatter = (np.where(logs > LEAST_LOG, np.exp(logs), 0.0) for logs in (logprob, FLATTER * logprob))
+    plain, flatter = (
+        np.where(logs > MIN_LOG_CHANCE, np.exp(logs), 0.0) for logs in (logprob, SKETCH_TAIL_POWER * logprob)
+    )
     return np.asarray(np.minimum(rates[:, :1] * plain + rates[:, 1:] * flatter, 1.0))
 
 
@@ -45,7 +49,9 @@ def compare_with_sketch(
     """
     assert reference.ids is not None and reference.rates is not None
     log_p = reference.values.astype(np.float64)
-    inclusion = np.where(reference.ids >= 0, np.maximum(chances(log_p, reference.rates), 1e-300), 1.0)
+    inclusion = np.where(
+        reference.ids >= 0, np.maximum(compute_inclusion_probabilities(log_p, reference.rates), 1e-300), 1.0
+    )
     weight = np.exp(log_p) / inclusion
 
     # Outcomes that the model lacks are left out, and the reference is renormalised.

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array, Column, Seed, as_labels, encode
-from calibrant._base.errors import MOST_SAMPLES, check_whole
+from calibrant._base.arrays import Array, Column, Seed, as_labels, encode_utf8
+from calibrant._base.errors import MAX_SAMPLES, check_integer
 from calibrant._core.provenance import Provenance
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin
@@ -29,7 +29,7 @@ _UNKNOWN_WORDS_NOTE = (
 
 def _split_words(texts: list[str]) -> list[list[bytes]]:
     """Split each text at ASCII white space only, as KenLM does."""
-    return [encode(text).split() for text in texts]
+    return [encode_utf8(text).split() for text in texts]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +43,7 @@ class Arpa(BuiltInModel):
 
     @cached_property
     def _index(self) -> dict[bytes, int]:
-        return {encode(word): number for number, word in enumerate(self.words)}
+        return {encode_utf8(word): number for number, word in enumerate(self.words)}
 
     def __repr__(self) -> str:
         return f"Arpa(order {len(self.grams.levels)}, {self.grams.size} words, {len(self.grams.keys) - 1} n-grams)"
@@ -64,7 +64,7 @@ class Arpa(BuiltInModel):
 
     def sample(self, n: int, rng: Seed = None) -> list[str]:
         """Return `n` independent sentences."""
-        check_whole("n", n, 0, MOST_SAMPLES)
+        check_integer("n", n, 0, MAX_SAMPLES)
         ids, lengths = self.grams.sample(n, np.random.default_rng(rng))
         words = np.array(self.words, object)[ids]
         return [" ".join(sentence) for sentence in np.split(words, np.cumsum(lengths))[:-1]]

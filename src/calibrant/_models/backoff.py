@@ -59,7 +59,7 @@ class Backoff:
         log_backoff = np.zeros(len(states))
         pending = np.arange(len(states))
         while len(pending):
-            matches = find(self.keys, states * self.size + words[pending])
+            matches = find_keys(self.keys, states * self.size + words[pending])
             nodes[pending] = matches
             missed = matches < 0
             pending = pending[missed]
@@ -174,7 +174,7 @@ class Backoff:
         return words[np.argsort(sentences, kind="stable")], np.bincount(sentences, minlength=n)
 
 
-def find(keys: Array, queries: Array) -> Array:
+def find_keys(keys: Array, queries: Array) -> Array:
     """Return the index of each query among the sorted keys, or -1."""
     index = np.minimum(np.searchsorted(keys, queries), len(keys) - 1)
     return np.where(keys[index] == queries, index, -1)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from calibrant._base.arrays import Array, Column, as_labels, as_weights, factorise
-from calibrant._base.errors import CalibrantError, check_whole, quote
+from calibrant._base.errors import CalibrantError, check_integer, quote
 from calibrant._core.losses import Loss, LossLike, loss as find_loss
 from calibrant._models.protocols import log_probs
 
@@ -53,7 +53,7 @@ def fit(
     >>> np.exp(model.log_prob(["a"])).round(2).tolist(), report.converged
     ([0.47], True)
     """
-    check_whole("iterations", iterations, 0)
+    check_integer("iterations", iterations, 0)
     labels, mass = validate_training_data(outcomes, weights)
     data = labels.tolist()
 
@@ -77,7 +77,7 @@ def validate_training_loss(name: LossLike) -> Loss:
     """Return the loss, or refuse one that majorise-minimise cannot lower."""
     loss = find_loss(name)
     loss.require_local("be fitted by reweighting the data; it is proper, so fit under log")
-    if not loss.concave_in_surprisal():
+    if not loss.is_concave_in_surprisal():
         raise CalibrantError(
             f"cannot fit under {loss.name}: it is not concave in the surprisal, so its tangent is no upper bound and "
             "reweighting need not lower it. Fit under log and evaluate under this loss"

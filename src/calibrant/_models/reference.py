@@ -4,10 +4,10 @@ import hashlib
 
 import numpy as np
 
-from calibrant._base.arrays import Array, keys_of
+from calibrant._base.arrays import Array, hash_labels
 from calibrant._core.grid import Grid
-from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
-from calibrant._core.reference import WORST, ExactDivergence, ReferenceId, ReferenceStats
+from calibrant._core.lattice import AUDIT_STARTS, cell_to_audit_bucket, logprob_to_cell
+from calibrant._core.reference import WORST_POSITIONS, ExactDivergence, ReferenceId, ReferenceStats
 from calibrant._core.results import Divergence
 from calibrant._models.protocols import log_probs
 from calibrant._models.table import Table, table_of_model
@@ -15,7 +15,7 @@ from calibrant._models.table import Table, table_of_model
 NOT_A_TABLE = "the reference of a model of whole outcomes must list its own, as a table does"
 
 
-def against_table(model: object, table: Table, name: str) -> ReferenceStats:
+def divergence_from_table(model: object, table: Table, name: str) -> ReferenceStats:
     """Return the KL from a table to a model. It sums over the table's outcomes, so it does not depend on any data."""
     rows = np.flatnonzero(table.logprob > -np.inf)
     labels = table.labels[rows]
@@ -32,7 +32,7 @@ def against_table(model: object, table: Table, name: str) -> ReferenceStats:
     # Only a model that lists its outcomes can say which is its likeliest. Of several that tie, any will do.
     same_top = np.nan if model_table is None else float(log_q[log_p == log_p.max()].max() == model_table.logprob.max())
     masses = np.zeros((2, 1, len(AUDIT_STARTS)))  # the second, the model's, stays 0 as its spectrum has it
-    masses[0, 0] = np.bincount(audit_bucket(cell_of(log_q)), p, len(AUDIT_STARTS))
+    masses[0, 0] = np.bincount(cell_to_audit_bucket(logprob_to_cell(log_q)), p, len(AUDIT_STARTS))
 
     def describe(index: int) -> Divergence:
         outcome = str(labels[index])[:200]
@@ -47,7 +47,7 @@ def against_table(model: object, table: Table, name: str) -> ReferenceStats:
             ruled_out=None if log_q[index] > -np.inf else outcome,
         )
 
-    largest_terms = np.lexsort((-p, -kl_terms))[:WORST].tolist()
+    largest_terms = np.lexsort((-p, -kl_terms))[:WORST_POSITIONS].tolist()
     return ReferenceStats(
         ReferenceId(name, _checksum(table.labels[rows], log_p)),
         Grid(np.zeros(1, np.uint64), AUDIT_STARTS, masses),
@@ -58,5 +58,5 @@ def against_table(model: object, table: Table, name: str) -> ReferenceStats:
 
 def _checksum(labels: Array, logprob: Array) -> str:
     """Return a checksum of a distribution that does not depend on the order of its outcomes."""
-    entries = keys_of(labels) + logprob.astype(np.float32).view(np.uint32)
+    entries = hash_labels(labels) + logprob.astype(np.float32).view(np.uint32)
     return hashlib.sha256(np.sort(entries).tobytes()).hexdigest()[:16]

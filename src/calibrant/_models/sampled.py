@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Seed, own_stream
-from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
-from calibrant._core.spectrum import Spectrum, tally
+from calibrant._base.arrays import Array, Seed, independent_rng
+from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_integer, quote
+from calibrant._core.spectrum import Spectrum, count_into_cells
 from calibrant._models.protocols import Model, Outcomes, SamplingModel, log_probs
 
 REPLICATES = 32  # independent estimates of the spectrum, whose spread gives its error
@@ -38,8 +38,8 @@ def sampled_spectrum(
     The proposal is `sampler` or, where that has `tempered`, an even mixture of it and flatter versions. Its own share
     keeps every weight bounded. `sampler` is the model itself, unless that is slow to sample.
     """
-    check_whole("samples", samples, 4 * REPLICATES, MOST_SAMPLES)
-    generator = own_stream(rng)
+    check_integer("samples", samples, 4 * REPLICATES, MAX_SAMPLES)
+    generator = independent_rng(rng)
     components = [sampler]
     if tempered and hasattr(sampler, "tempered"):
         components += map(sampler.tempered, _TEMPERATURES)
@@ -61,5 +61,5 @@ def spectrum_from_draws(logprob: Array, log_proposal: Array, *, draws_each: int,
     # A sampler may return its draws sorted, so each component's are assigned to the replicates at random.
     replicates = [rng.permutation(draws_each) % REPLICATES for _ in range(len(logprob) // draws_each)]
     log_weights = -log_proposal - math.log(len(logprob) / REPLICATES)
-    grid = tally(logprob, log_weights, np.concatenate(replicates), REPLICATES)
+    grid = count_into_cells(logprob, log_weights, np.concatenate(replicates), REPLICATES)
     return Spectrum(replace(grid, folded=True), bounded=False, draws=draws_each)

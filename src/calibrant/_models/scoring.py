@@ -7,9 +7,9 @@ from typing import cast
 
 import numpy as np
 
-from calibrant._base.arrays import Column, Seed, as_labels, encode, keys_of
+from calibrant._base.arrays import Column, Seed, as_labels, encode_utf8, hash_labels
 from calibrant._base.errors import CalibrantError
-from calibrant._core.breakdown import Breakdown, class_masses, pools_of
+from calibrant._core.breakdown import Breakdown, assign_pools, make_class_masses
 from calibrant._core.fields import SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
@@ -47,7 +47,7 @@ class OutcomeScorer:
         logprob = log_probs(self.model, cast(Outcomes, outcomes))
         labels = model.scored_part(as_labels(outcomes, "outcomes"))
         are_texts = labels.dtype == object and set(map(type, labels)) == {str}
-        nbytes = [len(encode(text)) for text in labels] if are_texts else None
+        nbytes = [len(encode_utf8(text)) for text in labels] if are_texts else None
         scores = Scores(logprob, counts=counts, probs=probs, documents=documents, nbytes=nbytes, text=labels)
 
         spectrum = self._spectrum if self.with_spectrum else None
@@ -87,9 +87,9 @@ def _add_class_masses(scores: Scores, table: Table | None) -> Scores:
         )
     assert columns.text is not None
     probabilities = np.append(np.exp(table.logprob), 0.0)
-    keys = np.zeros(len(scores), np.uint64) if columns.documents is None else keys_of(columns.documents)
-    pools, pool_of_row = np.unique(pools_of(keys, len(probabilities)), return_inverse=True)
-    masses = class_masses(pools, np.outer(np.bincount(pool_of_row, columns.counts), probabilities))
+    keys = np.zeros(len(scores), np.uint64) if columns.documents is None else hash_labels(columns.documents)
+    pools, pool_of_row = np.unique(assign_pools(keys, len(probabilities)), return_inverse=True)
+    masses = make_class_masses(pools, np.outer(np.bincount(pool_of_row, columns.counts), probabilities))
     names = np.array([*map(str, table.labels.tolist()), "(not in the table)"], object)
     scores = scores.with_columns(class_ids=table.find(columns.text) % len(probabilities))
     return scores.with_totals(breakdown=Breakdown(classes=replace(masses, names=names)))

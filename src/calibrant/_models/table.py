@@ -8,8 +8,8 @@ import numpy as np
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, as_labels, as_weights, factorise, log
-from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole
-from calibrant._core.spectrum import Spectrum, tally
+from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_integer
+from calibrant._core.spectrum import Spectrum, count_into_cells
 from calibrant._models.protocols import BuiltInModel
 
 
@@ -65,7 +65,7 @@ class Table(BuiltInModel):
 
     def sample(self, n: int, rng: Seed = None) -> list[Any]:
         """Return `n` independent draws. `rng` is a seed or a NumPy generator."""
-        check_whole("n", n, 0, MOST_SAMPLES)
+        check_integer("n", n, 0, MAX_SAMPLES)
         rows = np.random.default_rng(rng).choice(len(self), n, p=np.exp(self.logprob))
         return list(self.labels[rows].tolist())
 
@@ -75,7 +75,7 @@ class Table(BuiltInModel):
 
     @cached_property
     def _spectrum(self) -> Spectrum:
-        return Spectrum(tally(self.logprob), listed=self.logprob, labels=self.labels)
+        return Spectrum(count_into_cells(self.logprob), listed=self.logprob, labels=self.labels)
 
     def as_table(self) -> Self:
         return self

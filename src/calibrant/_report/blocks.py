@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from calibrant._core.results import Result
-from calibrant._report.numbers import MISSING
+from calibrant._report.formatting import MISSING
 
 Row: TypeAlias = tuple[str, ...]
 LabelledText: TypeAlias = tuple[str, str]

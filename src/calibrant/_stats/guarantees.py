@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from calibrant._core.losses import BoundConstants, Loss
 
 
-class Inapplicable(Exception):
+class TheoremNotApplicable(Exception):
     """Raised where the conditions of a theorem do not hold. The message says which."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class BoundSetting:
     """A loss, a domain, and what is known of the candidate."""
 
     loss: Loss
@@ -26,9 +26,9 @@ class Setting:
     def constants(self) -> BoundConstants:
         """The loss's constants C, D and c, which only a built-in local loss has."""
         if self.loss.pooled:
-            raise Inapplicable(f"{self.loss.name} is not a local loss")
+            raise TheoremNotApplicable(f"{self.loss.name} is not a local loss")
         if self.loss.constants is None:
-            raise Inapplicable(f"the constants of {self.loss.name} are not proved; check_loss estimates them")
+            raise TheoremNotApplicable(f"the constants of {self.loss.name} are not proved; check_loss estimates them")
         return self.loss.constants
 
     def f(self, L: float) -> float:
@@ -38,7 +38,7 @@ class Setting:
     def require_non_negative(self) -> None:
         """Refuse a loss that is negative where the candidate has mass, as the paper's theorems need f >= 0."""
         if self.f(self.least) < -1e-12:
-            raise Inapplicable(
+            raise TheoremNotApplicable(
                 f"{self.loss.name} is negative where q exceeds 1/e; "
                 "give a max_probability below that, or use shifted-loglog"
             )
@@ -58,7 +58,7 @@ class Setting:
             return float(bound)
         slope = constants.slope(self.log_size - math.log(self.alpha1), self.least)
         if math.isinf(slope) and not self.least:
-            raise Inapplicable(f"the slope of {self.loss.name} has no bound near q = 1; give max_probability")
+            raise TheoremNotApplicable(f"the slope of {self.loss.name} has no bound near q = 1; give max_probability")
         return float(bound - self.alpha1 * slope)
 
     def radius(self, samples: float, delta: float) -> float:
@@ -70,10 +70,10 @@ class Setting:
         log_moment = self.log_size - math.log1p(-self.alpha1)  # a bound on ln E[z]
         least_loss = self.f(self.least)
         if math.isinf(least_loss):
-            raise Inapplicable(
+            raise TheoremNotApplicable(
                 f"{self.loss.name} is unbounded below near q = 1; give max_probability, or use shifted-loglog"
             )
-        if self.loss.concave_in_surprisal():
+        if self.loss.is_concave_in_surprisal():
             slope = float(self.loss.slope(log_moment))
             rate = math.log(2 / delta) / samples
             return ((self.f(log_moment) - least_loss) / math.sqrt(2) + 2 * slope) * math.sqrt(rate) + slope * rate
@@ -90,8 +90,8 @@ class Setting:
         if self.loss.is_log:
             return _bhattacharyya_bound(distance) - 2 * math.log(1 / delta) / samples
         # Chebyshev's bound spends all of delta on each use, where the others spend half on the one side that counts.
-        delta_each = delta if self.loss.concave_in_surprisal() else delta / 2
-        truth = Setting(self.loss, self.log_size, alpha1=0.0, least=self.least)
+        delta_each = delta if self.loss.is_concave_in_surprisal() else delta / 2
+        truth = BoundSetting(self.loss, self.log_size, alpha1=0.0, least=self.least)
         return self.gap(distance) - self.radius(samples, delta_each) - truth.radius(samples, delta_each)
 
 

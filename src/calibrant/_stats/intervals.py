@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array
-from calibrant._core.reasons import UNITS_FOR_WINNER
+from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
 from calibrant._core.results import Estimate
 
 # The precision of the prior on effect size in the confidence sequence. It is tightest near 250 documents.
@@ -44,7 +44,7 @@ class Level:
     alpha: float
     anytime: bool = False
 
-    def shared(self, claims: float) -> Level:
+    def bonferroni(self, claims: float) -> Level:
         """Return the Bonferroni-corrected level for each of so many intervals that must all hold at once."""
         return replace(self, alpha=self.alpha / max(claims, 1))
 
@@ -68,7 +68,7 @@ class Level:
         half_width = self.critical_value(mean.df) * math.sqrt(mean.variance)
         return Estimate(mean.value, mean.value - half_width, mean.value + half_width)
 
-    def skewed(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
+    def skewed_interval(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
         """Return the t interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl).
 
         The estimate and both ends are at least `least`.
@@ -86,7 +86,7 @@ class Level:
         return Estimate(*np.maximum((mean.value, min(ends), max(ends)), least).tolist())
 
 
-def units_needed(pilot: Estimate, pilot_size: int, difference: float, level: Level, power: float = 0.8) -> int:
+def required_sample_size(pilot: Estimate, pilot_size: int, difference: float, level: Level, power: float = 0.8) -> int:
     """Return the sample size at which a true `difference` is detected with this power.
 
     `pilot` is the interval that `pilot_size` independent units gave (docs/methods.md#planning-from-a-pilot).
@@ -101,10 +101,10 @@ def units_needed(pilot: Estimate, pilot_size: int, difference: float, level: Lev
     if level.anytime:  # the critical value then depends on the sample size that is sought
         for _ in range(8):
             critical = level.critical_value(max(sample_size(critical), 30))
-    return math.ceil(max(sample_size(critical), UNITS_FOR_WINNER) + critical**2 / 2)
+    return math.ceil(max(sample_size(critical), MIN_SAMPLE_SIZE_FOR_WINNER) + critical**2 / 2)
 
 
-def effective_number(weights: Array) -> float:
+def kish_sample_size(weights: Array) -> float:
     """Return Kish's effective sample size: the number of equal documents that are as informative as these."""
     shares = weights / weights.sum()
     return float(1 / (shares @ shares))
@@ -122,7 +122,7 @@ def clustered_mean(value: float, residuals: Array, weights: Array) -> Mean:
     if np.count_nonzero(weights) < 2:
         return Mean(value, math.nan)
     count = len(weights)
-    effective_size = effective_number(weights)
+    effective_size = kish_sample_size(weights)
     is_even = effective_size >= _EVEN_RATIO * count
     with np.errstate(all="ignore"):
         leave_one_out_changes = residuals / (weights.sum() - (weights.mean() if is_even else weights))

@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from calibrant._base.arrays import Array, keys_of, runs
+from calibrant._base.arrays import Array, find_runs, hash_labels
 from calibrant._base.merging import Mergeable
 from calibrant._core.grid import Grid, union
 from calibrant._stats.intervals import Mean, clustered_mean
@@ -106,8 +106,10 @@ class DocumentSums(Mergeable, Generic[K]):
     @classmethod
     def of(cls, columns: Mapping[K, Array | float], weights: Array | None, documents: Array) -> DocumentSums[K]:
         """Return the sums of some columns by document. A column that is constant may be given as a number."""
-        starts, lengths = runs(documents)
-        keys, first_run, document_of_run = np.unique(keys_of(documents[starts]), return_index=True, return_inverse=True)
+        starts, lengths = find_runs(documents)
+        keys, first_run, document_of_run = np.unique(
+            hash_labels(documents[starts]), return_index=True, return_inverse=True
+        )
         sums = []
         for column in columns.values():
             terms = column if weights is None else column * weights

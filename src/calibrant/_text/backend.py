@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from calibrant._base.arrays import Array, Logits, as_array
-from calibrant._text.templates import rendered
+from calibrant._text.templates import render_template
 
 NOT_UNICODE = "a text is not valid Unicode (it holds a lone surrogate); mend it"
 
@@ -32,7 +32,7 @@ class Tokens(NamedTuple):
     ends: list[int] | None
 
 
-class Weights(NamedTuple):
+class WeightsFingerprint(NamedTuple):
     """A fingerprint of a network's weights, which tells it from another of the same name."""
 
     checksum: str
@@ -71,7 +71,7 @@ class Backend(ABC):
         vocabulary = self.vocabulary()
         tokens = {"bos_token": vocabulary.beginning, "eos_token": vocabulary.end}
         spelled = {name: "".join(self.decode([[token]]) or ()) for name, token in tokens.items() if token is not None}
-        return rendered(template or self.chat_template() or "", {**spelled, **variables})
+        return render_template(template or self.chat_template() or "", {**spelled, **variables})
 
     @abstractmethod
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
@@ -82,7 +82,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def weights(self) -> Weights:
+    def weights(self) -> WeightsFingerprint:
         """Return the fingerprint of the weights, which a resumed run and a saved map check."""
 
     def settings(self) -> dict[str, object]:

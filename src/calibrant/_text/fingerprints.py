@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from calibrant._base.arrays import Array, encode, mix
+from calibrant._base.arrays import Array, encode_utf8, splitmix64
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ModelOptions
 
@@ -21,7 +21,7 @@ _SKETCH_SETTINGS = ("sketch", "seed", "tokens")
 
 
 def _checksum(value: object) -> str:
-    return hashlib.sha256(encode(json.dumps(value, sort_keys=True))).hexdigest()[:16]
+    return hashlib.sha256(encode_utf8(json.dumps(value, sort_keys=True))).hexdigest()[:16]
 
 
 def vocabulary_checksum(spellings: list[str] | None) -> str | None:
@@ -56,7 +56,7 @@ class InputFingerprint(NamedTuple):
         """Return the fingerprint of the rows' `contexts`, which does not depend on how they are cut into parts."""
         rows = checksum = 0
         for part in contexts:
-            checksum += int(mix(part + np.arange(rows, rows + len(part), dtype=np.uint64)).sum())
+            checksum += int(splitmix64(part + np.arange(rows, rows + len(part), dtype=np.uint64)).sum())
             rows += len(part)
         return cls(name, settings, rows, checksum % 2**64)
 

@@ -13,8 +13,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array, Column, Logits, Seed, as_labels, digest, encode, keys_of, mix, own_stream
-from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
+from calibrant._base.arrays import (
+    Array,
+    Column,
+    Logits,
+    Seed,
+    as_labels,
+    encode_utf8,
+    hash_labels,
+    independent_rng,
+    short_checksum,
+    splitmix64,
+)
+from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_integer, quote
 from calibrant._base.options import DOCUMENTS, ModelOptions, PathLike
 from calibrant._calibration.logit_map import LogitMap, floor_notes, has_only_slopes, map_fingerprint, map_header
 from calibrant._core.fields import NO_SLICE_FIELDS, POSITION, SliceFields
@@ -24,19 +35,19 @@ from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin
 from calibrant._logits import sampling
-from calibrant._logits.divergence import against
-from calibrant._logits.sampling import tempered
+from calibrant._logits.divergence import add_divergences
+from calibrant._logits.sampling import apply_temperature
 from calibrant._logits.scoring import from_logits, score_logits
-from calibrant._logits.sketches import kept_of
+from calibrant._logits.sketches import build_reference_distribution
 from calibrant._models.protocols import BuiltInModel, Progress
 from calibrant._models.sampled import REPLICATES, spectrum_from_draws
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens
 from calibrant._text.defaults import check_protocol, read_chat_template, resolve_start_token, resolve_window_and_stride
 from calibrant._text.fingerprints import vocabulary_checksum
+from calibrant._text.joined_text import JoinedText
 from calibrant._text.reference import adjust_to_distribution, decode_divergences
 from calibrant._text.row_tokenizer import MaskedSequence, RowTokenizer, token_offsets
-from calibrant._text.rows import Completion, Conversation, Row, rows_of
-from calibrant._text.streams import JoinedText
+from calibrant._text.rows import Completion, Conversation, Row, parse_rows
 from calibrant._text.windows import TokenizedShard, Window, batch_windows, cut_into_windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
@@ -145,7 +156,7 @@ class TokenModel:
             settings["score"] = "all" if self.scores_prompts else "replies"
         if any(isinstance(row, Conversation) for row in rows):
             template = self.template or self.backend.chat_template() or ""
-            settings["chat_template"] = hashlib.sha256(encode(template)).hexdigest()[:16]
+            settings["chat_template"] = hashlib.sha256(encode_utf8(template)).hexdigest()[:16]
         return settings
 
     def vocabulary_settings(self) -> dict[str, object]:
@@ -249,7 +260,7 @@ class TokenModel:
         checksums = np.zeros(len(pieces))
         scored_rows = np.flatnonzero(lengths)
         checksums[(np.cumsum(lengths) - lengths)[scored_rows]] = [
-            digest(str(rows[row])) for row in scored_rows.tolist()
+            short_checksum(str(rows[row])) for row in scored_rows.tolist()
         ]
         origin = tokenizer.origin()
         if truncated_prompts:
@@ -289,7 +300,7 @@ class TokenModel:
 
     def adjust_logits(self, logits: Logits) -> Logits:
         """Apply the temperature and then each map."""
-        logits = tempered(logits, self.temperature)
+        logits = apply_temperature(logits, self.temperature)
         for mapping in self.maps:
             logits = mapping(logits)
         return logits
@@ -314,7 +325,7 @@ class TokenModel:
 
     def logits_and_targets(self, texts: Array) -> Iterator[tuple[Logits, Array]]:
         """Yield the logits and targets that a map is fitted to."""
-        shard = self.tokenize(rows_of(texts)[0], np.arange(len(texts)))
+        shard = self.tokenize(parse_rows(texts)[0], np.arange(len(texts)))
         return ((logits, targets) for logits, targets, _ in self.run_windows(shard.windows))
 
     def score_shard(
@@ -351,11 +362,15 @@ class TokenModel:
                 scores = score_logits(logits, targets, shard.documents[rows], powers, spectrum, slice_fields=slices)
                 if reference:
                     reference_id = adjust_to_distribution(*reference)
-                    scores = against(scores, logits, np.arange(len(rows)), reference[1].rows(rows), reference_id)
+                    scores = add_divergences(
+                        scores, logits, np.arange(len(rows)), reference[1].rows(rows), reference_id
+                    )
                 if keep:
                     # A position's sketch is seeded by its context and its document, and so not by how rows are batched.
-                    seeds = mix(contexts[rows] ^ mix(keys_of(shard.documents[rows]) + np.uint64(keep.seed % 2**64)))
-                    kept = kept_of(logits, scores.columns, contexts[rows], keep.sketch, seeds)
+                    seeds = splitmix64(
+                        contexts[rows] ^ splitmix64(hash_labels(shard.documents[rows]) + np.uint64(keep.seed % 2**64))
+                    )
+                    kept = build_reference_distribution(logits, scores.columns, contexts[rows], keep.sketch, seeds)
                     scores = scores.with_columns(distribution=kept)
                 yield scores
                 done += len(rows)
@@ -386,7 +401,7 @@ class FirstTokens(BuiltInModel):
     """
 
     def __init__(self, model: TokenModel, k: int) -> None:
-        check_whole("the number of first tokens", k)
+        check_integer("the number of first tokens", k)
         if model.protocol != DOCUMENTS:
             raise CalibrantError(f"first tokens are those of documents, which the {model.protocol} protocol joins")
         if model.start is None or k > model.window:
@@ -421,7 +436,7 @@ class FirstTokens(BuiltInModel):
 
     def sample(self, n: int, rng: Seed = None) -> list[tuple[int, ...]]:
         """Return `n` independent sequences of token ids."""
-        check_whole("n", n, 0, MOST_SAMPLES)
+        check_integer("n", n, 0, MAX_SAMPLES)
         tokens, _ = self._generate(n, 1.0, (), np.random.default_rng(rng))
         return [tuple(row[row >= 0].tolist()) for row in tokens]
 
@@ -447,8 +462,8 @@ class FirstTokens(BuiltInModel):
     def estimate_spectrum(self, samples: int | None, rng: Seed) -> Spectrum:
         """Return the spectrum from samples, of which half come from a flatter model. None has to be scored again."""
         samples = samples or _FIRST_TOKEN_SAMPLES
-        check_whole("samples", samples, 4 * REPLICATES, MOST_SAMPLES)
-        generator = own_stream(rng)
+        check_integer("samples", samples, 4 * REPLICATES, MAX_SAMPLES)
+        generator = independent_rng(rng)
         half = samples // (2 * REPLICATES) * REPLICATES
         temperatures = _SAMPLING_TEMPERATURES
         halves = [self._generate(half, temperature, temperatures, generator)[1] for temperature in temperatures]
@@ -489,10 +504,10 @@ class FirstTokens(BuiltInModel):
                 last = np.full(len(rows), model.start)
                 unfinished = np.ones(len(rows), bool)
                 for step in range(self._k):
-                    logits = sampling.on_host(model.adjust_logits(next_logits(last)))
-                    last = sampling.draw(tempered(logits, drawn_at), rng)
+                    logits = sampling.to_host(model.adjust_logits(next_logits(last)))
+                    last = sampling.draw_outcomes(apply_temperature(logits, drawn_at), rng)
                     for totals, temperature in zip(logprob, scored_at, strict=True):
-                        scores = from_logits(tempered(logits, temperature), last, spectrum=False)
+                        scores = from_logits(apply_temperature(logits, temperature), last, spectrum=False)
                         totals[rows[unfinished]] += scores.logprob[unfinished]
                     tokens[rows[unfinished], step] = last[unfinished]
                     unfinished &= last != self._end

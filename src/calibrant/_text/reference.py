@@ -54,7 +54,7 @@ class ScoresReference(Reference):
     @property
     def id(self) -> ReferenceId:
         name = str(self._settings.get("model") or "reference")
-        return adjust_to_distribution(reference_id_of(name, self._settings), self._distribution)
+        return adjust_to_distribution(reference_id_from_settings(name, self._settings), self._distribution)
 
     def fingerprint(self, start: int | None) -> InputFingerprint:
         return InputFingerprint.of(self.id.name, self._settings, [self._distribution.context])
@@ -63,7 +63,7 @@ class ScoresReference(Reference):
         return self._distribution.rows(shard.numbers)
 
 
-def reference_id_of(name: str, settings: Mapping[str, Any]) -> ReferenceId:
+def reference_id_from_settings(name: str, settings: Mapping[str, Any]) -> ReferenceId:
     """Return the id of a reference whose scores were kept with these settings."""
     sketch = None if settings["sketch"] == "all" else settings["sketch"]
     return ReferenceId(name, reference_checksum(settings), sketch, settings.get("seed"))

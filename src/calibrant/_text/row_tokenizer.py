@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 from jinja2 import TemplateSyntaxError
 
-from calibrant._base.arrays import Array, encode
+from calibrant._base.arrays import Array, encode_utf8
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
@@ -63,7 +63,7 @@ def _count_lost_bytes(text: str, decoded: str) -> int:
     """Return the bytes of the characters that decoding does not give back. A tokenizer may drop a first space."""
     if decoded in (text, text.removeprefix(" ")):
         return 0
-    return sum(len(encode(character)) * count for character, count in (Counter(text) - Counter(decoded)).items())
+    return sum(len(encode_utf8(character)) * count for character, count in (Counter(text) - Counter(decoded)).items())
 
 
 @dataclass(eq=False)
@@ -196,7 +196,7 @@ class RowTokenizer:
 
         offsets = token_offsets(text, tokens)
         pieces = pieces_at(offsets)
-        nbytes = [len(encode(piece)) for piece in pieces_at(offsets.clip(*span))]
+        nbytes = [len(encode_utf8(piece)) for piece in pieces_at(offsets.clip(*span))]
         if start is None:
             restart = self.start is not None and tokens.ids[:1] in ([self.start], [self._vocabulary.beginning])
             return MaskedSequence(np.array(tokens.ids, np.int64), scored, pieces, nbytes, restart=restart)

@@ -9,13 +9,13 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.fields import CLASS, are_short, coded, from_records
+from calibrant._core.fields import CLASS, factorise_field, fields_from_records, is_short_field
 
 Message: TypeAlias = dict[str, Any]  # as a chat template takes it
 
-MESSAGES = ("messages", "conversations", "conversation")
+MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _IMAGE_FIELDS = ("image", "images")
-FIELDS = (*MESSAGES, "prompt", "completion", "system", "tools", "chat_template_kwargs", *_IMAGE_FIELDS)
+ROW_FIELDS = (*MESSAGE_FIELDS, "prompt", "completion", "system", "tools", "chat_template_kwargs", *_IMAGE_FIELDS)
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MAX_MESSAGES = 2000  # each reply is rendered with all that is before it
 
@@ -70,10 +70,10 @@ def leading_text(row: Row) -> str:
 
 def has_prompts(names: Mapping[str, object] | list[str]) -> bool:
     """Return whether fields of these names make a conversation or a completion."""
-    return any(name in names for name in MESSAGES) or ("prompt" in names and "completion" in names)
+    return any(name in names for name in MESSAGE_FIELDS) or ("prompt" in names and "completion" in names)
 
 
-def rows_of(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
+def parse_rows(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
     """Return the rows that a user gives in Python, with any note on how they were read."""
     rows: list[Row] = []
     notes: tuple[str, ...] = ()
@@ -86,7 +86,7 @@ def rows_of(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
             row = row["text"]
         if isinstance(row, Mapping):
             try:
-                row = row_of(row)
+                row = parse_row(row)
             except CalibrantError as error:
                 raise CalibrantError(f"outcomes[{index}] {error}") from None
         if not isinstance(row, Row):
@@ -98,24 +98,26 @@ def rows_of(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
     return rows, notes
 
 
-def short_fields(outcomes: Array) -> dict[str, Array]:
+def extract_slice_fields(outcomes: Array) -> dict[str, Array]:
     """Return the other fields of rows that are dictionaries, where their values are short enough to slice by."""
 
     def other_fields(row: object) -> dict[str, object]:
         if not isinstance(row, Mapping):
             return {}
-        return {key: value for key, value in row.items() if key not in (*FIELDS, "text", CLASS)}
+        return {key: value for key, value in row.items() if key not in (*ROW_FIELDS, "text", CLASS)}
 
-    columns = {name: coded(values, name) for name, values in from_records(map(other_fields, outcomes)).items()}
-    return {name: column.column() for name, column in columns.items() if are_short(column.values)}
+    columns = {
+        name: factorise_field(values, name) for name, values in fields_from_records(map(other_fields, outcomes)).items()
+    }
+    return {name: column.column() for name, column in columns.items() if is_short_field(column.values)}
 
 
-def row_of(fields: Mapping[str, object]) -> Completion | Conversation:
+def parse_row(fields: Mapping[str, object]) -> Completion | Conversation:
     """Parse one row of data. An error's message has no subject, as the caller puts the row's name before it."""
-    given = {name: fields[name] for name in FIELDS if not _is_missing(fields.get(name))}
+    given = {name: fields[name] for name in ROW_FIELDS if not _is_missing(fields.get(name))}
     if any(str(given.get(name, "")) not in ("", "[]") for name in _IMAGE_FIELDS):
         raise CalibrantError("has images, which the model would not see; only text can be scored")
-    if name := next((name for name in MESSAGES if name in given), None):
+    if name := next((name for name in MESSAGE_FIELDS if name in given), None):
         messages = _parse_messages(given[name], name)
         needs_prompt = "prompt" in given and bool(messages) and messages[0]["role"] == "assistant"
         context = _as_messages(given["prompt"], "prompt", role="user") if needs_prompt else []

@@ -42,7 +42,7 @@ def _compile(template: str) -> "Template":
     return environment.from_string(re.sub(r"({%[-+]?\s*(?:end)?)generation(\s*[-+]?%})", r"\1with\2", template))
 
 
-def rendered(template: str, variables: Mapping[str, object]) -> str:
+def render_template(template: str, variables: Mapping[str, object]) -> str:
     """Return what a template writes under transformers' conventions, but on a fixed date."""
     return _compile(template).render({"tools": None, "documents": None, **variables})
 

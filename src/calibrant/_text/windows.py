@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from calibrant._base.arrays import Array, mix
-from calibrant._core.fields import POSITION, SliceRequest, ranges_of
+from calibrant._base.arrays import Array, splitmix64
+from calibrant._core.fields import POSITION, SliceRequest, position_ranges
 from calibrant._core.totals import Origin
 
 
@@ -37,12 +37,12 @@ class Window:
         """Return, for each target, a checksum of it and of all that the network has seen by then."""
         checksums = _prefix_checksums(self.tokens)[self.positions]
         if self.prompt is not None:
-            checksums = checksums + mix(_prefix_checksums(self.prompt)[-1:])
-        return mix(checksums + mix(~self.targets))
+            checksums = checksums + splitmix64(_prefix_checksums(self.prompt)[-1:])
+        return splitmix64(checksums + splitmix64(~self.targets))
 
 
 def _prefix_checksums(tokens: Array) -> Array:
-    return np.cumsum(mix(tokens + (np.arange(len(tokens)) << 32)), dtype=np.uint64)
+    return np.cumsum(splitmix64(tokens + (np.arange(len(tokens)) << 32)), dtype=np.uint64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class TokenizedShard:
     def all_fields(self) -> dict[str, Array]:
         """Return the fields with `position` added, which is the range that each row's context length lies in."""
         context_lengths = (window.positions + 1 + window.prompt_length for window in self.windows)
-        return {**self.fields, POSITION: ranges_of(np.concatenate([np.empty(0, np.int64), *context_lengths]))}
+        return {**self.fields, POSITION: position_ranges(np.concatenate([np.empty(0, np.int64), *context_lengths]))}
 
     def take(self, chosen: Array, origin: Origin) -> Self:
         """Return a shard of some of the windows, by their numbers, with the origin that it is to carry."""

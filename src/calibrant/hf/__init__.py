@@ -1,9 +1,9 @@
 """Hugging Face language models. Needs the `hf` extra."""
 
-from calibrant._base.errors import require
+from calibrant._base.errors import import_optional
 
-require("torch", "hf")
-require("transformers", "hf")
+import_optional("torch", "hf")
+import_optional("transformers", "hf")
 
 from calibrant._backends.language_model import LanguageModel  # noqa: E402
 from calibrant._text.model import FirstTokens  # noqa: E402

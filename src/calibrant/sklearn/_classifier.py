@@ -19,8 +19,8 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.logit_map import LogitMap
-from calibrant._calibration.positions import LEAST_POSITIONS
-from calibrant._core.class_groups import by_number, checked_groups
+from calibrant._calibration.positions import MIN_POSITIONS
+from calibrant._core.class_groups import groups_by_class_index, validate_class_groups
 from calibrant.sklearn._outputs import predict_logits
 
 _take = utils._safe_indexing  # noqa: SLF001 (scikit-learn documents it as public)
@@ -97,14 +97,18 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return self
 
     def _fit_map(self, X: Any, y: Array, groups: Any) -> LogitMap:
-        folds = list(self._predict_held_out(X, y, groups)) if len(y) >= LEAST_POSITIONS else []
-        if sum(len(targets) for _, targets in folds) < LEAST_POSITIONS:
+        folds = list(self._predict_held_out(X, y, groups)) if len(y) >= MIN_POSITIONS else []
+        if sum(len(targets) for _, targets in folds) < MIN_POSITIONS:
             warnings.warn(
-                f"a map needs {LEAST_POSITIONS} held-out rows, so the probabilities are not calibrated", stacklevel=3
+                f"a map needs {MIN_POSITIONS} held-out rows, so the probabilities are not calibrated", stacklevel=3
             )
             return LogitMap((0.0,), (1.0,), floor=self.floor)
         names = np.array([str(label) for label in self.classes_], object)
-        groups_by_id = None if self.class_groups is None else by_number(names, checked_groups(self.class_groups))
+        groups_by_id = (
+            None
+            if self.class_groups is None
+            else groups_by_class_index(names, validate_class_groups(self.class_groups))
+        )
         return LogitMap.fit(folds, class_bias=self.class_bias, class_groups=groups_by_id, floor=self.floor)
 
     def _predict_held_out(self, X: Any, y: Array, groups: Any) -> Iterator[tuple[Array, Array]]:

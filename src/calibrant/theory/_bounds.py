@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias
 
 from calibrant._base.errors import CalibrantError, check_fraction, quote
 from calibrant._core.losses import LossLike, loss as find_loss
-from calibrant._stats.guarantees import Inapplicable, Setting
+from calibrant._stats.guarantees import BoundSetting, TheoremNotApplicable
 from calibrant.theory._proper import strong_properness_constant
 
 Form: TypeAlias = Literal["sharp", "paper"]
@@ -40,7 +40,7 @@ def try_bound(method: str, compute: Callable[[], Bound]) -> Bound:
     """Return what `compute` does or, if its conditions fail or it overflows, a `Bound` that says why there is none."""
     try:
         return compute()
-    except Inapplicable as error:
+    except TheoremNotApplicable as error:
         return Bound(None, method, note=str(error))
     except (OverflowError, ZeroDivisionError):
         return Bound(None, method, vacuous=True, note="it is vacuous: the terms are beyond the range of float64")
@@ -48,8 +48,8 @@ def try_bound(method: str, compute: Callable[[], Bound]) -> Bound:
 
 def build_setting(
     loss: LossLike, domain_size: float, *, alpha1: float = 0.0, max_probability: float = 1.0, form: Form = "sharp"
-) -> Setting:
-    """Validate the arguments that all the bounds share, and return them as a `Setting`."""
+) -> BoundSetting:
+    """Validate the arguments that all the bounds share, and return them as a `BoundSetting`."""
     if not 2 <= domain_size < math.inf:
         raise CalibrantError(f"the domain size is {quote(domain_size)}; give at least 2, and a huge one as an integer")
     if not 0 <= alpha1 < 1:
@@ -58,7 +58,7 @@ def build_setting(
         raise CalibrantError(f"max_probability is {max_probability}; give a number from 1 / domain size to 1")
     if form not in ("sharp", "paper"):
         raise CalibrantError(f"form is {quote(form)}; give 'sharp' or 'paper'")
-    return Setting(find_loss(loss), math.log(domain_size), alpha1, 0.0 - math.log(max_probability))
+    return BoundSetting(find_loss(loss), math.log(domain_size), alpha1, 0.0 - math.log(max_probability))
 
 
 def check_distance(distance: float) -> None:
@@ -125,16 +125,16 @@ def strong_properness(
     return _try_lower_bound("Theorem 6", lambda: _compute_theorem_6(setting, distance, alpha2))
 
 
-def paper_curvature(setting: Setting, distance: float) -> float:
+def paper_curvature(setting: BoundSetting, distance: float) -> float:
     """Return C(4N / distance), the curvature in the paper's Theorem 2."""
     return float(setting.constants.curvature(setting.log_size + math.log(4 / distance))) if distance else 0.0
 
 
-def _compute_theorem_6(setting: Setting, distance: float, alpha2: float) -> float:
+def _compute_theorem_6(setting: BoundSetting, distance: float, alpha2: float) -> float:
     """Return Theorem 6's bound, with the bracket's positive part and with C and D where its proof supports them."""
     setting.require_non_negative()
     if setting.alpha1 > 0.5 or not alpha2:
-        raise Inapplicable("Theorem 6 needs alpha1 <= 1/2 and alpha2 > 0; the sharp form does not")
+        raise TheoremNotApplicable("Theorem 6 needs alpha1 <= 1/2 and alpha2 > 0; the sharp form does not")
     constants = setting.constants
     log_z = setting.log_size - math.log(alpha2)
     gain = constants.curvature(log_z) / 32 * max(distance - setting.alpha1 - 5 * alpha2, 0) ** 2

@@ -7,7 +7,7 @@ from decimal import Decimal, localcontext
 
 from calibrant._base.errors import CalibrantError, check_fraction
 from calibrant._core.losses import LossLike
-from calibrant._stats.guarantees import Inapplicable, Setting
+from calibrant._stats.guarantees import BoundSetting, TheoremNotApplicable
 from calibrant.theory._bounds import Bound, Form, build_setting, check_distance, paper_curvature, try_bound
 
 _C1 = 1.4  # the constant that the paper leaves unnamed in Theorems 3 and 7 and Proposition 1
@@ -31,25 +31,27 @@ def _find_min_samples(is_enough: Callable[[int], bool]) -> int:
     return high
 
 
-def _as_sample_bound(samples: int, setting: Setting, method: str) -> Bound:
+def _as_sample_bound(samples: int, setting: BoundSetting, method: str) -> Bound:
     exceeds_domain = math.log(samples) > setting.log_size
     return Bound(samples, method, note="this is more samples than the domain has outcomes" if exceeds_domain else "")
 
 
-def _require_paper_conditions(setting: Setting, delta: float) -> None:
+def _require_paper_conditions(setting: BoundSetting, delta: float) -> None:
     setting.require_non_negative()
     if delta > 0.5 or setting.alpha1 > 0.5 or math.isinf(setting.constants.growth):
-        raise Inapplicable("the paper's form needs delta <= 1/2, alpha1 <= 1/2 and a loss of at most c / sqrt(q)")
+        raise TheoremNotApplicable(
+            "the paper's form needs delta <= 1/2, alpha1 <= 1/2 and a loss of at most c / sqrt(q)"
+        )
 
 
-def _as_paper_bound(samples: float, setting: Setting, method: str, *, power: int) -> Bound:
+def _as_paper_bound(samples: float, setting: BoundSetting, method: str, *, power: int) -> Bound:
     """Return a sample size from one of the paper's theorems, which holds only up to N ** power samples."""
     if math.log(samples) > power * setting.log_size:
-        raise Inapplicable(f"it asks for {samples:.3g} samples, but holds only up to N^{power}")
+        raise TheoremNotApplicable(f"it asks for {samples:.3g} samples, but holds only up to N^{power}")
     return _as_sample_bound(math.ceil(samples), setting, method)
 
 
-def _hoeffding_samples(setting: Setting, precision: float, delta: float, factor: float = 1.0) -> float:
+def _hoeffding_samples(setting: BoundSetting, precision: float, delta: float, factor: float = 1.0) -> float:
     """Return the sample size of Theorem 3, or of Theorem 7 if alpha1 is positive, times `factor`."""
     log_confidence = math.log((32 if setting.alpha1 else 16) / delta)
     log_margin = log_confidence - 2 * min(math.log(precision / setting.constants.growth), 0)
@@ -150,7 +152,7 @@ def samples_for_distance(
 
     def sharp() -> Bound:
         if not setting.gap(distance) > 0:
-            raise Inapplicable("the bound on the gap is vacuous here, so no number of samples is known to do")
+            raise TheoremNotApplicable("the bound on the gap is vacuous here, so no number of samples is known to do")
         samples = _find_min_samples(lambda samples: setting.empirical_gap(distance, samples, delta) > 0)
         return _as_sample_bound(samples, setting, method)
 
@@ -159,14 +161,14 @@ def samples_for_distance(
         curvature = paper_curvature(setting, distance)
         if alpha1 or alpha2:
             if not alpha2 or max(alpha1, alpha2) > distance / 12:
-                raise Inapplicable("Theorem 8 needs 0 < alpha2, and both alphas at most distance / 12")
+                raise TheoremNotApplicable("Theorem 8 needs 0 < alpha2, and both alphas at most distance / 12")
             curvature = setting.constants.curvature(setting.log_size + math.log(2 / alpha2))
             if setting.gap(distance) <= curvature * distance**2 / 192:
-                raise Inapplicable(
+                raise TheoremNotApplicable(
                     "the samples would track the gap, but at these alphas it is not known to be positive"
                 )
         if not curvature * distance:
-            raise Inapplicable("the bound on the gap is 0 here")
+            raise TheoremNotApplicable("the bound on the gap is 0 here")
         # Theorem 3 is applied twice, at delta / 2. Bounding ln(2 / delta) by 2 ln(1 / delta) gives c1 = 2.8 * 384^2.
         factor = 2 * math.log(1 / delta) / math.log(2 / delta)
         samples = _hoeffding_samples(setting, curvature * distance**2 / 384, delta / 2, factor=factor)

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from calibrant._base.errors import require
+from calibrant._base.errors import import_optional
 
-require("torch", "torch")
+import_optional("torch", "torch")
 
 from calibrant.torch._loss import LocalLoss, local_loss, logprob_loss  # noqa: E402
 
@@ -17,7 +17,7 @@ __all__ = ["AuditMetric", "LocalLoss", "local_loss", "logprob_loss"]
 def __getattr__(name: str) -> object:
     if name != "AuditMetric":
         raise AttributeError(f"module 'calibrant.torch' has no attribute {name!r}")
-    require("torchmetrics", "torch")
+    import_optional("torchmetrics", "torch")
     from calibrant.torch._metric import AuditMetric
 
     return AuditMetric

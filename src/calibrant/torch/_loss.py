@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from calibrant._base.errors import CalibrantError, check_whole, quote
+from calibrant._base.errors import CalibrantError, check_integer, quote
 from calibrant._core.losses import Loss, LossLike, loss as find_loss
 from calibrant.torch._surprisal import compute_surprisal, widest_float
 
@@ -232,7 +232,7 @@ class LocalLoss(torch.nn.Module):
         warmup_steps: int = 0,
     ) -> None:
         super().__init__()
-        check_whole("warmup_steps", warmup_steps, 0)
+        check_integer("warmup_steps", warmup_steps, 0)
         self._loss = _resolve_training_loss(loss)
         self.ignore_index = ignore_index
         self.reduction = reduction

@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
-from calibrant._base.arrays import Array, as_array, mix
+from calibrant._base.arrays import Array, as_array, splitmix64
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions
 from calibrant._checks.result import build_result
@@ -108,10 +108,10 @@ class AuditMetric(Metric):
         """
         rows = as_array(targets).reshape(len(targets), -1).astype(np.int64)
         mask = rows != self.ignore_index
-        target_hash = np.where(mask, mix(rows + (mask.cumsum(axis=1) << 32)), 0).sum(axis=1)
+        target_hash = np.where(mask, splitmix64(rows + (mask.cumsum(axis=1) << 32)), 0).sum(axis=1)
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
         ends = rows_before + mask.sum(axis=1).cumsum()
-        return np.asarray((target_hash + mix(mix(ends + (rank << 44)))).view(np.int64))
+        return np.asarray((target_hash + splitmix64(splitmix64(ends + (rank << 44)))).view(np.int64))
 
     def _build_evaluation(self) -> Evaluation:
         total = self._load_summary()

@@ -13,11 +13,11 @@ from calibrant._analysis.summary.observed import MAX_LABELS, BucketEvidence
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._base.merging import merge
-from calibrant._core.lattice import AUDIT_LOG10, AUDIT_STARTS, ZERO, audit_bucket, cell_of
+from calibrant._core.lattice import AUDIT_LOG10, AUDIT_STARTS, ZERO_CELL, cell_to_audit_bucket, logprob_to_cell
 from calibrant._core.results import INFINITE, Audit, Bucket, DocumentShare, Estimate, OutcomeShare
 from calibrant._core.spectrum import COUNT, MASS, NATS, Spectrum
 from calibrant._stats.intervals import Level, Mean, clustered_mean
-from calibrant._stats.shares import clopper_pearson, design_effect, sampled_mass_limits
+from calibrant._stats.proportions import clopper_pearson, design_effect, sampled_mass_limits
 
 Status: TypeAlias = Literal["outside", "inside", "unclear", "unsampled"]
 Verdict: TypeAlias = Literal["miscalibrated", "calibrated", "inconclusive"]
@@ -33,8 +33,8 @@ def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice
     if model.observed is None or spectrum is None:
         return None
     # Where counting stopped short, all later buckets of positive probability are joined to the last counted one.
-    last_cell = spectrum.grid.cells[-1] if spectrum.is_truncated else ZERO
-    bucket_ids = np.flatnonzero((last_cell >= AUDIT_STARTS) | (AUDIT_STARTS == ZERO))
+    last_cell = spectrum.grid.cells[-1] if spectrum.is_truncated else ZERO_CELL
+    bucket_ids = np.flatnonzero((last_cell >= AUDIT_STARTS) | (AUDIT_STARTS == ZERO_CELL))
     starts = AUDIT_STARTS[bucket_ids]
     bounds = np.append(bucket_ids, len(AUDIT_STARTS))  # bucket i joins the audit's buckets from bounds[i] to the next
     counts = model.observed.grid.by_bucket(starts)[0]  # [block, bucket]
@@ -56,7 +56,7 @@ def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice
         max_trials = np.full(len(used), total)
 
     # If both masses are sampled, each bucket needs two intervals.
-    bucket_level = level.shared(2 * len(used) if spectrum.draws and not model.exact else len(used))
+    bucket_level = level.bonferroni(2 * len(used) if spectrum.draws and not model.exact else len(used))
     observed_low = observed_high = observed
     if not model.exact:
         observed_low, observed_high = _observed_limits(model, counts, expected_counts, max_trials, bucket_level)
@@ -66,7 +66,7 @@ def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice
     with np.errstate(all="ignore"):
         ratios = observed / expected
         lows, highs = observed_low / expected_high, observed_high / expected_low
-    is_zero = starts[used] == ZERO
+    is_zero = starts[used] == ZERO_CELL
     lows[is_zero] = highs[is_zero] = np.inf
     unsampled = (expected == 0) & ~is_zero & (spectrum.draws > 0)
     ratios[unsampled] = np.nan
@@ -228,7 +228,7 @@ def _overpredicted_outcomes(
     labels, logprob = spectrum.labels, spectrum.listed
     if labels is None or logprob is None:
         return []
-    rows = np.flatnonzero(audit_bucket(cell_of(logprob)) == bucket)
+    rows = np.flatnonzero(cell_to_audit_bucket(logprob_to_cell(logprob)) == bucket)
     rows = rows[np.argsort(-logprob[rows], kind="stable")[:MAX_LABELS]]
     is_complete = len(evidence.outcomes) < MAX_LABELS  # so an outcome that it lacks was never observed
     shares = [

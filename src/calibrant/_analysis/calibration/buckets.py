@@ -7,11 +7,11 @@ import numpy as np
 
 from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._base.arrays import Array
-from calibrant._core.lattice import ZERO, cell_of
+from calibrant._core.lattice import ZERO_CELL, logprob_to_cell
 from calibrant._core.spectrum import COUNT, MASS, Spectrum
 
 # Logits are often masked with -1e4 or -1e9. Unless the data reaches them, such outcomes count in no bucket.
-_MASKED_CELL = int(cell_of(np.array(-1000.0)))
+_MASKED_CELL = int(logprob_to_cell(np.array(-1000.0)))
 TAIL_BUCKET = -2  # the last bucket of positive probability in an unbounded domain; the one after it holds q = 0
 
 
@@ -48,12 +48,12 @@ class Buckets:
         cells = grid.cells[occupied]
         cell_counts = grid.values[0][:, occupied]
         cell_totals = cell_counts.sum(axis=0)
-        positive = cells != ZERO
+        positive = cells != ZERO_CELL
         cuts = equal_mass_cuts(cell_totals[positive], count) if positive.any() else np.empty(0, int)
         if spectrum.is_truncated:
             cuts = cuts[cells[cuts] < spectrum.grid.cells[-1]]
         excludes_masked = spectrum.conditional and (cells[positive] < _MASKED_CELL).all()
-        starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED_CELL, ZERO] if excludes_masked else [ZERO]))
+        starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED_CELL, ZERO_CELL] if excludes_masked else [ZERO_CELL]))
 
         is_flattened = np.full(len(starts), flatten)
         is_flattened[TAIL_BUCKET] = flatten and spectrum.bounded
@@ -78,6 +78,6 @@ class Buckets:
         return np.where(self.is_flattened[self.cell_bucket], 0.0, self.cell_surprisal)
 
     @property
-    def missed(self) -> bool:
+    def has_unsampled_bucket(self) -> bool:
         """Whether the data reaches a bucket that a sampled spectrum does not."""
         return bool(np.isneginf(self.log_size[self.counts.any(axis=0)]).any())

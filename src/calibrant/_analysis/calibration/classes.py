@@ -11,10 +11,10 @@ from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.breakdown import ClassMasses
-from calibrant._core.class_groups import ClassGroups, as_given, by_frequency
+from calibrant._core.class_groups import ClassGroups, group_as_given, group_by_frequency
 from calibrant._core.results import INFINITE, UNDEFINED, ClassAudit, ClassRow, Estimate
 from calibrant._stats.intervals import Level
-from calibrant._stats.shares import clopper_pearson, clustered_count_limits
+from calibrant._stats.proportions import clopper_pearson, clustered_count_limits
 
 _MAX_ALL_LISTED = 5000  # with more classes than this, the rare ones are not listed
 # A sparse class is underrepresented if it is expected this often, and this many times more often than it is observed.
@@ -49,7 +49,7 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
 
     def make_rows(labels: list[str], observed: Array, expected: Array, judged: Array) -> list[ClassRow]:
         """Return a row for each column of counts. Only those that are `judged` get an interval."""
-        level = criteria.level.shared(2 * int(judged.sum()))
+        level = criteria.level.bonferroni(2 * int(judged.sum()))
         low, high = np.full((2, len(labels)), np.nan)
         low[judged], high[judged] = _count_limits(
             observed[:, judged], expected[:, judged], pool_sizes, level, independent=independent
@@ -62,7 +62,7 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
         ]
 
     user_groups = criteria.class_groups
-    groups = by_frequency(expected) if user_groups is None else as_given(names, user_groups, len(expected))
+    groups = group_by_frequency(expected) if user_groups is None else group_as_given(names, user_groups, len(expected))
     group_rows = make_rows(
         groups.names, _sum_by_group(observed, groups), _sum_by_group(expected, groups), np.ones(len(groups.names), bool)
     )

@@ -17,11 +17,11 @@ from calibrant._stats.divergence import (
     kl_terms,
     leave_one_out_log_sums,
 )
-from calibrant._stats.intervals import Level, effective_number
+from calibrant._stats.intervals import Level, kish_sample_size
 
 _HEAD_MASS = 0.5  # the head is the likeliest buckets that hold this share of the expected mass
 _TAIL_MASS = 0.1  # the tail is the least likely ones that hold this share
-WORTH_REPAIR = 0.01  # nats, or about 1% of perplexity
+MIN_COST_TO_REPAIR = 0.01  # nats, or about 1% of perplexity
 _HEAD_ODDS_RATIO = 1.25  # a model whose odds of the head are off by this factor is overconfident or underconfident
 
 
@@ -76,7 +76,7 @@ def _clustered_error(observed: Array, log_expected: Array) -> SamplingError:
     """Return the jackknife's error over blocks, with the degrees of freedom of their effective sample size."""
     used = observed.any(axis=1)
     error = jackknife_blocks(observed[used], log_expected[used])
-    return error._replace(df=max(effective_number(observed.sum(axis=1)) - 1, 1))
+    return error._replace(df=max(kish_sample_size(observed.sum(axis=1)) - 1, 1))
 
 
 def _join_unsampled_buckets(counts: Array, log_masses: Array) -> tuple[Array, Array]:
@@ -108,13 +108,13 @@ def find_direction(buckets: Sequence[Bucket]) -> Direction | None:
     return "thin tail" if observed[worst] > expected[worst] else "thick tail"
 
 
-def is_off_by_class(model: ModelResult) -> bool:
+def is_miscalibrated_by_class(model: ModelResult) -> bool:
     return model.classes is not None and model.classes.verdict == "miscalibrated"
 
 
 def is_worth_repair(model: ModelResult) -> bool:
     """Return whether a model is shown to be miscalibrated by class, or at a cost that is not trivial."""
-    if is_off_by_class(model):
+    if is_miscalibrated_by_class(model):
         return True
     audit = model.calibration
-    return audit is not None and audit.verdict == "miscalibrated" and audit.cost.low >= WORTH_REPAIR
+    return audit is not None and audit.verdict == "miscalibrated" and audit.cost.low >= MIN_COST_TO_REPAIR

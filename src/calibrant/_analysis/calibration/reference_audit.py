@@ -11,10 +11,10 @@ from calibrant._analysis.calibration.cost import estimate_cost_against_reference
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
 from calibrant._core.lattice import AUDIT_LOG10
-from calibrant._core.reference import HEAD, OBSERVED, ReferenceId, ReferenceStats
+from calibrant._core.reference import OBSERVED, SKETCH_HEAD_SHARE, ReferenceId, ReferenceStats
 from calibrant._core.results import INFINITE, Audit, Estimate
 from calibrant._stats.intervals import Level
-from calibrant._stats.shares import DENSE_BLOCKS, ratio_limits
+from calibrant._stats.proportions import DENSE_BLOCKS, ratio_limits
 
 _MIN_MASS = 1e-300
 _CLIPPED_LOG10 = -6  # log10 of the probability under which llama.cpp's base file says too little
@@ -35,7 +35,7 @@ def audit_against_reference(
 
     observed, expected = reference.masses.values
     used = np.flatnonzero((reference.masses.values > _MIN_MASS).any(axis=(0, 1)))
-    bucket_level = level.shared(len(used))
+    bucket_level = level.bonferroni(len(used))
     total = expected.sum()
     buckets = []
     for index in used:
@@ -68,6 +68,6 @@ def _estimate_ratio(observed: Array, expected: Array, reference_id: ReferenceId,
     if reference_id.sketch is None or np.count_nonzero(observed) >= min_blocks:
         return Estimate(ratio, *ratio_limits(observed, expected, level))
     # Few entries of the sketch fell here. A mass m draws at least `rate` times m of them, which limits it from above.
-    rate = reference_id.sketch * HEAD
+    rate = reference_id.sketch * SKETCH_HEAD_SHARE
     max_mass = float(special.gammainccinv(rate * observed.sum() + 1, level.alpha / 2)) / rate
     return Estimate(ratio if ratio or max_mass < expected.sum() else math.nan, 0.0, max_mass / float(expected.sum()))

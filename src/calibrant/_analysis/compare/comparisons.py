@@ -10,9 +10,9 @@ from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
 from calibrant._core.losses import Loss
-from calibrant._core.reasons import UNITS_FOR_WINNER, Reason
+from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER, Reason
 from calibrant._core.results import Comparison, Estimate
-from calibrant._stats.intervals import TIE_TOLERANCE, units_needed
+from calibrant._stats.intervals import TIE_TOLERANCE, required_sample_size
 
 # These withhold a winner, but leave a difference that means what it should.
 _ONLY_UNSETTLED = (Reason.FEW_UNITS, Reason.NOT_ROBUST, Reason.WORSE_RAW)
@@ -112,7 +112,7 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
         return _withhold(comparison, Reason.OWN_OUTPUT, a if first.origin.generated else b)
     if first.origin.lost_bytes != second.origin.lost_bytes:  # as where the tokens are cut alike, but one lowercases
         return _withhold(comparison, Reason.LOSES_TEXT, a if first.origin.lost_bytes > second.origin.lost_bytes else b)
-    if summary.effective_sample_size(a) < UNITS_FOR_WINNER - 0.5:
+    if summary.effective_sample_size(a) < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
         return _withhold(comparison, Reason.FEW_UNITS)
     return comparison
 
@@ -127,7 +127,7 @@ def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric,
     if not loss.calibrated_proper():
         return _withhold(raw, Reason.IMPROPER)
     for name in (a, b):
-        if estimator.too_coarse(name):
+        if estimator.has_too_few_buckets(name):
             return _withhold(raw, Reason.COARSE_BUCKETS, name)
     first = estimator.recalibrated(a, metric, estimator.buckets)
     second = estimator.recalibrated(b, metric, estimator.buckets)
@@ -176,6 +176,6 @@ def _add_influence(estimator: Estimator, comparison: Comparison, metric: Metric)
     if math.isfinite(raw.mean):
         comparison = replace(comparison, most_different=find_most_different(summary, a, b, metric))
     if has_valid_difference(comparison) and 0 < difference.high - difference.low < 1e9 * abs(difference.mean):
-        needed = units_needed(difference, summary.models[a].documents, abs(difference.mean), estimator.level)
+        needed = required_sample_size(difference, summary.models[a].documents, abs(difference.mean), estimator.level)
         comparison = replace(comparison, documents_to_separate=needed)
     return comparison

@@ -47,7 +47,7 @@ def find_most_different(summary: Summary, a: str, b: str, metric: Metric) -> tup
     return tuple(documents)
 
 
-def is_counted(summary: Summary) -> bool:
+def has_sums_for_each_document(summary: Summary) -> bool:
     """Return whether the documents are few enough for each to have its own sums."""
     if summary.joint is not None:
         return summary.rows is not None
@@ -64,7 +64,7 @@ def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> i
     Those with an infinite loss are removed first, and then those that add most.
     """
     difference = summary.mean(metric, a, b).value
-    if summary.models[a].exact or not is_counted(summary) or not abs(difference) > 0:
+    if summary.models[a].exact or not has_sums_for_each_document(summary) or not abs(difference) > 0:
         return None
     higher, lower = (a, b) if difference > 0 else (b, a)
     quantities = (metric.numerator, metric.denominator)
@@ -76,7 +76,7 @@ def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> i
         return _fewest_to_reverse(sums, counts)
     # Infinite values can be traced to their documents only if they are the observations of probability 0.
     tallies = summary.models[higher].tallies
-    if metric.needs_reference or not tallies.plus_infinity[metric.numerator] == tallies.zero > 0:
+    if metric.needs_reference or not tallies.plus_infinity[metric.numerator] == tallies.zero_probability > 0:
         return None
     finite = _by_document_or_row(summary, higher, ZEROS) == 0
     more = _fewest_to_reverse(sums[:, finite], counts[finite]) if finite.any() else None

@@ -10,7 +10,7 @@ from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
 from calibrant._analysis.summary.summary import Summary
 from calibrant._core.reasons import Reason
 from calibrant._core.results import Comparison
-from calibrant._stats.intervals import Level, units_needed
+from calibrant._stats.intervals import Level, required_sample_size
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def documents_needed(pilot: Comparison, documents: int, level: Level, power: flo
         return SampleSize(settled=False, note=Reason.NO_DIFFERENCE.explain())
     if pilot.basis == "calibrated":
         notes.append(Reason.OTHER_BUCKETS.explain())
-    total = units_needed(difference, documents, size, level, power)
+    total = required_sample_size(difference, documents, size, level, power)
     return SampleSize(pilot.winner is not None, total, max(total - documents, 0), "; ".join(notes))
 
 

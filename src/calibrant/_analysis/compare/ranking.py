@@ -29,7 +29,7 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
 
     best, *others = sorted(models, key=sort_key)
     one_sided = copy.copy(estimator)
-    one_sided.level = estimator.criteria.level.shared(max(len(others), 2) / 2)
+    one_sided.level = estimator.criteria.level.bonferroni(max(len(others), 2) / 2)
     ranks = [Rank(best, metric.name, values[best], _ZERO, could_be_best=True, perplexity_change=_ZERO, reason=None)]
     for name in others:
         match = estimator.matches.get((name, best)) or estimator.matches[best, name]

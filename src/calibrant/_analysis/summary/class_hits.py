@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant._base.arrays import Array, keys_of, runs
+from calibrant._base.arrays import Array, find_runs, hash_labels
 from calibrant._base.merging import Mergeable, merge
-from calibrant._core.breakdown import pools_of
+from calibrant._core.breakdown import assign_pools
 from calibrant._core.columns import Columns
 from calibrant._core.grid import Grid
 
@@ -35,12 +35,12 @@ class ClassHits(Mergeable):
             keys, lengths = np.zeros(1, np.uint64), np.array([len(columns)])
             occurrences = np.empty((2, 0), np.uint64)
         else:
-            starts, lengths = runs(columns.documents)
-            keys = keys_of(columns.documents[starts])
+            starts, lengths = find_runs(columns.documents)
+            keys = hash_labels(columns.documents[starts])
             occurrences = np.stack((columns.class_ids.astype(np.uint64), np.repeat(keys, lengths)))
             if columns.counts is not None:
                 occurrences = occurrences[:, columns.counts > 0]
-        pools, pool_of_run = np.unique(pools_of(keys, classes), return_inverse=True)
+        pools, pool_of_run = np.unique(assign_pools(keys, classes), return_inverse=True)
         flat_index = np.repeat(pool_of_run, lengths) * len(observed_classes) + class_index
         counts = np.bincount(flat_index, columns.counts, minlength=len(pools) * len(observed_classes))
         grid = Grid(pools, observed_classes, counts.reshape(1, len(pools), -1).astype(np.float64), folded=True)
@@ -58,6 +58,6 @@ def _limit_per_class(pairs: Array) -> Array:
     pairs = pairs[:, np.lexsort(pairs[::-1])]
     is_new = np.append(True, (pairs[:, 1:] != pairs[:, :-1]).any(axis=0))
     pairs = pairs[:, is_new]
-    starts, lengths = runs(pairs[0])
+    starts, lengths = find_runs(pairs[0])
     rank_in_class = np.arange(pairs.shape[1]) - np.repeat(starts, lengths)
     return pairs[:, rank_in_class < MIN_DOCUMENTS]

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from calibrant._base.arrays import Array, factorise, own_stream, runs
+from calibrant._base.arrays import Array, factorise, find_runs, independent_rng
 from calibrant._base.merging import Mergeable
 from calibrant._core import lattice
 from calibrant._core.columns import Columns
 from calibrant._core.fields import CodedField
-from calibrant._core.grid import BLOCKS, Grid, blocks_of
+from calibrant._core.grid import BLOCKS, Grid, assign_blocks
 from calibrant._core.results import Excerpt
 from calibrant._core.spectrum import Spectrum
 
@@ -58,12 +58,12 @@ class ObservedMass(Mergeable):
         which that model needs, and so does any model that is paired with it.
         """
         weights = columns.weights
-        cell = lattice.cell_of(columns.logprob)
+        cell = lattice.logprob_to_cell(columns.logprob)
         occupied = np.bincount(cell, minlength=lattice.CELLS) > 0
         cells = np.flatnonzero(occupied)
         cell_index = (np.cumsum(occupied) - 1)[cell]
         if columns.documents is not None or round_robin or columns.probs is not None:
-            keys, block, folded = blocks_of(columns.documents, len(columns))
+            keys, block, folded = assign_blocks(columns.documents, len(columns))
             counts = np.bincount(block * len(cells) + cell_index, weights, len(keys) * len(cells)).reshape(
                 len(keys), -1
             )
@@ -71,12 +71,12 @@ class ObservedMass(Mergeable):
             keys = np.arange(BLOCKS, dtype=np.uint64)
             folded = True
             counts = _count_in_random_blocks(cell_index, len(cells), weights)
-        finite_surprisal = np.where(cell == lattice.ZERO, 0.0, -columns.logprob)
+        finite_surprisal = np.where(cell == lattice.ZERO_CELL, 0.0, -columns.logprob)
         surprisal = np.bincount(
             cell, finite_surprisal if weights is None else finite_surprisal * weights, lattice.CELLS
         )
         is_running_text = spectrum.conditional and columns.text is not None and columns.text.dtype == object
-        evidence = _gather_evidence(columns, lattice.audit_bucket(cell), with_excerpts=is_running_text)
+        evidence = _gather_evidence(columns, lattice.cell_to_audit_bucket(cell), with_excerpts=is_running_text)
         return cls(Grid(keys, cells, counts[None].astype(np.float64), folded=folded), surprisal, evidence)
 
 
@@ -86,7 +86,7 @@ def _count_in_random_blocks(cell_index: Array, cells: int, counts: Array | None)
     Independent draws may come sorted or counted, so blocks cannot go by row. The seed depends only on the data, so
     that every model gets the same blocks.
     """
-    rng = own_stream(len(cell_index) if counts is None else zlib.crc32(counts.tobytes()))
+    rng = independent_rng(len(cell_index) if counts is None else zlib.crc32(counts.tobytes()))
     table = np.zeros((cells, BLOCKS))
     if counts is not None:
         heavy_rows = np.flatnonzero(counts > _MAX_SINGLE_DRAWS)
@@ -103,7 +103,7 @@ def _gather_evidence(columns: Columns, bucket: Array, *, with_excerpts: bool) ->
     outcomes = None if columns.text is None else CodedField(*factorise(columns.text))
     documents = None if columns.documents is None else CodedField(*factorise(columns.documents))
     order = np.argsort(bucket.astype(np.uint8), kind="stable")
-    starts, _ = runs(bucket[order])
+    starts, _ = find_runs(bucket[order])
     evidence = {}
     for rows in np.split(order, starts[1:]):
         by_outcome = _heaviest_labels(outcomes, rows, columns.weights)

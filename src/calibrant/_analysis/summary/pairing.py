@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrant._analysis.metrics import BYTES, QuantityKind
 from calibrant._analysis.summary.summary import REPEATED_IDS, ModelSummary
-from calibrant._base.arrays import Array, keys_of
+from calibrant._base.arrays import Array, hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.columns import Columns
 from calibrant._core.reference import ReferenceStats
@@ -48,7 +48,7 @@ def order_by_id(models: Mapping[str, Scores]) -> dict[str, Scores]:
         a, ids_a = with_ids[0]
         if models[b].columns.documents is not None or np.array_equal(ids_b, ids_a):
             continue
-        keys_a, keys_b = keys_of(ids_a), keys_of(ids_b)
+        keys_a, keys_b = hash_labels(ids_a), hash_labels(ids_b)
         for name, ids, keys, other_keys in ((a, ids_a, keys_a, keys_b), (b, ids_b, keys_b, keys_a)):
             unmatched = ~np.isin(keys, other_keys)
             if unmatched.any():
@@ -87,7 +87,7 @@ def _check_same_rows(chunk: Mapping[str, Columns], names: list[str], first_row: 
             elif values.dtype == expected.dtype:
                 unequal = values != expected
             else:
-                unequal = keys_of(values) != keys_of(expected)
+                unequal = hash_labels(values) != hash_labels(expected)
             if unequal.any():
                 row = int(np.argmax(unequal))
                 both = f"{quote(expected[row])} in one and {quote(values[row])} in the other"
@@ -95,7 +95,7 @@ def _check_same_rows(chunk: Mapping[str, Columns], names: list[str], first_row: 
                 raise _different_data_error(a, b, f"row {first_row + row} has {name} {both}{advice}")
 
 
-def check_method(a: str, first: Mapping[str, object], b: str, second: Mapping[str, object]) -> None:
+def check_same_protocol(a: str, first: Mapping[str, object], b: str, second: Mapping[str, object]) -> None:
     """Refuse language models whose settings show that they were not given the same task."""
     if "protocol" not in first or "protocol" not in second:  # one of them is no language model
         return
@@ -121,10 +121,10 @@ def check_same_reference(a: str, first: ReferenceStats | None, b: str, second: R
         )
 
 
-def match_of(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match:
+def match_models(a: str, first: ModelSummary, b: str, second: ModelSummary) -> Match:
     """Return how two models can be compared. Those that are not over the same data are refused."""
     settings_a, settings_b = first.origin.settings, second.origin.settings
-    check_method(a, settings_a, b, settings_b)
+    check_same_protocol(a, settings_a, b, settings_b)
     sums_a, sums_b = first.sums, second.sums
     if sums_a is None or sums_b is None:
         return Match.OUTCOMES  # `check_chunk` has compared their rows

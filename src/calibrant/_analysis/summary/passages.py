@@ -13,7 +13,7 @@ import numpy as np
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import KL, NATS, Quantity
 from calibrant._analysis.summary.terms import Terms
-from calibrant._base.arrays import Array, keys_of, runs
+from calibrant._base.arrays import Array, find_runs, hash_labels
 from calibrant._base.merging import Mergeable
 from calibrant._core.columns import Columns
 from calibrant._stats.totals import DocumentSums
@@ -77,8 +77,8 @@ class ModelChunk:
     @cached_property
     def _document_keys(self) -> Array:
         assert self.columns.documents is not None
-        starts, lengths = runs(self.columns.documents)
-        return np.repeat(keys_of(self.columns.documents[starts]), lengths)
+        starts, lengths = find_runs(self.columns.documents)
+        return np.repeat(hash_labels(self.columns.documents[starts]), lengths)
 
     @property
     def has_text(self) -> bool:

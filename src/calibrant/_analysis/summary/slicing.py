@@ -8,12 +8,12 @@ import numpy as np
 
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.summary import FieldSummary, OutcomeRepeats, SliceSummary, summarise
-from calibrant._base.arrays import Array, factorise, keys_of, runs
+from calibrant._base.arrays import Array, factorise, find_runs, hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.columns import Columns
-from calibrant._core.fields import CLASS, POSITION, check_values, no_such_field, ranges_of
-from calibrant._core.grid import Grid, blocks_of, union
-from calibrant._core.lattice import AUDIT_STARTS, audit_bucket, cell_of
+from calibrant._core.fields import CLASS, POSITION, check_slice_count, position_ranges, unknown_field_error
+from calibrant._core.grid import Grid, assign_blocks, union
+from calibrant._core.lattice import AUDIT_STARTS, cell_to_audit_bucket, logprob_to_cell
 from calibrant._core.scores import Scores, ScoreStream
 from calibrant._core.totals import Origin, Totals
 
@@ -36,7 +36,7 @@ def chunks_with_positions(name: str, stream: ScoreStream) -> Iterator[Columns]:
             raise CalibrantError(
                 f"the rows of {quote(name)} have no documents, and so no position; see --document-column"
             )
-        keys, document, sizes = np.unique(keys_of(columns.documents), return_inverse=True, return_counts=True)
+        keys, document, sizes = np.unique(hash_labels(columns.documents), return_inverse=True, return_counts=True)
         if len(known_keys) > _MAX_REMEMBERED:
             continuing = np.isin(known_keys, keys)
             known_keys, rows_so_far = known_keys[continuing], rows_so_far[continuing]
@@ -52,7 +52,7 @@ def chunks_with_positions(name: str, stream: ScoreStream) -> Iterator[Columns]:
         counts[in_chunk] += sizes
         known_keys, rows_so_far = all_keys, counts
         stream.totals = stream.totals.merge(Totals(origin=Origin(notes=(_POSITION_NOTE,))))
-        yield replace(columns, fields={**columns.fields, POSITION: ranges_of(positions)})
+        yield replace(columns, fields={**columns.fields, POSITION: position_ranges(positions)})
 
 
 def summarise_field(chunk: Mapping[str, Scores], field: str, criteria: Criteria, names: Sequence[str]) -> FieldSummary:
@@ -61,10 +61,10 @@ def summarise_field(chunk: Mapping[str, Scores], field: str, criteria: Criteria,
     by_value: dict[str, dict[str, Scores]] = {}
     factorised = {name: factorise(batch.columns.fields[field]) for name, batch in chunk.items()}
     for name, (values, codes) in factorised.items():
-        check_values(field, len(values))
+        check_slice_count(field, len(values))
         order = np.argsort(codes.astype(np.uint16), kind="stable")
         rows = _columns_for_slices(chunk[name], criteria.powers)[order]
-        for value, start, size in zip(values, *runs(codes[order]), strict=True):
+        for value, start, size in zip(values, *find_runs(codes[order]), strict=True):
             by_value.setdefault(value, {})[name] = Scores.of(rows[start : start + size])
     auditable = [name for name, batch in chunk.items() if _has_slice_spectra(batch, field)]
     parts = {
@@ -88,7 +88,7 @@ def _check_field(chunk: Mapping[str, Scores], field: str) -> None:
                 available.append(POSITION)
             if batch.totals.breakdown.classes:
                 available.append(CLASS)
-            raise no_such_field(field, quote(name), available)
+            raise unknown_field_error(field, quote(name), available)
     (a, first), *rest = ((name, batch.columns) for name, batch in chunk.items())
     if first.documents is not None:
         return
@@ -120,8 +120,8 @@ def _has_slice_spectra(batch: Scores, field: str) -> bool:
 
 def _count_by_bucket(columns: Columns) -> Grid:
     """Return the rows' weight by block and by the audit's bucket."""
-    keys, block, folded = blocks_of(columns.documents, len(columns))
-    buckets, bucket_index = np.unique(audit_bucket(cell_of(columns.logprob)), return_inverse=True)
+    keys, block, folded = assign_blocks(columns.documents, len(columns))
+    buckets, bucket_index = np.unique(cell_to_audit_bucket(logprob_to_cell(columns.logprob)), return_inverse=True)
     counts = np.bincount(block * len(buckets) + bucket_index, columns.weights, len(keys) * len(buckets))
     return Grid(keys, AUDIT_STARTS[buckets], counts.reshape(1, len(keys), -1).astype(np.float64), folded=folded)
 

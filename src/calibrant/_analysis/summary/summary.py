@@ -19,13 +19,13 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable, keep_first
 from calibrant._core.columns import Columns
-from calibrant._core.fields import check_values
+from calibrant._core.fields import check_slice_count
 from calibrant._core.grid import Grid
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
-from calibrant._stats.intervals import Mean, effective_number
+from calibrant._stats.intervals import Mean, kish_sample_size
 from calibrant._stats.quantiles import Histogram
 from calibrant._stats.totals import EXACT_DOCUMENTS, DocumentSums, Moments, document_ratio, document_skew
 
@@ -117,7 +117,7 @@ class FieldSummary(Mergeable):
     merge_rules = {"name": keep_first}
 
     def __post_init__(self) -> None:
-        check_values(self.name, len(self.parts))
+        check_slice_count(self.name, len(self.parts))
 
 
 def _join_while_few(first: RowTerms | None, second: RowTerms | None) -> RowTerms | None:
@@ -213,7 +213,7 @@ class Summary(Mergeable):
         if model.exact:
             return math.inf
         if model.sums is not None:
-            return effective_number(model.sums[WEIGHT]) if model.sums[WEIGHT].any() else 0.0
+            return kish_sample_size(model.sums[WEIGHT]) if model.sums[WEIGHT].any() else 0.0
         return model.tallies.observations - model.tallies.censored
 
 
@@ -248,7 +248,7 @@ def summarise(
         if tallies.repeated_ids and is_comparison:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         if is_comparison and not of_slice:
-            terms[ZEROS] = np.isneginf(columns.logprob).astype(np.float64) if tallies.zero else 0.0
+            terms[ZEROS] = np.isneginf(columns.logprob).astype(np.float64) if tallies.zero_probability else 0.0
         sums = None
         if columns.documents is None:
             joint_terms |= {(name, quantity): column for quantity, column in terms.items()}
@@ -262,7 +262,7 @@ def summarise(
             metrics=frozenset(metric.name for metric in values if metric.loss is None),
             tallies=tallies,
             top_logprob=_top_logprob(columns),
-            zeros=_describe_zeros(columns) if tallies.zero else (),
+            zeros=_describe_zeros(columns) if tallies.zero_probability else (),
             sums=sums,
             observed=None if spectrum is None else ObservedMass.of(columns, spectrum, round_robin=round_robin),
             kl_histogram=_kl_histogram(columns),

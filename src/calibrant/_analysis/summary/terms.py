@@ -21,7 +21,7 @@ from calibrant._analysis.metrics import (
     Quantity,
     QuantityKind,
 )
-from calibrant._base.arrays import Array, factorise, keys_of
+from calibrant._base.arrays import Array, factorise, hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable
 from calibrant._core.columns import Columns
@@ -63,7 +63,7 @@ class Tallies(Mergeable):
     minus_infinity: Counter[Quantity] = field(default_factory=Counter)
 
     @property
-    def zero(self) -> int:
+    def zero_probability(self) -> int:
         """The number of observations of probability 0."""
         return self.plus_infinity[NATS]
 
@@ -139,7 +139,7 @@ def checksum_terms(columns: Columns) -> dict[Quantity, Array]:
     """Return terms whose sums by document agree between models that scored the same data."""
 
     def checksum(labels: Array) -> Array:
-        return (keys_of(labels) >> np.uint64(44)).astype(np.float64)  # 20 bits, so that sums are exact
+        return (hash_labels(labels) >> np.uint64(44)).astype(np.float64)  # 20 bits, so that sums are exact
 
     terms = {Quantity(QuantityKind.CONTENT, kind): column for kind, column in columns.digests.items()}
     if columns.text is not None:

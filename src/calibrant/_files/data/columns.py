@@ -19,7 +19,7 @@ _SURELY_WEIGHTS = ("count", "counts", *names.TARGET_PROB, "unlabelled")
 _WEIGHTS_IF_ALONE = ("freq", "frequency", "occurrences", *names.PROB)  # if no column of the table goes unused
 
 
-class Use(Enum):
+class DataUse(Enum):
     """What the outcomes are read for."""
 
     MODEL = auto()  # a table that is itself a model
@@ -30,11 +30,11 @@ class Use(Enum):
 
     @property
     def is_prose(self) -> bool:
-        return self in (Use.PROSE, Use.VERBATIM)
+        return self in (DataUse.PROSE, DataUse.VERBATIM)
 
     @property
     def is_held_out(self) -> bool:
-        return self not in (Use.MODEL, Use.TRAINING)
+        return self not in (DataUse.MODEL, DataUse.TRAINING)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +69,12 @@ def _holds_words(head: Frame, name: str) -> bool:
 
 def _holds_prose(head: Frame, name: str) -> bool:
     """Return whether a column is named like running text, or looks like it."""
-    if names.plain(name) in names.PROSE and _holds_words(head, name):
+    if names.normalise(name) in names.PROSE and _holds_words(head, name):
         return True
     cells = _sample_texts(head, name)
     # Some scripts put no spaces between words.
     long_cells = sum(len(cell.split()) > 2 or (len(cell) > 15 and not cell.isascii()) for cell in cells)
-    return long_cells > len(cells) / 2 and names.plain(name) not in _NEVER_PROSE
+    return long_cells > len(cells) / 2 and names.normalise(name) not in _NEVER_PROSE
 
 
 def _find_flagged(flag: str | None, columns: list[str], *, required: bool) -> str | None:
@@ -84,26 +84,28 @@ def _find_flagged(flag: str | None, columns: list[str], *, required: bool) -> st
     """
     if not flag:
         return None
-    is_present = any(names.plain(name) == names.plain(flag) for name in columns)
-    return names.first(columns, (), flag) if is_present or required else None
+    is_present = any(names.normalise(name) == names.normalise(flag) for name in columns)
+    return names.find_column(columns, (), flag) if is_present or required else None
 
 
-def _choose_weights(table: TableFile, use: Use) -> tuple[str | None, bool]:
+def _choose_weights(table: TableFile, use: DataUse) -> tuple[str | None, bool]:
     """Return the column of weights, if there is one, and whether `--weight-column` settled that."""
     head = table.head
     columns = list(head.columns)
     flag = table.file.read_options.weight_column
-    if flag == "none" and use is not Use.MODEL:
+    if flag == "none" and use is not DataUse.MODEL:
         return None, True
     if flag != "none" and UNLABELLED not in columns:
-        could_have_weights = any(names.plain(name) not in (*names.TEXT, *names.DOCUMENT, *names.ID) for name in columns)
-        required = use is Use.TRAINING or (use.is_held_out and could_have_weights)
+        could_have_weights = any(
+            names.normalise(name) not in (*names.TEXT, *names.DOCUMENT, *names.ID) for name in columns
+        )
+        required = use is DataUse.TRAINING or (use.is_held_out and could_have_weights)
         if flagged := _find_flagged(flag, columns, required=required):
             return flagged, True
 
     # In data for a language model, a log-probability or a loss is a remark on the row.
     score_names = names.PROB if use.is_prose else names.SCORES
-    candidates = names.find(columns, [*names.COUNT, *names.TARGET_PROB, *score_names, "unlabelled"])
+    candidates = names.find_columns(columns, [*names.COUNT, *names.TARGET_PROB, *score_names, "unlabelled"])
     if len(candidates) > 1:
         raise CalibrantError(
             f"columns {names.listing(candidates)} could each hold the weights; choose with --weight-column"
@@ -117,17 +119,17 @@ def _choose_weights(table: TableFile, use: Use) -> tuple[str | None, bool]:
     return None, False
 
 
-def _choose_outcomes(table: TableFile, use: Use, weight_column: str | None) -> tuple[str, list[str]]:
+def _choose_outcomes(table: TableFile, use: DataUse, weight_column: str | None) -> tuple[str, list[str]]:
     """Return the column of outcomes, and the others that could be it."""
     head = table.head
     columns = [name for name in head.columns if name not in (weight_column, UNLABELLED)]
     candidates = [name for name in columns if not name.startswith(("(column", "(rank"))] or columns[:1]
-    by_name = names.first(candidates, names.TEXT)
+    by_name = names.find_column(candidates, names.TEXT)
     default = candidates[0] if len(candidates) == 1 else by_name
-    required = use is not Use.MODEL or default is None
+    required = use is not DataUse.MODEL or default is None
     if flagged := _find_flagged(table.file.read_options.text_column, candidates, required=required):
         return flagged, []
-    default_key = names.plain(default or "")
+    default_key = names.normalise(default or "")
     if default and default_key == "text":
         return default, []
     if by_name is None and not use.is_held_out and INDEX in columns and _holds_words(head, INDEX):
@@ -160,7 +162,7 @@ def _infer_weight_kind(normalised_name: str) -> tuple[str | None, str | None]:
     return names.SCORES.get(normalised_name, (None, None))
 
 
-def choose_columns(table: TableFile, use: Use, slice_columns: Collection[str]) -> DataColumns:
+def choose_columns(table: TableFile, use: DataUse, slice_columns: Collection[str]) -> DataColumns:
     """Return the columns' roles, with a note on each choice that could be wrong."""
     file = table.file
     options = file.read_options
@@ -169,14 +171,14 @@ def choose_columns(table: TableFile, use: Use, slice_columns: Collection[str]) -
     weight_column, is_flagged = _choose_weights(table, use)
     outcome_column, alternatives = _choose_outcomes(table, use, weight_column)
     others = [name for name in table.head.columns if name not in (outcome_column, weight_column)]
-    document_column = _find_flagged(options.document_column, others, required=use is not Use.MODEL)
-    document_column = document_column or names.first(others, names.DOCUMENT)
-    id_column = names.first(others, names.ID)
+    document_column = _find_flagged(options.document_column, others, required=use is not DataUse.MODEL)
+    document_column = document_column or names.find_column(others, names.DOCUMENT)
+    id_column = names.find_column(others, names.ID)
     unused = [name for name in others if name not in (document_column, id_column, *slice_columns) and has_header(name)]
 
-    weight_key = names.plain(weight_column or "")
+    weight_key = names.normalise(weight_column or "")
     weight_kind, log_base = _infer_weight_kind(weight_key)
-    is_assumed = bool(weight_column) and not is_flagged and not options.values and use is not Use.MODEL
+    is_assumed = bool(weight_column) and not is_flagged and not options.values and use is not DataUse.MODEL
 
     notes = []
     if alternatives:

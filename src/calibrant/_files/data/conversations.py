@@ -35,12 +35,12 @@ def find_conversation_columns(table: TableFile) -> dict[str, str]:
     """Return the column for each part of a row, such as `messages` or `prompt`, or {} for a table of plain texts."""
     columns = table.head.columns
     parts = {}
-    for part in rows.FIELDS:
-        name = names.first(columns, [names.plain(part)])
-        if name is not None and (part not in rows.MESSAGES or _holds_lists(columns[name])):
+    for part in rows.ROW_FIELDS:
+        name = names.find_column(columns, [names.normalise(part)])
+        if name is not None and (part not in rows.MESSAGE_FIELDS or _holds_lists(columns[name])):
             parts[part] = name
     if text_column := table.file.read_options.text_column:
-        name = names.find(columns, (), text_column)[0]
+        name = names.find_columns(columns, (), text_column)[0]
         if _holds_messages(columns[name]):
             return parts | {"messages": name}
     return parts if rows.has_prompts(parts) else {}
@@ -49,8 +49,8 @@ def find_conversation_columns(table: TableFile) -> dict[str, str]:
 def prefers_plain_text(table: TableFile, parts: dict[str, str]) -> bool:
     """Return whether `--text-column`, or a column named `text`, asks for plain texts though there are conversations."""
     if text_column := table.file.read_options.text_column:
-        return names.first(table.head.columns, (), text_column) != parts.get("messages")
-    return names.first(table.head.columns, ["text"]) is not None
+        return names.find_column(table.head.columns, (), text_column) != parts.get("messages")
+    return names.find_column(table.head.columns, ["text"]) is not None
 
 
 def note_unused_prompts(table: TableFile, parts: dict[str, str], text_column: str) -> tuple[str, ...]:
@@ -60,8 +60,8 @@ def note_unused_prompts(table: TableFile, parts: dict[str, str], text_column: st
         was_flagged = table.file.read_options.text_column
         cure = "leave out --text-column" if was_flagged else f"remove the column {quote(text_column)}"
         return (f"{how_read}. To score only the replies, each after its prompt, {cure}.",)
-    prompt_column = names.first((name for name in table.head.columns if name != text_column), _PROMPT_NAMES)
-    if prompt_column is None or names.plain(text_column) == "text":
+    prompt_column = names.find_column((name for name in table.head.columns if name != text_column), _PROMPT_NAMES)
+    if prompt_column is None or names.normalise(text_column) == "text":
         return ()
     return (
         f"{how_read}, and the model did not see {quote(prompt_column)}. If that is its prompt, name the two columns "
@@ -71,7 +71,7 @@ def note_unused_prompts(table: TableFile, parts: dict[str, str], text_column: st
 
 def _parse_cell(part: str, cell: object) -> object:
     """Return a cell's value. A prompt or a completion may be text, or the JSON of some messages."""
-    if part in rows.MESSAGES and cell == "":
+    if part in rows.MESSAGE_FIELDS and cell == "":
         return None
     if part not in ("prompt", "completion") or not isinstance(cell, str) or not _LIST_OF_MESSAGES.match(cell):
         return cell
@@ -88,7 +88,7 @@ def parse_conversations(frame: Frame, parts: dict[str, str]) -> Array:
     for index, cells in enumerate(zip(*columns, strict=True)):
         record = {part: _parse_cell(part, cell) for part, cell in zip(parts, cells, strict=True)}
         try:
-            parsed[index] = rows.row_of(record)
+            parsed[index] = rows.parse_row(record)
         except CalibrantError as error:
             raise CalibrantError(f"row {frame.start + index + 1} {error}") from None
     return parsed

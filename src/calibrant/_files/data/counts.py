@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.layout import (
     CHARACTER_DELIMITERS,
     QUOTED,
@@ -72,11 +72,11 @@ def _is_ranking(fields: list[str]) -> bool:
     return len(fields) > 1 and any(fields == [str(start + step) for step in range(len(fields))] for start in (0, 1))
 
 
-def _read_first_lines(file: File) -> list[str]:
+def _read_first_lines(file: InputFile) -> list[str]:
     return [line for line in file.head() if line.strip()]
 
 
-def choose_count_side(file: File, layout: Layout, *, may_be_uniq: bool) -> Layout:
+def choose_count_side(file: InputFile, layout: Layout, *, may_be_uniq: bool) -> Layout:
     """Return the layout of two columns of numbers without a header, with the counts on the requested or likelier side.
 
     Any other layout is returned as it is.
@@ -97,7 +97,7 @@ def choose_count_side(file: File, layout: Layout, *, may_be_uniq: bool) -> Layou
     return replace(layout, columns=_COUNT_FIRST if side == "first" else _COUNT_LAST, notes=notes)
 
 
-def detect_count_list(file: File, regular: Layout | None) -> Layout | None:
+def detect_count_list(file: InputFile, regular: Layout | None) -> Layout | None:
     """Return the layout of a list of counts, or None if it is no such list.
 
     `regular` is the layout that the file has as a regular table, if it has one.
@@ -112,7 +112,7 @@ def detect_count_list(file: File, regular: Layout | None) -> Layout | None:
         raise CalibrantError("it is a Counter or a dict as Python prints it; write it with json.dump, to a .json file")
     if regular is None:
         header = lines[0].split()
-        if len(header) != 2 or not names.first(header, names.COUNT) or not names.first(header, names.TEXT):
+        if len(header) != 2 or not names.find_column(header, names.COUNT) or not names.find_column(header, names.TEXT):
             return _detect_irregular(file, lines)
         regular = Layout(header, SPACES, skip=through_first_line)
     regular = choose_count_side(file, regular, may_be_uniq=True)
@@ -132,16 +132,16 @@ def _detect_r_output(lines: list[str], through_first_line: int) -> Layout | None
     return None
 
 
-def _choose_splitter(file: File, layout: Layout, lines: list[str]) -> Callable[[str], list[str]]:
+def _choose_splitter(file: InputFile, layout: Layout, lines: list[str]) -> Callable[[str], list[str]]:
     """Return how to split two columns with spaces between them, so that an outcome may hold spaces too."""
     if not layout.skip and _has_colons(lines):
         return _split_at_colon
     flagged = normalise_flags(file.read_options.weight_column) if layout.skip else set()
-    count_column = names.first(layout.columns, (*flagged, *names.COUNT, "unlabelled", *names.SCORES))
+    count_column = names.find_column(layout.columns, (*flagged, *names.COUNT, "unlabelled", *names.SCORES))
     return _split_first_word if count_column == layout.columns[0] else _split_last_word
 
 
-def _detect_irregular(file: File, lines: list[str]) -> Layout | None:
+def _detect_irregular(file: InputFile, lines: list[str]) -> Layout | None:
     """Return the layout of a list without a header that has ranks, or has outcomes of several words."""
     for delimiter in CHARACTER_DELIMITERS:
         rows = [split_fields(line, delimiter) for line in lines]
@@ -169,7 +169,7 @@ def _detect_irregular(file: File, lines: list[str]) -> Layout | None:
     return Layout(_COUNT_LAST, SPACES, skip=0, splitter=_split_at_colon if _has_colons(lines) else _split_last_word)
 
 
-def note_possible_counts(file: File) -> tuple[str, ...]:
+def note_possible_counts(file: InputFile) -> tuple[str, ...]:
     """Return a note if most lines of a file that is read as plain texts look like counts."""
     lines = _read_first_lines(file)
     for has_count in (_ends_with_count, _starts_with_count):

@@ -11,7 +11,7 @@ from typing import Self
 
 import numpy as np
 
-from calibrant._base.arrays import encode, runs
+from calibrant._base.arrays import encode_utf8, find_runs
 from calibrant._base.options import PathLike, ReadOptions
 from calibrant._core.fields import (
     CLASS,
@@ -19,15 +19,15 @@ from calibrant._core.fields import (
     NO_SLICES,
     POSITION,
     SliceRequest,
-    are_short,
-    check_values,
-    filled,
-    no_such_field,
+    check_slice_count,
+    fill_missing_fields,
+    is_short_field,
+    unknown_field_error,
 )
-from calibrant._core.provenance import Provenance, merged
-from calibrant._files.data.columns import Use
+from calibrant._core.provenance import Provenance, merge_provenance
+from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import BLANK_LINES, Data, read_data
-from calibrant._files.open.paths import places
+from calibrant._files.open.paths import list_data_files
 from calibrant._text.rows import Row
 
 _MAX_BYTES_IN_MEMORY = 64 << 20  # Larger files are read again on each pass.
@@ -67,23 +67,26 @@ class Dataset:
         return replace(self, batches=lambda: [whole], is_one_shard=True)
 
     def __iter__(self) -> Iterator[Data]:
-        return (replace(batch, fields=filled(batch.fields, self.fields, len(batch))) for batch in self.batches())
+        return (
+            replace(batch, fields=fill_missing_fields(batch.fields, self.fields, len(batch)))
+            for batch in self.batches()
+        )
 
     def shards(self, characters: int) -> Iterator[tuple[Data, float]]:
         """Yield runs of rows with about this many characters, each with its share of the dataset's characters."""
         for batch in self:
             sizes = batch.sizes()
             shard_indices = np.zeros_like(sizes) if self.is_one_shard else (np.cumsum(sizes) - sizes) // characters
-            for start, length in zip(*runs(shard_indices), strict=True):
+            for start, length in zip(*find_runs(shard_indices), strict=True):
                 rows = slice(start, start + length)
                 yield batch[rows], sizes[rows].sum() / self.characters
 
 
 def read_dataset(
-    patterns: Sequence[PathLike], read_options: ReadOptions, use: Use, wanted: SliceRequest = NO_SLICES
+    patterns: Sequence[PathLike], read_options: ReadOptions, use: DataUse, wanted: SliceRequest = NO_SLICES
 ) -> Dataset:
     """Read the data through once, so that a fault in it shows before any model runs. Small data stays in memory."""
-    files = [entry.path for entry in places(patterns)]
+    files = [entry.path for entry in list_data_files(patterns)]
     batches: Callable[[], Iterable[Data]] = partial(read_data, patterns, read_options, use, wanted)
     has_pipe = not all(map(os.path.isfile, files))
     if has_pipe or sum(map(os.path.getsize, files)) <= _MAX_BYTES_IN_MEMORY:
@@ -103,21 +106,21 @@ def read_dataset(
             if characters == 0 and set(kinds) == {str}:  # The first batch decides.
                 cut_into_lines = _is_cut_into_lines(batch)
         characters += int(batch.sizes().sum())
-        source = merged(source, batch.source)
+        source = merge_provenance(source, batch.source)
         # Checkpoints keep these checksums, so what goes into them never changes.
         content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
-        checksum.update(encode(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
+        checksum.update(encode_utf8(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
         sliced_by = [batch.fields.get(name, np.empty(0)).tolist() for name in wanted.fields]
-        fields_checksum.update(encode(json.dumps(sliced_by)))
+        fields_checksum.update(encode_utf8(json.dumps(sliced_by)))
 
     for name in wanted.fields:
         if name not in field_values and not (name == POSITION and use.is_prose):
-            raise no_such_field(name, "the data", _list_available_fields(patterns, read_options, use))
+            raise unknown_field_error(name, "the data", _list_available_fields(patterns, read_options, use))
     given = [os.fspath(pattern) for pattern in patterns]
     return Dataset(
         batches=batches,
         slice_request=wanted,
-        fields=[name for name, distinct in field_values.items() if name in wanted.fields or are_short(distinct)],
+        fields=[name for name, distinct in field_values.items() if name in wanted.fields or is_short_field(distinct)],
         characters=characters,
         kinds=list(kinds.values()),
         settings={"data": given[0] if len(given) == 1 else given, "data_checksum": checksum.hexdigest()[:16]},
@@ -131,18 +134,18 @@ def _collect_field_values(batch: Data, slice_request: SliceRequest, field_values
     """Add the batch's distinct values of each field to `field_values`, until a field has too many to be kept."""
     for name, column in batch.fields.items():
         distinct = field_values.setdefault(name, set())
-        if name in slice_request.fields or are_short(distinct):
+        if name in slice_request.fields or is_short_field(distinct):
             distinct.update(column)
         if name in slice_request.fields:
-            check_values(name, len(distinct))
+            check_slice_count(name, len(distinct))
 
 
-def _list_available_fields(patterns: Sequence[PathLike], read_options: ReadOptions, use: Use) -> list[str]:
+def _list_available_fields(patterns: Sequence[PathLike], read_options: ReadOptions, use: DataUse) -> list[str]:
     """Return the fields that the data could be sliced by. Those of a pipe are missed, as it cannot be read again."""
     every_field = SliceRequest(keep_short=True)
     fields: list[str] = []
     for pattern in patterns:
-        if all(os.path.isfile(entry.path) for entry in places([pattern])):
+        if all(os.path.isfile(entry.path) for entry in list_data_files([pattern])):
             fields += next(read_data([pattern], read_options, use, every_field)).fields
     return [*fields, FILE, POSITION, CLASS] if use.is_prose else [*fields, FILE]
 

@@ -13,20 +13,27 @@ import numpy as np
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import PathLike, ReadOptions
-from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest, filled
-from calibrant._core.provenance import Provenance, merged
+from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest, fill_missing_fields
+from calibrant._core.provenance import Provenance, merge_provenance
 from calibrant._files import names
 from calibrant._files.data import conversations, counts
-from calibrant._files.data.columns import DataColumns, Use, choose_columns
-from calibrant._files.open.paths import DataPath, places
-from calibrant._files.open.streams import File, opened
-from calibrant._files.scores.tables import NATS, unit_of
-from calibrant._files.tabular.fields import Fields, holders
-from calibrant._files.tabular.frames import Frame, TableFile, TotalRow, is_structured, table_of, weights
-from calibrant._files.tabular.layout import Layout, detect, has_header
-from calibrant._files.tabular.numbers import Numbers
+from calibrant._files.data.columns import DataColumns, DataUse, choose_columns
+from calibrant._files.open.paths import DataPath, list_data_files
+from calibrant._files.open.streams import InputFile, open_input
+from calibrant._files.scores.tables import NATS_PER_UNIT, describe_unit
+from calibrant._files.tabular.fields import FieldReader, find_slice_columns
+from calibrant._files.tabular.frames import (
+    Frame,
+    TableFile,
+    TotalRowCheck,
+    is_structured,
+    open_table,
+    validate_weight_column,
+)
+from calibrant._files.tabular.layout import Layout, detect_layout, has_header
+from calibrant._files.tabular.numbers import NumberParser
 from calibrant._models.table import table_of_model
-from calibrant._text.rows import MESSAGES
+from calibrant._text.rows import MESSAGE_FIELDS
 
 BLANK_LINES = "blank lines"  # a key of `Provenance.left_out`
 _BATCH_CHARACTERS = 4 << 20
@@ -97,11 +104,11 @@ class Data:
             name: np.concatenate([getattr(part, name) for part in parts]) for name in cls._arrays(parts[0])
         }
         field_names = dict.fromkeys(name for part in parts for name in part.fields)
-        fields_by_part = [filled(part.fields, field_names, len(part)) for part in parts]
+        fields_by_part = [fill_missing_fields(part.fields, field_names, len(part)) for part in parts]
         joined = replace(
             parts[0],
             notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
-            source=reduce(merged, (part.source for part in parts), None) or _DEFAULT_SOURCE,
+            source=reduce(merge_provenance, (part.source for part in parts), None) or _DEFAULT_SOURCE,
             fields={name: np.concatenate([fields[name] for fields in fields_by_part]) for name in field_names},
             **columns,
         )
@@ -123,7 +130,7 @@ class Data:
         return replace(rows, weights=np.bincount(codes, self.weights), ids=None, fields=fields)
 
 
-class Streamed:
+class TrainingData:
     """Training data. Outcomes without weights are read only as they are used.
 
     So `source` and `notes`, which say how the data was read, are complete only once `outcomes` has been used up.
@@ -151,7 +158,7 @@ class Streamed:
 
 
 def read_data(
-    patterns: Sequence[PathLike], read_options: ReadOptions, use: Use, wanted: SliceRequest = NO_SLICES
+    patterns: Sequence[PathLike], read_options: ReadOptions, use: DataUse, wanted: SliceRequest = NO_SLICES
 ) -> Iterator[Data]:
     """Yield batches from these files, globs or folders, in order. Rows without ids are numbered from 0."""
     if read_options.column is not None:
@@ -160,7 +167,7 @@ def read_data(
             "name their counts or probabilities with --weight-column, and their outcomes with --text-column"
         )
     rows_before = 0
-    for batch, name, paths in _read_inputs(places(patterns), read_options, use=use, slice_request=wanted):
+    for batch, name, paths in _read_inputs(list_data_files(patterns), read_options, use=use, slice_request=wanted):
         if not len(batch):
             continue
         ids = np.arange(rows_before, rows_before + len(batch)) if batch.ids is None else batch.ids
@@ -172,7 +179,7 @@ def read_data(
 
 
 def _read_inputs(
-    inputs: list[DataPath], read_options: ReadOptions, *, use: Use, slice_request: SliceRequest
+    inputs: list[DataPath], read_options: ReadOptions, *, use: DataUse, slice_request: SliceRequest
 ) -> Iterator[tuple[Data, str | None, str | list[str]]]:
     """Yield each batch with the name that the user gave its input, and with its file or else each row's folder."""
     has_several_folders = len({entry.folder for entry in inputs} - {None}) > 1
@@ -180,7 +187,7 @@ def _read_inputs(
         paths = [entry.path for entry in entries]
         if folder is None:
             for path in paths:
-                with opened(path, read_options) as file:
+                with open_input(path, read_options) as file:
                     for batch in _read_file(file, use, slice_request):
                         yield batch, name, path
         else:
@@ -212,7 +219,7 @@ def _read_folder(paths: list[str], read_options: ReadOptions, *, folder: str, ro
 
 
 def _read_document(path: str, read_options: ReadOptions, folder: str) -> str:
-    with opened(path, read_options) as file:
+    with open_input(path, read_options) as file:
         if file.kind != "text" or file.sheet or file.suffix in _TABLE_SUFFIXES:
             raise CalibrantError(
                 "it is not plain text, and each file of a folder is read as one document; name the files that "
@@ -226,7 +233,7 @@ def _batch_documents(texts: dict[str, str], empty_files: int) -> Data:
     return Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
 
 
-def _read_file(file: File, use: Use, slice_request: SliceRequest) -> Iterator[Data]:
+def _read_file(file: InputFile, use: DataUse, slice_request: SliceRequest) -> Iterator[Data]:
     """Yield the batches of a file, which is read as a table if it is one, and otherwise as one outcome a line."""
     if file.kind in ("npy", "zip", "safetensors"):
         raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
@@ -238,7 +245,7 @@ def _read_file(file: File, use: Use, slice_request: SliceRequest) -> Iterator[Da
         if layout is None:
             return _read_lines(file, use, notes=() if use.is_held_out else counts.note_possible_counts(file))
 
-    table = table_of(file, layout, scores=False)
+    table = open_table(file, layout, scores=False)
     notes = layout.notes if layout else ()
     parts = conversations.find_conversation_columns(table) if use.is_prose else {}
     if parts and not conversations.prefers_plain_text(table, parts):
@@ -246,14 +253,14 @@ def _read_file(file: File, use: Use, slice_request: SliceRequest) -> Iterator[Da
     return _read_outcomes(table, use, parts=parts, slice_request=slice_request, notes=notes)
 
 
-def _detect_data_layout(file: File, use: Use) -> Layout | None:
+def _detect_data_layout(file: InputFile, use: DataUse) -> Layout | None:
     """Return the layout of a text file, or None if each of its lines is one outcome."""
     must_be_table = file.suffix in (".csv", ".tsv") or file.read_options.format == "table"
-    layout = detect(
+    layout = detect_layout(
         file,
         needs_values=not must_be_table,
         row_names=must_be_table or not use.is_held_out,
-        also=(*names.PROSE, *MESSAGES) if use.is_prose else names.PROSE,
+        also=(*names.PROSE, *MESSAGE_FIELDS) if use.is_prose else names.PROSE,
     )
     if layout and not layout.skip and len(layout.columns) == 1:
         layout = None  # Lines that are each one number are outcomes.
@@ -269,7 +276,7 @@ def _detect_data_layout(file: File, use: Use) -> Layout | None:
     return layout
 
 
-def _read_lines(file: File, use: Use, *, notes: tuple[str, ...]) -> Iterator[Data]:
+def _read_lines(file: InputFile, use: DataUse, *, notes: tuple[str, ...]) -> Iterator[Data]:
     """Yield batches in which each line is one outcome."""
     file.head(0)  # This refuses an empty file.
     blank_lines = 0
@@ -277,7 +284,7 @@ def _read_lines(file: File, use: Use, *, notes: tuple[str, ...]) -> Iterator[Dat
     def skip_blank_lines() -> Iterator[str]:
         nonlocal blank_lines
         for line in file.lines():
-            if line.strip() or use is Use.VERBATIM:
+            if line.strip() or use is DataUse.VERBATIM:
                 yield line
             else:
                 blank_lines += 1
@@ -287,14 +294,14 @@ def _read_lines(file: File, use: Use, *, notes: tuple[str, ...]) -> Iterator[Dat
     for line in lines:
         more_lines = max(_BATCH_CHARACTERS // max(len(line), 32), 16)
         outcomes = [line, *islice(lines, more_lines)]
-        if not stray_spaces and use is not Use.VERBATIM:
+        if not stray_spaces and use is not DataUse.VERBATIM:
             stray_spaces = _note_stray_spaces(file, outcomes)
         source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank_lines} if blank_lines else {})
         blank_lines = 0
         yield Data(np.array(outcomes, object), notes=notes + stray_spaces, source=source)
 
 
-def _note_stray_spaces(file: File, outcomes: Iterable[str]) -> tuple[str, ...]:
+def _note_stray_spaces(file: InputFile, outcomes: Iterable[str]) -> tuple[str, ...]:
     """Return a note on the first outcome that may be a slip: an empty one, or a word with spaces around it."""
     for outcome in outcomes:
         if not outcome:
@@ -316,20 +323,20 @@ def _read_conversations(
     if options.weight_column not in (None, "none"):
         raise CalibrantError("conversations and completions cannot be weighted; leave out --weight-column")
     others = [name for name in table.head.columns if name not in parts.values()]
-    document_column = names.first(others, names.DOCUMENT, options.document_column)
-    id_column = names.first(others, names.ID)
-    used = (document_column, id_column, *holders(table.head, slice_request))
+    document_column = names.find_column(others, names.DOCUMENT, options.document_column)
+    id_column = names.find_column(others, names.ID)
+    used = (document_column, id_column, *find_slice_columns(table.head, slice_request))
     if unused := [name for name in others if name not in used and has_header(name)]:
         notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",)
 
     roles: dict[str, str | None]
-    if message_columns := [name for part, name in parts.items() if part in MESSAGES]:
+    if message_columns := [name for part, name in parts.items() if part in MESSAGE_FIELDS]:
         roles = {"messages": message_columns[0]}
     else:
         roles = {"prompt": parts["prompt"], "completion": parts["completion"]}
     roles |= {"documents": document_column, "ids": id_column}
     source = Provenance(table.format, {role: name for role, name in roles.items() if name})
-    field_reader = Fields(table, slice_request, outcome=None, taken=(*parts.values(), document_column, id_column))
+    field_reader = FieldReader(table, slice_request, outcome=None, taken=(*parts.values(), document_column, id_column))
     for frame in table.frames():
         yield Data(
             documents=_read_labels(frame, document_column),
@@ -342,28 +349,28 @@ def _read_conversations(
 
 
 def _read_outcomes(
-    table: TableFile, use: Use, *, parts: dict[str, str], slice_request: SliceRequest, notes: tuple[str, ...]
+    table: TableFile, use: DataUse, *, parts: dict[str, str], slice_request: SliceRequest, notes: tuple[str, ...]
 ) -> Iterator[Data]:
     """Yield batches from a table with one column of outcomes. `parts` are any columns of conversations beside it."""
-    columns = choose_columns(table, use, holders(table.head, slice_request))
+    columns = choose_columns(table, use, find_slice_columns(table.head, slice_request))
     taken = (columns.weights, columns.documents, columns.ids, *parts.values())
-    field_reader = Fields(table, slice_request, outcome=columns.outcomes, taken=taken)
+    field_reader = FieldReader(table, slice_request, outcome=columns.outcomes, taken=taken)
     if use.is_prose:
         notes += conversations.note_unused_prompts(table, parts, columns.outcomes)
     notes += columns.notes
 
-    total_row = TotalRow(table.file)
+    total_row = TotalRowCheck(table.file)
     stray_spaces: tuple[str, ...] = ()
     for frame, row_weights, kind in _read_weights(table, columns, use=use, total_row=total_row):
         outcomes = frame.labels(columns.outcomes, trim=False)
         if outcomes.dtype != object:
             outcomes = outcomes.astype(str).astype(object)
-        if not stray_spaces and use is not Use.VERBATIM:
+        if not stray_spaces and use is not DataUse.VERBATIM:
             stray_spaces = _note_stray_spaces(table.file, outcomes)
         source = Provenance(
             table.format,
             columns=columns.roles(),
-            unit=unit_of(kind, columns.log_base) if columns.weights else None,
+            unit=describe_unit(kind, columns.log_base) if columns.weights else None,
             weights=columns.weights,
             left_out=total_row.left_out,
         )
@@ -380,7 +387,7 @@ def _read_outcomes(
 
 
 def _read_weights(
-    table: TableFile, columns: DataColumns, *, use: Use, total_row: TotalRow
+    table: TableFile, columns: DataColumns, *, use: DataUse, total_row: TotalRowCheck
 ) -> Iterator[tuple[Frame, Array | None, str]]:
     """Yield each frame with its weights, if there are any, and what the file gave them as, in the words of `--values`.
 
@@ -392,13 +399,13 @@ def _read_weights(
         yield from ((frame, None, kind) for frame in table.frames())
         return
     # In a count, 1.234 is as likely to have a thousands separator as a decimal mark.
-    parser = Numbers(table.file.read_options.decimal, usual=None if kind == "count" else table.decimal)
+    parser = NumberParser(table.file.read_options.decimal, usual=None if kind == "count" else table.decimal)
     total = 0.0
     for frame in table.frames():
-        frame, values = total_row.trimmed(frame, name, frame.numbers(name, parser))
+        frame, values = total_row.drop_total_row(frame, name, frame.numbers(name, parser))
         with np.errstate(all="ignore"):
             if kind in ("logprob", "nll"):
-                values = np.exp((values if kind == "logprob" else -values) * NATS[columns.log_base or "e"])
+                values = np.exp((values if kind == "logprob" else -values) * NATS_PER_UNIT[columns.log_base or "e"])
             total += values.sum()
         sums_to_one = abs(total - 1) < 1e-3
         is_only_frame = frame.last and not frame.start
@@ -412,7 +419,7 @@ def _read_weights(
                 "or for no weights --weight-column none"
             )
             frame.refuse(name, np.isfinite(values) & (np.floor(values) != values), why)
-        weights(frame, name, values, whole=are_draws)
+        validate_weight_column(frame, name, values, whole=are_draws)
         if columns.must_sum_to_one and frame.last and not sums_to_one:
             raise CalibrantError(
                 f"its column {quote(name)} could give each row's share of the target, or be only a remark on "

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.numbers import looks_numeric
 from calibrant._models.arpa import Arpa
-from calibrant._models.backoff import UNKNOWN, Backoff, find
+from calibrant._models.backoff import UNKNOWN, Backoff, find_keys
 
 MAX_NGRAMS = 200_000_000
 MAX_ORDER = 32
@@ -39,11 +39,11 @@ class _NGramBatch(NamedTuple):
             raise CalibrantError(f"the line {quote(self.lines[int(np.argmax(is_bad))], 100)} {why}")
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     return file.kind == "text" and any(line.strip() == "\\data\\" for line in file.head())
 
 
-def read(file: File) -> Arpa:
+def read(file: InputFile) -> Arpa:
     """Return the model in an ARPA file.
 
     Its n-grams are nodes of a trie, under a root for the empty one. They are stored by rising key, which is the index
@@ -176,6 +176,6 @@ def _compute_keys(batch: _NGramBatch, spellings: pa.Array, shorter_keys: Array) 
     batch.refuse(ids.min(axis=0) < 0, "has a word that is not among the 1-grams; add it there")
     nodes = np.zeros(len(batch.lines), np.int64)
     for word_ids in ids[:-1]:
-        nodes = find(shorter_keys, nodes * size + word_ids)
+        nodes = find_keys(shorter_keys, nodes * size + word_ids)
         batch.refuse(nodes < 0, "goes on from an n-gram that is not listed; add that, or prune the model another way")
     return np.asarray(nodes * size + ids[-1])

@@ -23,7 +23,7 @@ _CLIPPED_AT = 16.0  # nats under the likeliest token
 
 def open_reference(path: str, name: str) -> Reference | None:
     """Open the file as a reference, or return None if llama-perplexity did not write it."""
-    with storage.opening(path), open(path, "rb") as stream:
+    with storage.report_read_errors(path), open(path, "rb") as stream:
         is_base_file = stream.read(len(_MAGIC)) == _MAGIC
     return LlamaCppReference(path, name) if is_base_file else None
 
@@ -38,7 +38,7 @@ class LlamaCppReference(Reference):
 
     def __init__(self, path: str, name: str) -> None:
         self._path = path
-        with storage.opening(path), open(path, "rb") as stream:
+        with storage.report_read_errors(path), open(path, "rb") as stream:
             stream.seek(len(_MAGIC))
             self.window, self._vocabulary_size, n_windows = np.frombuffer(stream.read(12), "<i4").tolist()
             rows_per_window = self.window - 1 - self.window // 2
@@ -84,7 +84,7 @@ class LlamaCppReference(Reference):
         n_rows = len(shard.numbers)
         logprobs = np.empty((n_rows, self._vocabulary_size), np.float32)
         floor = np.empty(n_rows)
-        with storage.opening(self._path), open(self._path, "rb") as stream:
+        with storage.report_read_errors(self._path), open(self._path, "rb") as stream:
             for row, number in enumerate(shard.numbers.tolist()):
                 stream.seek(self._rows_start + number * self._row_bytes)
                 raw = stream.read(self._row_bytes)

@@ -14,7 +14,7 @@ from calibrant._calibration.model import CalibratedModel
 from calibrant._core import parquet
 from calibrant._core.scores import Scores, read_saved_scores
 from calibrant._files.models import arpa
-from calibrant._files.open.streams import opened
+from calibrant._files.open.streams import open_input
 from calibrant._models.arpa import Arpa
 from calibrant._models.ngram.model import NGram
 from calibrant._models.protocols import Model
@@ -33,13 +33,13 @@ def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
             that model, and so needs this. A calibrated language model is saved by name, and is loaded by that name
             unless you pass it here.
     """
-    with storage.opening(path):
+    with storage.report_read_errors(path):
         with open(path, "rb") as stream:
             magic = stream.read(4)
         if magic == b"PAR1" and parquet.is_saved_scores(path):
             return Scores.concat(read_saved_scores(path))
         if magic != b"PK\x03\x04":
-            with opened(os.fspath(path), ReadOptions()) as file:
+            with open_input(os.fspath(path), ReadOptions()) as file:
                 if arpa.recognises(file):
                     return arpa.read(file)
             raise CalibrantError(
@@ -52,7 +52,7 @@ def read_archive(
     path: PathLike, options: ModelOptions, model: Model | TokenModel | None = None
 ) -> Model | TokenModel | LogitMap:
     """Return a saved model or map. A language model is run as it was fitted, except where `options` say otherwise."""
-    with storage.opening(path):
+    with storage.report_read_errors(path):
         state = storage.unpack(path)
         if state.header["kind"] in MAP_KINDS:
             return restore_map(state.header)
@@ -63,14 +63,14 @@ def read_archive(
 
 def read_map(path: PathLike) -> LogitMap:
     """Return the saved map of logits, and refuse any other kind of file."""
-    with storage.opening(path):
-        header = storage.header_of(path)
+    with storage.report_read_errors(path):
+        header = storage.read_archive_header(path)
         if header["kind"] not in MAP_KINDS:
             raise CalibrantError("it is not a map of logits; make one with `calibrant calibrate LOGITS.npz`")
         return restore_map(header)
 
 
-def as_fitted(header: storage.Header, options: ModelOptions) -> ModelOptions:
+def apply_fitted_options(header: storage.Header, options: ModelOptions) -> ModelOptions:
     """Return the options for a saved language model: those that are given, and otherwise those of its fit.
 
     Its window, stride and start token go with the protocol that it was fitted under.
@@ -99,7 +99,7 @@ def _restore_language_model(
 
 def _open_by_saved_name(header: storage.Header, options: ModelOptions) -> TokenModel:
     """Open the language model that a map was fitted to, and warn if its weights have changed since."""
-    model = open_language_model(header["source"], as_fitted(header, options))
+    model = open_language_model(header["source"], apply_fitted_options(header, options))
     if model.template is None:
         model.template = header["chat_template"]
     weights = model.backend.weights()

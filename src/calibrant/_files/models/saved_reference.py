@@ -7,16 +7,16 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._core import parquet
-from calibrant._core.columns import KEPT
+from calibrant._core.columns import DISTRIBUTION_PREFIX
 from calibrant._core.reference import ReferenceDistribution, ReferenceId
 from calibrant._text.fingerprints import InputFingerprint
-from calibrant._text.reference import Reference, reference_id_of
+from calibrant._text.reference import Reference, reference_id_from_settings
 from calibrant._text.windows import TokenizedShard
 
 
 def open_reference(path: str, name: str) -> Reference | None:
     """Open the file as a reference, or return None if it does not hold saved scores."""
-    with storage.opening(path), open(path, "rb") as stream:
+    with storage.report_read_errors(path), open(path, "rb") as stream:
         is_parquet = stream.read(4) == b"PAR1"
     return SavedReference(path, name) if is_parquet and parquet.is_saved_scores(path) else None
 
@@ -26,26 +26,26 @@ class SavedReference(Reference):
 
     def __init__(self, path: PathLike, name: str) -> None:
         self._path = path
-        with parquet.opened(path) as file:
+        with parquet.open_parquet(path) as file:
             self._metadata = file.metadata
-            self._columns = [column for column in file.schema_arrow.names if column.startswith(KEPT)]
+            self._columns = [column for column in file.schema_arrow.names if column.startswith(DISTRIBUTION_PREFIX)]
             if not self._columns:
                 raise CalibrantError(
                     "it holds scores but no distribution; make it with `calibrant score --keep-distribution`"
                 )
-            self.settings: dict[str, object] = parquet.header_of(file)["origin"]["settings"]
+            self.settings: dict[str, object] = parquet.read_scores_header(file)["origin"]["settings"]
             group_sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             self._group_ends = np.cumsum(group_sizes)
-            self._id = reference_id_of(name, self.settings)
+            self._id = reference_id_from_settings(name, self.settings)
 
     @property
     def id(self) -> ReferenceId:
         return self._id
 
     def fingerprint(self, start: int | None) -> InputFingerprint:
-        with parquet.opened(self._path, self._metadata) as file:
+        with parquet.open_parquet(self._path, self._metadata) as file:
             contexts = (
-                parquet.to_numpy(file.read_row_group(group, [KEPT + "context"], use_threads=False)[0])
+                parquet.to_numpy(file.read_row_group(group, [DISTRIBUTION_PREFIX + "context"], use_threads=False)[0])
                 for group in range(file.num_row_groups)
             )
             return InputFingerprint.of(self.id.name, self.settings, contexts)
@@ -54,7 +54,7 @@ class SavedReference(Reference):
         """Return the distributions at the shard's positions, reading only the row groups that hold them."""
         arrays: dict[str, Array] = {}
         group_of_row = np.searchsorted(self._group_ends, shard.numbers, "right")
-        with parquet.opened(self._path, self._metadata) as file:
+        with parquet.open_parquet(self._path, self._metadata) as file:
             for group in np.unique(group_of_row).tolist():
                 table = file.read_row_group(group, self._columns, use_threads=False)
                 is_in_group = group_of_row == group
@@ -62,7 +62,7 @@ class SavedReference(Reference):
                 rows = shard.numbers[is_in_group] - group_start
                 for name in self._columns:
                     column = parquet.to_numpy(table[name])
-                    key = name.removeprefix(KEPT)
+                    key = name.removeprefix(DISTRIBUTION_PREFIX)
                     if key not in arrays:
                         arrays[key] = np.empty((len(shard.numbers), *column.shape[1:]), column.dtype)
                     arrays[key][is_in_group] = column[rows]

@@ -54,7 +54,7 @@ _ZSTD_FRAME_MAGIC = 0xFD2FB528
 _LZ4_FRAME_MAGIC = 0x184D2204
 
 
-def unpacked_name(name: str) -> str:
+def strip_compression_suffix(name: str) -> str:
     """Return a file's name without an ending such as `.gz`."""
     return re.sub(r"(?i)\.(gz|zstd?|bz2|xz)$", "", name)
 
@@ -93,7 +93,7 @@ def peek(path: Path) -> tuple[str, str | None]:
     return kind, compression
 
 
-def starts_as_archive(path: str) -> bool:
+def is_zip_archive(path: str) -> bool:
     """Return whether a file is a zip archive, compressed or not, without unpacking more than its start."""
     try:
         kind, _ = peek(Path(path))
@@ -106,7 +106,7 @@ def identify(path: Path) -> str:
     """Return the kind of a file that has been unpacked, and refuse a kind that is known and cannot be read."""
     kind, _ = peek(path)
     if kind == "zip" and zipfile.is_zipfile(path):
-        with storage.opening("the archive"), zipfile.ZipFile(path) as archive:
+        with storage.report_read_errors("the archive"), zipfile.ZipFile(path) as archive:
             members = archive.namelist()
         if any(member.endswith("data.pkl") for member in members):
             kind = "pickle"

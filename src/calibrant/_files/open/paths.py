@@ -19,14 +19,14 @@ class DataPath(NamedTuple):
     folder: str | None = None  # the folder that the user gave, in which case the file is a single document
 
 
-def naturally(name: str) -> list[str | int]:
+def natural_sort_key(name: str) -> list[str | int]:
     """Return a sort key by which `step-9` comes before `step-10`."""
     parts = re.split(r"([0-9]{1,100})", name)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
 def _sort_paths(paths: Iterable[str]) -> list[str]:
-    return sorted(paths, key=lambda path: (naturally(Path(path).as_posix()), path))
+    return sorted(paths, key=lambda path: (natural_sort_key(Path(path).as_posix()), path))
 
 
 def match_glob(pattern: str) -> list[str]:
@@ -39,7 +39,7 @@ def match_glob(pattern: str) -> list[str]:
     return _sort_paths(glob.glob(pattern, recursive=True))
 
 
-def expand(pattern: str) -> list[str]:
+def expand_input(pattern: str) -> list[str]:
     """Return the inputs that a path, a glob or `-` stands for, and refuse a glob that matches nothing."""
     if not glob.has_magic(pattern):
         return [pattern]  # If it is missing, opening it will say so.
@@ -53,7 +53,7 @@ def _is_input(pattern: str) -> bool:
     return pattern == "-" or bool(match_glob(os.path.expanduser(pattern)))
 
 
-def named(given: PathLike) -> tuple[str | None, str]:
+def split_data_name(given: PathLike) -> tuple[str | None, str]:
     """Split `[NAME=]FILE` into its name and its path or glob. A path that exists is never split."""
     text = os.fspath(given)
     if isinstance(given, str) and "=" in text and not _is_input(text):
@@ -79,11 +79,11 @@ def _list_folder(folder: str) -> list[str]:
     return _sort_paths(paths)
 
 
-def places(given: Sequence[PathLike]) -> list[DataPath]:
+def list_data_files(given: Sequence[PathLike]) -> list[DataPath]:
     """Return the files that the arguments of `--data` stand for, in order, and refuse a file that comes twice."""
     by_absolute_path: dict[str, DataPath] = {}
-    for name, pattern in map(named, given):
-        for path in expand(pattern):
+    for name, pattern in map(split_data_name, given):
+        for path in expand_input(pattern):
             folder = path if os.path.isdir(path) else None
             files = [path] if folder is None else _list_folder(folder)
             for file in files:

@@ -17,7 +17,6 @@ from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._base.options import ReadOptions
 from calibrant._files.open import containers
-from calibrant._files.open.paths import expand as expand
 
 MAX_LINE = 64 << 20  # characters
 _MAX_JSON = 512 << 20  # characters of a JSON value that spans lines
@@ -28,7 +27,7 @@ _decode_json = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digi
 
 
 @dataclass(frozen=True)
-class File:
+class InputFile:
     """An input file that can be read any number of times."""
 
     name: str  # as the user gave it
@@ -41,7 +40,7 @@ class File:
     @property
     def suffix(self) -> str:
         """The ending of its name in lower case, not counting one such as `.gz`."""
-        return ".csv" if self.sheet else Path(containers.unpacked_name(self.name).lower()).suffix
+        return ".csv" if self.sheet else Path(containers.strip_compression_suffix(self.name).lower()).suffix
 
     def described(self, format: str) -> str:
         """Return the name of its format together with its container, as in "CSV in gzip"."""
@@ -199,7 +198,7 @@ def _make_temporary_path(stack: ExitStack) -> Path:
 
 
 @contextmanager
-def rereadable(name: str) -> Iterator[Path]:
+def make_rereadable(name: str) -> Iterator[Path]:
     """Yield a file's path or, for a pipe and for `-`, which is standard input, the path of a temporary copy."""
     with ExitStack() as stack:
         path = Path(name)
@@ -213,21 +212,21 @@ def rereadable(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def opened(name: str, read_options: ReadOptions, copy: Path | None = None) -> Iterator[File]:
+def open_input(name: str, read_options: ReadOptions, copy: Path | None = None) -> Iterator[InputFile]:
     """Open a file, or the `copy` that was made of a pipe. Whatever goes wrong inside is reported with its name."""
     try:
         "".encode(read_options.encoding or "utf-8")
     except (LookupError, UnicodeError):
         raise CalibrantError(f"unknown --encoding {read_options.encoding!r}; try utf-16, cp1252 or latin-1") from None
     with ExitStack() as stack:
-        path = copy or stack.enter_context(rereadable(name))
-        file = File(_name_in_messages(name), path, read_options)
+        path = copy or stack.enter_context(make_rereadable(name))
+        file = InputFile(_name_in_messages(name), path, read_options)
         with _report_errors(file.name, read_options.encoding):
             file = _unpack(file, stack)
             yield _convert_workbook(file, stack) if file.kind == "xlsx" else file
 
 
-def _unpack(file: File, stack: ExitStack) -> File:
+def _unpack(file: InputFile, stack: ExitStack) -> InputFile:
     """Return the file with its kind, and unpacked to a temporary file if it is compressed."""
     kind, compression = containers.peek(file.path)
     if compression == "gzip" and kind == "text":
@@ -239,12 +238,12 @@ def _unpack(file: File, stack: ExitStack) -> File:
     return replace(file, path=path, kind=containers.identify(path), compression=compression)
 
 
-def _convert_workbook(file: File, stack: ExitStack) -> File:
+def _convert_workbook(file: InputFile, stack: ExitStack) -> InputFile:
     """Return a workbook's sheet as a temporary CSV file."""
     from calibrant._files.open.workbooks import write_sheet
 
     path = _make_temporary_path(stack)
-    with storage.opening(file.name):
+    with storage.report_read_errors(file.name):
         sheet = write_sheet(file.path, file.read_options, path)
     return replace(file, path=path, read_options=replace(file.read_options, encoding=None), kind="text", sheet=sheet)
 

@@ -18,19 +18,19 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ReadOptions
 from calibrant._calibration.logit_map import floor_notes
 from calibrant._core.columns import CHUNK_ROWS
-from calibrant._core.fields import SliceRequest, is_the_outcome
+from calibrant._core.fields import SliceRequest, sliced_by_outcome_error
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files import names
 from calibrant._files.models.saved import read_map
-from calibrant._files.open.streams import File, opened
+from calibrant._files.open.streams import InputFile, open_input
 from calibrant._files.scores import tables
 from calibrant._files.scores.reader import NO_LOGITS_FOR_KL, ReadRequest, ReferenceFile
-from calibrant._files.tabular.fields import among, match
-from calibrant._files.tabular.frames import TableFile, numbered
+from calibrant._files.tabular.fields import match_field, read_array_fields
+from calibrant._files.tabular.frames import TableFile, iterate_frames
 from calibrant._files.tabular.layout import UNLABELLED
-from calibrant._logits.scoring import logs_of, score_logits
+from calibrant._logits.scoring import probabilities_to_logits, score_logits
 
 _FORMATS = {"npy": "npy", "zip": "npz", "safetensors": "safetensors"}  # for each kind of file, its name in results
 _OUTPUT_NAMES = (*names.LOGITS, *names.PROBABILITIES, "predictions", "unlabelled")
@@ -41,22 +41,22 @@ _IGNORED_TARGET = -100
 _CHUNK_LOGITS = 1 << 26
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     return file.kind in _FORMATS
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Return batches of scores, from the file's logits or probabilities if it has any, and otherwise from columns."""
     arrays = read_arrays(file)
-    model_output = whole_output(file, arrays, fields=request.slice_request.fields)
+    model_output = find_model_output(file, arrays, fields=request.slice_request.fields)
     if model_output is None:
         return _read_columns(file, arrays, request)
     return _score_output(file, arrays, model_output, request)
 
 
-def read_arrays(file: File) -> dict[str, Array]:
+def read_arrays(file: InputFile) -> dict[str, Array]:
     """Return the file's arrays by name. NumPy's are memory-mapped unless they are compressed."""
-    with storage.opening(file.name), file.path.open("rb") as stream:
+    with storage.report_read_errors(file.name), file.path.open("rb") as stream:
         if file.kind == "safetensors":
             return _read_safetensors(file.path)
         if file.kind == "npy":
@@ -66,7 +66,7 @@ def read_arrays(file: File) -> dict[str, Array]:
 
 def _memory_map(path: Path, stream: IO[bytes], size: int) -> Array:
     """Map the `.npy` array that starts at the stream's position and takes `size` bytes."""
-    shape, is_fortran, dtype = storage.array_header(stream, size)
+    shape, is_fortran, dtype = storage.read_array_header(stream, size)
     if not math.prod(shape):
         raise CalibrantError("it holds an empty array")
     order: Literal["F", "C"] = "F" if is_fortran else "C"
@@ -110,7 +110,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def _read_columns(file: File, arrays: dict[str, Array], request: ReadRequest) -> Iterator[Scores]:
+def _read_columns(file: InputFile, arrays: dict[str, Array], request: ReadRequest) -> Iterator[Scores]:
     """Read one-dimensional arrays of equal length as the columns of a table."""
     if request.reference:
         raise CalibrantError(NO_LOGITS_FOR_KL)
@@ -125,7 +125,7 @@ def _read_columns(file: File, arrays: dict[str, Array], request: ReadRequest) ->
     def to_arrow(chunk: Array) -> pa.Array:
         return pa.array(chunk.astype(np.float64 if chunk.dtype.kind == "f" else chunk.dtype.newbyteorder("=")))
 
-    frames = numbered(
+    frames = iterate_frames(
         {name: to_arrow(array[start : start + CHUNK_ROWS]) for name, array in arrays.items()}
         for start in range(0, length, CHUNK_ROWS)
     )
@@ -148,11 +148,11 @@ class OutputArrays(NamedTuple):
 
     def validated_logits(self, rows: slice) -> tuple[Array, Origin]:
         """Return these rows as logits, with any note on the rounding of probabilities. Those must add up to 1."""
-        return logs_of(self.output[rows]) if self.holds_probabilities else (self.output[rows], Origin())
+        return probabilities_to_logits(self.output[rows]) if self.holds_probabilities else (self.output[rows], Origin())
 
 
-def whole_output(
-    file: File, arrays: dict[str, Array], *, default_targets: Array | None = None, fields: Sequence[str] = ()
+def find_model_output(
+    file: InputFile, arrays: dict[str, Array], *, default_targets: Array | None = None, fields: Sequence[str] = ()
 ) -> OutputArrays | None:
     """Return the logits or probabilities among the arrays, with their targets, or None if there are none.
 
@@ -160,27 +160,27 @@ def whole_output(
     """
     options = file.read_options
     candidates = list(arrays) if options.column else [name for name, array in arrays.items() if array.ndim > 1]
-    output_name = names.first(candidates, _OUTPUT_NAMES, options.column or None)
+    output_name = names.find_column(candidates, _OUTPUT_NAMES, options.column or None)
     if output_name is None or arrays[output_name].ndim < 2:
         return None
     output = arrays[output_name]
 
-    targets_name = names.first(arrays, _TARGET_NAMES)
+    targets_name = names.find_column(arrays, _TARGET_NAMES)
     targets = _find_targets(output, arrays[targets_name] if targets_name else default_targets, options)
-    mask_name = names.first(arrays, _MASK_NAMES)
+    mask_name = names.find_column(arrays, _MASK_NAMES)
     if mask_name:
         targets = _apply_mask(targets, arrays[mask_name], mask_name)
 
     holds_probabilities = _holds_probabilities(output, output_name, options)
     if options.values == "positive" or options.weight_column not in (None, "none"):
         raise CalibrantError("it holds a model's whole output, which takes no --values positive or --weight-column")
-    documents_name = names.first(arrays, names.DOCUMENT, options.document_column)
+    documents_name = names.find_column(arrays, names.DOCUMENT, options.document_column)
 
     notes = []
-    used = {output_name, targets_name, mask_name, documents_name, *(match(field, arrays) for field in fields)}
+    used = {output_name, targets_name, mask_name, documents_name, *(match_field(field, arrays) for field in fields)}
     if unused := [name for name in arrays if name not in used]:
         notes.append(f"Arrays not used: {names.listing(unused)}. Padding needs a target of -100, or an attention_mask.")
-    if output.ndim > 2 and (names.plain(targets_name or "") == "labelids" or file.kind == "safetensors"):
+    if output.ndim > 2 and (names.normalise(targets_name or "") == "labelids" or file.kind == "safetensors"):
         notes.append(
             f"Each target in {file.name} was scored by the logits at its own position. A causal language model's "
             "labels need shifting first: save logits[:, :-1] with labels[:, 1:]."
@@ -199,7 +199,7 @@ def whole_output(
 def _find_targets(output: Array, targets: Array | None, options: ReadOptions) -> Array:
     """Return the targets in the file that `--targets` names, or else those given. They must fit the output."""
     if options.targets:
-        with opened(os.fspath(options.targets), options) as file:
+        with open_input(os.fspath(options.targets), options) as file:
             if file.kind != "npy":
                 raise CalibrantError("--targets takes an .npy file of integers")
             targets = np.array(read_arrays(file)[UNLABELLED])
@@ -230,8 +230,8 @@ def _holds_probabilities(output: Array, name: str, options: ReadOptions) -> bool
     """
     if options.values:
         return options.values == "prob"
-    if names.plain(name) in (*names.LOGITS, *names.PROBABILITIES):
-        return names.plain(name) in names.PROBABILITIES
+    if names.normalise(name) in (*names.LOGITS, *names.PROBABILITIES):
+        return names.normalise(name) in names.PROBABILITIES
     first_row = output[(0,) * (output.ndim - 1)].astype(np.float64)
     tolerance = max(min(len(first_row), 50) / 199, 0.01)  # enough for entries that were rounded to 2 decimals
     if first_row.min() >= 0 and abs(first_row.sum() - 1) < tolerance:
@@ -239,13 +239,15 @@ def _holds_probabilities(output: Array, name: str, options: ReadOptions) -> bool
     return False
 
 
-def chunks(output: Array, *, small: bool) -> list[slice]:
+def slice_into_chunks(output: Array, *, small: bool) -> list[slice]:
     """Return slices that cut the first axis into chunks. Ask for `small` ones if they will be copied."""
     step = max(1, _CHUNK_LOGITS // output[0].size // (32 if small else 1))
     return [slice(start, start + step) for start in range(0, len(output), step)]
 
 
-def _score_output(file: File, arrays: dict[str, Array], model: OutputArrays, request: ReadRequest) -> Iterator[Scores]:
+def _score_output(
+    file: InputFile, arrays: dict[str, Array], model: OutputArrays, request: ReadRequest
+) -> Iterator[Scores]:
     """Yield a batch of scores for each chunk of the output.
 
     Each sequence of three-dimensional logits is a document, unless the file has an array of documents.
@@ -263,7 +265,7 @@ def _score_output(file: File, arrays: dict[str, Array], model: OutputArrays, req
     reference = _read_reference(request.reference, model.targets, file_documents) if request.reference else None
 
     is_copied = bool(model.holds_probabilities or logit_map or (reference and reference.holds_probabilities))
-    for rows in chunks(model.output, small=is_copied):
+    for rows in slice_into_chunks(model.output, small=is_copied):
         targets = model.targets[rows]
         chunk_fields = {name: column[rows] for name, column in fields.items()}
         try:
@@ -289,29 +291,29 @@ def _score_output(file: File, arrays: dict[str, Array], model: OutputArrays, req
             origin = Origin()  # The first batch carries it for the whole file.
 
 
-def _find_documents(file: File, arrays: dict[str, Array]) -> Array | None:
-    name = names.first(arrays, names.DOCUMENT, file.read_options.document_column)
+def _find_documents(file: InputFile, arrays: dict[str, Array]) -> Array | None:
+    name = names.find_column(arrays, names.DOCUMENT, file.read_options.document_column)
     return arrays[name] if name else None
 
 
 def _find_fields(arrays: dict[str, Array], model: OutputArrays, slice_request: SliceRequest) -> dict[str, Array]:
     """Return the arrays to slice by. Each has the shape of the targets, or of their leading axes."""
     targets_name = model.source.columns["outcomes"]
-    if any(match(name, arrays) == targets_name for name in slice_request.fields):
-        raise is_the_outcome(targets_name)
+    if any(match_field(name, arrays) == targets_name for name in slice_request.fields):
+        raise sliced_by_outcome_error(targets_name)
     candidates = {
         name: array
         for name, array in arrays.items()
         if name != targets_name and array.ndim and array.shape == model.targets.shape[: array.ndim]
     }
-    return among(candidates, slice_request)
+    return read_array_fields(candidates, slice_request)
 
 
 def _read_reference(reference_file: ReferenceFile, targets: Array, documents: Array | None) -> OutputArrays:
     """Return the reference's output. Any targets and documents in its file must be the same as the model's."""
-    with opened(reference_file.path, reference_file.read_options) as file:
+    with open_input(reference_file.path, reference_file.read_options) as file:
         arrays = read_arrays(file) if recognises(file) else {}
-        reference = whole_output(file, arrays, default_targets=targets) if arrays else None
+        reference = find_model_output(file, arrays, default_targets=targets) if arrays else None
         if reference is None:
             raise CalibrantError("it is no file of logits; to set models against a reference, give --data")
         is_scored = targets != _IGNORED_TARGET

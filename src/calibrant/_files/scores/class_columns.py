@@ -12,7 +12,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ReadOptions
 from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile
-from calibrant._files.tabular.numbers import Numbers, is_list, looks_numeric
+from calibrant._files.tabular.numbers import NumberParser, is_list, looks_numeric
 
 NEGATIVE_LABELS = ("0", "-1", "false", "no", "neg", "negative", "f", "n")
 POSITIVE_LABELS = ("1", "true", "yes", "pos", "positive", "t", "y")
@@ -33,7 +33,7 @@ class PredictionColumns:
     columns: list[str]
     kind: str  # prob, logits or positive
 
-    def read(self, frame: Frame, parser: Numbers) -> Array:
+    def read(self, frame: Frame, parser: NumberParser) -> Array:
         """Return the frame's probabilities or logits, shaped (rows, classes)."""
         if len(self.columns) > 1:
             return np.column_stack([frame.numbers(name, parser) for name in self.columns])
@@ -84,13 +84,13 @@ def probe_labels(frame: Frame, name: str) -> set[str]:
     return set(map(normalise_label, column[: 10 * _PROBED_ROWS].to_pylist()))
 
 
-def as_rows(table: TableFile) -> TableFile:
+def expand_single_row(table: TableFile) -> TableFile:
     """Return a table that is one row of lists, as `json.dump` makes of a dict of columns, with a row for each item.
 
     Any other table is returned as it is.
     """
     columns = table.head.columns
-    label_column = names.first(columns, names.TRUTH)
+    label_column = names.find_column(columns, names.TRUTH)
     is_one_row = len(table.head) <= 1 and table.head.last
     if not is_one_row or label_column is None or not is_list(columns[label_column]):
         return table
@@ -102,7 +102,7 @@ def as_rows(table: TableFile) -> TableFile:
     return table._replace(head=replace(table.head, columns=full_columns))
 
 
-def find(table: TableFile) -> PredictionColumns | None:
+def find_predictions(table: TableFile) -> PredictionColumns | None:
     """Return the columns of a classifier's predictions, or None unless the table has both those and a true label."""
     options = table.file.read_options
     label_column = _find_label_column(table)
@@ -130,7 +130,9 @@ def find(table: TableFile) -> PredictionColumns | None:
 
     if options.values == "logits":
         raise CalibrantError("it is not clear which columns are the logits; give them one prefix, such as logit_")
-    if not options.values and names.find([options.column] if options.column else table.head.columns, names.POSITIVE):
+    if not options.values and names.find_columns(
+        [options.column] if options.column else table.head.columns, names.POSITIVE
+    ):
         return _find_positive_column(table, label_column)
     return None
 
@@ -141,7 +143,7 @@ def _find_label_column(table: TableFile) -> str | None:
     A column of fractions is passed over, as it is the probability of a class with a name such as `gold`.
     """
     options = table.file.read_options
-    for name in names.find(table.head.columns, names.TRUTH, options.text_column):
+    for name in names.find_columns(table.head.columns, names.TRUTH, options.text_column):
         values = _probe_numbers(table, name)
         has_fractions = values is not None and (np.abs(np.modf(values)[0]) > 0).any()
         if not has_fractions and not table.head.columns[name].type.num_fields:
@@ -154,14 +156,14 @@ def _find_label_column(table: TableFile) -> str | None:
 def find_binary_column(frame: Frame, options: ReadOptions, *, excluded: str | None) -> str | None:
     """Return the column of true labels if it is binary, or else any column that holds both a yes and a no."""
     candidates = [name for name in frame.columns if name != excluded and not name.startswith("(")]
-    label_column = names.first(candidates, (*names.TRUTH, "outcome"), options.text_column)
+    label_column = names.find_column(candidates, (*names.TRUTH, "outcome"), options.text_column)
     if label_column is not None:
         labels = probe_labels(frame, label_column)
         if len(labels) == 2 or (len(labels) == 1 and labels <= _BINARY_LABELS):
             return label_column
     for name in candidates:
         labels = probe_labels(frame, name)
-        if len(labels) == 2 and labels <= _BINARY_LABELS and names.plain(name) not in names.BESIDE_CLASSES:
+        if len(labels) == 2 and labels <= _BINARY_LABELS and names.normalise(name) not in names.NOT_CLASSES:
             return name
     return None
 
@@ -170,10 +172,10 @@ def _find_positive_column(table: TableFile, label_column: str) -> PredictionColu
     """Return the column of a binary classifier's probability of class 1, going by names or else by values."""
     chosen = table.file.read_options.column
     others = [name for name in table.head.columns if name != label_column and not name.startswith("(")]
-    candidates = names.find(others, (*names.POSITIVE, *names.PROB), chosen)
+    candidates = names.find_columns(others, (*names.POSITIVE, *names.PROB), chosen)
     if not candidates:
         plausible = [name for name in others if _could_be_probabilities(_probe_numbers(table, name))]
-        candidates = names.find(plausible, names.PREDICTED) or plausible
+        candidates = names.find_columns(plausible, names.PREDICTED) or plausible
     if len(candidates) != 1:
         raise CalibrantError(f"which of {names.listing(others)} is the positive class's probability? Pass --column")
     (name,) = candidates
@@ -184,14 +186,16 @@ def _find_positive_column(table: TableFile, label_column: str) -> PredictionColu
 
 def _find_list_column(head: Frame, label_column: str, options: ReadOptions) -> PredictionColumns | None:
     """Return the likeliest column whose every cell is a list of all the classes' probabilities or logits."""
-    usual_names = [names.plain(options.column)] if options.column else [*names.WHOLE, *names.SCORES, "scores"]
-    for name in names.find(head.columns, usual_names):
+    usual_names = (
+        [names.normalise(options.column)] if options.column else [*names.MODEL_OUTPUT, *names.SCORES, "scores"]
+    )
+    for name in names.find_columns(head.columns, usual_names):
         if not is_list(head.columns[name]):
             continue
         try:
-            rows = PredictionColumns(label_column, [name], "prob").read(head, Numbers(options.decimal, "."))
+            rows = PredictionColumns(label_column, [name], "prob").read(head, NumberParser(options.decimal, "."))
         except CalibrantError:
-            if names.plain(name) == "logits":
+            if names.normalise(name) == "logits":
                 raise
             continue
         if kind := _infer_kind(name, rows, options):
@@ -233,7 +237,7 @@ def _find_column_groups(table: TableFile, label_column: str) -> list[PredictionC
 
     # A group that is named as probabilities is taken even so. Its rows are one-hot, or will be refused when read.
     for prefix, group in by_prefix.items():
-        if len(group) > 1 and re.search("^p$|prob", names.plain(prefix)):
+        if len(group) > 1 and re.search("^p$|prob", names.normalise(prefix)):
             return [PredictionColumns(label_column, group, "prob")]
     return []
 
@@ -263,7 +267,7 @@ def _probe_numeric_columns(table: TableFile, label_column: str, labels: set[str]
     for name in table.head.columns:
         if name == label_column or name.startswith(("(", "__index", "Unnamed: ")):
             continue
-        if names.plain(name) in names.BESIDE_CLASSES and normalise_label(name) not in labels:
+        if names.normalise(name) in names.NOT_CLASSES and normalise_label(name) not in labels:
             continue
         if (values := _probe_numbers(table, name)) is not None:
             numbers[name] = values
@@ -278,7 +282,7 @@ def _probe_numbers(table: TableFile, name: str) -> Array | None:
         return None
     values = np.full(len(frame), np.nan)
     try:
-        parser = Numbers(table.file.read_options.decimal, table.decimal)
+        parser = NumberParser(table.file.read_options.decimal, table.decimal)
         values[is_number] = frame.where(is_number).numbers(name, parser)
     except CalibrantError:
         return None
@@ -288,7 +292,7 @@ def _probe_numbers(table: TableFile, name: str) -> Array | None:
 def _infer_kind(name: str, rows: Array, options: ReadOptions) -> str | None:
     """Return "logits" or "prob" if rows under this name or prefix are a model's output for every class."""
     with np.errstate(over="ignore"):
-        if options.values == "logits" or "logit" in names.plain(name) or _are_distributions(np.exp(rows)):
+        if options.values == "logits" or "logit" in names.normalise(name) or _are_distributions(np.exp(rows)):
             return "logits"
     return "prob" if _are_distributions(rows) else None
 

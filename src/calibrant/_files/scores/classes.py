@@ -11,8 +11,8 @@ import numpy as np
 
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._calibration.logit_map import floor_notes, in_order_of
-from calibrant._core.class_groups import are_numbers
+from calibrant._calibration.logit_map import align_to_classes, floor_notes
+from calibrant._core.class_groups import has_only_index_names
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
@@ -26,10 +26,10 @@ from calibrant._files.scores.class_columns import (
     probe_labels,
 )
 from calibrant._files.scores.reader import ReadRequest
-from calibrant._files.tabular.fields import Fields, holders
+from calibrant._files.tabular.fields import FieldReader, find_slice_columns
 from calibrant._files.tabular.frames import Frame, TableFile
-from calibrant._files.tabular.numbers import Numbers
-from calibrant._logits.scoring import logs_of, score_logits, with_names
+from calibrant._files.tabular.numbers import NumberParser
+from calibrant._logits.scoring import attach_class_names, probabilities_to_logits, score_logits
 
 _RENAME_ADVICE = "If that is wrong, write the classes' names as labels."
 _UNITS = {
@@ -50,15 +50,15 @@ class PredictionBatch(NamedTuple):
 
 def read(table: TableFile, predictions: PredictionColumns, request: ReadRequest) -> Iterator[Scores]:
     """Yield batches of scores, with a spectrum and each class's total probability."""
-    fields = Fields(table, request.slice_request, predictions.label_column, predictions.columns)
-    classes, batches = rows_of(table, predictions, holders(table.head, request.slice_request))
+    fields = FieldReader(table, request.slice_request, predictions.label_column, predictions.columns)
+    classes, batches = read_predictions(table, predictions, find_slice_columns(table.head, request.slice_request))
     class_names = np.array(classes, object)
     request = request._replace(slice_request=request.slice_request._replace(classes=True))
 
     logit_map = None
     map_notes: tuple[str, ...] = ()
     if map_path := table.file.read_options.map:
-        logit_map, order_notes = in_order_of(read_map(map_path), classes)
+        logit_map, order_notes = align_to_classes(read_map(map_path), classes)
         map_notes = (*order_notes, *floor_notes(logit_map))
 
     for frame, logits, targets, origin in batches:
@@ -74,23 +74,23 @@ def read(table: TableFile, predictions: PredictionColumns, request: ReadRequest)
                 powers=request.powers,
                 slice_fields=request.slice_fields(frame_fields, targets.shape),
             )
-        if not are_numbers(classes):
-            scores = with_names(scores, class_names, class_names[targets])
+        if not has_only_index_names(classes):
+            scores = attach_class_names(scores, class_names, class_names[targets])
         yield scores.merge_origin(origin.merge(Origin(map_notes)))
 
 
-def rows_of(
+def read_predictions(
     table: TableFile, predictions: PredictionColumns, field_columns: Collection[str] = ()
 ) -> tuple[list[str], Iterator[PredictionBatch]]:
     """Return the classes' names, and the predictions frame by frame. `field_columns` are not reported as unused."""
     decimal = table.file.read_options.decimal
     origin = _describe_reading(table, predictions, field_columns)
-    first_row = predictions.read(table.head.first_rows(1), Numbers(decimal, table.decimal))
+    first_row = predictions.read(table.head.first_rows(1), NumberParser(decimal, table.decimal))
     classes = predictions.class_names(first_row.shape[1], probe_labels(table.head, predictions.label_column))
     class_index, note = _index_labels(table.head, predictions, classes)
     if note:
         origin = replace(origin, notes=(note, *origin.notes))
-    parser = Numbers(decimal, table.decimal)
+    parser = NumberParser(decimal, table.decimal)
 
     def read_frame(frame: Frame) -> PredictionBatch:
         rows = predictions.read(frame, parser)
@@ -98,7 +98,7 @@ def rows_of(
         if rows.shape[1] != len(classes):
             raise frame.refusal(predictions.columns[0], 0, "does not have one number for each class")
         with _explain_row_numbers(frame):
-            logits, rounding = (rows, Origin()) if predictions.kind == "logits" else logs_of(rows)
+            logits, rounding = (rows, Origin()) if predictions.kind == "logits" else probabilities_to_logits(rows)
         return PredictionBatch(frame, logits, targets, origin=rounding.merge(origin))
 
     return classes, map(read_frame, chain([table.head], table.rest))
@@ -112,14 +112,16 @@ def _describe_reading(table: TableFile, predictions: PredictionColumns, field_co
     options = table.file.read_options
     label_column, columns = predictions.label_column, predictions.columns
     others = [name for name in table.head.columns if name not in (label_column, *columns)]
-    if options.weight_column != "none" and (weights := names.first(others, names.WEIGHTS, options.weight_column)):
+    if options.weight_column != "none" and (weights := names.find_column(others, names.WEIGHTS, options.weight_column)):
         raise CalibrantError(
             f"a classifier's rows cannot be weighted by {quote(weights)}; repeat them, or pass --weight-column none"
         )
-    document_column = names.first(others, names.DOCUMENT, options.document_column) or names.first(others, names.ID)
+    document_column = names.find_column(others, names.DOCUMENT, options.document_column) or names.find_column(
+        others, names.ID
+    )
 
     notes = []
-    if predictions.kind != "positive" and len(columns) == 1 and names.plain(columns[0]) in names.SCORES:
+    if predictions.kind != "positive" and len(columns) == 1 and names.normalise(columns[0]) in names.SCORES:
         notes.append(
             f"Each list in {quote(columns[0])} was read as one row of classes, as it adds up to 1. "
             "If it holds the scores of a document's tokens, pass --format table."

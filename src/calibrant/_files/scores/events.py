@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from calibrant._files.open.streams import MAX_LINE, File, parse_json_lines
+from calibrant._files.open.streams import MAX_LINE, InputFile, parse_json_lines
 
 _EVENT_FIELDS = ("data:", "event:", "id:", "retry:", "error:", ":")  # The last starts a comment.
 _END_OF_STREAM = "[DONE]"
 
 
-def holds_events(file: File) -> bool:
+def holds_events(file: InputFile) -> bool:
     """Return whether a file holds server-sent events, whatever its name.
 
     A refused request among the events is a line of plain JSON.
@@ -26,7 +26,7 @@ def holds_events(file: File) -> bool:
     return False
 
 
-def values(file: File) -> Iterator[tuple[str, Any]]:
+def read_json_values(file: InputFile) -> Iterator[tuple[str, Any]]:
     """Yield each JSON value after its location for a message. A list gives its items one by one."""
     if not holds_events(file) and not file.is_json_lines:
         yield from file.records()
@@ -40,7 +40,7 @@ def values(file: File) -> Iterator[tuple[str, Any]]:
             yield location, value
 
 
-def _extract_payloads(file: File) -> Iterator[tuple[int, str, Iterable[str]]]:
+def _extract_payloads(file: InputFile) -> Iterator[tuple[int, str, Iterable[str]]]:
     """Yield the JSON text of each event or plain line, in the form that `parse_json_lines` takes.
 
     The blank lines between events may be gone, as many clients drop them.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Entry(NamedTuple):
+class ReaderEntry(NamedTuple):
     """A module that is a `Reader`, and what it can read."""
 
     module: str
@@ -13,16 +13,16 @@ class Entry(NamedTuple):
 
 
 READERS = [
-    Entry("calibrant._files.scores.saved_scores"),
-    Entry("calibrant._files.scores.arrays", takes_map=True, takes_reference=True),
-    Entry("calibrant._files.scores.lm_eval", ("lm-eval",)),
-    Entry("calibrant._files.scores.servers.responses", ("openai", "vllm", "llamacpp", "ollama", "sglang")),
-    Entry("calibrant._files.scores.kenlm", ("kenlm",)),
+    ReaderEntry("calibrant._files.scores.saved_scores"),
+    ReaderEntry("calibrant._files.scores.arrays", takes_map=True, takes_reference=True),
+    ReaderEntry("calibrant._files.scores.lm_eval", ("lm-eval",)),
+    ReaderEntry("calibrant._files.scores.servers.responses", ("openai", "vllm", "llamacpp", "ollama", "sglang")),
+    ReaderEntry("calibrant._files.scores.kenlm", ("kenlm",)),
     # This one takes any file, so it comes last.
-    Entry("calibrant._files.scores.tables", ("table", "lines", "classes"), takes_map=True),
+    ReaderEntry("calibrant._files.scores.tables", ("table", "lines", "classes"), takes_map=True),
 ]
 
 
-def formats() -> list[str]:
+def list_formats() -> list[str]:
     """Return the values of `--format` that choose a reader."""
     return [name for entry in READERS for name in entry.formats]

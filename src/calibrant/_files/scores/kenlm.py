@@ -9,7 +9,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import BatchBuilder, explain_bad_record, parse_logprob
 from calibrant._files.scores.reader import ReadRequest
 
@@ -29,7 +29,7 @@ class _Word(NamedTuple):
     logprob: float  # a natural log
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     if file.kind != "text" or file.is_json:
         return False
     line = file.head(0)[-1]
@@ -39,7 +39,7 @@ def recognises(file: File) -> bool:
     return bool(tab and _WORD.fullmatch(first_field[:1000]))
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield batches of scores, with each sentence as a document. KenLM's summary is not used, as it can be wrong."""
     builder = BatchBuilder()
     notes: list[str] = []
@@ -63,7 +63,7 @@ def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     yield builder.take(Origin(tuple(notes[-_MAX_NOTES:]), source=_SOURCE))
 
 
-def _read_sentences(file: File, notes: list[str]) -> Iterator[list[_Word]]:
+def _read_sentences(file: InputFile, notes: list[str]) -> Iterator[list[_Word]]:
     """Yield each sentence's words, and add any warnings to `notes`.
 
     A sentence is a line that ends with its total. `-v word` prints no totals, so there only `</s>` ends a sentence.

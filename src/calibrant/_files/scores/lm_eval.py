@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from calibrant._base.arrays import Array, digest
+from calibrant._base.arrays import Array, short_checksum
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record, parse_logprob
 from calibrant._files.scores.events import holds_events
 from calibrant._files.scores.reader import ReadRequest
-from calibrant._files.tabular.fields import in_records
+from calibrant._files.tabular.fields import read_record_fields
 from calibrant._logits.scoring import score_logits
 
 _ROLLING_KEYS = {"bits_per_byte", "byte_perplexity", "word_perplexity"}  # the metrics of a loglikelihood_rolling task
@@ -63,11 +63,11 @@ class _Question:
         return self.continuations.index(text) if self.continuations.count(text) == 1 else None
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     return not holds_events(file) and {"doc_id", "filtered_resps"} <= file.first_record.keys()
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield the right choices' scores as one batch, renormalised over each question's choices if that is asked for."""
     renormalise = file.read_options.renormalise
     questions, filters, n_skipped = _read_questions(file, request.prefix)
@@ -92,7 +92,7 @@ def read(file: File, request: ReadRequest) -> Iterator[Scores]:
         )
     source = _describe_reading(questions, n_skipped, renormalise=renormalise)
     scores = builder.take(Origin((*notes, _NOT_PER_TOKEN), source=source))
-    fields = in_records([question.doc for question in questions], request.slice_request)
+    fields = read_record_fields([question.doc for question in questions], request.slice_request)
     if not renormalise:
         yield scores.with_columns(fields=fields)
         return
@@ -127,7 +127,7 @@ def _describe_reading(questions: list[_Question], n_skipped: int, *, renormalise
     return Provenance("lm-eval", columns, unit, left_out={"rows of other filters": n_skipped} if n_skipped else {})
 
 
-def _read_questions(file: File, prefix: str) -> tuple[list[_Question], list[str], int]:
+def _read_questions(file: InputFile, prefix: str) -> tuple[list[_Question], list[str], int]:
     """Return the questions under the file's first filter, every filter's name, and the number of other records.
 
     lm-eval logs each question once for each filter.
@@ -167,7 +167,7 @@ def _parse_question(where: str, record: dict[str, Any], prefix: str) -> _Questio
         target=record.get("target"),
         accuracy=record.get("acc"),
         nbytes=[float(abs(int(loglikelihood_and_bytes[1])))] if loglikelihood_and_bytes else [],
-        checksum=[digest(str(record["doc_hash"]))] if "doc_hash" in record else [],
+        checksum=[short_checksum(str(record["doc_hash"]))] if "doc_hash" in record else [],
         doc_answer=_find_winogrande_answer(doc, [str(request[0]) for request in requests]),
         doc=doc,
     )

@@ -13,7 +13,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import ReadOptions
 from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest
 from calibrant._core.scores import Scores
-from calibrant._files.open.streams import File, opened
+from calibrant._files.open.streams import InputFile, open_input
 from calibrant._files.scores.formats import READERS
 
 NO_LOGITS_FOR_MAP = "it holds no logits, so --map cannot apply to it"
@@ -48,10 +48,10 @@ class ReadRequest(NamedTuple):
 class Reader(Protocol):
     """A module that has these two functions, and an entry in `formats.READERS`."""
 
-    def recognises(self, file: File) -> bool:
+    def recognises(self, file: InputFile) -> bool:
         """Return whether the file is of this format, going by how it starts. The file may be of any kind."""
 
-    def read(self, file: File, request: ReadRequest) -> Iterator[Scores]:
+    def read(self, file: InputFile, request: ReadRequest) -> Iterator[Scores]:
         """Yield batches of scores. Their origin says how the file was read, and has notes on what was assumed."""
 
 
@@ -60,7 +60,7 @@ def read_scores(
 ) -> Iterator[Scores]:
     """Yield one file's batches of scores. For a pipe that has been read already, `copy` holds what came through it."""
     request = request or ReadRequest()
-    with opened(name, read_options, copy) as file:
+    with open_input(name, read_options, copy) as file:
         batches = filter(len, _choose_reader(file, request).read(file, request))
         first = next(batches, None)
         if first is None:
@@ -70,7 +70,7 @@ def read_scores(
             yield batch.with_columns(fields=fields)
 
 
-def _choose_reader(file: File, request: ReadRequest) -> Reader:
+def _choose_reader(file: InputFile, request: ReadRequest) -> Reader:
     """Return the reader that `--format` names for a file of text, or else the first that recognises the file."""
     chosen_format = file.read_options.format if file.kind == "text" else None
     for entry in READERS:

@@ -6,15 +6,15 @@ from dataclasses import replace
 from calibrant._core import parquet
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores, read_saved_scores
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.reader import ReadRequest
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     return file.kind == "parquet" and parquet.is_saved_scores(file.path)
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield the saved batches, with a provenance that says both that they were saved and how they were made."""
     for batch in read_saved_scores(file.path, only=request.slice_request.fields):
         if not batch.totals.rows:

@@ -20,15 +20,22 @@ from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files import names
 from calibrant._files.models import arpa
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.scores import class_columns, classes, first_tokens
 from calibrant._files.scores.reader import NO_LOGITS_FOR_MAP, ReadRequest
-from calibrant._files.tabular.fields import Fields, holders
-from calibrant._files.tabular.frames import Frame, TableFile, TotalRow, is_structured, table_of, weights
-from calibrant._files.tabular.layout import UNLABELLED, detect
-from calibrant._files.tabular.numbers import Numbers, is_list, is_text
+from calibrant._files.tabular.fields import FieldReader, find_slice_columns
+from calibrant._files.tabular.frames import (
+    Frame,
+    TableFile,
+    TotalRowCheck,
+    is_structured,
+    open_table,
+    validate_weight_column,
+)
+from calibrant._files.tabular.layout import UNLABELLED, detect_layout
+from calibrant._files.tabular.numbers import NumberParser, is_list, is_text
 
-NATS = {"e": 1.0, "2": math.log(2), "10": math.log(10)}  # for each base of logarithm, the nats in one unit
+NATS_PER_UNIT = {"e": 1.0, "2": math.log(2), "10": math.log(10)}  # for each base of logarithm, the nats in one unit
 _LOG_NAMES = {"e": "natural", "2": "base-2", "10": "base-10"}
 _SURPRISAL_UNITS = {"e": "nats", "2": "bits", "10": "base 10"}
 _ROW_COLUMN = "(row)"  # added to a table of lists, to say which row each score came from
@@ -70,27 +77,27 @@ class _ScoreRoles:
         return self.documents
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     return True
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
-    return read_table(table_in(file), request)
+def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
+    return read_table(open_score_table(file), request)
 
 
-def table_in(file: File) -> TableFile:
+def open_score_table(file: InputFile) -> TableFile:
     """Open Parquet, Arrow, JSON or delimited text as a table of scores."""
     if arpa.recognises(file):
         raise CalibrantError("it is an ARPA model; give the held-out sentences with --data FILE")
     if is_structured(file):
-        return table_of(file, None, scores=True)
-    layout = detect(file, needs_values=False, also=names.TRUTH)
+        return open_table(file, None, scores=True)
+    layout = detect_layout(file, needs_values=False, also=names.TRUTH)
     if layout is None:
         raise CalibrantError(
             f"it starts with {quote(file.head(0)[-1])}, and no header names a column of scores (logprob, nll, prob); "
             "name one with --column or, if this file is a model, give the held-out data with --data"
         )
-    return table_of(file, layout, scores=True)
+    return open_table(file, layout, scores=True)
 
 
 def read_table(table: TableFile, request: ReadRequest) -> Iterator[Scores]:
@@ -107,13 +114,13 @@ def read_table(table: TableFile, request: ReadRequest) -> Iterator[Scores]:
     wants_classes = options.values == "positive" or options.format == "classes"
     score_column = candidates[0] if len(candidates) == 1 and not wants_classes else None
 
-    expanded = class_columns.as_rows(table)
+    expanded = class_columns.expand_single_row(table)
     predictions = None
     if score_column is None:
-        predictions = class_columns.find(expanded)
+        predictions = class_columns.find_predictions(expanded)
     elif options.format != "table":
         with suppress(CalibrantError):
-            predictions = class_columns.find(expanded)
+            predictions = class_columns.find_predictions(expanded)
     if predictions is None:
         if options.format == "classes":
             raise CalibrantError("no columns beside the true label add up to 1; for logits pass --values logits")
@@ -139,16 +146,16 @@ def _read_score_column(table: TableFile, request: ReadRequest, notes: list[str])
     file = table.file
     roles, columns_present = _assign_roles(table, request.prefix)
     parsers = {
-        name: Numbers(file.read_options.decimal, table.decimal if name in (roles.scores, roles.probs) else None)
+        name: NumberParser(file.read_options.decimal, table.decimal if name in (roles.scores, roles.probs) else None)
         for name in roles.used
         if name is not None
     }
     notes += _note_assumptions(table, roles)
-    fields = Fields(table, request.slice_request, roles.text, roles.used)
+    fields = FieldReader(table, request.slice_request, roles.text, roles.used)
     notes += _note_unused_columns(table, roles, columns_present, request.slice_request)
     source = _describe_reading(table, roles)
 
-    total_row = TotalRow(file)
+    total_row = TotalRowCheck(file)
     total_probability = 0.0
     n_unscored = 0  # since the last batch
     previous = None
@@ -165,7 +172,7 @@ def _read_score_column(table: TableFile, request: ReadRequest, notes: list[str])
         previous = flat
         n_unscored += len(flat) - len(frame)
         if len(frame):
-            frame, values = total_row.trimmed(frame, roles.scores, values)
+            frame, values = total_row.drop_total_row(frame, roles.scores, values)
         if not len(frame):
             continue
 
@@ -185,8 +192,8 @@ def _read_score_column(table: TableFile, request: ReadRequest, notes: list[str])
 
 def _list_score_columns(columns: Iterable[str], chosen: str | None = None) -> list[str]:
     """Return the `chosen` column, or else those named like scores. Logs are preferred to probabilities."""
-    candidates = names.find(columns, [*names.SCORES, "unlabelled"], chosen)
-    return [name for name in candidates if names.plain(name) not in names.PROB] or candidates
+    candidates = names.find_columns(columns, [*names.SCORES, "unlabelled"], chosen)
+    return [name for name in candidates if names.normalise(name) not in names.PROB] or candidates
 
 
 def _choose_score_column(columns: list[str], options: ReadOptions) -> str:
@@ -197,7 +204,7 @@ def _choose_score_column(columns: list[str], options: ReadOptions) -> str:
         )
     if not candidates:
         advice = "if this file is a model, give the held-out data with --data"
-        if names.first(columns, names.TRUTH):
+        if names.find_column(columns, names.TRUTH):
             advice = (
                 "for a binary classifier's probability of class 1 pass --values positive, and for a column of "
                 "logits for each class --values logits; for a model give --data"
@@ -219,18 +226,18 @@ def _assign_roles(table: TableFile, prefix: str) -> tuple[_ScoreRoles, list[str]
     scores = _choose_score_column(list(table.head.columns), options)
     if options.map:
         raise CalibrantError(NO_LOGITS_FOR_MAP)
-    kind_by_name, base_by_name = names.SCORES.get(names.plain(scores), (None, None))
+    kind_by_name, base_by_name = names.SCORES.get(names.normalise(scores), (None, None))
     is_nested = is_list(table.head.columns[scores])
     head = _flatten_lists(table.head, scores, prefix) if is_nested else table.head
     others = [name for name in head.columns if name != scores]
 
-    documents = names.first(others, names.DOCUMENT, options.document_column)
-    ids = names.first(others, names.ID)
+    documents = names.find_column(others, names.DOCUMENT, options.document_column)
+    ids = names.find_column(others, names.ID)
     counts, probs = _choose_weight_columns(others, options.weight_column)
     if is_nested:
         documents = documents or ids or _ROW_COLUMN
         ids = None
-    elif names.plain(ids or "") in names.EXAMPLE and not (documents or counts or probs):
+    elif names.normalise(ids or "") in names.EXAMPLE and not (documents or counts or probs):
         documents = ids
     roles = _ScoreRoles(
         scores=scores,
@@ -239,10 +246,10 @@ def _assign_roles(table: TableFile, prefix: str) -> tuple[_ScoreRoles, list[str]
         is_nested=is_nested,
         documents=documents,
         ids=None if ids == documents else ids,
-        text=names.first(others, names.TEXT, options.text_column),
+        text=names.find_column(others, names.TEXT, options.text_column),
         counts=counts,
         probs=probs,
-        nbytes=names.first(others, names.BYTES),
+        nbytes=names.find_column(others, names.BYTES),
     )
     return roles, list(head.columns)
 
@@ -252,16 +259,16 @@ def _choose_weight_columns(columns: list[str], chosen: str | None) -> tuple[str 
     if chosen == "none":
         return None, None
     if chosen:
-        column = names.first(columns, (), chosen)
-        return (None, column) if names.plain(chosen) in names.TARGET_PROB else (column, None)
-    counts = names.first(columns, names.COUNT[:-1])
-    probs = names.first(columns, names.TARGET_PROB)
+        column = names.find_column(columns, (), chosen)
+        return (None, column) if names.normalise(chosen) in names.TARGET_PROB else (column, None)
+    counts = names.find_column(columns, names.COUNT[:-1])
+    probs = names.find_column(columns, names.TARGET_PROB)
     if counts and probs:
         raise CalibrantError(f"it has both {quote(counts)} and {quote(probs)} as weights; choose with --weight-column")
     return counts, probs
 
 
-def unit_of(kind: str | None, base: str | None) -> str:
+def describe_unit(kind: str | None, base: str | None) -> str:
     """Return in words what a column of this kind holds, such as "surprisals in bits"."""
     if kind == "prob":
         return "probabilities"
@@ -283,7 +290,7 @@ def _describe_reading(table: TableFile, roles: _ScoreRoles) -> Provenance:
     return Provenance(
         table.format,
         columns={role: name for role, name in columns.items() if name},
-        unit=unit_of(roles.kind, roles.base),
+        unit=describe_unit(roles.kind, roles.base),
         weights=roles.counts or roles.probs,
     )
 
@@ -295,15 +302,15 @@ def _note_assumptions(table: TableFile, roles: _ScoreRoles) -> Iterator[str]:
         yield f"{name} has no header, so its values were read as natural-log probabilities."
     if list(head.columns) == [UNLABELLED] and head.columns[roles.scores][0].as_py() == "0" and len(head) > 1:
         yield f"The first line of {name}, 0, was read as a score. If it is pandas' header, pass --column 0."
-    if roles.kind == "nll" and roles.base is None and names.plain(roles.scores).startswith("surpris"):
+    if roles.kind == "nll" and roles.base is None and names.normalise(roles.scores).startswith("surpris"):
         yield f"{quote(roles.scores)} was read as nats, but many tools write bits; pass --log-base 2 or --log-base e."
-    if roles.counts and not options.weight_column and names.plain(roles.counts) not in ("count", "counts"):
+    if roles.counts and not options.weight_column and names.normalise(roles.counts) not in ("count", "counts"):
         yield (
             f"The rows of {name} were weighted by {quote(roles.counts)}, as numbers of draws. If it is something "
             f"else, such as a word's frequency in another corpus, pass --weight-column none."
         )
     if roles.kind == "prob" and not options.values:
-        rows = class_columns.as_rows(table).head
+        rows = class_columns.expand_single_row(table).head
         if label_column := class_columns.find_binary_column(rows, options, excluded=roles.scores):
             yield (
                 f"{quote(roles.scores)} was read as the probability of each row's own {quote(label_column)}. If it is "
@@ -315,7 +322,7 @@ def _note_assumptions(table: TableFile, roles: _ScoreRoles) -> Iterator[str]:
 def _note_unused_columns(
     table: TableFile, roles: _ScoreRoles, columns: list[str], slice_request: SliceRequest
 ) -> Iterator[str]:
-    used = (*roles.used, *holders(table.head, slice_request))
+    used = (*roles.used, *find_slice_columns(table.head, slice_request))
     if unused := [name for name in columns if name not in used and not name.startswith("(")]:
         advice = "" if roles.documents else " If one groups correlated rows, pass --document-column."
         yield f"Columns not used: {names.listing(unused)}.{advice}"
@@ -338,16 +345,18 @@ def _flatten_lists(frame: Frame, score_column: str, prefix: str) -> Frame:
         if is_list(column):
             if pc.list_value_length(column).equals(lengths):
                 columns[name] = column.flatten()
-        elif names.plain(name) in names.BYTES:
-            nbytes = weights(frame, name, frame.numbers(name, Numbers(None, None)), whole=False)
+        elif names.normalise(name) in names.BYTES:
+            nbytes = validate_weight_column(frame, name, frame.numbers(name, NumberParser(None, None)), whole=False)
             is_last_of_row = np.diff(parent_rows, append=len(frame)) > 0
             columns[name] = pa.array(np.where(is_last_of_row, nbytes[parent_rows], 0.0))
-        elif names.plain(name) not in names.TEXT:
+        elif names.normalise(name) not in names.TEXT:
             columns[name] = column.take(parent_rows)
     return replace(frame, columns=columns, last=False, places=parent_rows)
 
 
-def _parse_scores(frame: Frame, roles: _ScoreRoles, parser: Numbers, previous: Frame | None) -> tuple[Frame, Array]:
+def _parse_scores(
+    frame: Frame, roles: _ScoreRoles, parser: NumberParser, previous: Frame | None
+) -> tuple[Frame, Array]:
     """Return the rows that have a score, and those scores as written. Only a first token may lack one."""
     with suppress(CalibrantError):
         values = frame.numbers(roles.scores, parser)
@@ -359,11 +368,11 @@ def _parse_scores(frame: Frame, roles: _ScoreRoles, parser: Numbers, previous: F
     return frame, values
 
 
-def _build_columns(frame: Frame, values: Array, roles: _ScoreRoles, parsers: dict[str, Numbers]) -> Columns:
+def _build_columns(frame: Frame, values: Array, roles: _ScoreRoles, parsers: dict[str, NumberParser]) -> Columns:
     """Return the frame's columns in their roles. `values` are its scores as written."""
 
     def parse_weights(name: str, *, whole: bool) -> Array:
-        return weights(frame, name, frame.numbers(name, parsers[name]), whole=whole)
+        return validate_weight_column(frame, name, frame.numbers(name, parsers[name]), whole=whole)
 
     return Columns(
         logprob=_to_logprob(frame, values, roles),
@@ -389,15 +398,15 @@ def _to_logprob(frame: Frame, values: Array, roles: _ScoreRoles) -> Array:
         is_sentinel = (logprob == SENTINELS[0]) | np.isclose(logprob, SENTINELS[1], rtol=1e-6)
         why = "is a server's mark, not a score; evaluate the server's own file, or write -inf for q = 0"
         frame.refuse(name, is_sentinel, why)
-    nats_per_unit = NATS[roles.base or "e"]
+    nats_per_unit = NATS_PER_UNIT[roles.base or "e"]
     return logprob if nats_per_unit == 1 else logprob * nats_per_unit
 
 
-def _parse_byte_counts(frame: Frame, name: str, parser: Numbers) -> Array:
+def _parse_byte_counts(frame: Frame, name: str, parser: NumberParser) -> Array:
     """Return each row's number of bytes, from a number or from a list of the bytes themselves, as servers give."""
     column = frame.columns[name]
     if is_list(column):
         frame = replace(frame, columns={name: pc.list_value_length(column)})
     elif is_text(column) and pc.all(pc.starts_with(column, "[")).as_py():
         frame = replace(frame, columns={name: pc.count_substring_regex(column, r"\d+")})
-    return weights(frame, name, frame.numbers(name, parser), whole=False)
+    return validate_weight_column(frame, name, frame.numbers(name, parser), whole=False)

@@ -15,13 +15,13 @@ from calibrant._core.fields import (
     POSITION,
     CodedField,
     SliceRequest,
-    check_values,
-    coded,
-    from_records,
-    is_the_outcome,
-    missing,
-    no_such_field,
-    ranges_of,
+    check_slice_count,
+    factorise_field,
+    fields_from_records,
+    missing_field,
+    position_ranges,
+    sliced_by_outcome_error,
+    unknown_field_error,
 )
 from calibrant._core.parquet import to_numpy
 from calibrant._files import names
@@ -52,7 +52,7 @@ def _flatten_columns(frame: Frame, columns: Iterable[str]) -> dict[str, pa.Array
         column = frame.columns[name]
         objects = _parse_objects(column)
         if objects is not None:
-            flat |= {f"{name}.{key}": values for key, values in from_records(objects).items()}
+            flat |= {f"{name}.{key}": values for key, values in fields_from_records(objects).items()}
         elif not pa.types.is_nested(column.type):
             flat[name] = column
     return flat
@@ -60,40 +60,40 @@ def _flatten_columns(frame: Frame, columns: Iterable[str]) -> dict[str, pa.Array
 
 def _encode_column(column: pa.Array | Array, name: str) -> CodedField:
     if isinstance(column, np.ndarray):
-        return coded(column, name)
+        return factorise_field(column, name)
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
     encoded = column.dictionary_encode(null_encoding="encode")
-    values, codes = coded(np.fromiter(encoded.dictionary.to_pylist(), object), name)
+    values, codes = factorise_field(np.fromiter(encoded.dictionary.to_pylist(), object), name)
     return CodedField(values, codes[to_numpy(encoded.indices)])
 
 
 def _label_slices(name: str, field: CodedField) -> Array:
     """Return the slice of each row. Positions that are whole numbers go into ranges that double in length."""
     if name == POSITION and all(value.isascii() and value.isdigit() and len(value) < 16 for value in field.values):
-        return np.asarray(ranges_of(field.values.astype(np.int64))[field.codes])
-    check_values(name, len(field.values))
+        return np.asarray(position_ranges(field.values.astype(np.int64))[field.codes])
+    check_slice_count(name, len(field.values))
     return field.column()
 
 
-def match(name: str, present: Collection[str]) -> str | None:
+def match_field(name: str, present: Collection[str]) -> str | None:
     """Return the field among those `present` that a user means by a name, whatever its case, or None."""
     if name in present:
         return name
-    normalised = names.plain(name)
+    normalised = names.normalise(name)
     if not normalised:
         return None
-    return next((key for key in present if names.plain(key) == normalised), None)
+    return next((key for key in present if names.normalise(key) == normalised), None)
 
 
-def holders(frame: Frame, slice_request: SliceRequest) -> list[str]:
+def find_slice_columns(frame: Frame, slice_request: SliceRequest) -> list[str]:
     """Return the columns that may hold the requested fields. `meta.source` may be a column, or a member of `meta`."""
     candidates = {part for name in slice_request.fields for part in (name, name.partition(".")[0])}
-    columns = (match(candidate, frame.columns) for candidate in sorted(candidates))
+    columns = (match_field(candidate, frame.columns) for candidate in sorted(candidates))
     return [column for column in columns if column]
 
 
-class Fields:
+class FieldReader:
     """A reader of the fields to slice by, from each frame of one table."""
 
     def __init__(
@@ -105,8 +105,8 @@ class Fields:
         self._taken = {outcome, *taken}
         self._fields_so_far: set[str] = set()
         for name in self._slice_request.fields:
-            if outcome is not None and match(name, table.head.columns) == outcome:
-                raise is_the_outcome(outcome)
+            if outcome is not None and match_field(name, table.head.columns) == outcome:
+                raise sliced_by_outcome_error(outcome)
 
     def _flatten_spare_columns(self, frame: Frame) -> dict[str, pa.Array | Array]:
         return _flatten_columns(frame, (name for name in frame.columns if name not in self._taken and has_header(name)))
@@ -118,13 +118,13 @@ class Fields:
             for name, column in self._flatten_spare_columns(frame).items():
                 if name != CLASS:
                     fields[name] = _encode_column(column, name).column()
-        flat = _flatten_columns(frame, holders(frame, self._slice_request))
+        flat = _flatten_columns(frame, find_slice_columns(frame, self._slice_request))
         for name in self._slice_request.fields:
-            key = match(name, flat)
+            key = match_field(name, flat)
             if key is not None:
                 fields[name] = _label_slices(name, _encode_column(flat[key], name))
                 continue
-            key = match(name, frame.columns)
+            key = match_field(name, frame.columns)
             if key is not None and pa.types.is_list(frame.columns[key].type):
                 raise CalibrantError(
                     f"its {quote(key)} is a list, and a slice takes one value for each row; add a field"
@@ -143,23 +143,25 @@ class Fields:
             if name in fields or name in _BUILT_IN_FIELDS:
                 continue
             if name not in self._fields_so_far and not may_come_later:
-                raise no_such_field(name, "it", [*self._flatten_spare_columns(self._table.head), *_BUILT_IN_FIELDS])
-            fields[name] = missing(len(frame))
+                raise unknown_field_error(
+                    name, "it", [*self._flatten_spare_columns(self._table.head), *_BUILT_IN_FIELDS]
+                )
+            fields[name] = missing_field(len(frame))
         return fields
 
 
-def in_records(records: list[dict[str, object]], slice_request: SliceRequest) -> dict[str, Array]:
+def read_record_fields(records: list[dict[str, object]], slice_request: SliceRequest) -> dict[str, Array]:
     """Return the requested fields from a list with one object for each row."""
-    return among(from_records(records), slice_request) if slice_request.fields else {}
+    return read_array_fields(fields_from_records(records), slice_request) if slice_request.fields else {}
 
 
-def among(columns: Mapping[str, Array], slice_request: SliceRequest) -> dict[str, Array]:
+def read_array_fields(columns: Mapping[str, Array], slice_request: SliceRequest) -> dict[str, Array]:
     """Return the requested fields from named arrays, each in the shape of its array."""
     fields = {}
     for name in slice_request.fields:
-        key = match(name, columns)
+        key = match_field(name, columns)
         if key is not None:
-            fields[name] = _label_slices(name, coded(columns[key].ravel(), name)).reshape(columns[key].shape)
+            fields[name] = _label_slices(name, factorise_field(columns[key].ravel(), name)).reshape(columns[key].shape)
         elif name not in _BUILT_IN_FIELDS:
-            raise no_such_field(name, "it", [*columns, *_BUILT_IN_FIELDS])
+            raise unknown_field_error(name, "it", [*columns, *_BUILT_IN_FIELDS])
     return fields

@@ -20,9 +20,9 @@ from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.columns import CHUNK_ROWS
 from calibrant._core.parquet import to_numpy
 from calibrant._files.open.containers import read_arrow
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.layout import QUOTED, SPACES, Layout, is_blank, split_fields
-from calibrant._files.tabular.numbers import BadCellError, Numbers, is_text, looks_numeric
+from calibrant._files.tabular.numbers import BadCellError, NumberParser, is_text, looks_numeric
 from calibrant._files.tabular.records import read_json_columns
 
 _MAX_ROW_BYTES = 4 << 20  # of delimited text
@@ -64,7 +64,7 @@ class Frame:
         if bad.any():
             raise self.refusal(name, int(np.argmax(bad)), why)
 
-    def numbers(self, name: str, reader: Numbers) -> Array:
+    def numbers(self, name: str, reader: NumberParser) -> Array:
         """Return a column as float64, and refuse a cell that is not a number."""
         try:
             return reader(self.columns[name])
@@ -97,7 +97,7 @@ class Frame:
 class TableFile(NamedTuple):
     """A table that is being read. Its first frame has been read already, so that its columns can be chosen."""
 
-    file: File
+    file: InputFile
     format: str
     head: Frame
     rest: Iterator[Frame]
@@ -108,12 +108,12 @@ class TableFile(NamedTuple):
         return chain([self.head], self.rest)
 
 
-def is_structured(file: File) -> bool:
+def is_structured(file: InputFile) -> bool:
     """Return whether a file's format names its columns, so that no header has to be found."""
     return file.kind in ("parquet", "arrow") or file.is_json
 
 
-def table_of(file: File, layout: Layout | None, *, scores: bool) -> TableFile:
+def open_table(file: InputFile, layout: Layout | None, *, scores: bool) -> TableFile:
     """Start to read a table of `scores`, or else of outcomes. `layout` is None for a structured file."""
     if layout is None:
         format = {"parquet": "Parquet", "arrow": "Arrow"}.get(file.kind, "JSON")
@@ -124,12 +124,12 @@ def table_of(file: File, layout: Layout | None, *, scores: bool) -> TableFile:
     else:
         format = _FORMAT_NAMES[layout.delimiter] if len(layout.columns) > 1 else "one column"
         batches = _read_delimited(file, layout)
-    frames = numbered(batches)
+    frames = iterate_frames(batches)
     decimal = layout.decimal if layout else "."
     return TableFile(file, format=file.described(format), head=next(frames), rest=frames, decimal=decimal)
 
 
-def numbered(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:
+def iterate_frames(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:
     """Yield the batches that have rows as frames, with the last one marked. Refuse a table without rows."""
     previous = None
     start = 0
@@ -146,8 +146,8 @@ def numbered(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:
     yield replace(previous, last=True)
 
 
-def _read_columnar(file: File) -> Iterator[dict[str, pa.Array]]:
-    with storage.opening(file.name):
+def _read_columnar(file: InputFile) -> Iterator[dict[str, pa.Array]]:
+    with storage.report_read_errors(file.name):
         if file.kind == "arrow":
             yield from read_arrow(file.path)
             return
@@ -159,7 +159,7 @@ def _read_columnar(file: File) -> Iterator[dict[str, pa.Array]]:
                 }
 
 
-def _read_delimited(file: File, layout: Layout) -> Iterator[dict[str, pa.Array]]:
+def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array]]:
     """Yield batches of columns, all as text, without the rows that are blank."""
     uneven_rows: list[str] = []
 
@@ -229,7 +229,7 @@ def _mask_nonblank(column: pa.Array) -> Array:
     return to_numpy(pc.and_not(pc.not_equal(column, ""), pc.ascii_is_space(column)))
 
 
-def _uses_quotes(file: File, layout: Layout) -> bool:
+def _uses_quotes(file: InputFile, layout: Layout) -> bool:
     """Return whether quotation marks enclose cells.
 
     Tab-separated files are usually written without quoting, and a token may well be a quotation mark.
@@ -244,7 +244,7 @@ def _uses_quotes(file: File, layout: Layout) -> bool:
     return not has_lone_quote and any(re.fullmatch('".+"', cell) for cell in chain(*rows))
 
 
-def _has_valid_quoting(file: File) -> bool:
+def _has_valid_quoting(file: InputFile) -> bool:
     """Return whether each cell of a single column that starts with a quotation mark is quoted as CSV requires."""
     inside_quotes = False
     for line in file.lines():
@@ -272,7 +272,7 @@ def _refuse_swallowed_rows(column: pa.Array, layout: Layout) -> None:
             )
 
 
-def _read_spaced(file: File, layout: Layout) -> Iterator[dict[str, pa.Array]]:
+def _read_spaced(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array]]:
     """Yield batches of columns, all as text, from a table whose columns are set apart by spaces."""
     lines = ((number, line) for number, line in enumerate(file.lines(), 1) if number > layout.skip and line.strip())
     splitter = layout.splitter or partial(split_fields, delimiter=layout.delimiter)
@@ -288,15 +288,15 @@ def _read_spaced(file: File, layout: Layout) -> Iterator[dict[str, pa.Array]]:
         yield dict(zip(layout.columns, columns, strict=True))
 
 
-class TotalRow:
+class TotalRowCheck:
     """A check on one column of numbers, frame by frame, for a last row that only sums or averages the others."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: InputFile) -> None:
         self._choice = file.read_options.total_row
         self._sum = 0.0
         self.left_out: dict[str, int] = {}
 
-    def trimmed(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:
+    def drop_total_row(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:
         """Return a frame and the values of its column `name`, without a total row if the user said to drop it.
 
         Such a row is refused if the user said nothing.
@@ -335,7 +335,7 @@ def _ends_with_total(frame: Frame, name: str, *, values: Array, sum_above: float
     return has_blank_cell and is_near(sum_above, 1e-9)
 
 
-def weights(frame: Frame, name: str, values: Array, *, whole: bool) -> Array:
+def validate_weight_column(frame: Frame, name: str, values: Array, *, whole: bool) -> Array:
     """Return the values of a column of weights, and refuse any that cannot be one. Counts must be `whole` numbers."""
     frame.refuse(name, ~np.isfinite(values) | (values < 0), "must be finite and not negative")
     if whole:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.numbers import looks_numeric
 
 SPACES = " "  # any run of white space
@@ -53,7 +53,7 @@ def has_header(column: str) -> bool:
 
 def normalise_flags(*flags: str | None) -> set[str]:
     """Return the names that these flags give, in the form of `names`, without the keywords of `--weight-column`."""
-    return {names.plain(name) for name in flags if name and name not in ("none", "first", "last")}
+    return {names.normalise(name) for name in flags if name and name not in ("none", "first", "last")}
 
 
 def split_fields(line: str, delimiter: str) -> list[str]:
@@ -70,7 +70,9 @@ def is_blank(line: str) -> bool:
     return not re.search(r'[^\s,;|"]', line)
 
 
-def detect(file: File, *, needs_values: bool, row_names: bool = True, also: Collection[str] = ()) -> Layout | None:
+def detect_layout(
+    file: InputFile, *, needs_values: bool, row_names: bool = True, also: Collection[str] = ()
+) -> Layout | None:
     """Return the layout of a text file, or None if it does not look like a table.
 
     The header may follow a title. It is known by a name that a flag gives, or by the usual name of a column.
@@ -149,7 +151,7 @@ def _rank_headers(
         for delimiter in (*CHARACTER_DELIMITERS, spaces):
             is_spaced = delimiter == spaces
             header = split_fields(line, delimiter)
-            if not any(names.plain(name) in known_names for name in header) or not _can_be_names(header, also):
+            if not any(names.normalise(name) in known_names for name in header) or not _can_be_names(header, also):
                 continue
             if row_names and not (is_spaced and "\t" in line) and _has_row_names(header, below, delimiter):
                 header = ["", *header]
@@ -173,7 +175,7 @@ def _can_be_names(fields: list[str], label_names: Collection[str]) -> bool:
     numbers = [field.strip() for field in fields if looks_numeric(field)]
     if not numbers:
         return True
-    return len(numbers) > 1 and all(map(_INTEGER.fullmatch, numbers)) and bool(names.find(fields, label_names))
+    return len(numbers) > 1 and all(map(_INTEGER.fullmatch, numbers)) and bool(names.find_columns(fields, label_names))
 
 
 def _has_row_names(header: list[str], below: list[str], delimiter: str) -> bool:
@@ -188,7 +190,7 @@ def _has_row_names(header: list[str], below: list[str], delimiter: str) -> bool:
 def _has_number_below(header: list[str], row: list[str], known_names: Collection[str]) -> bool:
     """Return whether a row fits the header, and has a number under one of the known names."""
     return len(row) == len(header) and any(
-        names.plain(name) in known_names and looks_numeric(cell.strip('" '))
+        names.normalise(name) in known_names and looks_numeric(cell.strip('" '))
         for name, cell in zip(header, row, strict=True)
     )
 

@@ -39,7 +39,7 @@ class BadCellError(Exception):
     """A cell that is not a usable number. Its arguments are its index in the column and the reason."""
 
 
-class Numbers:
+class NumberParser:
     """A parser for one column, batch by batch, that keeps to the first decimal mark that its values prove."""
 
     def __init__(self, decimal: str | None, usual: str | None) -> None:

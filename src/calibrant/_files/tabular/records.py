@@ -10,17 +10,17 @@ import pyarrow as pa
 
 from calibrant._base.errors import CalibrantError
 from calibrant._files import names
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.layout import INDEX, UNLABELLED, normalise_flags
 from calibrant._files.tabular.numbers import looks_numeric
-from calibrant._text.rows import FIELDS
+from calibrant._text.rows import ROW_FIELDS
 
 _BATCH_ROWS = 1 << 14
 _BATCH_SIZE = 4 << 20  # characters of text and items of lists
 _MAX_KEYS = 1000
 
 
-def read_json_columns(file: File, *, scores: bool) -> Iterator[dict[str, pa.Array]]:
+def read_json_columns(file: InputFile, *, scores: bool) -> Iterator[dict[str, pa.Array]]:
     """Yield batches of columns from a JSON file that holds `scores`, or else outcomes."""
     values = (value for _, value in file.records())
     head = list(islice(values, 2))
@@ -29,7 +29,7 @@ def read_json_columns(file: File, *, scores: bool) -> Iterator[dict[str, pa.Arra
     return _batch_columns(chain(head, values))
 
 
-def _split_into_rows(document: dict[str, Any], file: File, *, scores: bool) -> Iterable[object]:
+def _split_into_rows(document: dict[str, Any], file: InputFile, *, scores: bool) -> Iterable[object]:
     """Return the rows of a file that is one object, which may be a whole table or a single row."""
     options = file.read_options
     flagged = normalise_flags(options.column if scores else options.weight_column, options.text_column)
@@ -53,7 +53,7 @@ def _split_into_rows(document: dict[str, Any], file: File, *, scores: bool) -> I
 
 def _share_among(keys: Collection[str], column_names: Collection[str]) -> float:
     """Return the share of the keys that are among these names of columns."""
-    return sum(names.plain(key) in column_names for key in keys) / max(len(keys), 1)
+    return sum(names.normalise(key) in column_names for key in keys) / max(len(keys), 1)
 
 
 def _is_mostly_numeric(values: Iterable[object]) -> bool:
@@ -122,7 +122,7 @@ def _batch_columns(values: Iterator[object]) -> Iterator[dict[str, pa.Array]]:
             raise CalibrantError(
                 f"its objects have more than {_MAX_KEYS:,} different keys; give one object for each row"
             )
-        yield {key: _to_column([row.get(key) for row in rows], lists_as_json=key in FIELDS) for key in keys}
+        yield {key: _to_column([row.get(key) for row in rows], lists_as_json=key in ROW_FIELDS) for key in keys}
 
 
 def _to_column(cells: Sequence[object], *, lists_as_json: bool) -> pa.Array:

@@ -9,9 +9,9 @@ from pathlib import Path
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError
 from calibrant._base.migrations import is_trusted_shard, upgrade_settings
-from calibrant._base.outputs import locked
+from calibrant._base.outputs import hold_lock
 from calibrant._core import parquet
-from calibrant._core.losses import Loss, exponents, resolve
+from calibrant._core.losses import Loss, power_sum_exponents, resolve_losses
 from calibrant._core.scores import Scores, read_saved_scores, write_scores
 
 _MANIFEST = "manifest.json"
@@ -35,8 +35,8 @@ class Checkpoint:
         return {index for index in self._written() if self._is_trusted(index)}
 
     def _is_trusted(self, index: int) -> bool:
-        with parquet.opened(self._shard(index)) as file:
-            return is_trusted_shard(parquet.header_of(file))
+        with parquet.open_parquet(self._shard(index)) as file:
+            return is_trusted_shard(parquet.read_scores_header(file))
 
     def open(self, identity: dict[str, object], losses: Sequence[Loss]) -> list[Loss]:
         """Start, or carry on if the shards so far have this identity, and return the losses to score the others for.
@@ -48,12 +48,12 @@ class Checkpoint:
         manifest = self.folder / _MANIFEST
         if not self._written():
             storage.write_text(manifest, json.dumps(current, indent=1))
-        with storage.opening(manifest):
+        with storage.report_read_errors(manifest):
             saved = upgrade_settings(json.loads(manifest.read_bytes()))
             storage.check_format(saved)
             # Format 1 may name local losses here too.
-            saved_losses = [loss for loss in resolve(saved["losses"]) if loss.pooled]
-        if set(exponents(losses)) <= set(exponents(saved_losses)):
+            saved_losses = [loss for loss in resolve_losses(saved["losses"]) if loss.pooled]
+        if set(power_sum_exponents(losses)) <= set(power_sum_exponents(saved_losses)):
             current["losses"] = saved["losses"]
         if changed := sorted(key for key in current.keys() | saved.keys() if current.get(key) != saved.get(key)):
             changes = "; ".join(f"{key} was {saved.get(key)} and is now {current.get(key)}" for key in changed)
@@ -78,7 +78,7 @@ class Checkpoint:
         except OSError as error:
             raise CalibrantError(f"cannot create {self.folder}: {error.strerror}; choose another place") from error
         try:
-            with locked(self.folder / ".lock", self.folder):
+            with hold_lock(self.folder / ".lock", self.folder):
                 yield
         except (CalibrantError, KeyboardInterrupt) as error:
             if count := len(self._written()):

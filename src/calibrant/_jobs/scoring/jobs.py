@@ -11,7 +11,7 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import DOCUMENTS
-from calibrant._core.losses import Loss, exponents
+from calibrant._core.losses import Loss, power_sum_exponents
 from calibrant._core.reference import ReferenceStats, SketchSpec
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin, join_notes
@@ -25,9 +25,9 @@ from calibrant._jobs.scoring.worker import ModelLease
 from calibrant._models.protocols import Progress
 from calibrant._models.table import Table
 from calibrant._text.fingerprints import InputFingerprint, require_same_input
+from calibrant._text.joined_text import JoinedText
 from calibrant._text.model import TokenModel
 from calibrant._text.reference import Reference
-from calibrant._text.streams import JoinedText
 from calibrant._text.windows import TokenizedShard
 
 T = TypeVar("T")
@@ -156,7 +156,7 @@ class OutcomeJob(ScoringJob):
         return None if self.reference is None else self.call(worker.measure_against_table, *self.reference)
 
     def task(self, shard: Shard, progress: Progress | None = None) -> Task[Scores]:
-        return partial(self.lease.apply, worker.score_outcomes, shard, exponents(self.losses))
+        return partial(self.lease.apply, worker.score_outcomes, shard, power_sum_exponents(self.losses))
 
     def record_origin(self, scores: Scores) -> Scores:
         return super().record_origin(scores).with_totals(reference=self._divergence)
@@ -284,7 +284,7 @@ class TokenJob(ScoringJob):
             worker.score_tokens,
             shard,
             spectrum=self.spectrum,
-            powers=exponents(self.losses),
+            powers=power_sum_exponents(self.losses),
             keep=self.keep,
             reference=reference,
             progress=progress,

@@ -11,7 +11,7 @@ from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ScoringOptions
-from calibrant._core.losses import resolve
+from calibrant._core.losses import resolve_losses
 from calibrant._core.reference import SketchSpec
 from calibrant._core.scores import Scores
 from calibrant._files.data.dataset import Dataset
@@ -61,7 +61,7 @@ def open_jobs(
             "evaluate them apart and compare bits per byte"
         )
     sketch = SketchSpec.of(options.sketch, options.seed)
-    losses = resolve(options.losses or ())
+    losses = resolve_losses(options.losses or ())
     by_token = sources[0].scores_tokens()
     group = new_group()
 

@@ -14,12 +14,12 @@ from calibrant._core.scores import write_scores
 from calibrant._files.models.saved_reference import SavedReference
 from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.jobs import TokenJob
-from calibrant._jobs.sources import Source, one_source
+from calibrant._jobs.sources import Source, parse_one_source
 from calibrant._models.reference import NOT_A_TABLE
 from calibrant._models.table import Table, table_of_model
 from calibrant._report.views.terminal import progress_bar
 from calibrant._text.fingerprints import InputFingerprint
-from calibrant._text.reference import Reference, reference_id_of
+from calibrant._text.reference import Reference, reference_id_from_settings
 from calibrant._text.windows import TokenizedShard
 
 # The modules whose `open_reference(path, name) -> Reference | None` opens a file that holds a reference.
@@ -30,7 +30,7 @@ def parse_reference(given: PathLike | None, model: ModelOptions, read: ReadOptio
     """Return the source that `--reference` names, if it was given."""
     if given is None:
         return None
-    source = one_source(os.fspath(given), model, replace(read, map=None))
+    source = parse_one_source(os.fspath(given), model, replace(read, map=None))
     if source.read_options.map:
         raise CalibrantError("a reference takes no map; save its mapped logits, and give those")
     return source
@@ -75,7 +75,7 @@ class ModelReference(Reference):
 
     @cached_property
     def id(self) -> ReferenceId:
-        return reference_id_of(self._job.name, self._job.origin.settings)
+        return reference_id_from_settings(self._job.name, self._job.origin.settings)
 
     @cached_property
     def _fingerprint(self) -> InputFingerprint:

@@ -14,7 +14,7 @@ from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.evaluate import analyse
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
-from calibrant._base.arrays import Array, factorise, keys_of, own_stream
+from calibrant._base.arrays import Array, factorise, hash_labels, independent_rng
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import GateOptions
 from calibrant._checks.gates import has_undecided_gate
@@ -42,7 +42,7 @@ class _Step(NamedTuple):
 def _draw_documents(labels: Array, seed: int) -> Iterator[Array]:
     """Yield the rows of whole documents in a seeded random order, in steps that grow by a tenth."""
     distinct, codes = factorise(labels)
-    rank = own_stream(seed).permutation(len(distinct))[codes]
+    rank = independent_rng(seed).permutation(len(distinct))[codes]
     order = np.argsort(rank, kind="stable")
     ends = [0, LEAST_DOCUMENTS]
     while ends[-1] < len(distinct):
@@ -65,10 +65,10 @@ def _split_alike(shards: list[TokenizedShard], jobs: Sequence[TokenJob]) -> list
 def _steps_of_tokenized_rows(whole: Data, jobs: Sequence[TokenJob], seed: int) -> Iterator[_Step]:
     """Yield steps of the same documents, cut from the tokenised data, whose rows are numbered as the reference's."""
     shards = [shard for job in jobs for shard, _ in job.tokenized()]
-    document_of_window = keys_of(shards[0].documents[[window.first for window in shards[0].windows]])
+    document_of_window = hash_labels(shards[0].documents[[window.first for window in shards[0].windows]])
     is_first = True
     for rows in _draw_documents(whole.labels, seed):
-        chosen = np.flatnonzero(np.isin(document_of_window, keys_of(whole.labels[rows])))
+        chosen = np.flatnonzero(np.isin(document_of_window, hash_labels(whole.labels[rows])))
         if len(chosen):
             parts = [shard.take(chosen, shard.origin if is_first else Origin()) for shard in shards]
             is_first = False
@@ -80,7 +80,7 @@ def _steps_of_windows(jobs: Sequence[TokenJob], seed: int) -> Iterator[_Step]:
     texts = []
     for job in jobs:
         assert job.joined is not None
-        job.joined = job.joined.by_window()
+        job.joined = job.joined.cluster_by_window()
         texts.append(job.joined)
     first = texts[0]
     alike = all(np.array_equal(text.cuts, first.cuts) and np.array_equal(text.spans, first.spans) for text in texts)

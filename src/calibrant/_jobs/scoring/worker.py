@@ -16,7 +16,7 @@ from calibrant._core.totals import Origin
 from calibrant._files.data.reading import Data
 from calibrant._jobs.sources import Source
 from calibrant._models.protocols import BuiltInModel
-from calibrant._models.reference import against_table
+from calibrant._models.reference import divergence_from_table
 from calibrant._models.scoring import OutcomeScorer
 from calibrant._models.table import Table
 from calibrant._text.model import FirstTokens, TokenModel
@@ -108,7 +108,7 @@ def measure_against_table(scorer: OutcomeScorer, table: Table, name: str) -> Ref
     """Return a model's exact divergence from a table."""
     if isinstance(scorer.model, TokenModel | FirstTokens):
         raise CalibrantError("a table is no reference for a language model; give another language model")
-    return against_table(scorer.model, table, name)
+    return divergence_from_table(scorer.model, table, name)
 
 
 def tokenize(model: TokenModel, data: Data) -> TokenizedShard:

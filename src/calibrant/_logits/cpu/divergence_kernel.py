@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import compiled, helper
-from calibrant._core.lattice import AUDIT_EDGES, BODY, DECADE, EDGES
+from calibrant._base.compiling import compiled, compiled_helper
+from calibrant._core.lattice import AUDIT_EDGES, DECADE, EDGES, FIRST_BODY_CELL
 from calibrant._logits.cpu.simd import (
     add_in_any_order,
     decode,
@@ -30,14 +30,14 @@ from calibrant._logits.cpu.simd import (
 
 SPAN = 1024
 KL, VARIATION, AGREES = range(3)
-_FIRST_DECADE = int(np.searchsorted(AUDIT_EDGES, EDGES[BODY]))  # the bucket from 0.1 to 0.01
-_BODY_START = float(EDGES[BODY])
+_FIRST_DECADE = int(np.searchsorted(AUDIT_EDGES, EDGES[FIRST_BODY_CELL]))  # the bucket from 0.1 to 0.01
+_BODY_START = float(EDGES[FIRST_BODY_CELL])
 _MAX_ANCHOR_GAP = 30  # A target more than this many nats below the top logit is too poor an anchor for its row.
 _MIN_FAST_LOGPROB = -75.0
 _MAX_FAST_LOGIT = 250.0  # Among larger logits, float32 cannot resolve the edges of the buckets.
 
 
-@helper
+@compiled_helper
 def _prefetch_span(row: Array, start: int) -> None:
     """Prefetch the span after next.
 
@@ -47,7 +47,7 @@ def _prefetch_span(row: Array, start: int) -> None:
         prefetch_to_l2(row, index)
 
 
-@helper
+@compiled_helper
 def _fill_span_weights(p: Array, anchor: Any, weights: Array) -> tuple[Any, Any, Any]:
     """Fill in one span's weights. Return their sum, and the span's lowest and highest logits."""
     use_widest_vectors()
@@ -64,7 +64,7 @@ def _fill_span_weights(p: Array, anchor: Any, weights: Array) -> tuple[Any, Any,
     return total, low, top
 
 
-@helper
+@compiled_helper
 def _fill_weights(p: Array, anchor: Any, weights: Array, span_minima: Array) -> tuple[float, Any, int]:
     """Fill in a row's weights, and each span's lowest logit.
 
@@ -85,7 +85,7 @@ def _fill_weights(p: Array, anchor: Any, weights: Array, span_minima: Array) -> 
     return total, row_top, top_span
 
 
-@helper
+@compiled_helper
 def _sum_span(p: Array, q: Array, weights: Array, anchors: Any, shift: Any) -> tuple[Any, Any, Any, Any]:
     """Return a span's KL and l1 distance, both in units of the weights, and q's lowest and highest logits in it."""
     use_widest_vectors()
@@ -106,7 +106,7 @@ def _sum_span(p: Array, q: Array, weights: Array, anchors: Any, shift: Any) -> t
     return kl, variation, low, top
 
 
-@helper
+@compiled_helper
 def _sum_below_edges(q: Array, weights: Array, edges: Array) -> tuple[Any, ...]:
     """Return the weight of the outcomes whose logit in q is at or below each of eight edges.
 
@@ -130,7 +130,7 @@ def _sum_below_edges(q: Array, weights: Array, edges: Array) -> tuple[Any, ...]:
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
-@helper
+@compiled_helper
 def _sum_between_edges(q: Array, weights: Array, upper: Any, lower: Any) -> Any:
     use_widest_vectors()
     zero = total = weights.dtype.type(0)
@@ -140,7 +140,7 @@ def _sum_between_edges(q: Array, weights: Array, upper: Any, lower: Any) -> Any:
     return total
 
 
-@helper
+@compiled_helper
 def _add_decades(q: Array, weights: Array, low: Any, top: Any, edges: Array, unit: float, masses: Array) -> None:
     """Add each weight, times `unit`, to the bucket for the decade of its probability under q.
 
@@ -163,7 +163,7 @@ def _add_decades(q: Array, weights: Array, low: Any, top: Any, edges: Array, uni
         first += 8
 
 
-@helper
+@compiled_helper
 def _find_bucket(surprisal: float) -> int:
     bucket = 0
     while bucket + 1 < len(AUDIT_EDGES) and AUDIT_EDGES[bucket + 1] <= surprisal:
@@ -171,7 +171,7 @@ def _find_bucket(surprisal: float) -> int:
     return bucket
 
 
-@helper
+@compiled_helper
 def _sum_span_exactly(p: Array, q: Array, normalisers: Any, masses: Array) -> tuple[float, float]:
     """Return a span's KL and l1 distance in float64, and add p's mass to `masses` unless that is empty.
 
@@ -193,7 +193,7 @@ def _sum_span_exactly(p: Array, q: Array, normalisers: Any, masses: Array) -> tu
     return kl, variation
 
 
-@helper
+@compiled_helper
 def _find_logit(row: Array, start: int, logit: Any) -> int:
     """Return the index of the first outcome with this logit in the span that begins at `start`."""
     use_widest_vectors()
@@ -204,7 +204,7 @@ def _find_logit(row: Array, start: int, logit: Any) -> int:
     return start + int(first)
 
 
-@helper
+@compiled_helper
 def _are_equal(p: Array, q: Array) -> bool:
     index = 0
     while index < len(p) and decode(p[index]) == decode(q[index]):

@@ -183,7 +183,7 @@ def measure_divergence(
     return results, np.sum(thread_masses, axis=0)
 
 
-def sketch(logits: Logits, normalisers: Array, uniforms: Array, size: int) -> tuple[Array, Array]:
+def sample_sketch(logits: Logits, normalisers: Array, uniforms: Array, size: int) -> tuple[Array, Array]:
     """Return each row's sampled ids, padded with -1 to `size + 1`, and its two sampling rates.
 
     `uniforms` has a draw from [0, 1) for each row, which is all the randomness that a sketch takes.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import compiled, helper
+from calibrant._base.compiling import compiled, compiled_helper
 from calibrant._logits.cpu.normaliser import SPAN, find_normaliser
 from calibrant._logits.cpu.simd import decode, larger, multiply_add, read_row, smaller, use_widest_vectors
 
@@ -24,14 +24,14 @@ def tabulate_pieces(knots: Array, slopes: Array) -> Array:
     return table
 
 
-@helper
+@compiled_helper
 def _decode_row(row: Array, out: Array) -> None:
     use_widest_vectors()
     for i in range(np.uint64(len(row))):
         out[i] = decode(row[i])
 
 
-@helper
+@compiled_helper
 def _map_surprisals(
     values: Array, anchor: Any, offset: Any, max_surprisal: Any, pieces: Array, surprisals: Array
 ) -> None:
@@ -62,21 +62,21 @@ def _map_surprisals(
             values[i] = multiply_add(smaller(larger(surprisal - d[0], zero), d[1]), d[2], total)
 
 
-@helper
+@compiled_helper
 def _add_biases(biases: Array, values: Array) -> None:
     use_widest_vectors()
     for i in range(np.uint64(len(biases))):
         values[i] += biases[i]
 
 
-@helper
+@compiled_helper
 def _subtract_normaliser(values: Array, anchor: Any, offset: Any) -> None:
     use_widest_vectors()
     for i in range(np.uint64(len(values))):
         values[i] = (values[i] - anchor) - offset
 
 
-@helper
+@compiled_helper
 def _apply_floor(values: Array, floor: float) -> None:
     """Mix log-probabilities with the uniform distribution, so that no probability is below `floor`."""
     for i in range(np.uint64(len(values))):

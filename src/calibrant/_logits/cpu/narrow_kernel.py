@@ -7,8 +7,8 @@ It transposes the rows, a tile of them at a time, so that its loops vectorise ac
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import compiled, helper
-from calibrant._core.lattice import BODY, CELL_OF_STEP, EDGES, FAR, WIDTH
+from calibrant._base.compiling import compiled, compiled_helper
+from calibrant._core.lattice import CELL_OF_STEP, EDGES, FIRST_BODY_CELL, FIRST_FAR_CELL, WIDTH
 from calibrant._core.spectrum import COUNT, MASS, NATS
 from calibrant._logits.cpu.normaliser import find_normaliser_exactly
 from calibrant._logits.cpu.placing import BUCKET_OF_CELL, count_outcome, find_head_step
@@ -20,13 +20,13 @@ _MASS_UNITS = 2.0**34  # Masses are summed as integers, with this many units to 
 _MAX_PENDING_ROWS = 1 << 22  # The integer sums cannot overflow in this many rows.
 _MAX_FAST_SURPRISAL = 75.0  # Up to this many nats, `exp` does not clamp.
 # The cell of each of the head's steps, followed by the body's cells.
-_CELL_OF_STEP = np.concatenate((CELL_OF_STEP, np.arange(BODY, FAR, dtype=np.uint16)))
+_CELL_OF_STEP = np.concatenate((CELL_OF_STEP, np.arange(FIRST_BODY_CELL, FIRST_FAR_CELL, dtype=np.uint16)))
 _HEAD_STEPS = len(CELL_OF_STEP)
-_BODY_START = float(EDGES[BODY])
-_MASS_SCALES = _MASS_UNITS * np.exp(EDGES[:FAR])
+_BODY_START = float(EDGES[FIRST_BODY_CELL])
+_MASS_SCALES = _MASS_UNITS * np.exp(EDGES[:FIRST_FAR_CELL])
 
 
-@helper
+@compiled_helper
 def _normalise(tile: Array, terms: Array, top: Array, others: Array, offset: Array) -> None:
     """Find the normalisers of a tile's rows.
 
@@ -55,7 +55,7 @@ def _normalise(tile: Array, terms: Array, top: Array, others: Array, offset: Arr
         offset[r] = log1p(others[r])
 
 
-@helper
+@compiled_helper
 def _convert_to_surprisals(tile: Array, terms: Array, top: Array, others: Array, offset: Array, steps: Array) -> None:
     """Turn `tile` into surprisals and `terms` into probabilities. Fill `steps` with indices into `_CELL_OF_STEP`."""
     use_widest_vectors()
@@ -74,7 +74,7 @@ def _convert_to_surprisals(tile: Array, terms: Array, top: Array, others: Array,
             step[r] = find_head_step(surprisal) if surprisal < _BODY_START else in_body
 
 
-@helper
+@compiled_helper
 def _count_cells(surprisals: Array, probabilities: Array, steps: Array, blocks: Array, sums: Array) -> bool:
     """Count one outcome of each row into the integer `sums`, and replace its step by its cell.
 
@@ -85,7 +85,7 @@ def _count_cells(surprisals: Array, probabilities: Array, steps: Array, blocks: 
         if surprisals[r] < _MAX_FAST_SURPRISAL:
             cell = np.uint64(_CELL_OF_STEP[steps[r]])
             steps[r] = cell = cell + np.uint64(surprisals[r] >= EDGES[cell + np.uint64(1)])
-            index = (np.uint64(blocks[r]) * np.uint64(FAR) + cell) * np.uint64(2)
+            index = (np.uint64(blocks[r]) * np.uint64(FIRST_FAR_CELL) + cell) * np.uint64(2)
             sums[index + np.uint64(COUNT)] += 1
             sums[index + np.uint64(MASS)] += np.int64(probabilities[r] * _MASS_SCALES[cell] + 0.5)
         else:
@@ -93,19 +93,19 @@ def _count_cells(surprisals: Array, probabilities: Array, steps: Array, blocks: 
     return any_far
 
 
-@helper
+@compiled_helper
 def _flush_sums(sums: Array, spectra: Array) -> None:
     """Move the integer sums into the spectra."""
     for block in range(len(spectra)):
-        for cell in range(FAR):
-            index = (block * FAR + cell) * 2
+        for cell in range(FIRST_FAR_CELL):
+            index = (block * FIRST_FAR_CELL + cell) * 2
             if sums[index + COUNT]:
                 spectra[block, cell, COUNT] += sums[index + COUNT]
                 spectra[block, cell, MASS] += sums[index + MASS] / _MASS_UNITS
                 sums[index + COUNT] = sums[index + MASS] = 0
 
 
-@helper
+@compiled_helper
 def _count_buckets(surprisals: Array, cells: Array, probabilities: Array, strata: Array, bucket_sums: Array) -> None:
     """Count one outcome of each row into its stratum's buckets."""
     for r in range(np.uint64(len(strata))):
@@ -117,7 +117,7 @@ def _count_buckets(surprisals: Array, cells: Array, probabilities: Array, strata
             bucket_sums[stratum, NATS, bucket] += probabilities[r] * surprisals[r]
 
 
-@helper
+@compiled_helper
 def _count_far(surprisals: Array, blocks: Array, strata: Array, spectra: Array, bucket_sums: Array) -> None:
     """Count the outcomes that `_count_cells` skipped."""
     for r in range(len(blocks)):
@@ -127,7 +127,7 @@ def _count_far(surprisals: Array, blocks: Array, strata: Array, spectra: Array, 
             )
 
 
-@helper
+@compiled_helper
 def _add_class_sums(probabilities: Array, pools: Array, class_sums: Array) -> None:
     """Add a tile's probabilities to the class sums of each row's pool."""
     use_widest_vectors()
@@ -146,7 +146,7 @@ def _add_class_sums(probabilities: Array, pools: Array, class_sums: Array) -> No
             class_sums[pools[0], i] += total
 
 
-@helper
+@compiled_helper
 def _transpose(flat: Array, row_starts: Array, stride: int, tile: Array) -> None:
     """Fill a tile with the rows that start at `row_starts`, one in each column."""
     use_widest_vectors()
@@ -171,7 +171,7 @@ def scan(
     flat, row_starts, stride, buffer = layout
     width = len(buffer)
     blocks, strata, pools = groups
-    sums = np.zeros(len(spectra) * FAR * 2, np.int64)
+    sums = np.zeros(len(spectra) * FIRST_FAR_CELL * 2, np.int64)
     tile = np.zeros((width, _TILE))
     terms = np.empty((width, _TILE))
     steps = np.empty((width, _TILE), np.uint32)

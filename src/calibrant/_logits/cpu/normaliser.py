@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import helper
+from calibrant._base.compiling import compiled_helper
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, larger, use_widest_vectors
 
 SPAN = 2048
 _MIN_OTHER_MASS = 1e-16  # `exp` clamps, so a row with less mass than this outside its top outcome takes the slow route
 
 
-@helper
+@compiled_helper
 def _sum_exp(span: Array, baseline: Any, terms: Array) -> float:
     """Return the sum of exp(logit - baseline). Unless `terms` is empty, store each term there."""
     use_widest_vectors()
@@ -35,7 +35,7 @@ def _sum_exp(span: Array, baseline: Any, terms: Array) -> float:
     return float(np.float64(total))
 
 
-@helper
+@compiled_helper
 def _max_logit(span: Array) -> Any:
     use_widest_vectors()
     top = decode(span[0])
@@ -44,7 +44,7 @@ def _max_logit(span: Array) -> Any:
     return top
 
 
-@helper
+@compiled_helper
 def _sum_exp_below(span: Array, top: Any) -> float:
     """Return the sum of exp(logit - top) over the logits that are below `top`."""
     use_widest_vectors()
@@ -54,7 +54,7 @@ def _sum_exp_below(span: Array, top: Any) -> float:
     return float(np.float64(total))
 
 
-@helper
+@compiled_helper
 def find_normaliser_exactly(row: Array) -> tuple[float, float]:
     """Return a row's (anchor, offset) by a slow route in float64. The offset is NaN if the softmax is undefined."""
     argmax = 0
@@ -68,7 +68,7 @@ def find_normaliser_exactly(row: Array) -> tuple[float, float]:
     return top, (math.log1p(others) if math.isfinite(top) else math.nan)
 
 
-@helper
+@compiled_helper
 def find_normaliser(row: Array, guess: int, span_sums: Array, baselines: Array, terms: Array) -> tuple[float, float]:
     """Return a row's (anchor, offset). The anchor is the top logit of the span with the most mass.
 

@@ -11,7 +11,7 @@ from numba.core.base import BaseContext as Target
 from numba.core.typing import BaseContext as Typing, Signature
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import compiled, helper, intrinsic, overload
+from calibrant._base.compiling import compiled, compiled_helper, intrinsic, overload
 
 # What an intrinsic returns: its signature, and the function that emits its instructions.
 Emitted: TypeAlias = tuple[Signature, Callable[..., ir.Value]]
@@ -84,7 +84,7 @@ larger = _make_min_or_max("llvm.maxnum")
 smaller = _make_min_or_max("llvm.minnum")
 
 
-@helper
+@compiled_helper
 def clamp(value: np.float32, upper: np.float32) -> Any:
     """Return a float32 clamped to [0, upper]. Comparing its bits as integers takes half the instructions."""
     bits = max(np.int32(float32_to_bits(value)), np.int32(0))
@@ -222,7 +222,7 @@ def _exp_parts(x: Any) -> Callable[..., object]:
     return single if x == types.float32 else double
 
 
-@helper
+@compiled_helper
 def log1p(x: float) -> Any:
     """Return ln(1 + x) for a finite, non-negative float64, by the series of the inverse hyperbolic tangent."""
     bits = np.uint64(_float64_to_bits((1 + x) * math.sqrt(2)))

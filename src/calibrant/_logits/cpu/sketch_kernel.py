@@ -3,25 +3,25 @@
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import compiled, helper
-from calibrant._core.reference import FLATTER, HEAD, LEAST_LOG
+from calibrant._base.compiling import compiled, compiled_helper
+from calibrant._core.reference import MIN_LOG_CHANCE, SKETCH_HEAD_SHARE, SKETCH_TAIL_POWER
 from calibrant._logits.cpu.divergence_kernel import SPAN
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, read_row, use_widest_vectors
 
 _MAX_RATE = 1e30
 
 
-@helper
+@compiled_helper
 def _fill_powers(row: Array, anchor: float, offset: float, power: float, out: Array) -> None:
     """Fill `out` with each probability raised to `power`, or with 0 where that is too small for float32."""
     use_widest_vectors()
     top = type(decode(row[0]))(anchor)
     for i in range(np.uint64(len(row))):
         log_power = (np.float32(decode(row[i]) - top) - np.float32(offset)) * np.float32(power)
-        out[i] = exp(log_power) if log_power > np.float32(LEAST_LOG) else np.float32(0)
+        out[i] = exp(log_power) if log_power > np.float32(MIN_LOG_CHANCE) else np.float32(0)
 
 
-@helper
+@compiled_helper
 def _split_at_cap(values: Array, cap: np.float32) -> tuple[int, float]:
     """Return the number of values that reach the cap, and the sum of the others."""
     use_widest_vectors()
@@ -33,7 +33,7 @@ def _split_at_cap(values: Array, cap: np.float32) -> tuple[int, float]:
     return int(count), float(np.float64(total))
 
 
-@helper
+@compiled_helper
 def _solve_rate(values: Array, size: float) -> float:
     """Return the rate at which min(1, rate * value) adds up to `size`.
 
@@ -75,9 +75,9 @@ def sample(
     for r in range(len(uniforms)):
         row = read_row(layout[0], layout[1][r], layout[2], layout[3])
         _fill_powers(row, normalisers[r, 0], normalisers[r, 1], 1.0, plain)
-        _fill_powers(row, normalisers[r, 0], normalisers[r, 1], FLATTER, flatter)
-        a = np.float32(_solve_rate(plain, size * HEAD))
-        b = np.float32(_solve_rate(flatter, size * (1 - HEAD)))
+        _fill_powers(row, normalisers[r, 0], normalisers[r, 1], SKETCH_TAIL_POWER, flatter)
+        a = np.float32(_solve_rate(plain, size * SKETCH_HEAD_SHARE))
+        b = np.float32(_solve_rate(flatter, size * (1 - SKETCH_HEAD_SHARE)))
         rates[r, 0] = a
         rates[r, 1] = b
         for i in range(np.uint64(len(row))):

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from calibrant._base.arrays import Array
-from calibrant._base.compiling import compiled, helper
-from calibrant._core.lattice import BODY, BODY_CELLS, EDGES, WIDTH
+from calibrant._base.compiling import compiled, compiled_helper
+from calibrant._core.lattice import BODY_CELLS, EDGES, FIRST_BODY_CELL, WIDTH
 from calibrant._core.spectrum import COUNT, MASS, NATS
 from calibrant._logits.cpu.normaliser import SPAN, find_normaliser
 from calibrant._logits.cpu.placing import BUCKET_OF_CELL, CELL_TOP_PROBABILITY, count_outcome, find_cell
@@ -48,18 +48,18 @@ _CELLS_PER_DECADE = 64
 _FLOAT32_ROWS = 64  # This many rows' probabilities are summed in float32 before they are added to the total.
 
 
-@helper
+@compiled_helper
 def _slot_position(logit: Any, origin: Any, shift: np.float32) -> Any:
     """Return a logit's slot as a float, whose fractional part is how far through the slot it lies."""
     return clamp(multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), shift), np.float32(SLOTS - 1))
 
 
-@helper
+@compiled_helper
 def _slot_of_word(word: np.uint32) -> np.int64:
     return (np.int64(word) >> DEFICIT_BITS) - BIAS
 
 
-@helper
+@compiled_helper
 def _count_piece(
     row: Array, start: int, origin: Any, shift: np.float32, histograms: Array, words: Array, next_row: int
 ) -> int:
@@ -94,7 +94,7 @@ def _count_piece(
     return min(outside // (BIAS << DEFICIT_BITS), PIECE)
 
 
-@helper
+@compiled_helper
 def _find_outside_body(words: Array) -> tuple[int, int]:
     """Return the indices of the first and the last word that lie outside the body. There must be at least one."""
     use_widest_vectors()
@@ -111,7 +111,7 @@ def _find_outside_body(words: Array) -> tuple[int, int]:
     return int(first), int(last)
 
 
-@helper
+@compiled_helper
 def _count_outside_body(
     piece: Array, words: Array, count: int, anchor: float, offset: float, spectrum: Array, bucket_sums: Array
 ) -> None:
@@ -131,7 +131,7 @@ def _count_outside_body(
             count_outcome((anchor - decode(piece[i])) + offset, spectrum, bucket_sums)
 
 
-@helper
+@compiled_helper
 def _unpack_decade(word_sums: Array, first_slot: int, counts: Array, deficits: Array) -> None:
     """Move one lane's sums for a decade of slots into `counts` and `deficits`. float64 divides them exactly."""
     use_widest_vectors()
@@ -144,7 +144,7 @@ def _unpack_decade(word_sums: Array, first_slot: int, counts: Array, deficits: A
         word_sums[i] = 0
 
 
-@helper
+@compiled_helper
 def _has_counts(histograms: Array, first_slot: int) -> bool:
     """Return whether any lane has counted an outcome in the decade of slots that starts at `first_slot`."""
     use_widest_vectors()
@@ -155,7 +155,7 @@ def _has_counts(histograms: Array, first_slot: int) -> bool:
     return bool(bits != 0)
 
 
-@helper
+@compiled_helper
 def _add_decade(counts: Array, deficits: Array, first_cell: int, spectrum: Array, bucket_sums: Array) -> None:
     """Add a decade's unpacked counts and masses to the spectrum and to its bucket, and clear them."""
     use_widest_vectors()
@@ -182,24 +182,24 @@ def _add_decade(counts: Array, deficits: Array, first_cell: int, spectrum: Array
         bucket_sums[NATS, BUCKET_OF_CELL[first_cell]] += total_nats
 
 
-@helper
+@compiled_helper
 def _flush_histograms(histograms: Array, unpacked: Array, spectrum: Array, bucket_sums: Array) -> None:
     """Move all that the histograms hold into the spectrum and the bucket sums."""
     for first_slot in range(1, SLOTS - 1, _CELLS_PER_DECADE):
         if _has_counts(histograms, first_slot):
             for lane in range(LANES):
                 _unpack_decade(histograms[lane * SLOTS + first_slot :], first_slot, unpacked[0], unpacked[1])
-            _add_decade(unpacked[0], unpacked[1], BODY + first_slot - 1, spectrum, bucket_sums)
+            _add_decade(unpacked[0], unpacked[1], FIRST_BODY_CELL + first_slot - 1, spectrum, bucket_sums)
 
 
-@helper
+@compiled_helper
 def _add_scaled(terms: Array, scale: Any, sums: Array) -> None:
     use_widest_vectors()
     for i in range(np.uint64(len(terms))):
         sums[i] = multiply_add(terms[i], scale, sums[i])
 
 
-@helper
+@compiled_helper
 def _add_probabilities(row: Array, anchor: float, offset: float, baselines: Array, terms: Array, sums: Array) -> None:
     """Add each of a row's probabilities to `sums`, reusing the terms that `find_normaliser` stored."""
     if math.isfinite(baselines[0]):
@@ -212,7 +212,7 @@ def _add_probabilities(row: Array, anchor: float, offset: float, baselines: Arra
             sums[i] += math.exp((decode(row[i]) - anchor) - offset)
 
 
-@helper
+@compiled_helper
 def _flush_class_sums(sums: Array, totals: Array) -> None:
     use_widest_vectors()
     for i in range(np.uint64(len(sums))):
@@ -262,10 +262,10 @@ def scan(
         spectrum = spectra[blocks[r]]
         stratum_sums = bucket_sums[strata[r]] if len(bucket_sums) else no_stratum
         origin = type(target_logit)(anchor + offset)
-        shift = np.float32(((anchor - origin) + offset - EDGES[BODY]) / WIDTH + 1)
+        shift = np.float32(((anchor - origin) + offset - EDGES[FIRST_BODY_CELL]) / WIDTH + 1)
         slot = int(_slot_position(target_logit, origin, shift))
         # In float32 the target could round into the cell next to the one where it is observed. Such rows are rare.
-        if (0 < slot < SLOTS - 1 and BODY + slot - 1 != find_cell(surprisal)) or abs(shift) > SLOTS:
+        if (0 < slot < SLOTS - 1 and FIRST_BODY_CELL + slot - 1 != find_cell(surprisal)) or abs(shift) > SLOTS:
             for i in range(width):
                 count_outcome((anchor - decode(row[i])) + offset, spectrum, stratum_sums)
         else:

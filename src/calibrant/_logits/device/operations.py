@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor
-from calibrant._core.lattice import AUDIT_EDGES, BEYOND, CELLS, EDGES, audit_bucket, cell_of
+from calibrant._core.lattice import AUDIT_EDGES, CELLS, EDGES, UNBOUNDED_CELL, cell_to_audit_bucket, logprob_to_cell
 from calibrant._logits.device.chunks import MAX_HEAD_OUTCOMES, Chunk, Chunks, to_device
 from calibrant._logits.device.slots import decode_slots, encode_words, exp_into, find_cells, load_tables
 from calibrant._logits.device.sums import MASS_UNITS, ClassSums, SlotHistogram, sum_by_bucket
@@ -122,20 +122,20 @@ def _move_misplaced_targets(result: ScanResult, counted_cells: Array, groups: Ro
     lower = EDGES[counted_cells]
     upper = EDGES[np.minimum(counted_cells + 1, CELLS - 1)]
     outside = np.flatnonzero((-result.logprob < lower) | (-result.logprob >= upper))
-    misplaced = outside[cell_of(result.logprob[outside]) != counted_cells[outside]]
+    misplaced = outside[logprob_to_cell(result.logprob[outside]) != counted_cells[outside]]
     if not len(misplaced):
         return
     surprisal = -result.logprob[misplaced]
     ones = np.ones(len(misplaced))
     bucket_sums = result.bucket_sums.swapaxes(1, 2)
-    for sign, cells in ((-1, counted_cells[misplaced]), (1, cell_of(result.logprob[misplaced]))):
-        relative_mass = np.exp(np.minimum(EDGES[np.minimum(cells, BEYOND)] - surprisal, 0))
+    for sign, cells in ((-1, counted_cells[misplaced]), (1, logprob_to_cell(result.logprob[misplaced]))):
+        relative_mass = np.exp(np.minimum(EDGES[np.minimum(cells, UNBOUNDED_CELL)] - surprisal, 0))
         terms = np.column_stack((ones, relative_mass))
         np.add.at(result.spectra, (groups.blocks.codes[misplaced], cells), sign * terms)
         if groups.strata.n_groups:
             mass = np.exp(-surprisal)
             terms = np.column_stack((ones, mass, mass * np.minimum(surprisal, 1e300)))
-            np.add.at(bucket_sums, (groups.strata.codes[misplaced], audit_bucket(cells)), sign * terms)
+            np.add.at(bucket_sums, (groups.strata.codes[misplaced], cell_to_audit_bucket(cells)), sign * terms)
     # The subtraction can leave a little mass, of either sign, in a cell that is now empty.
     for table in (result.spectra, bucket_sums):
         table[(table < 0) | (table[..., :1] == 0)] = 0

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from calibrant._base.arrays import Array
 from calibrant._core import lattice
-from calibrant._core.lattice import BEYOND, BODY, EDGES, WIDTH, ZERO
+from calibrant._core.lattice import EDGES, FIRST_BODY_CELL, UNBOUNDED_CELL, WIDTH, ZERO_CELL
 
 FRACTION_BITS = 11
 _FIRST_BODY_SLOT = 66  # Slot 0 is for probability 0. The others before this are for the head, which is counted apart.
 _SQUEEZE_BITS = 4
 _ORIGIN = 4096.0
-_SHIFT = _ORIGIN + _FIRST_BODY_SLOT - float(EDGES[BODY]) / WIDTH
+_SHIFT = _ORIGIN + _FIRST_BODY_SLOT - float(EDGES[FIRST_BODY_CELL]) / WIDTH
 _SHIFT_FLOAT32 = float(np.float32(_SHIFT))
 _SLOT_ZERO_SURPRISAL = (_ORIGIN + 0.5 - _SHIFT_FLOAT32) * WIDTH  # It stands in for infinity, and lands in slot 0.
 
@@ -33,7 +33,7 @@ def _to_word(value: float) -> int:
 
 _SQUEEZE_START = _to_word(8 * _ORIGIN)
 _SQUEEZE_OFFSET = _SQUEEZE_START - (_SQUEEZE_START >> _SQUEEZE_BITS)  # It leaves the word `_SQUEEZE_START` unmoved.
-_LAST_WORD = (_to_word(1.01 * EDGES[BEYOND] / WIDTH) >> _SQUEEZE_BITS) + _SQUEEZE_OFFSET
+_LAST_WORD = (_to_word(1.01 * EDGES[UNBOUNDED_CELL] / WIDTH) >> _SQUEEZE_BITS) + _SQUEEZE_OFFSET
 FIRST_SLOT = _to_word(_ORIGIN) >> FRACTION_BITS  # the leading bits of a word in slot 0
 SLOTS = (_LAST_WORD >> FRACTION_BITS) - FIRST_SLOT + 1
 
@@ -62,10 +62,10 @@ def load_tables(device: torch.device) -> LatticeTables:
     """Return the tables on a device. They are copied there only once."""
     edges = _compute_slot_edges()
     widths = np.diff(edges)
-    cells = lattice.cell_of(-(edges[1:] + edges[:-1]) / 2)
-    offsets = edges[:-1] - EDGES[np.clip(cells, 0, BEYOND)] - np.minimum(widths, 1) ** 2 / 24
-    cells[:_FIRST_BODY_SLOT] = ZERO + 1
-    cells[0] = ZERO
+    cells = lattice.logprob_to_cell(-(edges[1:] + edges[:-1]) / 2)
+    offsets = edges[:-1] - EDGES[np.clip(cells, 0, UNBOUNDED_CELL)] - np.minimum(widths, 1) ** 2 / 24
+    cells[:_FIRST_BODY_SLOT] = ZERO_CELL + 1
+    cells[0] = ZERO_CELL
     offsets[:_FIRST_BODY_SLOT] = np.inf
 
     def load(array: Array) -> Tensor:
@@ -75,7 +75,7 @@ def load_tables(device: torch.device) -> LatticeTables:
         return LatticeTables(
             cell_edges=load(EDGES),
             cell_of_step=load(lattice.CELL_OF_STEP),
-            bucket_of_cell=load(lattice.audit_bucket(np.arange(ZERO + 2))),
+            bucket_of_cell=load(lattice.cell_to_audit_bucket(np.arange(ZERO_CELL + 2))),
             cell_of_slot=load(cells),
             slot_offsets=load(offsets),
             slot_widths=load(widths),
@@ -101,12 +101,12 @@ def decode_slots(words: Tensor) -> Tensor:
 def find_cells(slots: Tensor, surprisal: Tensor) -> Tensor:
     """Return the cells of a few outcomes. Those in the head, which slots are too coarse for, go by their surprisal."""
     tables = load_tables(slots.device)
-    clamped = surprisal.float().nan_to_num(0.0).clamp(0, float(EDGES[BODY]))
+    clamped = surprisal.float().nan_to_num(0.0).clamp(0, float(EDGES[FIRST_BODY_CELL]))
     steps = (clamped.clamp(min=lattice.LEAST_STEP).view(torch.int32) >> lattice.STEP_SHIFT) - lattice.FIRST_STEP
     step_cells = tables.cell_of_step[steps]
     slot_cells = tables.cell_of_slot[slots]
-    is_in_head = slot_cells > ZERO
-    head_cells = (step_cells + (clamped >= tables.cell_edges[step_cells + 1])).clamp_(max=BODY - 1)
+    is_in_head = slot_cells > ZERO_CELL
+    head_cells = (step_cells + (clamped >= tables.cell_edges[step_cells + 1])).clamp_(max=FIRST_BODY_CELL - 1)
     return torch.where(is_in_head, head_cells, slot_cells)
 
 

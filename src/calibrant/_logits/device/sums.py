@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from calibrant._base.arrays import Array
-from calibrant._core.lattice import AUDIT_EDGES, BODY, CELLS, EDGES, audit_bucket
+from calibrant._core.lattice import AUDIT_EDGES, CELLS, EDGES, FIRST_BODY_CELL, cell_to_audit_bucket
 from calibrant._core.spectrum import COUNT, MASS
 from calibrant._logits.device.chunks import Chunks, to_device
 from calibrant._logits.device.slots import FIRST_SLOT, FRACTION_BITS, SLOTS, load_tables
@@ -91,7 +91,7 @@ class SlotHistogram:
 
         top_masses = (tables.cell_edges[top_cells] - top_surprisals).exp_() * MASS_UNITS
         top_masses = top_masses.round_().nan_to_num_(0.0, 0.0).long()
-        head_cells = torch.where(top_cells < BODY, top_cells, CELLS)
+        head_cells = torch.where(top_cells < FIRST_BODY_CELL, top_cells, CELLS)
         bins = (head_cells + to_device(self._codes[:, None] * (CELLS + 1), device)).view(-1)
         flat_totals = totals.view(2, -1)
         flat_totals.scatter_add_(1, bins.expand(2, -1), torch.stack((torch.ones_like(bins), top_masses.view(-1))))
@@ -105,7 +105,7 @@ def sum_by_bucket(totals: Tensor) -> tuple[Tensor, Tensor]:
     shaped (2, groups, buckets) and in units of each bucket's highest probability.
     """
     tables = load_tables(totals.device)
-    buckets = audit_bucket(np.arange(CELLS))
+    buckets = cell_to_audit_bucket(np.arange(CELLS))
     cell_to_bucket_units: Array = np.append(np.exp(AUDIT_EDGES[buckets[:-1]] - EDGES[:-1]), 0).astype(np.float32)
     count = totals[COUNT]
     mass = totals[MASS].float() / MASS_UNITS

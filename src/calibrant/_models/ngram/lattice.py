@@ -13,7 +13,7 @@ from calibrant._base.arrays import Array, log
 from calibrant._base.compiling import compiled
 from calibrant._base.errors import CalibrantError
 from calibrant._core.grid import Grid
-from calibrant._core.lattice import CELLS, EDGES, WIDTH, cell_of
+from calibrant._core.lattice import CELLS, EDGES, WIDTH, logprob_to_cell
 from calibrant._core.spectrum import Spectrum
 from calibrant._models.ngram.chain import Automaton
 
@@ -104,7 +104,7 @@ def lattice_spectrum(automaton: Automaton) -> Spectrum:
         )
     unfinished_mass = float(ring[..., 0].sum())
     if unfinished_mass:
-        last = int(cell_of(np.array(-reached)))
+        last = int(logprob_to_cell(np.array(-reached)))
         out[:, last] = out[1, last:].sum() + unfinished_mass
         out[:, last + 1 :] = 0.0
     cells = np.flatnonzero(out[1])

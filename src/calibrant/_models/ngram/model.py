@@ -12,7 +12,7 @@ import numpy as np
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, as_labels, factorise, log
-from calibrant._base.errors import MOST_SAMPLES, CalibrantError, check_whole, quote
+from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_integer, quote
 from calibrant._base.options import PathLike
 from calibrant._core.losses import LossLike
 from calibrant._core.spectrum import Spectrum
@@ -92,7 +92,7 @@ class NGram(BuiltInModel):
 
     def sample(self, n: int, rng: Seed = None) -> list[str]:
         """Return `n` independent strings. `rng` is a seed or a NumPy generator."""
-        check_whole("n", n, 0, MOST_SAMPLES)
+        check_integer("n", n, 0, MAX_SAMPLES)
         generator = np.random.default_rng(rng)
         return self.alphabet.decode(*self.chain.sample(n, generator), generator)
 
@@ -164,7 +164,7 @@ class NGram(BuiltInModel):
         if not (alphabet_is_valid and levels and math.isfinite(header["mean_length"]) and _is_distribution(chain)):
             raise ValueError("the n-gram is not a distribution")
         report = FitReport(**{**header["fit"], "objective": tuple(header["fit"]["objective"])})
-        spectrum = Spectrum.restore(storage.part_of(state, "spectrum")) if "spectrum" in header else None
+        spectrum = Spectrum.restore(storage.nested_state(state, "spectrum")) if "spectrum" in header else None
         return cls(alphabet, chain, header["mean_length"], report, saved_spectrum=spectrum)
 
     @classmethod
@@ -264,7 +264,7 @@ def _validate_fit_options(*, order: int, unit: str, smoothing: float, alpha: flo
     for name, value in (("smoothing", smoothing), ("alpha", alpha)):
         if not 0 <= value < 1e100:
             raise CalibrantError(f"{name} is {value}; give a finite number that is not negative")
-    check_whole("iterations", iterations, 0)
+    check_integer("iterations", iterations, 0)
 
 
 def _prepare_training_data(outcomes: Column, weights: Column | None, alpha: float) -> tuple[Array, Array]:

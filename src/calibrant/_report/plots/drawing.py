@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.results import Estimate, Result
-from calibrant._report.numbers import sanitise, shorten
+from calibrant._report.formatting import sanitise, shorten
 
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#000000", "#CC79A7", "#E69F00", "#56B4E9", "#777777")
 BLUE, RED = _COLOURS[:2]

@@ -14,7 +14,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.losses import DEFAULT_LOSSES, Loss, LossLike, loss as find_loss
 from calibrant._core.results import Audit, Bucket, Result
 from calibrant._core.scores import Scores
-from calibrant._report.numbers import look_up_metric, shorten_names
+from calibrant._report.formatting import look_up_metric, shorten_names
 from calibrant._report.plots.drawing import (
     BLUE,
     GREY,

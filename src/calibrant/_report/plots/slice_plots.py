@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import POSITION
-from calibrant._core.results import ClassAudit, ClassRow, Estimate, Result, Slice, negated
-from calibrant._report.numbers import list_metric_names, look_up_metric, shorten_names
+from calibrant._core.results import ClassAudit, ClassRow, Estimate, Result, Slice, negate_estimate
+from calibrant._report.formatting import list_metric_names, look_up_metric, shorten_names
 from calibrant._report.plots.drawing import (
     BLUE,
     GREY,
@@ -58,7 +58,9 @@ def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None
     if compared:
         for name in list(compared)[:_MAX_SERIES]:
             pairs = field.find_comparisons(name, metric)
-            differences = {part.value: negated(pair.raw_difference) for part, pair in pairs if pair.raw_difference}
+            differences = {
+                part.value: negate_estimate(pair.raw_difference) for part, pair in pairs if pair.raw_difference
+            }
             series[escape_label(labels[name])] = [differences.get(part.value) for part in parts]
         ax.axvline(0, color=GREY, lw=0.8)
         side = "below" if metric.higher_is_better else "above"

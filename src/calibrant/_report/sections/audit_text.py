@@ -3,10 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from calibrant._analysis.calibration.cost import WORTH_REPAIR, is_off_by_class
+from calibrant._analysis.calibration.cost import MIN_COST_TO_REPAIR, is_miscalibrated_by_class
 from calibrant._core.results import Audit, Bucket, ModelResult, Result
 from calibrant._report.blocks import LabelledText
-from calibrant._report.numbers import figures, format_percent, join_names, sanitise, shorten, shorten_names
+from calibrant._report.formatting import (
+    format_percent,
+    format_significant,
+    join_names,
+    sanitise,
+    shorten,
+    shorten_names,
+)
 from calibrant._report.sections import slice_text
 
 _FLAW_BY_DIRECTION = {
@@ -69,7 +76,7 @@ def _describe_pooled_audit(
         return f"{name} could not be audited."
     if audit.verdict == "miscalibrated":
         return _describe_miscalibration(name, audit, brief=brief)
-    fields = ["class", *miscalibrated_fields] if is_off_by_class(model) else miscalibrated_fields
+    fields = ["class", *miscalibrated_fields] if is_miscalibrated_by_class(model) else miscalibrated_fields
     if fields:
         return f"{name} is miscalibrated by {' and by '.join(fields)}, though no pooled bucket is clearly off."
     if audit.verdict == "calibrated":
@@ -87,8 +94,8 @@ def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
     last = audit.buckets[-1]
     if last.log10_high == -math.inf and last.observed:
         return f"{name} is miscalibrated: it gives probability 0 to {format_percent(last.observed)} of the data."
-    text = f"{name} is miscalibrated: {_FLAW_BY_DIRECTION[audit.direction]}, at a cost of {figures(audit.cost)} nats"
-    text += ", so the gaps between its buckets matter little." if audit.cost.high < WORTH_REPAIR else "."
+    text = f"{name} is miscalibrated: {_FLAW_BY_DIRECTION[audit.direction]}, at a cost of {format_significant(audit.cost)} nats"
+    text += ", so the gaps between its buckets matter little." if audit.cost.high < MIN_COST_TO_REPAIR else "."
     if brief:
         return text
     bucket = _choose_example_bucket(audit)
@@ -126,7 +133,8 @@ def describe_other_audits(names: list[str], result: Result) -> str:
     off_in_part = [
         labels[name]
         for name in names
-        if name not in costs and (is_off_by_class(result.models[name]) or find_miscalibrated_fields(name, result))
+        if name not in costs
+        and (is_miscalibrated_by_class(result.models[name]) or find_miscalibrated_fields(name, result))
     ]
     if off_in_part:
         parts.append(f"a class or a slice is off in {join_names(off_in_part)}")

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from calibrant._analysis.metrics import Metric
 from calibrant._core.results import Bucket, Comparison, Divergence, Gate, Result
 from calibrant._report.blocks import Block, Note, Plot, Quotation, Section, Sentences, TextTable
-from calibrant._report.numbers import format_number, format_percent, look_up_metric, sanitise, shorten_names
+from calibrant._report.formatting import format_number, format_percent, look_up_metric, sanitise, shorten_names
 from calibrant._report.sections import audit_text, guide, ranking, slice_text, tables, verdict
 
 # "answer" is the terminal's first screen, and "details" adds every table. "paper" has those tables at greater length

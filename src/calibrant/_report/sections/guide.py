@@ -7,7 +7,7 @@ from calibrant._analysis.calibration.cost import is_worth_repair
 from calibrant._analysis.metrics import KL, TOP1_AGREEMENT, TOTAL_VARIATION
 from calibrant._core.results import Result
 from calibrant._report.blocks import LabelledText
-from calibrant._report.numbers import (
+from calibrant._report.formatting import (
     format_count,
     join_names,
     list_metric_names,

@@ -8,7 +8,7 @@ from dataclasses import replace
 from calibrant._analysis.metrics import Metric
 from calibrant._core.results import Comparison, Rank, Result
 from calibrant._report.blocks import LabelledText, Row, TextTable
-from calibrant._report.numbers import (
+from calibrant._report.formatting import (
     format_change,
     format_count,
     format_difference,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from calibrant._analysis.metrics import KL, Metric
-from calibrant._analysis.models import estimate_of
-from calibrant._core.class_groups import BY_FREQUENCY
-from calibrant._core.results import Bucket, ClassAudit, ClassRow, Comparison, Estimate, Result, Slice, negated
+from calibrant._analysis.models import get_raw_estimate
+from calibrant._core.class_groups import FREQUENCY_GROUP_PREFIX
+from calibrant._core.results import Bucket, ClassAudit, ClassRow, Comparison, Estimate, Result, Slice, negate_estimate
 from calibrant._report.blocks import LabelledText, Row, TextTable
-from calibrant._report.numbers import (
+from calibrant._report.formatting import (
     format_difference,
     format_mean,
     format_percent,
@@ -92,7 +92,7 @@ def label_slice(part: Slice) -> str:
 
 def get_slice_estimate(part: Slice, model: str, metric: Metric) -> Estimate | None:
     """Return a model's value of a metric in one slice, or None if it has none there."""
-    return estimate_of(part.models[model], metric) if model in part.models else None
+    return get_raw_estimate(part.models[model], metric) if model in part.models else None
 
 
 def describe_slices(result: Result) -> Iterator[LabelledText]:
@@ -118,7 +118,7 @@ def _describe_comparison(field: FieldSlices, model: str, metric: Metric) -> str:
     baseline = field.baseline
     pairs = [(label_slice(part), pair) for part, pair in field.find_comparisons(model, metric)]
     worse = [
-        (label, negated(metric.harm(pair.raw_difference)))
+        (label, negate_estimate(metric.harm(pair.raw_difference)))
         for label, pair in pairs
         if pair.winner == baseline and pair.raw_difference
     ]
@@ -185,7 +185,7 @@ def _make_difference_table(field: FieldSlices, model: str, metric: Metric, label
     for part, pair in pairs:
         count = max(side.observations for side in part.models.values())
         values = (format_mean(metric, get_slice_estimate(part, name, metric)) for name in (baseline, model))
-        difference = negated(pair.raw_difference) if pair.raw_difference else None
+        difference = negate_estimate(pair.raw_difference) if pair.raw_difference else None
         mark = {baseline: "worse", model: "better"}.get(pair.winner or "", "")
         rows.append((label_slice(part), f"{count:,}", *values, format_difference(metric, difference), mark))
 
@@ -197,7 +197,14 @@ def _make_difference_table(field: FieldSlices, model: str, metric: Metric, label
         strict=False,
     )
     totals = [
-        (kind, "", format_mean(metric, a), format_mean(metric, b), format_difference(metric, negated(a_minus_b)), "")
+        (
+            kind,
+            "",
+            format_mean(metric, a),
+            format_mean(metric, b),
+            format_difference(metric, negate_estimate(a_minus_b)),
+            "",
+        )
         for kind, a, b, a_minus_b in means
     ]
     names = (sanitise(shorten(labels[name], 14)) for name in (baseline, model))
@@ -222,7 +229,7 @@ def _make_model_table(
     rows: list[Row] = []
     for part in sorted((part for part in field.slices if model in part.models), key=measure_merit):
         in_slice = part.models[model]
-        values = (format_value(metric, estimate_of(in_slice, metric)) for metric in metrics)
+        values = (format_value(metric, get_raw_estimate(in_slice, metric)) for metric in metrics)
         verdict = in_slice.calibration.verdict if in_slice.calibration else ""
         rows.append((label_slice(part), f"{in_slice.observations:,}", *values, verdict))
     means = zip(_KINDS_OF_MEAN, *(field.find_means(metric, model) for metric in metrics), strict=False)
@@ -286,7 +293,7 @@ def make_class_tables(model: str, audit: ClassAudit, max_rows: int) -> list[Text
         )
         return table.truncate(limit).drop_empty_columns()
 
-    prefix = BY_FREQUENCY if audit.by_frequency else ""
+    prefix = FREQUENCY_GROUP_PREFIX if audit.by_frequency else ""
     groups = make_table(
         "groups of classes",
         "mean probability" if audit.by_frequency else "group",

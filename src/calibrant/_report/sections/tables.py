@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from calibrant._analysis.metrics import KL, TOP1_AGREEMENT, TOTAL_VARIATION
 from calibrant._core.results import Audit, Bucket, Comparison, Divergence, ReferenceResult, Result
 from calibrant._report.blocks import Row, TextTable
-from calibrant._report.numbers import (
+from calibrant._report.formatting import (
     format_difference,
     format_estimate,
     format_percent,

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from calibrant._analysis.metrics import KL
 from calibrant._core.provenance import Provenance
 from calibrant._core.reasons import Reason
-from calibrant._core.results import Check, Comparison, ReferenceResult, Result, negated
+from calibrant._core.results import Check, Comparison, ReferenceResult, Result, negate_estimate
 from calibrant._report.blocks import LabelledText
-from calibrant._report.numbers import (
-    figures,
+from calibrant._report.formatting import (
     format_difference,
     format_estimate,
     format_ratio,
     format_ratio_interval,
+    format_significant,
     format_value,
     join_names,
     look_up_metric,
@@ -52,7 +52,9 @@ def _describe_comparison(pair: Comparison, result: Result) -> str:
         # Where the tokens differ, the verdict by bits per byte stands just before this one.
         return f"{pair.reason}." if pair.withheld is Reason.DIFFERENT_TOKENS else f"no winner: {pair.reason}."
     after = " after recalibration" if pair.basis == "calibrated" else ""
-    margin = format_difference(metric, pair.difference if pair.difference.mean >= 0 else negated(pair.difference))
+    margin = format_difference(
+        metric, pair.difference if pair.difference.mean >= 0 else negate_estimate(pair.difference)
+    )
     if pair.winner:
         loser = pair.b if pair.winner == pair.a else pair.a
         return f"{pair.winner} is {metric.better_than} {loser}, by {margin}{after}."
@@ -74,7 +76,7 @@ def _describe_kl(result: Result, *, details: bool) -> Iterator[LabelledText]:
 
 
 def _describe_distance(name: str, reference: ReferenceResult) -> str:
-    text = f"{name} has a KL of {figures(reference.kl)} from {reference.name}"
+    text = f"{name} has a KL of {format_significant(reference.kl)} from {reference.name}"
     if not math.isnan(reference.top1_agreement.mean):
         text += f", and the same top outcome {reference.top1_agreement.mean:.1%} of the time"
     flagged = audit_text.find_flagged_buckets(reference.calibration)

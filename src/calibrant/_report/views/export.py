@@ -15,7 +15,7 @@ from calibrant._base.options import PathLike
 from calibrant._base.storage import write_text
 from calibrant._core.results import Estimate, ModelResult, Result, Slice
 from calibrant._report.blocks import Row, Sentences, TextTable
-from calibrant._report.numbers import sanitise
+from calibrant._report.formatting import sanitise
 from calibrant._report.sections import verdict
 from calibrant._report.sections.build import DIAGNOSTICS, build_sections
 from calibrant._report.views.markdown import render_markdown
@@ -183,7 +183,7 @@ _RENDERERS = {
 }
 
 
-def renderer(path: PathLike) -> Callable[[Result], str]:
+def find_renderer(path: PathLike) -> Callable[[Result], str]:
     """Return the function that renders the format that a file's ending asks for, and refuse an unknown ending."""
     suffix = Path(path).suffix.lower()
     if suffix not in _RENDERERS:
@@ -193,4 +193,4 @@ def renderer(path: PathLike) -> Callable[[Result], str]:
 
 
 def save_report(result: Result, path: PathLike) -> None:
-    write_text(path, renderer(path)(result))
+    write_text(path, find_renderer(path)(result))

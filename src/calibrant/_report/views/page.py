@@ -13,7 +13,7 @@ import jinja2
 
 from calibrant._core.results import Result
 from calibrant._report.blocks import Plot, Section, Sentences
-from calibrant._report.numbers import sanitise
+from calibrant._report.formatting import sanitise
 from calibrant._report.sections import guide
 from calibrant._report.sections.build import build_sections
 

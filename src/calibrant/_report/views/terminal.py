@@ -11,7 +11,7 @@ from rich.text import Text
 
 from calibrant._core.results import Result
 from calibrant._report.blocks import LabelledText, Note, Section, Sentences, TextTable
-from calibrant._report.numbers import sanitise
+from calibrant._report.formatting import sanitise
 from calibrant._report.sections import verdict
 from calibrant._report.sections.build import DIAGNOSTICS, build_sections
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.provenance import Provenance, merged
+from calibrant._core.provenance import Provenance, merge_provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
-from calibrant._files.open.streams import File
+from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record
-from calibrant._files.scores.events import holds_events, values
+from calibrant._files.scores.events import holds_events, read_json_values
 from calibrant._files.scores.reader import ReadRequest
 from calibrant._files.scores.servers.chunks import ChunkJoiner
 from calibrant._files.scores.servers.replies import (
@@ -55,18 +55,18 @@ _REPEATED = (
 )
 
 
-def recognises(file: File) -> bool:
+def recognises(file: InputFile) -> bool:
     """Return whether the file starts with a server's reply, with an event, or with a line of a batch."""
     if holds_events(file):
         return True
     record = file.first_record
     if not record and file.is_json and file.head(0)[-1].startswith("[{"):  # Each line is a list of replies.
-        _, first = next(values(file), ("", None))
+        _, first = next(read_json_values(file), ("", None))
         return isinstance(first, dict) and is_reply(first)
     return is_reply(record) or is_event(record) or is_error(record) or {"custom_id", "response"} <= record.keys()
 
 
-def read(file: File, request: ReadRequest) -> Iterator[Scores]:
+def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield batches of scores. Each request, or each of its prompts, is a document, named by `custom_id` or number."""
     collector = _ReplyCollector(file.read_options.format)
     # One batch is held back, so that failed requests at the very end have one to be counted with.
@@ -86,13 +86,13 @@ def read(file: File, request: ReadRequest) -> Iterator[Scores]:
     yield held_back.merge_origin(collector.take_origin().merge(Origin(notes)))
 
 
-def _read_replies(file: File) -> Iterator[tuple[int, Reply]]:
+def _read_replies(file: InputFile) -> Iterator[tuple[int, Reply]]:
     """Yield each request's number in the file, and its whole reply."""
     chunks = ChunkJoiner()
     events = EventJoiner()
     answered_ids: set[str] = set()
     in_event_stream = holds_events(file)
-    for where, record in values(file):
+    for where, record in read_json_values(file):
         with explain_bad_record(where, file.read_options.format or "OpenAI, vLLM, llama.cpp, Ollama or SGLang"):
             if "custom_id" in record:
                 chunks.add(_parse_batch_line(record, answered_ids))
@@ -212,7 +212,7 @@ class _ReplyCollector:
         """Return how the replies were read, with the counts of what has failed or been left out since the last call."""
         source: Provenance | None = Provenance("", left_out=self._left_out)
         for format_name, key, document_is, unit in self._layouts:
-            source = merged(source, Provenance(format_name, {"scores": key, "documents": document_is}, unit))
+            source = merge_provenance(source, Provenance(format_name, {"scores": key, "documents": document_is}, unit))
         origin = Origin(tuple(self._notes), failed=self._n_failed, generated=self._has_generated, source=source)
         self._n_failed = 0
         self._left_out = Counter()

@@ -86,12 +86,12 @@ def format_estimate(estimate: Estimate | None) -> str:
     if not half_width > 0:
         return format_number(estimate.mean)
     if abs(estimate.high - estimate.mean - half_width) > 1e-3 * half_width:
-        return figures(estimate)
+        return format_significant(estimate)
     decimals = min(max(4, 1 - math.floor(math.log10(min(half_width, 1)))), 7)
     return f"{format_number(estimate.mean, decimals)} ± {format_number(half_width, decimals)}"
 
 
-def figures(estimate: Estimate, *, as_percent: bool = False) -> str:
+def format_significant(estimate: Estimate, *, as_percent: bool = False) -> str:
     """Return an estimate and the ends of its interval, to three significant figures or as percentages."""
 
     def format_one(value: float) -> str:
@@ -134,7 +134,7 @@ def format_value(metric: Metric, estimate: Estimate | None) -> str:
     """Return a metric's value with its interval, in the metric's own format."""
     if estimate is None or metric.format == "decimals":
         return format_estimate(estimate)
-    return figures(estimate, as_percent=metric.format == "percent")
+    return format_significant(estimate, as_percent=metric.format == "percent")
 
 
 def format_mean(metric: Metric, estimate: Estimate | None) -> str:

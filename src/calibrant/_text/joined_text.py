@@ -8,12 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from calibrant._base.arrays import Array, encode, factorise
+from calibrant._base.arrays import Array, encode_utf8, factorise
 from calibrant._base.errors import CalibrantError
 from calibrant._core.fields import SliceFields, SliceRequest
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
-from calibrant._stats.intervals import effective_number
+from calibrant._stats.intervals import kish_sample_size
 from calibrant._text.row_tokenizer import RowTokenizer, token_offsets
 from calibrant._text.windows import TokenizedShard, Window
 
@@ -78,7 +78,7 @@ class JoinedText:
         source = Provenance("language model", left_out=_count_unscored(spans, len(ids)))
         origin = tokenizer.origin().merge(Origin(() if by_document else (_BY_WINDOW_NOTE,), source=source))
         settings = {
-            "text_checksum": hashlib.sha256(encode(joined)).hexdigest()[:16],
+            "text_checksum": hashlib.sha256(encode_utf8(joined)).hexdigest()[:16],
             "clusters": "documents" if by_document else "windows",
         }
         return cls(
@@ -117,9 +117,9 @@ class JoinedText:
         texts_reached = np.searchsorted(self.text_starts, self.cuts[self.spans[count - 1, 2]])
         if self.documents is None or len(factorise(self.documents[:texts_reached])[0]) >= _MIN_DOCUMENTS:
             return kept
-        return replace(kept, origin=kept.origin.merge(Origin((_BY_WINDOW_NOTE,)))).by_window()
+        return replace(kept, origin=kept.origin.merge(Origin((_BY_WINDOW_NOTE,)))).cluster_by_window()
 
-    def by_window(self) -> Self:
+    def cluster_by_window(self) -> Self:
         """Return the text with each window counted as a document."""
         origin = replace(self.origin, settings=self.origin.settings | {"clusters": "windows"})
         return replace(self, documents=None, origin=origin)
@@ -147,7 +147,7 @@ class JoinedText:
         return TokenizedShard(
             windows=windows,
             text=pieces,
-            nbytes=np.fromiter(map(len, map(encode, pieces)), np.float64, len(pieces)),
+            nbytes=np.fromiter(map(len, map(encode_utf8, pieces)), np.float64, len(pieces)),
             documents=documents,
             digests={},
             origin=origin,
@@ -162,7 +162,7 @@ def _has_enough_documents(documents: Array, sizes: Array) -> bool:
     if not len(documents):
         return False
     distinct, codes = factorise(documents)
-    return len(distinct) >= _MIN_DOCUMENTS and effective_number(np.bincount(codes, sizes)) >= _MIN_DOCUMENTS / 2
+    return len(distinct) >= _MIN_DOCUMENTS and kish_sample_size(np.bincount(codes, sizes)) >= _MIN_DOCUMENTS / 2
 
 
 def _count_unscored(spans: Array, tokens: int) -> dict[str, int]:

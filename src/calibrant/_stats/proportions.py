@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from calibrant._base.arrays import Array
-from calibrant._stats.intervals import Level, clustered_mean, effective_number
+from calibrant._stats.intervals import Level, clustered_mean, kish_sample_size
 
 DENSE_BLOCKS = 10  # a bucket that is observed in fewer blocks is sparse: its design effect cannot be estimated
 
@@ -72,7 +72,7 @@ def clustered_count_limits(observed: Array, expected: Array, block_sizes: Array,
         leave_one_out_changes = residuals * (total / (total - block_sizes))[:, None]
         effect = (leave_one_out_changes**2).sum(axis=0) * (blocks - 1) / blocks / (counts * (1 - counts / total))
     effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS // 2)
-    lower_effect = effect * _df_correction(level, max(effective_number(block_sizes) - 1, 1))
+    lower_effect = effect * _df_correction(level, max(kish_sample_size(block_sizes) - 1, 1))
     upper_effect = np.maximum(lower_effect, _largest_effect_nearby(effect, expected_counts))
     low, _ = clopper_pearson(counts / lower_effect, total / lower_effect, level.alpha / 2)
     _, high = clopper_pearson(counts / upper_effect, total / upper_effect, level.alpha / 2)
@@ -124,7 +124,7 @@ def _poisson_limits(count: Array | float, level: Level) -> tuple[Array, Array]:
     return special.gammaincinv(count, level.alpha / 2), special.gammainccinv(count + 1, level.alpha / 2)
 
 
-def kl_limits(mean: Array, draws: int, tail: float) -> tuple[Array, Array]:
+def hoeffding_kl_limits(mean: Array, draws: int, tail: float) -> tuple[Array, Array]:
     """Return Hoeffding's limits on the mean of a variable in [0, 1].
 
     They bound the mu with draws * kl(mean, mu) <= ln(1 / tail), and are found by bisection.
