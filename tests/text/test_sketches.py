@@ -8,6 +8,7 @@ from scipy.special import log_softmax
 from worlds import FIXTURES, assert_same, columns, covers, lookup, only
 
 import calibrant as cb
+from calibrant._core.results import to_json_value
 from calibrant._logits.sketches import compute_inclusion_probabilities
 from calibrant._report.formatting import format_significant
 
@@ -79,7 +80,7 @@ def test_batches_and_shards_change_nothing():
         for at in range(0, 40, 8)
     ]
     for scores in (parts, cb.score(lookup(NOISY), TEXTS, reference=kept)):
-        assert_same(*(cb._core.results.jsonable(own) for own in (only(cb.evaluate(scores)).reference, wanted)), 1e-9)
+        assert_same(*(to_json_value(own) for own in (only(cb.evaluate(scores)).reference, wanted)), 1e-9)
     assert judged(NOISY, rng=1)[0].kl != wanted.kl
 
 
