@@ -17,8 +17,8 @@ torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transfo
 import tiny
 
 import calibrant as cb
-from calibrant._backends.transformers import TransformersBackend
 from calibrant._backends.loading import StoredModel
+from calibrant._backends.transformers import TransformersBackend
 
 SKETCH = ("--sketch", 64)
 

@@ -278,7 +278,10 @@ def _check_slice_audits(field: FieldSummary, summary: Summary) -> Iterator[str]:
     if not holds_whole_documents(summary, field):
         obstacle = "they cut documents apart"
     elif follows_from_outcome(field):
-        obstacle = f"each outcome lies in only one, and even the true model fails on rows chosen by their outcome; {BY_CLASS_ADVICE}"
+        obstacle = (
+            "each outcome lies in only one, and even the true model fails on rows chosen by their outcome; "
+            f"{BY_CLASS_ADVICE}"
+        )
 
     if obstacle is not None:
         if spectra and by != POSITION:

@@ -94,7 +94,8 @@ def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
     last = audit.buckets[-1]
     if last.log10_high == -math.inf and last.observed:
         return f"{name} is miscalibrated: it gives probability 0 to {format_percent(last.observed)} of the data."
-    text = f"{name} is miscalibrated: {_FLAW_BY_DIRECTION[audit.direction]}, at a cost of {format_significant(audit.cost)} nats"
+    flaw = _FLAW_BY_DIRECTION[audit.direction]
+    text = f"{name} is miscalibrated: {flaw}, at a cost of {format_significant(audit.cost)} nats"
     text += ", so the gaps between its buckets matter little." if audit.cost.high < MIN_COST_TO_REPAIR else "."
     if brief:
         return text
