@@ -24,7 +24,7 @@ def test_nothing_heavy_loads_at_import_or_for_help():
     code = """
 import sys, calibrant, calibrant._cli
 print([name for name in ("numpy", "torch", "numba", "matplotlib") if name in sys.modules], end="")
-calibrant.evaluate(calibrant.Scores([-1]))
+calibrant.evaluate(calibrant.score(calibrant.Table(["a", "b"], [3, 1]), ["a"]))
 print([name for name in ("torch", "numba", "matplotlib", "pyarrow") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[][]"

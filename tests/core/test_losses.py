@@ -24,7 +24,7 @@ REFERENCE = {
 
 
 def test_every_local_loss_has_a_reference():
-    assert {name for name in list_loss_names() if not find_loss(name).pooled} <= REFERENCE.keys()
+    assert {name for name in list_loss_names() if not find_loss(name).power_sum_term} <= REFERENCE.keys()
 
 
 @pytest.mark.parametrize("name", REFERENCE)

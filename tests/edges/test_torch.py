@@ -13,7 +13,7 @@ import calibrant as cb
 from calibrant._core.losses import list_loss_names, loss as find_loss
 from calibrant.torch import AuditMetric, LocalLoss, local_loss, logprob_loss
 
-LOCAL = [*(name for name in list_loss_names() if not find_loss(name).pooled), "tailr:0.1"]
+LOCAL = [*(name for name in list_loss_names() if not find_loss(name).power_sum_term), "tailr:0.1"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*(unbounded below|wreck training)")
 
 

@@ -116,7 +116,7 @@ class Estimator:
             fit is None
             or fit.buckets.has_unsampled_bucket
             or metric.loss is None
-            or metric.loss.pooled
+            or metric.loss.power_sum_term
             or self.has_too_few_buckets(name)
         ):
             return None

@@ -57,7 +57,8 @@ class Metric:
 
     name: str  # in `--metric` and in the JSON
     label: str  # in sentences and in headers
-    values: Callable[[Scores], Array | None]  # each row's value, or None if the scores lack what that needs
+    # Each row's value, or None if the scores lack what that needs. Censored rows are left out, whatever their value.
+    values: Callable[[Scores], Array | None]
     description: str = ""  # a sentence that defines it for the reader of a report
     denominator: Quantity = WEIGHT  # or BYTES, which makes it comparable between tokenizers
     unit: float = 1.0  # what the ratio is divided by, such as ln 2 for bits
@@ -79,9 +80,9 @@ class Metric:
         """The sum that holds its values."""
         return self.summed_as or Quantity(QuantityKind.METRIC, self.name)
 
-    def harm(self, change: Estimate) -> Estimate:
-        """Return a change in the metric with the sign that makes a change for the worse positive."""
-        return negate_estimate(change) if self.higher_is_better else change
+    def harm(self, estimate: Estimate) -> Estimate:
+        """Return a value of the metric, or a change in it, with the sign that makes higher mean worse."""
+        return negate_estimate(estimate) if self.higher_is_better else estimate
 
 
 _LOSS_DESCRIPTIONS = {
@@ -92,16 +93,15 @@ _LOSS_DESCRIPTIONS = {
 
 
 def _loss_values(loss: Loss, scores: Scores) -> Array | None:
-    surprisal = 0.0 - scores.logprob
     if loss.is_log:
-        return surprisal
-    values = np.asarray(loss.value(surprisal), np.float64)
-    if loss.pooled is None:
+        return 0.0 - scores.logprob
+    values = np.asarray(loss.value_at_logprob(scores.logprob), np.float64)
+    if loss.power_sum_term is None:
         return values
-    power_sums: Array | float | None = scores.columns.powers.get(loss.pooled.exponent)
+    power_sums: Array | float | None = scores.columns.powers.get(loss.power_sum_term.exponent)
     if power_sums is None and scores.spectrum is not None:
-        power_sums = scores.spectrum.power_sum(loss.pooled.exponent)
-    return None if power_sums is None else np.asarray(values + loss.pooled.factor * power_sums)
+        power_sums = scores.spectrum.power_sum(loss.power_sum_term.exponent)
+    return None if power_sums is None else np.asarray(values + loss.power_sum_term.factor * power_sums)
 
 
 def metric_of_loss(loss: Loss) -> Metric:

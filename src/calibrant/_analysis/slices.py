@@ -18,7 +18,7 @@ from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Slic
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import FILE, POSITION, sliced_by_outcome_error
 from calibrant._core.grid import Grid
-from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean
+from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean, negate_estimate
 from calibrant._core.totals import Totals
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
@@ -35,6 +35,7 @@ def analyse_slices(
     The slices of all fields share one error rate.
     """
     slice_count = sum(len(field.parts) for field in whole.summary.fields.values())
+    baseline = next(iter(models))
     all_slices: list[Slice] = []
     means: list[SliceMean] = []
     for field in whole.summary.fields.values():
@@ -53,7 +54,7 @@ def analyse_slices(
         ]
         slices.sort(
             key=lambda slice_result: (
-                -_slice_harm(slice_result, whole.criteria, models, comparisons),
+                -_slice_harm(slice_result, whole.criteria, baseline, comparisons),
                 slice_result.value or "",
             )
         )
@@ -158,32 +159,40 @@ def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, poole
     return Match.TEXT if overall is Match.TEXT and in_slice is Match.OUTCOMES else in_slice
 
 
-def _slice_harm(
-    slice_result: Slice, criteria: Criteria, models: Mapping[str, ModelResult], pooled: list[Comparison]
-) -> float:
+def _slice_harm(slice_result: Slice, criteria: Criteria, baseline: str, comparisons: list[Comparison]) -> float:
     """Return the figure by which slices are sorted, which is higher for a worse slice.
 
-    It is the highest KL, or else the most that a model loses to the first one, or else the highest loss.
+    It is the first of these that the slice has: the highest KL, unless the user chose what to rank by; the most that
+    a model is worse than the baseline; and the worst value of any model. `comparisons` are those of all the data.
     """
-    baseline = next(iter(models))
     harms = []
     if criteria.rank_by is None:
         harms = [model.reference.kl.mean for model in slice_result.models.values() if model.reference]
-    compared = (criteria.metric_named(pair.loss) for pair in pooled if pair.a == baseline and pair.raw_difference)
-    metric = criteria.rank_by or next((metric for metric in compared if not metric.needs_reference), None)
-    if not harms and metric is not None:
-        differences = (
-            pair.raw_difference for pair in slice_result.comparisons if (pair.a, pair.loss) == (baseline, metric.name)
-        )
-        harms = [-metric.harm(difference).mean for difference in differences if difference]
+    if not harms and (metric := criteria.rank_by or _first_compared_metric(comparisons, baseline, criteria)):
+        harms = _harms_against_baseline(slice_result, baseline, metric)
     if not harms:
         metric = criteria.rank_by or criteria.losses[0]
-        harms = [
-            metric.harm(value).mean
-            for model in slice_result.models.values()
-            if (value := get_raw_estimate(model, metric))
-        ]
+        values = [get_raw_estimate(model, metric) for model in slice_result.models.values()]
+        harms = [metric.harm(value).mean for value in values if value]
     return max((harm for harm in harms if not math.isnan(harm)), default=-math.inf)
+
+
+def _first_compared_metric(comparisons: list[Comparison], baseline: str, criteria: Criteria) -> Metric | None:
+    """Return the first metric that needs no reference and by which a model could be compared with the baseline."""
+    for pair in comparisons:
+        metric = criteria.metric_named(pair.loss)
+        if pair.a == baseline and pair.raw_difference and not metric.needs_reference:
+            return metric
+    return None
+
+
+def _harms_against_baseline(slice_result: Slice, baseline: str, metric: Metric) -> list[float]:
+    """Return how much worse than the baseline each other model is in a slice."""
+    return [
+        metric.harm(negate_estimate(pair.raw_difference)).mean  # A comparison holds the baseline minus the model.
+        for pair in slice_result.comparisons
+        if pair.a == baseline and pair.loss == metric.name and pair.raw_difference
+    ]
 
 
 def _slice_means(

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from calibrant._backends.llama_cpp import (
-    MIN_ROWS,
+    MIN_STEP_TOKENS,
     STEP_TOKENS,
     LlamaContext,
     LlamaModel,
@@ -158,18 +158,19 @@ class GgufBackend(Backend):
         return 1
 
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
-        """Yield the logits of one row after another.
+        """Yield the logits of one sequence after another.
 
-        A row is cut after its last wanted position, and then padded to a whole number of tiles, or so that its last
-        step has `MIN_ROWS` tokens if that needs more.
+        Each is cut after its last wanted position. It is then padded, within the window, to a multiple of
+        `_TILE_TOKENS` for speed, or to `MIN_STEP_TOKENS` in its last step for precision, whichever needs more.
         """
         assert self._llama_context is not None
-        for row, mask in zip(tokens, wanted, strict=True):
+        for sequence, mask in zip(tokens, wanted, strict=True):
             length = np.flatnonzero(mask)[-1] + 1
             last_step = length % STEP_TOKENS or STEP_TOKENS
-            needed = max(-length % _TILE_TOKENS, MIN_ROWS - last_step)
+            needed = max(-length % _TILE_TOKENS, MIN_STEP_TOKENS - last_step)
             padding = (0, min(needed, self._llama_context.window - length))
-            yield from self._llama_context.logits(np.pad(row[:length], padding, "edge"), np.pad(mask[:length], padding))
+            padded_tokens = np.pad(sequence[:length], padding, "edge")
+            yield from self._llama_context.logits(padded_tokens, np.pad(mask[:length], padding))
 
 
 def _choose_gpu_layers(requested: int | None) -> int:

@@ -15,8 +15,8 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, import_optional, quote
 
 STEP_TOKENS = 512  # run at a time, as in llama.cpp's own programs
-# For fewer rows llama.cpp turns from BLAS to kernels that round more, so a short reply would get twice the KL.
-MIN_ROWS = 32
+# For fewer tokens llama.cpp turns from BLAS to kernels that round more, so a short reply would get twice the KL.
+MIN_STEP_TOKENS = 32
 
 
 @cache
@@ -171,11 +171,12 @@ class LlamaContext:
         llama.llama_memory_clear(llama.llama_get_memory(self._handle), False)
         for start in range(0, len(tokens), STEP_TOKENS):
             is_wanted = mask[start : start + STEP_TOKENS]
-            is_computed = _pad_to_min_rows(is_wanted)
+            is_computed = _pad_mask(is_wanted)
             self._decode(tokens[start : start + STEP_TOKENS], start, is_computed)
-            if n_rows := int(is_computed.sum()):
-                logits = np.ctypeslib.as_array(llama.llama_get_logits(self._handle), (n_rows, self._vocabulary_size))
-                yield logits if is_wanted.sum() == n_rows else logits[is_wanted[is_computed]]
+            if n_positions := int(is_computed.sum()):
+                shape = (n_positions, self._vocabulary_size)
+                logits = np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
+                yield logits if is_wanted.sum() == n_positions else logits[is_wanted[is_computed]]
 
     def _decode(self, tokens: Array, start: int, mask: Array) -> None:
         """Run one step, whose first token has the position `start`, and compute the logits where `mask` is true."""
@@ -190,8 +191,8 @@ class LlamaContext:
                 raise CalibrantError(f"llama.cpp could not run the model ({_find_error(log)}); lower the window")
 
 
-def _pad_to_min_rows(mask: Array) -> Array:
-    """Return the mask with its first false entries set, up to `MIN_ROWS` true ones. One with none stays as it is."""
+def _pad_mask(mask: Array) -> Array:
+    """Return the mask with its first false entries set, until `MIN_STEP_TOKENS` are true, unless none is true."""
     if not mask.any():
         return mask
-    return np.asarray(mask | (np.cumsum(~mask) <= MIN_ROWS - mask.sum()))
+    return np.asarray(mask | (np.cumsum(~mask) <= MIN_STEP_TOKENS - mask.sum()))

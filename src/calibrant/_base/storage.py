@@ -19,6 +19,9 @@ from calibrant._base.options import PathLike
 FORMAT = 1
 MAX_ARCHIVE_BYTES = 16 << 30
 HEADER = "calibrant.json"
+# The first bytes of saved scores, and of a saved model or map.
+PARQUET_MAGIC = b"PAR1"
+ZIP_MAGIC = b"PK\x03\x04"
 Header: TypeAlias = dict[str, Any]  # JSON
 
 

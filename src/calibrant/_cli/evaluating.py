@@ -103,10 +103,10 @@ def score(
 ) -> None:
     """Save a model's scores as Parquet. After a kill, the same command carries on.
 
-    The data's short fields are saved too, and --by adds what the audit of their slices, or of the classes, needs.
-    --loss is needed only for the non-local losses, which take another pass over the logits.
+    Columns of the data with few and short values, such as a language, are saved too. To audit the slices of one later,
+    or the classes, give --by now. Give --loss only for a loss that needs every outcome's probability, like quadratic.
     """
-    from calibrant._jobs.score import score_to_file
+    from calibrant._jobs.score_file import score_to_file
 
     name, origin = score_to_file(
         model,

@@ -58,7 +58,7 @@ class Loss:
     # Only built-in losses have these.
     constants: BoundConstants | None = None
     proper: bool = False
-    pooled: PowerSumTerm | None = None
+    power_sum_term: PowerSumTerm | None = None
     advice: str | None = None  # when to pick the loss
 
     def __init__(self, name: str, function: Curve, derivative: Curve | None = None) -> None:
@@ -96,7 +96,11 @@ class Loss:
 
     def value(self, surprisal: V) -> V:
         """Return the loss g(s) of each surprisal s. For a non-local loss it is the local part."""
-        return _apply_quietly(self._function, 0.0 - surprisal)
+        return self.value_at_logprob(0.0 - surprisal)
+
+    def value_at_logprob(self, logprob: V) -> V:
+        """Return the same as `value`, given log-probabilities that are known to be valid."""
+        return _apply_quietly(self._function, logprob)
 
     def slope(self, surprisal: V) -> V:
         """Return the derivative g'(s) at each surprisal s."""
@@ -109,7 +113,7 @@ class Loss:
     @property
     def is_log(self) -> bool:
         """Whether this is log loss, the one local loss that is proper without calibration."""
-        return self.proper and self.pooled is None
+        return self.proper and self.power_sum_term is None
 
     @property
     def unbounded_below(self) -> bool:
@@ -118,7 +122,7 @@ class Loss:
 
     def require_local(self, purpose: str) -> None:
         """Refuse a non-local loss. `purpose` ends the sentence "it cannot ..."."""
-        if self.pooled:
+        if self.power_sum_term:
             raise CalibrantError(f"{self.name} depends on every outcome's probability, so it cannot {purpose}")
 
     def is_concave_in_surprisal(self) -> bool:
@@ -170,7 +174,7 @@ def _define(
     constants: BoundConstants | None = None,
     *,
     proper: bool = False,
-    pooled: PowerSumTerm | None = None,
+    power_sum_term: PowerSumTerm | None = None,
 ) -> Loss:
     """Return a built-in loss, given its value and its slope as functions of the surprisal."""
     built_in = _BuiltIn(
@@ -179,8 +183,8 @@ def _define(
         derivative=lambda logprob: 0.0 - slope(0.0 - logprob, array_namespace(logprob)),
     )
     built_in.constants = constants
-    built_in.proper = proper or pooled is not None
-    built_in.pooled = pooled
+    built_in.proper = proper or power_sum_term is not None
+    built_in.power_sum_term = power_sum_term
     built_in.advice = advice
     return built_in
 
@@ -281,7 +285,7 @@ def _tailr(name: str, gamma: float) -> Loss:
 def _quadratic(name: str) -> Loss:
     advice = "Half the Brier score: proper and bounded, but weak on large domains."
     return _define(
-        name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, pooled=PowerSumTerm(0.5, 2.0)
+        name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, power_sum_term=PowerSumTerm(0.5, 2.0)
     )
 
 
@@ -293,7 +297,7 @@ def _power(name: str, a: float, scale: float = 1.0) -> Loss:
         lambda s, xp: factor * xp.exp(a * s),
         lambda s, xp: factor * a * xp.exp(a * s),
         advice,
-        pooled=PowerSumTerm(scale * a, 1 - a),
+        power_sum_term=PowerSumTerm(scale * a, 1 - a),
     )
 
 
@@ -368,4 +372,4 @@ def resolve_losses(losses: LossLike | Iterable[LossLike]) -> list[Loss]:
 
 def power_sum_exponents(losses: Iterable[Loss]) -> list[float]:
     """Return the k for which these losses need the sum of q ** k over all outcomes."""
-    return sorted({loss.pooled.exponent for loss in losses if loss.pooled})
+    return sorted({loss.power_sum_term.exponent for loss in losses if loss.power_sum_term})

@@ -25,7 +25,7 @@ class BoundSetting:
     @property
     def constants(self) -> BoundConstants:
         """The loss's constants C, D and c, which only a built-in local loss has."""
-        if self.loss.pooled:
+        if self.loss.power_sum_term:
             raise TheoremNotApplicable(f"{self.loss.name} is not a local loss")
         if self.loss.constants is None:
             raise TheoremNotApplicable(f"the constants of {self.loss.name} are not proved; check_loss estimates them")

@@ -77,8 +77,8 @@ class Backend(ABC):
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
         """Yield the logits at the positions of right-padded `tokens` where the mask `wanted` is true, in order.
 
-        The chunks are shaped (positions, vocabulary), and each may overwrite the last. A row predicts the token after
-        its position.
+        `tokens` is shaped (sequences, length). The chunks are shaped (positions, vocabulary), and each may overwrite
+        the last. The logits at a position predict the token after it.
         """
 
     @abstractmethod
@@ -143,4 +143,4 @@ class EncoderDecoder(Backend):
 
     @abstractmethod
     def logits_given(self, prompts: list[Array], tokens: Array, wanted: Array) -> Iterator[Logits]:
-        """Yield logits as `logits` does, given one prompt for each row of the decoder's `tokens`."""
+        """Yield logits as `logits` does, given one prompt for each sequence of the decoder's `tokens`."""

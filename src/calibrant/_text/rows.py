@@ -113,9 +113,9 @@ def extract_slice_fields(outcomes: Array) -> dict[str, Array]:
 
 
 def parse_row(fields: Mapping[str, object]) -> Completion | Conversation:
-    """Parse one row of data. An error's message has no subject, as the caller puts the row's name before it."""
+    """Return a row as a completion or a conversation. Errors read "has ...", as the caller adds the row's name."""
     given = {name: fields[name] for name in ROW_FIELDS if not _is_missing(fields.get(name))}
-    if any(str(given.get(name, "")) not in ("", "[]") for name in _IMAGE_FIELDS):
+    if any(name in given and not _is_empty_cell(given[name]) for name in _IMAGE_FIELDS):
         raise CalibrantError("has images, which the model would not see; only text can be scored")
     if name := next((name for name in MESSAGE_FIELDS if name in given), None):
         messages = _parse_messages(given[name], name)
@@ -124,17 +124,28 @@ def parse_row(fields: Mapping[str, object]) -> Completion | Conversation:
         return _build_conversation(context, messages, given)
     if "prompt" not in given or "completion" not in given:
         raise CalibrantError("has no `messages`, nor both a `prompt` and a `completion`; fill it in or remove it")
-    prompt, completion = (str(part) if type(part) is int else part for part in (given["prompt"], given["completion"]))
+    prompt = _integer_as_text(given["prompt"])
+    completion = _integer_as_text(given["completion"])
     if isinstance(prompt, str) and isinstance(completion, str):
         if given.get("system"):
             raise CalibrantError(
                 "has a `system`, for which a plain prompt has no place; put it into the prompt, or give `messages`"
             )
         return Completion(prompt, completion)
-    if isinstance(prompt, int | float) or isinstance(completion, int | float):
+    if isinstance(prompt, bool | float) or isinstance(completion, bool | float):
         raise CalibrantError("has a number as its prompt or completion; give it as text")
     context = _as_messages(prompt, "prompt", role="user")
     return _build_conversation(context, _as_messages(completion, "completion", role="assistant"), given)
+
+
+def _is_empty_cell(value: object) -> bool:
+    """Return whether a value is empty text, an empty list, or an empty list as a CSV file writes it."""
+    return str(value) in ("", "[]")
+
+
+def _integer_as_text(value: object) -> object:
+    """Return an answer such as 42 as text. A float or a boolean has several spellings, and so is left to be refused."""
+    return str(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def _is_missing(value: object) -> bool:

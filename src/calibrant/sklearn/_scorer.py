@@ -25,7 +25,7 @@ def scorer(loss: LossLike = "log", *, calibrated: bool = False) -> Callable[[Any
         calibrated: Whether to judge each model after recalibration. That needs folds of some hundreds of rows.
     """
     definition = find_loss(loss)
-    if calibrated and definition.pooled:
+    if calibrated and definition.power_sum_term:
         raise CalibrantError(f"{definition.name} is proper, and has no calibrated form; leave out calibrated")
     if not calibrated and not definition.proper:
         warnings.warn(

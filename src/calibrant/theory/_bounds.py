@@ -114,7 +114,7 @@ def strong_properness(
     check_distance(distance)
     if not 0 <= alpha2 <= 1:
         raise CalibrantError(f"alpha2 is {alpha2}; give a number from 0 to 1")
-    if setting.loss.pooled:
+    if setting.loss.power_sum_term:
         return _as_lower_bound(strong_properness_constant(loss, domain_size) * distance**2 / 2, "strong concavity of H")
     if form == "sharp":
         theorem = "sharp Theorem 6" if alpha1 else "sharp Theorem 2"

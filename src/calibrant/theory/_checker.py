@@ -39,7 +39,7 @@ class LossCheck:
     calibrated_proper: Finding
     """No calibrated candidate beats the truth."""
     strongly_proper: Finding
-    """A calibrated candidate's gap grows with its distance from the truth."""
+    """A calibrated candidate's excess loss over the truth, its gap, grows with its L1 distance from the truth."""
     concentrating: Finding
     """A number of samples that is polylogarithmic in the domain's size estimates the loss."""
     C: float
@@ -61,7 +61,7 @@ class LossCheck:
 
 
 def _compute_gap(loss: Loss, p: Array, q: Array) -> float:
-    """Return the gap of q under p, or 0 if it is within rounding error of 0."""
+    """Return q's expected loss under p less p's own, which is called the gap, or 0 if that is within rounding error."""
     with np.errstate(all="ignore"):
         terms = p[p > 0, None] * np.stack([loss.value(-np.log(values[p > 0])) for values in (q, p)], axis=1)
         changed = p[p > 0] != q[p > 0]
@@ -159,7 +159,10 @@ def _measure_growth(values: Array, value_at_zero: float) -> float:
 
 
 def _check_strong_properness(loss: Loss, min_curvature: float) -> Finding:
-    """Return whether the gap grows with the distance. The counterexample has the least gap for its squared distance."""
+    """Return whether a calibrated candidate's excess loss over the truth grows with its L1 distance from the truth.
+
+    If it does not, the counterexample is the pair with the least excess loss for its squared distance.
+    """
     if min_curvature > 0:
         detail = f"a calibrated candidate's gap grows with its distance, with curvature at least {min_curvature:.3g}"
         return Finding(True, detail)

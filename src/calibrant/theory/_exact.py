@@ -45,8 +45,8 @@ def expected_loss(loss: LossLike | Callable[[Array], Array], p: Column, q: Colum
     if isinstance(loss, str | Loss):
         definition = find_loss(loss)
         values = definition.value(0.0 - np.minimum(log(q), 0.0))
-        if definition.pooled:
-            values = values + definition.pooled.factor * (q**definition.pooled.exponent).sum()
+        if definition.power_sum_term:
+            values = values + definition.power_sum_term.factor * (q**definition.power_sum_term.exponent).sum()
     else:
         values = np.asarray(loss(q))
     with np.errstate(invalid="ignore"):

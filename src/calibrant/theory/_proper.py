@@ -84,9 +84,9 @@ def strong_properness_constant(loss: LossLike, domain_size: float, norm: Literal
         raise CalibrantError(f"{definition.name} is not proper without calibration; see strong_properness")
     if norm not in ("l1", "l2") or not domain_size >= 2:
         raise CalibrantError(f"norm is {quote(norm)}; give 'l1' or 'l2', and a domain size of at least 2")
-    pooled = definition.pooled
-    if pooled and pooled.exponent == 2:
+    term = definition.power_sum_term
+    if term and term.exponent == 2:
         return math.exp(-math.log(domain_size)) if norm == "l1" else 1.0
     # A direction sums to 0, so its squared l1 norm is at least twice its squared l2 norm, with equality on two points.
-    beta = pooled.factor * pooled.exponent * 2 ** (1 - pooled.exponent) if pooled else 1.0
+    beta = term.factor * term.exponent * 2 ** (1 - term.exponent) if term else 1.0
     return beta if norm == "l1" else 2 * beta

@@ -36,9 +36,9 @@ def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
     with storage.report_read_errors(path):
         with open(path, "rb") as stream:
             magic = stream.read(4)
-        if magic == b"PAR1" and parquet.is_saved_scores(path):
+        if magic == storage.PARQUET_MAGIC and parquet.is_saved_scores(path):
             return Scores.concat(read_saved_scores(path))
-        if magic != b"PK\x03\x04":
+        if magic != storage.ZIP_MAGIC:
             with open_input(os.fspath(path), ReadOptions()) as file:
                 if arpa.recognises(file):
                     return arpa.read(file)

@@ -17,7 +17,7 @@ from calibrant._text.windows import TokenizedShard
 def open_reference(path: str, name: str) -> Reference | None:
     """Open the file as a reference, or return None if it does not hold saved scores."""
     with storage.report_read_errors(path), open(path, "rb") as stream:
-        is_parquet = stream.read(4) == b"PAR1"
+        is_parquet = stream.read(4) == storage.PARQUET_MAGIC
     return SavedReference(path, name) if is_parquet and parquet.is_saved_scores(path) else None
 
 

@@ -227,7 +227,7 @@ def open_input(name: str, read_options: ReadOptions, copy: Path | None = None) -
 
 
 def _unpack(file: InputFile, stack: ExitStack) -> InputFile:
-    """Return the file with its kind, and unpacked to a temporary file if it is compressed."""
+    """Return the file with its kind. If it is compressed, other than gzipped text, unpack it to a temporary file."""
     kind, compression = containers.peek(file.path)
     if compression == "gzip" and kind == "text":
         return replace(file, compression=compression)  # It is unpacked as it is read.

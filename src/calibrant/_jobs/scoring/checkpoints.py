@@ -43,8 +43,8 @@ class Checkpoint:
 
         Only a non-local loss needs anything of a shard, and then all the shards must have it.
         """
-        pooled = [loss.name for loss in losses if loss.pooled]
-        current = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": pooled}))
+        non_local = [loss.name for loss in losses if loss.power_sum_term]
+        current = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": non_local}))
         manifest = self.folder / _MANIFEST
         if not self._written():
             storage.write_text(manifest, json.dumps(current, indent=1))
@@ -52,7 +52,7 @@ class Checkpoint:
             saved = upgrade_settings(json.loads(manifest.read_bytes()))
             storage.check_format(saved)
             # Format 1 may name local losses here too.
-            saved_losses = [loss for loss in resolve_losses(saved["losses"]) if loss.pooled]
+            saved_losses = [loss for loss in resolve_losses(saved["losses"]) if loss.power_sum_term]
         if set(power_sum_exponents(losses)) <= set(power_sum_exponents(saved_losses)):
             current["losses"] = saved["losses"]
         if changed := sorted(key for key in current.keys() | saved.keys() if current.get(key) != saved.get(key)):

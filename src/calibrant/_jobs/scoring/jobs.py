@@ -21,6 +21,7 @@ from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.scoring import worker
 from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.spool import Spool
+from calibrant._jobs.scoring.table_reference import measure_against_table
 from calibrant._jobs.scoring.worker import ModelLease
 from calibrant._models.protocols import Progress
 from calibrant._models.table import Table
@@ -153,7 +154,7 @@ class OutcomeJob(ScoringJob):
 
     @cached_property
     def _divergence(self) -> ReferenceStats | None:
-        return None if self.reference is None else self.call(worker.measure_against_table, *self.reference)
+        return None if self.reference is None else self.call(measure_against_table, *self.reference)
 
     def task(self, shard: Shard, progress: Progress | None = None) -> Task[Scores]:
         return partial(self.lease.apply, worker.score_outcomes, shard, power_sum_exponents(self.losses))

@@ -10,16 +10,13 @@ from typing import Any, TypeVar
 
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
-from calibrant._core.reference import ReferenceStats
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.data.reading import Data
 from calibrant._jobs.sources import Source
 from calibrant._models.protocols import BuiltInModel
-from calibrant._models.reference import divergence_from_table
 from calibrant._models.scoring import OutcomeScorer
-from calibrant._models.table import Table
-from calibrant._text.model import FirstTokens, TokenModel
+from calibrant._text.model import TokenModel
 from calibrant._text.windows import TokenizedShard
 
 T = TypeVar("T")
@@ -102,13 +99,6 @@ def score_outcomes(scorer: OutcomeScorer, data: Data, powers: Sequence[float]) -
         slices=data.slice_fields,
     )
     return scores.merge_origin(Origin(scorer.notes + data.notes))
-
-
-def measure_against_table(scorer: OutcomeScorer, table: Table, name: str) -> ReferenceStats:
-    """Return a model's exact divergence from a table."""
-    if isinstance(scorer.model, TokenModel | FirstTokens):
-        raise CalibrantError("a table is no reference for a language model; give another language model")
-    return divergence_from_table(scorer.model, table, name)
 
 
 def tokenize(model: TokenModel, data: Data) -> TokenizedShard:

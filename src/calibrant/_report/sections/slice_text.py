@@ -118,7 +118,7 @@ def _describe_comparison(field: FieldSlices, model: str, metric: Metric) -> str:
     baseline = field.baseline
     pairs = [(label_slice(part), pair) for part, pair in field.find_comparisons(model, metric)]
     worse = [
-        (label, negate_estimate(metric.harm(pair.raw_difference)))
+        (label, metric.harm(negate_estimate(pair.raw_difference)))  # A comparison holds the baseline minus the model.
         for label, pair in pairs
         if pair.winner == baseline and pair.raw_difference
     ]
@@ -223,6 +223,7 @@ def _make_model_table(
     """Return a table of one model's metrics and audit in each slice, worst first by the first metric."""
 
     def measure_merit(part: Slice) -> float:
+        """Return a figure that is lowest for the worst slice, and infinite for a slice that has no value."""
         estimate = get_slice_estimate(part, model, metrics[0])
         return -metrics[0].harm(estimate).mean if estimate and not math.isnan(estimate.mean) else math.inf
 
