@@ -36,6 +36,7 @@ def analyse(estimator: Estimator) -> Result:
 
 
 def _settings(estimator: Estimator) -> dict[str, object]:
+    """Return the settings that a result records."""
     criteria = estimator.criteria
     settings: dict[str, object] = {
         "losses": tuple(loss.name for loss in criteria.losses),

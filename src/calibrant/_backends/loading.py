@@ -168,6 +168,7 @@ class StoredModel:
         return transformers.AutoModelForCausalLM
 
     def _apply_adapter(self, network: PreTrainedModel) -> PreTrainedModel:
+        """Return the base network with the PEFT adapter loaded onto it. Refuse an adapter that does not fit."""
         peft = import_optional("peft", "hf")
         name, revision = self.location.name, self.location.revision
         config = self.adapter_config

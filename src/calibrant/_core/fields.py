@@ -23,7 +23,7 @@ class SliceRequest(NamedTuple):
 
     fields: tuple[str, ...] = ()  # each value of these fields gets a spectrum of its own
     classes: bool = False  # whether each class's probabilities are summed
-    keep_short: bool = False  # whether the data's other short fields are kept too, without spectra
+    keep_short: bool = False  # whether other fields with few and short values are kept too, without spectra
 
     @classmethod
     def of(cls, by: str | Iterable[str] | None) -> "SliceRequest":

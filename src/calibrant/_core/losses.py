@@ -191,7 +191,7 @@ def _define(
 
 def _log(name: str) -> Loss:
     advice = "The default: proper without calibration, and most sensitive to the tail."
-    constants = BoundConstants(lambda _: 1.0, lambda _: 1.0, lambda *_: 1.0, 2 / math.e)
+    constants = BoundConstants(curvature=lambda _: 1.0, sharp=lambda _: 1.0, slope=lambda *_: 1.0, growth=2 / math.e)
     return _define(name, lambda s, _: s, lambda s, xp: xp.ones_like(s), advice, constants, proper=True)
 
 
@@ -199,10 +199,10 @@ def _log_power(name: str, p: float) -> Loss:
     if p == 1:
         return _log(name)
     constants = BoundConstants(
-        lambda L: p * L ** (p - 1) + p * (1 - p) * L ** (p - 2),
-        lambda L: p * L ** (p - 1),
-        lambda _, least: p * least ** (p - 1) if least else math.inf,
-        (2 * p / math.e) ** p,
+        curvature=lambda L: p * L ** (p - 1) + p * (1 - p) * L ** (p - 2),
+        sharp=lambda L: p * L ** (p - 1),
+        slope=lambda _, least: p * least ** (p - 1) if least else math.inf,
+        growth=(2 * p / math.e) ** p,
     )
     advice = "A dial from log loss (P = 1) towards the head."
     return _define(name, lambda s, _: s**p, lambda s, _: p * s ** (p - 1), advice, constants)
@@ -210,7 +210,10 @@ def _log_power(name: str, p: float) -> Loss:
 
 def _loglog(name: str) -> Loss:
     constants = BoundConstants(
-        lambda L: (1 + L) / L**2, lambda L: 1 / L, lambda _, least: 1 / least if least else math.inf, 0.2638607706336345
+        curvature=lambda L: (1 + L) / L**2,
+        sharp=lambda L: 1 / L,
+        slope=lambda _, least: 1 / least if least else math.inf,
+        growth=0.2638607706336345,
     )
     advice = "To reproduce the paper; only where no probability exceeds 1/e."
     return _define(name, lambda s, xp: xp.log(s), lambda s, _: 1 / s, advice, constants)
@@ -220,13 +223,15 @@ def _shifted_loglog(name: str) -> Loss:
     def curvature(L: float) -> float:
         return (2 + L) / (1 + L) ** 2
 
-    constants = BoundConstants(curvature, curvature, lambda *_: 1.0, 0.4350328650470009)
+    constants = BoundConstants(curvature=curvature, sharp=curvature, slope=lambda *_: 1.0, growth=0.4350328650470009)
     advice = "When the head matters most and outliers should not decide; needs few samples."
     return _define(name, lambda s, xp: xp.log1p(s), lambda s, _: 1 / (1 + s), advice, constants)
 
 
 def _squared_log(name: str) -> Loss:
-    constants = BoundConstants(lambda _: 2.0, lambda _: 2.0, lambda L, _: 4 + 2 * L, 16 / math.e)
+    constants = BoundConstants(
+        curvature=lambda _: 2.0, sharp=lambda _: 2.0, slope=lambda L, _: 4 + 2 * L, growth=16 / math.e
+    )
     advice = "When missing a rare outcome is worse than log loss says."
     return _define(name, lambda s, _: (2 + s) ** 2, lambda s, _: 4 + 2 * s, advice, constants)
 
@@ -241,7 +246,9 @@ def _power_constants(a: float, scale: float, offset: float) -> BoundConstants:
         return scale * float(_apply_quietly(np.exp, -min(a, 0) * L))
 
     growth = 2 * (1 + 2 * a) ** (-1 - 1 / (2 * a)) if a >= -0.5 else math.inf
-    return BoundConstants(curvature, curvature if a <= 1 else None, slope, scale * growth, offset)
+    return BoundConstants(
+        curvature=curvature, sharp=curvature if a <= 1 else None, slope=slope, growth=scale * growth, offset=offset
+    )
 
 
 def _linear(name: str) -> Loss:
@@ -257,7 +264,10 @@ def _root(name: str) -> Loss:
 
 def _inverse_sqrt(name: str) -> Loss:
     constants = BoundConstants(
-        lambda _: 0.25, lambda _: 0.25, lambda L, _: float(_apply_quietly(np.exp, L / 2)) / 2, 1.0
+        curvature=lambda _: 0.25,
+        sharp=lambda _: 0.25,
+        slope=lambda L, _: float(_apply_quietly(np.exp, L / 2)) / 2,
+        growth=1.0,
     )
     advice = "Small domains only: a few rare outcomes decide it."
     return _define(name, lambda s, xp: xp.exp(s / 2), lambda s, xp: xp.exp(s / 2) / 2, advice, constants)

@@ -94,6 +94,7 @@ class Backoff:
 
     @cached_property
     def mixture(self) -> Mixture:
+        """The model as a mixture over the suffixes of each context, from which words are drawn by rejection."""
         suffixes, log_weights = self._suffix_links
         nodes = len(self.keys)
         prefixes, words = np.divmod(self.keys, self.size)

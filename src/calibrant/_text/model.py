@@ -355,6 +355,7 @@ class TokenModel:
         order: list[Array] = []
 
         def score_chunks() -> Iterator[Scores]:
+            """Yield the scores of each chunk of logits, and record in `order` which rows they are."""
             done = 0
             for logits, targets, rows in self.run_windows(shard.windows):
                 order.append(rows)

@@ -127,6 +127,7 @@ def use_loss(
     def compute_local_loss(
         outputs: Any, labels: torch.Tensor, num_items_in_batch: torch.Tensor | int | None = None
     ) -> torch.Tensor:
+        """Return a batch's loss, in the form that the Trainer asks of a `compute_loss_func`."""
         logits = outputs["logits"] if isinstance(outputs, dict) else outputs[0]
         _check_shapes(logits, labels)
         batch = {**current_batch, "labels": labels}

@@ -102,6 +102,7 @@ def samples_for_precision(
         return _as_sample_bound(samples, setting, method)
 
     def paper() -> Bound:
+        """Return the paper's own bound, or raise if its conditions do not hold."""
         _require_paper_conditions(setting, delta)
         if floor is None:
             return _as_paper_bound(_hoeffding_samples(setting, precision, delta), setting, method, power=7)
@@ -157,6 +158,7 @@ def samples_for_distance(
         return _as_sample_bound(samples, setting, method)
 
     def paper() -> Bound:
+        """Return the paper's own bound, or raise if its conditions do not hold."""
         _require_paper_conditions(setting, delta)
         curvature = paper_curvature(setting, distance)
         if alpha1 or alpha2:

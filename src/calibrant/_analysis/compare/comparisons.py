@@ -94,6 +94,7 @@ def _favoured(harm: Estimate, a: str, b: str, scale: float) -> str | None:
 
 
 def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Comparison:
+    """Compare two models by the paired difference in a metric, and name no winner where that would mislead."""
     summary = estimator.summary
     first, second = summary.models[a], summary.models[b]
     uses_data = not summary.is_known_exactly(metric, a)
@@ -118,6 +119,7 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
 
 
 def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric, loss: Loss) -> Comparison:
+    """Compare two models by their calibrated losses, or return the raw comparison with the reason why not."""
     a, b, models = raw.a, raw.b, estimator.summary.models
     if estimator.of_slice:
         return _withhold(raw, Reason.SLICE_NOT_RECALIBRATED)

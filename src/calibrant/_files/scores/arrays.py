@@ -74,6 +74,7 @@ def _memory_map(path: Path, stream: IO[bytes], size: int) -> Array:
 
 
 def _read_npz(path: Path, stream: IO[bytes]) -> dict[str, Array]:
+    """Return an .npz file's arrays by name. Those that are not compressed are mapped into memory, not read."""
     arrays = {}
     with zipfile.ZipFile(path) as archive:
         if storage.HEADER in archive.namelist():

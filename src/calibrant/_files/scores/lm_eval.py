@@ -150,6 +150,7 @@ def _read_questions(file: InputFile, prefix: str) -> tuple[list[_Question], list
 
 
 def _parse_question(where: str, record: dict[str, Any], prefix: str) -> _Question:
+    """Return one logged sample of lm-evaluation-harness, with a log-probability for each of its continuations."""
     requests = record.get("arguments") or []
     if isinstance(requests, dict):
         requests = [list(request.values()) for request in requests.values()]

@@ -197,6 +197,7 @@ def _list_score_columns(columns: Iterable[str], chosen: str | None = None) -> li
 
 
 def _choose_score_column(columns: list[str], options: ReadOptions) -> str:
+    """Return the one column that holds the scores. Refuse a table with none, or with several."""
     candidates = _list_score_columns(columns, options.column)
     if len(candidates) > 1:
         raise CalibrantError(

@@ -166,6 +166,8 @@ def exp(x: Any) -> Any:
 
 @overload(exp, fastmath={"contract"}, forceinline=True)
 def _exp(x: Any) -> Callable[..., object]:
+    """Compile `exp` for the type of x, as a whole power of 2 times a polynomial in the remainder."""
+
     # Adding the magic number rounds to an integer, and leaves that integer, with the exponent's bias, in the low bits.
     # With the product between them, each clamp compiles to one instruction.
     def single(x: Any) -> object:
@@ -202,6 +204,8 @@ def exp_parts(x: Any) -> Any:
 
 @overload(exp_parts, fastmath={"contract"}, forceinline=True)
 def _exp_parts(x: Any) -> Callable[..., object]:
+    """Compile `exp_parts` for the type of x, by the same reduction as `exp`."""
+
     def single(x: Any) -> object:
         magic = np.float32(1.5 * 2**23 + 127)
         rounded = x * np.float32(LOG2E) + magic

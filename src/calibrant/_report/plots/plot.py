@@ -101,6 +101,7 @@ def plot(
 def _draw_result(
     ax: Axes, kind: PlotKind, result: Result, *, model: str | None, loss: str | None, by: str | None
 ) -> None:
+    """Draw one kind of plot of a result."""
     if by is not None:
         validate_field(result, by)
     match kind:

@@ -71,6 +71,7 @@ def describe_audits(
 def _describe_pooled_audit(
     name: str, model: ModelResult, tolerance: float, miscalibrated_fields: Sequence[str], *, brief: bool
 ) -> str:
+    """Return a sentence on a model's audit over all the data."""
     audit = model.calibration
     if audit is None:
         return f"{name} could not be audited."

@@ -92,6 +92,7 @@ class _SectionBuilder:
         return rows > _MAX_UNFOLDED_ROWS or len(self.result.models) > verdict.FEW_MODELS
 
     def build_all(self) -> Iterator[Section]:
+        """Yield the sections that belong at this depth, in order. Some may be empty."""
         result = self.result
         if self.is_report:
             yield Section("about", "", [Sentences(list(guide.describe_setup(result)))])
@@ -150,6 +151,7 @@ class _SectionBuilder:
         return Section("next", "Next" if self.is_report else "", blocks)
 
     def build_slices(self, field: slice_text.FieldSlices) -> Section:
+        """Return one field's tables of slices and, in a report, their plot and the audits of miscalibrated slices."""
         max_rows = _MAX_ROWS[self.depth]
         slice_tables = [
             table.truncate(max_rows).drop_empty_columns()
@@ -190,6 +192,7 @@ class _SectionBuilder:
         return Section("classes", "Classes", blocks, folded=self.is_bulky(blocks))
 
     def build_losses(self) -> Section:
+        """Return the tables of losses and differences and, in a report, their plots."""
         result = self.result
         blocks: list[Block] = [
             *tables.make_summary_tables(result, self.labels, explained=self.is_report),
@@ -239,6 +242,7 @@ class _SectionBuilder:
         return Section("divergences", "Where they diverge most", blocks, fallback_tables=fallback_tables)
 
     def build_audits(self, *, against_reference: bool) -> Section:
+        """Return the models' audits, against the data or against the reference. Only featured models get plots."""
         names = [*self.tabulated_models, *self.featured_models] if self.is_report else self.featured_models
         blocks: list[Block] = []
         other_tables: list[Block] = []

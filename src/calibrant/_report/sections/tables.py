@@ -107,6 +107,7 @@ def _describe_winner(pair: Comparison, labels: Mapping[str, str], *, explained: 
 
 
 def _make_comparison_table(result: Result, labels: Mapping[str, str], *, explained: bool) -> TextTable:
+    """Return the table of paired differences. If `explained`, it also says why a pair has no winner."""
     title = "Differences"
     loss_order = list(dict.fromkeys(pair.loss for pair in result.comparisons))
     pairs = sorted(result.comparisons, key=lambda pair: loss_order.index(pair.loss))

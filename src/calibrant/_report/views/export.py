@@ -127,6 +127,8 @@ def _escape_latex(text: str) -> str:
 
 
 def _render_latex_table(table: TextTable, caption: str) -> list[str]:
+    """Return the lines of a table in the style of the booktabs package."""
+
     def render_row(cells: Row) -> str:
         return " & ".join(_MINUS_SIGN.sub("$-$", _escape_latex(cell)) for cell in cells) + r" \\"
 

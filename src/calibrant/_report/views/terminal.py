@@ -69,6 +69,7 @@ def show_sentences(console: Console, rows: Iterable[LabelledText], label_width: 
 
 
 def _show_sections(console: Console, sections: Sequence[Section]) -> None:
+    """Print the sections' tables, sentences and notes. Plots and quotations are left out."""
     label_width = None  # Sentences that have no title line up with those before them.
     for section in sections:
         if section.title:

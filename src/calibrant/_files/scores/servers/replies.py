@@ -210,6 +210,7 @@ def _parse_ollama(record: Record) -> Reply:
 
 
 def _parse_sglang(record: Record, *, in_event_stream: bool) -> Reply:
+    """Return a reply of SGLang's own API, or one chunk of a streamed reply."""
     meta_info = record["meta_info"]
     finish_reason = meta_info.get("finish_reason")
     choice = Choice(
