@@ -109,7 +109,7 @@ def test_gates_and_reports(tables):
         ("true", {"until_settled": True}, "needs --data"),
         ("true", {"temperature": 1}, "--temperature.*need --data"),
         ("true", {"data": "draws.txt", "window": 8}, "--window applies to none"),
-        ("true", {"data": "draws.txt", "metrics": "kl"}, "not scored against a --reference"),
+        ("true", {"data": "draws.txt", "metrics": "kl"}, "give one with --reference"),
         ("true", {"metrics": "accurate"}, "unknown metric"),
         ("true", {"rank_by": "root"}, "add it with --loss"),
         (["true", "sharp"], {"fail_if_worse": float("nan")}, "--fail-if-worse is nan"),

@@ -8,7 +8,7 @@ from calibrant._analysis.metrics import METRICS, STANDARD_METRICS, Metric, find_
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import EvaluationOptions
 from calibrant._core.fields import NO_SLICES, SliceRequest
-from calibrant._core.losses import LossLike, power_sum_exponents, resolve_losses
+from calibrant._core.losses import Loss, LossLike, power_sum_exponents, resolve_losses
 from calibrant._stats.intervals import Level
 
 
@@ -34,6 +34,10 @@ class Criteria:
     ) -> Self:
         """Return the criteria for options as users give them. A `rank_by` that is no loss is added to the metrics."""
         options = options or EvaluationOptions()
+        losses = [losses] if isinstance(losses, str | Loss) else list(losses)
+        for metric in METRICS:
+            if metric.name in losses:
+                raise CalibrantError(f"{metric.name} is a metric and not a loss; give it with --metric or --rank-by")
         loss_metrics = [metric_of_loss(loss) for loss in resolve_losses(losses)]
         if not loss_metrics:
             raise CalibrantError("there is no loss to evaluate; name at least one")
@@ -46,6 +50,8 @@ class Criteria:
         rank_by = None
         if options.rank_by is not None:
             known = {metric.name: metric for metric in (*METRICS, *loss_metrics)}
+            if not isinstance(options.rank_by, str):
+                raise CalibrantError(f"rank_by is {quote(options.rank_by)}; give one name, as a string")
             if (rank_by := known.get(options.rank_by)) is None:
                 raise CalibrantError(
                     f"--rank-by is {quote(options.rank_by)}; choose from {', '.join(known)}, or add it with --loss"

@@ -9,7 +9,7 @@ import numpy as np
 
 from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibration, select_regime
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.metrics import STANDARD_METRICS, WEIGHT, Metric
+from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric
 from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
@@ -129,10 +129,12 @@ def _require_metrics(summary: Summary, name: str, criteria: Criteria) -> None:
     """Refuse a metric that a model's scores do not allow, and a loss that has the name of a metric in the result."""
     for metric in criteria.metrics:
         if not summary.has(metric, name):
-            cause = (
-                "they were not scored against a --reference" if metric.needs_reference else "they lack what it needs"
-            )
-            raise CalibrantError(f"the scores of {quote(name)} have no {metric.label}, as {cause}; leave it out")
+            advice = "leave it out"
+            if metric.needs_reference:
+                advice = "score them against a --reference, or leave it out"
+            elif metric.denominator == BYTES:
+                advice = "give each outcome's length in bytes as `nbytes`, or leave it out"
+            raise CalibrantError(f"the scores of {quote(name)} have no {metric.label}; {advice}")
     in_result = [metric for metric in (*STANDARD_METRICS, *criteria.metrics) if summary.has(metric, name)]
     for loss in criteria.losses:
         if any(metric.name == loss.name and metric.loss is None for metric in in_result):

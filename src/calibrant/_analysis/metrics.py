@@ -186,7 +186,8 @@ def find_metric(name: str) -> Metric:
     for metric in METRICS:
         if metric.name == name:
             return metric
-    raise CalibrantError(f"unknown metric {quote(name)}; choose from {', '.join(metric.name for metric in METRICS)}")
+    choices = ", ".join(metric.name for metric in METRICS)
+    raise CalibrantError(f"unknown metric {quote(name)}; choose from {choices}, or give a loss with --loss")
 
 
 def describe_metric(name: str, losses: Collection[str]) -> Metric:

@@ -262,7 +262,7 @@ class StoppingOptions(OptionGroup):
 
     title = _LONG_RUNS
 
-    until_settled: Annotated[bool, Option("Score in random order, and stop once the first loss is settled.")] = False
+    until_settled: Annotated[bool, Option("Score in random order, and stop once the ranking is settled.")] = False
     margin: Annotated[float, Option("With --until-settled: a difference too small to matter.", at_least=0)] = 0.0
     checkpoint: Annotated[
         PathLike | None, Option("With --data: keep shards here, and carry on from them.", "FOLDER")

@@ -13,6 +13,7 @@ from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import KL, Metric
 from calibrant._analysis.summary.summary import Summary
+from calibrant._base.errors import CalibrantError
 from calibrant._base.options import GateOptions, Margin
 from calibrant._core.reasons import Reason
 from calibrant._core.results import Check, Comparison, Estimate, Gate, ModelResult, Result, negate_estimate
@@ -31,6 +32,27 @@ _LOSS_SPECIFIC_REASONS = (
     Reason.UNSTABLE,
     Reason.COARSE_BUCKETS,
 )
+
+
+def validate_margins(gates: GateOptions, criteria: Criteria) -> None:
+    """Refuse a margin that is not in the units of the metric that the user ranks by, or that no model could exceed."""
+    metric, required = criteria.rank_by, gates.required_margin()
+    if metric is None or metric.loss is not None:
+        return
+    example = ", such as 0.01 for one percentage point" if metric.format == "percent" else ""
+    if required is not None and required.of_perplexity:
+        raise CalibrantError(
+            f"--{_REQUIRE_NO_WORSE} cannot judge {metric.label} by a share of perplexity; "
+            f"give a margin in {metric.name}{example}"
+        )
+    least, most = metric.bounds
+    margins = {_FAIL_IF_WORSE: gates.fail_if_worse, _REQUIRE_NO_WORSE: None if required is None else required.value}
+    for gate, margin in margins.items():
+        if margin is not None and margin >= most - least:
+            raise CalibrantError(
+                f"--{gate} {margin:g} could never fail, as {metric.label} lies between {least:g} and {most:g}; "
+                f"give a smaller margin{example}"
+            )
 
 
 def check_gates(result: Result, estimator: Estimator, gates: GateOptions) -> Gate | None:
@@ -180,16 +202,12 @@ def _choose_gated_harm(pair: Comparison, metric: Metric, margin: Margin) -> tupl
 def _check_no_worse(result: Result, estimator: Estimator, pair: Comparison, *, metric: Metric, margin: Margin) -> Check:
     """Pass only if the whole interval of the harm is within the margin, and rests on enough documents."""
     make_check = partial(Check, _REQUIRE_NO_WORSE, pair.b)
-    cannot_judge = f"--{_REQUIRE_NO_WORSE} cannot judge"
-    if margin.of_perplexity and metric.loss is None and metric is estimator.criteria.rank_by:
-        reason = f"{cannot_judge} {metric.label} by a share of perplexity; give a margin in {pair.loss}"
-        return make_check(passed=None, reason=reason)
     gated = _choose_gated_harm(pair, metric, margin)
     if gated is None:
         if not has_valid_difference(pair):
             return _decline_to_judge(_REQUIRE_NO_WORSE, pair)
         cause = "the tokens differ" if pair.perplexity_change is None else "both are infinite"
-        reason = f"{cannot_judge} {pair.b} by perplexity, as {cause}; give a margin in {pair.loss}"
+        reason = f"--{_REQUIRE_NO_WORSE} cannot judge {pair.b} by perplexity, as {cause}; give a margin in {pair.loss}"
         return make_check(passed=None, reason=reason)
 
     harm, measure = gated

@@ -58,7 +58,7 @@ def _check_model(name: str, result: ModelResult, estimator: Estimator) -> Iterat
     if model.origin.words:
         yield _describe_word_perplexity(model, summary.mean(LOG_LOSS, name).value, model.origin.words)
     if model.origin.lost_bytes:
-        yield _describe_lost_bytes(model)
+        yield _describe_lost_bytes(model, may_have_stopped_early=estimator.criteria.anytime)
     yield from _check_data(model, summary.effective_sample_size(name))
     if model.origin.certificate:
         yield from _check_certificate(model.origin.certificate, result)
@@ -104,11 +104,14 @@ def _describe_word_perplexity(model: ModelSummary, nats_per_sentence: float, wor
     )
 
 
-def _describe_lost_bytes(model: ModelSummary) -> str:
+def _describe_lost_bytes(model: ModelSummary, *, may_have_stopped_early: bool) -> str:
+    """Return the warning on lost text. After an early stop it gives no share, as the count may cover all the data."""
     lost = model.origin.lost_bytes
     if model.origin.words:
         return f"Unknown words have {lost:,} byte(s). Bits per byte count them as predicted, so are too low."
-    share = f", {lost / model.sums[BYTES].sum():.2%} of the text" if model.sums and model.sums[BYTES].any() else ""
+    share = ""
+    if model.sums and model.sums[BYTES].any() and not may_have_stopped_early:
+        share = f", {lost / model.sums[BYTES].sum():.2%} of the text"
     return (
         f"The tokenizer loses {lost:,} byte(s){share}. Bits per byte count them as if they were predicted, "
         "so are too low, and name no winner."

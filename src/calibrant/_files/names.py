@@ -40,7 +40,7 @@ PROSE = ("text", "content", "sentence", "body", "passage", "paragraph", "review"
 
 # The names below are those in a table of a classifier's predictions.
 _SURELY_TRUE = ("ytrue", "truelabel", "trueclass", "groundtruth", "goldlabel", "gold", "truth", "true", "actual")
-TRUTH = (*_SURELY_TRUE, "target", "targets", "ytest", "y", "label", "labels", "labelid", "labelids", "class")
+TRUE_LABEL = (*_SURELY_TRUE, "target", "targets", "ytest", "y", "label", "labels", "labelid", "labelids", "class")
 # A binary classifier's probability of class 1.
 POSITIVE = tuple(
     pattern.format(word)
@@ -53,7 +53,7 @@ PROBABILITIES = (*PROB, "proba", "yprob", "yproba")
 MODEL_OUTPUT = (*LOGITS, "predictions", *PROBABILITIES)  # a column that holds a number for every class
 # Names that are never taken for the name of a class.
 NOT_CLASSES = {
-    *TRUTH,
+    *TRUE_LABEL,
     *DOCUMENT,
     *ID,
     *WEIGHTS,
@@ -64,7 +64,7 @@ NOT_CLASSES = {
     "fold",
 } - {"true", "y"}
 
-ALL = {*SCORES, *COUNT, *TARGET_PROB, *TEXT, *DOCUMENT, *ID, *BYTES, *PROSE, *TRUTH, *POSITIVE}
+ALL = {*SCORES, *COUNT, *TARGET_PROB, *TEXT, *DOCUMENT, *ID, *BYTES, *PROSE, *TRUE_LABEL, *POSITIVE}
 
 
 def normalise(name: str) -> str:

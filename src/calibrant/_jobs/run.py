@@ -19,6 +19,7 @@ from calibrant._base.options import (
     as_paths,
 )
 from calibrant._base.outputs import claim_output
+from calibrant._checks.gates import validate_margins
 from calibrant._checks.result import build_result
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike
 from calibrant._core.reference import SketchSpec
@@ -124,6 +125,10 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
         plan = replace(plan, scoring=replace(plan.scoring, losses=DEFAULT_LOSSES))
     class_groups = read_class_groups(plan.evaluation.class_groups, plan.read)
     criteria = Criteria.of(plan.scoring.losses, plan.evaluation, plan.scoring.by, class_groups)
+    validate_margins(plan.gates, criteria)
+    for metric in criteria.metrics:
+        if metric.needs_reference and plan.data and plan.scoring.reference is None:
+            raise CalibrantError(f"{metric.label} needs a model to measure from; give one with --reference")
     SketchSpec.of(plan.scoring.sketch, plan.scoring.seed)  # which refuses a bad size before the data is read
     sources, reference = _parse_sources(plan)
     paths = (Path(os.path.expanduser(path)) for path in as_paths(plan.evaluation.report, "--report"))

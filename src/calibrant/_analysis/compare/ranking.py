@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from calibrant._analysis.compare.comparisons import compare, perplexity_change
 from calibrant._analysis.estimator import Estimator
-from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, Metric
+from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.errors import CalibrantError
@@ -48,9 +48,16 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
 
 
 def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> Metric:
-    """Return the user's choice, or else KL, or else bits per byte if tokens differ, or else the first fit loss."""
+    """Return the user's choice, or else KL, or else bits per byte if tokens differ, or else the first sound loss."""
     summary, chosen = estimator.summary, estimator.criteria.rank_by
+    tokens_differ = any(match is not Match.OUTCOMES for match in estimator.matches.values())
+    needs_bytes = tokens_differ and all(summary.has(BITS_PER_BYTE, name) for name in models)
     if chosen is not None:
+        if needs_bytes and chosen.denominator != BYTES:
+            raise CalibrantError(
+                f"these models cannot be ranked by {chosen.label}, as they cut the text into different tokens; "
+                f"give --rank-by {BITS_PER_BYTE.name}, or leave it out"
+            )
         if not _can_rank_by(summary, chosen, models):
             raise CalibrantError(
                 f"these models cannot be ranked by {chosen.label}, which rewards overconfidence and cannot be judged "
@@ -59,8 +66,7 @@ def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> 
         return chosen
     if all(summary.has(KL, name) for name in models):
         return KL
-    tokens_differ = any(match is not Match.OUTCOMES for match in estimator.matches.values())
-    if tokens_differ and all(summary.has(BITS_PER_BYTE, name) for name in models):
+    if needs_bytes:
         return BITS_PER_BYTE
     return next((loss for loss in estimator.criteria.losses if _can_rank_by(summary, loss, models)), LOG_LOSS)
 

@@ -90,7 +90,7 @@ def expand_single_row(table: TableFile) -> TableFile:
     Any other table is returned as it is.
     """
     columns = table.head.columns
-    label_column = names.find_column(columns, names.TRUTH)
+    label_column = names.find_column(columns, names.TRUE_LABEL)
     is_one_row = len(table.head) <= 1 and table.head.last
     if not is_one_row or label_column is None or not is_list(columns[label_column]):
         return table
@@ -143,7 +143,7 @@ def _find_label_column(table: TableFile) -> str | None:
     A column of fractions is passed over, as it is the probability of a class with a name such as `gold`.
     """
     options = table.file.read_options
-    for name in names.find_columns(table.head.columns, names.TRUTH, options.text_column):
+    for name in names.find_columns(table.head.columns, names.TRUE_LABEL, options.text_column):
         values = _probe_numbers(table, name)
         has_fractions = values is not None and (np.abs(np.modf(values)[0]) > 0).any()
         if not has_fractions and not table.head.columns[name].type.num_fields:
@@ -156,7 +156,7 @@ def _find_label_column(table: TableFile) -> str | None:
 def find_binary_column(frame: Frame, options: ReadOptions, *, excluded: str | None) -> str | None:
     """Return the column of true labels if it is binary, or else any column that holds both a yes and a no."""
     candidates = [name for name in frame.columns if name != excluded and not name.startswith("(")]
-    label_column = names.find_column(candidates, (*names.TRUTH, "outcome"), options.text_column)
+    label_column = names.find_column(candidates, (*names.TRUE_LABEL, "outcome"), options.text_column)
     if label_column is not None:
         labels = probe_labels(frame, label_column)
         if len(labels) == 2 or (len(labels) == 1 and labels <= _BINARY_LABELS):

@@ -91,7 +91,7 @@ def open_score_table(file: InputFile) -> TableFile:
         raise CalibrantError("it is an ARPA model; give the held-out sentences with --data FILE")
     if is_structured(file):
         return open_table(file, None, scores=True)
-    layout = detect_layout(file, needs_values=False, also=names.TRUTH)
+    layout = detect_layout(file, needs_values=False, also=names.TRUE_LABEL)
     if layout is None:
         raise CalibrantError(
             f"it starts with {quote(file.head(0)[-1])}, and no header names a column of scores (logprob, nll, prob); "
@@ -205,7 +205,7 @@ def _choose_score_column(columns: list[str], options: ReadOptions) -> str:
         )
     if not candidates:
         advice = "if this file is a model, give the held-out data with --data"
-        if names.find_column(columns, names.TRUTH):
+        if names.find_column(columns, names.TRUE_LABEL):
             advice = (
                 "for a binary classifier's probability of class 1 pass --values positive, and for a column of "
                 "logits for each class --values logits; for a model give --data"

@@ -293,8 +293,9 @@ def _choose_most_different_pairs(result: Result) -> list[Comparison]:
     baseline = next(iter(result.models))
     pairs: dict[str, Comparison] = {}
     for pair in result.comparisons:
-        if pair.a == baseline and pair.most_different:
-            pairs.setdefault(pair.b, pair)
+        is_preferred = pair.b not in pairs or pair.loss == result.settings.get("rank_by")
+        if pair.a == baseline and pair.most_different and is_preferred:
+            pairs[pair.b] = pair
     return sorted(pairs.values(), key=lambda pair: -abs(pair.most_different[0].difference))[:_MAX_QUOTED_PAIRS]
 
 

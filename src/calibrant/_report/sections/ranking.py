@@ -194,6 +194,8 @@ def _describe_disagreement(result: Result, labels: Mapping[str, str]) -> str | N
             continue
         pair = min(dissenting, key=lambda pair: pair.reason is not None)  # one with a verdict, if there is one
         opening = f"The losses disagree: {leader.loss} has {labels[leader.name]} ahead, and"
+        if rival.value.mean == leader.value.mean:
+            opening = f"{labels[leader.name]} and {labels[rival.name]} tie under {leader.loss}, but"
         dissent = f"{pair.loss} clearly favours {labels[rival.name]}."
         if pair.basis == "raw" and pair.reason:
             return f"{opening} raw {dissent} Overconfidence can cause that, and so can a few outliers."
@@ -212,7 +214,7 @@ def _describe_data_needed(result: Result, leading: Comparison, labels: Mapping[s
     others = ", ".join(f"{count:,} under {name}" for name, count in needed.items() if count > needed[loss])
     models = "them" if len(result.models) == 2 else f"{labels[leading.a]} and {labels[leading.b]}"
     unit = get_sampling_unit(result)
-    if not others and len(decisive) == len(needed):
+    if not others and len(decisive) == len(pairs):
         return f"Each loss separates {models} with about {needed[loss]:,} {unit}s."
     if others and min(needed.values()) == needed[loss]:
         size = format_count(needed[loss], unit)

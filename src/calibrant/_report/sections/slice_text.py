@@ -150,6 +150,8 @@ def _describe_extremes(field: FieldSlices, model: str) -> str:
     metric = field.choose_metric(model)
     values = [(part, estimate) for part in field.slices if (estimate := get_slice_estimate(part, model, metric))]
     values.sort(key=lambda part_and_estimate: -part_and_estimate[1].mean)
+    if len(values) > 1 and values[0][1].mean == values[-1][1].mean:
+        return f"the {metric.label} of {model} is {format_mean(metric, values[0][1])} in every slice."
     places = [f"{label_slice(part)}, at {format_value(metric, estimate)}" for part, estimate in values]
     lowest = f", and lowest in {places[-1]}" if len(places) > 1 else ""
     return f"the {metric.label} of {model} is highest in {places[0]}{lowest}."
@@ -158,18 +160,25 @@ def _describe_extremes(field: FieldSlices, model: str) -> str:
 def make_slice_tables(field: FieldSlices, labels: Mapping[str, str], *, complete: bool) -> list[TextTable]:
     """Return a table of each model against the baseline, and a table of a model alone where that says more.
 
-    If `complete`, every model has a table of its own, which holds every metric.
+    The metrics that the user asked for are always shown. If `complete`, every model has a table of its own, which
+    holds every loss and metric.
     """
     result = field.result
     compared = field.choose_comparison_metrics()
     tables = [_make_difference_table(field, model, metric, labels) for model, metric in compared.items()]
+    asked = [look_up_metric(result, name) for name in result.settings.get("metrics", ())]
+    for model, shown in compared.items():
+        for metric in asked:
+            if metric.name != shown.name and field.find_comparisons(model, metric):
+                tables.append(_make_difference_table(field, model, metric, labels))
     for model in result.models:
         main = field.choose_metric(model)
         if complete:
             others = [look_up_metric(result, name) for name in list_metric_names(result) if name != main.name]
             tables.append(_make_model_table(field, model, [main, *others], labels))
         elif not compared or main.needs_reference:
-            tables.append(_make_model_table(field, model, [main], labels))
+            others = [metric for metric in asked if metric.name != main.name]
+            tables.append(_make_model_table(field, model, [main, *others], labels))
     return tables
 
 

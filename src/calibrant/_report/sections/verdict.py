@@ -38,11 +38,27 @@ def describe_result(result: Result, *, details: bool = False) -> list[LabelledTe
     elif len(result.models) == 2:
         pairs = (pair for pair in result.comparisons if look_up_metric(result, pair.loss) is not KL)
         sentences += [(pair.loss, _describe_comparison(pair, result)) for pair in pairs]
+    else:
+        sentences += _describe_other_metrics(result)
     sentences += slice_text.describe_slices(result)
     sentences += ranking.describe_evidence(result)
     if len(result.models) <= 2 or any(model.calibration for model in result.models.values()):
         sentences += _describe_calibration(result, details=details)
     return [(sanitise(label), sanitise(text)) for label, text in sentences]
+
+
+def _describe_other_metrics(result: Result) -> Iterator[LabelledText]:
+    """Yield the best values of each metric that the user asked for, unless the ranking shows them."""
+    labels = shorten_names(result.models)
+    for name in result.settings.get("metrics", ()):
+        if name == result.ranking[0].loss:
+            continue
+        metric = look_up_metric(result, name)
+        values = {labels[model]: figures.metrics[name] for model, figures in result.models.items()}
+        order = sorted((metric.harm(value).mean, label) for label, value in values.items())
+        listed = ", ".join(f"{label} {format_value(metric, values[label])}" for _, label in order[:FEW_MODELS])
+        rest = f", and {len(order) - FEW_MODELS} more" if len(order) > FEW_MODELS else ""
+        yield name, f"From the best down: {listed}{rest}. --details has the differences."
 
 
 def _describe_comparison(pair: Comparison, result: Result) -> str:
