@@ -41,7 +41,48 @@ def test_gates_judge_what_leads_the_ranking(copies, tmp_path):
         scores.save(file)
     assert cb.run(files, require_no_worse=0.01).gate.passed
     assert not cb.run(files, require_no_worse=0.01, rank_by="top1-agreement").gate.passed
-    assert cb.run(files, require_no_worse="1%", rank_by="top1-agreement").gate.checks[0].passed is None
+
+
+@pytest.mark.parametrize(
+    ("gate", "message"),
+    [
+        ({"require_no_worse": "1%"}, "share of perplexity.*0.01"),
+        ({"require_no_worse": 1}, "could never fail"),
+        ({"fail_if_worse": 2}, "could never fail"),
+    ],
+)
+def test_a_margin_in_the_wrong_units_is_refused_before_anything_is_read(gate, message):
+    with pytest.raises(cb.CalibrantError, match=message):
+        cb.run(["missing-a.npz", "missing-b.npz"], rank_by="top1-agreement", **gate)
+
+
+def test_a_loss_for_each_token_does_not_rank_models_whose_tokens_differ(rng):
+    """The model that halves each word has the lower loss for each token, and the higher for each byte."""
+    losses, documents = rng.exponential(4, 400), np.arange(400) // 10
+    scores = {
+        "words": cb.Scores(-losses, documents=documents, nbytes=np.full(400, 4)),
+        "halves": cb.Scores(-0.7 * losses.repeat(2), documents=documents.repeat(2), nbytes=np.full(800, 2)),
+    }
+    assert cb.evaluate(scores, rank_by="bits-per-byte").ranking[0].name == "words"
+    with pytest.raises(cb.CalibrantError, match="--rank-by bits-per-byte"):
+        cb.evaluate(scores, rank_by="log")
+
+
+def test_a_tie_is_not_called_a_lead(rng):
+    logits, targets, documents = corpus(rng)
+    scores = {str(k): cb.from_logits(k * logits, targets, documents=documents, reference=logits) for k in (2, 1.1)}
+    text = " ".join(cb.evaluate(scores, losses="log", rank_by="top1-agreement").to_text().split())
+    assert " tie under top1-agreement" in text and "ahead" not in text and "Each loss separates" not in text
+
+
+def test_a_metric_that_was_asked_for_is_shown_among_many_models_and_in_slices(rng):
+    logits, targets, documents = corpus(rng)
+    options = {"documents": documents, "reference": logits, "slices": {"half": documents % 2}}
+    scores = {f"x{k}": cb.from_logits(k * logits, targets, **options) for k in (2, 1.1, 1.5)}
+    result = cb.evaluate(scores, losses="log", metrics="total-variation", by="half")
+    text = " ".join(result.to_text().split())
+    assert f"x1.1 {result.models['x1.1'].metrics['total-variation'].mean:.2%}" in text
+    assert "x1.1 minus x2 in total-variation" in text
 
 
 def test_a_loss_that_can_be_cheated_does_not_lead_without_recalibration():

@@ -58,7 +58,8 @@ def _describe_other_metrics(result: Result) -> Iterator[LabelledText]:
         order = sorted((metric.harm(value).mean, label) for label, value in values.items())
         listed = ", ".join(f"{label} {format_value(metric, values[label])}" for _, label in order[:FEW_MODELS])
         rest = f", and {len(order) - FEW_MODELS} more" if len(order) > FEW_MODELS else ""
-        yield name, f"From the best down: {listed}{rest}. --details has the differences."
+        first = "Highest" if metric.higher_is_better else "Lowest"
+        yield name, f"{first} first: {listed}{rest}. --details has the differences."
 
 
 def _describe_comparison(pair: Comparison, result: Result) -> str:
