@@ -42,7 +42,7 @@ def array_namespace(values: object) -> ModuleType:
 
 
 def as_array(values: Column) -> Array:
-    """Return any column as a NumPy array. A tensor of floats becomes float64."""
+    """Return a column as a NumPy array. A tensor of floats becomes float64, and masked entries are refused."""
     if is_tensor(values):
         values = values.detach().cpu()
         return np.asarray((values.double() if values.is_floating_point() else values).numpy())
@@ -98,7 +98,10 @@ def as_weights(values: Column, name: str, length: int, *, whole: bool = False) -
 
 
 def as_labels(values: Column, name: str) -> Array:
-    """Return labels as int64 or, if they are not all integers, as an array of Python objects."""
+    """Return labels as int64 or, if they are not all integers, as an array of Python objects.
+
+    A matrix's rows, and labels that are lists, become tuples. A missing label is refused.
+    """
     if isinstance(values, str | bytes):
         raise CalibrantError(f"{name} is a single string; give a list of them")
     if isinstance(values, Mapping):
@@ -152,6 +155,7 @@ def splitmix64(numbers: Array) -> Array:
 
 
 def _label_to_integer(label: object) -> int:
+    """Return the integer that a label spells, if it is short and written plainly, or else a 64-bit hash of its text."""
     text = str(label)
     # 7 and "7" are one label, as they are once a file has been saved as CSV.
     if len(text) < 19 and text.isascii() and text.removeprefix("-").isdigit() and str(int(text)) == text:

@@ -22,8 +22,8 @@ class Mergeable:
     def merge(self, other: Self, offset: int = 0) -> Self:
         """Return the totals over these rows and the other's.
 
-        Rows without documents are assigned to blocks, and identified, by their row numbers. For such rows `offset`
-        is the number of rows before the other's. For rows with documents it is 0.
+        Rows without documents are known by their row numbers, which also decide the block (the group of rows) that
+        each is summed in. For such rows `offset` is the number of rows before the other's. With documents it is 0.
         """
         merged = {}
         for field in fields(self):
@@ -36,7 +36,7 @@ class Mergeable:
 def merge(first: T, second: T, offset: int = 0) -> T:
     """Merge two totals. None counts as zero, mappings are merged key by key, and numbers and arrays are added.
 
-    A total that only the second has is returned as it is, without regard to the offset.
+    `offset` is as in `Mergeable.merge`. It is not applied to a total that only the second has.
     """
     if first is None or second is None:
         return second if first is None else first

@@ -11,7 +11,7 @@ from calibrant._base.options import DOCUMENTS
 
 def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return a model's saved settings, with the protocol that a language model of release 68b900e was run under."""
-    return {"protocol": DOCUMENTS, **settings} if "window" in settings else settings
+    return {"protocol": DOCUMENTS, **settings} if "window" in settings else settings  # only language models have one
 
 
 def upgrade_scores_header(header: dict[str, Any]) -> dict[str, Any]:

@@ -56,12 +56,12 @@ class Option:
             raise CalibrantError(f"{self.name} is {quote(value)}; choose from {', '.join(map(quote, choices))}")
         if int in types:
             check_integer(str(self.name), value, int(max(self.at_least, 0)), self.at_most)  # type: ignore[arg-type]
-        if float in types and not self._allows(value):
+        if float in types and not self._is_number_within_limits(value):
             limits = {"at least": self.at_least, "above": self.above, "below": self.below, "at most": self.at_most}
             wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if math.isfinite(limit))
             raise CalibrantError(f"{self.name} is {quote(value)}; give a finite number {wanted}".rstrip())
 
-    def _allows(self, value: object) -> bool:
+    def _is_number_within_limits(self, value: object) -> bool:
         if isinstance(value, bool) or not isinstance(value, int | float):
             return False
         return self.at_least <= value <= self.at_most and self.above < value < self.below
@@ -76,6 +76,7 @@ def get_option(field: Field[Any]) -> Option:
     """Return the option that a field declares, with its flag's name and type filled in."""
     annotation: Any = field.type
     option: Option = annotation.__metadata__[0]
+    # The field is Annotated[type, Option]. One that takes text, or a path, is plain text as a flag.
     typed = str | None if str in get_args(annotation.__origin__) else annotation.__origin__
     return replace(option, name=option.name or "--" + field.name.replace("_", "-"), typed=option.typed or typed)
 
@@ -130,7 +131,7 @@ class ScoringOptions(OptionGroup):
     title = "Judging"
 
     losses: Annotated[
-        Any, Option("A loss; repeat for more. See `calibrant losses`.", "NAME", "--loss", list[str] | None)
+        Any, Option("A loss; repeat for more. See `calibrant losses`.", "NAME", name="--loss", typed=list[str] | None)
     ] = None
     by: Annotated[
         str | Iterable[str] | None,
@@ -160,7 +161,7 @@ class ScoringOptions(OptionGroup):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.reference is not None:
-            as_paths([self.reference], "reference")
+            as_paths([self.reference], "reference")  # refuses what is not a path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,8 +175,8 @@ class EvaluationOptions(OptionGroup):
         Option(
             "Also compare this: bits-per-byte, kl, total-variation or top1-agreement. Repeat for more.",
             "NAME",
-            "--metric",
-            list[str] | None,
+            name="--metric",
+            typed=list[str] | None,
         ),
     ] = None
     rank_by: Annotated[
@@ -235,7 +236,7 @@ class GateOptions(OptionGroup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.required_margin()
+        self.required_margin()  # refuses a bad margin now
 
     def required_margin(self) -> Margin | None:
         """Return the margin of `require_no_worse`, which is a number or a percentage of perplexity."""
@@ -252,8 +253,8 @@ class GateOptions(OptionGroup):
                 "negative, such as 0.01, or a share of perplexity, such as 1%"
             )
         if text.endswith("%"):
-            return Margin(math.log1p(value / 100), True, f"{value:g}%")
-        return Margin(value, False, f"{value:g}")
+            return Margin(math.log1p(value / 100), of_perplexity=True, text=f"{value:g}%")
+        return Margin(value, of_perplexity=False, text=f"{value:g}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -275,10 +276,10 @@ class StoppingOptions(OptionGroup):
                 "--margin goes with --until-settled; for a gate use --fail-if-worse MARGIN or --require-no-worse MARGIN"
             )
         if self.checkpoint is not None:
-            as_paths([self.checkpoint], "--checkpoint")
+            as_paths([self.checkpoint], "--checkpoint")  # refuses what is not a path
 
 
-_ANY, _HF, _GGUF = (LANGUAGE_MODEL,), ("hf",), ("gguf",)
+_ANY_LM, _HF, _GGUF = (LANGUAGE_MODEL,), ("hf",), ("gguf",)  # values of `sources`: any language model, or one back end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -291,7 +292,7 @@ class ModelOptions(OptionGroup):
         TextProtocol | None,
         Option(
             "Language models: each text apart (the default), the transformers guide's way, or llama-perplexity's.",
-            sources=_ANY,
+            sources=_ANY_LM,
             changes="input",
         ),
     ] = None
@@ -299,7 +300,7 @@ class ModelOptions(OptionGroup):
         Literal["replies", "all"] | None,
         Option(
             "Language models: of conversations and completions, score only the replies (the default), or all.",
-            sources=_ANY,
+            sources=_ANY_LM,
             changes="input",
         ),
     ] = None
@@ -308,7 +309,7 @@ class ModelOptions(OptionGroup):
         Option(
             "Language models: the most tokens seen at once. By default the context, up to 2048.",
             at_least=1,
-            sources=_ANY,
+            sources=_ANY_LM,
             per_model=True,
             changes="input",
         ),
@@ -318,7 +319,7 @@ class ModelOptions(OptionGroup):
         Option(
             "Language models: new tokens in each later window. By default half a window.",
             at_least=1,
-            sources=_ANY,
+            sources=_ANY_LM,
             per_model=True,
             changes="input",
         ),
@@ -327,7 +328,7 @@ class ModelOptions(OptionGroup):
         str | int | Unset | None,
         Option(
             "Language models: what begins each window; auto (the default), none or a token.",
-            sources=_ANY,
+            sources=_ANY_LM,
             per_model=True,
             changes="input",
         ),
@@ -337,7 +338,7 @@ class ModelOptions(OptionGroup):
         Option(
             "Language models: a Jinja file, in place of the model's own.",
             "FILE",
-            sources=_ANY,
+            sources=_ANY_LM,
             per_model=True,
             changes="input",
         ),
@@ -347,14 +348,16 @@ class ModelOptions(OptionGroup):
         Option(
             "Language models: divide the logits by this. By default 1.",
             above=0,
-            sources=_ANY,
+            sources=_ANY_LM,
             per_model=True,
             changes="scores",
         ),
     ] = None
     first_tokens: Annotated[
         int | None,
-        Option("Language models: judge each document's first so many tokens as one outcome.", at_least=1, sources=_ANY),
+        Option(
+            "Language models: judge each document's first so many tokens as one outcome.", at_least=1, sources=_ANY_LM
+        ),
     ] = None
     device: Annotated[
         str | None,
@@ -390,11 +393,11 @@ class ModelOptions(OptionGroup):
 
     @classmethod
     def names_that_change(cls, effect: Effect) -> list[str]:
-        """Return the names of the options that have this effect."""
+        """Return the names of the options that change a model's "input", or else those that change only "scores"."""
         return [name for name, option in cls.declared().items() if option.changes == effect]
 
     def settings(self, effect: Effect) -> dict[str, Any]:
-        """Return the given options that have this effect. Checkpoints and references compare them."""
+        """Return the given options that change the "input" or the "scores". Checkpoints and references compare them."""
         names = self.names_that_change(effect)
         return {name: value for name, value in self.given().items() if name in names}
 
@@ -435,6 +438,7 @@ class ReadOptions(OptionGroup):
     renormalise: Annotated[bool, Option("Score lm-eval's gold choice among the choices, and audit it.")] = False
 
     def __post_init__(self) -> None:
+        # From Python the base may come as a number.
         if self.log_base in (2, 10):  # type: ignore[comparison-overlap]
             object.__setattr__(self, "log_base", f"{self.log_base:g}")
         super().__post_init__()

@@ -61,13 +61,14 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Write UTF-8 text atomically, escaping what cannot be encoded."""
     with atomic_write(path) as stream:
         stream.write(text.encode("utf-8", "backslashreplace"))
 
 
 @contextmanager
 def report_read_errors(path: PathLike) -> Iterator[None]:
-    """Report whatever goes wrong while a binary file is decoded as damage to that file."""
+    """Turn any error while a binary file is read into one that names it. An unexpected one is reported as damage."""
     try:
         yield
     except CalibrantError as error:
@@ -100,6 +101,7 @@ def pack(stream: IO[bytes], state: State) -> None:
 
 
 def save(path: PathLike, state: State) -> None:
+    """Write a state atomically, as the zip archive of `pack`."""
     with atomic_write(path) as stream:
         pack(stream, state)
 

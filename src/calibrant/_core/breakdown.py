@@ -21,7 +21,7 @@ _POOLS_FOR_MANY_CLASSES = 32
 
 
 def assign_pools(keys: Array, classes: int) -> Array:
-    """Return the pool of each document or block. Pools are the groups of documents in which classes are summed."""
+    """Return the pool of each document's hash or block's key. A pool is documents whose class masses are summed."""
     pools = keys % np.uint64(BLOCKS)
     return pools if classes <= _MANY_CLASSES else pools % np.uint64(_POOLS_FOR_MANY_CLASSES)
 
@@ -33,7 +33,7 @@ class ClassMasses(Mergeable):
     grid: Grid  # [0, pool, class]
     names: Array | None = None  # unless the classes are only numbered
 
-    merge_rules = {"grid": merge, "names": keep_first}  # without an offset, as pools do not follow row numbers
+    merge_rules = {"grid": merge, "names": keep_first}  # no shift by row count, as pools go by document
 
     def __len__(self) -> int:
         return len(self.grid.cells)
@@ -53,11 +53,11 @@ class Breakdown(Mergeable):
     classes: ClassMasses | None = None
 
     def merge(self, other: Breakdown, offset: int = 0) -> Breakdown:
-        """Return the sums over both batches. A field, or the classes, that only one has would be incomplete, and go."""
+        """Return the sums over both batches, dropping any field or class masses that the two do not share."""
         spectra = {}
         for name in self.spectra:
             if name in other.spectra:
-                # Every grid is moved on, also that of a value which the earlier rows do not have.
+                # Shift the blocks by the `offset` earlier rows here, as `merge` would not for a value that is new.
                 later = {value: grid.fold(offset) if offset else grid for value, grid in other.spectra[name].items()}
                 spectra[name] = merge(self.spectra[name], later)
                 check_slice_count(name, len(spectra[name]))
@@ -120,5 +120,5 @@ def make_bucket_grid(keys: Array, values: Array, folded: bool) -> Grid:
 
 
 def make_class_masses(pools: Array, masses: Array) -> ClassMasses:
-    """Return the record of `masses[pool, class]`, for the pools with these numbers."""
+    """Wrap `masses[pool, class]` as `ClassMasses`. `pools` has the number of each pool, from `assign_pools`."""
     return ClassMasses(Grid(pools, np.arange(masses.shape[1]), masses[None], folded=True))

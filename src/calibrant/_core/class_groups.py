@@ -12,7 +12,7 @@ from calibrant._core.fields import field_text
 OTHERS = "(no group)"
 FREQUENCY_GROUP_PREFIX = "classes at "  # how the name of such a group starts
 _MIN_EXPECTED = 50  # observations in a group by frequency
-_EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
+_RANGE_EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
 
 
 class ClassGroups(NamedTuple):
@@ -27,16 +27,18 @@ def group_by_frequency(expected: Array) -> ClassGroups:
     """Group classes by ranges of mean probability, which are cut at 1, 2 and 5 in each decade.
 
     `expected` is the expected count by [part, class], for independent parts of the data. A language model expects more
-    of a token that it has just seen, so each part is grouped by the counts of the others.
+    of a token that it has just seen, so each part is grouped by the counts of the others. A part that is nearly all of
+    the data is grouped by the total.
     """
 
     def find_ranges(counts: Array) -> Array:
-        return np.asarray(np.searchsorted(_EDGES, counts / counts.sum() * (1 + 1e-5), side="right"), np.uint8)
+        """Return each class's range. The factor keeps a share on an edge from being rounded into the range below."""
+        return np.asarray(np.searchsorted(_RANGE_EDGES, counts / counts.sum() * (1 + 1e-5), side="right"), np.uint8)
 
     total = expected.sum(axis=0)
     ranges = np.array([find_ranges(total - part if part.sum() < 0.999 * total.sum() else total) for part in expected])
-    group_of_range = _join_light_ranges(np.bincount(ranges.ravel(), expected.ravel(), len(_EDGES) + 1))
-    edges = np.concatenate(([0], _EDGES, [1]))
+    group_of_range = _join_light_ranges(np.bincount(ranges.ravel(), expected.ravel(), len(_RANGE_EDGES) + 1))
+    edges = np.concatenate(([0], _RANGE_EDGES, [1]))
     used = np.unique(ranges)
     names = []
     for group in range(group_of_range.max() + 1):

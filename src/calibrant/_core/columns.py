@@ -12,7 +12,7 @@ from calibrant._base.arrays import Array
 from calibrant._core.fields import fill_missing_fields
 from calibrant._core.reference import PositionDivergences, ReferenceDistribution
 
-# Rows analysed at a time. A multiple of the number of blocks, so that whole chunks never rotate them.
+# Rows analysed at a time. It is a multiple of `grid.BLOCKS`, so that every chunk starts at block 0.
 CHUNK_ROWS = 127 * 1024
 # What servers write in place of a log-probability that they do not have.
 SENTINELS = (-9999.0, float(np.finfo(np.float32).min))
@@ -39,7 +39,7 @@ class Columns:
     digests: Mapping[str, Array] = field(default_factory=dict)  # checksums, by kind, that must agree between models
     powers: Mapping[float, Array] = field(default_factory=dict)  # for each k, the sum of q ** k at each position
     distribution: ReferenceDistribution | None = None  # for scores that are to be a reference
-    divergences: PositionDivergences | None = None  # for those against one
+    divergences: PositionDivergences | None = None  # for scores that were compared with a reference
     fields: Mapping[str, Array] = field(default_factory=dict)  # what the rows can be sliced by
     class_ids: Array | None = None  # each outcome's index among the classes, if their masses were summed
 
@@ -103,7 +103,7 @@ class Columns:
 
     @classmethod
     def concat(cls, parts: Sequence[Columns]) -> Columns:
-        """Join the rows of several parts. A field that a part lacks is missing there; classes need all the parts."""
+        """Join the rows of several parts. A field is empty where a part lacks it; `class_ids` stays if all have it."""
         if len(parts) == 1:
             return parts[0]
         fields = dict.fromkeys(name for part in parts for name in part.fields)

@@ -83,7 +83,7 @@ def field_text(value: object) -> str:
 
 
 def factorise_field(values: Array, name: str) -> CodedField:
-    """Return a field's values as text, coded by row. Values that have the same text are one."""
+    """Return a field's distinct values as text, and each row's index among them. Values of equal text are one."""
     try:
         distinct, codes = factorise(values.astype(object) if values.dtype.kind in "US" else values)
     except TypeError as error:
@@ -104,6 +104,7 @@ def slices_as_arrays(slices: Mapping[str, Column] | None) -> dict[str, Array]:
 
 
 def _as_label_array(column: Column) -> Array:
+    """Return a column as an array of any shape. Masked entries become None, and a list's values keep their types."""
     if np.ma.is_masked(column):
         return np.array(cast(Array, column).tolist(), object)
     if hasattr(column, "__array__"):
@@ -121,18 +122,21 @@ def validate_slices(slices: Mapping[str, Column] | None, length: int) -> dict[st
     return fields
 
 
-def _flatten_record(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
-    """Yield each single value in a record, under a name such as `meta.source`. Lists are left out."""
+def _named_values(record: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Yield (name, value) pairs of a nested record, with names such as `meta.source`, down to four levels.
+
+    Lists are left out.
+    """
     for key, value in record.items():
         if isinstance(value, Mapping) and prefix.count(".") < 3:
-            yield from _flatten_record(value, f"{prefix}{key}.")
+            yield from _named_values(value, f"{prefix}{key}.")
         elif not isinstance(value, Mapping | list | tuple | np.ndarray):
             yield f"{prefix}{key}", value
 
 
 def fields_from_records(records: Iterable[Mapping[str, object]]) -> dict[str, Array]:
-    """Return the records' single values as columns, with None where a record lacks one, up to 1,000 columns."""
-    rows = [dict(_flatten_record(record)) for record in records]
+    """Return up to 1,000 columns of the records' values other than lists, with None where a record lacks one."""
+    rows = [dict(_named_values(record)) for record in records]
     keys = list(dict.fromkeys(key for row in rows for key in row))[:1000]
     return {key: np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in keys}
 
@@ -144,7 +148,7 @@ def is_short_field(values: Collection[str]) -> bool:
 
 def position_ranges(lengths: Array) -> Array:
     """Return the field `position` for these lengths of context: "0", "1", "2-3", "4-7" and so on."""
-    return np.asarray(_POSITION_RANGES[np.frexp(lengths)[1]])
+    return np.asarray(_POSITION_RANGES[np.frexp(lengths)[1]])  # frexp's exponent is the number of binary digits
 
 
 def missing_field(rows: int) -> Array:

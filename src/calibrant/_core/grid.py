@@ -17,6 +17,7 @@ class Grid(Mergeable):
 
     Each document has its own block until there are more than `limit`. Then the grid is folded: a document's block
     is its key modulo `limit`. Whole documents stay together, so blocks are independent whenever documents are.
+    A layer is one of the quantities that are summed, such as count or mass.
     """
 
     keys: Array  # sorted: each block's hash of its document or, once folded, its number
@@ -31,7 +32,7 @@ class Grid(Mergeable):
         return np.logaddexp if self.logs else np.add
 
     def fold(self, offset: int = 0) -> Self:
-        """Return the grid with `offset` added to its keys modulo `limit`, and the blocks that then coincide summed."""
+        """Return the grid with each key replaced by (key + `offset`) modulo `limit`, summing blocks that coincide."""
         if self.folded and not offset % self.limit:
             return self
         keys = (self.keys % np.uint64(self.limit) + np.uint64(offset % self.limit)) % np.uint64(self.limit)
@@ -53,7 +54,7 @@ class Grid(Mergeable):
         return out
 
     def merge(self, other: Self, offset: int = 0) -> Self:
-        """Return the sum of the two grids, once the other's blocks are moved on by `offset`."""
+        """Return the sum of the two grids, folded if need be. The other's block b goes to b + `offset`."""
         if offset:
             other = other.fold(offset)
         if self.folded != other.folded:
@@ -74,6 +75,7 @@ class Grid(Mergeable):
         if not self.logs:
             out[..., bucket[first]] = np.add.reduceat(self.values, first, axis=2)
             return out
+        # Finite, as -inf less -inf is NaN.
         peak = np.maximum(np.maximum.reduceat(self.values, first, axis=2), np.finfo(float).min)
         shares = np.exp(self.values - np.repeat(peak, lengths, axis=2))
         with np.errstate(divide="ignore"):

@@ -1,4 +1,7 @@
-"""`Loss`, and every built-in loss, written once as a function g of the surprisal s = ln(1/q)."""
+"""`Loss`, and every built-in loss, written once as a function g of the surprisal s = ln(1/q).
+
+Here q is the model's probability of the observed outcome. `0.0 - x` is written for `-x`, so that 0 never becomes -0.0.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class BoundConstants:
 
     curvature: Callable[[float], float]  # C: non-increasing, and at most -z^2 f''(z)
     sharp: Callable[[float], float] | None  # C*: such a C whose reciprocal is concave in z
-    slope: Callable[[float, float], float]  # D at L, valid from the model's least surprisal (the second argument) on
+    slope: Callable[[float, float], float]  # D: bounds g' from the model's least surprisal (2nd argument) up to L
     growth: float  # c: the least constant with f(z) + offset <= c sqrt(z)
     offset: float = 0.0  # added to make the loss non-negative
 
@@ -83,6 +86,7 @@ class Loss:
         return 0.0 - self.slope(self._surprisal(logprob))
 
     def _surprisal(self, logprob: Column) -> Any:
+        """Return minus the log-probabilities. Refuse a non-local loss and, except in a tensor, an invalid value."""
         self.require_local("be computed from one log-probability; evaluate it on a table or on logits")
         if is_tensor(logprob):
             return 0.0 - logprob
@@ -103,9 +107,10 @@ class Loss:
         return _apply_quietly(self._function, logprob)
 
     def slope(self, surprisal: V) -> V:
-        """Return the derivative g'(s) at each surprisal s."""
+        """Return the derivative g'(s) at each surprisal s, by central differences if none was given."""
         if self._derivative is not None:
             return 0.0 - _apply_quietly(self._derivative, 0.0 - surprisal)
+        # The step shrinks towards s = 0, where g may be steep, and grows with a large s, to outlast rounding.
         step = 1e-5 * (array_namespace(surprisal).clip(surprisal, 1e-4, 1.0) + 1e-4 * surprisal)
         below = array_namespace(surprisal).clip(surprisal - step, 0.0, None)
         return _apply_quietly(lambda s: (self.value(s + step) - self.value(below)) / (s + step - below), surprisal)
@@ -126,7 +131,7 @@ class Loss:
             raise CalibrantError(f"{self.name} depends on every outcome's probability, so it cannot {purpose}")
 
     def is_concave_in_surprisal(self) -> bool:
-        """Return whether g is non-decreasing and concave, as checked on a grid. Majorise-minimise needs that."""
+        """Return whether g is non-decreasing and concave, as checked on a grid. Fitting by reweighting needs it."""
         slope = self.slope(_SURPRISAL_GRID)
         return bool((slope >= 0).all()) and _is_non_increasing(slope)
 
@@ -140,6 +145,7 @@ class Loss:
 
 
 def _is_non_increasing(values: Array) -> bool:
+    """Return whether the finite values never rise, allowing for the error of a numerical derivative."""
     usable = values[np.isfinite(values)]
     return bool((np.diff(usable) <= 1e-4 * np.abs(usable[:-1]) + 1e-9).all())
 
@@ -153,7 +159,7 @@ def _apply_quietly(function: Curve, values: V) -> V:
 
 
 DEFAULT_LOSSES = ("log", "shifted-loglog", "linear")
-_SurprisalCurve: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of the library that s belongs to
+_SurprisalCurve: TypeAlias = Callable[[Any, ModuleType], Any]  # of s, and of xp: its library, NumPy or torch
 
 
 LossLike: TypeAlias = str | Loss
@@ -168,15 +174,15 @@ class _BuiltIn(Loss):
 
 def _define(
     name: str,
+    *,
     g: _SurprisalCurve,
     slope: _SurprisalCurve,
     advice: str,
     constants: BoundConstants | None = None,
-    *,
     proper: bool = False,
     power_sum_term: PowerSumTerm | None = None,
 ) -> Loss:
-    """Return a built-in loss, given its value and its slope as functions of the surprisal."""
+    """Return a built-in loss, given its value g(s) and its slope g'(s). One with a `power_sum_term` is proper."""
     built_in = _BuiltIn(
         name,
         function=lambda logprob: g(0.0 - logprob, array_namespace(logprob)),
@@ -190,12 +196,16 @@ def _define(
 
 
 def _log(name: str) -> Loss:
+    """Return the loss g(s) = s = ln(1/q)."""
     advice = "The default: proper without calibration, and most sensitive to the tail."
     constants = BoundConstants(curvature=lambda _: 1.0, sharp=lambda _: 1.0, slope=lambda *_: 1.0, growth=2 / math.e)
-    return _define(name, lambda s, _: s, lambda s, xp: xp.ones_like(s), advice, constants, proper=True)
+    return _define(
+        name, g=lambda s, _: s, slope=lambda s, xp: xp.ones_like(s), advice=advice, constants=constants, proper=True
+    )
 
 
 def _log_power(name: str, p: float) -> Loss:
+    """Return the loss g(s) = s^p."""
     if p == 1:
         return _log(name)
     constants = BoundConstants(
@@ -205,10 +215,11 @@ def _log_power(name: str, p: float) -> Loss:
         growth=(2 * p / math.e) ** p,
     )
     advice = "A dial from log loss (P = 1) towards the head."
-    return _define(name, lambda s, _: s**p, lambda s, _: p * s ** (p - 1), advice, constants)
+    return _define(name, g=lambda s, _: s**p, slope=lambda s, _: p * s ** (p - 1), advice=advice, constants=constants)
 
 
 def _loglog(name: str) -> Loss:
+    """Return the loss g(s) = ln s."""
     constants = BoundConstants(
         curvature=lambda L: (1 + L) / L**2,
         sharp=lambda L: 1 / L,
@@ -216,27 +227,32 @@ def _loglog(name: str) -> Loss:
         growth=0.2638607706336345,
     )
     advice = "To reproduce the paper; only where no probability exceeds 1/e."
-    return _define(name, lambda s, xp: xp.log(s), lambda s, _: 1 / s, advice, constants)
+    return _define(name, g=lambda s, xp: xp.log(s), slope=lambda s, _: 1 / s, advice=advice, constants=constants)
 
 
 def _shifted_loglog(name: str) -> Loss:
+    """Return the loss g(s) = ln(1 + s)."""
+
     def curvature(L: float) -> float:
         return (2 + L) / (1 + L) ** 2
 
     constants = BoundConstants(curvature=curvature, sharp=curvature, slope=lambda *_: 1.0, growth=0.4350328650470009)
     advice = "When the head matters most and outliers should not decide; needs few samples."
-    return _define(name, lambda s, xp: xp.log1p(s), lambda s, _: 1 / (1 + s), advice, constants)
+    return _define(
+        name, g=lambda s, xp: xp.log1p(s), slope=lambda s, _: 1 / (1 + s), advice=advice, constants=constants
+    )
 
 
 def _squared_log(name: str) -> Loss:
+    """Return the loss g(s) = (2 + s)^2."""
     constants = BoundConstants(
         curvature=lambda _: 2.0, sharp=lambda _: 2.0, slope=lambda L, _: 4 + 2 * L, growth=16 / math.e
     )
     advice = "When missing a rare outcome is worse than log loss says."
-    return _define(name, lambda s, _: (2 + s) ** 2, lambda s, _: 4 + 2 * s, advice, constants)
+    return _define(name, g=lambda s, _: (2 + s) ** 2, slope=lambda s, _: 4 + 2 * s, advice=advice, constants=constants)
 
 
-def _power_constants(a: float, scale: float, offset: float) -> BoundConstants:
+def _box_cox_constants(a: float, scale: float, offset: float) -> BoundConstants:
     """Return the constants of scale * (1 - q^a) / a, which is `linear`, `root` and `box-cox` up to a shift."""
 
     def curvature(L: float) -> float:
@@ -252,17 +268,32 @@ def _power_constants(a: float, scale: float, offset: float) -> BoundConstants:
 
 
 def _linear(name: str) -> Loss:
+    """Return the loss -q."""
     advice = "The chance that one sample is right; bounded, and blind to the tail."
-    return _define(name, lambda s, xp: -xp.exp(-s), lambda s, xp: xp.exp(-s), advice, _power_constants(1, 1, 1))
+    return _define(
+        name,
+        g=lambda s, xp: -xp.exp(-s),
+        slope=lambda s, xp: xp.exp(-s),
+        advice=advice,
+        constants=_box_cox_constants(a=1, scale=1, offset=1),
+    )
 
 
 def _root(name: str) -> Loss:
+    """Return the loss -sqrt(q)."""
     advice = "Bounded like linear, but sees further into the tail."
-    constants = _power_constants(0.5, 0.5, 1)
-    return _define(name, lambda s, xp: -xp.exp(-s / 2), lambda s, xp: xp.exp(-s / 2) / 2, advice, constants)
+    constants = _box_cox_constants(a=0.5, scale=0.5, offset=1)
+    return _define(
+        name,
+        g=lambda s, xp: -xp.exp(-s / 2),
+        slope=lambda s, xp: xp.exp(-s / 2) / 2,
+        advice=advice,
+        constants=constants,
+    )
 
 
 def _inverse_sqrt(name: str) -> Loss:
+    """Return the loss 1 / sqrt(q)."""
     constants = BoundConstants(
         curvature=lambda _: 0.25,
         sharp=lambda _: 0.25,
@@ -270,44 +301,60 @@ def _inverse_sqrt(name: str) -> Loss:
         growth=1.0,
     )
     advice = "Small domains only: a few rare outcomes decide it."
-    return _define(name, lambda s, xp: xp.exp(s / 2), lambda s, xp: xp.exp(s / 2) / 2, advice, constants)
+    return _define(
+        name, g=lambda s, xp: xp.exp(s / 2), slope=lambda s, xp: xp.exp(s / 2) / 2, advice=advice, constants=constants
+    )
 
 
 def _box_cox(name: str, a: float) -> Loss:
+    """Return the loss (1 - q^a) / a, or at a = 0 its limit, which is log loss."""
     if a == 0:
         return _log(name)
     advice = "A dial from log (A = 0) to linear (A = 1); for training on noisy labels."
     return _define(
-        name, lambda s, xp: -xp.expm1(-a * s) / a, lambda s, xp: xp.exp(-a * s), advice, _power_constants(a, 1, 0)
+        name,
+        g=lambda s, xp: -xp.expm1(-a * s) / a,
+        slope=lambda s, xp: xp.exp(-a * s),
+        advice=advice,
+        constants=_box_cox_constants(a, scale=1, offset=0),
     )
 
 
 def _tailr(name: str, gamma: float) -> Loss:
-    """Return the loss whose gradient is log loss's times TaiLr's weight, q / (gamma + (1 - gamma) q)."""
+    """Return the loss -ln(gamma + (1 - gamma) q) / (1 - gamma).
+
+    Its gradient is log loss's times the weight of the method TaiLr, q / (gamma + (1 - gamma) q).
+    """
     return _define(
         name,
-        lambda s, xp: -xp.log1p((1 - gamma) * xp.expm1(-s)) / (1 - gamma),
-        lambda s, xp: xp.exp(-s) / (gamma + (1 - gamma) * xp.exp(-s)),
-        "A training preset.",
+        g=lambda s, xp: -xp.log1p((1 - gamma) * xp.expm1(-s)) / (1 - gamma),
+        slope=lambda s, xp: xp.exp(-s) / (gamma + (1 - gamma) * xp.exp(-s)),
+        advice="A training preset.",
     )
 
 
 def _quadratic(name: str) -> Loss:
+    """Return the non-local loss 1/2 - q + (the sum of q^2 over all outcomes) / 2."""
     advice = "Half the Brier score: proper and bounded, but weak on large domains."
     return _define(
-        name, lambda s, xp: 0.5 - xp.exp(-s), lambda s, xp: xp.exp(-s), advice, power_sum_term=PowerSumTerm(0.5, 2.0)
+        name,
+        g=lambda s, xp: 0.5 - xp.exp(-s),
+        slope=lambda s, xp: xp.exp(-s),
+        advice=advice,
+        power_sum_term=PowerSumTerm(factor=0.5, exponent=2.0),
     )
 
 
 def _power(name: str, a: float, scale: float = 1.0) -> Loss:
+    """Return the non-local loss scale * ((1 - a) q^-a + a * (the sum of q^(1 - a) over all outcomes))."""
     advice = "Strongly proper on any domain without calibration; noisy in the tail."
     factor = scale * (1 - a)
     return _define(
         name,
-        lambda s, xp: factor * xp.exp(a * s),
-        lambda s, xp: factor * a * xp.exp(a * s),
-        advice,
-        power_sum_term=PowerSumTerm(scale * a, 1 - a),
+        g=lambda s, xp: factor * xp.exp(a * s),
+        slope=lambda s, xp: factor * a * xp.exp(a * s),
+        advice=advice,
+        power_sum_term=PowerSumTerm(factor=scale * a, exponent=1 - a),
     )
 
 
@@ -321,7 +368,7 @@ _PLAIN: dict[str, Callable[[str], Loss]] = {
     "root": _root,
     "inverse-sqrt": _inverse_sqrt,
     "quadratic": _quadratic,
-    "inverse-root": lambda name: _power(name, 0.5, 2.0),
+    "inverse-root": lambda name: _power(name, a=0.5, scale=2.0),
 }
 # For each family: its maker, the parameter's range as a test and in words, and a typical value.
 _FAMILIES: dict[str, tuple[Callable[[str, float], Loss], Callable[[float], bool], str, float]] = {
@@ -359,7 +406,7 @@ def loss(name: LossLike) -> Loss:
         raise CalibrantError(f"unknown loss {quote(name)}; choose from {', '.join(list_loss_names())}")
     make, is_valid, valid_range, typical = _FAMILIES[family]
     try:
-        value = typical if family == "gce" and not colon else float(parameter)
+        value = typical if family == "gce" and not colon else float(parameter)  # only gce has a default
     except ValueError:
         value = math.nan
     if not is_valid(value):

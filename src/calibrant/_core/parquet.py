@@ -28,10 +28,11 @@ _SAVED_NAMES = {"counts": "count", "probs": "target_prob", "documents": "documen
 _REFERENCE = "reference"
 _BREAKDOWN = "breakdown"
 _MAX_METADATA = 2**31 - 1  # bytes. Arrow's usual limit is less than the masses of a large vocabulary take.
-_ROW_GROUP_ENTRIES = 1 << 18  # of a kept distribution, which is read a group of rows at a time
+_ROW_GROUP_ENTRIES = 1 << 18  # of a reference's distribution, which is read a group of rows at a time
 
 
 def _to_arrow(column: Array) -> pa.Array:
+    """Return a column for Arrow: a matrix as lists of one size, and Python objects as text."""
     if column.ndim == 2:
         return pa.FixedSizeListArray.from_arrays(column.ravel(), column.shape[1])
     if column.dtype != object:
@@ -107,6 +108,7 @@ def open_parquet(path: PathLike, metadata: pq.FileMetaData | None = None) -> Ite
 
 
 def _metadata_archive(file: pq.ParquetFile) -> io.BytesIO:
+    """Return the zip archive of the totals, which the file's metadata holds in base 64."""
     return io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_METADATA_KEY]))
 
 
@@ -138,7 +140,7 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
 def read_parquet(path: PathLike, *, only: Collection[str] | None = None) -> Iterator[tuple[Columns, Totals]]:
     """Yield a saved file's rows in batches, of which the first comes with the totals of them all.
 
-    `only` names the fields that are needed. A kept distribution is then left out, and so are the other fields.
+    `only` names the fields that are needed. The other fields and a reference's distribution are then left out.
     """
     column_names = {saved: name for name, saved in _SAVED_NAMES.items()}
     with open_parquet(path) as file:
@@ -153,13 +155,16 @@ def read_parquet(path: PathLike, *, only: Collection[str] | None = None) -> Iter
             if (columns.logprob > 0).any():
                 raise ValueError("a log-probability is positive")
             rows += len(table)
-            yield columns, Totals() if group else totals
+            yield columns, (totals if group == 0 else Totals())
         if rows != file.metadata.num_rows or not rows:
             raise ValueError("rows are missing")
 
 
 def _select_columns(names: list[str], fields: Collection[str]) -> list[str]:
-    """Return the columns to read for these fields. If one is lacking all fields are read, for a message to list."""
+    """Return the columns to read: all but a reference's distribution and the fields that were not asked for.
+
+    If one of `fields` is not in the file, all fields are read, so that the error can list them.
+    """
     requested = {FIELD_PREFIX + field for field in fields}
     skipped = (DISTRIBUTION_PREFIX, FIELD_PREFIX) if requested <= set(names) else (DISTRIBUTION_PREFIX,)
     return [name for name in names if name in requested or not name.startswith(skipped)]

@@ -38,18 +38,19 @@ def merge_provenance(first: Provenance | None, more: Provenance | None) -> Prove
     if first == more and not more.left_out:
         return first
 
-    def either(a: str | None, b: str | None) -> str:
+    def join_with_or(a: str | None, b: str | None) -> str:
         return " or ".join(dict.fromkeys(name for text in (a, b) if text for name in text.split(" or ")))
 
     return replace(
         first,
-        format=either(first.format, more.format),
+        format=join_with_or(first.format, more.format),
         columns={
-            role: either(first.columns.get(role), more.columns.get(role)) for role in {**first.columns, **more.columns}
+            role: join_with_or(first.columns.get(role), more.columns.get(role))
+            for role in {**first.columns, **more.columns}
         },
-        unit=either(first.unit, more.unit) or None,
-        name=either(first.name, more.name) or None,
-        weights=either(first.weights, more.weights) or None,
+        unit=join_with_or(first.unit, more.unit) or None,
+        name=join_with_or(first.name, more.name) or None,
+        weights=join_with_or(first.weights, more.weights) or None,
         left_out=dict(Counter(first.left_out) + Counter(more.left_out)),
     )
 

@@ -51,7 +51,8 @@ class ReferenceDistribution(NamedTuple):
     top: Array  # its likeliest outcome
     values: Array  # [row, entry]: logits, or a sketch's log-probabilities
     ids: Array | None = None  # [row, entry], with -1 after the last
-    rates: Array | None = None  # [row, 2]: a and b, where an outcome had the chance min(1, a p + b p ** FLATTER)
+    # [row, 2]: a and b, where an outcome had the chance min(1, a p + b p ** SKETCH_TAIL_POWER) of being in the sketch
+    rates: Array | None = None
     floor: Array | None = None  # if given, a log-probability of -inf is only known to be under this
 
     def rows(self, rows: Array | slice) -> ReferenceDistribution:
@@ -106,15 +107,17 @@ class ReferenceStats(Mergeable):
 
     def merge(self, other: ReferenceStats, offset: int = 0) -> ReferenceStats:
         """Return the totals over both batches, which must have been scored against one reference."""
+        # The name and the sketch's seed may differ.
         if replace(other.reference_id, name=self.reference_id.name, seed=self.reference_id.seed) != self.reference_id:
             raise CalibrantError(
                 f"some of one model's scores are against {quote(self.reference_id.name)} and others against another "
                 "reference or size of sketch; score them all against one"
             )
+        # An exact divergence does not depend on the data, so every batch has the same one.
         return self if self.exact is not None else super().merge(other, offset)
 
     def renumber_rows(self, first: int) -> ReferenceStats:
-        """Return a copy whose worst positions are numbered from the row `first`."""
+        """Return a copy with `first` added to the row number of each worst position."""
         return replace(self, worst=tuple(replace(position, row=position.row + first) for position in self.worst))
 
     def state(self) -> State:

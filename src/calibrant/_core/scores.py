@@ -156,7 +156,7 @@ class ScoreStream:
         self.layout: frozenset[str] = frozenset()
 
     def rows(self) -> Iterator[Columns]:
-        """Yield each batch's rows. A batch that holds other things than the first is refused."""
+        """Yield each batch's rows. Refuse a batch whose `layout` differs from the first's."""
         for index, batch in enumerate(self._batches):
             if not isinstance(batch, Scores):
                 raise CalibrantError(f"expected Scores, not {type(batch).__name__}; wrap log-probabilities in Scores()")
@@ -166,6 +166,7 @@ class ScoreStream:
                     raise CalibrantError(
                         f"only one of batches 0 and {index} has {unshared}; give it for all or for none"
                     )
+            # Rows without documents go to blocks by row number, so the merge needs the number of earlier rows.
             offset = self.totals.rows if batch.columns.documents is None else 0
             self.totals = self.totals.merge(batch.totals, offset)
             yield batch.columns
@@ -197,13 +198,14 @@ def write_scores(path: PathLike, batches: Iterable[Scores]) -> Origin:
 
 
 def read_saved_scores(path: PathLike, *, only: Collection[str] | None = None) -> Iterator[Scores]:
-    """Yield the batches of a file that `write_scores` wrote. `only` is as in `read_parquet`."""
+    """Yield the batches of a file that `write_scores` wrote. `only` limits the fields, as in `read_parquet`."""
     from calibrant._core.parquet import read_parquet
 
     return (Scores.from_parts(columns, totals) for columns, totals in read_parquet(path, only=only))
 
 
 def _validate_logprob(logprob: Column) -> Array:
+    """Return a copy as float64. Refuse no values, NaN, a positive value, or a server's mark for a missing one."""
     values = as_floats(logprob, "logprob").copy()
     if not len(values):
         raise CalibrantError("there are no observations; give at least one log-probability")

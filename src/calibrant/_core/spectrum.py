@@ -140,6 +140,7 @@ def count_into_cells(
     log_counts = np.zeros(len(logprob)) if log_count is None else log_count
     layers = []
     for terms in (log_counts, log_counts + logprob):
+        # This is a log-sum-exp for each block and cell.
         peak = np.full(blocks * len(cells), np.finfo(float).min)
         np.maximum.at(peak, flat_index, terms)
         layers.append(peak + log(np.bincount(flat_index, np.exp(terms - peak[flat_index]), len(peak))))

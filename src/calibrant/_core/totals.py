@@ -80,6 +80,7 @@ class Totals(Mergeable):
             return replace(other, origin=other.origin.merge(self.origin))
         if not other.rows:
             return replace(self, origin=self.origin.merge(other.origin))
+        # The other's rows follow these, so its worst positions are numbered on from here.
         if other.reference is not None:
             other = replace(other, reference=other.reference.renumber_rows(self.rows))
         return super().merge(other, offset)

@@ -43,6 +43,7 @@ class Arpa(BuiltInModel):
 
     @cached_property
     def _index(self) -> dict[bytes, int]:
+        """Each word's number, by its UTF-8 bytes."""
         return {encode_utf8(word): number for number, word in enumerate(self.words)}
 
     def __repr__(self) -> str:
@@ -75,6 +76,7 @@ class Arpa(BuiltInModel):
 
     @cached_property
     def _spectrum(self) -> Spectrum:
+        """The spectrum from about `_SAMPLED_WORDS` words. A pilot of 64 sentences says how many sentences that is."""
         _, lengths = self.grams.sample(64, np.random.default_rng(0))
         samples = int(np.clip(_SAMPLED_WORDS / (lengths.mean() + 1), 512, DEFAULT_SAMPLES))
         return sampled_spectrum(self, replace(self, normalised=True), samples)
@@ -88,12 +90,14 @@ class Arpa(BuiltInModel):
         return f"probabilities add up to between {masses.min():.3g} and {masses.max():.3g}, depending on the context"
 
     def origin(self) -> Origin:
+        """Return the notes on the file, with one more if its probabilities do not add up to 1."""
         if self.normalisation_error is None:
             return Origin(self.notes)
         note = f"The model's {self.normalisation_error}. Its scores are as in the file, and its samples are normalised."
         return Origin((*self.notes, note))
 
     def outcome_origin(self, texts: Array, weights: Array) -> Origin:
+        """Return the number of words, the bytes of the unknown ones, and notes on those and on line breaks."""
         sentences = _split_words(texts.tolist())
         unknown = [word for words in sentences for word in words if word not in self._index]
         notes = [_UNKNOWN_WORDS_NOTE] if unknown else []

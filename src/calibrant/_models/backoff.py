@@ -2,7 +2,7 @@
 
 Node 0 is the empty context, and the others are the n-grams, shorter ones first. A node's key is its prefix's node times
 the number of words, plus its last word, so the keys are sorted and each node's children are adjacent. A state is the
-node of the longest n-gram that the words so far end in.
+node of the longest n-gram that the words so far end in. The 1-gram of word w is node 1 + w.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,8 @@ _MAX_SAMPLED_WORDS = 200_000_000
 class Mixture(NamedTuple):
     """The model as P(w | h) = direct(h, w) + backoff(h) P(w | a shorter h), with negative direct parts set to 0.
 
-    It is the proposal for rejection sampling. Each array is indexed by node.
+    The direct part is what a listed n-gram has beyond what backing off would give it.
+    The mixture is the proposal for rejection sampling. Each array is indexed by node.
     """
 
     cumulative: Array  # the sum of the direct parts of all earlier nodes
@@ -54,7 +55,10 @@ class Backoff:
         return [slice(*pair) for pair in pairwise(ends)]
 
     def _advance(self, states: Array, words: Array, suffixes: Array) -> tuple[Array, Array]:
-        """Return the state after each word, and the sum of the log back-off weights that were paid to reach it."""
+        """Return the state after each word, and the sum of the log back-off weights on the way to it.
+
+        A state that has no n-gram for its word backs off to its entry in `suffixes`, and tries again.
+        """
         nodes = np.empty_like(states)
         log_backoff = np.zeros(len(states))
         pending = np.arange(len(states))
@@ -136,7 +140,7 @@ class Backoff:
             first = mixture.first_child[states]
             stop = mixture.first_child[states + 1]
             point = mixture.cumulative[first] + rng.random(len(pending)) * mixture.proposal_mass[states]
-            is_direct = (point < mixture.cumulative[stop]) | (states == 0)
+            is_direct = (point < mixture.cumulative[stop]) | (states == 0)  # the empty context cannot back off
             nodes = np.searchsorted(mixture.cumulative, point[is_direct], "right") - 1
             nodes = np.clip(nodes, first[is_direct], stop[is_direct] - 1)
             words[pending[is_direct]] = self.keys[nodes] % self.size
@@ -145,7 +149,7 @@ class Backoff:
         return words
 
     def _generate(self, n: int, rng: np.random.Generator) -> Iterator[tuple[Array, Array]]:
-        """Yield, for each step, the sentences that gain a word and their words. A rejected proposal adds no word."""
+        """Yield (sentence numbers, their next words) at each step. A rejected proposal or `</s>` adds no word."""
         suffixes, _ = self._suffix_links
         unfinished = np.arange(n)
         states = np.full(n, 1 + START)

@@ -74,7 +74,7 @@ def validate_training_data(outcomes: Column, weights: Column | None) -> tuple[Ar
 
 
 def validate_training_loss(name: LossLike) -> Loss:
-    """Return the loss, or refuse one that majorise-minimise cannot lower."""
+    """Return the loss, or refuse one that reweighting cannot lower: one that is non-local or not concave."""
     loss = find_loss(name)
     loss.require_local("be fitted by reweighting the data; it is proper, so fit under log")
     if not loss.is_concave_in_surprisal():
@@ -90,8 +90,8 @@ def majorise_minimise(
 ) -> tuple[M, FitReport]:
     """Lower a loss by reweighting the data. `refit(weights)` gives a model and its log-probability of each outcome.
 
-    A concave g lies below its tangent, so a fit with weights p g'(s) cannot raise the mean of g(s). Steps are
-    lengthened while that pays, and one that does not lower the loss is never taken.
+    The loss g is concave in the surprisal s, so it lies below its tangent, and a fit with each weight multiplied by
+    g'(s) cannot raise the mean of g(s). Steps are lengthened while that pays, and taken only if they lower the loss.
     """
     total = weights.sum()
 
@@ -105,7 +105,7 @@ def majorise_minimise(
     model, logprob, initial_loss = fit_tilted(tilt)
     initial_logprob = logprob
     objective = [initial_loss]
-    converged = loss.proper
+    converged = loss.proper  # under log loss the plain fit is already the best
     step_size = 1.0
     while not converged and len(objective) <= iterations and math.isfinite(objective[-1]):
         slopes = loss.slope(np.maximum(-logprob, 0.0))
@@ -133,7 +133,9 @@ def majorise_minimise(
 def _check_collapse(labels: Array, weights: Array, *, before: Array, after: Array, loss: Loss) -> bool:
     """Return whether a fit collapsed onto one outcome, from the log-probabilities of the plain fit and the last.
 
-    A collapse gives a warning, or an error under a loss that is unbounded below.
+    It did if that outcome has half the mass or more, and the others keep at most a third of what they had in the data
+    or the plain fit, whichever is less. That gives a warning. Under a loss that is unbounded below it is an error, and
+    so is a mass above 0.999.
     """
     top = int(np.argmax(after))
     if loss.proper or after[top] < math.log(0.5):

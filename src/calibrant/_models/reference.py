@@ -31,7 +31,7 @@ def divergence_from_table(model: object, table: Table, name: str) -> ReferenceSt
     total_variation = float(np.maximum(p - np.exp(log_q), 0).sum())
     # Only a model that lists its outcomes can say which is its likeliest. Of several that tie, any will do.
     same_top = np.nan if model_table is None else float(log_q[log_p == log_p.max()].max() == model_table.logprob.max())
-    masses = np.zeros((2, 1, len(AUDIT_STARTS)))  # the second, the model's, stays 0 as its spectrum has it
+    masses = np.zeros((2, 1, len(AUDIT_STARTS)))  # the reference's, then the model's: 0, as its spectrum has them
     masses[0, 0] = np.bincount(cell_to_audit_bucket(logprob_to_cell(log_q)), p, len(AUDIT_STARTS))
 
     def describe(index: int) -> Divergence:

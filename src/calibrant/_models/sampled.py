@@ -33,10 +33,10 @@ def sample_and_score(model: SamplingModel, n: int, rng: np.random.Generator) -> 
 def sampled_spectrum(
     model: Model, sampler: SamplingModel, samples: int = DEFAULT_SAMPLES, *, rng: Seed = 0, tempered: bool = True
 ) -> Spectrum:
-    """Estimate each cell's size as the mean of 1 / m(x) over draws from a proposal m, in independent replicates.
+    """Estimate the number of outcomes in each cell by weighting each draw x from a proposal m by 1 / m(x).
 
-    The proposal is `sampler` or, where that has `tempered`, an even mixture of it and flatter versions. Its own share
-    keeps every weight bounded. `sampler` is the model itself, unless that is slow to sample.
+    The proposal is `sampler` or, where that has `tempered`, an even mixture of it and flatter versions. The share of
+    `sampler` keeps every weight bounded. `sampler` is the model itself, unless that is slow to sample.
     """
     check_integer("samples", samples, 4 * REPLICATES, MAX_SAMPLES)
     generator = independent_rng(rng)
@@ -44,11 +44,13 @@ def sampled_spectrum(
     if tempered and hasattr(sampler, "tempered"):
         components += map(sampler.tempered, _TEMPERATURES)
     draws_each = samples // (len(components) * REPLICATES) * REPLICATES
-    blocks = []
+    parts = []
     for component in components:
-        outcomes, known = sample_and_score(component, draws_each, generator)
-        blocks.append([known if other is component else log_probs(other, outcomes) for other in (model, *components)])
-    logprob: Array = np.concatenate(blocks, axis=1)  # a row for the model, and then one for each component
+        outcomes, own_logprob = sample_and_score(component, draws_each, generator)
+        parts.append(
+            [own_logprob if other is component else log_probs(other, outcomes) for other in (model, *components)]
+        )
+    logprob: Array = np.concatenate(parts, axis=1)  # a row for the model, and then one for each component
     log_proposal = np.logaddexp.reduce(logprob[1:], axis=0) - math.log(len(components))
     return spectrum_from_draws(logprob[0], log_proposal, draws_each=draws_each, rng=generator)
 
@@ -56,7 +58,7 @@ def sampled_spectrum(
 def spectrum_from_draws(logprob: Array, log_proposal: Array, *, draws_each: int, rng: np.random.Generator) -> Spectrum:
     """Return the spectrum that is estimated from draws' log-probabilities under the model and under the proposal.
 
-    The draws come in consecutive blocks of `draws_each`, one for each component of the proposal.
+    The draws come in consecutive runs of `draws_each`, one for each component of the proposal.
     """
     # A sampler may return its draws sorted, so each component's are assigned to the replicates at random.
     replicates = [rng.permutation(draws_each) % REPLICATES for _ in range(len(logprob) // draws_each)]

@@ -43,6 +43,7 @@ class OutcomeScorer:
         slices: SliceFields,
     ) -> Scores:
         """Return one row for each outcome. `powers` are the k for which a non-local loss needs the sum of q ** k."""
+        # A bare `BuiltInModel` supplies the defaults for a user's model: no notes, and all of each outcome scored.
         model = self.model if isinstance(self.model, BuiltInModel) else BuiltInModel()
         logprob = log_probs(self.model, cast(Outcomes, outcomes))
         labels = model.scored_part(as_labels(outcomes, "outcomes"))
@@ -63,6 +64,7 @@ class OutcomeScorer:
 
     @cached_property
     def _spectrum(self) -> Spectrum | None:
+        """The model's own spectrum, or a sampled one if it has none or `samples` is given. None if it has neither."""
         model = self.model
         if isinstance(model, BuiltInModel) and (estimate := model.estimate_spectrum(self.samples, self.rng)):
             return estimate
@@ -91,5 +93,6 @@ def _add_class_masses(scores: Scores, table: Table | None) -> Scores:
     pools, pool_of_row = np.unique(assign_pools(keys, len(probabilities)), return_inverse=True)
     masses = make_class_masses(pools, np.outer(np.bincount(pool_of_row, columns.counts), probabilities))
     names = np.array([*map(str, table.labels.tolist()), "(not in the table)"], object)
+    # The modulo sends -1, for an outcome that is not listed, to the last class.
     scores = scores.with_columns(class_ids=table.find(columns.text) % len(probabilities))
     return scores.with_totals(breakdown=Breakdown(classes=replace(masses, names=names)))

@@ -29,7 +29,7 @@ class Table(BuiltInModel):
         if not len(labels):
             raise CalibrantError("a table needs at least one outcome")
         mass = as_weights(weights, "weights", len(labels))
-        if labels.dtype == object or (labels[1:] <= labels[:-1]).any():
+        if labels.dtype == object or (labels[1:] <= labels[:-1]).any():  # rising integers are already distinct
             labels, codes = factorise(labels)
             mass = np.bincount(codes, mass)
         logprob = log(mass) - np.log(mass.sum())
@@ -82,10 +82,11 @@ class Table(BuiltInModel):
 
     @cached_property
     def _index(self) -> dict[object, int]:
+        """Each outcome's position in the table."""
         return {outcome: row for row, outcome in enumerate(self.labels.tolist())}
 
     def find(self, outcomes: Column) -> Array:
-        """Return each outcome's row, or -1 if it is not listed."""
+        """Return each outcome's position in the table, or -1 if it is not listed."""
         queries = as_labels(outcomes, "outcomes")
         labels = self.labels
         if object in (queries.dtype, labels.dtype):
@@ -97,7 +98,7 @@ class Table(BuiltInModel):
 
     @cached_property
     def _labels_by_text(self) -> dict[str, object]:
-        """The labels that are not text, by how they are written, unless a label that is text is written so too."""
+        """A map from `str(label)` to each label that is not a string, unless that string is itself a label."""
         return {
             str(label): label for label in self._index if not isinstance(label, str) and str(label) not in self._index
         }
@@ -105,7 +106,7 @@ class Table(BuiltInModel):
     def from_text(self, texts: Array) -> Array:
         """Return the labels that these texts from a file stand for, such as 7 for "7"."""
         if self.labels.dtype != object:
-            return np.array([int(text) if _is_integer(text) else text for text in texts], object)
+            return np.array([int(text) if _is_short_integer(text) else text for text in texts], object)
         if not self._labels_by_text:
             return texts
         return np.fromiter((self._labels_by_text.get(text, text) for text in texts), object)
@@ -124,7 +125,8 @@ class Table(BuiltInModel):
         return cls.from_logprob(labels, logprob)
 
 
-def _is_integer(text: str) -> bool:
+def _is_short_integer(text: str) -> bool:
+    """Return whether a text is an integer of at most 18 characters, which is sure to fit in int64."""
     return text.isascii() and text.removeprefix("-").isdigit() and len(text) < 19
 
 

@@ -1,4 +1,7 @@
-"""Encoding strings as symbols, and sharing the probability of the symbol "unseen" among all that it could be."""
+"""Encoding strings as symbols, and sharing the probability of the symbol "unseen" among all that it could be.
+
+"Unseen" is the one symbol for every character or word that was not in the training data.
+"""
 
 import math
 import sys
@@ -28,7 +31,7 @@ def _to_strings(points: Array, lengths: Array) -> list[str]:
 
 @cache
 def _space_code_points() -> Array:
-    return np.array([point for point in range(0x3001) if chr(point).isspace()])
+    return np.array([point for point in range(0x3001) if chr(point).isspace()])  # U+3000 is the last white space
 
 
 class Characters:
@@ -107,12 +110,12 @@ class Words:
 
     def encode(self, texts: list[str]) -> tuple[Array, Array, Array]:
         """Return the texts' concatenated symbols, their lengths, and each unseen word's log share of "unseen"."""
-        rows = list(map(str.split, texts))
-        words = list(chain.from_iterable(rows))
+        sentences = list(map(str.split, texts))
+        words = list(chain.from_iterable(sentences))
         symbols = np.fromiter(map(self._index.get, words, repeat(len(self) + 1)), np.int64, len(words))
         unseen = [words[index] for index in np.flatnonzero(symbols > len(self))]
         log_shares = self._score_spellings(unseen) - self._log_unseen_mass if unseen else np.empty(0)
-        return symbols, np.fromiter(map(len, rows), np.int64, len(rows)), log_shares
+        return symbols, np.fromiter(map(len, sentences), np.int64, len(sentences)), log_shares
 
     def decode(self, symbols: Array, lengths: Array, rng: np.random.Generator) -> list[str]:
         """Return concatenated symbols as strings of so many words, with a random spelling for each "unseen"."""
@@ -123,4 +126,4 @@ class Words:
             sizes = rng.geometric(stop, len(pending))
             words[pending] = letters.decode(rng.choice(len(frequencies), sizes.sum(), p=frequencies) + 1, sizes, rng)
             pending = pending[[word in self._index for word in words[pending]]]
-        return [" ".join(row) for row in np.split(words, np.cumsum(lengths))[:-1]]
+        return [" ".join(sentence) for sentence in np.split(words, np.cumsum(lengths))[:-1]]

@@ -31,8 +31,9 @@ class Automaton:
 class Chain:
     """An interpolated Markov chain over symbols.
 
-    For each level of the trie, `direct` has an entry for each n-gram and `backoff` one for each context. The empty
-    context backs off to the uniform distribution over the end, the seen symbols and "unseen".
+    Level k of the trie has the contexts of k symbols. For each level, `direct` has an entry for each n-gram and
+    `backoff` one for each context. The empty context backs off to the uniform distribution over the end, the seen
+    symbols and "unseen".
     """
 
     trie: Trie
@@ -45,7 +46,7 @@ class Chain:
         direct, backoff = [], []
         for level in reversed(range(len(trie.grams))):
             context = trie.context_of_gram[level]
-            reserved = smoothing * np.bincount(context)
+            reserved = smoothing * np.bincount(context)  # for backing off: so much for each distinct next symbol
             total = np.bincount(context, counts) + reserved
             divisor = np.where(total > 0, total, 1)
             direct.append(counts / divisor[context])
@@ -81,7 +82,7 @@ class Chain:
         ]
 
     def probability(self, history: list[Array], symbols: Array) -> Array:
-        """Return the probability of each symbol after its history, which has an array for each step back."""
+        """Return the probability of each symbol after its history. `history[k]` has the symbols k + 1 steps back."""
         trie = self.trie
         contexts = trie.find_contexts(history, len(symbols))
         longest = trie.grams[-1].find(contexts[-1] * trie.size + symbols)
@@ -112,6 +113,7 @@ class Chain:
         first_gram = [np.searchsorted(context, np.arange(context[-1] + 2)) for context in trie.context_of_gram]
 
         def draw_next(history: list[Array], count: int) -> Array:
+            """Draw a symbol after each of `count` histories, from the longest context that does not back off."""
             symbols = rng.integers(trie.size - 1, size=count)  # for the strings that back off at every level
             pending = np.arange(count)
             for level, contexts in reversed(list(enumerate(trie.find_contexts(history, count)))):
@@ -148,7 +150,7 @@ class Chain:
         """Return the chain as an automaton, or None if that would have too many moves.
 
         With smoothing, every context of every level is a state and has a move for every symbol. Without, only the
-        longest contexts and n-grams can occur.
+        longest contexts and n-grams can occur. `log_unseen_count` is the log of how many characters are "unseen".
         """
         trie = self.trie
         depth = len(trie.contexts) - 1

@@ -1,6 +1,7 @@
 """Fitting under the calibration constraint: the n-gram only sorts strings into buckets, whose masses the data sets.
 
 Let c(s) be the calibrated surprisal of the strings that the n-gram gives surprisal s, and r the calibrated model.
+Let p be the data's distribution, and g the loss as a function of surprisal.
 Raising one string's s changes the mean of g(c) at the rate (p - r) (g' - g'')(c) c'(s). So each n-gram is moved by how
 much more often it occurs in the data than in r, both counted with that weight. Samples stand in for r.
 """
@@ -105,13 +106,16 @@ def _gradient_weights(data: Array, shares: Array, samples: Array, loss: Loss) ->
     data_bucket = np.searchsorted(edges, data)
     sample_bucket = np.searchsorted(edges, samples)
     mass = np.bincount(data_bucket, shares)
+    # Half a sample is added to each bucket, so that an empty one has a finite ratio.
     ratio = mass * len(samples) / (np.bincount(sample_bucket, minlength=len(mass)) + 0.5)  # observed over expected
     centre = np.bincount(data_bucket, shares * data) / mass
     low = np.maximum(np.arange(len(mass)) - _SPAN, 0)
     high = np.minimum(np.arange(len(mass)) + _SPAN, len(mass) - 1)
+    # As c = s - ln(ratio), c' is 1 less the slope of ln(ratio). It is kept positive.
     c_slope = np.maximum(1 - np.log(ratio[high] / ratio[low]) / np.maximum(centre[high] - centre[low], 1e-9), 0.05)
 
     def weight(surprisal: Array, bucket: Array) -> Array:
+        """Return (g' - g'')(c) c'(s) at each surprisal s, with g'' by central differences."""
         c = np.maximum(surprisal - np.log(ratio)[bucket], 0.1)
         curvature = (loss.slope(c + 1e-3) - loss.slope(c - 1e-3)) / 2e-3
         return np.asarray((loss.slope(c) - curvature) * c_slope[bucket])

@@ -36,6 +36,7 @@ def count_ngrams(batches: Iterable[tuple[list[str], Array]], unit: type[Characte
             if unit is Words or len(text) < BATCH_CHARACTERS:
                 total_length += counter.add(texts[part], weights[part])
                 continue
+            # A very long text is counted in pieces, each with the end of the one before as its context.
             for start in range(0, len(text), BATCH_CHARACTERS):
                 overlap = min(start, order - 1)
                 stop = start + BATCH_CHARACTERS
@@ -74,12 +75,13 @@ class _NGramCounter:
         events = Events.of(symbols, lengths, order=self._order, start=len(alphabet) + 2)
         counted = slice(overlap, None if ends else -1)
         events = Events(events.symbols[counted], [column[counted] for column in events.history], events.starts)
-        trie, gram_of_event = Trie.of(events, len(alphabet) + 3)
+        trie, gram_of_event = Trie.of(events, len(alphabet) + 3)  # with the end, "unseen" and the start
         seen_ids = [self._ids.setdefault(symbol, len(self._ids) + 1) for symbol in alphabet.seen]
         id_of_symbol = np.array([END, *seen_ids, END, _START], np.int32)  # "unseen", the last but one, cannot occur
         gram_weights = np.bincount(gram_of_event, np.repeat(weights, lengths + 1)[counted])
         self._parts.append((id_of_symbol[_gram_rows(trie)], gram_weights))
         merged_size, *new_sizes = (len(rows) for rows, _ in self._parts)
+        # Merging only once the new parts outgrow the merged one keeps the cost of all the merges low.
         if sum(new_sizes) > max(merged_size, BATCH_CHARACTERS // 8):
             self._merge_parts()
         return float(weights @ (lengths - overlap))
@@ -89,6 +91,7 @@ class _NGramCounter:
         return np.concatenate(rows), np.concatenate(weights)
 
     def _merge_parts(self) -> None:
+        """Replace the parts by one, in which each distinct n-gram comes once with its total weight."""
         trie, weights = _sum_duplicates(*self._concatenate_parts(), len(self._ids) + 3)
         rows = _gram_rows(trie)
         self._parts = [(np.where(rows == trie.size - 1, _START, rows).astype(np.int32), weights)]

@@ -2,7 +2,8 @@
 
 Prefixes are extended in order of surprisal. Those that reach one state within one step of the lattice merge, keeping
 both their mass and their number. The number is held as a surprisal, ln(number / mass), so it cannot overflow, and a
-prefix that meets no other stays exact.
+prefix that meets no other stays exact. A scaled count is a number of strings times exp(-s), where s is the surprisal at
+which their step or cell starts.
 """
 
 import math
@@ -23,9 +24,9 @@ _MAX_LOOPS = 2000  # within one step
 
 
 def _lattice_steps(reach: float) -> tuple[Array, Array]:
-    """Return the surprisal at which each step starts, and the step of each multiple of WIDTH, up to `reach`.
+    """Return the surprisal at which each step starts, and the step of each multiple of WIDTH, up to `reach` nats.
 
-    The steps widen from one cell to seven.
+    Steps are one cell wide for six decades of probability, and then a cell wider every three (192 cells), up to seven.
     """
     widening = [np.arange(k * 192, (k + 1) * 192, k) for k in range(2, 7)]
     starts = np.concatenate([np.arange(2 * 192), *widening, np.arange(7 * 192, reach / WIDTH + 14, 7).astype(int)])
@@ -47,12 +48,14 @@ def _extend_prefixes(
     """Fill `out` with each cell's scaled count and mass. Return the surprisal at which it stopped, or NaN if stuck.
 
     `ring` is a circular buffer of the coming steps, shaped (a power of two, states, 2). It holds the mass and the
-    scaled count of the prefixes that wait at each step in each state.
+    scaled count of the prefixes that wait at each step in each state. The first five arguments are the fields of an
+    `Automaton`, and `edges` and `step_of` come from `_lattice_steps`.
     """
     wrap = len(ring) - 1
     states = ring.shape[1]
     ring[0, start] = 1.0
     for step in range(len(edges)):
+        # Summing the ring is slow, so the test for stopping is made only now and then.
         if step % 32 == 0 and (edges[step] > _MAX_SURPRISAL - 10 or ring[:, :, 0].sum() < _NEGLIGIBLE_MASS):
             break
         waiting = ring[step & wrap]
@@ -81,6 +84,7 @@ def _extend_prefixes(
                     slot = np.uint64(next_step & wrap)
                     target = np.uint64(targets[move])
                     d = total - edges[np.uint64(next_step)]
+                    # Taylor's series for exp(d) is enough, as d is within one step.
                     exp_d = 1 + d * (1 + d * (1 / 2 + d * (1 / 6 + d * (1 / 24 + d / 120))))
                     ring[slot, target, 0] += moved
                     ring[slot, target, 1] += moved * exp_d
@@ -115,7 +119,10 @@ def lattice_spectrum(automaton: Automaton) -> Spectrum:
 
 @compiled
 def count_endings(offsets: Array, targets: Array, cost: Array, weight: Array, ways: Array) -> None:
-    """Fill ways[r, state, t]: the weight of the endings from a state that have at most r symbols and whole cost t."""
+    """Fill ways[r, state, t] with the total weight of the ways to end a string from a state in at most r symbols.
+
+    Only those whose costs, which here are integers, add up to t count. A way's weight is the product of its moves'.
+    """
     size = ways.shape[2]
     for room in range(len(ways)):
         for state in range(ways.shape[1]):

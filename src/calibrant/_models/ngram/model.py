@@ -88,7 +88,7 @@ class NGram(BuiltInModel):
     def log_prob(self, outcomes: Column) -> Array:
         """Return the natural-log probability of each string."""
         # A certain symbol's probability can round to just above 1, so the sum stops at 0.
-        return np.minimum(self.sum_over_symbols(outcomes, np.asarray), 0.0)
+        return np.minimum(self.sum_over_symbols(outcomes, term=lambda logprob: logprob), 0.0)
 
     def sample(self, n: int, rng: Seed = None) -> list[str]:
         """Return `n` independent strings. `rng` is a seed or a NumPy generator."""
@@ -118,6 +118,7 @@ class NGram(BuiltInModel):
 
     @cached_property
     def _spectrum(self) -> Spectrum:
+        """The saved spectrum, or else one counted on the automaton, or without an automaton one from samples."""
         if self.saved_spectrum is not None:
             return self.saved_spectrum
         if self.automaton is None:
@@ -138,7 +139,7 @@ class NGram(BuiltInModel):
         return storage.State({**header, "mean_length": self.mean_length, "fit": asdict(self.report)}, arrays)
 
     def _state_with_spectrum(self) -> storage.State:
-        """Return the state with any sampled spectrum. `state` leaves that out, as checkpoints know a model by it."""
+        """Return the state with any sampled spectrum. `state` omits it, as checkpoints identify a model by `state`."""
         state = self.state()
         if self.mean_length > _MAX_SAVED_LENGTH or self.automaton is not None:
             return state
@@ -213,7 +214,7 @@ class NGram(BuiltInModel):
         alphabet = alphabet_type.of(texts)
         symbols, lengths, _ = alphabet.encode(texts)
         events = Events.of(symbols, lengths, order=order, start=len(alphabet) + 2)
-        trie, gram_of_event = Trie.of(events, len(alphabet) + 3)
+        trie, gram_of_event = Trie.of(events, len(alphabet) + 3)  # with the end, "unseen" and the start
         matrix = trie.count_matrix(gram_of_event, events.starts)
         mean_length = float(np.average(lengths, weights=mass))
 
@@ -268,7 +269,10 @@ def _validate_fit_options(*, order: int, unit: str, smoothing: float, alpha: flo
 
 
 def _prepare_training_data(outcomes: Column, weights: Column | None, alpha: float) -> tuple[Array, Array]:
-    """Return the outcomes with weights whose mean is at least 1, and which are raised to `alpha` at the same total."""
+    """Return the outcomes and their weights, scaled up to a mean of 1 if it is less.
+
+    Unless `alpha` is 1, each distinct outcome's weight is then raised to that power, and the total is restored.
+    """
     labels, mass = validate_training_data(outcomes, weights)
     mass = mass / min(mass.mean(), 1)
     if alpha == 1:

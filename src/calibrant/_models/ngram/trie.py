@@ -38,6 +38,7 @@ class Keys:
 
     @cached_property
     def _table(self) -> Array:
+        """The index of each integer among the values, or -1. Its last entry is -1, for keys that are out of range."""
         table = np.full(self.values[-1] + 2, -1)
         table[self.values] = np.arange(len(self.values))
         return table
