@@ -25,6 +25,7 @@ class Seq2SeqBackend(TransformersBackend, EncoderDecoder):
         return source.ids, Tokens([self._find_decoder_start(target.ids), *target.ids], ends)
 
     def _find_decoder_start(self, labels: list[int]) -> int:
+        """Return the token that the decoder's input begins with. `labels` are the ids that it is to predict."""
         if self.config.model_type in ("mbart", "plbart"):  # These start with their last label, such as the language.
             return labels[-1]
         for key in ("decoder_start_token_id", "bos_token_id"):

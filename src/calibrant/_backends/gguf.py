@@ -26,8 +26,9 @@ from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, We
 from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
 
-_ALL_LAYERS = 999
+_ALL_LAYERS = 999  # more than any network has
 _TILE_TOKENS = 8  # llama.cpp's faster, tiled kernels need a multiple of this
+_MOST_SKIPPED_BYTES = 64  # between one token's bytes in the text and the next one's
 _UNKNOWN_BIT, _CONTROL_BIT = 1, 8  # of a token's attributes
 
 
@@ -41,7 +42,7 @@ class GgufBackend(Backend):
         self.source = self._path if self._path.endswith(".gguf") else f"gguf:{self._path}"
         if not os.path.isfile(self._path):
             raise CalibrantError(f"there is no file {quote(name, 200)}; check the path")
-        self._header = LlamaModel(self._path, gpu_layers=None)
+        self._header = LlamaModel(self._path, gpu_layers=None)  # the vocabulary and metadata, without weights
         architecture = self._header.get_metadata("general.architecture")
         is_bidirectional = self._header.get_metadata(f"{architecture}.attention.causal") == "false"
         if is_bidirectional or load_library().llama_model_has_encoder(self._header.handle):
@@ -105,7 +106,7 @@ class GgufBackend(Backend):
                 end += len(piece)
             else:  # A space was put before the token or was swallowed, or the text was normalised.
                 stripped = piece.removeprefix(b" ")
-                start = raw.find(stripped, end, end + len(stripped) + 64)
+                start = raw.find(stripped, end, end + len(stripped) + _MOST_SKIPPED_BYTES)
                 if start >= 0:
                     end = start + len(stripped)
             byte_ends.append(end)
@@ -140,7 +141,8 @@ class GgufBackend(Backend):
         return checksum.hexdigest()
 
     def weights(self) -> WeightsFingerprint:
-        return WeightsFingerprint(self._checksum, dtype=self._network.describe().split(" ", 2)[-1])
+        dtype = self._network.describe().split(" ", 2)[-1]  # as "Q8_0" from "llama 7B Q8_0"
+        return WeightsFingerprint(self._checksum, dtype)
 
     def settings(self) -> dict[str, object]:
         return {"runtime": describe_version(), "gpu_layers": self._gpu_layers}
@@ -155,7 +157,7 @@ class GgufBackend(Backend):
         yield
 
     def batch_tokens(self) -> int:
-        return 1
+        return 1  # which puts each window in a batch of its own
 
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
         """Yield the logits of one sequence after another.

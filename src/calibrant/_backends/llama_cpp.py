@@ -72,7 +72,10 @@ def _free(free: Callable[[int], None], handle: int, *_keep_alive: object) -> Non
 
 
 def _read_string(write: Callable[[Any, int], int]) -> bytes | None:
-    """Return what a C function writes to a buffer of a given size. It returns the size needed, or -1 for nothing."""
+    """Return the string that a C function `write(buffer, size)` gives, or None if it has none.
+
+    The function returns the string's length, or -1, so it is called once to measure and once to fill.
+    """
     size = write(ctypes.create_string_buffer(1), 1)
     if size < 0:
         return None
@@ -130,7 +133,8 @@ class LlamaModel:
 
         def attempt(capacity: int) -> tuple[int, bytes]:
             buffer = ctypes.create_string_buffer(capacity)
-            size = load_library().llama_token_to_piece(self.vocabulary_handle, token, buffer, capacity, 0, True)
+            lstrip, special = 0, True
+            size = load_library().llama_token_to_piece(self.vocabulary_handle, token, buffer, capacity, lstrip, special)
             return size, buffer.raw
 
         size, raw = attempt(64)
@@ -168,7 +172,7 @@ class LlamaContext:
     def logits(self, tokens: Array, mask: Array) -> Iterator[Array]:
         """Yield a new sequence's logits where `mask` is true, in llama.cpp's own buffer, which each step overwrites."""
         llama = load_library()
-        llama.llama_memory_clear(llama.llama_get_memory(self._handle), False)
+        llama.llama_memory_clear(llama.llama_get_memory(self._handle), False)  # Forget the last sequence.
         for start in range(0, len(tokens), STEP_TOKENS):
             is_wanted = mask[start : start + STEP_TOKENS]
             is_computed = _pad_mask(is_wanted)
@@ -192,7 +196,10 @@ class LlamaContext:
 
 
 def _pad_mask(mask: Array) -> Array:
-    """Return the mask with its first false entries set, until `MIN_STEP_TOKENS` are true, unless none is true."""
+    """Return the mask with its first false entries set, so that `MIN_STEP_TOKENS` are true, or all if it is shorter.
+
+    A mask with no true entry is left as it is.
+    """
     if not mask.any():
         return mask
     return np.asarray(mask | (np.cumsum(~mask) <= MIN_STEP_TOKENS - mask.sum()))

@@ -36,6 +36,7 @@ def silence_transformers() -> Iterator[None]:
 
 
 def move_to_device(network: PreTrainedModel, device: str | None) -> PreTrainedModel:
+    """Return the network on the device, or where it is if none is named. Refuse a device that cannot be used."""
     try:
         return network.to(device) if device else network
     except (RuntimeError, AssertionError) as error:
@@ -202,7 +203,7 @@ def _load_tokenizer(location: ModelLocation, base: ModelLocation) -> PreTrainedT
         tokenizer = source.from_pretrained(transformers.AutoTokenizer)
         if uses_base and (template_path := location.find_file("chat_template.jinja")):
             tokenizer.chat_template = Path(template_path).read_text("utf-8")
-    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # It has next to nothing but special tokens.
         raise CalibrantError(
             f"{quote(source.name, 200)} has no tokenizer; save one there with tokenizer.save_pretrained"
         )

@@ -21,7 +21,7 @@ def count_virtual_tokens(network: PreTrainedModel) -> int:
 
 
 def get_input_device(network: PreTrainedModel) -> torch.device:
-    """Return the device for the input. Offloaded embeddings are on none until they run, and take it from the CPU."""
+    """Return the device of the input embeddings, or the CPU if they are offloaded, and so on the meta device."""
     device: torch.device = network.get_input_embeddings().weight.device
     return torch.device("cpu") if device.type == "meta" else device
 
@@ -61,11 +61,13 @@ class OutputLayer:
         eps = torch.finfo(logits.dtype).eps
         largest = logits.nan_to_num(neginf=0).abs().max()
 
+        # A causal network gives both rows the same logits in their shared half, up to rounding.
         first_half_gap, second_half_gap = (logits[0] - logits[1]).nan_to_num().float().abs().view(2, -1).amax(dim=1)
         if first_half_gap > 1e-3 * second_half_gap + 8 * eps * largest:
             raise CalibrantError(
                 f"{quote(name, 200)} looks at later tokens, so it has no perplexity; give a causal model"
             )
+        # Run the first row beside another, and see whether its logits move by more than rounding.
         gap_in_other_batch = (self._run_whole(rows[[0, 2]])[0] - logits[0]).nan_to_num().abs().max()
         self.batch_matters = bool(gap_in_other_batch > max(8 * eps, 1e-4) * largest)
         self.is_chunked = not self.batch_matters and self._is_plain_head(probe, logits)

@@ -48,7 +48,7 @@ class TransformersBackend(Backend):
 
     @cached_property
     def _unknown_id(self) -> int | None:
-        """The token for what the vocabulary lacks. GPT-2 lacks nothing, though it names its end token as this."""
+        """The id of the unknown token, or None. GPT-2's is only its end token, as its vocabulary lacks nothing."""
         token_id: int | None = self.tokenizer.unk_token_id
         return None if self.tokenizer.unk_token == "<|endoftext|>" else token_id
 
@@ -148,7 +148,7 @@ class TransformersBackend(Backend):
         for tensor in self.network.state_dict().values():
             if isinstance(tensor, torch.Tensor) and tensor.numel() and not tensor.is_meta:
                 flat = tensor.detach().reshape(-1)
-                odd_step = max(len(flat) // 4096, 1) | 1
+                odd_step = max(len(flat) // 4096, 1) | 1  # An even one could keep to a few columns of a matrix.
                 checksum.update(flat[::odd_step].cpu().double().numpy().tobytes())
         return checksum.hexdigest()
 
@@ -204,13 +204,14 @@ class TransformersBackend(Backend):
         """Whether the network can decode with the usual cache of keys and values, which a recurrent one lacks."""
         try:
             step = self._make_cached_decoder()
-            for _ in range(2):
+            for _ in range(2):  # The second step uses the cache that the first made.
                 step(np.zeros(1, np.int64))
         except CalibrantError:
             return False
         return not count_virtual_tokens(self.network)
 
     def _make_cached_decoder(self) -> Callable[[Array], Logits]:
+        """Return a function as `decoder` does, which keeps the network's cache and so runs only the new tokens."""
         cache_key = "cache" if "cache" in inspect.signature(self.network.forward).parameters else "past_key_values"
         cache = None
 

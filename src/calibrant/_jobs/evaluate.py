@@ -54,11 +54,12 @@ def evaluate(
     named = scores if isinstance(scores, Mapping) else {"model": scores}
     if not named:
         raise CalibrantError("there is no model to evaluate; give Scores, or a mapping from names to Scores")
-    sources = {str(name): _batches(item) for name, item in named.items()}
+    sources = {str(name): _require_scores(item) for name, item in named.items()}
     return Evaluation.of(build_result(summarise_all(sources, criteria), criteria))
 
 
-def _batches(source: Scores | Iterable[Scores]) -> Scores | Iterable[Scores]:
+def _require_scores(source: Scores | Iterable[Scores]) -> Scores | Iterable[Scores]:
+    """Return the argument, and refuse it unless it is Scores or an iterable, whose items are not checked here."""
     if not isinstance(source, Scores | Iterable):
         raise CalibrantError(f"expected Scores, not {type(source).__name__}; to evaluate a model, score() it first")
     return source

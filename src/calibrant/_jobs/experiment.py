@@ -15,7 +15,7 @@ from calibrant._models.ngram.model import NGram
 from calibrant._models.table import Table
 from calibrant._report.evaluation import Evaluation
 
-NOISE = 0.1223
+NOISE = 0.1223  # the target's mass on French and German words
 DRAWS = 10_000
 LOSSES = ("log", "loglog")
 
@@ -43,18 +43,21 @@ def build_noisy_words() -> tuple[Table, set[str]]:
 
 @dataclass(frozen=True)
 class Experiment:
-    """The models' scores and evaluation, and for each its mass on the clean words, its distinct ones, and samples."""
+    """The outcome of the experiment. Each dictionary is by the model's name, and the clean words are the English."""
 
     scores: dict[str, Scores]
     evaluation: Evaluation
-    clean_mass: dict[str, float]
-    distinct: dict[str, int]
+    clean_mass: dict[str, float]  # the total probability of the clean words
+    distinct: dict[str, int]  # the number of distinct clean words in `DRAWS` samples
     samples: dict[str, list[str]]
-    fitted_under: str
+    fitted_under: str  # the loss that the direct model was fitted under
 
 
 def run(target: Table, clean: set[str], seed: int) -> Experiment:
-    """Fit the paper's two models and the direct one, and judge them against the target, which is known exactly."""
+    """Fit three trigram models, and judge them against the target p, which is known exactly.
+
+    The paper's q1 and q2 are fitted by log loss, to p and to p ** 1.4. The "direct" one is fitted by log-log loss.
+    """
     words, shares = target.outcomes, np.exp(target.logprob)
     fit = partial(NGram.fit, words, shares, smoothing=0)
     models: dict[str, Table | NGram] = {"p": target, "q1": fit(), "q2": fit(alpha=1.4)}

@@ -31,18 +31,19 @@ def read_data_for(
     reference: Source | None = None,
     slice_request: SliceRequest = NO_SLICES,
 ) -> Dataset:
-    """Read the held-out data in the form that these models take, once they are known to go together."""
+    """Refuse sources that do not go together, and then read the held-out data in the form that they take."""
     for source in sources:
         source.check()
     refuse_unused_options([*sources, *filter(None, [reference])])
-    models = [source for source in sources if source.is_language_model()]
-    if POSITION in slice_request.fields and models and not all(map(Source.scores_tokens, sources)):
+    language_models = [source for source in sources if source.is_language_model()]
+    if POSITION in slice_request.fields and language_models and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError("--by position is for language models that are scored token by token; leave it out")
-    if not models:
+    if not language_models:
         return read_dataset(files, read_options, DataUse.DRAWS, slice_request)
-    for other in models[1:]:
-        check_same_protocol(models[0].name, models[0].task_settings(), other.name, other.task_settings())
-    use = DataUse.VERBATIM if models[0].task_settings()["protocol"] == "llama.cpp" else DataUse.PROSE
+    first, *others = language_models
+    for other in others:
+        check_same_protocol(first.name, first.task_settings(), other.name, other.task_settings())
+    use = DataUse.VERBATIM if first.task_settings()["protocol"] == "llama.cpp" else DataUse.PROSE
     data = read_dataset(files, read_options, use, slice_request)
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(

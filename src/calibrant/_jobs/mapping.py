@@ -25,7 +25,7 @@ from calibrant._files.scores import arrays, class_columns, classes, tables
 from calibrant._jobs.sources import Source
 from calibrant._logits.scoring import attach_class_names, score_logits
 
-_NO_OUTPUT = (
+_NOT_LOGITS = (
     "without --data, the source must be an .npz or .npy file of logits with targets, or a table of a classifier's "
     "predictions with the true labels"
 )
@@ -45,9 +45,9 @@ class _LogitsFile(NamedTuple):
 
     parts: Iterator[_LabelledLogits]
     origin: Origin
-    classes: list[str] | None = None  # of a table
+    classes: list[str] | None = None  # a table's class names; None for a file of arrays
 
-    def by_number(self, groups: Mapping[str, str] | None) -> Mapping[str, str] | Mapping[int, str] | None:
+    def groups_by_column(self, groups: Mapping[str, str] | None) -> Mapping[str, str] | Mapping[int, str] | None:
         """Return the groups with each class given by its column number, as `LogitMap.fit` takes them."""
         return (
             groups
@@ -60,18 +60,18 @@ class _LogitsFile(NamedTuple):
 def _open_logits(source: Source) -> Iterator[_LogitsFile]:
     """Open a source that holds every class's logit or probability, and refuse any other."""
     if source.has_backend:
-        raise CalibrantError(_NO_OUTPUT)
+        raise CalibrantError(_NOT_LOGITS)
     with open_input(source.where, source.read_options) as file:
         if arrays.recognises(file):
             if (whole := arrays.find_model_output(file, arrays.read_arrays(file))) is None:
-                raise CalibrantError(_NO_OUTPUT)
+                raise CalibrantError(_NOT_LOGITS)
             slices = arrays.slice_into_chunks(whole.output, small=True)
             parts = (_LabelledLogits(whole.logits(part), whole.targets[part], None) for part in slices)
             yield _LogitsFile(parts, Origin(whole.notes, source=whole.source))
             return
         table = class_columns.expand_single_row(tables.open_score_table(file))
         if (predictions := class_columns.find_predictions(table)) is None:
-            raise CalibrantError(_NO_OUTPUT)
+            raise CalibrantError(_NOT_LOGITS)
         names, frames = classes.read_predictions(table, predictions)
         first = next(frames)
         column = first.origin.source and first.origin.source.columns.get("documents")
@@ -87,9 +87,9 @@ def fit_map_to_file(
     source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
 ) -> tuple[LogitMap, Origin]:
     """Return the map that is fitted to a file, and how the file was read. `fit` is `LogitMap.fit` with its options."""
-    with _open_logits(source) as output:
-        mapping = fit((part[:2] for part in output.parts), class_groups=output.by_number(groups))
-    return replace(mapping, classes=tuple(output.classes) if mapping.biases and output.classes else None), output.origin
+    with _open_logits(source) as file:
+        mapping = fit(((part.logits, part.targets) for part in file.parts), class_groups=file.groups_by_column(groups))
+    return replace(mapping, classes=tuple(file.classes) if mapping.biases and file.classes else None), file.origin
 
 
 def _split_off_third(parts: Iterator[_LabelledLogits], *, held_out: bool) -> Iterator[_LabelledLogits]:
@@ -107,28 +107,29 @@ def audit_before_and_after(
 ) -> tuple[ModelResult, ModelResult] | None:
     """Return a table's result as it stands, and that of a third of it under a map that is fitted to the rest.
 
-    With too few rows, return None. A map would pass on its own rows whether or not it holds on others.
+    The third is held out, as a map would pass on its own rows whether or not it holds on others. Return None for a file
+    of arrays, or for too few rows or documents.
     """
-    with _open_logits(source) as output:
-        if output.classes is None:
+    with _open_logits(source) as file:
+        if file.classes is None:
             return None
-        before = _audit(output, output.parts, None, groups)
+        before = _audit(file, file.parts, None, groups)
     if before.documents < _LEAST_DOCUMENTS or before.observations < _LEAST_ROWS:
         return None
-    with _open_logits(source) as output, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the fit to all the rows has given them
-        rest = (part[:2] for part in _split_off_third(output.parts, held_out=False))
-        trial = fit(rest, class_groups=output.by_number(groups))
-    with _open_logits(source) as output:
-        return before, _audit(output, _split_off_third(output.parts, held_out=True), trial, groups)
+    with _open_logits(source) as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The fit to all the rows has already warned.
+        rest = ((part.logits, part.targets) for part in _split_off_third(file.parts, held_out=False))
+        trial = fit(rest, class_groups=file.groups_by_column(groups))
+    with _open_logits(source) as file:
+        return before, _audit(file, _split_off_third(file.parts, held_out=True), trial, groups)
 
 
 def _audit(
-    output: _LogitsFile, parts: Iterator[_LabelledLogits], mapping: LogitMap | None, groups: Mapping[str, str] | None
+    file: _LogitsFile, parts: Iterator[_LabelledLogits], mapping: LogitMap | None, groups: Mapping[str, str] | None
 ) -> ModelResult:
     """Return the result of some rows with the audit by class, after applying any map."""
     criteria = Criteria.of("log", by="class", class_groups=groups)
-    labels = np.array(output.classes, object)
+    labels = np.array(file.classes, object)
 
     def score_part(part: _LabelledLogits) -> Scores:
         logits = part.logits if mapping is None else mapping(part.logits)

@@ -30,10 +30,11 @@ Files: TypeAlias = dict[int, str]  # some of one source's files, by their number
 
 
 class _FailedRequest(Exception):
-    """A request failed in one of the runs, and must be left out of the others too."""
+    """A file records a failed request to a model's server, whose document must be left out of every source."""
 
 
 def _stop_at_failure(batches: Iterator[Scores]) -> Iterator[Scores]:
+    """Yield the batches, and raise `_FailedRequest` at the first that records a failed request to a server."""
     for batch in batches:
         if batch.origin.failed:
             raise _FailedRequest
@@ -48,7 +49,11 @@ def _join_if_paired_by_id(batches: Iterator[Scores]) -> Scores | Iterable[Scores
 
 
 def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Mapping[int, ReadRequest]) -> Summary:
-    """Summarise some files of each source. A failure can come anywhere, so after one they are read again, whole."""
+    """Summarise some files of each source. `requests` say what to read, by the file's number.
+
+    Several sources are streamed side by side. If one records a failed request to a server, all are read again, whole,
+    and only the documents that all answered are kept.
+    """
     with ExitStack() as stack:
         names = dict.fromkeys(name for numbered in files.values() for name in numbered.values())
         paths = {name: stack.enter_context(make_rereadable(name)) for name in names}
@@ -91,7 +96,7 @@ def _keep_answered_by_all(models: dict[str, Scores]) -> dict[str, Scores]:
 
 
 def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: Source | None) -> dict[int, ReadRequest]:
-    """Return what to read of each source's first file, of each one's second, and so on."""
+    """Return, by number, what to read from the sources' i-th files, with the reference's i-th file if there is one."""
     counts = {len(numbered) for numbered in files.values()}
     references: dict[int, ReferenceFile] = {}
     if reference is not None:

@@ -13,7 +13,7 @@ from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.sources import Source
 
-_FLOOR = "1e-8"
+_FLOOR = "1e-8"  # the least probability that is suggested for a model that gave some outcome 0
 
 
 def suggest_repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan) -> dict[str, str]:
@@ -26,7 +26,11 @@ def suggest_repairs(models: Mapping[str, ModelResult], sources: list[Source], pl
 
 
 def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
-    """Return whether `calibrate` takes the source: it is not repaired already, and more than its scores is at hand."""
+    """Return whether `calibrate` takes the source as it was evaluated.
+
+    It does not take one that is repaired already, is renormalised or scored by its first tokens, or holds only saved
+    scores. Standard input cannot be read again, and a model of whole outcomes must rule out none of the data.
+    """
     repaired = source.read_options.map or "maps" in model.settings
     if repaired or source.model_options.first_tokens or source.read_options.renormalise or "-" in plan.data:
         return False

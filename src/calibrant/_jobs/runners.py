@@ -55,6 +55,7 @@ class DaskRunner(Runner):
         failure = None
         running: dict[Future, int] = {}
         while True:
+            # Keep one task for each thread of the cluster, and one more in the queue.
             room = sum(self._client.nthreads().values()) + 1 - len(running)
             for index, task in islice(waiting, 0 if failure else max(room, 0)):
                 running[self._client.submit(partial(_run_on_worker, VERSION, task), pure=False)] = index
@@ -95,7 +96,10 @@ def _cluster_error(error: Exception) -> CalibrantError:
 
 
 def _run_on_worker(version: str, task: Task[T]) -> T | CalibrantError:
-    """Run a task on a worker. Its own error is returned as a value, so that none is taken for one of the cluster's."""
+    """Run a task on a worker, unless the worker's release is not the caller's `version`.
+
+    An error is returned as a value, so that it is not taken for a failure of the cluster.
+    """
     if version != VERSION:
         return CalibrantError(f"a worker has Calibrant {VERSION}, not {version}; install the same release everywhere")
     try:
@@ -118,6 +122,7 @@ def in_order(results: Iterable[tuple[int, T]]) -> Iterator[T]:
 
 
 def _restore_environment(environment: dict[str, str | None]) -> None:
+    """Set these environment variables, and remove those whose value is None."""
     for name, value in environment.items():
         if value is None:
             os.environ.pop(name, None)
@@ -130,7 +135,8 @@ def _ignoring_interrupts() -> Iterator[None]:
     """Ignore Ctrl-C, so that workers which start meanwhile leave it to the process that stops them."""
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGINT) is not None:
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+            previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            stack.callback(signal.signal, signal.SIGINT, previous_handler)
         yield
 
 

@@ -46,7 +46,7 @@ class Source:
     """A file, a glob or a language model, with the name that it has in results."""
 
     name: str
-    where: str
+    where: str  # the path, glob or id, with any prefix such as `hf:`
     model_options: ModelOptions
     read_options: ReadOptions
 
@@ -54,6 +54,7 @@ class Source:
     def parse(cls, text: str, model_options: ModelOptions, read_options: ReadOptions) -> Self:
         """Parse `[NAME=]SOURCE`. After a language model, `,key=value` sets an option for it alone."""
         # A path may hold `=` too, so the name ends at the first one that is followed by a source that exists.
+        # A cut at -1 means no name. If no source exists, the cut is at the first `=` before any comma.
         cuts = [-1, *(at for at, char in enumerate(text) if char == "=")]
         cut = next((at for at in cuts if _is_source(text[at + 1 :])), text.partition(",")[0].find("="))
         source = cls.unnamed(text[cut + 1 :], model_options, read_options)
@@ -61,7 +62,7 @@ class Source:
 
     @classmethod
     def unnamed(cls, text: str, model_options: ModelOptions, read_options: ReadOptions) -> Self:
-        """Parse a source without a name, and give it its default one."""
+        """Parse a source without `NAME=`, and give it its default name. A file may be followed by `,map=FILE`."""
         model, *settings = text.split(",")
         if find_backend(model):
             name = ",".join([_default_name(model), *settings])
@@ -80,11 +81,14 @@ class Source:
 
     @property
     def place(self) -> str:
-        """Its path, glob or id on the hub."""
+        """Its path, glob or id on the hub, without a prefix such as `hf:`."""
         return os.path.expanduser(self.where.removeprefix(find_backend_prefix(self.where)))
 
     def expand(self) -> list[Self]:
-        """Return one source for each language model or ARPA file that a glob matches, in natural order."""
+        """Return one source for each language model or ARPA file that a glob matches, in natural order.
+
+        Any other source, such as a glob of files of scores, stays whole.
+        """
         is_model = self.has_backend or _is_arpa(self.where)
         if not is_model or not glob.has_magic(self.place) or os.path.exists(self.place):
             return [self]
@@ -97,6 +101,7 @@ class Source:
         default_name = _default_name(self.where)
 
         def name_match(path: str) -> str:
+            """Return a match's own default name with any settings or, if the user named the glob, `NAME/FILE`."""
             if self.name.startswith(default_name):
                 return _default_name(prefix + path) + self.name.removeprefix(default_name)
             return f"{self.name}/{Path(path).name}"
@@ -133,7 +138,7 @@ class Source:
         return self.model_options.first_tokens is None and self.is_language_model()
 
     def kinds(self) -> tuple[str, ...]:
-        """Return the kinds of source that it is, as `Option.sources` names them."""
+        """Return `LANGUAGE_MODEL` and its back end's name, which decide the options that it takes, or else nothing."""
         if not self.is_language_model():
             return ()
         model = self.where if self.has_backend else upgrade_language_model_header(self.saved_header)["source"]
@@ -201,7 +206,8 @@ def _apply_settings(options: ModelOptions, model: str, settings: list[str]) -> M
         key, _, text = setting.partition("=")
         key = key.replace("-", "_")
         try:
-            value = get_args(per_model[key].typed)[0](text)
+            convert = get_args(per_model[key].typed)[0]  # as `int` from `int | None`
+            value = convert(text)
         except (KeyError, ValueError):
             raise CalibrantError(
                 f"cannot read the setting {quote(setting)}; write KEY=VALUE, with a key among {', '.join(per_model)}"
@@ -229,6 +235,7 @@ def parse_one_source(text: str, model_options: ModelOptions, read_options: ReadO
 
 
 def _as_text(source: PathLike) -> str:
+    """Return a path or a string as text, and refuse anything else."""
     if not isinstance(source, str | os.PathLike):
         raise CalibrantError(
             f"a source is a path or a string such as 'hf:ID', not a {type(source).__name__}; "
@@ -238,7 +245,7 @@ def _as_text(source: PathLike) -> str:
 
 
 def _parse_list(items: Sequence[PathLike], model_options: ModelOptions, read_options: ReadOptions) -> list[Source]:
-    """Parse a list of sources. A `Path` never holds a name. Files of one stem are named by their paths."""
+    """Parse a list of sources. Only a string can hold `NAME=`. Those whose names clash are named as written."""
     sources = []
     for item in items:
         parse = Source.parse if isinstance(item, str) else Source.unnamed

@@ -90,7 +90,10 @@ class Backend(ABC):
         return {}
 
     def decode(self, sequences: list[list[int]]) -> list[str] | None:
-        """Return each sequence's text, without unknown tokens. Return None only if no text can ever be lost."""
+        """Return each sequence's text, without unknown tokens.
+
+        A back end that cannot decode returns None, and its tokenizer is then taken to lose no text.
+        """
         return None
 
     def batch_matters(self, window: int) -> bool:

@@ -13,7 +13,8 @@ _LLAMA_CPP_WINDOW = 512
 def check_protocol(options: ModelOptions) -> None:
     """Refuse options that the protocol rules out, before a model is loaded."""
     if options.window is not None:
-        check_integer("--window", options.window, {"joined": 2, "llama.cpp": 3}.get(options.protocol or "", 1))
+        shortest_with_a_target = {"joined": 2, "llama.cpp": 3}.get(options.protocol or "", 1)
+        check_integer("--window", options.window, shortest_with_a_target)
     if options.protocol == "llama.cpp" and options.stride not in (None, options.window or _LLAMA_CPP_WINDOW):
         raise CalibrantError("the windows of the llama.cpp protocol do not overlap; leave out the stride")
     if options.protocol == "joined" and options.start_token not in (Unset.NOT_GIVEN, "auto", None):

@@ -14,7 +14,7 @@ from calibrant._base.options import ModelOptions
 
 _PADDING = re.compile(r"(\[PAD\d+\])?")  # as llama.cpp's converter fills the ids that a tokenizer lacks
 _MARKUP = re.compile(r"(<.+>|\[.+\])?")
-_SPACES = str.maketrans("▁Ġ", "  ")
+_SPACES = str.maketrans("▁Ġ", "  ")  # as SentencePiece and byte-level BPE write a space
 # Settings that do not change what a model says at a position.
 _INCIDENTAL_SETTINGS = ("model", "revision", "data", "data_checksum", "text_checksum", "clusters", "samples")
 _SKETCH_SETTINGS = ("sketch", "seed", "tokens")
@@ -53,7 +53,7 @@ class InputFingerprint(NamedTuple):
 
     @classmethod
     def of(cls, name: str, settings: Mapping[str, object], contexts: Iterable[Array]) -> Self:
-        """Return the fingerprint of the rows' `contexts`, which does not depend on how they are cut into parts."""
+        """Return the fingerprint of the rows' checksums from `Window.contexts`, however they are cut into parts."""
         rows = checksum = 0
         for part in contexts:
             checksum += int(splitmix64(part + np.arange(rows, rows + len(part), dtype=np.uint64)).sum())

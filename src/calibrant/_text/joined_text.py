@@ -32,7 +32,7 @@ class JoinedText:
     text: str
     ids: Array
     cuts: Array  # where each token's piece of the text starts, and then the text's end
-    spans: Array  # for each window: where it begins, its first target, and where it ends
+    spans: Array  # a row for each window, of indices in `ids`: its beginning, its first target and its end
     start: int | None  # which takes the place of each window's first token
     text_starts: Array  # the character at which each text starts
     documents: Array | None  # of each text, or None if there are too few, so that each window stands for one
@@ -104,11 +104,14 @@ class JoinedText:
 
     @cached_property
     def _first_rows(self) -> Array:
-        """The number of tokens that are scored before each window."""
+        """The number of tokens that are scored before each window, and then the total."""
         return np.append(0, np.cumsum(self.spans[:, 2] - self.spans[:, 1]))
 
     def first(self, count: int | None) -> Self:
-        """Return the text with only its first `count` windows, for a reference that has no more."""
+        """Return the text with only its first `count` windows, for a reference that has no more.
+
+        If those reach too few documents, each window counts as one.
+        """
         if count is None or count >= len(self):
             return self
         source = Provenance("language model", left_out={"windows past the reference's last": len(self) - count})
@@ -158,7 +161,10 @@ class JoinedText:
 
 
 def _has_enough_documents(documents: Array, sizes: Array) -> bool:
-    """Return whether texts of these sizes make enough documents. One long document beside many scraps does not."""
+    """Return whether there are `_MIN_DOCUMENTS` documents, and by their sizes effectively at least half as many.
+
+    One long document beside many scraps fails the second test.
+    """
     if not len(documents):
         return False
     distinct, codes = factorise(documents)
@@ -174,7 +180,10 @@ def _count_unscored(spans: Array, tokens: int) -> dict[str, int]:
 
 
 def _strided_spans(length: int, window: int, stride: int) -> Array:
-    """Return windows that each score what the one before did not reach, but never their own first token."""
+    """Return (begin, first target, end) for windows that are `stride` apart over `length` tokens.
+
+    Each scores what the one before did not reach, but never its own first token.
+    """
     begins = np.arange(0, max(length - window, 0) + stride, stride)
     ends = np.minimum(begins + window, length)
     targets = np.maximum(np.append(0, ends[:-1]), begins + 1)
@@ -182,6 +191,6 @@ def _strided_spans(length: int, window: int, stride: int) -> Array:
 
 
 def _llama_cpp_spans(length: int, window: int) -> Array:
-    """Return whole windows that do not overlap, each of which is scored from the token after its middle."""
+    """Return (begin, first target, end) for whole windows that do not overlap, each scored from after its middle."""
     begins = np.arange(length // window) * window
     return np.stack([begins, begins + window // 2 + 1, begins + window], 1)

@@ -64,9 +64,10 @@ _TOKEN_NAMES = WeakKeyDictionary[Backend, Array]()
 
 
 def _token_names(backend: Backend, count: int) -> Array:
-    """Return a distinct name for each of the first `count` tokens, as a class.
+    """Return a distinct name for each of the first `count` tokens, for the audit by class.
 
-    It is the token's text or, if that is not whole characters or is taken, how the tokenizer writes the token.
+    It is the token's text or, if that is not whole characters or is taken, how the tokenizer writes the token. Failing
+    both, it is "(token N)".
     """
     if len(_TOKEN_NAMES.get(backend, ())) < count:
         spellings = backend.spellings() or []
@@ -150,7 +151,7 @@ class TokenModel:
         storage.save(path, storage.State(header, {}))
 
     def input_settings(self, rows: Sequence[Row]) -> dict[str, object]:
-        """Return the settings that decide which tokens the network sees, for rows of these kinds."""
+        """Return the settings that decide which tokens the network sees. `rows` needs one row of each kind."""
         settings = self.options.settings("input")
         if not all(isinstance(row, str) for row in rows):
             settings["score"] = "all" if self.scores_prompts else "replies"
@@ -182,6 +183,7 @@ class TokenModel:
         return Origin(tuple(notes), settings=self.settings(rows), source=source)
 
     def _describe_scoring(self, rows: Sequence[Row]) -> str:
+        """Return how such rows are scored, in words: the protocol, the scored part, the windows and the start token."""
         parts = ["scored token by token", f"{self.protocol} protocol"]
         if not all(isinstance(row, str) for row in rows):
             kind = "completions" if all(isinstance(row, Completion) for row in rows) else "replies"
@@ -203,7 +205,7 @@ class TokenModel:
             return self.backend.batch_matters(self.window)
 
     def shard_characters(self) -> int:
-        """Return how much text makes some seconds of work."""
+        """Return the number of characters in a shard, which is some seconds of work, and so larger on a GPU."""
         return 16 * SHARD_CHARACTERS if self.backend.accelerated() else SHARD_CHARACTERS
 
     def vocabulary_size(self) -> int:
@@ -211,7 +213,7 @@ class TokenModel:
         return self.backend.vocabulary().size
 
     def class_names(self) -> Array:
-        """Return each token's name as a class."""
+        """Return a distinct name for each token, for the audit by class."""
         return _token_names(self.backend, self.vocabulary_size())
 
     def row_tokenizer(self) -> RowTokenizer:
@@ -249,14 +251,14 @@ class TokenModel:
         truncated_prompts = 0
         for index, sequences in enumerate(tokenizer.tokenize(rows, documents)):
             for sequence in sequences:
-                all_windows += self._windows(sequence, len(pieces))
+                all_windows += self._cut_sequence(sequence, len(pieces))
                 pieces += sequence.pieces
                 nbytes += sequence.nbytes
                 lengths[index] += len(sequence.scored)
-            if not isinstance(rows[index], str) and any(map(self._overflows, sequences)):
+            if not isinstance(rows[index], str) and any(map(self._exceeds_window, sequences)):
                 truncated_prompts += 1
 
-        # Each row's checksum stands at its first token, so that a document's sum is the same under any tokenizer.
+        # Each text's checksum stands at its first token, so that a document's sum is the same under any tokenizer.
         checksums = np.zeros(len(pieces))
         scored_rows = np.flatnonzero(lengths)
         checksums[(np.cumsum(lengths) - lengths)[scored_rows]] = [
@@ -282,11 +284,13 @@ class TokenModel:
             slice_request=slices.slice_request,
         )
 
-    def _overflows(self, sequence: MaskedSequence) -> bool:
+    def _exceeds_window(self, sequence: MaskedSequence) -> bool:
+        """Return whether the last scored token's context, or an encoder's prompt, is longer than the window."""
         prompt_length = 0 if sequence.prompt is None else len(sequence.prompt)
         return bool(max(sequence.scored[-1], prompt_length) > self.window)
 
-    def _windows(self, sequence: MaskedSequence, first: int) -> Iterator[Window]:
+    def _cut_sequence(self, sequence: MaskedSequence, first: int) -> Iterator[Window]:
+        """Yield a sequence's windows, with rows from `first` on. An encoder keeps the end of a long prompt."""
         prompt = None if sequence.prompt is None else sequence.prompt[-self.window :]
         return cut_into_windows(
             sequence.ids,
@@ -382,7 +386,7 @@ class TokenModel:
         return self._label_scores(scores, shard, np.concatenate(order))
 
     def _label_scores(self, scores: Scores, shard: TokenizedShard, rows: Array) -> Scores:
-        """Return scores in the shard's order, with text in place of token ids. `rows` are in the order of scoring."""
+        """Return scores in the shard's order, with text in place of token ids. `rows[i]` is the row scored i-th."""
         scores = scores.take(np.argsort(rows))
         scores = scores.with_columns(
             text=shard.text, nbytes=shard.nbytes, digests=shard.digests, fields=shard.all_fields()
@@ -438,7 +442,7 @@ class FirstTokens(BuiltInModel):
     def sample(self, n: int, rng: Seed = None) -> list[tuple[int, ...]]:
         """Return `n` independent sequences of token ids."""
         check_integer("n", n, 0, MAX_SAMPLES)
-        tokens, _ = self._generate(n, 1.0, (), np.random.default_rng(rng))
+        tokens, _ = self._generate(n, drawn_at=1.0, scored_at=(), rng=np.random.default_rng(rng))
         return [tuple(row[row >= 0].tolist()) for row in tokens]
 
     def origin(self) -> Origin:
@@ -461,15 +465,16 @@ class FirstTokens(BuiltInModel):
         return np.array(prefixes, object)
 
     def estimate_spectrum(self, samples: int | None, rng: Seed) -> Spectrum:
-        """Return the spectrum from samples, of which half come from a flatter model. None has to be scored again."""
+        """Return the spectrum by importance sampling, with half of the samples from a flatter model."""
         samples = samples or _FIRST_TOKEN_SAMPLES
         check_integer("samples", samples, 4 * REPLICATES, MAX_SAMPLES)
         generator = independent_rng(rng)
-        half = samples // (2 * REPLICATES) * REPLICATES
+        half = samples // (2 * REPLICATES) * REPLICATES  # rounded down, to be shared evenly among the replicates
         temperatures = _SAMPLING_TEMPERATURES
         halves = [self._generate(half, temperature, temperatures, generator)[1] for temperature in temperatures]
         logprob = np.concatenate(halves, axis=1)
-        return spectrum_from_draws(logprob[0], np.logaddexp(*logprob) - math.log(2), draws_each=half, rng=generator)
+        log_proposal = np.logaddexp(*logprob) - math.log(2)  # the even mixture of the two temperatures
+        return spectrum_from_draws(logprob[0], log_proposal, draws_each=half, rng=generator)
 
     def _encode(self, texts: Array) -> list[Tokens]:
         for index, text in enumerate(texts):
@@ -493,7 +498,10 @@ class FirstTokens(BuiltInModel):
     def _generate(
         self, n: int, drawn_at: float, scored_at: tuple[float, ...], rng: np.random.Generator
     ) -> tuple[Array, Array]:
-        """Return draws at one temperature, padded with -1, and their log-probabilities at each of some others."""
+        """Return `n` draws at the temperature `drawn_at`, and their log-probabilities at each one in `scored_at`.
+
+        The draws are shaped (n, k) and padded with -1. The log-probabilities are shaped (len(scored_at), n).
+        """
         model = self._model
         tokens = np.full((n, self._k), -1)
         logprob = np.zeros((len(scored_at), n))

@@ -17,13 +17,13 @@ from calibrant._text.backend import Backend
 from calibrant._text.fingerprints import InputFingerprint, reference_checksum
 from calibrant._text.windows import TokenizedShard
 
-_CONTEXT_TOKENS = 24
+_CONTEXT_TOKENS = 24  # of those before a divergence that are shown
 
 
 class Reference(ABC):
     """A source of the reference's distributions: a model, scores that kept theirs, or another tool's file."""
 
-    windows: int | None = None  # their number, if it may cover only the first windows of joined texts
+    windows: int | None = None  # how many windows it has, if it may cover only the beginning of joined texts
     model_options = ModelOptions()  # the options that models have to be run with, if it allows only those
 
     @property
@@ -33,7 +33,10 @@ class Reference(ABC):
 
     @abstractmethod
     def fingerprint(self, start: int | None) -> InputFingerprint:
-        """Return the fingerprint of the tokens that it saw. `start` is the model's start token, if it records none."""
+        """Return the fingerprint of the tokens that the reference saw.
+
+        `start` is the model's start token, for a reference that does not record its own.
+        """
 
     @abstractmethod
     def take(self, shard: TokenizedShard) -> ReferenceDistribution:
@@ -77,10 +80,14 @@ def adjust_to_distribution(reference: ReferenceId, distribution: ReferenceDistri
 def decode_divergences(
     divergences: tuple[Divergence, ...], rows: Array, shard: TokenizedShard, backend: Backend
 ) -> Iterator[Divergence]:
-    """Yield the divergences with text in place of token ids. `rows` are the shard's, in the order of scoring."""
+    """Yield the divergences with text in place of token ids, and with their rows numbered as in the shard.
+
+    `rows[i]` is the shard's row that was scored i-th.
+    """
     firsts = [window.first for window in shard.windows]
 
     def decode(ids: list[int]) -> str:
+        """Return the tokens' text or, if they have none, their ids, as in "#5 #9"."""
         return (backend.decode([ids]) or [""])[0] or " ".join(f"#{token}" for token in ids)
 
     def decode_top(top: tuple[tuple[str, float], ...]) -> tuple[tuple[str, float], ...]:

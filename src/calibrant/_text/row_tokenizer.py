@@ -48,13 +48,17 @@ class MaskedSequence:
         return bool(shared <= self.scored[0]) and np.array_equal(self.ids[:shared], earlier.ids[:shared])
 
     def merge(self, earlier: "MaskedSequence") -> "MaskedSequence":
-        """Return this sequence with the scored tokens of one that it extends as well."""
+        """Return this sequence with the scored tokens of `earlier` added. It must extend `earlier`."""
         scored = np.concatenate([earlier.scored, self.scored])
         return replace(self, scored=scored, pieces=earlier.pieces + self.pieces, nbytes=earlier.nbytes + self.nbytes)
 
 
 def token_offsets(text: str, tokens: Tokens) -> Array:
-    """Return the character at which each token starts, and then the text's end. The pieces join up to it exactly."""
+    """Return the character at which each token starts, and then the text's end.
+
+    The pieces between these offsets make up the text exactly. If the tokenizer gives no ends, the first token has it
+    all.
+    """
     ends = [len(text)] * len(tokens.ids) if tokens.ends is None else tokens.ends
     return np.maximum.accumulate([0, *ends[:-1], len(text)][: len(ends) + 1])
 
@@ -96,7 +100,7 @@ class RowTokenizer:
         return Origin((*notes, *self._notes), source=source, lost_bytes=self._lost_bytes)
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Return the tokens of texts that are scored whole."""
+        """Return the tokens of plain texts, and record any lost bytes and control tokens for the warnings."""
         encoded = self.backend.encode(texts)
         self._validate_ids(encoded)
         for text, decoded in zip(texts, self.backend.decode([tokens.ids for tokens in encoded]) or texts, strict=True):
@@ -122,7 +126,7 @@ class RowTokenizer:
         for row, document in zip(rows, documents, strict=True):
             try:
                 if isinstance(row, str):
-                    sequences = [self._mask_all(row, next(encoded_texts), start=self.start)]
+                    sequences = [self._build_fully_scored(row, next(encoded_texts), start=self.start)]
                 elif isinstance(row, Completion):
                     sequences = [self._tokenize_completion(row)]
                 else:
@@ -137,6 +141,7 @@ class RowTokenizer:
             yield sequences
 
     def _validate_ids(self, encoded: list[Tokens]) -> None:
+        """Refuse a token id that is beyond the network's vocabulary."""
         largest = max((max(tokens.ids, default=0) for tokens in encoded), default=0)
         if largest >= self._vocabulary.size:
             raise CalibrantError(
@@ -156,9 +161,10 @@ class RowTokenizer:
         self._lost_bytes += _count_lost_bytes(text, decoded)
 
     def _encode_with_controls(self, text: str, boundaries: tuple[int, ...] = ()) -> Tokens:
-        """Return the tokens of a text that may spell out control tokens, with offsets.
+        """Return the tokens of a text that may spell out control tokens, with the character at which each ends.
 
-        If the tokenizer gives none, they come from encoding the text up to each boundary, and hold only there.
+        If the tokenizer gives no ends, the text is encoded up to each of the character indices `boundaries`. A token's
+        end is then the first boundary that it lies before, or else the text's end.
         """
         (tokens,) = self.backend.encode_with_controls([text])
         self._validate_ids([tokens])
@@ -174,6 +180,7 @@ class RowTokenizer:
         """Return the indices of the tokens that hold any of a span of the text, and record what they lose of it."""
         begin, end = span
         offsets = token_offsets(text, tokens)
+        # The last term keeps a token with no characters of its own at the span's end.
         indices = np.flatnonzero((offsets[1:] > begin) & ((offsets[:-1] < end) | (offsets[1:] <= end)))
         if len(indices):
             first = indices[0]
@@ -183,10 +190,13 @@ class RowTokenizer:
         self._record_lost_bytes(text[begin:end], [tokens.ids[index] for index in indices])
         return indices if begin < end else indices[:0]
 
-    def _mask(
+    def _build_sequence(
         self, text: str, tokens: Tokens, scored: Array, *, span: tuple[int, int], start: int | None
     ) -> MaskedSequence:
-        """Return the sequence that scores these tokens, after any `start` token. Only the bytes within `span` count."""
+        """Return the sequence that scores the tokens at the indices `scored`, with any `start` token put before it.
+
+        Without one, the first token has no context and is left out. Only bytes in the characters of `span` count.
+        """
         if start is None and len(scored) and scored[0] == 0:
             scored = scored[1:]
             self._left_out["first tokens with no context"] += 1
@@ -197,16 +207,17 @@ class RowTokenizer:
         offsets = token_offsets(text, tokens)
         pieces = pieces_at(offsets)
         nbytes = [len(encode_utf8(piece)) for piece in pieces_at(offsets.clip(*span))]
-        if start is None:
+        if start is None:  # The text may spell out its own start token, which then begins every window.
             restart = self.start is not None and tokens.ids[:1] in ([self.start], [self._vocabulary.beginning])
             return MaskedSequence(np.array(tokens.ids, np.int64), scored, pieces, nbytes, restart=restart)
         return MaskedSequence(np.array([start, *tokens.ids], np.int64), scored + 1, pieces, nbytes, restart=True)
 
-    def _mask_all(self, text: str, tokens: Tokens, *, start: int | None) -> MaskedSequence:
+    def _build_fully_scored(self, text: str, tokens: Tokens, *, start: int | None) -> MaskedSequence:
         """Return the sequence that scores every token of a text."""
-        return self._mask(text, tokens, np.arange(len(tokens.ids)), span=(0, len(text)), start=start)
+        return self._build_sequence(text, tokens, np.arange(len(tokens.ids)), span=(0, len(text)), start=start)
 
     def _tokenize_completion(self, row: Completion) -> MaskedSequence:
+        """Return the sequence that scores the completion, and under `--score all` the prompt too."""
         if isinstance(self.backend, EncoderDecoder):
             return self._tokenize_for_encoder_decoder(self.backend, row)
         text = row.prompt + row.completion
@@ -216,14 +227,15 @@ class RowTokenizer:
         self._record_controls([tokens])
         has_start = tokens.ids[:1] == [self.start]
         scored = self._select_span(text, tokens, span)
-        return self._mask(text, tokens, scored, span=span, start=None if has_start else self.start)
+        return self._build_sequence(text, tokens, scored, span=span, start=None if has_start else self.start)
 
     def _tokenize_for_encoder_decoder(self, backend: EncoderDecoder, row: Completion) -> MaskedSequence:
+        """Return the decoder's sequence, which scores all the completion, with the prompt's ids for the encoder."""
         prompt, tokens = backend.encode_pair(row.prompt, row.completion)
         self._validate_ids([Tokens(prompt, None), tokens])
         self._record_lost_bytes(row.completion, tokens.ids)
         predicted = Tokens(tokens.ids[1:], None if tokens.ends is None else tokens.ends[1:])
-        sequence = self._mask_all(row.completion, predicted, start=tokens.ids[0])
+        sequence = self._build_fully_scored(row.completion, predicted, start=tokens.ids[0])
         return replace(sequence, prompt=np.array(prompt, np.int64))
 
     def _render(self, row: Conversation, messages: list[Message], add_generation_prompt: bool) -> str:
@@ -245,7 +257,10 @@ class RowTokenizer:
         return self._render(row, row.messages, add_generation_prompt=False)
 
     def _tokenize_conversation(self, row: Conversation) -> list[MaskedSequence]:
-        """Return one sequence for all the replies, or several if the template rewrites what came before a reply."""
+        """Return one sequence for all the replies, or several if the template rewrites what came before a reply.
+
+        Under `--score all` there is one, which scores the whole conversation.
+        """
         self._record_controls(self.backend.encode_with_controls([message["content"] for message in row.messages]))
         if row.variables.get("tools"):
             without_tools = replace(row, variables=row.variables | {"tools": None})
@@ -273,7 +288,7 @@ class RowTokenizer:
             self._notes[_SHORTENED_REPLY_NOTE] = None
         tokens = self._encode_with_controls(text)
         span = 0, len(text)
-        sequence = self._mask(text, tokens, self._select_span(text, tokens, span), span=span, start=None)
+        sequence = self._build_sequence(text, tokens, self._select_span(text, tokens, span), span=span, start=None)
         is_control = np.isin(sequence.ids[sequence.scored], list(self._vocabulary.controls))
         return replace(sequence, nbytes=np.where(is_control, 0, sequence.nbytes).tolist())
 
@@ -302,4 +317,4 @@ class RowTokenizer:
         if reply.shortened:
             self._notes[_SHORTENED_REPLY_NOTE] = None
             self._left_out["replies that the template shortens"] += 1
-        return self._mask(text, tokens, np.array(scored, np.int64), span=(reply.start, reply.end), start=None)
+        return self._build_sequence(text, tokens, np.array(scored, np.int64), span=(reply.start, reply.end), start=None)

@@ -78,7 +78,7 @@ def parse_rows(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
     rows: list[Row] = []
     notes: tuple[str, ...] = ()
     for index, row in enumerate(outcomes):
-        if isinstance(row, tuple) and row and isinstance(row[0], Mapping):
+        if isinstance(row, tuple) and row and isinstance(row[0], Mapping):  # bare messages
             row = {"messages": row}
         if isinstance(row, Mapping) and isinstance(row.get("text"), str):
             if has_prompts(row):
@@ -119,6 +119,7 @@ def parse_row(fields: Mapping[str, object]) -> Completion | Conversation:
         raise CalibrantError("has images, which the model would not see; only text can be scored")
     if name := next((name for name in MESSAGE_FIELDS if name in given), None):
         messages = _parse_messages(given[name], name)
+        # Messages that open with the assistant's reply have their question in `prompt`.
         needs_prompt = "prompt" in given and bool(messages) and messages[0]["role"] == "assistant"
         context = _as_messages(given["prompt"], "prompt", role="user") if needs_prompt else []
         return _build_conversation(context, messages, given)
@@ -149,6 +150,7 @@ def _integer_as_text(value: object) -> object:
 
 
 def _is_missing(value: object) -> bool:
+    """Return whether a value is None or NaN, as an empty cell of a table may be."""
     return value is None or (isinstance(value, float) and np.isnan(value))
 
 
@@ -201,6 +203,7 @@ def _as_messages(value: object, name: str, *, role: str) -> list[Message]:
 
 
 def _parse_messages(value: object, name: str) -> list[Message]:
+    """Return the messages in a list, or in the text of its JSON. `name` is the field's, for error messages."""
     return [_parse_message(entry) for entry in _parse_json(value, name, list)]
 
 
@@ -231,7 +234,7 @@ def _parse_message(entry: object) -> Message:
 
 
 def _parse_tool_call(call: Any) -> Any:
-    """Return a call with its arguments as a dictionary, as templates take them. Servers write them as JSON text."""
+    """Return a tool call with its `function`'s arguments as a dictionary, where a server wrote them as JSON text."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise CalibrantError(f"has the call {quote(call)}; give each of `tool_calls` a `name` and `arguments`")

@@ -22,15 +22,18 @@ _LONGEST_HEADER = 200  # characters
 
 
 def _raise_exception(message: str) -> NoReturn:
+    """Stop the rendering. Chat templates call this to refuse a conversation."""
     raise ValueError(message)
 
 
 def _to_json(value: object, **options: object) -> str:
+    """Stand in for Jinja's `tojson` filter, without escaping HTML or, by default, characters beyond ASCII."""
     return json.dumps(value, **{"ensure_ascii": False, **options})  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=8)
 def _compile(template: str) -> "Template":
+    """Compile a chat template in a sandbox, with the settings and functions that transformers gives it."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
@@ -66,7 +69,8 @@ class RenderedReply(NamedTuple):
 def last_reply(render: Render, messages: list[Message]) -> RenderedReply:
     """Render a conversation, and find its last message in the text.
 
-    The template's own text around that reply is found by rendering a placeholder in its place.
+    The template's own text before and after that reply, `head` and `tail`, is found by rendering a placeholder in its
+    place. The second argument of `render` says whether to add the next reply's header.
     """
     *earlier, reply = messages
     text = render(messages, False)
@@ -113,11 +117,13 @@ def _is_shortened(reply: Message, written: str) -> bool:
 
 
 def _omits_a_tool_call(reply: Message, written: str) -> bool:
+    """Return whether the name of any tool that the reply calls is missing from what was written."""
     calls = (call.get("function", call) for call in reply.get("tool_calls", ()))
     return any(str(call.get("name", "")) not in written for call in calls)
 
 
 def _reasoning_and_content(reply: Message) -> tuple[str, str]:
+    """Return a reply's reasoning and its content, each without white space or `think` tags."""
     reasoning = next((reply[key] for key in REASONING_KEYS if isinstance(reply.get(key), str)), "")
     return _strip_formatting(reasoning), _strip_formatting(reply["content"])
 

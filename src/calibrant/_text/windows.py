@@ -38,10 +38,12 @@ class Window:
         checksums = _prefix_checksums(self.tokens)[self.positions]
         if self.prompt is not None:
             checksums = checksums + splitmix64(_prefix_checksums(self.prompt)[-1:])
+        # `~` makes the targets negative, so that one does not hash as the same token does in a context.
         return splitmix64(checksums + splitmix64(~self.targets))
 
 
 def _prefix_checksums(tokens: Array) -> Array:
+    """Return a checksum of each prefix: a running sum of hashes of each token together with its position."""
     return np.cumsum(splitmix64(tokens + (np.arange(len(tokens)) << 32)), dtype=np.uint64)
 
 
@@ -56,7 +58,7 @@ class TokenizedShard:
     text: Array
     nbytes: Array
     documents: Array
-    digests: dict[str, Array]
+    digests: dict[str, Array]  # checksums, which show that two models scored the same text
     origin: Origin
     numbers: Array  # each row's index among those of all the data
     fields: Mapping[str, Array]
@@ -89,7 +91,7 @@ class TokenizedShard:
         )
 
     def split(self, rows: int | None) -> list[Self]:
-        """Return pieces of about so many rows, and of at least one window. The first carries the whole's origin."""
+        """Return pieces of about `rows` rows, each of whole windows. Only the first carries the shard's origin."""
         if rows is None or len(self.numbers) <= rows:
             return [self]
         cuts = np.flatnonzero(np.diff([window.first // rows for window in self.windows])) + 1
@@ -102,7 +104,9 @@ def cut_into_windows(
 ) -> Iterator[Window]:
     """Yield windows that predict each of the tokens at the indices `scored` exactly once, as rows from `first` on.
 
-    Every window is as long as the text and `size` allow. With `restart`, each begins with the sequence's first token.
+    Every window is as long as the text and `size` allow. One that starts at the sequence's beginning predicts all that
+    it reaches, and any other at most `stride` tokens. With `restart`, the sequence's first token takes the place of
+    each window's first.
     """
     done = 0
     while done < len(scored):
@@ -131,7 +135,7 @@ class PaddedBatch(NamedTuple):
         tokens = np.zeros(shape, np.int64)
         mask = np.zeros(shape, bool)
         for index, window in enumerate(windows):
-            tokens[index] = window.tokens[-1]
+            tokens[index] = window.tokens[-1]  # The padding repeats the last token.
             tokens[index, : len(window.tokens)] = window.tokens
             mask[index, window.positions] = True
         return cls(
@@ -146,7 +150,8 @@ class PaddedBatch(NamedTuple):
 def batch_windows(windows: list[Window], batch_size: int | None, max_tokens: int) -> Iterator[PaddedBatch]:
     """Yield batches with the longest windows first, so that too large a batch fails early.
 
-    Without a `batch_size`, a batch holds at most `max_tokens` tokens and little padding.
+    Without a `batch_size`, a batch holds at most `max_tokens` tokens, or one window. To keep padding small, none of its
+    windows is shorter than the longest by more than a tenth and 4 tokens.
     """
     windows = sorted(windows, key=lambda window: -window.size)
     done = 0

@@ -15,7 +15,7 @@ from calibrant._core.losses import Loss, power_sum_exponents, resolve_losses
 from calibrant._core.scores import Scores, read_saved_scores, write_scores
 
 _MANIFEST = "manifest.json"
-_OWN = re.compile(r"\.?(manifest\.json|shard-(\d+)\.parquet)(\.\w+\.tmp)?")
+_CHECKPOINT_FILE = re.compile(r"\.?(manifest\.json|shard-(\d+)\.parquet)(\.\w+\.tmp)?")
 
 
 class Checkpoint:
@@ -24,29 +24,36 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def _shard(self, index: int) -> Path:
+    def _shard_path(self, index: int) -> Path:
         return self.folder / f"shard-{index:06d}.parquet"
 
-    def _written(self) -> set[int]:
-        return {int(match[2]) for path in self.folder.glob("shard-*.parquet") if (match := _OWN.fullmatch(path.name))}
+    def _written_shards(self) -> set[int]:
+        """Return the numbers of the shards that have a file."""
+        return {
+            int(match[2])
+            for path in self.folder.glob("shard-*.parquet")
+            if (match := _CHECKPOINT_FILE.fullmatch(path.name))
+        }
 
     def finished(self) -> set[int]:
         """Return the numbers of the shards that are there and need not be scored again."""
-        return {index for index in self._written() if self._is_trusted(index)}
+        return {index for index in self._written_shards() if self._is_trusted(index)}
 
     def _is_trusted(self, index: int) -> bool:
-        with parquet.open_parquet(self._shard(index)) as file:
+        """Return whether a shard can be reused, which those of an early release cannot."""
+        with parquet.open_parquet(self._shard_path(index)) as file:
             return is_trusted_shard(parquet.read_scores_header(file))
 
     def open(self, identity: dict[str, object], losses: Sequence[Loss]) -> list[Loss]:
-        """Start, or carry on if the shards so far have this identity, and return the losses to score the others for.
+        """Write the manifest, or refuse one of another identity, and return the non-local losses to score for.
 
-        Only a non-local loss needs anything of a shard, and then all the shards must have it.
+        A non-local loss needs sums from every shard. So a resumed run keeps the manifest's losses, and is refused if it
+        needs any other sums.
         """
         non_local = [loss.name for loss in losses if loss.power_sum_term]
         current = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": non_local}))
         manifest = self.folder / _MANIFEST
-        if not self._written():
+        if not self._written_shards():
             storage.write_text(manifest, json.dumps(current, indent=1))
         with storage.report_read_errors(manifest):
             saved = upgrade_settings(json.loads(manifest.read_bytes()))
@@ -64,15 +71,15 @@ class Checkpoint:
 
     def keep(self, index: int, batch: Scores) -> None:
         """Save one finished shard."""
-        write_scores(self._shard(index), [batch])
+        write_scores(self._shard_path(index), [batch])
 
     def shards(self, count: int) -> Iterator[Scores]:
-        """Yield the scores of the first so many shards."""
-        return (Scores.concat(read_saved_scores(self._shard(index))) for index in range(count))
+        """Yield the scores of the first `count` shards."""
+        return (Scores.concat(read_saved_scores(self._shard_path(index))) for index in range(count))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Keep other runs out of the folder, and add to an error that finished work is safe."""
+        """Create and lock the folder. If the run stops, add a note to its error that the finished shards are kept."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -81,7 +88,7 @@ class Checkpoint:
             with hold_lock(self.folder / ".lock", self.folder):
                 yield
         except (CalibrantError, KeyboardInterrupt) as error:
-            if count := len(self._written()):
+            if count := len(self._written_shards()):
                 error.add_note(f"{count} finished shard(s) are kept in {self.folder}")
             raise
         finally:
@@ -91,5 +98,5 @@ class Checkpoint:
     def clear(self) -> None:
         """Delete the shards and then the manifest."""
         for path in sorted(self.folder.iterdir(), reverse=True):
-            if _OWN.fullmatch(path.name):
+            if _CHECKPOINT_FILE.fullmatch(path.name):
                 path.unlink()

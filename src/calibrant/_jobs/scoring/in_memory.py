@@ -36,7 +36,8 @@ def score_texts(
 ) -> Scores:
     """Return the scores of every token of the rows.
 
-    With a reference, `sketch` is how that is sketched. Without one, it is how the model's own distribution is kept.
+    `sketch` says how much of each distribution to keep: the reference's if there is one, and otherwise the model's own.
+    With `sketch_size_given`, a reference that was kept as a sketch of another size is refused.
     """
     data = _dataset_of_rows(rows, documents, slices)
     job = _job_in_memory(model, data, losses=losses, spectrum=spectrum)
@@ -52,7 +53,7 @@ def score_texts(
 
 
 def _dataset_of_rows(outcomes: Array, documents: Column | None, slices: SliceFields) -> Dataset:
-    """Return a language model's rows as a dataset. Without documents, each row is one."""
+    """Return a language model's rows as a dataset, with any notes. Without `documents`, each row is a document."""
     rows, notes = parse_rows(outcomes)
     labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
     data = Data(
@@ -71,6 +72,7 @@ def _job_in_memory(model: TokenModel, data: Dataset, **options: Any) -> TokenJob
 
 
 def _reference_in_memory(reference: object, data: Dataset, sketch: SketchSpec) -> Reference:
+    """Return a `Reference` for another language model, or for scores that kept their distributions."""
     if isinstance(reference, TokenModel):
         return ModelReference(_job_in_memory(reference, data, keep=sketch, spectrum=False))
     if isinstance(reference, Scores):

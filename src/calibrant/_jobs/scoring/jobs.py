@@ -35,7 +35,7 @@ T = TypeVar("T")
 Shard: TypeAlias = Data | TokenizedShard
 OUTCOME_SHARD_CHARACTERS = 1 << 22
 REFERENCE_ENTRIES = 1 << 25  # of a reference's distributions that are held at a time
-_CHARACTERS_PER_TOKEN = 4
+_CHARACTERS_PER_TOKEN = 4  # a rough figure, for sizing shards
 _CUT_INTO_LINES = (
     "The data looks like running text cut into lines, and each line was scored with no context from the others. For "
     "figures like those that are published, pass --protocol joined or --protocol llama.cpp. Or give whole documents, "
@@ -65,7 +65,7 @@ class ScoringJob(ABC):
     @property
     @abstractmethod
     def shard_characters(self) -> int:
-        """The amount of text in a shard."""
+        """The rough number of characters in a shard."""
 
     @abstractmethod
     def task(self, shard: Shard, progress: Progress | None = None) -> Task[Scores]:
@@ -87,7 +87,7 @@ class ScoringJob(ABC):
         return identity
 
     def record_origin(self, scores: Scores) -> Scores:
-        """Return a shard's scores with all that is needed to make them again."""
+        """Return a shard's scores with the model's notes, and the settings and provenance of the model and the data."""
         assert self.origin.source is not None
         left_out = scores.origin.source.left_out if scores.origin.source else {}
         return scores.with_origin(
@@ -118,9 +118,9 @@ class ScoringJob(ABC):
         submitted: list[tuple[int, float]] = []  # for each task, its shard's number and share of the work
         done = 0.0
 
-        def report(share: float, part: float) -> None:
+        def report(share: float, fraction_of_shard: float) -> None:
             if progress is not None:
-                progress(done + share * part)
+                progress(done + share * fraction_of_shard)
 
         def tasks() -> Iterator[Task[Scores]]:
             nonlocal done
@@ -154,6 +154,7 @@ class OutcomeJob(ScoringJob):
 
     @cached_property
     def _divergence(self) -> ReferenceStats | None:
+        """The model's exact divergence from the reference table, or None without one."""
         return None if self.reference is None else self.call(measure_against_table, *self.reference)
 
     def task(self, shard: Shard, progress: Progress | None = None) -> Task[Scores]:
@@ -190,7 +191,7 @@ class TokenJob(ScoringJob):
 
     @cached_property
     def joined(self) -> JoinedText | None:
-        """All the texts as one sequence of tokens, under a protocol that joins them."""
+        """All the texts as one sequence of tokens, or None under the protocol that scores documents apart."""
         if self.input_settings["protocol"] == DOCUMENTS:
             return None
         whole = _require_unweighted(Data.concat(self.data))
@@ -223,8 +224,9 @@ class TokenJob(ScoringJob):
         if joined is None:
             return self._tokenized_documents
         numbers = np.arange(len(joined))
-        step = max(self.shard_characters // (_CHARACTERS_PER_TOKEN * joined.window), 1)
-        groups = [numbers] if self.data.is_one_shard else np.split(numbers, numbers[step::step])
+        per_shard = max(self.shard_characters // (_CHARACTERS_PER_TOKEN * joined.window), 1)
+        groups = [numbers] if self.data.is_one_shard else np.split(numbers, numbers[per_shard::per_shard])
+        # Only the first shard carries the origin, so that its counts are added once.
         return (
             (joined.take(chosen, Origin() if chosen[0] else joined.origin), len(chosen) / len(numbers))
             for chosen in groups
@@ -251,7 +253,7 @@ class TokenJob(ScoringJob):
             require_same_input(self.reference.fingerprint(self.input_settings["start_token"]), fingerprint)
         elif self.tokenizes_ahead:
             self.tokenized()
-        elif not self.data.is_one_shard:
+        elif not self.data.is_one_shard:  # Try the first record, as the others are tokenised only in their turn.
             self.call(worker.tokenize, _require_unweighted(next(iter(self.data))[:1]))
 
     @cached_property
@@ -309,6 +311,7 @@ class TokenJob(ScoringJob):
 
 
 def _require_unweighted(data: Data) -> Data:
+    """Return the data, and refuse it if it has counts or probabilities."""
     if data.weights is not None:
         raise CalibrantError(
             "a language model scores documents token by token, without counts or probs; pass --weight-column none"

@@ -68,6 +68,7 @@ def open_jobs(
     with ExitStack() as stack:
 
         def job_fields(source: Source) -> dict[str, Any]:
+            """Return the arguments that every job takes, with a lease that is released when `stack` closes."""
             lease = ModelLease(source, runner.local, group if side_by_side or not by_token else new_group())
             stack.callback(lease.release)
             return {"name": source.name, "lease": lease, "data": data, "runner": runner}
@@ -83,7 +84,7 @@ def open_jobs(
             if token_reference is None:
                 table = load_reference_table(reference, sources), reference.name
             elif not by_token:
-                sources[0].load()  # which says so if it is no model at all
+                sources[0].load()  # A source that is no model at all is refused for that first.
                 raise CalibrantError(
                     f"the reference {quote(reference.name, 200)} is of tokens, and {quote(sources[0].name, 200)} is "
                     "scored on whole outcomes; give a table as its reference, or leave out --first-tokens"
@@ -112,12 +113,12 @@ def summarise_jobs(jobs: Sequence[ScoringJob], criteria: Criteria, checkpoints: 
     Language models are large, so each is loaded, scored and freed in turn, and its scores wait on the disk for the
     last one's. Other models are scored side by side.
     """
-    in_turn = len(jobs) - 1 if isinstance(jobs[0], TokenJob) else 0
+    n_spooled = len(jobs) - 1 if isinstance(jobs[0], TokenJob) else 0
     streams: dict[str, Iterable[Scores]] = {}
-    for job in jobs[:in_turn]:
+    for job in jobs[:n_spooled]:
         with progress_bar(job.name) as progress:
             streams[job.name] = spool_scores(job.scores(checkpoints.get(job.name), progress))
         job.lease.release()
-    with progress_bar(jobs[-1].name if len(jobs) == in_turn + 1 else "scoring") as progress:
-        streams |= {job.name: job.scores(checkpoints.get(job.name), progress) for job in jobs[in_turn:]}
+    with progress_bar(jobs[-1].name if len(jobs) == n_spooled + 1 else "scoring") as progress:
+        streams |= {job.name: job.scores(checkpoints.get(job.name), progress) for job in jobs[n_spooled:]}
         return summarise_all(streams, criteria)

@@ -54,7 +54,7 @@ def require_sketch_size(reference: Reference, wanted: SketchSpec) -> None:
 
 
 def load_reference_table(source: Source, models: Sequence[Source]) -> Table:
-    """Load the reference of models of whole outcomes."""
+    """Load the table that models of whole outcomes are measured from. Refuse it if any is a language model."""
     if any(model.is_language_model() for model in models):
         raise CalibrantError(
             f"{quote(source.where, 200)} is no reference for a language model; give another language model, a file "
@@ -71,7 +71,8 @@ class ModelReference(Reference):
     def __init__(self, job: TokenJob) -> None:
         self._job = job
         self._saved: SavedReference | None = None
-        self._latest: tuple[bytes, ReferenceDistribution] | None = None  # as each model asks for the same rows in turn
+        # The last shard's row numbers and distributions are kept, as each model asks for the same rows in turn.
+        self._latest: tuple[bytes, ReferenceDistribution] | None = None
 
     @cached_property
     def id(self) -> ReferenceId:

@@ -34,13 +34,16 @@ LEAST_DOCUMENTS = 30
 class _Step(NamedTuple):
     """What is scored before the next look at the result."""
 
-    rounds: Sequence[Sequence[Shard]]  # each has one shard for each job
+    rounds: Sequence[Sequence[Shard]]  # the step's parts, each of which has one shard for each job
     rows: int
     share: float  # of the text
 
 
 def _draw_documents(labels: Array, seed: int) -> Iterator[Array]:
-    """Yield the rows of whole documents in a seeded random order, in steps that grow by a tenth."""
+    """Yield, for each step, the row indices of some whole documents, in a seeded random order.
+
+    The first step has `LEAST_DOCUMENTS`. Each later one adds a tenth of those drawn so far, and at most 1,000.
+    """
     distinct, codes = factorise(labels)
     rank = independent_rng(seed).permutation(len(distinct))[codes]
     order = np.argsort(rank, kind="stable")
@@ -58,12 +61,15 @@ def _steps_of_rows(whole: Data, jobs: Sequence[ScoringJob], seed: int) -> Iterat
 
 
 def _split_alike(shards: list[TokenizedShard], jobs: Sequence[TokenJob]) -> list[tuple[TokenizedShard, ...]]:
-    """Return the jobs' shards in rounds. Against a reference they have the same windows, and so are cut alike."""
+    """Cut each job's shard into parts that fit in memory, and return all the first parts, the second, and so on.
+
+    Shards are cut only against a reference, where they have the same windows and so are cut alike.
+    """
     return list(zip(*(shard.split(jobs[0].rows_per_task) for shard in shards), strict=True))
 
 
 def _steps_of_tokenized_rows(whole: Data, jobs: Sequence[TokenJob], seed: int) -> Iterator[_Step]:
-    """Yield steps of the same documents, cut from the tokenised data, whose rows are numbered as the reference's."""
+    """Yield steps of whole documents from the tokenised data, so that their rows are numbered as the reference's."""
     shards = [shard for job in jobs for shard, _ in job.tokenized()]
     document_of_window = hash_labels(shards[0].documents[[window.first for window in shards[0].windows]])
     is_first = True
@@ -76,7 +82,7 @@ def _steps_of_tokenized_rows(whole: Data, jobs: Sequence[TokenJob], seed: int) -
 
 
 def _steps_of_windows(jobs: Sequence[TokenJob], seed: int) -> Iterator[_Step]:
-    """Yield steps of single windows, which are all that can be drawn alone where the texts are joined."""
+    """Yield steps of windows, for joined texts. This makes each job count a window as a document."""
     texts = []
     for job in jobs:
         assert job.joined is not None
@@ -95,7 +101,7 @@ def _steps_of_windows(jobs: Sequence[TokenJob], seed: int) -> Iterator[_Step]:
 
 
 def _plan_steps(jobs: Sequence[ScoringJob], seed: int) -> tuple[Iterator[_Step], int, str]:
-    """Return the steps, with the number of things that they draw from and the word for those."""
+    """Return the steps, the number of units that they are drawn from, and that unit: "rows" or "windows"."""
     (whole,) = jobs[0].data
     if whole.weights is not None:
         raise CalibrantError("--until-settled needs documents or single draws, not a table of counts or probs")
@@ -116,7 +122,7 @@ def score_until_settled(
     """
     criteria = replace(criteria, anytime=True)
     steps, count, unit = _plan_steps(jobs, seed)
-    steps, steps_ahead = tee(steps)
+    steps, steps_ahead = tee(steps)  # A cluster takes its tasks ahead of the step that is being looked at.
     rounds = (shards for step in steps_ahead for shards in step.rounds)
     tasks = (job.task(shard) for shards in rounds for job, shard in zip(jobs, shards, strict=True))
     results = in_order(jobs[0].runner.run(tasks))

@@ -41,7 +41,10 @@ class Spool(Generic[T]):
 
 
 def spool_scores(batches: Iterable[Scores]) -> Iterator[Scores]:
-    """Write all of a model's rows to the disk now, and return an iterator that reads them back with their totals."""
+    """Write all of a model's rows to the disk now, and return an iterator that reads them back.
+
+    The first chunk carries the totals of them all.
+    """
     stream = ScoreStream(batches)
     chunks = Spool(stream.chunks())
     return map(Scores.from_parts, chunks, chain([stream.totals], repeat(Totals())))

@@ -49,7 +49,7 @@ class ModelLease:
             if not self.local and any(other.group != self.group for other in _loaded):
                 _loaded.clear()
             if self not in _loaded:
-                _loaded[self] = _load(self.model)
+                _loaded[self] = _load_for_scoring(self.model)
             return function(_loaded[self], *arguments, **keywords)
 
     def release(self) -> None:
@@ -59,7 +59,11 @@ class ModelLease:
                 _loaded.pop(self, None)
 
 
-def _load(source: Source) -> TokenModel | OutcomeScorer:
+def _load_for_scoring(source: Source) -> TokenModel | OutcomeScorer:
+    """Load a source as a `TokenModel` if it is scored token by token, and otherwise as an `OutcomeScorer`.
+
+    Under `--first-tokens` a language model is of the second kind. A map of logits is refused.
+    """
     model, provenance, notes = source.load()
     first_tokens, samples = source.model_options.first_tokens, source.model_options.samples
     if isinstance(model, LogitMap):
@@ -89,7 +93,7 @@ def describe_outcome_model(scorer: OutcomeScorer, source: Source) -> Origin:
 
 
 def score_outcomes(scorer: OutcomeScorer, data: Data, powers: Sequence[float]) -> Scores:
-    """Score one shard with a model of whole outcomes."""
+    """Score one shard with a model of whole outcomes. `powers` are the k of non-local losses' sums of q ** k."""
     scores = scorer.score(
         data.outcomes_for(scorer.model),
         counts=data.counts,
@@ -102,7 +106,7 @@ def score_outcomes(scorer: OutcomeScorer, data: Data, powers: Sequence[float]) -
 
 
 def tokenize(model: TokenModel, data: Data) -> TokenizedShard:
-    """Cut one shard into windows. Each row is a document, unless the data has documents of its own."""
+    """Cut one shard into windows. Each of its records is a document, unless the data has documents of its own."""
     shard = model.tokenize(list(data.outcomes), data.labels, data.slice_fields)
     return replace(shard, origin=shard.origin.merge(Origin(data.notes)))
 
