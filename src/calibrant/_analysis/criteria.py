@@ -18,7 +18,7 @@ class Criteria:
 
     losses: list[Metric]
     metrics: list[Metric]  # those that were asked for beside the losses
-    rank_by: Metric | None  # one of those two lists, if the user chose
+    rank_by: Metric | None  # a member of either list, if the user chose one
     evaluation_options: EvaluationOptions = field(default_factory=EvaluationOptions)
     anytime: bool = False  # whether the intervals hold however the run was stopped
     slice_request: SliceRequest = NO_SLICES
@@ -69,7 +69,7 @@ class Criteria:
 
     @property
     def level(self) -> Level:
-        """The error rate of a single interval."""
+        """The significance level of a single interval, before any correction for the number of intervals."""
         return Level(1 - self.evaluation_options.confidence, self.anytime)
 
     @property

@@ -31,7 +31,7 @@ class Estimator:
     buckets: int  # as used, which on little data is fewer than the criteria ask for
     level: Level  # of a difference, corrected for the number of pairs
     matches: dict[tuple[str, str], Match]  # how each pair of models can be compared
-    whole: Summary | None = None  # if the summary is one slice of this
+    whole: Summary | None = None  # the summary of all the data, if `summary` is that of one slice
     _fits: dict[tuple[str, int, bool], Recalibration] = field(default_factory=dict, init=False)
     _losses: dict[tuple[str, int, bool, str], RecalibratedLoss] = field(default_factory=dict, init=False)
 
@@ -65,7 +65,7 @@ class Estimator:
             return _proportion_interval(summary.models[a], metric, mean.value, level)
 
         least, most = metric.bounds if b is None else (-math.inf, math.inf)
-        # A slice's level is shared among all slices, and so lies far out, where any skewness matters.
+        # Slices share one error rate, so their limits lie far out in the tails, where any skewness matters.
         if metric.denominator == WEIGHT and (metric.interval == "skewed" or self.of_slice):
             estimate = level.skewed_interval(mean, summary.skew(metric.numerator, a, b), least)
         else:
@@ -81,23 +81,29 @@ class Estimator:
         return replace(estimate, low=max(estimate.low, least), high=min(estimate.high, most))
 
     def fit(self, name: str, buckets: int, *, flatten: bool = True) -> Recalibration | None:
-        """Return a model's recalibration, unless it has no spectrum or too little data to cross-fit."""
+        """Return a model's recalibration, or None if it has no spectrum or at most one document's worth of data.
+
+        With `flatten` a bucket's outcomes are made equally likely. Without, they are rescaled, and keep their ratios.
+        """
         model, key = self.summary.models[name], (name, buckets, flatten)
         if model.observed is None or model.spectrum is None or self.summary.effective_sample_size(name) <= 1:
             return None
         if key not in self._fits:
-            self._fits[key] = select_regime(model, model.spectrum)(
-                model.observed, model.spectrum, buckets, flatten=flatten
-            )
+            regime = select_regime(model, model.spectrum)
+            self._fits[key] = regime(model.observed, model.spectrum, buckets, flatten=flatten)
         return self._fits[key]
 
     @property
     def required_observations(self) -> int:
-        """The observations that fill the buckets. To ask for fewer than the usual number does not make it less."""
+        """The observations that it takes to fill the buckets asked for, or the default number if that is more."""
         return DRAWS_PER_BUCKET * max(self.criteria.evaluation_options.buckets, EvaluationOptions.buckets)
 
     def has_too_few_buckets(self, name: str) -> bool:
-        """Return whether so few buckets fill that they, not the model, decide (docs/methods.md#too-little-data)."""
+        """Return whether the data fills too few buckets for a calibrated loss (docs/methods.md#too-little-data).
+
+        The blur is the log loss that comes of making each bucket's outcomes equally likely, instead of keeping their
+        ratios. It is weighted by the share of `required_observations` that is lacking.
+        """
         model = self.summary.models[name]
         shortfall = 1 - model.tallies.observations / self.required_observations
         if model.exact or shortfall <= 0:
@@ -110,7 +116,11 @@ class Estimator:
         return bool(shortfall * (blur @ flattened.cell_totals[possible]) / flattened.total > _MAX_BLUR)
 
     def recalibrated(self, name: str, metric: Metric, buckets: int, *, flatten: bool = True) -> RecalibratedLoss | None:
-        """Return a model's loss after recalibration, where that can be had."""
+        """Return a model's loss after the recalibration that `fit` gives.
+
+        It is None for a metric that is not a local loss, and where the fit is missing, has too few buckets, or has a
+        bucket that the model's samples miss.
+        """
         fit, key = self.fit(name, buckets, flatten=flatten), (name, buckets, flatten, metric.name)
         if (
             fit is None
@@ -144,7 +154,10 @@ def _require_metrics(summary: Summary, name: str, criteria: Criteria) -> None:
 
 
 def _proportion_interval(model: ModelSummary, metric: Metric, share: float, level: Level) -> Estimate:
-    """Return Clopper-Pearson limits at the effective sample size, which have a width even where every row is 1."""
+    """Return Clopper-Pearson limits on the share of rows whose value is 1, at the effective sample size.
+
+    Unlike a t interval, they have a width even where every row is 1.
+    """
     total = float(model.tallies.observations - model.tallies.censored)
     effect = 1.0
     if model.sums is not None:

@@ -93,8 +93,9 @@ _LOSS_DESCRIPTIONS = {
 
 
 def _loss_values(loss: Loss, scores: Scores) -> Array | None:
+    """Return each row's loss, or None if it is non-local and the scores lack the sum of q ** k that it needs."""
     if loss.is_log:
-        return 0.0 - scores.logprob
+        return 0.0 - scores.logprob  # a plain minus would give -0.0 at q = 1
     values = np.asarray(loss.value_at_logprob(scores.logprob), np.float64)
     if loss.power_sum_term is None:
         return values
@@ -117,14 +118,13 @@ def metric_of_loss(loss: Loss) -> Metric:
 
 
 def _divergence_values(name: str, scores: Scores) -> Array | None:
-    return (
-        None
-        if scores.columns.divergences is None
-        else np.asarray(getattr(scores.columns.divergences, name), np.float64)
-    )
+    """Return each row's value of the named divergence from the reference, or None without a reference."""
+    divergences = scores.columns.divergences
+    return None if divergences is None else np.asarray(getattr(divergences, name), np.float64)
 
 
 def _exact_divergence(name: str, totals: Totals) -> float | None:
+    """Return the named divergence from the reference if it is known without data, as that from a table is."""
     return None if totals.reference is None or totals.reference.exact is None else getattr(totals.reference.exact, name)
 
 
@@ -191,7 +191,7 @@ def find_metric(name: str) -> Metric:
 
 
 def describe_metric(name: str, losses: Collection[str]) -> Metric:
-    """Return the metric behind a name in a result that has these losses, for a view to label and format it."""
+    """Return a metric for a view to label and format, by its name in a result. `losses` are that result's."""
     if name in losses or name == LOG_LOSS.name:
         return metric_of_loss(Loss(name, np.negative))  # A view computes no values, so any function will do.
     return find_metric(name)

@@ -44,7 +44,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         bits_per_byte=estimator.interval(level, BITS_PER_BYTE, name) if summary.has(BITS_PER_BYTE, name) else None,
         losses=losses,
         calibration=audit_model(model, level, criteria.evaluation_options.tolerance),
-        outside_guarantee=fit.outside_guarantee if fit else 0.0,
+        outside_guarantee=fit.unbounded_share if fit else 0.0,
         settings=dict(model.origin.settings),
         source=_provenance(model),
         reference=_analyse_reference(estimator, name, level),
@@ -79,11 +79,14 @@ def _provenance(model: ModelSummary) -> Provenance | None:
 
 
 def _certified_interval(model: ModelSummary, metric: Metric, raw: Estimate, level: Level) -> Estimate | None:
-    """Return the interval that a certificate earns for independent draws (docs/methods.md#certified-intervals)."""
+    """Return the finite-sample interval that a model's certificate gives (docs/methods.md#certified-intervals).
+
+    It is None unless the loss is finite and has a bound, and the rows are a fixed number of independent draws.
+    """
     certificate = model.origin.certificate
     if certificate is None or metric.loss is None:
         return None
-    if model.exact or model.sums or level.anytime or not math.isfinite(raw.mean):
+    if model.exact or model.has_documents or level.anytime or not math.isfinite(raw.mean):
         return None
     try:
         setting = BoundSetting(metric.loss, certificate.log_domain_size, certificate.shortfall)
@@ -120,9 +123,8 @@ def _describe_reference_method(reference: ReferenceStats) -> str:
         return "exact, over all the outcomes of the table"
     if (size := reference.reference_id.sketch) is None:
         return "from llama.cpp's clipped base file" if reference.reference_id.clipped else "exact"
-    head_entries = (
-        size * SKETCH_HEAD_SHARE
-    )  # an outcome of probability 1 / head_entries or more is always in the sketch
+    # An outcome of probability 1 / head_entries or more is always in the sketch.
+    head_entries = size * SKETCH_HEAD_SHARE
     return (
         f"from a sketch of {size:,} entries a position. Means are unbiased, but a sketch can miss a token that the "
         f"model rules out and the reference gives under 1/{head_entries:.0f}, and its quantiles miss probability that "

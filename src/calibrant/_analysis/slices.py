@@ -23,7 +23,8 @@ from calibrant._core.totals import Totals
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
 
-# A field follows from the outcome if no repeat of an outcome is in another slice, though this many are expected.
+# A crossing is a repeat of an outcome in another slice. A field that has none, though chance would give this many,
+# is taken to follow from the outcome.
 _MIN_EXPECTED_CROSSINGS = 20
 
 
@@ -39,6 +40,7 @@ def analyse_slices(
     all_slices: list[Slice] = []
     means: list[SliceMean] = []
     for field in whole.summary.fields.values():
+        # Refuse a field that is only the outcome under another name.
         if (
             field.repeats.is_one_to_one
             and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS
@@ -113,7 +115,10 @@ def _analyse_slice(
 
 
 def _totals_of_slice(pooled: Totals) -> Totals:
-    """Return what holds of every slice too: the origin, with counts such as lost text, and which reference it is."""
+    """Return the part of the pooled totals that a slice keeps: the origin, and the reference unless it is exact.
+
+    The reference loses its worst positions, which may lie in other slices.
+    """
     reference = pooled.reference
     if reference is None or reference.exact is not None:
         return Totals(origin=pooled.origin)
@@ -140,8 +145,8 @@ def _with_spectrum(model: ModelSummary, by: str, value: str, bucket_counts: Grid
 def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, pooled: Mapping[str, ModelSummary]) -> Match:
     """Return how two models can be compared within a slice.
 
-    Models whose slices hold different data are refused, unless the field is `position`, as the same tokens may have
-    contexts of different lengths, or unless their texts were joined.
+    Models whose slices hold different data are refused. They are only left uncompared if the field is `position`, as
+    the same tokens may have contexts of different lengths, or if their texts were joined into one before scoring.
     """
     overall = match_models(a, pooled[a], b, pooled[b])
     if overall is Match.NOTHING or (by == POSITION and overall is Match.TEXT):
@@ -154,6 +159,7 @@ def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, poole
         if by == POSITION or "text_checksum" in pooled[a].origin.settings:
             return Match.NOTHING
         raise CalibrantError(f"where {by} is {quote(value)}, {error}") from None
+    # A slice can have only the comparisons that the whole has, so it takes the whole's match or none.
     if in_slice is Match.TEXT and overall is Match.OUTCOMES:
         return Match.NOTHING
     return Match.TEXT if overall is Match.TEXT and in_slice is Match.OUTCOMES else in_slice
@@ -204,7 +210,7 @@ def _slice_means(
     *,
     independent: bool,
 ) -> Iterator[SliceMean]:
-    """Yield each figure and each difference that all of a field's slices have, pooled and unweighted."""
+    """Yield each figure and difference that all of a field's slices have, pooled and as a plain mean over slices."""
     criteria = whole.criteria
 
     def slice_mean(metric: Metric, pooled: Estimate, level: Level, a: str, b: str | None = None) -> SliceMean:
@@ -214,6 +220,7 @@ def _slice_means(
             if a in slice_result.models
         ]
         least, most = metric.bounds if b is None else (-math.inf, math.inf)
+        # With no skew this is the t interval, clipped at `least`.
         unweighted = level.skewed_interval(_unweighted_mean(means, independent=independent), skew=0.0, least=least)
         return SliceMean(field.name, a, b, metric.name, pooled, replace(unweighted, high=min(unweighted.high, most)))
 

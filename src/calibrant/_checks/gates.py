@@ -86,9 +86,9 @@ def has_undecided_gate(result: Result, criteria: Criteria, gates: GateOptions) -
 
 
 def _find_gated_comparisons(result: Result, criteria: Criteria) -> list[tuple[Comparison, Metric]]:
-    """Return the comparison with the baseline that each candidate is gated on.
+    """Return, for each candidate, the comparison with the baseline that the gates judge, and its metric.
 
-    It is that under `rank_by`, or else the first that does not need a reference.
+    The metric is `rank_by` if the user chose one, and otherwise the first that needs no reference.
     """
     baseline = next(iter(result.models))
     pairs: dict[str, tuple[Comparison, Metric]] = {}
@@ -164,7 +164,7 @@ def _check_not_shown_worse(pair: Comparison, metric: Metric, margin: float) -> C
 
 
 def _format_change(change: Estimate, *, of_perplexity: bool) -> str:
-    """Return a change with its interval. With `of_perplexity`, a change in nats is shown as a percentage of that."""
+    """Return a change and its interval as text. `of_perplexity` turns nats into a percentage change in perplexity."""
 
     def format_one(value: float) -> str:
         if not of_perplexity:
@@ -182,15 +182,17 @@ def _convert_to_nats(change: Estimate) -> Estimate:
 
 
 def _choose_gated_harm(pair: Comparison, metric: Metric, margin: Margin) -> tuple[Estimate, str] | None:
-    """Return the harm that is held to the margin, with the name of its measure, or None if it cannot be judged.
+    """Return the harm to compare with the margin, and the name of its measure, or None if it cannot be judged.
 
-    Under an improper loss it is the worse of the raw and the calibrated harm.
+    For a margin in perplexity it is the rise in log loss. Under an improper loss it is the raw or the calibrated harm,
+    whichever has the higher upper limit.
     """
     if margin.of_perplexity:
         change = pair.perplexity_change
         is_comparable = has_valid_difference(pair) or pair.withheld in _LOSS_SPECIFIC_REASONS
         if not is_comparable or not change or math.isnan(change.mean):
             return None
+        # The change is the baseline's perplexity over the candidate's, so the harm has the opposite sign.
         return negate_estimate(_convert_to_nats(change)), "perplexity"
     if not has_valid_difference(pair) or pair.difference is None or pair.raw_difference is None:
         return None
@@ -215,7 +217,8 @@ def _check_no_worse(result: Result, estimator: Estimator, pair: Comparison, *, m
     is_sample_too_small = pair.withheld is Reason.FEW_UNITS
     is_exact = estimator.summary.models[pair.b].exact or estimator.summary.is_known_exactly(metric, pair.b)
     has_enough_data = is_exact or (model.documents >= _MIN_DOCUMENTS and not is_sample_too_small)
-    change = f"the change in {measure} is {_format_change(metric.harm(harm), of_perplexity=margin.of_perplexity)}"
+    metric_change = metric.harm(harm)  # applied twice, `harm` restores the metric's own sign
+    change = f"the change in {measure} is {_format_change(metric_change, of_perplexity=margin.of_perplexity)}"
     if harm.low > margin.value and not is_sample_too_small:
         return make_check(passed=False, reason=f"{pair.b} is worse than {pair.a} by more than {margin.text}: {change}")
     if harm.high <= margin.value and has_enough_data:
@@ -237,12 +240,13 @@ def _describe_size(model: ModelResult) -> str:
 
 
 def _describe_blind_spot(model: ModelResult) -> str:
-    """Return how rare a harm could have escaped the sample altogether, by the rule of three."""
+    """Return a sentence on the rule of three: n documents may well miss a harm that is in under 3 / n of them."""
     return f"On {_describe_size(model)}, harm confined to under {300 / model.documents:.2g}% of them could be missed"
 
 
 def _describe_data_needed(harm: Estimate, margin: float, *, documents: int, level: Level) -> str:
-    """Return how many more documents would settle whether the harm is within the margin."""
+    """Return a sentence on how many more documents would settle whether the harm is within the margin."""
+    # Either there is no interval to plan from, or it would pass but rests on too few documents.
     if not harm.low < harm.high < math.inf or harm.high <= margin:
         text = f"A pass takes at least {_MIN_DOCUMENTS}, none much longer than the rest"
         return f"{text}: {_MIN_DOCUMENTS - documents} more" if documents < _MIN_DOCUMENTS else text

@@ -62,7 +62,7 @@ def _check_model(name: str, result: ModelResult, estimator: Estimator) -> Iterat
     yield from _check_data(model, summary.effective_sample_size(name))
     if model.origin.certificate:
         yield from _check_certificate(model.origin.certificate, result)
-    if model.sums and result.documents >= COUNTED_DOCUMENTS:
+    if model.has_documents and result.documents >= COUNTED_DOCUMENTS:
         yield "The number of documents is an estimate, good to about 0.1%."
     if result.reference is not None:
         yield from _check_reference(summary, name, result.reference)
@@ -105,7 +105,10 @@ def _describe_word_perplexity(model: ModelSummary, nats_per_sentence: float, wor
 
 
 def _describe_lost_bytes(model: ModelSummary, *, may_have_stopped_early: bool) -> str:
-    """Return the warning on lost text. After an early stop it gives no share, as the count may cover all the data."""
+    """Return the warning on text that the model does not score, such as what its tokenizer drops.
+
+    After an early stop it gives no share, as the lost bytes may have been counted over all the data.
+    """
     lost = model.origin.lost_bytes
     if model.origin.words:
         return f"Unknown words have {lost:,} byte(s). Bits per byte count them as predicted, so are too low."
@@ -121,7 +124,7 @@ def _describe_lost_bytes(model: ModelSummary, *, may_have_stopped_early: bool) -
 def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
     """Yield the warnings about rows that are missing or odd, and about a sample that is too small."""
     tallies = model.tallies
-    unit = "document" if model.sums else "observation"
+    unit = "document" if model.has_documents else "observation"
     if model.origin.generated:
         yield "These are scores of the model's own output, not of held-out data: they show confidence, not quality."
     if model.exact and abs(tallies.target_mass - 1) > 1e-4:
@@ -166,7 +169,10 @@ def _check_certificate(certificate: Certificate, result: ModelResult) -> Iterato
 
 
 def _check_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Iterator[str]:
-    """Yield why a model's audit or calibrated losses are missing, or are weaker than was asked for."""
+    """Yield why a model's audit or calibrated losses are missing, or are weaker than was asked for.
+
+    To flatten a bucket is to make its outcomes equally likely. To rescale it is to multiply them all by one factor.
+    """
     if result.calibration is None:
         yield "No audit or calibrated loss: that needs the model's whole distribution, not only the outcomes' scores."
         return
@@ -182,7 +188,8 @@ def _check_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Ite
         requested = estimator.criteria.evaluation_options.buckets
         if estimator.buckets < requested:
             yield f"Calibrated losses use {estimator.buckets} buckets, not {requested}, as there are few observations."
-        if last_share := fit.outside_guarantee:
+        if last_share := fit.unbounded_share:
+            # A bucket holds about 1 / buckets of the data, so the share is worth giving only if it is over twice that.
             share = f", with {last_share:.0%} of the data," if last_share > 2 / estimator.buckets else ""
             yield (
                 f"The last bucket{share} is unbounded, so it is rescaled, not flattened, "
@@ -227,13 +234,14 @@ def _check_sketch(summary: Summary, name: str, result: ReferenceResult, *, sketc
             "may still make the KL infinite; --sketch all would show it."
         )
     noise = summary.ratio(SKETCH_VARIANCE, WEIGHT, name).value / model.tallies.observations
+    # Noise with a standard deviation under 0.1% of the KL is not worth a warning, whatever its share of the variance.
     if noise > _MAX_NOISE_SHARE * kl.variance > 0 and noise > (1e-3 * kl.value) ** 2:
         yield (
             f"The sketch's own noise is about {min(noise / kl.variance, 1):.0%} of the variance of the KL. For a "
             f"narrower interval, score the reference with --sketch {4 * sketch_size} or --sketch all."
         )
     nonnegative_kl = summary.ratio(NONNEGATIVE_KL, WEIGHT, name).value  # the estimate that the quantiles are of
-    if nonnegative_kl < 0.8 * result.kl.low:
+    if nonnegative_kl < 0.8 * result.kl.low:  # it misses over a fifth, even of the interval's lower end
         missed_share = 1 - nonnegative_kl / kl.value
         yield (
             f"The quantiles of KL miss about {missed_share:.0%} of it, which is probability that the model "
@@ -299,7 +307,7 @@ def _check_slice_audits(field: FieldSummary, summary: Summary) -> Iterator[str]:
 
 
 def _check_slices(field: FieldSummary, slices: list[Slice], summary: Summary) -> Iterator[str]:
-    """Yield the warnings about slices that go by the outcome, that have nearly the same name, or that are small."""
+    """Yield warnings about a field named like `correct`, and about slices that are small or have lookalike names."""
     by = field.name
     if by.lower() in _OUTCOME_FIELD_NAMES:
         yield f"If {by} says whether a prediction was right, its slices show nothing: even the true model fails there."
@@ -307,7 +315,7 @@ def _check_slices(field: FieldSummary, slices: list[Slice], summary: Summary) ->
         yield f"By {by}, the slices {alike}"
     sizes = (min(map(field.parts[part.value or ""].summary.effective_sample_size, part.models)) for part in slices)
     if small := sum(size < _MIN_EFFECTIVE_SIZE for size in sizes):
-        unit = "observations" if summary.joint else "documents"
+        unit = "documents" if summary.joint is None else "observations"
         yield (
             f"{small} of the {len(slices)} slices by {by} are worth fewer than {_MIN_EFFECTIVE_SIZE} independent "
             f"{unit}. Their intervals hold only if {unit}' mean losses are close to normal."

@@ -74,7 +74,8 @@ def jackknife_blocks(observed: Array, log_expected: Array) -> SamplingError:
 def bias_corrected_interval(plug_in: float, errors: list[SamplingError], level: Level, *, min_slope: float) -> Estimate:
     """Return a plug-in KL less its bias, with its confidence interval.
 
-    As for a non-central chi-square, the variance is linear in the true value. Its slope is at least `min_slope`.
+    As for a non-central chi-square, the variance is taken to be linear in the true KL. The slope of that line is the
+    estimated variance over `plug_in`, and at least `min_slope`.
     """
     bias = sum(error.bias for error in errors)
     mean = Mean(plug_in)

@@ -19,8 +19,8 @@ class BoundSetting:
 
     loss: Loss
     log_size: float  # the natural log of the number of outcomes
-    alpha1: float = 0.0  # each level of probability has at least 1 - alpha1 times its true mass
-    least: float = 0.0  # the candidate's least surprisal, ln z0
+    alpha1: float = 0.0  # outcomes that share a value of q get at least 1 - alpha1 times their true mass
+    least_surprisal: float = 0.0  # ln z0, the surprisal of the candidate's likeliest outcome
 
     @property
     def constants(self) -> BoundConstants:
@@ -37,17 +37,17 @@ class BoundSetting:
 
     def require_non_negative(self) -> None:
         """Refuse a loss that is negative where the candidate has mass, as the paper's theorems need f >= 0."""
-        if self.f(self.least) < -1e-12:
+        if self.f(self.least_surprisal) < -1e-12:
             raise TheoremNotApplicable(
                 f"{self.loss.name} is negative where q exceeds 1/e; "
                 "give a max_probability below that, or use shifted-loglog"
             )
 
     def gap(self, distance: float) -> float:
-        """Return a lower bound on how much more expected loss than the truth a candidate at this distance has."""
+        """Return a lower bound on the gap: a candidate's expected loss less the truth's, at this distance from it."""
         constants = self.constants
         if self.loss.is_log:
-            return distance**2 / 2
+            return distance**2 / 2  # Pinsker's inequality
         reduced_distance = max(distance - 2 * self.alpha1, 0.0)
         bound = 0.0
         if reduced_distance:
@@ -56,19 +56,19 @@ class BoundSetting:
             bound = max(bound, sharp_bound)
         if not self.alpha1:
             return float(bound)
-        slope = constants.slope(self.log_size - math.log(self.alpha1), self.least)
-        if math.isinf(slope) and not self.least:
+        slope = constants.slope(self.log_size - math.log(self.alpha1), self.least_surprisal)
+        if math.isinf(slope) and not self.least_surprisal:
             raise TheoremNotApplicable(f"the slope of {self.loss.name} has no bound near q = 1; give max_probability")
         return float(bound - self.alpha1 * slope)
 
     def radius(self, samples: float, delta: float) -> float:
-        """Return how near the samples' mean loss is to its expectation, with probability 1 - delta.
+        """Return a bound on how far the samples' mean loss is from its expectation, with probability 1 - delta.
 
         Each side has half of delta.
         """
         constants = self.constants
         log_moment = self.log_size - math.log1p(-self.alpha1)  # a bound on ln E[z]
-        least_loss = self.f(self.least)
+        least_loss = self.f(self.least_surprisal)
         if math.isinf(least_loss):
             raise TheoremNotApplicable(
                 f"{self.loss.name} is unbounded below near q = 1; give max_probability, or use shifted-loglog"
@@ -81,7 +81,7 @@ class BoundSetting:
         clip = log_moment + math.log(2 * samples / delta)
         hoeffding = (self.f(clip) - least_loss) * math.sqrt(math.log(4 / delta) / (2 * samples))
         hoeffding += float(self.loss.slope(clip)) * delta / (2 * samples)
-        scale = math.exp(min((log_moment - math.log(samples * delta)) / 2, 709))
+        scale = math.exp(min((log_moment - math.log(samples * delta)) / 2, 709))  # beyond which exp overflows
         chebyshev = constants.growth * scale if scale < 1e307 else math.inf
         return min(hoeffding, chebyshev)
 
@@ -91,7 +91,7 @@ class BoundSetting:
             return _bhattacharyya_bound(distance) - 2 * math.log(1 / delta) / samples
         # Chebyshev's bound spends all of delta on each use, where the others spend half on the one side that counts.
         delta_each = delta if self.loss.is_concave_in_surprisal() else delta / 2
-        truth = BoundSetting(self.loss, self.log_size, alpha1=0.0, least=self.least)
+        truth = BoundSetting(self.loss, self.log_size, alpha1=0.0, least_surprisal=self.least_surprisal)
         return self.gap(distance) - self.radius(samples, delta_each) - truth.radius(samples, delta_each)
 
 

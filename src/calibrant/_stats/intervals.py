@@ -45,7 +45,7 @@ class Level:
     anytime: bool = False
 
     def bonferroni(self, claims: float) -> Level:
-        """Return the Bonferroni-corrected level for each of so many intervals that must all hold at once."""
+        """Return the level that each of `claims` intervals needs, for all of them to hold at once at this level."""
         return replace(self, alpha=self.alpha / max(claims, 1))
 
     def critical_value(self, df: float) -> float:
@@ -71,7 +71,7 @@ class Level:
     def skewed_interval(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
         """Return the t interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl).
 
-        The estimate and both ends are at least `least`.
+        A skewness that is negligible, or over 1 in size, is ignored. The estimate and both ends are at least `least`.
         """
         if mean.value < least:
             mean = replace(mean, value=least)
@@ -101,6 +101,7 @@ def required_sample_size(pilot: Estimate, pilot_size: int, difference: float, le
     if level.anytime:  # the critical value then depends on the sample size that is sought
         for _ in range(8):
             critical = level.critical_value(max(sample_size(critical), 30))
+    # The last term is the extra data that a t test needs over a z test.
     return math.ceil(max(sample_size(critical), MIN_SAMPLE_SIZE_FOR_WINNER) + critical**2 / 2)
 
 

@@ -1,4 +1,7 @@
-"""Confidence limits on proportions, counts and masses (docs/methods.md#audit and docs/methods.md#certificate)."""
+"""Confidence limits on proportions, counts and masses (docs/methods.md#audit and docs/methods.md#certificate).
+
+A block is a group of whole documents, so blocks are independent.
+"""
 
 import math
 
@@ -40,9 +43,10 @@ def design_effect(observed: Array, expected: Array, trials: Array, level: Level)
 
 
 def _floor_design_effect(effect: Array, observed: Array, block_sizes: Array, *, dense_blocks: int) -> Array:
-    """Return design effects of at least 1. A sparse column's own says little, so it gets at least the others' median.
+    """Return design effects of at least 1, and for a sparse column at least the median of the dense ones.
 
-    If no column is dense, a whole block counts as one draw.
+    A column is dense if it is observed in `dense_blocks` blocks, or in all. If none is, a whole block counts as one
+    draw.
     """
     known = np.isfinite(effect)
     dense = known & (np.count_nonzero(observed, axis=0) >= min(dense_blocks, len(block_sizes)))
@@ -80,7 +84,7 @@ def clustered_count_limits(observed: Array, expected: Array, block_sizes: Array,
 
 
 def _largest_effect_nearby(effect: Array, expected_counts: Array) -> Array:
-    """Return for each class the largest effect among those whose expected count is in its power of two, or the next."""
+    """Return each class's largest effect among classes in the same or an adjacent octave of expected count."""
     octave = np.log2(np.maximum(expected_counts, 1)).astype(np.int64) + 1
     largest = np.ones(octave.max(initial=0) + 2)
     np.maximum.at(largest, octave, effect)
@@ -98,6 +102,7 @@ def sampled_mass_limits(estimates: Array, draws: int, level: Level) -> tuple[Arr
     relative_variance = (estimates / np.where(reached, mean, 1)).var(axis=0, ddof=1) / batches
     effective_count = 1 / np.maximum(relative_variance * _df_correction(Level(level.alpha), batches - 1), 1 / draws**2)
     low, high = _poisson_limits(effective_count, level)
+    # This is the mass at which all the draws would miss a bucket with probability alpha / 2.
     high_if_unreached = -math.expm1(math.log(level.alpha / 2) / draws)
     high = np.where(reached, np.minimum(mean * high / effective_count, 1), high_if_unreached)
     return mean * low / effective_count, high

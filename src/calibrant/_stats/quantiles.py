@@ -38,6 +38,7 @@ class Histogram(Mergeable):
         cumulative = np.cumsum(self.counts)
 
         def value_at(rank: float) -> float:
+            """Return the value at this place in sorted order, counted from 0, as the midpoint of its cell."""
             cell = np.searchsorted(cumulative, rank, "right")
             if rank >= cumulative[-1] - 1 or cell == _CELLS - 1:
                 return self.largest

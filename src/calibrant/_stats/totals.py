@@ -35,7 +35,7 @@ class Moments(Mergeable, Generic[K]):
 
     @classmethod
     def of(cls, columns: Mapping[K, Array | float], weights: Array | None, rows: int) -> Moments[K]:
-        """Return the moments of some columns. One that is constant may be given as a number."""
+        """Return the moments of columns with `rows` entries each. A constant column may be given as one number."""
         draws = float(rows if weights is None else weights.sum())
         means = np.zeros(len(columns))
         products = np.zeros((len(columns), len(columns)))

@@ -1,7 +1,7 @@
 """Bounds on strong properness, concentration and sample properness.
 
-The paper writes a local loss as f(z), with z = 1/q. Here every function of z takes ln z, so that a huge domain does not
-overflow.
+The paper is that of docs/theory.md. It writes a local loss as f(z), with z = 1/q. Here every function of z takes ln z,
+so that a huge domain does not overflow.
 """
 
 import math
@@ -37,7 +37,7 @@ class Bound:
 
 
 def try_bound(method: str, compute: Callable[[], Bound]) -> Bound:
-    """Return what `compute` does or, if its conditions fail or it overflows, a `Bound` that says why there is none."""
+    """Return `compute()` or, if its conditions fail or it overflows, a `Bound` that says why there is none."""
     try:
         return compute()
     except TheoremNotApplicable as error:
@@ -73,7 +73,7 @@ def _check_samples(samples: float, delta: float) -> None:
 
 
 def _as_lower_bound(value: float, method: str) -> Bound:
-    """Return a lower bound on a gap, which is vacuous unless it is positive."""
+    """Return a lower bound on a candidate's excess loss as a `Bound`, which is vacuous unless it is positive."""
     if value > 0:
         return Bound(value, method)
     return Bound(value, method, vacuous=True, note="it is vacuous: it does not show that the truth wins")
@@ -131,14 +131,18 @@ def paper_curvature(setting: BoundSetting, distance: float) -> float:
 
 
 def _compute_theorem_6(setting: BoundSetting, distance: float, alpha2: float) -> float:
-    """Return Theorem 6's bound, with the bracket's positive part and with C and D where its proof supports them."""
+    """Return the lower bound of the paper's Theorem 6 on a candidate's excess loss, as corrected in docs/theory.md.
+
+    The term that is squared is clipped at 0, and the curvature C and the slope D are taken where the proof supports
+    them.
+    """
     setting.require_non_negative()
     if setting.alpha1 > 0.5 or not alpha2:
         raise TheoremNotApplicable("Theorem 6 needs alpha1 <= 1/2 and alpha2 > 0; the sharp form does not")
     constants = setting.constants
     log_z = setting.log_size - math.log(alpha2)
     gain = constants.curvature(log_z) / 32 * max(distance - setting.alpha1 - 5 * alpha2, 0) ** 2
-    slope = constants.slope(log_z + math.log(2), setting.least) if setting.alpha1 else 0.0
+    slope = constants.slope(log_z + math.log(2), setting.least_surprisal) if setting.alpha1 else 0.0
     return float(gain - 2 * setting.alpha1 * slope - 3 * alpha2 * max(setting.f(max(log_z - math.log(3), 0)), 0))
 
 
@@ -168,7 +172,7 @@ def concentration(
 
     def compute() -> Bound:
         radius = setting.radius(samples, delta)
-        vacuous = radius >= setting.f(setting.log_size) - setting.f(setting.least)
+        vacuous = radius >= setting.f(setting.log_size) - setting.f(setting.least_surprisal)
         note = "it is vacuous: wider than the uniform model's loss" if vacuous else ""
         return Bound(radius, "moment bound", vacuous=vacuous, note=note)
 

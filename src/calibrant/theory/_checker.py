@@ -83,7 +83,7 @@ def _generate_calibrated_pairs() -> Iterator[tuple[Array, Array]]:
 
 
 def _generate_tempered_pairs() -> Iterator[tuple[Array, Array]]:
-    """Yield targets, each with a sharpened or a flattened copy as its candidate."""
+    """Yield targets p, each with a candidate that is p raised to a power and normalised."""
     rng = np.random.default_rng(0)
     for p in (np.array([1 / 3, 2 / 3]), np.array([0.5, 0.3, 0.2]), *rng.dirichlet(np.full(4, 0.3), 100)):
         for power in (2.0, 0.5, 1.1, 0.9, 1.01, 0.99):
@@ -150,10 +150,13 @@ def _measure_derivatives(loss: Loss, log_size: float) -> tuple[float, float]:
 
 
 def _measure_growth(values: Array, value_at_zero: float) -> float:
-    """Return the least c for which a loss is at most c / sqrt(q), from its values at `_SURPRISALS` and at 0."""
-    baseline = min(value_at_zero, 0) if math.isfinite(value_at_zero) else 0
+    """Return the least c for which a loss is at most c / sqrt(q), from its values at `_SURPRISALS` and at 0.
+
+    It is infinite if the loss times sqrt(q) is positive and still rising at the last surprisal.
+    """
+    shift = min(value_at_zero, 0) if math.isfinite(value_at_zero) else 0  # so that the loss starts at 0 or more
     with np.errstate(all="ignore"):
-        ratio = (values - baseline) * np.exp(-_SURPRISALS / 2)
+        ratio = (values - shift) * np.exp(-_SURPRISALS / 2)
     has_levelled_off = ratio[-1] <= ratio[-2] * (1 + 1e-9) or ratio[-1] <= 0
     return float(np.nanmax(ratio)) if has_levelled_off else math.inf
 
@@ -184,6 +187,7 @@ def _check_concentration(values: Array, value_at_zero: float) -> Finding:
         detail = "it is unbounded near q = 1, so no sample size holds for all calibrated candidates"
         return Finding(False, detail, (p, p))
     with np.errstate(all="ignore"):
+        # This is the k for which the loss grows like (1/q) ** k, between the surprisals 30 and 60.
         power = np.log(np.abs(values[-1] / values[np.searchsorted(_SURPRISALS, 30)])) / 30
     if np.isfinite(values).all() and not power > 0.1:
         return Finding(True, "it grows no faster than a power of the surprisal, so polylog(N) samples do")

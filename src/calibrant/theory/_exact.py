@@ -185,5 +185,5 @@ def calibrated_distributions(p: Column) -> list[Array]:
             f"p has {len(p)} outcomes, whose partitions are too many to list; give at most {_MAX_ENUMERATED}"
         )
     coarsenings = (coarsen(p, groups) for groups in _enumerate_partitions(len(p)))
-    distinct = {tuple(f"{value:.11e}" for value in q): q for q in coarsenings}
+    distinct = {tuple(f"{value:.11e}" for value in q): q for q in coarsenings}  # equal to 12 digits is equal
     return list(distinct.values())

@@ -41,6 +41,7 @@ def proper_loss(
         q = validate_distribution(q, "q")
         slope = _estimate_gradient(entropy, q) if gradient is None else np.asarray(gradient(q), np.float64)
         tangent = entropy(q) + slope - q[q > 0] @ slope[q > 0]
+        # A concave H lies under its tangent. That is tested halfway from q to certainty in each of the first outcomes.
         for outcome in range(min(len(q), 100)):
             midpoint = q / 2
             midpoint[outcome] += 0.5

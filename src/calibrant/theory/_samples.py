@@ -44,15 +44,19 @@ def _require_paper_conditions(setting: BoundSetting, delta: float) -> None:
         )
 
 
-def _as_paper_bound(samples: float, setting: BoundSetting, method: str, *, power: int) -> Bound:
-    """Return a sample size from one of the paper's theorems, which holds only up to N ** power samples."""
-    if math.log(samples) > power * setting.log_size:
-        raise TheoremNotApplicable(f"it asks for {samples:.3g} samples, but holds only up to N^{power}")
+def _as_paper_bound(samples: float, setting: BoundSetting, method: str, *, max_exponent: int) -> Bound:
+    """Return a sample size from one of the paper's theorems, which holds only up to N ** max_exponent samples."""
+    if math.log(samples) > max_exponent * setting.log_size:
+        raise TheoremNotApplicable(f"it asks for {samples:.3g} samples, but holds only up to N^{max_exponent}")
     return _as_sample_bound(math.ceil(samples), setting, method)
 
 
 def _hoeffding_samples(setting: BoundSetting, precision: float, delta: float, factor: float = 1.0) -> float:
-    """Return the sample size of Theorem 3, or of Theorem 7 if alpha1 is positive, times `factor`."""
+    """Return the sample size of Theorem 3, or of Theorem 7 if alpha1 is positive, times `factor`.
+
+    It is c1 f(z)^2 ln(1 / delta) / precision^2, at z = 16 N^8 / (delta min(precision / c, 1)^2), where c is the loss's
+    growth constant. Theorem 7 has 32 for 16.
+    """
     log_confidence = math.log((32 if setting.alpha1 else 16) / delta)
     log_margin = log_confidence - 2 * min(math.log(precision / setting.constants.growth), 0)
     return factor * _C1 * setting.f(8 * setting.log_size + log_margin) ** 2 * math.log(1 / delta) / precision**2
@@ -105,10 +109,10 @@ def samples_for_precision(
         """Return the paper's own bound, or raise if its conditions do not hold."""
         _require_paper_conditions(setting, delta)
         if floor is None:
-            return _as_paper_bound(_hoeffding_samples(setting, precision, delta), setting, method, power=7)
+            return _as_paper_bound(_hoeffding_samples(setting, precision, delta), setting, method, max_exponent=7)
         inner = math.log(4 / floor) + 3 * setting.log_size - min(math.log(precision / setting.constants.growth), 0)
         max_loss = setting.f(2 * inner + 2 * setting.log_size - math.log(delta))
-        return _as_paper_bound(_C1 * max_loss**2 * math.log(1 / delta) / precision**2, setting, method, power=1)
+        return _as_paper_bound(_C1 * max_loss**2 * math.log(1 / delta) / precision**2, setting, method, max_exponent=1)
 
     if form == "sharp":
         method = "moment bound"
@@ -174,7 +178,7 @@ def samples_for_distance(
         # Theorem 3 is applied twice, at delta / 2. Bounding ln(2 / delta) by 2 ln(1 / delta) gives c1 = 2.8 * 384^2.
         factor = 2 * math.log(1 / delta) / math.log(2 / delta)
         samples = _hoeffding_samples(setting, curvature * distance**2 / 384, delta / 2, factor=factor)
-        return _as_paper_bound(samples, setting, method, power=7)
+        return _as_paper_bound(samples, setting, method, max_exponent=7)
 
     if form == "sharp":
         method = "Bhattacharyya" if setting.loss.is_log else "moment bound"

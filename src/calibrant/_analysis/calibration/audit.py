@@ -138,7 +138,7 @@ def _observed_limits(
     bucket_counts = counts.sum(axis=0)
     total = counts.sum()
     trials = np.clip(max_trials, np.maximum(bucket_counts, 1), total)
-    effect = design_effect(counts, expected_counts, trials, level) if model.sums else np.ones(len(bucket_counts))
+    effect = design_effect(counts, expected_counts, trials, level) if model.has_documents else np.ones(len(trials))
     limits = clopper_pearson(bucket_counts / effect, trials / effect, level.alpha / 2)
     low, high = (np.where(np.isnan(effect), np.nan, limit * trials / total) for limit in limits)
     return low, high
@@ -155,7 +155,7 @@ def judge_ratio(ratio: Estimate, tolerance: float, *, unsampled: bool = False) -
 
 
 def judge_calibration(statuses: Collection[str], mass_inside: float) -> Verdict:
-    """Return an audit's verdict, from its rows' statuses and the mass of those that are inside the tolerance."""
+    """Return an audit's verdict, from the statuses of its buckets or classes and the mass within the tolerance."""
     if "outside" in statuses:
         return "miscalibrated"
     return "calibrated" if mass_inside >= MASS_FOR_CALIBRATED else "inconclusive"
@@ -163,7 +163,7 @@ def judge_calibration(statuses: Collection[str], mass_inside: float) -> Verdict:
 
 def _describe_method(model: ModelSummary, spectrum: Spectrum) -> str:
     method = "exact" if model.exact else "Clopper-Pearson"
-    if model.sums and not model.exact:
+    if model.has_documents and not model.exact:
         method += " at the effective sample size, clustered by document"
     return f"{method}; expected mass from {spectrum.draws} samples" if spectrum.draws else method
 
@@ -223,17 +223,17 @@ def _overpredicted_outcomes(
 ) -> list[OutcomeShare]:
     """Return the outcomes of a bucket that fall furthest short of their expected share.
 
-    What is missing from the data can be named only by a model that lists its outcomes.
+    There are none unless the model lists its outcomes, as nothing else can name those that the data lacks.
     """
     labels, logprob = spectrum.labels, spectrum.listed
     if labels is None or logprob is None:
         return []
-    rows = np.flatnonzero(cell_to_audit_bucket(logprob_to_cell(logprob)) == bucket)
-    rows = rows[np.argsort(-logprob[rows], kind="stable")[:MAX_LABELS]]
+    indices = np.flatnonzero(cell_to_audit_bucket(logprob_to_cell(logprob)) == bucket)
+    indices = indices[np.argsort(-logprob[indices], kind="stable")[:MAX_LABELS]]
     is_complete = len(evidence.outcomes) < MAX_LABELS  # so an outcome that it lacks was never observed
     shares = [
         _outcome_share(label, evidence.outcomes[label] / total, probability)
-        for label, probability in zip(labels[rows].tolist(), np.exp(logprob[rows]), strict=True)
+        for label, probability in zip(labels[indices].tolist(), np.exp(logprob[indices]), strict=True)
         if is_complete or label in evidence.outcomes
     ]
     return sorted(shares, key=lambda share: share["observed"] - share["expected"])[:_MAX_SHOWN]

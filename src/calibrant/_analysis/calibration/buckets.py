@@ -50,7 +50,7 @@ class Buckets:
         cell_totals = cell_counts.sum(axis=0)
         positive = cells != ZERO_CELL
         cuts = equal_mass_cuts(cell_totals[positive], count) if positive.any() else np.empty(0, int)
-        if spectrum.is_truncated:
+        if spectrum.is_truncated:  # sizes are not known past its last cell, so no cut can lie there
             cuts = cuts[cells[cuts] < spectrum.grid.cells[-1]]
         excludes_masked = spectrum.conditional and (cells[positive] < _MASKED_CELL).all()
         starts = np.concatenate(([0], cells[cuts] + 1, [_MASKED_CELL, ZERO_CELL] if excludes_masked else [ZERO_CELL]))
@@ -60,7 +60,7 @@ class Buckets:
         is_flattened[-1] = False
         log_spectrum = spectrum.grid.by_bucket(starts)
         log_block_sizes = np.where(is_flattened, log_spectrum[COUNT], log_spectrum[MASS])
-        log_block_sizes[:, -1] = 0.0
+        log_block_sizes[:, -1] = 0.0  # a placeholder, as q = 0 keeps its infinite surprisal
         log_size = np.logaddexp.reduce(log_block_sizes, axis=0)
         return cls(
             cell_counts=cell_counts,

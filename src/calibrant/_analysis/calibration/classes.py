@@ -1,4 +1,7 @@
-"""The audit by class: each one's count against the sum of its probabilities (docs/methods.md#classes)."""
+"""The audit by class: each one's count against the sum of its probabilities (docs/methods.md#classes).
+
+A pool is a group of whole documents. A row here is a `ClassRow`: the result for one class, or for one group of them.
+"""
 
 from collections.abc import Iterable
 
@@ -45,6 +48,7 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
     observed_counts, expected_counts = observed.sum(axis=0), expected.sum(axis=0)
     common = np.maximum(observed_counts, expected_counts) >= MIN_DOCUMENTS
     judged = common if independent else class_hits.is_in_enough_documents(len(masses))
+    # A class that came though it has probability 0 is judged, however seldom it came.
     judged |= (expected_counts == 0) & (observed_counts > 0)
 
     def make_rows(labels: list[str], observed: Array, expected: Array, judged: Array) -> list[ClassRow]:

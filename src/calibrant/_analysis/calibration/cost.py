@@ -48,17 +48,18 @@ def estimate_cost(
         errors.append(SamplingError.from_jackknife(plug_in, kl_terms(observed, log_expected_without).sum(axis=1)))
     if model.exact:
         return bias_corrected_interval(plug_in, errors, level, min_slope=0.0)
+    independent_slope = 2 / total  # on independent draws, the estimate's variance is about this times the true KL
     block_sizes = counts.sum(axis=1)
     # Without documents, a slice's rows and its spectrum are assigned to different blocks, so those cannot be paired.
-    by_block = model.sums is not None or (spectrum.conditional and not of_slice)
+    by_block = model.has_documents or (spectrum.conditional and not of_slice)
     if not by_block or np.count_nonzero(block_sizes) < 2:
         errors.append(jackknife_draws(bucket_counts, log_expected))
-        cost = bias_corrected_interval(plug_in, errors, level, min_slope=2 / total)
-        has_independent_draws = model.documents > 1 and model.sums is None
+        cost = bias_corrected_interval(plug_in, errors, level, min_slope=independent_slope)
+        has_independent_draws = model.documents > 1 and not model.has_documents
         return cost if has_independent_draws else Estimate(cost.mean)
     log_expected_counts = log_masses if spectrum.conditional else log(block_sizes)[:, None] + log_expected
     errors.append(_clustered_error(counts, log_expected_counts))
-    return bias_corrected_interval(plug_in, errors, level, min_slope=2 / total)
+    return bias_corrected_interval(plug_in, errors, level, min_slope=independent_slope)
 
 
 def estimate_cost_against_reference(observed: Array, expected: Array, level: Level) -> Estimate:
@@ -86,9 +87,10 @@ def _join_unsampled_buckets(counts: Array, log_masses: Array) -> tuple[Array, Ar
 
 
 def find_direction(buckets: Sequence[Bucket]) -> Direction | None:
-    """Return the way in which a model is miscalibrated, or None if no bucket is flagged.
+    """Return the way in which a model is miscalibrated, or None if no bucket is outside the tolerance.
 
-    The odds of the head decide if they are clearly off. Otherwise the flagged bucket that costs most decides.
+    The odds of the head, its likeliest buckets, decide if they are clearly off. Otherwise the costliest bucket that is
+    outside decides.
     """
     flagged = np.array([bucket.status == "outside" for bucket in buckets])
     if not flagged.any():

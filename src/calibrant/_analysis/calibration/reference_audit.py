@@ -51,13 +51,16 @@ def audit_against_reference(
             status=judge_ratio(ratio, tolerance, unsampled=math.isnan(ratio.mean)),
         )
         buckets.append(bucket)
-    method = "the reference's mass, clustered by document" if model.sums else "the reference's mass"
+    method = "the reference's mass, clustered by document" if model.has_documents else "the reference's mass"
     cost = estimate_cost_against_reference(observed[:, used], expected[:, used], level)
     return make_audit(buckets, spectrum, level, method=method, cost=cost)
 
 
 def _estimate_ratio(observed: Array, expected: Array, reference_id: ReferenceId, level: Level) -> Estimate:
-    """Return one bucket's ratio of the reference's mass to the model's, from each block's part of them."""
+    """Return one bucket's ratio of the reference's mass to the model's, from each block's part of them.
+
+    It has no interval if the model reaches the bucket in few blocks. It is NaN where a 0 may be only the sketch's miss.
+    """
     if expected.sum() < _MIN_MASS:
         return INFINITE
     with np.errstate(over="ignore"):

@@ -1,7 +1,11 @@
 """The calibrated loss, with one type for each regime (docs/methods.md#calibrated-loss).
 
 Recalibration gives an outcome of bucket j the surprisal base + shift_j, where the shift is the log of the bucket's size
-over its observed mass. The regimes differ in what is random, and so in how they estimate that shift and its error.
+over its observed mass. A flattened bucket's outcomes become equally likely: the base is 0, and the size is their
+number. A rescaled bucket's keep their ratios: the base is the old surprisal, and the size is their expected mass.
+
+The regimes differ in what is random, and so in how they estimate the shift and its error. A block is a group of whole
+documents, or of rows if there are none.
 """
 
 from __future__ import annotations
@@ -89,12 +93,12 @@ class Recalibration(ABC):
 
     @property
     def log_mean_size(self) -> Array:
-        """Each bucket's log size for a model of whole outcomes, whose spectrum's blocks all estimate the same size."""
+        """The log of each bucket's mean size over the spectrum's blocks, for a model that is not conditional."""
         return self.buckets.log_size - math.log(len(self.buckets.size_shares))
 
     @property
-    def outside_guarantee(self) -> float:
-        """The share of the data in an unbounded last bucket."""
+    def unbounded_share(self) -> float:
+        """The share of the data in a last bucket of unboundedly many outcomes, which cannot be flattened."""
         return 0.0 if self.spectrum.bounded else float(self.bucket_totals[TAIL_BUCKET] / self.total)
 
     def surprisals(self) -> Array:
@@ -125,9 +129,10 @@ class Recalibration(ABC):
         return replace(self.estimate(plug_in), spectrum_variance=spectrum_variance, spectrum_batches=batches)
 
     def tail_gain(self, loss: Loss) -> float:
-        """Return how much the loss falls when an unbounded last bucket is scaled up.
+        """Return how much the loss falls when an unbounded last bucket is scaled up, or 0 if it is not.
 
-        That bucket keeps its shape, and so any overconfidence, which a model must not win by.
+        That bucket is not flattened, so it keeps any overconfidence. Comparisons add this gain back to the leader's
+        loss.
         """
         in_tail = self.buckets.cell_bucket == len(self.bucket_totals) + TAIL_BUCKET
         if self.spectrum.bounded or not in_tail.any():
@@ -180,6 +185,7 @@ class ClusteredDraws(CrossFitted):
     """The data is drawn from one distribution, in documents, so sizes are fixed (docs/methods.md#independent-draws)."""
 
     def _fit_shifts(self, counts: Array, total: Array) -> Array:
+        """Return each bucket's ln(size / share of the total), with a pseudocount added to each count."""
         buckets = len(self.bucket_totals) - 1  # q = 0 gets no mass
         return np.asarray(self.log_mean_size - np.log((counts + _PSEUDOCOUNT) / (total + _PSEUDOCOUNT * buckets)))
 
@@ -211,6 +217,10 @@ class ConditionalDraws(CrossFitted):
     """Each position has its own distribution, so sizes are random too (docs/methods.md#a-conditional-model)."""
 
     def _fit_shifts(self, counts: Array, size: Array) -> Array:
+        """Return each bucket's ln(size / count), with pseudocounts added to both.
+
+        With no size and no count, they give a flattened bucket q = 1/2, and leave a rescaled one as it is.
+        """
         added_size = np.where(self.buckets.is_flattened, 2 * _PSEUDOCOUNT, _PSEUDOCOUNT)
         return np.asarray(np.log((size + added_size) / (counts + _PSEUDOCOUNT)))
 
@@ -229,8 +239,9 @@ class ConditionalDraws(CrossFitted):
 
 
 def select_regime(model: ModelSummary, spectrum: Spectrum) -> type[Recalibration]:
+    """Return the kind of recalibration that suits how the model's data was drawn."""
     if model.exact:
         return KnownTarget
     if spectrum.conditional:
         return ConditionalDraws
-    return IndependentDraws if model.sums is None else ClusteredDraws
+    return ClusteredDraws if model.has_documents else IndependentDraws

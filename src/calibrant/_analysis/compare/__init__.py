@@ -1,1 +1,1 @@
-"""Comparisons of models: paired differences, rankings and gates."""
+"""Comparisons of models: paired differences, rankings and sample sizes."""

@@ -86,7 +86,10 @@ def _withhold(comparison: Comparison, reason: Reason, model: str = "") -> Compar
 
 
 def _favoured(harm: Estimate, a: str, b: str, scale: float) -> str | None:
-    """Return the model that an interval on how much worse a is than b favours. `scale` tells what is only rounding."""
+    """Return the model that is clearly better, if either is, given an interval on how much worse a is than b.
+
+    `scale` is the size of the values compared. A difference that is tiny beside it counts as rounding error.
+    """
     tie = TIE_TOLERANCE * abs(scale) if math.isfinite(scale) else 0.0
     if harm.high < -tie:
         return a
@@ -113,6 +116,7 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
         return _withhold(comparison, Reason.OWN_OUTPUT, a if first.origin.generated else b)
     if first.origin.lost_bytes != second.origin.lost_bytes:  # as where the tokens are cut alike, but one lowercases
         return _withhold(comparison, Reason.LOSES_TEXT, a if first.origin.lost_bytes > second.origin.lost_bytes else b)
+    # The 0.5 rounds the effective size to the nearest whole number.
     if summary.effective_sample_size(a) < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
         return _withhold(comparison, Reason.FEW_UNITS)
     return comparison
@@ -138,7 +142,7 @@ def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric,
 
     difference = estimator.level.interval((first - second).mean)
     comparison = replace(raw, basis="calibrated", difference=difference, winner=None)
-    if loss.unbounded_below and max(models[a].top_logprob, models[b].top_logprob) > -1:
+    if loss.unbounded_below and max(models[a].top_logprob, models[b].top_logprob) > -1:  # q exceeds 1/e
         return _withhold(comparison, Reason.UNSTABLE)
     better, other = (a, b) if first.value < second.value else (b, a)
     if not _wins_under_every_recalibration(estimator, better, other, metric, loss):
@@ -151,7 +155,8 @@ def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric,
 def _wins_under_every_recalibration(estimator: Estimator, name: str, rival: str, metric: Metric, loss: Loss) -> bool:
     """Return whether a model wins with half and with twice the buckets too, and whether or not its rival is flattened.
 
-    Flattening costs the truth more than it costs a coarse rival, so the rival that is only rescaled must be beaten too.
+    Flattening makes a bucket's outcomes equally likely, which costs the truth more than it costs a coarse rival. So the
+    rival must also be beaten when it is only rescaled, which keeps their ratios.
     """
     for buckets in (estimator.buckets, max(estimator.buckets // 2, 1), 2 * estimator.buckets):
         model_loss, fit = estimator.recalibrated(name, metric, buckets), estimator.fit(name, buckets)
@@ -169,7 +174,7 @@ def _wins_under_every_recalibration(estimator: Estimator, name: str, rival: str,
 
 
 def _add_influence(estimator: Estimator, comparison: Comparison, metric: Metric) -> Comparison:
-    """Return the comparison with the documents that it rests on, and the number that it would take to show it."""
+    """Add the documents that differ most, how few would reverse the difference, and how many would establish it."""
     summary, a, b = estimator.summary, comparison.a, comparison.b
     difference, raw = comparison.difference, comparison.raw_difference
     if difference is None or raw is None or summary.is_known_exactly(metric, a):
@@ -177,6 +182,7 @@ def _add_influence(estimator: Estimator, comparison: Comparison, metric: Metric)
     comparison = replace(comparison, documents_to_overturn=documents_to_overturn(summary, a, b, metric))
     if math.isfinite(raw.mean):
         comparison = replace(comparison, most_different=find_most_different(summary, a, b, metric))
+    # No sample size follows from an interval of no width, or from a difference that is next to nothing beside it.
     if has_valid_difference(comparison) and 0 < difference.high - difference.low < 1e9 * abs(difference.mean):
         needed = required_sample_size(difference, summary.models[a].documents, abs(difference.mean), estimator.level)
         comparison = replace(comparison, documents_to_separate=needed)

@@ -55,6 +55,7 @@ def has_sums_for_each_document(summary: Summary) -> bool:
 
 
 def _by_document_or_row(summary: Summary, name: str, quantity: Quantity) -> Array:
+    """Return a model's total of a quantity in each document or, without documents, its value in each row."""
     return summary.by_document(name, quantity) if summary.rows is None else summary.rows.columns[name, quantity]
 
 

@@ -24,9 +24,9 @@ class SampleSize:
 
 
 def documents_needed(pilot: Comparison, documents: int, level: Level, power: float, size: float | None) -> SampleSize:
-    """Return the sample size at which a true difference of this `size`, by default the pilot's, shows with this power.
+    """Return the sample size that detects a true difference of `size`, by default the pilot's, with this power.
 
-    The pilot has so many `documents`, and its interval is at this `level` (docs/methods.md#planning-from-a-pilot).
+    `documents` is the number in the pilot, and `level` is that of its interval (docs/methods.md#planning-from-a-pilot).
     """
     if (pilot.winner or pilot.better_after_recalibration) and size is None:
         return SampleSize(settled=True, documents=documents, more_documents=0)

@@ -29,6 +29,7 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
 
     best, *others = sorted(models, key=sort_key)
     one_sided = copy.copy(estimator)
+    # Levels are two-sided, so halving the number of tests puts alpha / (K - 1) on the one side that counts.
     one_sided.level = estimator.criteria.level.bonferroni(max(len(others), 2) / 2)
     ranks = [Rank(best, metric.name, values[best], _ZERO, could_be_best=True, perplexity_change=_ZERO, reason=None)]
     for name in others:
@@ -76,12 +77,14 @@ def _can_rank_by(summary: Summary, metric: Metric, models: Mapping[str, ModelRes
     loss = metric.loss
     if loss is None or loss.proper:
         return True
+    # Such a loss is unstable where q exceeds 1/e.
     unstable = loss.unbounded_below and any(model.top_logprob > -1 for model in summary.models.values())
     recalibrated = all(model.losses[loss.name].calibrated for model in models.values())
     return recalibrated and not unstable and loss.calibrated_proper()
 
 
 def _ranked_value(estimator: Estimator, metric: Metric, name: str, model: ModelResult) -> Estimate:
+    """Return the calibrated value of an improper loss if the model has one, and otherwise the raw value."""
     if metric.loss is not None and not metric.loss.proper and (calibrated := model.losses[metric.name].calibrated):
         return calibrated
     return estimator.interval(estimator.criteria.level, metric, name)

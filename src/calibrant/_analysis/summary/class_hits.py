@@ -19,14 +19,14 @@ MIN_DOCUMENTS = 10  # a class that is in fewer gets no interval
 class ClassHits(Mergeable):
     """The observed counts that the audit by class sets against `ClassMasses`."""
 
-    grid: Grid  # [0, pool, class], in the pools of the classes' masses
+    grid: Grid  # [0, pool, class], where a pool is a group of whole documents, as in `ClassMasses`
     occurrences: Array  # [2, pair]: a class, and the key of a document that has it; up to `MIN_DOCUMENTS` for a class
 
     merge_rules = {"grid": merge, "occurrences": lambda first, second: _limit_per_class(np.hstack((first, second)))}
 
     @classmethod
     def of(cls, columns: Columns, classes: int) -> ClassHits:
-        """Count the outcomes of some rows, for a model with so many classes."""
+        """Count how often each class is the outcome of these rows. `classes` is the number that the model has."""
         assert columns.class_ids is not None
         is_observed = np.bincount(columns.class_ids) > 0
         observed_classes = np.flatnonzero(is_observed)

@@ -52,10 +52,11 @@ class ObservedMass(Mergeable):
 
     @classmethod
     def of(cls, columns: Columns, spectrum: Spectrum, *, round_robin: bool) -> ObservedMass:
-        """Count some rows into cells and blocks.
+        """Count some rows into cells, and into blocks, which are independent groups of rows.
 
-        A conditional model's spectrum assigns rows without documents to blocks in turn. `round_robin` does the same,
-        which that model needs, and so does any model that is paired with it.
+        Draws without documents go to random blocks or, with `round_robin`, to each block in turn. That is how a
+        conditional model's spectrum assigns them, so such a model needs it, and so does any model that is paired with
+        one.
         """
         weights = columns.weights
         cell = lattice.logprob_to_cell(columns.logprob)
@@ -129,6 +130,7 @@ def _heaviest_labels(labels: CodedField | None, rows: Array, weights: Array | No
 
 
 def _excerpt_around(row: int, columns: Columns, bucket: Array, tokens: CodedField, documents: CodedField) -> Excerpt:
+    """Return the tokens near a row in its document, and mark those that are in the same bucket as that row."""
     nearby = np.arange(max(row - _CONTEXT_TOKENS, 0), min(row + _CONTEXT_TOKENS + 1, len(bucket)))
     nearby = nearby[documents.codes[nearby] == documents.codes[row]]
     return Excerpt(

@@ -61,7 +61,7 @@ def order_by_id(models: Mapping[str, Scores]) -> dict[str, Scores]:
 
 
 def _data_columns(columns: Columns) -> dict[str, Array]:
-    """Return the columns that describe the data, and so must agree between models, under their names in messages."""
+    """Return the columns that must agree between models on the same data, keyed by what messages call them."""
     named = {"ids": columns.ids, "text": columns.text, "nbytes": columns.nbytes}
     named |= {f"the checksum of {kind}": column for kind, column in columns.digests.items()}
     named["weight"] = np.ones(len(columns)) if columns.weights is None else columns.weights
@@ -128,6 +128,7 @@ def match_models(a: str, first: ModelSummary, b: str, second: ModelSummary) -> M
     sums_a, sums_b = first.sums, second.sums
     if sums_a is None or sums_b is None:
         return Match.OUTCOMES  # `check_chunk` has compared their rows
+    # Only a model whose texts were joined into one before scoring has this checksum.
     are_joined_texts = "text_checksum" in settings_a and "text_checksum" in settings_b
     if are_joined_texts and settings_a["text_checksum"] != settings_b["text_checksum"]:
         raise _different_data_error(a, b, "their texts differ")

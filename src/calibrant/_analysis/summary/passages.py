@@ -41,7 +41,7 @@ class Passages(Mergeable):
     by_pair: Mapping[tuple[str, str, Quantity], tuple[Passage, ...]] = field(default_factory=dict)
 
     def merge(self, other: Passages, offset: int = 0) -> Passages:
-        """Return, for each pair of models, the most different passages of both batches."""
+        """Return the most different passages of both batches. `offset` is added to the other's row numbers."""
         by_pair = dict(self.by_pair)
         for pair, later in other.by_pair.items():
             both = (*by_pair.get(pair, ()), *(passage._replace(key=passage.key + offset) for passage in later))
@@ -68,7 +68,7 @@ def extreme_indices(values: Array, count: int) -> list[int]:
 
 @dataclass(frozen=True, eq=False)
 class ModelChunk:
-    """One model's rows in a chunk, with their terms and those terms' sums by document."""
+    """One model's rows in a chunk, with each row's value of what is summed (its terms), and the sums by document."""
 
     columns: Columns
     terms: Terms
@@ -82,6 +82,7 @@ class ModelChunk:
 
     @property
     def has_text(self) -> bool:
+        """Whether the outcomes are given as strings, and not as numbers."""
         return self.columns.text is not None and self.columns.text.dtype == object
 
     def select_document(self, key: np.uint64, quantity: Quantity) -> tuple[list[str], Array]:

@@ -114,7 +114,7 @@ def _columns_for_slices(batch: Scores, exponents: Sequence[float]) -> Columns:
 
 
 def _has_slice_spectra(batch: Scores, field: str) -> bool:
-    """Return whether each slice has a spectrum. A model of whole outcomes has the same one in all."""
+    """Return whether each slice has a spectrum. A model with one distribution for all rows has the same in each."""
     return batch.spectrum is not None and (not batch.spectrum.conditional or field in batch.totals.breakdown.spectra)
 
 
@@ -128,7 +128,7 @@ def _count_by_bucket(columns: Columns) -> Grid:
 
 def _count_repeats(columns: Columns, slice_codes: Array) -> OutcomeRepeats:
     """Count the draws that repeat an outcome in another slice than its first, and how many would do so by chance."""
-    if columns.text is None:
+    if columns.text is None:  # the outcomes are unknown, so the field is never taken to follow from them
         return OutcomeRepeats(crossings=math.inf, expected_crossings=0.0, is_one_to_one=False)
     outcomes, outcome_codes = factorise(columns.text)
     weights = np.ones(len(slice_codes)) if columns.weights is None else columns.weights

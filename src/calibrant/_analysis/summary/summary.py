@@ -46,7 +46,7 @@ def _require_same_layout(first: frozenset[str], second: frozenset[str]) -> froze
 class ModelSummary(Mergeable):
     """What was summed over one model's rows, beside the totals that came with those rows."""
 
-    layout: frozenset[str] = frozenset()
+    layout: frozenset[str] = frozenset()  # which optional parts the scores have, which must agree between batches
     totals: Totals = field(default_factory=Totals)
     exact: bool  # whether the target is known exactly, not sampled
     metrics: frozenset[str]  # the names of the metrics, other than losses, that the rows have values of
@@ -65,6 +65,10 @@ class ModelSummary(Mergeable):
         "top_logprob": max,
         "zeros": lambda first, second: (first + second)[:_MAX_EXAMPLES],
     }
+
+    @property
+    def has_documents(self) -> bool:
+        return self.sums is not None
 
     @property
     def documents(self) -> int:
@@ -144,7 +148,11 @@ class Summary(Mergeable):
     merge_rules = {"rows": _join_while_few}
 
     def merge(self, other: Summary, offset: int = 0) -> Summary:
-        """Return the summary of these rows and the other's. A summary counts its own rows, so it needs no offset."""
+        """Return the summary of these rows and the other's, which follow them.
+
+        Rows without documents are known by their numbers, so the other's are moved on by the count of these. That count
+        is known here, so `offset` is not used.
+        """
         if not self.models:
             return other
         if not other.models:

@@ -121,7 +121,8 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: boo
 def _quantity_values(columns: Columns, metrics: Mapping[Metric, Array], *, sliced: bool) -> dict[Quantity, Array]:
     """Return each row's value of everything that is summed.
 
-    Rows without documents need squares for a skewness. If the result is `sliced`, every metric has one.
+    Rows without documents also get squares, from which skewness is found: for the skewed metrics or, if the result is
+    `sliced`, for all.
     """
     values = {metric.numerator: column for metric, column in metrics.items()}
     if columns.nbytes is not None:
