@@ -91,7 +91,10 @@ def find_columns(columns: Iterable[str], usual: Collection[str], given: str | No
 
 
 def find_column(columns: Iterable[str], usual: Collection[str], given: str | None = None) -> str | None:
-    """Return the column that the user has `given`, or else the likeliest with a `usual` name, or None."""
+    """Return the column that the user has `given`, or else the likeliest with a `usual` name, or None.
+
+    A `given` name that no column has is refused.
+    """
     return next(iter(find_columns(columns, usual, given)), None)
 
 

@@ -103,7 +103,7 @@ def _choose_weights(table: TableFile, use: DataUse) -> tuple[str | None, bool]:
         if flagged := _find_flagged(flag, columns, required=required):
             return flagged, True
 
-    # In data for a language model, a log-probability or a loss is a remark on the row.
+    # In data for a language model, a log-probability or a loss only describes the row, and is no weight.
     score_names = names.PROB if use.is_prose else names.SCORES
     candidates = names.find_columns(columns, [*names.COUNT, *names.TARGET_PROB, *score_names, "unlabelled"])
     if len(candidates) > 1:
@@ -120,7 +120,11 @@ def _choose_weights(table: TableFile, use: DataUse) -> tuple[str | None, bool]:
 
 
 def _choose_outcomes(table: TableFile, use: DataUse, weight_column: str | None) -> tuple[str, list[str]]:
-    """Return the column of outcomes, and the others that could be it."""
+    """Return the column of outcomes, and the others that could be it.
+
+    `--text-column` decides, or else a column named `text`. Failing those, it goes by the other usual names and by which
+    columns hold words or running text. An unclear choice is refused.
+    """
     head = table.head
     columns = [name for name in head.columns if name not in (weight_column, UNLABELLED)]
     candidates = [name for name in columns if not name.startswith(("(column", "(rank"))] or columns[:1]
@@ -129,8 +133,8 @@ def _choose_outcomes(table: TableFile, use: DataUse, weight_column: str | None) 
     required = use is not DataUse.MODEL or default is None
     if flagged := _find_flagged(table.file.read_options.text_column, candidates, required=required):
         return flagged, []
-    default_key = names.normalise(default or "")
-    if default and default_key == "text":
+    default_name = names.normalise(default or "")
+    if default and default_name == "text":
         return default, []
     if by_name is None and not use.is_held_out and INDEX in columns and _holds_words(head, INDEX):
         return INDEX, [name for name in candidates if name != INDEX and _holds_words(head, name)]
@@ -143,7 +147,7 @@ def _choose_outcomes(table: TableFile, use: DataUse, weight_column: str | None) 
         if len(prose) == 1:
             return prose[0], []
         has_other_words = any(_holds_words(head, name) for name in candidates if name != default)
-        if prose or default_key in _CLASS_NAMES or (default_key in _SELDOM_PROSE and has_other_words):
+        if prose or default_name in _CLASS_NAMES or (default_name in _SELDOM_PROSE and has_other_words):
             choices = names.listing(prose or candidates)
             raise CalibrantError(f"it is not clear which of the columns {choices} holds the text; {advice}")
     if default is None:
@@ -176,8 +180,8 @@ def choose_columns(table: TableFile, use: DataUse, slice_columns: Collection[str
     id_column = names.find_column(others, names.ID)
     unused = [name for name in others if name not in (document_column, id_column, *slice_columns) and has_header(name)]
 
-    weight_key = names.normalise(weight_column or "")
-    weight_kind, log_base = _infer_weight_kind(weight_key)
+    weight_name = names.normalise(weight_column or "")
+    weight_kind, log_base = _infer_weight_kind(weight_name)
     is_assumed = bool(weight_column) and not is_flagged and not options.values and use is not DataUse.MODEL
 
     notes = []
@@ -190,7 +194,7 @@ def choose_columns(table: TableFile, use: DataUse, slice_columns: Collection[str
         notes.append(f"{file.name} has no header, and was read as outcomes with weights (else pass --format lines).")
     if unused and not weight_column and not is_flagged:
         notes.append(f"Columns not used: {names.listing(unused)}. If one holds counts, pass --weight-column.")
-    if is_assumed and weight_key not in _SURELY_WEIGHTS and (unused or weight_key not in _WEIGHTS_IF_ALONE):
+    if is_assumed and weight_name not in _SURELY_WEIGHTS and (unused or weight_name not in _WEIGHTS_IF_ALONE):
         notes.append(
             f"The rows of {file.name} were weighted by {quote(weight_column)}. If it is no weight, pass "
             "--weight-column none."

@@ -25,6 +25,7 @@ def _holds_lists(column: pa.Array) -> bool:
 
 
 def _holds_messages(column: pa.Array) -> bool:
+    """Return whether the column's first cell that is not null is a list of chat messages, or the JSON of one."""
     if not _holds_lists(column):
         return False
     cell = column.drop_null()[0].as_py()

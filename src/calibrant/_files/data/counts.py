@@ -41,6 +41,7 @@ def _split_at_colon(line: str) -> list[str]:
 
 
 def _split_without_rank(line: str) -> list[str]:
+    """Split "rank outcome count" into the outcome and the count."""
     _, rest = _split_first_word(line)
     return _split_last_word(rest)
 
@@ -64,6 +65,7 @@ def _is_uniq_output(lines: list[str]) -> bool:
 
 
 def _has_colons(lines: list[str]) -> bool:
+    """Return whether every line is like "outcome: count"."""
     return all(re.search(r"\S:\s+\S+\s*$", line) for line in lines)
 
 
@@ -79,7 +81,8 @@ def _read_first_lines(file: InputFile) -> list[str]:
 def choose_count_side(file: InputFile, layout: Layout, *, may_be_uniq: bool) -> Layout:
     """Return the layout of two columns of numbers without a header, with the counts on the requested or likelier side.
 
-    Any other layout is returned as it is.
+    The likelier side is the last, unless `may_be_uniq` and the lines are aligned as `uniq -c` writes them. Any other
+    layout is returned as it is.
     """
     if layout.skip or len(layout.columns) != 2:
         return layout
@@ -103,8 +106,8 @@ def detect_count_list(file: InputFile, regular: Layout | None) -> Layout | None:
     `regular` is the layout that the file has as a regular table, if it has one.
     """
     lines = _read_first_lines(file)
-    through_first_line = len(file.head(0))
-    if layout := _detect_r_output(lines, through_first_line):
+    header_lines = len(file.head(0))  # the lines to skip if the first that is not blank is a header
+    if layout := _detect_r_output(lines, header_lines):
         return layout
     if regular is not None and (regular.delimiter != SPACES or len(regular.columns) != 2):
         return choose_count_side(file, regular, may_be_uniq=True)
@@ -114,16 +117,16 @@ def detect_count_list(file: InputFile, regular: Layout | None) -> Layout | None:
         header = lines[0].split()
         if len(header) != 2 or not names.find_column(header, names.COUNT) or not names.find_column(header, names.TEXT):
             return _detect_irregular(file, lines)
-        regular = Layout(header, SPACES, skip=through_first_line)
+        regular = Layout(header, SPACES, skip=header_lines)
     regular = choose_count_side(file, regular, may_be_uniq=True)
     return replace(regular, splitter=_choose_splitter(file, regular, lines))
 
 
-def _detect_r_output(lines: list[str], through_first_line: int) -> Layout | None:
+def _detect_r_output(lines: list[str], header_lines: int) -> Layout | None:
     """Return the layout of a named vector or a table from R's write.table, whose columns have no names."""
     skip = 0
     if len(lines) > 1 and lines[0].strip() == '"x"':  # R's header for a named vector
-        skip = through_first_line
+        skip = header_lines
         lines = lines[1:]
     if all(re.fullmatch(_QUOTED_OUTCOME_AND_COUNT, line) for line in lines):
         return Layout(_COUNT_LAST, QUOTED, skip)

@@ -42,7 +42,7 @@ class Dataset:
     slice_request: SliceRequest
     fields: Sequence[str]  # those that every shard has
     characters: int  # in all the outcomes, with one for the end of each
-    kinds: Sequence[Row]  # for a language model, one row of each kind that there is
+    kinds: Sequence[Row]  # for a language model, an example of each type of `Row` in the data
     settings: Mapping[str, object] = field(default_factory=dict)  # the name and the checksum of its files
     source: Provenance | None = None
     fields_checksum: str = ""
@@ -90,7 +90,7 @@ def read_dataset(
     batches: Callable[[], Iterable[Data]] = partial(read_data, patterns, read_options, use, wanted)
     has_pipe = not all(map(os.path.isfile, files))
     if has_pipe or sum(map(os.path.getsize, files)) <= _MAX_BYTES_IN_MEMORY:
-        batches = [Data.concat(batches())].copy
+        batches = [Data.concat(batches())].copy  # Each call now returns the one batch in memory.
 
     source: Provenance | None = None
     kinds: dict[type, Row] = {}

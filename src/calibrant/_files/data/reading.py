@@ -181,7 +181,10 @@ def read_data(
 def _read_inputs(
     inputs: list[DataPath], read_options: ReadOptions, *, use: DataUse, slice_request: SliceRequest
 ) -> Iterator[tuple[Data, str | None, str | list[str]]]:
-    """Yield each batch with the name that the user gave its input, and with its file or else each row's folder."""
+    """Yield (batch, name, paths). The name is that in `NAME=FILE`, if there is one.
+
+    `paths` is the batch's file or, for a folder of documents, the folder that holds each row's file.
+    """
     has_several_folders = len({entry.folder for entry in inputs} - {None}) > 1
     for (name, folder), entries in groupby(inputs, key=lambda entry: (entry.name, entry.folder)):
         paths = [entry.path for entry in entries]
@@ -219,6 +222,7 @@ def _read_folder(paths: list[str], read_options: ReadOptions, *, folder: str, ro
 
 
 def _read_document(path: str, read_options: ReadOptions, folder: str) -> str:
+    """Return the text of one of a folder's files, and refuse a file that is not plain text."""
     with open_input(path, read_options) as file:
         if file.kind != "text" or file.sheet or file.suffix in _TABLE_SUFFIXES:
             raise CalibrantError(
@@ -258,9 +262,9 @@ def _detect_data_layout(file: InputFile, use: DataUse) -> Layout | None:
     must_be_table = file.suffix in (".csv", ".tsv") or file.read_options.format == "table"
     layout = detect_layout(
         file,
-        needs_values=not must_be_table,
+        needs_numbers=not must_be_table,
         row_names=must_be_table or not use.is_held_out,
-        also=(*names.PROSE, *MESSAGE_FIELDS) if use.is_prose else names.PROSE,
+        label_names=(*names.PROSE, *MESSAGE_FIELDS) if use.is_prose else names.PROSE,
     )
     if layout and not layout.skip and len(layout.columns) == 1:
         layout = None  # Lines that are each one number are outcomes.
@@ -270,15 +274,16 @@ def _detect_data_layout(file: InputFile, use: DataUse) -> Layout | None:
         layout = counts.choose_count_side(file, layout, may_be_uniq=False)
     if layout is None and must_be_table:
         raise CalibrantError(
-            f"it starts with {quote(file.head(0)[-1])}, and no header names the columns (such as word and count); "
-            "name them with --text-column and --weight-column, or pass --format lines if each line is one outcome"
+            f"it starts with {quote(file.first_nonblank_line())}, and no header names the columns "
+            "(such as word and count); name them with --text-column and --weight-column, or pass --format lines "
+            "if each line is one outcome"
         )
     return layout
 
 
 def _read_lines(file: InputFile, use: DataUse, *, notes: tuple[str, ...]) -> Iterator[Data]:
     """Yield batches in which each line is one outcome."""
-    file.head(0)  # This refuses an empty file.
+    file.first_nonblank_line()  # This refuses an empty file.
     blank_lines = 0
 
     def skip_blank_lines() -> Iterator[str]:
@@ -292,6 +297,7 @@ def _read_lines(file: InputFile, use: DataUse, *, notes: tuple[str, ...]) -> Ite
     stray_spaces: tuple[str, ...] = ()
     lines = skip_blank_lines()
     for line in lines:
+        # The length of its first line sets the size of a batch.
         more_lines = max(_BATCH_CHARACTERS // max(len(line), 32), 16)
         outcomes = [line, *islice(lines, more_lines)]
         if not stray_spaces and use is not DataUse.VERBATIM:
@@ -389,7 +395,7 @@ def _read_outcomes(
 def _read_weights(
     table: TableFile, columns: DataColumns, *, use: DataUse, total_row: TotalRowCheck
 ) -> Iterator[tuple[Frame, Array | None, str]]:
-    """Yield each frame with its weights, if there are any, and what the file gave them as, in the words of `--values`.
+    """Yield (frame, weights or None, kind). The kind is how the file gives weights: count, prob, logprob or nll.
 
     Logarithms become probabilities. Weights of an unknown kind are counts, unless they are fractions that add up to 1.
     """

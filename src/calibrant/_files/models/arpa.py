@@ -73,6 +73,7 @@ def read(file: InputFile) -> Arpa:
             word = words[keys[duplicates[0]] % len(words)]
             raise CalibrantError(f"it lists a {order}-gram that ends in {quote(word)} twice; remove one")
         logprobs.append(log10_prob[by_key] * math.log(10))
+        # The highest order is never a context, so its back-off weights are set to 0.
         backoffs.append(log10_backoff[by_key] * (math.log(10) if order < len(counts) else 0))
     model = Backoff(len(words), keys, np.concatenate(logprobs), np.concatenate(backoffs))
     return Arpa(words, model, () if has_unknown else (_NO_UNKNOWN,))
@@ -160,7 +161,7 @@ def _parse_numbers(texts: pa.Array, lines: list[str]) -> Array:
 def _build_vocabulary(unigrams: list[_NGramBatch]) -> tuple[list[str], bool]:
     """Return the words, with the special ones first, and whether the file lists the unknown word."""
     listed = [word for batch in unigrams for word in batch.words[0].to_pylist()]
-    for word in _SPECIAL_WORDS[:UNKNOWN]:
+    for word in _SPECIAL_WORDS[:UNKNOWN]:  # <s> and </s>
         if word not in listed:
             raise CalibrantError(f"it has no {word}, so it is no model of sentences; train it with <s> and </s>")
     special = (*_SPECIAL_WORDS, "<UNK>")

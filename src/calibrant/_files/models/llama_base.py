@@ -67,7 +67,10 @@ class LlamaCppReference(Reference):
         return InputFingerprint.of(self.id.name, self.model_options.settings("input"), self._hash_contexts(start))
 
     def _hash_contexts(self, start_token: int | None) -> Iterator[Array]:
-        """Yield, for each window, the checksums of its scored positions. A start token replaces its first token."""
+        """Yield, for each window, a checksum of each scored token with its context. Only its second half is scored.
+
+        A start token replaces the window's first token.
+        """
         scored = np.arange(self.window // 2 + 1, self.window)
         for stored_tokens in self._tokens:
             tokens = stored_tokens.astype(np.int64)

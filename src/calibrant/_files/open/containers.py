@@ -118,7 +118,7 @@ def identify(path: Path) -> str:
 
 
 def check_unpacked_size(size: int, path: Path, advice: str) -> None:
-    """Refuse a file that unpacks to far more bytes than real data does."""
+    """Refuse the file at `path` if `size`, its unpacked bytes, is far more than real data would unpack to."""
     if size > UNPACKED_ALLOWANCE + MAX_UNPACKED_RATIO * path.stat().st_size:
         raise CalibrantError(
             f"it unpacks to more than the limit of {UNPACKED_ALLOWANCE >> 20} MiB plus {MAX_UNPACKED_RATIO} times its "
@@ -127,6 +127,7 @@ def check_unpacked_size(size: int, path: Path, advice: str) -> None:
 
 
 def _read_unpacked_pieces(path: Path) -> Iterator[bytes]:
+    """Yield the unpacked bytes 1 MiB at a time. Unless the file is gzip, refuse one that unpacks to too many."""
     size = 0
     with open_unpacked(path) as (stream, compression):
         while piece := stream.read(1 << 20):
@@ -155,6 +156,7 @@ def _find_declared_buffer_sizes(path: Path) -> Array:
         precedes_frame = (next_four_bytes == _ZSTD_FRAME_MAGIC) | (next_four_bytes == _LZ4_FRAME_MAGIC)
         sizes.append(part[:-1][precedes_frame])
     declared = np.concatenate(sizes)
+    # A frame's magic number can also occur by chance, so sizes that no buffer could have are dropped.
     return np.asarray(declared[(declared > 0) & (declared < 1 << 48)])
 
 
@@ -166,7 +168,10 @@ def _check_text_size(size: int) -> None:
 
 
 def _expand_column(column: pa.Array) -> pa.Array:
-    """Return a column without dictionaries or string views, in which many rows can stand for one long text."""
+    """Return a column with any dictionary or string views written out, and refuse one whose text is too large.
+
+    In those encodings many rows can stand for one long text.
+    """
     if pa.types.is_string_view(column.type):
         # A view is four 32-bit words, of which the first is the length of its text.
         lengths = np.frombuffer(column.buffers()[1], "<u4")[4 * column.offset :: 4][: len(column)]

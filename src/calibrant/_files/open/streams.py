@@ -65,7 +65,7 @@ class InputFile:
             yield text
 
     def lines(self) -> Iterator[str]:
-        """Yield the lines without their ends, which may be of any kind."""
+        """Yield the lines without their ends (LF, CRLF or CR). Refuse a huge line or a huge run of blank ones."""
         with self._open_text() as stream:
             last_nonblank = 0
             for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE + 1), ""), 1):
@@ -99,12 +99,16 @@ class InputFile:
                 return [""] * blank_lines + [line, *islice(lines, count)]
         raise CalibrantError("it is empty; check that whatever wrote it has finished")
 
+    def first_nonblank_line(self) -> str:
+        """Return the first line that is not blank. Refuse a file that has none."""
+        return self.head(0)[-1]
+
     @cached_property
     def is_json(self) -> bool:
         """Whether it is JSON or JSON Lines, going by its name or else by how it starts."""
         if self.kind != "text" or self.sheet:
             return False
-        start = self.head(0)[-1].strip()
+        start = self.first_nonblank_line().strip()
         return self.suffix in (".json", ".jsonl", ".ndjson") or start.startswith(('{"', "[{")) or start in ("[", "{")
 
     @cached_property
@@ -128,9 +132,9 @@ class InputFile:
         return record if isinstance(record, dict) else {}
 
     def records(self) -> Iterator[tuple[str, Any]]:
-        """Yield the values of JSON Lines, the items of a JSON array, or else the one value that the file holds.
+        """Yield (location, value) for each line of JSON Lines, each item of a JSON array, or the file's one value.
 
-        Each follows its location for a message, such as "line 3" or "item 3".
+        The location, such as "line 3" or "item 3", is for error messages.
         """
         if self.is_json_lines:
             yield from parse_json_lines(
@@ -167,10 +171,10 @@ def _refuse_nul(text: str) -> None:
 def parse_json_lines(
     lines: Iterable[tuple[int, str, Iterable[str]]], decode: Callable[[str], Any] = _decode_json
 ) -> Iterator[tuple[str, Any]]:
-    """Yield the JSON value on each line, after its location for a message.
+    """Yield (location, value) for each line of JSON. The location, such as "line 3", is for error messages.
 
-    Each of `lines` is a line's number, its text, and the lines over which its value may go on. Those are read only if
-    the text is not a whole value.
+    Each of `lines` is (number, text, continuation). The continuation holds the later lines over which the value may go
+    on, and is read only if the text is not a whole value.
     """
     for number, text, continuation in lines:
         try:
@@ -213,7 +217,7 @@ def make_rereadable(name: str) -> Iterator[Path]:
 
 @contextmanager
 def open_input(name: str, read_options: ReadOptions, copy: Path | None = None) -> Iterator[InputFile]:
-    """Open a file, or the `copy` that was made of a pipe. Whatever goes wrong inside is reported with its name."""
+    """Open a file, or the `copy` that was made of a pipe. Errors of reading in the `with` block name the file."""
     try:
         "".encode(read_options.encoding or "utf-8")
     except (LookupError, UnicodeError):

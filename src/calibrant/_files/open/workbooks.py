@@ -81,6 +81,7 @@ def _choose_sheet(book: python_calamine.CalamineWorkbook, requested: str | None)
 
 
 def _format_cell(cell: object, decimal_mark: str) -> str:
+    """Return a cell as CSV text. A whole number loses its `.0`, and a Boolean is TRUE or FALSE."""
     if isinstance(cell, float):
         return repr(cell).removesuffix(".0").replace(".", decimal_mark)
     return str(cell).upper() if isinstance(cell, bool) else str(cell)

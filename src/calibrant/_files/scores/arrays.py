@@ -234,14 +234,14 @@ def _holds_probabilities(output: Array, name: str, options: ReadOptions) -> bool
     if names.normalise(name) in (*names.LOGITS, *names.PROBABILITIES):
         return names.normalise(name) in names.PROBABILITIES
     first_row = output[(0,) * (output.ndim - 1)].astype(np.float64)
-    tolerance = max(min(len(first_row), 50) / 199, 0.01)  # enough for entries that were rounded to 2 decimals
+    tolerance = max(min(len(first_row), 50) / 199, 0.01)  # just over 0.005 an entry, for rounding to 2 decimals
     if first_row.min() >= 0 and abs(first_row.sum() - 1) < tolerance:
         raise CalibrantError("its rows could be probabilities or logits; pass --values prob or --values logits")
     return False
 
 
 def slice_into_chunks(output: Array, *, small: bool) -> list[slice]:
-    """Return slices that cut the first axis into chunks. Ask for `small` ones if they will be copied."""
+    """Return slices that cut the first axis into chunks. `small` makes them 32 times smaller, for copying."""
     step = max(1, _CHUNK_LOGITS // output[0].size // (32 if small else 1))
     return [slice(start, start + step) for start in range(0, len(output), step)]
 

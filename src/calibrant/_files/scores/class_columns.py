@@ -59,6 +59,7 @@ class PredictionColumns:
         if len(self.columns) == 1:
             return list(map(str, range(count)))
         shared_length = len(_common_prefix(self.columns))
+        # These are the places in the shared prefix at which a class's name could start.
         starts = [0, *(cut.end() for cut in _PREFIX_END.finditer(self.columns[0]) if cut.end() <= shared_length)]
         shared_end = _common_prefix([name[::-1] for name in self.columns])[::-1]
         suffix_match = re.search(r"[\W_].*", shared_end)
@@ -154,7 +155,7 @@ def _find_label_column(table: TableFile) -> str | None:
 
 
 def find_binary_column(frame: Frame, options: ReadOptions, *, excluded: str | None) -> str | None:
-    """Return the column of true labels if it is binary, or else any column that holds both a yes and a no."""
+    """Return the column of true labels if it is binary, or else any column that holds both a yes and a no, or None."""
     candidates = [name for name in frame.columns if name != excluded and not name.startswith("(")]
     label_column = names.find_column(candidates, (*names.TRUE_LABEL, "outcome"), options.text_column)
     if label_column is not None:
@@ -235,7 +236,7 @@ def _find_column_groups(table: TableFile, label_column: str) -> list[PredictionC
         if candidates:
             return _drop_subsets(candidates)
 
-    # A group that is named as probabilities is taken even so. Its rows are one-hot, or will be refused when read.
+    # Failing all those, a group named as probabilities is taken. Its rows are one-hot, or will be refused when read.
     for prefix, group in by_prefix.items():
         if len(group) > 1 and re.search("^p$|prob", names.normalise(prefix)):
             return [PredictionColumns(label_column, group, "prob")]
@@ -290,7 +291,10 @@ def _probe_numbers(table: TableFile, name: str) -> Array | None:
 
 
 def _infer_kind(name: str, rows: Array, options: ReadOptions) -> str | None:
-    """Return "logits" or "prob" if rows under this name or prefix are a model's output for every class."""
+    """Return "logits" or "prob" if the rows under this name or prefix are an output for every class, or else None.
+
+    Log-probabilities count as logits.
+    """
     with np.errstate(over="ignore"):
         if options.values == "logits" or "logit" in names.normalise(name) or _are_distributions(np.exp(rows)):
             return "logits"
@@ -301,6 +305,7 @@ def _are_distributions(rows: Array) -> bool:
     """Return whether no entry is negative and most rows add up to 1, allowing for rounding to 2 decimals."""
     rows = rows[~np.isnan(rows).any(axis=1)]
     with np.errstate(all="ignore"):
+        # Rounding moves each entry by up to 0.005.
         adds_up = np.abs(rows.sum(axis=1) - 1) < min(0.006 * rows.shape[1], 0.25)
     return bool(len(rows) and rows.min() >= 0 and adds_up.mean() > 0.5)
 

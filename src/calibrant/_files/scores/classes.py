@@ -63,7 +63,7 @@ def read(table: TableFile, predictions: PredictionColumns, request: ReadRequest)
 
     for frame, logits, targets, origin in batches:
         assert origin.source is not None
-        frame_fields = fields.required(frame)
+        frame_fields = fields.read_required(frame)
         document_column = origin.source.columns.get("documents")
         documents = frame.labels(document_column) if document_column else None
         with _explain_row_numbers(frame):
@@ -137,7 +137,10 @@ def _describe_reading(table: TableFile, predictions: PredictionColumns, field_co
 
 
 def _index_labels(head: Frame, predictions: PredictionColumns, classes: list[str]) -> tuple[dict[str, int], str | None]:
-    """Return the class's index for each normalised label, with a note if labels were matched by position."""
+    """Return the class's index for each normalised label, with a note if labels were matched by position.
+
+    Labels are matched as words for no and yes, or else by name, or else by position: as false and true, or as numbers.
+    """
     if len(classes) == 2:
         for negative, positive in ((0, 1), (1, 0)):
             if (
@@ -157,6 +160,7 @@ def _index_labels(head: Frame, predictions: PredictionColumns, classes: list[str
     if len(classes) == 2 and labels <= {"true", "false"}:
         note = f"False was read as {quote(classes[0])} and true as {quote(classes[1])}. {_RENAME_ADVICE}"
         return {"false": 0, "true": 1}, note
+    # The labels count from 1 if none is 0 and one is the number of classes.
     first = 1 if "0" not in labels and str(len(classes)) in labels else 0
     by_position = {str(index + first): index for index in range(len(classes))}
     if labels <= by_position.keys():

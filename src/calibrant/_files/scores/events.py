@@ -27,7 +27,10 @@ def holds_events(file: InputFile) -> bool:
 
 
 def read_json_values(file: InputFile) -> Iterator[tuple[str, Any]]:
-    """Yield each JSON value after its location for a message. A list gives its items one by one."""
+    """Yield (location, value) for each JSON value, or for each item of one that is a list.
+
+    The location, such as "line 3", is for error messages.
+    """
     if not holds_events(file) and not file.is_json_lines:
         yield from file.records()
         return
@@ -41,9 +44,10 @@ def read_json_values(file: InputFile) -> Iterator[tuple[str, Any]]:
 
 
 def _extract_payloads(file: InputFile) -> Iterator[tuple[int, str, Iterable[str]]]:
-    """Yield the JSON text of each event or plain line, in the form that `parse_json_lines` takes.
+    """Yield (line number, JSON text, later lines of the same event) for each event or plain line.
 
-    The blank lines between events may be gone, as many clients drop them.
+    An error becomes {"error": text}, and comments and pings are skipped. The blank lines between events may be gone, as
+    many clients drop them.
     """
     lines = enumerate(file.lines(), 1)
     event_type = ""

@@ -44,7 +44,10 @@ def _is_blank(column: pa.Array) -> Array:
 
 
 def _is_first_token(frame: Frame, sequence_column: str | None, previous: Frame | None) -> Array:
-    """Return a mask of the rows that start a sequence. If most documents have one row, they are not sequences."""
+    """Return a mask of the rows that start a sequence.
+
+    None does if there is no `sequence_column`, or if this is the first frame and most of its sequences have one row.
+    """
     is_first = np.zeros(len(frame), bool)
     if sequence_column is None or sequence_column == WHOLE_FILE:
         is_first[0] = sequence_column == WHOLE_FILE and previous is None and len(frame) > 1

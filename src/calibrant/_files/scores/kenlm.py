@@ -32,7 +32,7 @@ class _Word(NamedTuple):
 def recognises(file: InputFile) -> bool:
     if file.kind != "text" or file.is_json:
         return False
-    line = file.head(0)[-1]
+    line = file.first_nonblank_line()
     if _TOTAL.fullmatch(line) or line.startswith(_SUMMARY_STARTS[0]):
         return True
     first_field, tab, _ = line.partition("\t")
@@ -84,6 +84,7 @@ def _read_sentences(file: InputFile, notes: list[str]) -> Iterator[list[_Word]]:
 
 
 def _parse_words(line: str) -> list[_Word]:
+    """Return the scored words on a line, up to any total or summary."""
     words = []
     for field in line.split("\t"):
         if field.startswith("Total: ") or f"{field}\t".startswith(_SUMMARY_STARTS):

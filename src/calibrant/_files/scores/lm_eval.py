@@ -38,7 +38,7 @@ class _Question:
     target: object  # as logged: an index, a choice's text, or a list of either
     accuracy: object  # lm-eval's `acc`, which is 1 if the likeliest choice is the right one
     nbytes: list[float]  # one value, or none if the sample does not say
-    checksum: list[float]  # likewise
+    checksum: list[float]  # of `doc`: one value, or none if the sample has no `doc_hash`
     doc_answer: int | None  # the right choice according to `doc`, where the layout of that is known
     doc: dict[str, Any]  # the row of the task's dataset
 
@@ -48,7 +48,7 @@ class _Question:
         return len(self.continuations) > 1 and set(self.continuations) == {str(self.target).strip()}
 
     def fits_accuracy(self, gold: int) -> bool:
-        """Return whether the logged `acc`, if there is one, is what it would be with this as the right choice."""
+        """Return whether the logged `acc`, if there is one, is what it would be if `gold` were the right choice."""
         if self.accuracy not in (0, 1):
             return True
         return (int(np.argmax(self.logprobs)) == gold) == bool(self.accuracy)
@@ -130,7 +130,7 @@ def _describe_reading(questions: list[_Question], n_skipped: int, *, renormalise
 def _read_questions(file: InputFile, prefix: str) -> tuple[list[_Question], list[str], int]:
     """Return the questions under the file's first filter, every filter's name, and the number of other records.
 
-    lm-eval logs each question once for each filter.
+    A filter is one of lm-eval's ways to post-process responses, and each question is logged once for each filter.
     """
     questions: dict[str, _Question] = {}
     filters: dict[str, None] = {}  # an ordered set
@@ -205,7 +205,7 @@ def _has_several_answers(doc: dict[str, Any], continuations: list[str]) -> bool:
 
 
 def _find_winogrande_answer(doc: dict[str, Any], contexts: list[str]) -> int | None:
-    """Return the index of the choice that `answer` names, counting from 1, if the contexts end with the two options."""
+    """Return the index of the right choice by Winogrande's `answer`, which counts from 1, or None for another task."""
     if len(contexts) != 2 or not {"option1", "option2", "answer"} <= doc.keys():
         return None
     if not (contexts[0].endswith(str(doc["option1"])) and contexts[1].endswith(str(doc["option2"]))):
@@ -252,7 +252,7 @@ def _find_gold(question: _Question, match: Callable[[object], int | None]) -> in
 
 
 def _find_gold_context(question: _Question) -> int:
-    """Return the right one of choices that share their ending, which is the only one to fit both `acc` and `doc`."""
+    """Return the only choice that fits both `acc` and `doc`, for a question whose choices differ only in context."""
     golds = [
         gold
         for gold in range(len(question.logprobs))
@@ -267,7 +267,7 @@ def _find_gold_context(question: _Question) -> int:
 
 
 def _parse_list(target: object) -> list[object]:
-    """Return the items of a target that is a list, which lm-eval writes as Python prints it. Others have none."""
+    """Return the items of a target that is a list or a list as Python prints it, and [] for any other target."""
     if isinstance(target, str) and target.startswith("[") and len(target) < 10_000:
         try:
             target = ast.literal_eval(target)

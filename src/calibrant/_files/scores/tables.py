@@ -69,7 +69,7 @@ class _ScoreRoles:
 
     @property
     def sequences(self) -> str | None:
-        """The column that says which sequence of tokens each score belongs to."""
+        """The column that says which sequence of tokens each score belongs to, or `WHOLE_FILE` if there is only one."""
         if self.is_nested:
             return _ROW_COLUMN
         if self.documents is None and self.text and not self.ids:
@@ -91,11 +91,12 @@ def open_score_table(file: InputFile) -> TableFile:
         raise CalibrantError("it is an ARPA model; give the held-out sentences with --data FILE")
     if is_structured(file):
         return open_table(file, None, scores=True)
-    layout = detect_layout(file, needs_values=False, also=names.TRUE_LABEL)
+    layout = detect_layout(file, needs_numbers=False, label_names=names.TRUE_LABEL)
     if layout is None:
         raise CalibrantError(
-            f"it starts with {quote(file.head(0)[-1])}, and no header names a column of scores (logprob, nll, prob); "
-            "name one with --column or, if this file is a model, give the held-out data with --data"
+            f"it starts with {quote(file.first_nonblank_line())}, and no header names a column of scores "
+            "(logprob, nll, prob); name one with --column or, if this file is a model, "
+            "give the held-out data with --data"
         )
     return open_table(file, layout, scores=True)
 
@@ -177,7 +178,7 @@ def _read_score_column(table: TableFile, request: ReadRequest, notes: list[str])
             continue
 
         columns = _build_columns(frame, values, roles, parsers)
-        columns = replace(columns, fields=fields.required(replace(frame, last=as_read.last)))
+        columns = replace(columns, fields=fields.read_required(replace(frame, last=as_read.last)))
         if roles.kind == "prob":
             total_probability += values.sum()
         if frame.last and abs(total_probability - 1) < 1e-6 and columns.weights is None:
@@ -239,7 +240,7 @@ def _assign_roles(table: TableFile, prefix: str) -> tuple[_ScoreRoles, list[str]
         documents = documents or ids or _ROW_COLUMN
         ids = None
     elif names.normalise(ids or "") in names.EXAMPLE and not (documents or counts or probs):
-        documents = ids
+        documents = ids  # The rows of one example may be correlated.
     roles = _ScoreRoles(
         scores=scores,
         kind=options.values or kind_by_name,
@@ -262,7 +263,7 @@ def _choose_weight_columns(columns: list[str], chosen: str | None) -> tuple[str 
     if chosen:
         column = names.find_column(columns, (), chosen)
         return (None, column) if names.normalise(chosen) in names.TARGET_PROB else (column, None)
-    counts = names.find_column(columns, names.COUNT[:-1])
+    counts = names.find_column(columns, [name for name in names.COUNT if name != "n"])
     probs = names.find_column(columns, names.TARGET_PROB)
     if counts and probs:
         raise CalibrantError(f"it has both {quote(counts)} and {quote(probs)} as weights; choose with --weight-column")
@@ -330,10 +331,10 @@ def _note_unused_columns(
 
 
 def _flatten_lists(frame: Frame, score_column: str, prefix: str) -> Frame:
-    """Return a frame whose rows each hold a list of scores as one with a row for each score.
+    """Turn a frame with a list of scores in each row into a frame with one row for each score.
 
-    Other lists of the same lengths are flattened too, and single values are repeated. A row's number of bytes goes to
-    its last score, and its whole text is dropped.
+    Other lists of the same lengths are spread out likewise, and single values are repeated. A row's number of bytes
+    goes to its last score, and its whole text is dropped.
     """
     if not is_list(frame.columns[score_column]):
         raise frame.refusal(score_column, 0, "is not a list of scores, as the rows before it are")
@@ -358,7 +359,10 @@ def _flatten_lists(frame: Frame, score_column: str, prefix: str) -> Frame:
 def _parse_scores(
     frame: Frame, roles: _ScoreRoles, parser: NumberParser, previous: Frame | None
 ) -> tuple[Frame, Array]:
-    """Return the rows that have a score, and those scores as written. Only a first token may lack one."""
+    """Return the rows that have a score, and those scores as written.
+
+    Only a sequence's first token may lack one. `previous` is the frame before, in which a sequence may have started.
+    """
     with suppress(CalibrantError):
         values = frame.numbers(roles.scores, parser)
         if not np.isnan(values).any():
@@ -395,6 +399,7 @@ def _to_logprob(frame: Frame, values: Array, roles: _ScoreRoles) -> Array:
     logprob = 0.0 - values if roles.kind == "nll" else values  # Negation would turn 0 into -0.
     if (logprob > 0).any():
         frame.refuse(name, logprob > 0, _WRONG_SIGN[roles.kind])
+    # Servers write these very low numbers in place of a score that is unknown or -inf.
     if (logprob <= SENTINELS[0]).any():
         is_sentinel = (logprob == SENTINELS[0]) | np.isclose(logprob, SENTINELS[1], rtol=1e-6)
         why = "is a server's mark, not a score; evaluate the server's own file, or write -inf for q = 0"

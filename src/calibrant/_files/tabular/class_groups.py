@@ -39,7 +39,7 @@ def read_class_groups(
 
 
 def _read_pairs(file: InputFile) -> Iterator[tuple[object, object]]:
-    """Yield each class with its group."""
+    """Yield (class, group) pairs from a table, or from JSON that is {class: group} or {group: [classes]}."""
     record = file.first_record
     is_table_row = names.find_columns(record, _CLASS_NAMES) and names.find_columns(record, ("group",))
     if not record or is_table_row:
@@ -53,11 +53,12 @@ def _read_pairs(file: InputFile) -> Iterator[tuple[object, object]]:
 
 
 def _read_table_pairs(file: InputFile) -> Iterator[tuple[object, object]]:
+    """Yield (class, group) pairs. The groups are in the only other named column, or else in the one named `group`."""
     layout = None
     if not is_structured(file):
-        layout = detect_layout(file, needs_values=False)
+        layout = detect_layout(file, needs_numbers=False)
         if layout is None:
-            raise CalibrantError(f"it starts with {quote(file.head(0)[-1])}, which is no header; {_ADVICE}")
+            raise CalibrantError(f"it starts with {quote(file.first_nonblank_line())}, which is no header; {_ADVICE}")
     table = open_table(file, layout, scores=False)
     columns = list(filter(has_header, table.head.columns))
     class_column = names.find_column(columns, _CLASS_NAMES)

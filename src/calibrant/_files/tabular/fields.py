@@ -45,20 +45,21 @@ def _parse_objects(column: pa.Array) -> list[Mapping[str, object]] | None:
     return cells if all(isinstance(cell, dict) for cell in cells) else None
 
 
-def _flatten_columns(frame: Frame, columns: Iterable[str]) -> dict[str, pa.Array | Array]:
+def _extract_fields(frame: Frame, columns: Iterable[str]) -> dict[str, pa.Array | Array]:
     """Return those of the columns that have one value a row, and the members of any objects as `column.member`."""
-    flat: dict[str, pa.Array | Array] = {}
+    available: dict[str, pa.Array | Array] = {}
     for name in columns:
         column = frame.columns[name]
         objects = _parse_objects(column)
         if objects is not None:
-            flat |= {f"{name}.{key}": values for key, values in fields_from_records(objects).items()}
+            available |= {f"{name}.{key}": values for key, values in fields_from_records(objects).items()}
         elif not pa.types.is_nested(column.type):
-            flat[name] = column
-    return flat
+            available[name] = column
+    return available
 
 
 def _encode_column(column: pa.Array | Array, name: str) -> CodedField:
+    """Return a column as its distinct values, with each row's index among them."""
     if isinstance(column, np.ndarray):
         return factorise_field(column, name)
     if pa.types.is_null(column.type):
@@ -97,32 +98,33 @@ class FieldReader:
     """A reader of the fields to slice by, from each frame of one table."""
 
     def __init__(
-        self, table: TableFile, wanted: SliceRequest, outcome: str | None, taken: Collection[str | None]
+        self, table: TableFile, slice_request: SliceRequest, outcome: str | None, taken: Collection[str | None]
     ) -> None:
         """Refuse a request to slice by the `outcome` column. `taken` are the columns that have other roles."""
         self._table = table
-        self._slice_request = wanted
+        self._slice_request = slice_request
         self._taken = {outcome, *taken}
         self._fields_so_far: set[str] = set()
         for name in self._slice_request.fields:
             if outcome is not None and match_field(name, table.head.columns) == outcome:
                 raise sliced_by_outcome_error(outcome)
 
-    def _flatten_spare_columns(self, frame: Frame) -> dict[str, pa.Array | Array]:
-        return _flatten_columns(frame, (name for name in frame.columns if name not in self._taken and has_header(name)))
+    def _extract_spare_fields(self, frame: Frame) -> dict[str, pa.Array | Array]:
+        """Return the fields in the columns that the file names and that have no other role."""
+        return _extract_fields(frame, (name for name in frame.columns if name not in self._taken and has_header(name)))
 
     def read_present(self, frame: Frame) -> dict[str, Array]:
-        """Return those of the requested fields that the frame has, and all its spare columns if they are to be kept."""
+        """Return the requested fields that the frame has and, if the request has `keep_short`, all its other fields."""
         fields = {}
         if self._slice_request.keep_short:
-            for name, column in self._flatten_spare_columns(frame).items():
+            for name, column in self._extract_spare_fields(frame).items():
                 if name != CLASS:
                     fields[name] = _encode_column(column, name).column()
-        flat = _flatten_columns(frame, find_slice_columns(frame, self._slice_request))
+        available = _extract_fields(frame, find_slice_columns(frame, self._slice_request))
         for name in self._slice_request.fields:
-            key = match_field(name, flat)
+            key = match_field(name, available)
             if key is not None:
-                fields[name] = _label_slices(name, _encode_column(flat[key], name))
+                fields[name] = _label_slices(name, _encode_column(available[key], name))
                 continue
             key = match_field(name, frame.columns)
             if key is not None and pa.types.is_list(frame.columns[key].type):
@@ -131,7 +133,7 @@ class FieldReader:
                 )
         return fields
 
-    def required(self, frame: Frame) -> dict[str, Array]:
+    def read_required(self, frame: Frame) -> dict[str, Array]:
         """Return all the requested fields that need a column, and refuse one that the table lacks.
 
         In JSON a key may first appear in a later frame. Until it does, the field's values are missing.
@@ -144,7 +146,7 @@ class FieldReader:
                 continue
             if name not in self._fields_so_far and not may_come_later:
                 raise unknown_field_error(
-                    name, "it", [*self._flatten_spare_columns(self._table.head), *_BUILT_IN_FIELDS]
+                    name, "it", [*self._extract_spare_fields(self._table.head), *_BUILT_IN_FIELDS]
                 )
             fields[name] = missing_field(len(frame))
         return fields

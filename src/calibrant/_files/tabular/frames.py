@@ -64,10 +64,10 @@ class Frame:
         if bad.any():
             raise self.refusal(name, int(np.argmax(bad)), why)
 
-    def numbers(self, name: str, reader: NumberParser) -> Array:
+    def numbers(self, name: str, parser: NumberParser) -> Array:
         """Return a column as float64, and refuse a cell that is not a number."""
         try:
-            return reader(self.columns[name])
+            return parser(self.columns[name])
         except BadCellError as error:
             raise self.refusal(name, *error.args) from None
 
@@ -114,7 +114,10 @@ def is_structured(file: InputFile) -> bool:
 
 
 def open_table(file: InputFile, layout: Layout | None, *, scores: bool) -> TableFile:
-    """Start to read a table of `scores`, or else of outcomes. `layout` is None for a structured file."""
+    """Start to read a table. `layout` is None for Parquet, Arrow and JSON.
+
+    `scores` says whether the table holds scores, and not outcomes, which matters only for JSON.
+    """
     if layout is None:
         format = {"parquet": "Parquet", "arrow": "Arrow"}.get(file.kind, "JSON")
         batches = read_json_columns(file, scores=scores) if file.kind == "text" else _read_columnar(file)
@@ -147,6 +150,7 @@ def iterate_frames(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:
 
 
 def _read_columnar(file: InputFile) -> Iterator[dict[str, pa.Array]]:
+    """Yield batches of columns from a Parquet or Arrow file."""
     with storage.report_read_errors(file.name):
         if file.kind == "arrow":
             yield from read_arrow(file.path)
@@ -240,6 +244,7 @@ def _uses_quotes(file: InputFile, layout: Layout) -> bool:
     is_csv_of_texts = len(layout.columns) == 1 and file.suffix == ".csv" and not looks_numeric(rows[-1][0])
     if is_csv_of_texts and _has_valid_quoting(file):
         return True
+    # Each row is a list of cells, so this looks for a cell that is just a quotation mark.
     has_lone_quote = any('"' in row for row in rows if len(row) == len(layout.columns))
     return not has_lone_quote and any(re.fullmatch('".+"', cell) for cell in chain(*rows))
 
@@ -297,9 +302,9 @@ class TotalRowCheck:
         self.left_out: dict[str, int] = {}
 
     def drop_total_row(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:
-        """Return a frame and the values of its column `name`, without a total row if the user said to drop it.
+        """Return the frame and `values`, which are its column `name`, without a total row under `--total-row drop`.
 
-        Such a row is refused if the user said nothing.
+        Such a row stays under `--total-row keep`, and is refused if neither is given.
         """
         with np.errstate(all="ignore"):
             sum_above = self._sum + values[:-1].sum()
@@ -316,7 +321,11 @@ class TotalRowCheck:
 
 
 def _ends_with_total(frame: Frame, name: str, *, values: Array, sum_above: float) -> bool:
-    """Return whether the last row is the sum or the mean of those above, and its other cells suggest so too."""
+    """Return whether the last row looks like a total of those above.
+
+    With a label such as "Total" it may be their sum or their mean. Otherwise it must be their sum, and either have a
+    blank cell or, in a single column, follow more than five rows.
+    """
     rows_above = frame.start + len(values) - 1
     if rows_above < 2 or not sum_above:
         return False

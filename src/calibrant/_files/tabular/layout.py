@@ -52,7 +52,7 @@ def has_header(column: str) -> bool:
 
 
 def normalise_flags(*flags: str | None) -> set[str]:
-    """Return the names that these flags give, in the form of `names`, without the keywords of `--weight-column`."""
+    """Return the normalised column names in these flags' values, less `--weight-column`'s none, first and last."""
     return {names.normalise(name) for name in flags if name and name not in ("none", "first", "last")}
 
 
@@ -71,7 +71,7 @@ def is_blank(line: str) -> bool:
 
 
 def detect_layout(
-    file: InputFile, *, needs_values: bool, row_names: bool = True, also: Collection[str] = ()
+    file: InputFile, *, needs_numbers: bool, row_names: bool = True, label_names: Collection[str] = ()
 ) -> Layout | None:
     """Return the layout of a text file, or None if it does not look like a table.
 
@@ -79,9 +79,10 @@ def detect_layout(
 
     Args:
         file: A text file.
-        needs_values: Whether the only usual names that count are those of numbers, such as `count` or `logprob`.
+        needs_numbers: Whether only the usual names of numbers, such as `count`, mark a header, and not `text` or `id`.
         row_names: Whether each row may start with a name that the header has no field for, as R writes them.
-        also: More names of labels that mark a header.
+        label_names: More names, such as `ytrue`, that mark a header unless `needs_numbers`. Beside one of these,
+            integers in a header may name classes.
     """
     head = [(number, line) for number, line in enumerate(file.head()) if not is_blank(line)]
     if not head:
@@ -91,13 +92,16 @@ def detect_layout(
         return layout
 
     known_names = _NUMERIC_NAMES | normalise_flags(options.column, options.text_column, options.weight_column)
-    if not needs_values:
-        known_names |= {*_LABEL_NAMES, *also}
-    candidates = list(_rank_headers(head, known_names, also=also, needs_values=needs_values, row_names=row_names))
+    if not needs_numbers:
+        known_names |= {*_LABEL_NAMES, *label_names}
+    candidates = list(
+        _rank_headers(head, known_names, label_names=label_names, needs_numbers=needs_numbers, row_names=row_names)
+    )
     if not candidates:
         return None
     (has_numbers, _, _), layout = max(candidates, key=lambda candidate: candidate[0])
-    if needs_values and not has_numbers and len(layout.columns) == 1 and file.suffix not in (".csv", ".tsv"):
+    # A lone word such as "count" with no number below it may be only the first line of a text.
+    if needs_numbers and not has_numbers and len(layout.columns) == 1 and file.suffix not in (".csv", ".tsv"):
         return None
     _refuse_rows_above_header(head, layout)
     return replace(layout, columns=_clean_column_names(layout.columns))
@@ -141,9 +145,17 @@ def _detect_headerless(head: _NumberedLines) -> Layout | None:
 
 
 def _rank_headers(
-    head: _NumberedLines, known_names: Collection[str], *, also: Collection[str], needs_values: bool, row_names: bool
+    head: _NumberedLines,
+    known_names: Collection[str],
+    *,
+    label_names: Collection[str],
+    needs_numbers: bool,
+    row_names: bool,
 ) -> Iterator[tuple[_HeaderRank, Layout]]:
-    """Yield each line and delimiter that could make the header, up to the first line that has numbers below it."""
+    """Yield (rank, layout) for each line and delimiter that could make the header. The highest rank is best.
+
+    The search ends after 30 lines, or at the first line that has a number below one of the `known_names`.
+    """
     for index, (number, line) in enumerate(head[:30]):
         below = [later for _, later in head[index + 1 :]]
         spaces = QUOTED if re.fullmatch('".*" ".*"', line[:1000].strip()) else SPACES
@@ -151,7 +163,9 @@ def _rank_headers(
         for delimiter in (*CHARACTER_DELIMITERS, spaces):
             is_spaced = delimiter == spaces
             header = split_fields(line, delimiter)
-            if not any(names.normalise(name) in known_names for name in header) or not _can_be_names(header, also):
+            if not any(names.normalise(name) in known_names for name in header) or not _can_be_names(
+                header, label_names
+            ):
                 continue
             if row_names and not (is_spaced and "\t" in line) and _has_row_names(header, below, delimiter):
                 header = ["", *header]
@@ -159,10 +173,10 @@ def _rank_headers(
                 continue  # A single column counts once, under the tab.
 
             # Two rows are tried where there may be scores, as a first token may have none.
-            rows = [split_fields(later, delimiter) for later in below[: 1 if needs_values else 2]]
+            rows = [split_fields(later, delimiter) for later in below[: 1 if needs_numbers else 2]]
             fits = bool(rows) and len(rows[0]) == len(header)
             has_numbers = fits and any(_has_number_below(header, row, known_names) for row in rows)
-            is_table_of_labels = fits and len(header) > 1 and not needs_values
+            is_table_of_labels = fits and len(header) > 1 and not needs_numbers
             if has_numbers or (not is_spaced and (index == 0 or is_table_of_labels)):
                 yield (has_numbers, fits, len(header)), Layout(header, delimiter, skip=number + 1)
             is_settled |= has_numbers
@@ -171,7 +185,10 @@ def _rank_headers(
 
 
 def _can_be_names(fields: list[str], label_names: Collection[str]) -> bool:
-    """Return whether these fields could be a header. Numbers can only name classes, beside the true label."""
+    """Return whether these fields could be a header.
+
+    Any numbers among them must name classes: they must be two or more integers, beside one of the `label_names`.
+    """
     numbers = [field.strip() for field in fields if looks_numeric(field)]
     if not numbers:
         return True
@@ -196,6 +213,7 @@ def _has_number_below(header: list[str], row: list[str], known_names: Collection
 
 
 def _refuse_rows_above_header(head: _NumberedLines, layout: Layout) -> None:
+    """Refuse a line above the header that has as many fields as the header and ends with a number."""
     for number, line in head:
         if number >= layout.skip - 1:
             return

@@ -70,7 +70,10 @@ def _cast_to_float(column: pa.Array) -> Array:
 
 
 def _infer_decimal_mark(text: pa.Array, usual_mark: str | None) -> str | None:
-    """Return the decimal mark of these numbers, or None if it makes no difference to them."""
+    """Return the decimal mark of these numbers, or None if it makes no difference to them.
+
+    If only numbers such as 1,234 have a mark, it is `usual_mark` if they all have that, and otherwise they are refused.
+    """
     for mark, other in _OTHER_MARK.items():
         proofs = (
             rf"^[^{mark}]*[{mark}](?:\d{{0,2}}|\d{{4,}}|\d+[eE].*)%?$",  # not followed by exactly three digits
@@ -92,6 +95,7 @@ def _infer_decimal_mark(text: pa.Array, usual_mark: str | None) -> str | None:
 
 
 def _parse_numbers(text: pa.Array, mark: str) -> Array:
+    """Return texts with this decimal mark as float64, or raise `BadCellError`. Per cents are divided by 100."""
     separator = f"(?:[{_OTHER_MARK[mark]}]|{_GAP})"
     integer = rf"(?:\d+|[1-9]\d{{0,2}}(?:{separator}\d{{2,3}})*{separator}\d{{3}})"  # Indian groups have two digits.
     finite = rf"(?:{integer}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?(?:{_GAP}?%)?"

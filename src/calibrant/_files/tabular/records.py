@@ -21,7 +21,7 @@ _MAX_KEYS = 1000
 
 
 def read_json_columns(file: InputFile, *, scores: bool) -> Iterator[dict[str, pa.Array]]:
-    """Yield batches of columns from a JSON file that holds `scores`, or else outcomes."""
+    """Return batches of columns from a JSON file. `scores` says whether it holds scores, and not outcomes."""
     values = (value for _, value in file.records())
     head = list(islice(values, 2))
     if len(head) == 1 and isinstance(head[0], dict) and head[0]:
@@ -57,6 +57,7 @@ def _share_among(keys: Collection[str], column_names: Collection[str]) -> float:
 
 
 def _is_mostly_numeric(values: Iterable[object]) -> bool:
+    """Return whether, of the first 100 values, over half and at least two look like numbers."""
     sample = list(islice(values, 100))
     return sum(looks_numeric(str(value)) for value in sample) > max(len(sample) / 2, 1)
 
@@ -81,7 +82,10 @@ def _read_data_member(document: dict[str, Any]) -> Iterable[object] | None:
 
 
 def _read_nested_objects(document: dict[str, dict[str, object]], column_names: Collection[str]) -> Iterable[object]:
-    """Return the rows of an object of objects. Its columns are at the level whose keys are more like their names."""
+    """Return the rows of an object of objects, which is {row: {column: cell}} or {column: {row: cell}}.
+
+    It is the former if a larger share of the inner keys than of the outer ones is among `column_names`.
+    """
     inner = next(iter(document.values()))
     if _share_among(inner, column_names) > _share_among(document, column_names):
         return ({INDEX: key, **row} for key, row in document.items())
@@ -101,6 +105,7 @@ def _to_row(value: object) -> dict[str, object]:
 
 
 def _estimate_size(cell: object) -> int:
+    """Return the length of a text or a list, or 0 for other cells. A list of objects counts as its printed text."""
     if isinstance(cell, list) and cell and isinstance(cell[0], dict):
         return len(str(cell))
     return len(cell) if isinstance(cell, str | list) else 0

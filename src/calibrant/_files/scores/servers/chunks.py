@@ -65,6 +65,7 @@ class ChunkJoiner:
         self._latest = pending
 
     def _start_request(self, reply: Reply) -> _PendingReply:
+        """Give a reply its number and queue it. If more chunks may follow, file it under its stream key too."""
         pending = _PendingReply(self._assign_number(reply.slot), reply)
         self._pending.append(pending)
         if reply.stream_key is not None:
@@ -75,7 +76,11 @@ class ChunkJoiner:
         return pending
 
     def _assign_number(self, slot: int | None) -> int:
-        """Return the next request's number. Those sent together are numbered by slot, as they come in any order."""
+        """Return the next request's number.
+
+        Requests that were sent together come back in any order, so they are numbered by `slot`, their index in that
+        group. A slot that is None or has been seen starts a new group.
+        """
         if slot is None or slot in self._group_slots:
             self._group_slots.clear()
         if not self._group_slots:
@@ -130,6 +135,7 @@ def _is_continuation(pending: _PendingReply, chunk: Reply) -> bool:
 
 
 def _has_new_prompt(old: Choice, new: Choice) -> bool:
+    """Return whether the `new` chunk starts another prompt, and so does not continue the `old` choice."""
     if len(new.prompt):
         return not new.prompt.starts_with(old.prompt)
     return new.tokens.unscored_first is not None and len(old.tokens) > 0
@@ -150,6 +156,7 @@ def _merge_chunk(reply: Reply, chunk: Reply) -> None:
     may_be_mixed = not chunk.has_id and reply.server in (LLAMACPP, OLLAMA)
     for index, new in chunk.choices.items():
         old = reply.choices.setdefault(index, Choice())
+        # A chunk holds either only its new tokens or, from some servers, all the tokens so far.
         is_incremental = new.n_generated == len(old.tokens) + len(new.tokens)
         if new.may_be_cumulative and not is_incremental and new.tokens.starts_with(old.tokens):
             old.tokens = new.tokens

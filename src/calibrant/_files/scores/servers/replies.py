@@ -90,6 +90,7 @@ def _is_sglang(record: Record) -> bool:
 
 
 def _is_response(record: Record) -> bool:
+    """Return whether the record is a whole response of OpenAI's Responses API."""
     return record.get("object") == "response"
 
 
@@ -169,6 +170,7 @@ def _add_timings(reply: Reply, timings: Record) -> None:
 
 
 def _parse_openai_choice(choice: Record, record: Record) -> Choice:
+    """Parse one choice of the reply `record`. If it has vLLM's scores of the prompt, its own tokens are not read."""
     ids = choice.get("prompt_token_ids") or record.get("prompt_token_ids")
     parsed = Choice(prompt_ids=list(ids) if ids else None, finish_reason=choice.get("finish_reason"))
     logprobs = choice.get("logprobs") or {}

@@ -64,9 +64,10 @@ class EventJoiner:
             item.parts[index] = tokens
 
     def _end_response(self, response: Record, *, failed: bool) -> Reply:
+        """Return a finished response's reply, with the streamed tokens if its final object lists none."""
         response_id: str | None = str(response.get("id"))
         if response_id not in self._open_responses:
-            response_id = None
+            response_id = None  # Tokens that came with no `response.created` are kept under None.
         listed_ids = dict.fromkeys(str(item.get("id")) for item in response.get("output") or ())
         item_ids = [item_id for item_id in listed_ids if item_id in self._items] or self._list_items(response_id)
         streamed_tokens = self._take_tokens(item_ids)

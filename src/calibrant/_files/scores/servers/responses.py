@@ -60,7 +60,7 @@ def recognises(file: InputFile) -> bool:
     if holds_events(file):
         return True
     record = file.first_record
-    if not record and file.is_json and file.head(0)[-1].startswith("[{"):  # Each line is a list of replies.
+    if not record and file.is_json and file.first_nonblank_line().startswith("[{"):  # Each line is a list of replies.
         _, first = next(read_json_values(file), ("", None))
         return isinstance(first, dict) and is_reply(first)
     return is_reply(record) or is_event(record) or is_error(record) or {"custom_id", "response"} <= record.keys()
@@ -87,7 +87,7 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
 
 
 def _read_replies(file: InputFile) -> Iterator[tuple[int, Reply]]:
-    """Yield each request's number in the file, and its whole reply."""
+    """Yield (the request's number in the file, its whole reply) pairs."""
     chunks = ChunkJoiner()
     events = EventJoiner()
     answered_ids: set[str] = set()
@@ -190,6 +190,7 @@ class _ReplyCollector:
         """Add a row for each token. `document_is` says, for the provenance, what one document is."""
         is_vllm = self._chosen_format == "vllm" if self._chosen_format else reply.server == VLLM
         is_vllm |= tokens.key == "prompt_logprobs"
+        # vLLM's -9999 is probability 0. Any other server's is a censored row, which NaN marks.
         sentinel_value = -math.inf if is_vllm else math.nan
         logprobs = [sentinel_value if logprob == _SENTINEL else logprob for logprob in tokens.logprobs]
         self.builder.add(document, logprobs, text=tokens.text, nbytes=tokens.nbytes)
@@ -240,7 +241,10 @@ def _count_missing_tokens(reply: Reply) -> int:
 
 
 def _infer_samples_per_prompt(choices: list[Choice], usage: Record) -> int | None:
-    """Return the request's `n`, or None if it cannot be told. The samples of one prompt are consecutive choices."""
+    """Return the number of samples of each prompt, which is the request's `n`, or None if it cannot be told.
+
+    The samples of one prompt are consecutive choices. `usage` holds the server's own counts of tokens.
+    """
     if len(choices) == 1:
         return 1
     prompts = [choice.scored_prompt for choice in choices]
@@ -266,9 +270,10 @@ def _infer_samples_per_prompt(choices: list[Choice], usage: Record) -> int | Non
 def _infer_samples_from_usage(
     prompts: list[TokenList], shared_lengths: list[int], usage: Record, *, is_echoed: bool
 ) -> int | None:
-    """Return the `n` that fits the usage, if one does.
+    """Return the number of samples of each prompt that fits the server's counts of tokens, or None.
 
-    The usage counts each prompt once, so it tells `n` even where a prompt was sent twice or samples follow it.
+    `usage` counts each prompt once, so the tokens listed are n * prompt_tokens plus any generated ones.
+    `shared_lengths` has the number of tokens at the start of each prompt that the next one shares.
     """
     prompt_tokens = usage.get("prompt_tokens")
     if not prompt_tokens:

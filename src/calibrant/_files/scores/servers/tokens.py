@@ -49,6 +49,7 @@ class TokenList:
 
 
 def _parse_token_logprob(value: float | str) -> float:
+    """Return a valid log-probability, with llama.cpp's stand-in for -inf as -inf."""
     logprob = parse_logprob(value)
     return -math.inf if logprob <= _LLAMACPP_LOG_ZERO else logprob
 
@@ -74,7 +75,7 @@ def parse_objects(key: str, tokens: list[Record] | None) -> TokenList:
 
 
 def parse_arrays(key: str, logprobs: list[Any], text: list[Any]) -> TokenList:
-    """Parse parallel arrays, as in OpenAI's completions. A null can only come first, where it opens a prompt."""
+    """Parse parallel arrays, as in OpenAI's completions. Only the first score may be null, as in a prompt."""
     start = 1 if logprobs and logprobs[0] is None else 0
     if None in logprobs[start:]:
         raise CalibrantError(f"{key} has a null after the first token, so that score is unknown; score it again")
