@@ -163,9 +163,8 @@ def _rank_headers(
         for delimiter in (*CHARACTER_DELIMITERS, spaces):
             is_spaced = delimiter == spaces
             header = split_fields(line, delimiter)
-            if not any(names.normalise(name) in known_names for name in header) or not _can_be_names(
-                header, label_names
-            ):
+            has_known_name = any(names.normalise(name) in known_names for name in header)
+            if not has_known_name or not _can_be_names(header, label_names):
                 continue
             if row_names and not (is_spaced and "\t" in line) and _has_row_names(header, below, delimiter):
                 header = ["", *header]
