@@ -72,7 +72,7 @@ def demo(
 
 
 def _draw_experiment(trial: Experiment) -> Figure:
-    """Return the models' cumulative mass beside their reliability."""
+    """Return a figure with the fitted models' cumulative mass on the left, and their reliability on the right."""
     from matplotlib.figure import Figure
 
     from calibrant._jobs.evaluate import evaluate

@@ -75,7 +75,10 @@ def _show_result(result: Result, *, details: bool, as_json: bool) -> None:
 
 
 def _enforce_gate(gate: Gate) -> None:
-    """Print the checks, the failures last, and exit with status 1 if one failed. One that is not judged is an error."""
+    """Print the checks, the failures last, and exit with status 1 if one failed.
+
+    A check that could not be judged raises an error instead.
+    """
     from calibrant._report.sections.verdict import describe_check
 
     for check in gate.checks:

@@ -54,6 +54,7 @@ def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run_command(**flags: object) -> None:
+        """Gather the flags back into their groups, and run the command."""
         for name, group in groups.items():
             values = {field.name: flags.pop(field.name) for field in fields(group)}
             flags[name] = group(**{key: value for key, value in values.items() if value is not None})
@@ -63,6 +64,7 @@ def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:
             print_status("interrupted", "; ".join(getattr(interrupt, "__notes__", ["nothing more is written"])))
             raise typer.Exit(130) from None
 
+    # Typer makes the flags from the signature and the annotations.
     run_command.__dict__["__signature__"] = inspect.Signature(parameters)
     run_command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run_command

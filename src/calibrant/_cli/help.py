@@ -12,7 +12,7 @@ from calibrant._base.options import OptionGroup
 
 
 def _write_groups(formatter: Any, entries: Iterable[tuple[Any, tuple[str, str] | None]]) -> None:
-    """Write each parameter's or command's line under its title. A hidden one has None for its line."""
+    """Write (parameter or command, line of help) pairs, grouped under their titles. A hidden one's line is None."""
     groups: dict[str, list[tuple[str, str]]] = {"Arguments": [], OptionGroup.title: []}
     for entry, line in entries:
         is_argument = getattr(entry, "param_type_name", None) == "argument"

@@ -70,6 +70,7 @@ def fit(
 
 
 def _describe_fit(report: FitReport, *, recalibrated: bool) -> str:
+    """Return a line on the training loss and, if there were refits, on where it began and how the fit ended."""
     text = f"Training {report.loss} loss: {report.objective[-1]:.4f}"
     refits = len(report.objective) - 1
     if refits == 0:
@@ -264,15 +265,18 @@ def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
     console.print()
 
 
-def _show_map(mapping: LogitMap) -> None:
-    print(f"Held-out log loss: {mapping.loss_before:.4f} before, {mapping.loss_after:.4f} after")
-    print(f"Slopes from {min(mapping.slopes):.3f} to {max(mapping.slopes):.3f} (1 is no change)")
-    if mapping.floor is not None:
-        print(f"Every outcome gets at least {mapping.floor:g}, in both losses; {mapping.floored:,} target(s) had less")
-    if mapping.biases is None:
+def _show_map(logit_map: LogitMap) -> None:
+    print(f"Held-out log loss: {logit_map.loss_before:.4f} before, {logit_map.loss_after:.4f} after")
+    print(f"Slopes from {min(logit_map.slopes):.3f} to {max(logit_map.slopes):.3f} (1 is no change)")
+    if logit_map.floor is not None:
+        print(
+            f"Every outcome gets at least {logit_map.floor:g}, in both losses; {logit_map.floored:,} target(s) had less"
+        )
+    if logit_map.biases is None:
         print("The map keeps each position's order. It has no certificate; audit it on new data.")
     else:
-        print(f"Biases from {min(mapping.biases):.3f} to {max(mapping.biases):.3f} for {len(mapping.biases):,} classes")
+        biases = logit_map.biases
+        print(f"Biases from {min(biases):.3f} to {max(biases):.3f} for {len(biases):,} classes")
         print(
             "Biases can change the likeliest class. The map has no certificate; audit it on new data with --by class."
         )

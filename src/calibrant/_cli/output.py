@@ -66,6 +66,10 @@ class _GuardedStream:
         self._attempt(self._stream.flush)
 
     def _attempt(self, action: Callable[[], object]) -> None:
+        """Do a write or a flush and, if it fails, point the stream at the null device.
+
+        The failure is an error only if results were lost, and not just because a pipe's reader left.
+        """
         try:
             action()
         except OSError as error:

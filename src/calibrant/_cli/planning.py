@@ -43,7 +43,11 @@ def _parse_domain_size(text: str) -> int:
 
 
 def _format_bound(bound: Bound, gap: Bound | None = None) -> str:
-    """Return a bound as a table's cell. One that rests on a vacuous bound on the `gap` is vacuous too."""
+    """Return a bound as a table's cell.
+
+    `gap` is the lower bound on the difference in loss that this bound rests on. If that is vacuous and this one has no
+    value, it is shown as vacuous too.
+    """
     if bound.vacuous or (bound.value is None and gap is not None and gap.vacuous):
         return "vacuous"
     if bound.value is None:
@@ -157,7 +161,7 @@ def _plan_from_pilot(
         print_source(name, model.source)
     print_warnings(pilot.warnings)
 
-    level = criteria.level.bonferroni(math.comb(len(pilot.models), 2))
+    level = criteria.level.bonferroni(math.comb(len(pilot.models), 2))  # to hold for all pairs at once
     sizes = [
         (pair, documents_needed(pair, pilot.models[pair.a].documents, level, power, difference))
         for pair in pilot.comparisons
@@ -181,6 +185,7 @@ def _plan_from_pilot(
 
 
 def _show_sample_sizes(sizes: list[tuple[Comparison, SampleSize]], power: float) -> None:
+    """Print how many documents each pair needs in all, and how many more than the pilot has."""
     from calibrant._report.formatting import MISSING, sanitise
 
     rows = []

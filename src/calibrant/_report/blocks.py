@@ -40,11 +40,14 @@ class TextTable:
         return [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
 
     def truncate(self, max_rows: int) -> Self:
-        """Return the table with at most `max_rows` rows besides its totals: the first rows, a gap and the last two."""
+        """Return the table with at most `max_rows` rows besides its totals.
+
+        A longer one keeps its first rows and its last two, with a row such as "12 more" between them.
+        """
         count = len(self.rows) - self.total_rows
         if count <= max_rows:
             return self
-        gap_start, gap_end = max_rows - 3, count - 2
+        gap_start, gap_end = max_rows - 3, count - 2  # 3 leaves room for the gap's row and the last two
         gap = (f"{gap_end - gap_start} more", *[""] * (len(self.header) - 1))
         return replace(
             self,

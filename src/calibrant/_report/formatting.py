@@ -47,7 +47,7 @@ def format_count(count: int, unit: str) -> str:
 
 
 def format_number(value: float, decimals: int = 4) -> str:
-    """Return a number with fixed decimals, or in scientific form where those would hide it."""
+    """Return a number with fixed decimals or, if it is very small or very large, to three significant figures."""
     if math.isnan(value):
         return MISSING
     if math.isfinite(value) and value and not 10.0 ** (1 - decimals) <= abs(value) < 1e7:
@@ -68,7 +68,7 @@ def format_ratio(value: float) -> str:
         return MISSING
     if 100 <= value < 1e5:
         return f"{value:.0f}"
-    return f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")
+    return f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")  # 1.2e+05 becomes 1.2e5
 
 
 def format_ratio_interval(estimate: Estimate) -> str:
@@ -79,7 +79,10 @@ def format_ratio_interval(estimate: Estimate) -> str:
 
 
 def format_estimate(estimate: Estimate | None) -> str:
-    """Return "mean ± half-width", with enough decimals to show the width, or the ends if they are not symmetric."""
+    """Return "mean ± half-width", with enough decimals to show the width.
+
+    An interval that is not symmetric is written "mean (low to high)". With no interval, the mean stands alone.
+    """
     if estimate is None:
         return MISSING
     half_width = (estimate.high - estimate.low) / 2
@@ -92,7 +95,10 @@ def format_estimate(estimate: Estimate | None) -> str:
 
 
 def format_significant(estimate: Estimate, *, as_percent: bool = False) -> str:
-    """Return an estimate and the ends of its interval, to three significant figures or as percentages."""
+    """Return "mean (low to high)", to three significant figures or as percentages.
+
+    A mean of 0 whose interval starts there is written as in "under 0.002".
+    """
 
     def format_one(value: float) -> str:
         if as_percent:

@@ -78,24 +78,28 @@ def label_ratio_axis(axis: Axis, *, narrow: bool) -> None:
 def draw_intervals(
     ax: Axes, labels: list[str], series: dict[str, list[Estimate | None]], *, dodge: bool = True
 ) -> None:
-    """Draw one row for each label, with a mark and an interval for each series. With `dodge` they do not overlap."""
+    """Draw one row for each label, with a mark and an interval for each series.
+
+    With `dodge`, the series are spread out within a row so that they do not overlap. A mean that is not finite is
+    written as a word at the edge.
+    """
     series = {name: estimates for name, estimates in series.items() if any(estimates)}
     has_marks = False
     for index, ((name, estimates), (colour, marker, _)) in enumerate(zip(series.items(), cycle_styles(), strict=False)):
         step = min(0.3, 0.8 / len(series)) if dodge else 0.0
-        rows = np.arange(len(labels)) + step * (index - (len(series) - 1) / 2)
-        ax.plot([], [], color=colour, marker=marker, ms=5, label=name)
-        for row, estimate in zip(rows, estimates, strict=True):
+        heights = np.arange(len(labels)) + step * (index - (len(series) - 1) / 2)
+        ax.plot([], [], color=colour, marker=marker, ms=5, label=name)  # draws nothing but an entry in the legend
+        for y, estimate in zip(heights, estimates, strict=True):
             if estimate and math.isfinite(estimate.mean):
-                ax.plot([estimate.low, estimate.high], [row, row], color=colour, lw=1.5)
-                ax.plot(estimate.mean, row, color=colour, marker=marker, ms=5)
+                ax.plot([estimate.low, estimate.high], [y, y], color=colour, lw=1.5)
+                ax.plot(estimate.mean, y, color=colour, marker=marker, ms=5)
                 has_marks = True
             elif estimate:
                 word = "undefined" if math.isnan(estimate.mean) else f"{estimate.mean}"
                 x, side = (0.02, "left") if estimate.mean < 0 else (0.98, "right")
-                ax.text(x, row, word, transform=ax.get_yaxis_transform(), ha=side, va="center", color=colour)
+                ax.text(x, y, word, transform=ax.get_yaxis_transform(), ha=side, va="center", color=colour)
     ax.set_yticks(range(len(labels)), labels, fontsize=8)
-    ax.set_ylim(len(labels) - 0.4, -0.6)
+    ax.set_ylim(len(labels) - 0.4, -0.6)  # reversed, to put the first row at the top
     ax.locator_params(axis="x", nbins=5)
     if not has_marks:
         ax.set_xticks([])

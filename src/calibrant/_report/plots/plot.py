@@ -147,7 +147,9 @@ def _draw_checkpoints(ax: Axes, result: Result) -> None:
     steps = [step for step, _ in checkpoints]
     ax.plot(steps, [rank.value.mean for _, rank in checkpoints], color=BLUE, lw=1.2)
     for step, rank in checkpoints:
-        gap = look_up_metric(result, rank.loss).harm(rank.behind_best)  # in the metric's own direction
+        # The bar is the interval of the gap to the leader, moved onto the value. `behind_best` is signed so that
+        # higher is worse, and `harm` turns that back to the metric's own sign.
+        gap = look_up_metric(result, rank.loss).harm(rank.behind_best)
         ax.plot([step, step], [rank.value.mean + end - gap.mean for end in (gap.low, gap.high)], color=BLUE, lw=1.2)
         ax.plot(step, rank.value.mean, color=BLUE, marker="o", ms=5.5, mfc=BLUE if rank.could_be_best else "white")
     for label, fill in (("could be best", BLUE), ("beaten", "white")):
@@ -165,13 +167,15 @@ def _draw_checkpoints(ax: Axes, result: Result) -> None:
 
 
 def _select_audits(result: Result, model: str | None) -> dict[str, Audit]:
+    """Return, by name, the audit of `model` or else of every model that has one."""
     return {name: audit for name in select_models(result, model) if (audit := result.models[name].calibration)}
 
 
 def _select_buckets(audit: Audit) -> list[Bucket]:
-    """Return the buckets that hold a draw, enough mass to matter, or a ratio that is known within a factor of ten.
+    """Return the buckets that are worth plotting, which never include the one for probability 0.
 
-    The flags are no guide, as against a known target every bucket may be flagged, however light.
+    Each holds a draw, or enough mass to matter, or has a ratio that is known within a factor of ten. Being flagged is
+    not enough: against a target that is known exactly, even the lightest bucket may be flagged.
     """
 
     def is_informative(bucket: Bucket) -> bool:
@@ -182,20 +186,23 @@ def _select_buckets(audit: Audit) -> list[Bucket]:
 
 
 def _compute_log_odds(bucket: Bucket) -> float:
-    """Return log10 of the odds at a bucket's middle. That is log10 q in the tail, and keeps the top buckets apart."""
+    """Return a bucket's place on the x-axis: log10(q / (1 - q)), with q the geometric mean of its ends.
+
+    That is about log10 q for small q, and it spreads out the buckets near 1.
+    """
     is_open_below = bucket.log10_low == -math.inf  # Such a bucket stands one decade under its top.
     middle = bucket.log10_high - 1 if is_open_below else (bucket.log10_high + bucket.log10_low) / 2
     return middle - math.log10(1 - 10**middle)
 
 
 def _format_probability_tick(log_odds: float) -> str:
-    """Return the probability at these base-10 log-odds. Ticks are at whole ones, unless the range is too narrow."""
-    is_whole = log_odds == round(log_odds)
+    """Return the label for a tick at these base-10 log-odds, which is the probability that they stand for."""
+    is_whole = log_odds == round(log_odds)  # as ticks are, unless the axis is very short
     if log_odds < -2 and is_whole:
         return f"1e{log_odds:.0f}"
-    if log_odds < -300:
+    if log_odds < -300:  # 10**-log_odds would soon overflow.
         return f"{10 ** (log_odds % 1):.3g}e{math.floor(log_odds)}"
-    digits = max(round(log_odds), 1) + (0 if is_whole else 1)
+    digits = max(round(log_odds), 1) + (0 if is_whole else 1)  # Log-odds of 3 need three digits, for 0.999.
     return f"{1 / (1 + 10**-log_odds):.{digits}g}"
 
 
@@ -224,7 +231,7 @@ def _draw_reliability(ax: Axes, audits: Mapping[str, Audit], tolerance: float) -
         occupied = np.array([bucket.ratio.mean > 0 for bucket in buckets])
         flagged = np.array([bucket.status == "outside" for bucket in buckets])
         in_view += mean[occupied | flagged].tolist()
-        if len(audits) <= 3:
+        if len(audits) <= 3:  # More bands would hide one another.
             ax.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
         label = escape_label(name)
         ax.plot(
@@ -244,7 +251,8 @@ def _draw_reliability(ax: Axes, audits: Mapping[str, Audit], tolerance: float) -
 
     lowest, highest = max(min(in_view), 0.01), max(in_view)
     ax.set(yscale="log", ylim=(lowest / 2.2, highest * 1.6), ylabel="observed / expected mass")
-    ax.set_xlabel("probability given (filled marks are flagged" + ("; figures are counts)" if ax.texts else ")"))
+    has_counts = bool(ax.texts)
+    ax.set_xlabel("probability given (filled marks are flagged" + ("; figures are counts)" if has_counts else ")"))
     ax.xaxis.set_major_locator(MaxNLocator(7, integer=True))
     ax.xaxis.set_major_formatter(lambda log_odds, _: _format_probability_tick(log_odds))
     label_ratio_axis(ax.yaxis, narrow=highest / lowest < 20)
@@ -305,6 +313,7 @@ def _draw_differences(ax: Axes, result: Result, *, model: str | None, loss: str 
 
 def _draw_cumulative(ax: Axes, scores: Mapping[str, Scores]) -> None:
     """Draw each model's mass on the target's likeliest outcomes, as the paper does."""
+    # The target is the true distribution, which every model's scores must hold as their weights.
     weights = [each.columns.weights for each in scores.values() if isinstance(each, Scores)]
     target = weights[0] if len(weights) == len(scores) > 0 else None
     if target is None or any(other is None or not np.array_equal(other, target) for other in weights):
@@ -326,8 +335,9 @@ def _draw_curves(ax: Axes, losses: LossLike | Iterable[LossLike]) -> None:
     q = np.geomspace(1e-8, 1, 400)
     by_name = {loss.name: loss for loss in map(find_loss, [losses] if isinstance(losses, str | Loss) else losses)}
     for (name, loss), (colour, _, dashes) in zip(by_name.items(), cycle_styles(), strict=False):
-        low, high = loss(np.log([0.5, 1e-4]))
-        ax.plot(q, (loss(np.log(q)) - low) / (high - low), color=colour, ls=dashes, label=escape_label(name))
+        at_half, at_rare = loss(np.log([0.5, 1e-4]))
+        scaled = (loss(np.log(q)) - at_half) / (at_rare - at_half)
+        ax.plot(q, scaled, color=colour, ls=dashes, label=escape_label(name))
     ax.set(xscale="log", xlabel="probability given to the outcome")
     ax.set(ylim=(-0.7, 2.4), ylabel="loss, scaled to 0 at 0.5 and 1 at 1e-4")
     draw_legend(ax)

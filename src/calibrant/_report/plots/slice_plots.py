@@ -36,6 +36,7 @@ def validate_field(result: Result, by: str) -> None:
 
 
 def _parse_first_position(part: Slice) -> float:
+    """Return the start of a slice's range of positions, as 16 of "16-31", or infinity if it has none."""
     start = (part.value or "").partition("-")[0]
     return float(start) if start.isdecimal() else np.inf
 
@@ -58,7 +59,7 @@ def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None
     if compared:
         for name in list(compared)[:_MAX_SERIES]:
             pairs = field.find_comparisons(name, metric)
-            differences = {
+            differences = {  # A comparison holds the baseline minus the model, hence the negation.
                 part.value: negate_estimate(pair.raw_difference) for part, pair in pairs if pair.raw_difference
             }
             series[escape_label(labels[name])] = [differences.get(part.value) for part in parts]
@@ -76,7 +77,10 @@ def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None
 
 
 def _choose_class_rows(audit: ClassAudit) -> tuple[list[ClassRow], list[ClassRow]]:
-    """Return the groups and the classes to draw. Where there are too many, the flagged ones come first."""
+    """Return the groups and the classes to draw.
+
+    Of too many groups the flagged ones come first, and of too many classes only flagged ones are kept.
+    """
     groups = list(audit.groups)
     if len(groups) > _MAX_GROUPS:
         groups = sorted(groups, key=lambda row: row.status != "outside")[:_MAX_GROUPS]
@@ -108,7 +112,7 @@ def draw_classes(ax: Axes, result: Result, model: str | None) -> None:
 
     labels = [escape_label(row.name, 32) for row in groups] + [escape_label(repr(row.name), 24) for row in classes]
     ax.set_yticks(range(len(rows)), labels, fontsize=8)
-    in_view = np.append(mean[np.isfinite(mean)], (0.6, 1.6))
+    in_view = np.append(mean[np.isfinite(mean)], (0.6, 1.6))  # The axis always has room on both sides of 1.
     ax.set(
         xscale="log",
         xlim=(in_view.min() / 1.6, in_view.max() * 1.6),

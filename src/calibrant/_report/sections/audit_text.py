@@ -91,10 +91,14 @@ def _describe_pooled_audit(
 
 
 def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
+    """Return a sentence on how a model errs and what that costs, and unless `brief`, one on an example bucket.
+
+    If the model gives probability 0 to some of the data, it says only that.
+    """
     assert audit.direction is not None
-    last = audit.buckets[-1]
-    if last.log10_high == -math.inf and last.observed:
-        return f"{name} is miscalibrated: it gives probability 0 to {format_percent(last.observed)} of the data."
+    rarest = audit.buckets[-1]
+    if rarest.log10_high == -math.inf and rarest.observed:
+        return f"{name} is miscalibrated: it gives probability 0 to {format_percent(rarest.observed)} of the data."
     flaw = _FLAW_BY_DIRECTION[audit.direction]
     text = f"{name} is miscalibrated: {flaw}, at a cost of {format_significant(audit.cost)} nats"
     text += ", so the gaps between its buckets matter little." if audit.cost.high < MIN_COST_TO_REPAIR else "."
@@ -108,7 +112,11 @@ def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
 
 
 def _choose_example_bucket(audit: Audit) -> Bucket:
-    """Return the worst flagged bucket that errs in the audit's direction. For a tail, it is one in the tail."""
+    """Return the flagged bucket with the most misplaced mass.
+
+    If the flaw is a thin or a thick tail, the bucket must err that way, and one of probabilities up to 0.1 is
+    preferred.
+    """
     flagged = find_flagged_buckets(audit)
     if audit.direction not in ("thin tail", "thick tail"):
         return flagged[0]

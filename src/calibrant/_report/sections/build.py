@@ -24,7 +24,7 @@ _MAX_UNFOLDED_ROWS = 30
 _MAX_SLICE_AUDITS = 6
 _MAX_QUOTED_BUCKETS = 6
 _MAX_QUOTED_PAIRS = 3
-_DARKEST_SURPRISAL = 17  # nats
+_DARKEST_SURPRISAL = 17  # nats; a token that is at least this surprising gets the darkest shade
 
 
 def build_sections(result: Result, depth: Depth) -> list[Section]:
@@ -83,7 +83,7 @@ class _SectionBuilder:
         return [Note(text) for text in texts] if self.is_report else []
 
     def make_plot(self, caption: str, kind: str, result: Result | None = None, **arguments: str | None) -> list[Block]:
-        """Return one plot for a report, and nothing at other depths."""
+        """Return one plot for a report, and nothing at other depths. `result` replaces the builder's own."""
         return [Plot(sanitise(caption), result or self.result, {"kind": kind, **arguments})] if self.is_report else []
 
     def is_bulky(self, blocks: Sequence[Block]) -> bool:
@@ -176,6 +176,7 @@ class _SectionBuilder:
         return Section("slices", f"By {by}", blocks, folded=self.is_bulky(blocks))
 
     def build_classes(self) -> Section:
+        """Return the featured models' audits by class. A report adds plots, and folds away the other models' tables."""
         blocks: list[Block] = []
         other_tables: list[Block] = []
         for name, model in self.result.models.items():
@@ -213,6 +214,7 @@ class _SectionBuilder:
         return Section("losses", "Losses and differences", [Note(guide.explain_tables(result)), *blocks], folded=True)
 
     def build_most_different(self) -> Section:
+        """Return the documents on which the other models differ most from the baseline."""
         pairs = _choose_most_different_pairs(self.result)
         if not pairs:
             return Section("documents", "", [])
@@ -225,6 +227,7 @@ class _SectionBuilder:
         )
 
     def build_divergences(self) -> Section:
+        """Return the positions at which each model has the most KL from the reference."""
         references = {
             name: model.reference
             for name, model in self.result.models.items()
@@ -258,6 +261,7 @@ class _SectionBuilder:
             if name not in self.featured_models:
                 other_tables.append(table)
                 continue
+            # The plots read `calibration`, so the audit goes there even if it is the one against the reference.
             alone = replace(self.result, models={name: replace(model, calibration=audit)})
             blocks.append(table)
             blocks += self.make_plot(f"Reliability of {name}: observed over expected mass", "reliability", alone)
@@ -272,6 +276,7 @@ class _SectionBuilder:
         return Section("audit", "Audit", [Note(guide.AUDIT), *blocks], folded=True)
 
     def build_flagged_buckets(self) -> Section:
+        """Return the outcomes and documents behind each featured model's worst buckets. A report adds excerpts."""
         blocks: list[Block] = []
         for name in self.featured_models:
             buckets = audit_text.find_flagged_buckets(self.result.models[name].calibration)
@@ -289,7 +294,10 @@ class _SectionBuilder:
 
 
 def _choose_most_different_pairs(result: Result) -> list[Comparison]:
-    """Return the comparisons with the baseline whose top documents differ most, one for each other model."""
+    """Return the few comparisons with the baseline whose most different document differs most.
+
+    Each other model has at most one: that under `rank_by`, or else its first.
+    """
     baseline = next(iter(result.models))
     pairs: dict[str, Comparison] = {}
     for pair in result.comparisons:
@@ -307,7 +315,7 @@ def _quote_documents(pair: Comparison, metric: Metric) -> Section:
         legend = [(f"{pair.a} is better", 0.5), ("  ", 0.0), (f"{pair.b} is better", -0.5)]
         quotations.append(Quotation("", [(sanitise(text), shade, False, "") for text, shade in legend]))
     for document in pair.most_different:
-        largest = max([1e-9, *map(abs, document.differences)])
+        largest = max([1e-9, *map(abs, document.differences)])  # never 0, as the shades are divided by it
         spans = [
             (sanitise(token), sign * 0.85 * difference / largest, False, f"{difference:+.3g}")
             for token, difference in zip(document.tokens, document.differences, strict=True)

@@ -94,6 +94,7 @@ def make_title(result: Result) -> str:
 
 
 def _describe_data(result: Result) -> str:
+    """Return a phrase such as "text.jsonl, with 9,000 tokens in 40 documents"."""
     if data_names := _collect_data_names(result):
         origin = join_names(data_names)
     elif files := _collect_setting(result, "file"):
@@ -112,7 +113,7 @@ def _describe_data(result: Result) -> str:
 
 
 def describe_setup(result: Result) -> Iterator[LabelledText]:
-    """Yield a line on the data, one on each protocol, and one on the reference if there is one."""
+    """Yield lines on the data, on each protocol (the way that texts are cut into windows), and on any reference."""
     yield "Data", sanitise(_describe_data(result))
     for protocol in _collect_setting(result, "protocol"):
         meaning = _PROTOCOLS.get(protocol, "unknown")
@@ -172,7 +173,8 @@ def explain_terms(result: Result) -> list[str]:
 def _find_models_to_repair(result: Result) -> list[str]:
     """Return the models for which recalibration is worth suggesting.
 
-    That leaves out a baseline that is beaten, and copies of a reference, whose flaws are mostly the original's.
+    The baseline counts only if it leads. None does in a ranking against a reference, where the models are taken for
+    copies of it, whose flaws are mostly the original's.
     """
     if ranking.get_ranking_metric(result).needs_reference:
         return []

@@ -44,11 +44,13 @@ def describe_criterion(result: Result) -> str:
 
 
 def make_title(result: Result) -> str:
+    """Return a title such as "Ranking by log loss, best first"."""
     metric = get_ranking_metric(result)
     title = f"Ranking by {describe_criterion(result)}"
     reference = result.models[result.ranking[0].name].reference
     if reference and metric.needs_reference:
         title += f" from {sanitise(reference.name)}"
+    # A model whose losses are known to be too low, as when it has censored rows, is ranked last whatever its value.
     is_sorted = sorted(result.ranking, key=lambda rank: metric.harm(rank.value).mean) == list(result.ranking)
     return f"{title}, {'best first' if is_sorted else 'with losses that are too low last'}"
 
@@ -56,7 +58,7 @@ def make_title(result: Result) -> str:
 def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
     """Return the ranking without a title. The leader has its own perplexity, and the others their change from it.
 
-    Its narrower forms leave out the interval of the perplexity, and then that of the value too.
+    Its narrower variants leave out the interval of the perplexity, and then that of the value too.
     """
     metric = get_ranking_metric(result)
     leader, *others = result.ranking
@@ -74,17 +76,17 @@ def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
         could_be_best = "yes" if rank.could_be_best else "no"
         return sanitise(labels[rank.name]), value, gap, perplexity, "not known" if rank.reason else could_be_best
 
-    def make_form(**intervals: bool) -> TextTable:
+    def make_variant(**intervals: bool) -> TextTable:
         return TextTable("", header, [make_row(rank, **intervals) for rank in result.ranking]).drop_empty_columns()
 
-    narrow = make_form(value_interval=False, perplexity_interval=False)
-    medium = make_form(value_interval=True, perplexity_interval=False)
-    wide = make_form(value_interval=True, perplexity_interval=True)
+    narrow = make_variant(value_interval=False, perplexity_interval=False)
+    medium = make_variant(value_interval=True, perplexity_interval=False)
+    wide = make_variant(value_interval=True, perplexity_interval=True)
     return replace(wide, narrower=replace(medium, narrower=narrow))
 
 
 def describe_leader(result: Result) -> str:
-    """Return a sentence on which model is the best, and which others could be."""
+    """Return sentences on which model leads, which others could be the best, and which cannot be judged against it."""
     labels = shorten_names(result.models)
     leader, *others = result.ranking
     rivals = [labels[rank.name] for rank in others if rank.could_be_best and not rank.reason]
@@ -150,9 +152,9 @@ def describe_evidence(result: Result) -> Iterator[LabelledText]:
     if pair is None:
         return
     labels = shorten_names(result.models)
-    # Among many models, a lead that is not claimed needs no caution, unless a single document makes it.
-    is_unclaimed = len(result.models) > 3 and result.ranking[1].could_be_best and pair.documents_to_overturn != 1
-    if not is_unclaimed and (text := _describe_fragility(result, pair, labels)):
+    # Among many models, a lead that the ranking already doubts needs no caution, unless one document would reverse it.
+    skip_fragility = len(result.models) > 3 and result.ranking[1].could_be_best and pair.documents_to_overturn != 1
+    if not skip_fragility and (text := _describe_fragility(result, pair, labels)):
         yield "caution", text
     if text := _describe_disagreement(result, labels):
         yield "caution", text
@@ -164,7 +166,7 @@ def _describe_fragility(result: Result, pair: Comparison, labels: Mapping[str, s
     """Return a sentence if leaving out a few documents would reverse the pair's order."""
     count = pair.documents_to_overturn
     documents = result.models[pair.a].documents
-    few = max(min(documents // 10, 5), documents // 1000, 1)
+    few = max(min(documents // 10, 5), documents // 1000, 1)  # 10% up to 5 documents, or 0.1% if that is more
     if count is None or count > few or not pair.raw_difference:
         return None
     harm = look_up_metric(result, pair.loss).harm(pair.raw_difference)

@@ -50,7 +50,7 @@ class FieldSlices(NamedTuple):
     def choose_comparison_metrics(self) -> dict[str, Metric]:
         """Return the metric by which each model is compared with the baseline, for the models that can be.
 
-        It is `rank_by`, or else the first metric that can give a slice a winner.
+        A metric that can give a slice a winner is preferred. Among equals, it is `rank_by` or else the first.
         """
         rank_by = self.result.settings.get("rank_by")
         metrics = {}
@@ -74,7 +74,7 @@ class FieldSlices(NamedTuple):
         return [label_slice(part) for part, audit in audits if audit and audit.verdict == "miscalibrated"]
 
     def find_means(self, metric: Metric, model: str, minus: str | None = None) -> list[Estimate]:
-        """Return the pooled and the unweighted mean of a model or of a difference, or [] if there are none."""
+        """Return [pooled mean, unweighted mean] of `model`, or of its difference from the model `minus`, or else []."""
         for mean in self.result.slice_means:
             if (mean.by, mean.loss, mean.model, mean.minus) == (self.name, metric.name, model, minus):
                 return [mean.pooled, mean.unweighted]
@@ -110,6 +110,7 @@ def describe_slices(result: Result) -> Iterator[LabelledText]:
 
 
 def _join_slices(labels: list[str], total: int) -> str:
+    """Return the labels as a phrase, or "every slice" if they are all `total` of the slices."""
     return "every slice" if len(labels) == total > 1 else join_names(labels)
 
 
@@ -158,10 +159,10 @@ def _describe_extremes(field: FieldSlices, model: str) -> str:
 
 
 def make_slice_tables(field: FieldSlices, labels: Mapping[str, str], *, complete: bool) -> list[TextTable]:
-    """Return a table of each model against the baseline, and a table of a model alone where that says more.
+    """Return a table of each model against the baseline, and then tables of single models.
 
-    The metrics that the user asked for are always shown. If `complete`, every model has a table of its own, which
-    holds every loss and metric.
+    A model gets its own table if none can be compared, or if its metric is measured from a reference. The metrics that
+    the user asked for are always shown. If `complete`, every model gets one, with every loss and metric.
     """
     result = field.result
     compared = field.choose_comparison_metrics()
@@ -187,6 +188,7 @@ def _make_difference_table(field: FieldSlices, model: str, metric: Metric, label
     baseline = field.baseline
 
     def measure_gain(pair: Comparison) -> float:
+        """Return how much better the model is than the baseline, or infinity, which sorts last, if unknown."""
         return metric.harm(pair.raw_difference).mean if pair.raw_difference else math.inf
 
     pairs = sorted(field.find_comparisons(model, metric), key=lambda part_and_pair: measure_gain(part_and_pair[1]))
@@ -194,6 +196,7 @@ def _make_difference_table(field: FieldSlices, model: str, metric: Metric, label
     for part, pair in pairs:
         count = max(side.observations for side in part.models.values())
         values = (format_mean(metric, get_slice_estimate(part, name, metric)) for name in (baseline, model))
+        # A comparison holds the baseline minus the model, and the table shows the reverse.
         difference = negate_estimate(pair.raw_difference) if pair.raw_difference else None
         mark = {baseline: "worse", model: "better"}.get(pair.winner or "", "")
         rows.append((label_slice(part), f"{count:,}", *values, format_difference(metric, difference), mark))

@@ -86,6 +86,7 @@ def _make_metric_table(result: Result, labels: Mapping[str, str]) -> TextTable:
 
 
 def _make_size_table(result: Result, labels: Mapping[str, str]) -> TextTable:
+    """Return each model's numbers of observations and documents, with its perplexity and bits per byte."""
     rows = [
         (
             labels[name],
@@ -100,6 +101,7 @@ def _make_size_table(result: Result, labels: Mapping[str, str]) -> TextTable:
 
 
 def _describe_winner(pair: Comparison, labels: Mapping[str, str], *, explained: bool) -> str:
+    """Return the winner, or the model that is better only if recalibrated, or "none". `explained` adds why."""
     if pair.winner:
         return labels[pair.winner]
     text = f"{labels[pair.better_after_recalibration]}, if recalibrated" if pair.better_after_recalibration else "none"
@@ -107,7 +109,11 @@ def _describe_winner(pair: Comparison, labels: Mapping[str, str], *, explained: 
 
 
 def _make_comparison_table(result: Result, labels: Mapping[str, str], *, explained: bool) -> TextTable:
-    """Return the table of paired differences. If `explained`, it also says why a pair has no winner."""
+    """Return the table of paired differences.
+
+    If `explained`, it says why a pair has no winner and keeps the pairs that cannot be compared, but of many models it
+    has only the leader's pairs.
+    """
     title = "Differences"
     loss_order = list(dict.fromkeys(pair.loss for pair in result.comparisons))
     pairs = sorted(result.comparisons, key=lambda pair: loss_order.index(pair.loss))
@@ -134,6 +140,7 @@ def make_audit_table(title: str, audit: Audit, max_rows: int) -> TextTable:
     """Return a table of at most `max_rows` buckets, the flagged and the heaviest, with one more row for the rest."""
 
     def measure_importance(bucket: Bucket) -> float:
+        """Return a bucket's mass, counted 100 times over if it is flagged."""
         return max(bucket.observed, bucket.expected) * (100 if bucket.status == "outside" else 1)
 
     important = sorted(audit.buckets, key=measure_importance, reverse=True)[:max_rows]
@@ -150,6 +157,7 @@ def make_audit_table(title: str, audit: Audit, max_rows: int) -> TextTable:
 
 
 def _sum_up_buckets(buckets: list[Bucket]) -> Row:
+    """Return the one row of an audit's table that stands for all the buckets that are not shown."""
     observed = format_percent(sum(bucket.observed for bucket in buckets))
     expected = format_percent(sum(bucket.expected for bucket in buckets))
     flagged = sum(bucket.status == "outside" for bucket in buckets)

@@ -69,9 +69,8 @@ def _describe_comparison(pair: Comparison, result: Result) -> str:
         # Where the tokens differ, the verdict by bits per byte stands just before this one.
         return f"{pair.reason}." if pair.withheld is Reason.DIFFERENT_TOKENS else f"no winner: {pair.reason}."
     after = " after recalibration" if pair.basis == "calibrated" else ""
-    margin = format_difference(
-        metric, pair.difference if pair.difference.mean >= 0 else negate_estimate(pair.difference)
-    )
+    magnitude = pair.difference if pair.difference.mean >= 0 else negate_estimate(pair.difference)
+    margin = format_difference(metric, magnitude)
     if pair.winner:
         loser = pair.b if pair.winner == pair.a else pair.a
         return f"{pair.winner} is {metric.better_than} {loser}, by {margin}{after}."
@@ -84,7 +83,7 @@ def _describe_comparison(pair: Comparison, result: Result) -> str:
 def _describe_kl(result: Result, *, details: bool) -> Iterator[LabelledText]:
     """Yield which of two models is nearer to the reference, and then how far each is from it."""
     pairs = [pair for pair in result.comparisons if look_up_metric(result, pair.loss) is KL]
-    if len(pairs) == 1:  # as also where a third model, such as the reference itself, has no KL
+    if len(pairs) == 1:  # Just two models have a KL. There may be others, such as the reference itself.
         yield KL.name, _describe_comparison(pairs[0], result)
     ranks = result.ranking if details or len(result.models) <= FEW_MODELS else result.ranking[:1]
     for rank in ranks:
@@ -93,6 +92,7 @@ def _describe_kl(result: Result, *, details: bool) -> Iterator[LabelledText]:
 
 
 def _describe_distance(name: str, reference: ReferenceResult) -> str:
+    """Return sentences on a model's KL from the reference, and on its worst flagged bucket against that."""
     text = f"{name} has a KL of {format_significant(reference.kl)} from {reference.name}"
     if not math.isnan(reference.top1_agreement.mean):
         text += f", and the same top outcome {reference.top1_agreement.mean:.1%} of the time"
@@ -117,8 +117,9 @@ def _describe_only_model(result: Result) -> Iterator[LabelledText]:
 
 
 def choose_featured_models(result: Result) -> list[str]:
-    """Return the models whose audits get sentences of their own in a brief verdict: all of a few, or the leader."""
+    """Return the models whose audits get sentences of their own in a brief verdict: all if few, or else the leader."""
     names = [rank.name for rank in result.ranking]
+    # With a reference, each model has a sentence on its KL too, which leaves room for fewer audits.
     max_models = 2 if ranking.get_ranking_metric(result).needs_reference else FEW_MODELS
     return names if len(names) <= max_models else names[:1]
 
@@ -151,7 +152,7 @@ def describe_source(source: Provenance) -> str:
     parts = [f"{source.name}, as {source.format}" if source.name else source.format]
     parts += [f"{role} from {column}" for role, column in source.columns.items()]
     if source.unit:
-        parts.insert(2 if "scores" in source.columns else 1, source.unit)
+        parts.insert(2 if "scores" in source.columns else 1, source.unit)  # after the scores' column, or the format
     if source.weights:
         parts.append(f"weighted by {source.weights}")
     elif source.columns:

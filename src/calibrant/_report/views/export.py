@@ -74,11 +74,12 @@ def _make_record(
     minus: str | None = None,
     winner: str | None = None,
 ) -> Record:
+    """Return one row of the export. `loss` names any figure, and `minus` is the model subtracted in a difference."""
     return {"model": model, "minus": minus, "loss": loss, "basis": basis, **vars(estimate), "winner": winner}
 
 
 def _list_model_estimates(model: ModelResult) -> Iterator[tuple[str, str, Estimate | None]]:
-    """Yield the name, the basis and the value of each figure that a model may have."""
+    """Yield (name, basis, estimate) for each figure of a model. The basis is "raw", "calibrated" or "certified"."""
     if model.reference:
         yield "kl", "raw", model.reference.kl
         yield "total_variation", "raw", model.reference.total_variation
@@ -117,7 +118,7 @@ def render_csv(result: Result) -> str:
     records = list_records(result)
     buffer = io.StringIO()
     writer = csv.writer(buffer, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(records[0])
+    writer.writerow(records[0].keys())
     writer.writerows(map(format_cell, record.values()) for record in records)
     return buffer.getvalue()
 

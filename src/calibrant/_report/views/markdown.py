@@ -36,7 +36,7 @@ def _render_block(block: Block) -> Iterator[str]:
 
 
 def _render_section(section: Section) -> list[str]:
-    """Return a section's paragraphs. The tables that quote the data are always folded away."""
+    """Return a section's paragraphs. Its quotations of the data give way to tables, which are always folded away."""
     quotes_data = section.fallback_tables is not None
     blocks = section.blocks if section.fallback_tables is None else section.fallback_tables
     paragraphs = [paragraph for block in blocks for paragraph in _render_block(block)]

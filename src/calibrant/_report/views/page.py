@@ -24,11 +24,11 @@ def _load_template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(kind=lambda block: type(block).__name__, data_url=_draw_plot)
+    environment.filters.update(kind=lambda block: type(block).__name__, data_url=_render_data_url)
     return environment.get_template(name)
 
 
-def _draw_plot(block: Plot) -> str:
+def _render_data_url(block: Plot) -> str:
     """Return a plot as the data URL of an SVG image. Inside an image, nothing in it can run or be fetched."""
     from calibrant._report.plots.plot import plot
 
@@ -41,6 +41,8 @@ def _draw_plot(block: Plot) -> str:
 
 
 def _list_settings(title: str, settings: Mapping[str, object]) -> Sentences:
+    """Return settings as a titled block, with each value beside its key."""
+
     def format_setting(value: object) -> str:
         return ", ".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 

@@ -21,7 +21,7 @@ _COLUMN_GAP = 2
 
 
 def make_console(*, stderr: bool = False) -> Console:
-    """Return a console that takes no text for markup."""
+    """Return a console that prints text as it is, without Rich's markup, emoji or highlighting."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -39,7 +39,10 @@ def progress_bar(label: str) -> Iterator[Callable[[float], object]]:
 
 
 def show_table(console: Console, table: TextTable) -> None:
-    """Print a table under its title. Its words wrap first, and its figures only if that is not enough."""
+    """Print a table under its title, in a narrower form if it has one and does not fit.
+
+    The columns of words wrap first, and those of figures only if that is not enough.
+    """
     if table.title:
         console.print(Text("\n" + table.title, "bold"))
     while table.narrower is not None and sum(table.widths) + _COLUMN_GAP * len(table.header) > console.width:
@@ -97,7 +100,7 @@ def show_result(console: Console, result: Result, *, details: bool = False, diag
         shown += [section for section in sections if section.key in DIAGNOSTICS]
     _show_sections(console, shown)
     if not details:
-        gap = "\n" if len(result.models) <= verdict.FEW_MODELS else ""  # Many models need every line.
+        gap = "\n" if len(result.models) <= verdict.FEW_MODELS else ""  # A long ranking leaves no line to spare.
         level = f"Intervals are {100 * result.confidence:g}%."
         console.print(Text(f"{gap}{level} --details shows every table; --report FILE.html draws them.", "dim"))
 
