@@ -220,3 +220,11 @@ def test_a_bomb_is_refused_in_little_memory(name):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert done.returncode == 2 and ("limit" in done.stderr or "damaged" in done.stderr), done.stderr
     assert int(done.stdout) < 1 << 20
+
+
+@pytest.mark.parametrize("ending", PACKERS)
+def test_a_file_compressed_in_parts_is_read_whole_or_refused(ending):
+    first, second = (PACKERS[ending](part) for part in (b"logprob\n-1\n", b"-3\n"))
+    assert only(cb.run(put(f"a.csv.{ending}", first + second))).losses["log"].raw.mean == 2
+    with pytest.raises(cb.CalibrantError, match="it is damaged"):
+        cb.run(put(f"b.csv.{ending}", first + b"\xff" + second[1:]))

@@ -11,7 +11,7 @@ from calibrant._core.totals import Origin
 
 
 def recognises(file):
-    return file.kind == "text" and file.head(0)[-1] == "#bits"
+    return file.kind == "text" and file.first_nonblank_line() == "#bits"
 
 
 def read(file, request):

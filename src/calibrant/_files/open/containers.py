@@ -70,6 +70,9 @@ def open_unpacked(path: Path) -> Iterator[tuple[IO[bytes], str | None]]:
                 yield stream, None
                 return
             compression = next((name for kind, name in _COMPRESSION_NAMES.items() if isinstance(stream, kind)), "zstd")
+            if isinstance(stream, bz2.BZ2File | lzma.LZMAFile):
+                # These take a later part whose start is damaged for the end of the file, and have no option not to.
+                stream._buffer.raw._trailing_error = ()  # type: ignore[union-attr]  # noqa: SLF001
             try:
                 yield stream, compression
             except (ValueError, MemoryError, pa.ArrowException):

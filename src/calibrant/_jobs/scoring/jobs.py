@@ -267,7 +267,8 @@ class TokenJob(ScoringJob):
             return None
         _ = self.origin  # The size of the vocabulary is exact only once the weights are loaded.
         vocabulary = self.call(TokenModel.vocabulary_size)
-        return max(REFERENCE_ENTRIES // (vocabulary if sketch is None else min(2 * sketch, vocabulary)), 1)
+        numbers_per_row = vocabulary if sketch is None else min(2 * sketch, vocabulary)  # an id and a value an entry
+        return max(REFERENCE_ENTRIES // numbers_per_row, 1)
 
     def shards(self) -> Iterator[tuple[Shard, float]]:
         if not self.tokenizes_ahead:
