@@ -188,6 +188,7 @@ def _refuse_data_outside_domain(grouping: Grouping, data: Outcomes, surprisal: A
 
 
 def _warn_of_zero_probabilities(data: Outcomes, weights: Array, surprisal: Array, *, rescaled: bool) -> None:
+    """Warn of data that has probability 0. `rescaled` says that the last group is only multiplied by a factor."""
     impossible = np.isinf(surprisal)
     if impossible.any():
         share = weights[impossible].sum() / weights.sum()
@@ -199,7 +200,10 @@ def _warn_of_zero_probabilities(data: Outcomes, weights: Array, surprisal: Array
 
 
 def _warn_of_weak_result(model: CalibratedModel) -> None:
-    """Warn if calibration raised the loss, or if the certificate leaves part of the domain uncovered."""
+    """Warn if calibration raised the loss, or if the certificate leaves part of the domain uncovered.
+
+    The loss can rise because each group is flattened: all of its outcomes get the same probability.
+    """
     before, after = model.repair.loss_before, model.repair.loss_after
     if after > before + 1e-9:
         warnings.warn(

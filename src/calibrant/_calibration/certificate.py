@@ -24,7 +24,11 @@ def assign_groups(edges: Array, surprisal: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class MassLimits:
-    """Simultaneous confidence limits on the groups' true masses, and the masses that the new model gives them."""
+    """Simultaneous confidence limits on the groups' true masses, and the masses that the new model gives them.
+
+    In a certificate, every group has at least 1 - alpha1 times its true mass, and those with more than 1 + alpha1 times
+    it hold at most alpha2 in all.
+    """
 
     low: Array
     high: Array
@@ -41,7 +45,7 @@ class MassLimits:
 
     @property
     def shortfall(self) -> Array:
-        """The least alpha1 that these limits support."""
+        """The largest share by which a group's mass may fall short of its true mass, and so the least alpha1."""
         return np.asarray(((self.high - self.mass) / np.where(self.high > 0, self.high, 1)).max(axis=-1, initial=0.0))
 
     def alpha2(self, alpha1: float) -> Array:
@@ -55,6 +59,7 @@ class MassLimits:
     def balanced_alpha1(self) -> float:
         """Return the alpha1 that makes the larger of the two alphas least."""
         least = float(self.shortfall)
+        # alpha2 drops where alpha1 passes a group's excess over its lower limit, so try just above each.
         excess = (self.mass[self.low > 0] / self.low[self.low > 0] - 1) * (1 + 1e-9) + 1e-15
         candidates = [least, *excess[(excess > least) & (excess < 1)].tolist()]
         return min(candidates, key=lambda alpha1: (max(alpha1, self.alpha2(alpha1)), alpha1))

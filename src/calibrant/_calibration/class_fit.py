@@ -89,7 +89,10 @@ class _SketchedPositions:
 
     @classmethod
     def collect(cls, sampler: ReservoirSampler, knots: Array) -> _SketchedPositions:
-        """Return the sample in its own order, so that a fold has whole documents, unless it is sorted by class."""
+        """Read the sampler's positions, and return them in the data's order, so that a fold has whole documents.
+
+        Positions that came sorted by class are shuffled instead.
+        """
         entries = None
         for slots, numbers, surprisal, targets in sampler.chunks(_capacity_for):
             if entries is None:
@@ -110,6 +113,7 @@ class _SketchedPositions:
         return positions[sampler.rng.permutation(sampler.size)] if _is_sorted_by_class(positions.targets) else positions
 
     def mapped_sums(self, slopes: Array, biases: Array) -> _MappedSums:
+        """Return what the model expects over these positions once it is mapped with these slopes and biases."""
         lines = np.column_stack((piece_intercepts(self.knots, slopes), slopes))
         log_normalisers = np.empty(len(self))
         by_piece = np.zeros((_LANES, len(slopes), 2))
@@ -125,13 +129,14 @@ class _SketchedPositions:
         return piece_lengths(surprisals[self.rows, 0].astype(np.float64), self.knots)
 
     def log_loss(self, slopes: Array, biases: Array, floor: float) -> float:
-        """Return the mean log loss under a map, with any floor under what the map gives."""
+        """Return the mean log loss under a map, after giving every outcome at least `floor`, which may be 0."""
         log_normalisers = self.mapped_sums(slopes, biases).log_normalisers
         surprisal = self.target_lengths() @ slopes - biases[self.targets] + log_normalisers
         return log_loss_with_floor(surprisal, floor, self.classes)
 
 
 def _capacity_for(classes: int) -> int:
+    """Return the most positions that the sample may hold, for this number of classes."""
     return _MAX_ENTRIES // min(classes, _SKETCH_SIZE)
 
 
@@ -233,13 +238,16 @@ class _BiasFitter:
         start = _BiasParameters(
             np.log(start_slopes[self._fixed :]), np.zeros(len(self._groups.names)), np.zeros(self._classes)
         )
-        groups_only = self._minimise(start, np.full(self._classes, 1e12))
+        groups_only = self._minimise(start, np.full(self._classes, 1e12))  # This precision holds class biases at 0.
         best = self._minimise(groups_only, self._cross_validate_precision(groups_only))
         biases = best.group_biases[self._groups.by_part].mean(axis=0) + best.class_biases
         return slopes_from_logs(best.log_slopes, self._fixed), biases
 
     def _fold_sums(self, parameters: _BiasParameters) -> tuple[float, Array, Array, Array]:
-        """Return the total loss but for the slopes' part, and each fold's expected lengths, counts and variances."""
+        """Return the total loss, and each fold's `lengths`, `counts` and `variances` as in `_MappedSums`.
+
+        The loss leaves out the targets' mapped surprisals, which the caller adds as `_observed_lengths @ slopes`.
+        """
         slopes = slopes_from_logs(parameters.log_slopes, self._fixed)
         biases_by_fold = parameters.group_biases[self._groups.by_part] + parameters.class_biases
         losses, lengths, counts, variances = [], [], [], []
@@ -291,7 +299,7 @@ class _BiasFitter:
             value, gradient = self._penalised_loss(unscale(scaled), precision)
             return value, gradient * scale
 
-        limits = np.where(np.arange(len(scale)) < free_slopes, 6, 40) / scale
+        limits = np.where(np.arange(len(scale)) < free_slopes, 6, 40) / scale  # on the log slopes, and on the biases
         result = minimize(
             objective,
             np.concatenate(start) / scale,

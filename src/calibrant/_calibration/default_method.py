@@ -93,6 +93,7 @@ def calibrate_by_default_method(
 
     observed = np.bincount(assign_groups(grouping.edges, surprisal), weights, len(grouping.edges) + 1)
     used = (log_sizes > -np.inf) | (observed > 0)
+    # A group that holds data has at least one outcome.
     log_sizes = np.where(used & (log_sizes == -np.inf), 0.0, log_sizes)
     shares = observed[used] / observed.sum()
     limits = MassLimits(shares, shares, shares) if exact else MassLimits.of(observed[used], delta)
@@ -100,7 +101,7 @@ def calibrate_by_default_method(
     levels[used] = log(limits.mass) - log_sizes[used]
     levels = _break_ties(levels)
 
-    if grouping.rescaled:
+    if grouping.rescaled:  # The last group is not made uniform, so all its mass is charged to alpha2.
         limits = replace(limits, low=np.append(limits.low[:-1], 0.0))
     alpha1 = request.alphas[0] if request.alphas else limits.balanced_alpha1()
     alpha2 = float(limits.alpha2(alpha1))
@@ -161,6 +162,7 @@ def _choose_edges(pilot: Pilot, request: CertificateRequest, *, draws: float, to
 
 
 def _too_few_samples(total: float, alphas: tuple[float, float], delta: float) -> CalibrantError:
+    """Return the error for alphas that `total` draws cannot certify, which says about how many would."""
     least = max(draws_needed(2, alphas, delta), int(total * 1.5))
     typical = max(draws_needed(_TYPICAL_BUCKETS, alphas, delta), int(total * 2))
     return CalibrantError(

@@ -57,6 +57,7 @@ class Grouping(ABC):
         return outcomes, self._mask_too_long(outcomes, -logprob)
 
     def _mask_too_long(self, outcomes: Column, surprisal: Array) -> Array:
+        """Return the surprisals, with NaN for each outcome that is longer than `max_length`."""
         if self.max_length is None:
             return surprisal
         lengths = np.fromiter(map(len, as_labels(outcomes, "outcomes")), int, len(surprisal))

@@ -77,6 +77,7 @@ class CalibratedModel(BuiltInModel):
 
     @cached_property
     def _table(self) -> Table | None:
+        """The calibrated model as a table, or None if the original is not one."""
         if not isinstance(self.grouping, ListedGrouping):
             return None
         return Table.from_logprob(self.grouping.table.labels, self.levels[self.grouping.group_of_row])
@@ -103,6 +104,7 @@ class CalibratedModel(BuiltInModel):
         if left_out:
             why = "the original model cannot reach the last group evenly"
             warnings.warn(f"{why}, so samples leave out its mass of {left_out:.2g}", stacklevel=3)
+        # Each sample takes about exp(max_log_ratio) draws. A tiny ratio means that hardly any mass can be reached.
         if not -20 < max_log_ratio < math.log(_MAX_PROPOSALS / max(n, 1)):
             raise CalibrantError(f"{n} samples would take too many from the original model, which is far from this one")
         samples: list[object] = []

@@ -52,7 +52,7 @@ def calibrate_by_paper_method(
 
 
 def _bucket_levels(frequencies: Array, sizes: Array, alphas: tuple[float, float]) -> Array:
-    """Return the log-probability of one outcome of each bucket. The light buckets share one."""
+    """Return the log-probability of one outcome of each bucket. The light buckets, with hardly any data, share one."""
     heavy = frequencies > min(alphas) / (4 * len(frequencies))
     light_probability = min(alphas) / 2 / max(sizes[~heavy].sum(), 1)
     probability = np.where(heavy, frequencies / np.maximum(sizes, 1), light_probability)

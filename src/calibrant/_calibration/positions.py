@@ -73,7 +73,10 @@ class ReservoirSampler:
             warnings.warn(f"the map is fitted to a random {self.size:,} of the {total:,} positions", stacklevel=5)
 
     def _apply_floor(self, surprisal: Array, target_surprisal: Array) -> Array:
-        """Return the surprisals capped by the floor. Without one, refuse a target of probability 0."""
+        """Return the surprisals capped at -log(floor), and count the capped targets.
+
+        Without a floor, refuse a target of probability 0.
+        """
         if self._floor is not None:
             self.floored += int((target_surprisal > -math.log(self._floor)).sum())
             return np.asarray(np.minimum(surprisal, -math.log(self._floor)))

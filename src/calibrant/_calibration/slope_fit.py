@@ -57,14 +57,15 @@ class _BinnedPositions:
 
     @classmethod
     def collect(cls, sampler: ReservoirSampler) -> _BinnedPositions:
+        """Read the sampler's positions, and return their histograms in a random order."""
         reservoir = cls(np.empty(_MAX_POSITIONS), *np.empty((2, _MAX_POSITIONS, len(BIN_EDGES)), np.float32))
-        for slots, _, surprisal, targets in sampler.chunks(lambda _: _MAX_POSITIONS):
+        for slots, _, surprisal, targets in sampler.chunks(capacity_for=lambda _: _MAX_POSITIONS):
             reservoir.target_surprisal[slots] = surprisal[np.arange(len(surprisal)), targets]
             reservoir.log_count[slots], reservoir.mean_surprisal[slots] = _histograms(surprisal)
         return reservoir[sampler.rng.permutation(sampler.size)]
 
     def log_loss(self, knots: Array, slopes: Array, floor: float) -> float:
-        """Return the mean log loss under a map, with any floor under what the map gives."""
+        """Return the mean log loss under a map, after giving every outcome at least `floor`, which may be 0."""
         log_normalisers, _, _ = self._mapped_sums(knots, slopes)
         surprisal = piece_lengths(self.target_surprisal, knots) @ slopes + log_normalisers
         outcomes = float(np.exp(self.log_count[0].astype(float)).sum())

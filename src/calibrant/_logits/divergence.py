@@ -1,4 +1,8 @@
-"""How far a model's logits are from a reference's logits, or from what was kept of those."""
+"""How far a model's logits are from a reference's logits, or from what was kept of those.
+
+`normalisers` has a pair (anchor, offset) for each row, whose sum is its logsumexp. Padding is the outcomes that only
+the wider of the two models has.
+"""
 
 import math
 
@@ -207,7 +211,7 @@ def _describe_position(
         ids = None
         log_p = _log_softmax_row(reference, rows[index])
     ruled_out = None
-    if kl == np.inf:
+    if kl == np.inf:  # Name the reference's likeliest outcome among those that the model rules out.
         matching_log_q = log_q[: len(log_p)] if ids is None else log_q[ids]
         impossible = _list_likeliest(np.where(matching_log_q < -3e38, log_p, -np.inf), ids)
         ruled_out = impossible[0][0] if impossible else None

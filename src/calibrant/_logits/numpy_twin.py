@@ -62,6 +62,7 @@ def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> Scan
     class_sums = xp.zeros((groups.pools.n_groups, logits.shape[-1]), dtype=xp.float64, **placement)
 
     def add(table: Any, group: Any, column: Any, terms: Any) -> None:
+        """Add each term to `table[group, column]`, in place."""
         bins = xp.ravel(group * table.shape[1] + column)
         table += xp.bincount(bins, xp.ravel(terms), minlength=len(table) * table.shape[1]).reshape(table.shape)
 

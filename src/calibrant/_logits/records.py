@@ -37,10 +37,10 @@ class ScanResult(NamedTuple):
 
 
 class MapParameters(NamedTuple):
-    """A piecewise linear map of surprisal: from each knot on, s becomes offset + slope * s."""
+    """A piecewise linear map of surprisal: from each knot on, s becomes intercept + slope * s."""
 
     knots: Array
     slopes: Array
-    offsets: Array
+    intercepts: Array
     biases: Array  # one for each class, or a single 0
     floor: float  # the least probability that it gives, or 0

@@ -33,7 +33,10 @@ def as_logits(values: Column, name: str) -> Logits:
 
 
 def choose_implementation(rows: Array, *arrays: Logits) -> ModuleType:
-    """Return the module that works on these logits: `device.operations` if any is on a device, or else `cpu.host`."""
+    """Return the module that works on these logits: `device.operations` if any is on a device, or else `cpu.host`.
+
+    With no rows it is `numpy_twin`.
+    """
     if not len(rows):
         return numpy_twin
     if any(is_tensor(logits) and logits.device.type != "cpu" for logits in arrays):
@@ -95,7 +98,7 @@ def _stratify(blocks: GroupIndex, slices: Mapping[str, CodedField]) -> GroupInde
 
 def _renumber(codes: Array, bound: int) -> GroupIndex:
     """Return codes that are below `bound` numbered again, in the same order but without gaps."""
-    if bound > 8 * len(codes):
+    if bound > 8 * len(codes):  # Sort, where a table of every possible code would be mostly empty.
         distinct, dense_codes = np.unique(codes, return_inverse=True)
         return GroupIndex(dense_codes, len(distinct))
     ranks = np.cumsum(np.bincount(codes, minlength=bound) > 0)
@@ -156,6 +159,7 @@ def recover_normalisers(logits: Logits, rows: Array, columns: Columns) -> Array:
     """Return each row's anchor and offset, shaped (rows, 2). The logit x has the log-probability (x - anchor) - offset.
 
     `columns` are from `score_rows`. A target's logit and surprisal are such a pair, so few rows need another pass.
+    Those whose target is very unlikely get the logit and the surprisal of their likeliest outcome.
     """
     assert columns.text is not None
     target_logits = gather_logits(logits, rows, columns.text[:, None])[:, 0]

@@ -235,6 +235,7 @@ def warn_if_probabilities(logits: Logits, rows: Array, logprob: Array) -> None:
 
 
 def _looks_like_probabilities(logits: Logits, rows: Array) -> bool:
+    """Return whether each of the first few rows lies in [0, 1] and adds up to about 1. Too few rows give False."""
     return len(rows) >= _PROBED_ROWS and all(_is_distribution(take_row(logits, row)) for row in rows[:_PROBED_ROWS])
 
 

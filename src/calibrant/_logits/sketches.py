@@ -1,4 +1,7 @@
-"""Keeping a reference's distribution, and comparing a model with a sketch of one (docs/methods.md#a-sketch)."""
+"""Keeping a reference's distribution, and comparing a model with a sketch of one (docs/methods.md#a-sketch).
+
+`normalisers` has a pair (anchor, offset) for each row. The logit x has the log-probability (x - anchor) - offset.
+"""
 
 import numpy as np
 
@@ -24,7 +27,7 @@ def build_reference_distribution(
     from calibrant._logits.cpu.host import sample_sketch
 
     normalisers = recover_normalisers(logits, np.arange(len(logits)), columns)
-    uniforms = (keys >> np.uint64(11)) / 2.0**53
+    uniforms = (keys >> np.uint64(11)) / 2.0**53  # A key's top 53 bits make a float in [0, 1).
     ids, rates = sample_sketch(logits.cpu() if is_tensor(logits) else logits, normalisers, uniforms, size)
     logprob = _round_to_float32(_gather_logprob(logits, np.maximum(ids, 0), normalisers))
     values = np.where(ids >= 0, logprob, -np.inf)
@@ -32,7 +35,7 @@ def build_reference_distribution(
 
 
 def compute_inclusion_probabilities(logprob: Array, rates: Array) -> Array:
-    """Return the probability that a sketch includes each outcome: min(1, a p + b p ** FLATTER), for rates (a, b)."""
+    """Return each outcome's chance of being in a sketch: min(1, a p + b p ** SKETCH_TAIL_POWER), for rates (a, b)."""
     plain, flatter = (
         np.where(logs > MIN_LOG_CHANCE, np.exp(logs), 0.0) for logs in (logprob, SKETCH_TAIL_POWER * logprob)
     )

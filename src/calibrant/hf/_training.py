@@ -21,7 +21,10 @@ def _check_shapes(logits: torch.Tensor, labels: torch.Tensor | None) -> None:
 
 
 def _shift_labels(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """Return the labels moved one place left, to line up with the logits. Moving the logits would copy them."""
+    """Return the labels moved one place left, to line up with the logits. Moving the logits would copy them.
+
+    A batch that has `shift_labels` has had this done already.
+    """
     if "shift_labels" in batch:
         return batch["shift_labels"]
     return torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=_IGNORED)
@@ -30,7 +33,8 @@ def _shift_labels(batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
 def _sum_by_sequence(values: torch.Tensor, batch: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """Return the sum of `values` over each sequence's targets, as a column.
 
-    A packed row holds several sequences. The column is then padded with zeros to one entry for each position.
+    A collator may pack several sequences into one line of the batch, and mark where they start under one of three keys.
+    The column is then padded with zeros to one entry for each position.
     """
     is_first_token = torch.zeros_like(values, dtype=torch.bool)
     if "cu_seq_lens_q" in batch:
@@ -76,7 +80,7 @@ def _validate_trainer(trainer: Trainer, per: str) -> None:
         )
 
 
-def _mask_items(batch: Mapping[str, torch.Tensor], per: str) -> torch.Tensor:
+def _mask_counted_items(batch: Mapping[str, torch.Tensor], per: str) -> torch.Tensor:
     """Return a mask of the items that the mean is over: the targets that count, or the sequences that have any."""
     mask = _shift_labels(batch) != _IGNORED
     return mask if per == "token" else _sum_by_sequence(mask.long(), batch) > 0
@@ -120,7 +124,7 @@ def use_loss(
         stand_ins = []
         for batch in batches:
             if "labels" in batch:
-                labels = torch.where(_mask_items(batch, per), 0, _IGNORED)
+                labels = torch.where(_mask_counted_items(batch, per), 0, _IGNORED)
                 stand_ins.append({"labels": torch.nn.functional.pad(labels, (1, 0), value=_IGNORED)})
         return original_count_items(stand_ins, device)
 
@@ -132,7 +136,7 @@ def use_loss(
         _check_shapes(logits, labels)
         batch = {**current_batch, "labels": labels}
         targets = _shift_labels(batch).to(logits.device)
-        mask = _mask_items(batch, per).to(logits.device)
+        mask = _mask_counted_items(batch, per).to(logits.device)
         logprob = -local_loss(logits.flatten(0, 1), targets.flatten(), "log", reduction="none").view_as(targets)
         if per == "sequence":
             logprob = _sum_by_sequence(logprob.to(widest_float(logprob)), batch)

@@ -97,6 +97,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return self
 
     def _fit_map(self, X: Any, y: Array, groups: Any) -> LogitMap:
+        """Fit a map to held-out predictions. With too few, warn and return a map that applies only the floor."""
         folds = list(self._predict_held_out(X, y, groups)) if len(y) >= MIN_POSITIONS else []
         if sum(len(targets) for _, targets in folds) < MIN_POSITIONS:
             warnings.warn(
@@ -112,7 +113,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return LogitMap.fit(folds, class_bias=self.class_bias, class_groups=groups_by_id, floor=self.floor)
 
     def _predict_held_out(self, X: Any, y: Array, groups: Any) -> Iterator[tuple[Array, Array]]:
-        """Yield each fold's held-out logits and targets. A row whose class only its own fold has is left out."""
+        """Yield each fold's held-out logits and targets. A frozen estimator gives all the rows as one fold.
+
+        A row is left out if its class is missing from the rows that its fold's estimator is trained on.
+        """
         targets = np.searchsorted(self.classes_, y)
         left_out = 0
         if isinstance(self._base_estimator(), FrozenEstimator):
@@ -123,7 +127,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
             usable = test[np.isin(targets[test], targets[train])]
             test_features = _take(X, usable)
             left_out += len(test) - len(usable)
-            if get_tags(self).input_tags.pairwise:
+            if get_tags(self).input_tags.pairwise:  # X is a kernel or distance matrix, so its columns are rows too.
                 train_features = _take(train_features, train, axis=1)
                 test_features = _take(test_features, train, axis=1)
             if len(usable):
@@ -135,6 +139,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
             )
 
     def _choose_splitter(self, targets: Array, groups: Any) -> Any:
+        """Return the splitter for `cv`. A number of folds keeps groups whole, or else is stratified if it can be."""
         if not isinstance(self.cv, Integral):
             return check_cv(self.cv, targets, classifier=True)
         if groups is not None:

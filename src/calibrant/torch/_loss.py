@@ -24,7 +24,7 @@ def _resolve_training_loss(name: LossLike) -> Loss:
                 f"{loss.name} is unbounded below, so training collapses onto easy targets; use shifted-loglog",
                 stacklevel=3,
             )
-        elif loss.slope(200.0) > 1e3:
+        elif loss.slope(200.0) > 1e3:  # Even at a surprisal of 200 nats, a safe slope is small: log loss has 1.
             warnings.warn(
                 f"{loss.name}'s gradient grows as a power of 1/q, so one rare target can wreck training", stacklevel=3
             )
@@ -34,7 +34,10 @@ def _resolve_training_loss(name: LossLike) -> Loss:
 def _apply_and_reduce(
     surprisal: Tensor, weight: Tensor, loss: Loss, *, reduction: str, per: str, log_share: float | Tensor
 ) -> Tensor:
-    """Return the loss of each surprisal, times its weight, under the reduction. A weight of 0 ignores a position."""
+    """Return the loss of each surprisal, times its weight, under the reduction. A weight of 0 ignores a position.
+
+    Per sequence, each sequence's surprisals are summed first. `log_share` is the share of log loss to mix in.
+    """
     if reduction not in ("mean", "sum", "none") or per not in ("token", "sequence"):
         raise CalibrantError(
             f"reduction is {quote(reduction)} and per is {quote(per)}; give mean, sum or none, and token or sequence"
@@ -154,8 +157,10 @@ def _soft_target_loss(
     weighted_targets = targets if weight is None else targets * weight.view(-1, *[1] * (logits.ndim - 2))
     surprisal = -torch.log_softmax(logits, 1, dtype=widest_float(logits))
     surprisal = _avoid_zero_surprisal(surprisal, loss)
-    by_class = "none" if reduction in ("mean", "sum") else reduction  # An unknown one is passed on, to be refused.
-    terms = _apply_and_reduce(surprisal, weighted_targets, loss, reduction=by_class, per="token", log_share=log_share)
+    term_reduction = "none" if reduction in ("mean", "sum") else reduction  # An unknown one is refused below.
+    terms = _apply_and_reduce(
+        surprisal, weighted_targets, loss, reduction=term_reduction, per="token", log_share=log_share
+    )
     values = terms.sum(1)
     if reduction == "none":
         return values

@@ -56,6 +56,7 @@ class AuditMetric(Metric):
         self._store_summary(Summary())
 
     def _store_summary(self, total: Summary) -> None:
+        """Replace the metric's state by this summary, pickled into a tensor of bytes."""
         self.summaries = [torch.frombuffer(bytearray(pickle.dumps(total)), dtype=torch.uint8).to(self.device)]
 
     def reset(self) -> None:
@@ -106,9 +107,9 @@ class AuditMetric(Metric):
         The label is a hash of the rank and of the number of rows so far. The sequence's targets go in too, for ranks
         that are merged by other means than `torch.distributed`.
         """
-        rows = as_array(targets).reshape(len(targets), -1).astype(np.int64)
-        mask = rows != self.ignore_index
-        target_hash = np.where(mask, splitmix64(rows + (mask.cumsum(axis=1) << 32)), 0).sum(axis=1)
+        sequences = as_array(targets).reshape(len(targets), -1).astype(np.int64)
+        mask = sequences != self.ignore_index
+        target_hash = np.where(mask, splitmix64(sequences + (mask.cumsum(axis=1) << 32)), 0).sum(axis=1)
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
         ends = rows_before + mask.sum(axis=1).cumsum()
         return np.asarray((target_hash + splitmix64(splitmix64(ends + (rank << 44)))).view(np.int64))

@@ -73,9 +73,12 @@ class _Margin(torch.autograd.Function):
 
 
 def compute_surprisal(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return -log softmax(logits)[target] along axis 1. It is at least exp(-600), as float64 would soon give 0."""
+    """Return -log softmax(logits)[target] along axis 1. It is at least exp(-600), as float64 would soon give 0.
+
+    On a device without float64 it is at least exp(-60).
+    """
     index = targets.unsqueeze(1)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():  # Give the compiler plain operations, without the loop over chunks.
         others = _mask_targets(logits, index)
         top = _finite_max(others)
         total = (others - top).exp().sum(1, keepdim=True)

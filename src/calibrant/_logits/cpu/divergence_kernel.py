@@ -2,6 +2,7 @@
 
 Throughout, p is the reference and q the model. An outcome's weight is exp(p's logit - anchor), which is its probability
 under p times a constant for the row.
+A row's normaliser is a pair (anchor, offset), under which the logit x has the surprisal (anchor - x) + offset.
 
 KL is summed as p (exp(g) - 1 - g), with g = ln(q / p). No term is negative and an error in a normaliser is of second
 order, so float32 resolves a KL of 1e-9. A span in which a probability is tiny or 0 is summed again in float64.
@@ -86,8 +87,11 @@ def _fill_weights(p: Array, anchor: Any, weights: Array, span_minima: Array) -> 
 
 
 @compiled_helper
-def _sum_span(p: Array, q: Array, weights: Array, anchors: Any, shift: Any) -> tuple[Any, Any, Any, Any]:
-    """Return a span's KL and l1 distance, both in units of the weights, and q's lowest and highest logits in it."""
+def _sum_span(p: Array, q: Array, weights: Array, anchors: Any, offset_gap: Any) -> tuple[Any, Any, Any, Any]:
+    """Return a span's KL and l1 distance, both in units of the weights, and q's lowest and highest logits in it.
+
+    `anchors` is p's anchor and then q's, and `offset_gap` is q's offset less p's.
+    """
     use_widest_vectors()
     dtype = weights.dtype.type
     kl = dtype(0)
@@ -96,7 +100,7 @@ def _sum_span(p: Array, q: Array, weights: Array, anchors: Any, shift: Any) -> t
     top = dtype(-np.inf)
     for i in range(np.uint64(len(p))):
         x = dtype(decode(q[i]))
-        log_ratio = ((x - anchors[1]) - (dtype(decode(p[i])) - anchors[0])) - shift
+        log_ratio = ((x - anchors[1]) - (dtype(decode(p[i])) - anchors[0])) - offset_gap
         scale, remainder = exp_parts(log_ratio)
         excess = multiply_add(scale, remainder, scale - dtype(1))
         kl = add_in_any_order(kl, weights[i] * (excess - log_ratio))
@@ -132,6 +136,7 @@ def _sum_below_edges(q: Array, weights: Array, edges: Array) -> tuple[Any, ...]:
 
 @compiled_helper
 def _sum_between_edges(q: Array, weights: Array, upper: Any, lower: Any) -> Any:
+    """Return the weight of the outcomes whose logit in q is above `lower` and at or below `upper`."""
     use_widest_vectors()
     zero = total = weights.dtype.type(0)
     for i in range(np.uint64(len(q))):
@@ -260,8 +265,8 @@ def scan(
             span_weights = weights[start:stop]
             _prefetch_span(q, start)
             anchors = (anchor, dtype(pairs[2]))
-            shift = dtype(pairs[3] - pairs[1])
-            weighted_kl, weighted_l1, low, top = _sum_span(span_p, span_q, span_weights, anchors, shift)
+            offset_gap = dtype(pairs[3] - pairs[1])
+            weighted_kl, weighted_l1, low, top = _sum_span(span_p, span_q, span_weights, anchors, offset_gap)
             span_kl = weighted_kl / total
             span_l1 = weighted_l1 / total
             if top > top_q:
@@ -279,7 +284,7 @@ def scan(
                         block_masses[_find_bucket(logsumexp_q - decode(span_q[i]))] += span_weights[i] / total
             kl = kl + span_kl
             l1 = l1 + span_l1
-        if kl < 1e-9 and _are_equal(p, q):
+        if kl < 1e-9 and _are_equal(p, q):  # Equal rows get exactly 0, whatever the rounding.
             kl = l1 = 0.0
         agrees = _find_logit(p, top_span_p, top_p) == _find_logit(q, top_span_q, top_q)
         for i in range(len(p), len(q)):  # outcomes that the reference lacks

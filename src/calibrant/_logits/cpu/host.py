@@ -37,7 +37,7 @@ def _view_storage(logits: Logits) -> Array:
 
 
 def _lay_out(logits: Logits, rows: Array) -> RowLayout:
-    """Return the layout of these rows of the logits."""
+    """Return the `RowLayout` by which a kernel finds these rows in memory. Strides may be negative."""
     array = _view_storage(logits)
     array = array[None] if array.ndim == 1 else array
     strides = np.array(array.strides) // array.itemsize

@@ -1,4 +1,7 @@
-"""The compiled kernel that applies a piecewise linear map of surprisal. It reads each row from memory only once."""
+"""The compiled kernel that applies a piecewise linear map of surprisal. It reads each row from memory only once.
+
+A row's normaliser is a pair (anchor, offset), under which the logit x has the surprisal (anchor - x) + offset.
+"""
 
 import math
 from typing import Any

@@ -1,7 +1,7 @@
 """The compiled kernel for rows that are too narrow to fill a vector register.
 
 It transposes the rows, a tile of them at a time, so that its loops vectorise across rows. A tile is float64, shaped
-(outcomes, rows).
+(outcomes, rows). A step is a narrow range of surprisals, which `_CELL_OF_STEP` turns into a cell.
 """
 
 import numpy as np
@@ -184,7 +184,7 @@ def scan(
         _transpose(flat, row_starts[start:stop], stride, tile)
         _normalise(tile, terms, top, others, offset)
         for r in range(stop - start):
-            if not others[r] > 1e-16:
+            if not others[r] > 1e-16:  # The top outcome has nearly all the mass, or the sum is NaN.
                 for i in range(width):
                     row[i] = tile[i, r]
                 top[r], offset[r] = find_normaliser_exactly(row)

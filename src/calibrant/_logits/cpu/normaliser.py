@@ -3,7 +3,7 @@
 A normaliser is a pair (anchor, offset) under which the logit x has the surprisal (anchor - x) + offset. The anchor is a
 logit near the top. Keeping the two apart preserves a tiny surprisal beside a large logit.
 
-The row is summed in spans, each relative to a running baseline, so no pass is spent on finding the maximum.
+The row is summed in spans, each with a running shift subtracted before exp, so no pass is spent on the maximum.
 """
 
 import math
@@ -20,16 +20,16 @@ _MIN_OTHER_MASS = 1e-16  # `exp` clamps, so a row with less mass than this outsi
 
 
 @compiled_helper
-def _sum_exp(span: Array, baseline: Any, terms: Array) -> float:
-    """Return the sum of exp(logit - baseline). Unless `terms` is empty, store each term there."""
+def _sum_exp(span: Array, shift: Any, terms: Array) -> float:
+    """Return the sum of exp(logit - shift). Unless `terms` is empty, store each term there."""
     use_widest_vectors()
     total = decode(span.dtype.type(0))
     if not len(terms):
         for i in range(np.uint64(len(span))):
-            total = add_in_any_order(total, exp(decode(span[i]) - baseline))
+            total = add_in_any_order(total, exp(decode(span[i]) - shift))
         return float(np.float64(total))
     for i in range(np.uint64(len(span))):
-        gap = decode(span[i]) - baseline
+        gap = decode(span[i]) - shift
         terms[i] = term = exp(gap) if not gap < np.float32(-80) else np.float32(0)
         total = add_in_any_order(total, term)
     return float(np.float64(total))
@@ -69,45 +69,47 @@ def find_normaliser_exactly(row: Array) -> tuple[float, float]:
 
 
 @compiled_helper
-def find_normaliser(row: Array, guess: int, span_sums: Array, baselines: Array, terms: Array) -> tuple[float, float]:
+def find_normaliser(row: Array, guess: int, span_sums: Array, shifts: Array, terms: Array) -> tuple[float, float]:
     """Return a row's (anchor, offset). The anchor is the top logit of the span with the most mass.
+
+    If the result is not finite, or one outcome has all but 1e-16 of the mass, `find_normaliser_exactly` takes over.
 
     Args:
         row: The logits.
-        guess: An outcome that may be likely, whose logit makes a good first baseline.
+        guess: An outcome that may be likely, whose logit makes a good first shift.
         span_sums: Working memory, with one entry for each span.
-        baselines: Receives the baseline of each span.
-        terms: Unless it is empty, receives exp(logit - its span's baseline) for each outcome.
+        shifts: Receives the shift of each span.
+        terms: Unless it is empty, receives exp(logit - its span's shift) for each outcome.
     """
-    baseline = max(decode(row[guess]), decode(row[0]))
+    shift = max(decode(row[guess]), decode(row[0]))
     total = 0.0
     heaviest = 0
     for index in range(len(span_sums)):
         span = row[index * SPAN : index * SPAN + SPAN]
         span_terms = terms[index * SPAN : index * SPAN + SPAN]
-        span_sum = _sum_exp(span, baseline, span_terms)
-        if span_sum > 1e6:  # The baseline is far too low, so raise it and sum this span again.
-            new_baseline = _max_logit(span)
-            rescale = math.exp(np.float64(baseline) - new_baseline)
+        span_sum = _sum_exp(span, shift, span_terms)
+        if span_sum > 1e6:  # The shift is far too low, so raise it and sum this span again.
+            new_shift = _max_logit(span)
+            rescale = math.exp(np.float64(shift) - new_shift)
             for earlier in range(index):
                 span_sums[earlier] *= rescale
-            baseline = new_baseline
+            shift = new_shift
             total = total * rescale
-            span_sum = _sum_exp(span, new_baseline, span_terms)
+            span_sum = _sum_exp(span, new_shift, span_terms)
         span_sums[index] = span_sum
-        baselines[index] = baseline
+        shifts[index] = shift
         total = total + span_sum
         if span_sum > span_sums[heaviest]:
             heaviest = index
     span = row[heaviest * SPAN : heaviest * SPAN + SPAN]
     top = _max_logit(span)
-    top_above_baseline = np.float64(top) - baseline
-    offset = math.log(total) - top_above_baseline
+    top_above_shift = np.float64(top) - shift
+    offset = math.log(total) - top_above_shift
     if offset < 0.3:
         # One outcome holds nearly everything. Summing the others apart keeps its tiny surprisal exact.
         others = 0.0
         for index in range(len(span_sums)):
             others += span_sums[index] if index != heaviest else 0.0
-        others = others * math.exp(-top_above_baseline) + _sum_exp_below(span, top)
+        others = others * math.exp(-top_above_shift) + _sum_exp_below(span, top)
         offset = math.log1p(others) if others > _MIN_OTHER_MASS else math.nan
     return (np.float64(top), offset) if math.isfinite(top + offset) else find_normaliser_exactly(row)

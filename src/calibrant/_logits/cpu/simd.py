@@ -127,12 +127,12 @@ prefetch_to_l2 = _make_prefetch(2)
 
 
 @compiled
-def read_row(flat: Array, offset: int, stride: int, buffer: Array) -> Array:
+def read_row(flat: Array, start: int, stride: int, buffer: Array) -> Array:
     """Return one row of logits: a view if it is contiguous, and otherwise a copy in `buffer`, which is one row long."""
     if stride == 1:
-        return flat[offset : offset + len(buffer)]
+        return flat[start : start + len(buffer)]
     for i in range(len(buffer)):
-        buffer[i] = flat[offset + i * stride]
+        buffer[i] = flat[start + i * stride]
     return buffer
 
 
@@ -147,6 +147,7 @@ def _decode(raw: Any) -> Callable[..., object]:
         return _float32_from_bits(np.uint32(np.uint32(raw) << 16))
 
     def from_float16(raw: Any) -> object:
+        # Move the bits to float32's places. `special` keeps inf and NaN, and 2**112 corrects the exponent's bias.
         bits = np.uint32(np.int32(raw) << 13)
         special = np.uint32(0x70000000) if (bits & 0x0F800000) == 0x0F800000 else np.uint32(0)
         return _float32_from_bits(np.uint32((bits & 0x8FFFFFFF) | special)) * np.float32(2.0**112)

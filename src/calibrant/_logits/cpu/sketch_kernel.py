@@ -1,4 +1,7 @@
-"""The compiled kernel that samples a sketch of each row's distribution (docs/methods.md#a-sketch)."""
+"""The compiled kernel that samples a sketch of each row's distribution (docs/methods.md#a-sketch).
+
+A row's normaliser is a pair (anchor, offset), under which the logit x has the surprisal (anchor - x) + offset.
+"""
 
 import numpy as np
 
@@ -66,8 +69,8 @@ def sample(
 ) -> None:
     """Fill `ids` with a systematic sample of each row's outcomes, and `rates` with its (a, b).
 
-    An outcome's inclusion probability is min(1, a p + b p ** FLATTER). It is kept wherever the cumulative sum of those,
-    started at the row's entry of `uniforms`, passes a whole number. `layout` is a `host.RowLayout`.
+    An outcome's inclusion probability is min(1, a p + b p ** SKETCH_TAIL_POWER). It is kept wherever the cumulative sum
+    of those, started at the row's entry of `uniforms`, passes a whole number. `layout` is a `host.RowLayout`.
     """
     size = ids.shape[1] - 1
     plain = scratch[0]

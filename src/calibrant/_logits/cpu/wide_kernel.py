@@ -4,6 +4,8 @@ The first pass finds a row's normaliser. The second, with the row now in cache, 
 outcome's count and mass into one integer, a word, and adds that to one of four interleaved histograms, the lanes. A
 histogram has one slot for each cell in the body of the lattice. Outcomes in the head and the far tail, which are few,
 are then counted one by one.
+
+A row's normaliser is a pair (anchor, offset), under which the logit x has the surprisal (anchor - x) + offset.
 """
 
 import math
@@ -49,9 +51,12 @@ _FLOAT32_ROWS = 64  # This many rows' probabilities are summed in float32 before
 
 
 @compiled_helper
-def _slot_position(logit: Any, origin: Any, shift: np.float32) -> Any:
-    """Return a logit's slot as a float, whose fractional part is how far through the slot it lies."""
-    return clamp(multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), shift), np.float32(SLOTS - 1))
+def _slot_position(logit: Any, origin: Any, origin_slot: np.float32) -> Any:
+    """Return a logit's slot as a float, whose fractional part is how far through the slot it lies.
+
+    `origin` is the row's logsumexp, rounded to the type of the logits, and `origin_slot` is its unclamped position.
+    """
+    return clamp(multiply_add(np.float32(origin - logit), np.float32(1 / WIDTH), origin_slot), np.float32(SLOTS - 1))
 
 
 @compiled_helper
@@ -61,7 +66,7 @@ def _slot_of_word(word: np.uint32) -> np.int64:
 
 @compiled_helper
 def _count_piece(
-    row: Array, start: int, origin: Any, shift: np.float32, histograms: Array, words: Array, next_row: int
+    row: Array, start: int, origin: Any, origin_slot: np.float32, histograms: Array, words: Array, next_row: int
 ) -> int:
     """Add one piece of a row to the histograms, and leave its words in `words`.
 
@@ -72,7 +77,7 @@ def _count_piece(
     use_widest_vectors()
     size = min(len(row) - start, PIECE)
     for i in range(np.uint64(size)):
-        position = _slot_position(decode(row[np.uint64(start) + i]), origin, shift)
+        position = _slot_position(decode(row[np.uint64(start) + i]), origin, origin_slot)
         slot = np.int32(position)
         fraction = position - np.float32(slot)
         slope = multiply_add(np.float32(-SQUARE), fraction, np.float32(LINEAR))
@@ -173,6 +178,7 @@ def _add_decade(counts: Array, deficits: Array, first_cell: int, spectrum: Array
         mean_deficit = deficit / larger(count, 1.0)
         total_count = add_in_any_order(total_count, count)
         total_mass = add_in_any_order(total_mass, mass)
+        # The mean surprisal is about the edge plus -ln(1 - mean_deficit), here by three terms of its series.
         total_nats = add_in_any_order(
             total_nats, mass * (edges[i] + mean_deficit * (1 + mean_deficit * (1 / 2 + mean_deficit / 3)))
         )
@@ -200,11 +206,15 @@ def _add_scaled(terms: Array, scale: Any, sums: Array) -> None:
 
 
 @compiled_helper
-def _add_probabilities(row: Array, anchor: float, offset: float, baselines: Array, terms: Array, sums: Array) -> None:
-    """Add each of a row's probabilities to `sums`, reusing the terms that `find_normaliser` stored."""
-    if math.isfinite(baselines[0]):
-        for span in range(len(baselines)):
-            scale = math.exp((baselines[span] - anchor) - offset)
+def _add_probabilities(row: Array, anchor: float, offset: float, shifts: Array, terms: Array, sums: Array) -> None:
+    """Add each of a row's probabilities to `sums`, by rescaling the terms that `find_normaliser` stored.
+
+    The first shift is -inf if the target's logit and the first logit both are. The stored terms are then of no use, so
+    the probabilities are computed afresh.
+    """
+    if math.isfinite(shifts[0]):
+        for span in range(len(shifts)):
+            scale = math.exp((shifts[span] - anchor) - offset)
             start = span * SPAN
             _add_scaled(terms[start : start + SPAN], terms.dtype.type(scale), sums[start:])
     else:
@@ -214,6 +224,7 @@ def _add_probabilities(row: Array, anchor: float, offset: float, baselines: Arra
 
 @compiled_helper
 def _flush_class_sums(sums: Array, totals: Array) -> None:
+    """Add `sums` to `totals`, and clear them."""
     use_widest_vectors()
     for i in range(np.uint64(len(sums))):
         totals[i] += sums[i]
@@ -239,7 +250,7 @@ def scan(
     flat, row_starts, stride, buffer = layout
     spans, histograms, unpacked, words, terms = scratch
     span_sums = spans[0]
-    baselines = spans[1]
+    shifts = spans[1]
     row_terms = terms[0]
     pending_class_sums = terms[1]
     blocks, strata, pools = groups
@@ -249,12 +260,12 @@ def scan(
     for r in range(len(row_starts)):
         row = read_row(flat, row_starts[r], stride, buffer)
         next_r = min(r + 1, len(row_starts) - 1)
-        anchor, offset = find_normaliser(row, targets[r], span_sums, baselines, row_terms)
+        anchor, offset = find_normaliser(row, targets[r], span_sums, shifts, row_terms)
         target_logit = decode(row[targets[r]])
         surprisal = (anchor - target_logit) + offset
         logprob[r] = 0.0 - surprisal
         if len(class_sums):
-            _add_probabilities(row, anchor, offset, baselines, row_terms, pending_class_sums)
+            _add_probabilities(row, anchor, offset, shifts, row_terms, pending_class_sums)
             if next_r == r or pools[next_r] != pools[r] or next_r % _FLOAT32_ROWS == 0:
                 _flush_class_sums(pending_class_sums, class_sums[pools[r]])
         if not len(spectra) or math.isnan(surprisal):
@@ -262,16 +273,17 @@ def scan(
         spectrum = spectra[blocks[r]]
         stratum_sums = bucket_sums[strata[r]] if len(bucket_sums) else no_stratum
         origin = type(target_logit)(anchor + offset)
-        shift = np.float32(((anchor - origin) + offset - EDGES[FIRST_BODY_CELL]) / WIDTH + 1)
-        slot = int(_slot_position(target_logit, origin, shift))
+        origin_slot = np.float32(((anchor - origin) + offset - EDGES[FIRST_BODY_CELL]) / WIDTH + 1)
+        slot = int(_slot_position(target_logit, origin, origin_slot))
         # In float32 the target could round into the cell next to the one where it is observed. Such rows are rare.
-        if (0 < slot < SLOTS - 1 and FIRST_BODY_CELL + slot - 1 != find_cell(surprisal)) or abs(shift) > SLOTS:
+        # They are counted one by one, as are those whose logits are so large that `origin` is badly rounded.
+        if (0 < slot < SLOTS - 1 and FIRST_BODY_CELL + slot - 1 != find_cell(surprisal)) or abs(origin_slot) > SLOTS:
             for i in range(width):
                 count_outcome((anchor - decode(row[i])) + offset, spectrum, stratum_sums)
         else:
             next_row = row_starts[next_r] - row_starts[r] if stride == 1 else 0
             for start in range(0, width, PIECE):
-                outside = _count_piece(row, start, origin, shift, histograms, words, next_row)
+                outside = _count_piece(row, start, origin, origin_slot, histograms, words, next_row)
                 if outside:
                     _count_outside_body(
                         row[start : start + PIECE], words, outside, anchor, offset, spectrum, stratum_sums

@@ -225,12 +225,12 @@ def apply_map(logits: Tensor, parameters: MapParameters) -> Tensor:
     surprisal = -torch.log_softmax(logits, -1, dtype=torch.promote_types(logits.dtype, torch.float32))
     if floor:
         surprisal = surprisal.clamp(max=-math.log(floor))
-    knots, slopes, offsets, biases = (
+    knots, slopes, intercepts, biases = (
         torch.tensor(array, dtype=surprisal.dtype).to(logits.device, non_blocking=True)
-        for array in (parameters.knots, parameters.slopes, parameters.offsets, parameters.biases)
+        for array in (parameters.knots, parameters.slopes, parameters.intercepts, parameters.biases)
     )
     piece = torch.bucketize(surprisal.contiguous(), knots[1:], out_int32=True)
-    logprob = torch.log_softmax(biases - torch.addcmul(offsets[piece], slopes[piece], surprisal), -1)
+    logprob = torch.log_softmax(biases - torch.addcmul(intercepts[piece], slopes[piece], surprisal), -1)
     if not floor:
         return logprob
     return torch.logaddexp(logprob + math.log1p(-floor * logprob.shape[-1]), logprob.new_full((), math.log(floor)))

@@ -28,6 +28,7 @@ _SLOT_ZERO_SURPRISAL = (_ORIGIN + 0.5 - _SHIFT_FLOAT32) * WIDTH  # It stands in 
 
 
 def _to_word(value: float) -> int:
+    """Return the bits of a float32 as an integer."""
     return int(np.float32(value).view(np.int32))
 
 

@@ -1,4 +1,4 @@
-"""Totals that stay on a device until a batch is done."""
+"""Totals that stay on a device until a batch is done. See `slots.py` for what words and slots are."""
 
 import numpy as np
 import torch
