@@ -47,8 +47,9 @@ def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None
         draw_placeholder(ax, "No slices: evaluate with by=")
         return
     field = next(field for field in slice_text.group_by_field(result) if by in (None, field.name))
-    parts = sorted(field.slices, key=_parse_first_position) if field.name == POSITION else field.slices
-    parts = parts[:_MAX_SLICES]
+    parts = field.slices[:_MAX_SLICES]
+    if field.name == POSITION:
+        parts.sort(key=_parse_first_position)
     names = select_models(result, model)
     compared = {name: metric for name, metric in field.choose_comparison_metrics().items() if name in names}
     preferred = [metric.name for metric in (*compared.values(), field.choose_metric(names[0]))]
