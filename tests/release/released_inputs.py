@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 from pins import RELEASE
 
-import calibrant as cb
-
 SYLLABLES = ("ka", "lo", "mi", "tré", "su", "ne")
 VOCABULARY = [first + second + "nomenon" for first in SYLLABLES for second in SYLLABLES[:5]]
 
@@ -18,10 +16,6 @@ def zipf(size, exponent=1.0):
     """The offset keeps probabilities off the edges of cells, where the last digit would pick the side."""
     weights = (np.arange(size) + 1.137) ** -exponent
     return weights / weights.sum()
-
-
-def table(size=300, exponent=1.0):
-    return cb.Table(np.arange(size), zipf(size, exponent))
 
 
 def draws(count, seed=0, size=300):
@@ -39,25 +33,6 @@ def texts(count, seed=0, longest=25):
     """Lines of the tiny language model's words."""
     rng = np.random.default_rng(seed)
     return [" ".join(rng.choice(VOCABULARY, length, p=zipf(30))) for length in rng.integers(2, longest, count)]
-
-
-def logits(documents=20, length=40, vocabulary=25, seed=0):
-    """True logits, targets drawn from them, and documents of uneven length and difficulty."""
-    rng = np.random.default_rng(seed)
-    labels = np.repeat(np.arange(documents), rng.integers(length // 2, length * 3 // 2, documents))
-    values = rng.standard_normal((len(labels), vocabulary)) * rng.uniform(1.0, 2.5, documents)[labels, None]
-    return values, (values + rng.gumbel(size=values.shape)).argmax(axis=1), labels
-
-
-def noisy(values, scale=1.0, seed=1):
-    return values + scale * np.random.default_rng(seed).standard_normal(values.shape)
-
-
-class Sampler:
-    """A user's model that can only sample and score."""
-
-    def __init__(self, model):
-        self.log_prob, self.sample = model.log_prob, model.sample
 
 
 def write(name, lines):
