@@ -152,6 +152,7 @@ def _choose_edges(pilot: Pilot, request: CertificateRequest, *, draws: float, to
         if is_one_group and not pilot.can_certify(pilot.place_edges(2, draws, alphas[1]), draws, alphas, delta=delta):
             raise _too_few_samples(total, alphas, delta)
         return edges
+    # By default the number of buckets grows as the cube root of the draws, as a histogram's bins do, from 2 to 128.
     buckets = request.buckets or round(min(max(draws ** (1 / 3) / 1.5, 2), 128))
     if math.isfinite(draws) and total < _MIN_DRAWS_PER_BUCKET * buckets:
         raise CalibrantError(

@@ -159,7 +159,7 @@ def _check_not_shown_worse(pair: Comparison, metric: Metric, margin: float) -> C
         f": the change in {pair.loss} is {_format_change(negate_estimate(pair.raw_difference), of_perplexity=False)}"
     )
     if harm.high > margin:
-        reason += f", so it may be. --{_REQUIRE_NO_WORSE} passes only on evidence"
+        reason += f", so it may be worse by more than that. --{_REQUIRE_NO_WORSE} passes only on evidence"
     return Check(_FAIL_IF_WORSE, pair.b, passed=True, reason=reason)
 
 

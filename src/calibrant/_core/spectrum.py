@@ -16,7 +16,7 @@ from calibrant._core.grid import Grid
 # The layers of a spectrum's grid.
 COUNT = 0
 MASS = 1
-NATS = 2  # mass times surprisal, which only a spectrum as coarse as the audit has
+MASS_TIMES_SURPRISAL = 2  # Only a spectrum as coarse as the audit has this one.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -90,7 +90,8 @@ def format_estimate(estimate: Estimate | None) -> str:
         return format_number(estimate.mean)
     if abs(estimate.high - estimate.mean - half_width) > 1e-3 * half_width:
         return format_significant(estimate)
-    decimals = min(max(4, 1 - math.floor(math.log10(min(half_width, 1)))), 7)
+    for_two_significant_figures = 1 - math.floor(math.log10(min(half_width, 1)))
+    decimals = min(max(for_two_significant_figures, 4), 7)
     return f"{format_number(estimate.mean, decimals)} ± {format_number(half_width, decimals)}"
 
 

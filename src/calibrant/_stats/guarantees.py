@@ -1,6 +1,7 @@
 """Finite-sample guarantees for a calibrated candidate (docs/methods.md#certified-intervals).
 
-The notation is the paper's: a loss is f(z) at z = 1 / q, and distances are in the l1 norm. Functions take L = ln z.
+The notation is that of the paper by Haghtalab, Musco and Waggoner: a loss is f(z) at z = 1 / q, and distances are in
+the l1 norm. Functions take L = ln z.
 """
 
 import math
@@ -86,10 +87,14 @@ class BoundSetting:
         return min(hoeffding, chebyshev)
 
     def empirical_gap(self, distance: float, samples: float, delta: float) -> float:
-        """Return a lower bound on the gap in mean loss over the samples, which holds with probability 1 - delta."""
+        """Return a lower bound on a candidate's mean loss over the samples less the truth's, at this l1 distance.
+
+        It holds with probability 1 - delta.
+        """
         if self.loss.is_log:
             return _bhattacharyya_bound(distance) - 2 * math.log(1 / delta) / samples
-        # Chebyshev's bound spends all of delta on each use, where the others spend half on the one side that counts.
+        # The two radii share delta. For a concave loss the one side that counts fails with only half of what `radius`
+        # is given. For any other, `radius` may be Chebyshev's bound, where one side can take all of it.
         delta_each = delta if self.loss.is_concave_in_surprisal() else delta / 2
         truth = BoundSetting(self.loss, self.log_size, alpha1=0.0, least_surprisal=self.least_surprisal)
         return self.gap(distance) - self.radius(samples, delta_each) - truth.radius(samples, delta_each)

@@ -15,7 +15,7 @@ from calibrant._base.arrays import Array
 from calibrant._base.merging import merge
 from calibrant._core.lattice import AUDIT_LOG10, AUDIT_STARTS, ZERO_CELL, cell_to_audit_bucket, logprob_to_cell
 from calibrant._core.results import INFINITE, Audit, Bucket, DocumentShare, Estimate, OutcomeShare
-from calibrant._core.spectrum import COUNT, MASS, NATS, Spectrum
+from calibrant._core.spectrum import COUNT, MASS, MASS_TIMES_SURPRISAL, Spectrum
 from calibrant._stats.intervals import Level, Mean, clustered_mean
 from calibrant._stats.proportions import clopper_pearson, design_effect, sampled_mass_limits
 
@@ -174,14 +174,16 @@ def _rounded_power_of_ten(exponent: float) -> float:
 
 def _entropy(spectrum: Spectrum) -> Mean:
     """Return the mean surprisal that the model expects of its own outcomes."""
-    layers = spectrum.grid.values
-    if len(layers) > NATS:
-        totals = np.exp(layers[NATS]).sum(axis=1)
+    log_layers = spectrum.grid.values
+    log_count, log_mass = log_layers[COUNT], log_layers[MASS]
+    has_surprisal_layer = len(log_layers) > MASS_TIMES_SURPRISAL
+    if has_surprisal_layer:
+        totals = np.exp(log_layers[MASS_TIMES_SURPRISAL]).sum(axis=1)
     else:  # each cell's outcomes are taken as equally likely
         with np.errstate(invalid="ignore"):
-            terms = np.exp(layers[MASS]) * (layers[COUNT] - layers[MASS])
-            totals = np.where(layers[MASS] > -np.inf, terms, 0.0).sum(axis=1)
-    weights = np.exp(layers[MASS]).sum(axis=1)
+            surprisal = log_count - log_mass
+            totals = np.where(log_mass > -np.inf, np.exp(log_mass) * surprisal, 0.0).sum(axis=1)
+    weights = np.exp(log_mass).sum(axis=1)
     value = float(totals.sum() / weights.sum())
     if spectrum.conditional or spectrum.draws:
         return clustered_mean(value, totals - value * weights, weights)

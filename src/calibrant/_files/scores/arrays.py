@@ -234,7 +234,9 @@ def _holds_probabilities(output: Array, name: str, options: ReadOptions) -> bool
     if names.normalise(name) in (*names.LOGITS, *names.PROBABILITIES):
         return names.normalise(name) in names.PROBABILITIES
     first_row = output[(0,) * (output.ndim - 1)].astype(np.float64)
-    tolerance = max(min(len(first_row), 50) / 199, 0.01)  # just over 0.005 an entry, for rounding to 2 decimals
+    # Rounding to 2 decimals moves each entry by up to 0.005. The cap keeps wide rows from all passing as distributions.
+    rounding_error = min(len(first_row), 50) / 199
+    tolerance = max(rounding_error, 0.01)
     if first_row.min() >= 0 and abs(first_row.sum() - 1) < tolerance:
         raise CalibrantError("its rows could be probabilities or logits; pass --values prob or --values logits")
     return False

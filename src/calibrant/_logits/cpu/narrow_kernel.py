@@ -9,7 +9,7 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, compiled_helper
 from calibrant._core.lattice import CELL_OF_STEP, EDGES, FIRST_BODY_CELL, FIRST_FAR_CELL, WIDTH
-from calibrant._core.spectrum import COUNT, MASS, NATS
+from calibrant._core.spectrum import COUNT, MASS, MASS_TIMES_SURPRISAL
 from calibrant._logits.cpu.normaliser import find_normaliser_exactly
 from calibrant._logits.cpu.placing import BUCKET_OF_CELL, count_outcome, find_head_step
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, larger, log1p, smaller, use_widest_vectors
@@ -114,7 +114,7 @@ def _count_buckets(surprisals: Array, cells: Array, probabilities: Array, strata
             bucket = np.uint64(BUCKET_OF_CELL[cells[r]])
             bucket_sums[stratum, COUNT, bucket] += 1
             bucket_sums[stratum, MASS, bucket] += probabilities[r]
-            bucket_sums[stratum, NATS, bucket] += probabilities[r] * surprisals[r]
+            bucket_sums[stratum, MASS_TIMES_SURPRISAL, bucket] += probabilities[r] * surprisals[r]
 
 
 @compiled_helper

@@ -18,7 +18,7 @@ from calibrant._core.lattice import (
     WIDTH,
     ZERO_CELL,
 )
-from calibrant._core.spectrum import COUNT, MASS, NATS
+from calibrant._core.spectrum import COUNT, MASS, MASS_TIMES_SURPRISAL
 from calibrant._logits.cpu.simd import float32_to_bits
 
 BUCKET_OF_CELL = lattice.cell_to_audit_bucket(np.arange(CELLS))
@@ -61,4 +61,6 @@ def count_outcome(surprisal: float, spectrum: Array, bucket_sums: Array) -> None
     if len(bucket_sums):
         bucket_sums[COUNT, BUCKET_OF_CELL[cell]] += 1
         bucket_sums[MASS, BUCKET_OF_CELL[cell]] += relative_mass * CELL_TOP_PROBABILITY[cell]
-        bucket_sums[NATS, BUCKET_OF_CELL[cell]] += relative_mass * CELL_TOP_PROBABILITY[cell] * min(surprisal, 1e300)
+        bucket_sums[MASS_TIMES_SURPRISAL, BUCKET_OF_CELL[cell]] += (
+            relative_mass * CELL_TOP_PROBABILITY[cell] * min(surprisal, 1e300)
+        )

@@ -16,7 +16,7 @@ import numpy as np
 from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, compiled_helper
 from calibrant._core.lattice import BODY_CELLS, EDGES, FIRST_BODY_CELL, WIDTH
-from calibrant._core.spectrum import COUNT, MASS, NATS
+from calibrant._core.spectrum import COUNT, MASS, MASS_TIMES_SURPRISAL
 from calibrant._logits.cpu.normaliser import SPAN, find_normaliser
 from calibrant._logits.cpu.placing import BUCKET_OF_CELL, CELL_TOP_PROBABILITY, count_outcome, find_cell
 from calibrant._logits.cpu.simd import (
@@ -185,7 +185,7 @@ def _add_decade(counts: Array, deficits: Array, first_cell: int, spectrum: Array
     if len(bucket_sums):
         bucket_sums[COUNT, BUCKET_OF_CELL[first_cell]] += total_count
         bucket_sums[MASS, BUCKET_OF_CELL[first_cell]] += total_mass
-        bucket_sums[NATS, BUCKET_OF_CELL[first_cell]] += total_nats
+        bucket_sums[MASS_TIMES_SURPRISAL, BUCKET_OF_CELL[first_cell]] += total_nats
 
 
 @compiled_helper

@@ -85,7 +85,9 @@ def draw_intervals(
     """
     series = {name: estimates for name, estimates in series.items() if any(estimates)}
     has_marks = False
-    for index, ((name, estimates), (colour, marker, _)) in enumerate(zip(series.items(), cycle_styles(), strict=False)):
+    styles = cycle_styles()
+    for index, (name, estimates) in enumerate(series.items()):
+        colour, marker, _ = next(styles)
         step = min(0.3, 0.8 / len(series)) if dodge else 0.0
         heights = np.arange(len(labels)) + step * (index - (len(series) - 1) / 2)
         ax.plot([], [], color=colour, marker=marker, ms=5, label=name)  # draws nothing but an entry in the legend

@@ -57,21 +57,21 @@ class ChunkJoiner:
         if pending is not None and _is_continuation(pending, chunk):
             if pending.is_interrupted:  # So the error was another request's.
                 pending.is_interrupted = False
-                self._start_request(Reply("", failed=True))
+                self._queue_reply(Reply("", failed=True))
             _merge_chunk(pending.reply, chunk)
             pending.is_recent = True
         elif chunk.choices or chunk.failed or chunk.stream_key is None:
-            pending = self._start_request(chunk)
+            pending = self._queue_reply(chunk)
         self._latest = pending
 
-    def _start_request(self, reply: Reply) -> _PendingReply:
+    def _queue_reply(self, reply: Reply) -> _PendingReply:
         """Give a reply its number and queue it. If more chunks may follow, file it under its stream key too."""
         pending = _PendingReply(self._assign_number(reply.slot), reply)
         self._pending.append(pending)
         if reply.stream_key is not None:
             self._by_stream_key.pop(reply.stream_key, None)
-            may_continue = reply.is_streamed or not reply.is_finished or (reply.has_id and not reply.usage)
-            if may_continue:
+            usage_may_follow = reply.has_id and not reply.usage
+            if reply.is_streamed or not reply.is_finished or usage_may_follow:
                 self._by_stream_key[reply.stream_key] = pending
         return pending
 
