@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -71,8 +71,8 @@ def open_unpacked(path: Path) -> Iterator[tuple[IO[bytes], str | None]]:
                 return
             compression = next((name for kind, name in _COMPRESSION_NAMES.items() if isinstance(stream, kind)), "zstd")
             if isinstance(stream, bz2.BZ2File | lzma.LZMAFile):
-                # These take a later part whose start is damaged for the end of the file, and have no option not to.
-                stream._buffer.raw._trailing_error = ()  # type: ignore[union-attr]  # noqa: SLF001
+                # These take a later part whose start is damaged for the end of the file.
+                cast(Any, stream)._buffer.raw._trailing_error = ()  # noqa: SLF001 (no public option stops that)
             try:
                 yield stream, compression
             except (ValueError, MemoryError, pa.ArrowException):
