@@ -84,6 +84,10 @@ class Metric:
         """Return a value of the metric, or a change in it, with the sign that makes higher mean worse."""
         return negate_estimate(estimate) if self.higher_is_better else estimate
 
+    def candidate_harm(self, difference: Estimate) -> Estimate:
+        """Return how much worse a candidate is, given the baseline's value minus its own, as a comparison holds it."""
+        return self.harm(negate_estimate(difference))
+
 
 _LOSS_DESCRIPTIONS = {
     "log": "Log loss is the mean of -ln q, in nats, with q the probability that the model gave to what really came.",

@@ -18,7 +18,7 @@ from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Slic
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import FILE, POSITION, sliced_by_outcome_error
 from calibrant._core.grid import Grid
-from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean, negate_estimate
+from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean
 from calibrant._core.totals import Totals
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
@@ -195,7 +195,7 @@ def _first_compared_metric(comparisons: list[Comparison], baseline: str, criteri
 def _harms_against_baseline(slice_result: Slice, baseline: str, metric: Metric) -> list[float]:
     """Return how much worse than the baseline each other model is in a slice."""
     return [
-        metric.harm(negate_estimate(pair.raw_difference)).mean  # A comparison holds the baseline minus the model.
+        metric.candidate_harm(pair.raw_difference).mean
         for pair in slice_result.comparisons
         if pair.a == baseline and pair.loss == metric.name and pair.raw_difference
     ]

@@ -77,7 +77,7 @@ def has_undecided_gate(result: Result, criteria: Criteria, gates: GateOptions) -
     limits: list[tuple[Estimate, float | None]] = []
     for pair, metric in _find_gated_comparisons(result, criteria):
         if pair.raw_difference is not None:
-            limits.append((_compute_harm(pair.raw_difference, metric), gates.fail_if_worse))
+            limits.append((metric.candidate_harm(pair.raw_difference), gates.fail_if_worse))
         if margin and (gated := _choose_gated_harm(pair, metric, margin)):
             harm, _ = gated
             limits.append((harm, margin.value))
@@ -98,11 +98,6 @@ def _find_gated_comparisons(result: Result, criteria: Criteria) -> list[tuple[Co
         if pair.a == baseline and is_gated:
             pairs.setdefault(pair.b, (pair, metric))
     return list(pairs.values())
-
-
-def _compute_harm(difference: Estimate, metric: Metric) -> Estimate:
-    """Return how much worse the candidate is, given the baseline's value minus the candidate's."""
-    return metric.harm(negate_estimate(difference))
 
 
 def _decline_to_judge(gate: str, pair: Comparison) -> Check:
@@ -148,7 +143,7 @@ def _check_not_shown_worse(pair: Comparison, metric: Metric, margin: float) -> C
     """Fail only if the whole interval of the raw harm is past the margin."""
     if pair.raw_difference is None or math.isnan(pair.raw_difference.high):
         return _decline_to_judge(_FAIL_IF_WORSE, pair)
-    harm = _compute_harm(pair.raw_difference, metric)
+    harm = metric.candidate_harm(pair.raw_difference)
     if harm.low > margin:
         reason = (
             f"{pair.b} is worse than {pair.a} under {pair.loss} by {harm.mean:.4g}, more than the margin of {margin:g}"
@@ -196,8 +191,8 @@ def _choose_gated_harm(pair: Comparison, metric: Metric, margin: Margin) -> tupl
         return negate_estimate(_convert_to_nats(change)), "perplexity"
     if not has_valid_difference(pair) or pair.difference is None or pair.raw_difference is None:
         return None
-    raw = _compute_harm(pair.raw_difference, metric)
-    calibrated = _compute_harm(pair.difference, metric)  # which is the raw harm again under a proper loss
+    raw = metric.candidate_harm(pair.raw_difference)
+    calibrated = metric.candidate_harm(pair.difference)  # which is the raw harm again under a proper loss
     return (calibrated, f"calibrated {pair.loss}") if calibrated.high > raw.high else (raw, pair.loss)
 
 

@@ -119,7 +119,7 @@ def _describe_comparison(field: FieldSlices, model: str, metric: Metric) -> str:
     baseline = field.baseline
     pairs = [(label_slice(part), pair) for part, pair in field.find_comparisons(model, metric)]
     worse = [
-        (label, metric.harm(negate_estimate(pair.raw_difference)))  # A comparison holds the baseline minus the model.
+        (label, metric.candidate_harm(pair.raw_difference))
         for label, pair in pairs
         if pair.winner == baseline and pair.raw_difference
     ]
