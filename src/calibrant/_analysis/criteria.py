@@ -6,7 +6,7 @@ from typing import Self
 
 from calibrant._analysis.metrics import METRICS, STANDARD_METRICS, Metric, find_metric, metric_of_loss
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import EvaluationOptions
+from calibrant._base.options import EvaluationOptions, GateOptions
 from calibrant._core.fields import NO_SLICES, SliceRequest
 from calibrant._core.losses import Loss, LossLike, power_sum_exponents, resolve_losses
 from calibrant._stats.intervals import Level
@@ -20,6 +20,7 @@ class Criteria:
     metrics: list[Metric]  # those that were asked for beside the losses
     rank_by: Metric | None  # a member of either list, if the user chose one
     evaluation_options: EvaluationOptions = field(default_factory=EvaluationOptions)
+    gates: GateOptions = field(default_factory=GateOptions)
     anytime: bool = False  # whether the intervals hold however the run was stopped
     slice_request: SliceRequest = NO_SLICES
     class_groups: Mapping[str, str] | None = None

@@ -1,7 +1,10 @@
 """Intervals for any metric of a summary, and its losses after recalibration."""
 
+from __future__ import annotations
+
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import reduce
 from itertools import combinations
 from typing import Self
 
@@ -13,13 +16,39 @@ from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric
 from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._base.merging import merge
 from calibrant._base.options import EvaluationOptions
 from calibrant._core.results import Estimate
-from calibrant._stats.intervals import Level
+from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.proportions import clopper_pearson, design_effect
+from calibrant._stats.skew import Skew
 
 DRAWS_PER_BUCKET = 20
 _MAX_BLUR = 0.25  # the nats that flattening too few buckets may add to the log loss
+
+
+@dataclass
+class SlicePool:
+    """All the slices of one field. A slice that happens to lack rare events learns their size from the others."""
+
+    whole: Summary
+    slices: list[Estimator] = field(default_factory=list)
+    _skews: dict[tuple[str, str, str | None], Skew] = field(default_factory=dict, init=False)
+
+    def skew(self, metric: Metric, a: str, b: str | None) -> Skew:
+        """Return the sum of the slices' own skews, which leaves out the differences between their means."""
+        key = (metric.name, a, b)
+        if key not in self._skews:
+            skews = (part.skew(metric, a, b) for part in self.slices if part.can_estimate(a, b))
+            self._skews[key] = reduce(merge, skews, Skew())
+        return self._skews[key]
+
+    def relative_size(self, part: Summary, name: str) -> float:
+        """Return the mean size of a slice's documents over that in all the data, and at most 1."""
+        in_slice, in_whole = (
+            summary.total(name, WEIGHT) / max(summary.models[name].documents, 1) for summary in (part, self.whole)
+        )
+        return min(in_slice / in_whole, 1.0)
 
 
 @dataclass
@@ -31,7 +60,7 @@ class Estimator:
     buckets: int  # as used, which on little data is fewer than the criteria ask for
     level: Level  # of a difference, corrected for the number of pairs
     matches: dict[tuple[str, str], Match]  # how each pair of models can be compared
-    whole: Summary | None = None  # the summary of all the data, if `summary` is that of one slice
+    pool: SlicePool | None = None  # all the slices of the field, if `summary` is that of one of them
     _fits: dict[tuple[str, int, bool], Recalibration] = field(default_factory=dict, init=False)
     _losses: dict[tuple[str, int, bool, str], RecalibratedLoss] = field(default_factory=dict, init=False)
 
@@ -53,32 +82,63 @@ class Estimator:
     @property
     def of_slice(self) -> bool:
         """Whether the summary is of one slice of the data."""
-        return self.whole is not None
+        return self.pool is not None
+
+    @property
+    def whole_summary(self) -> Summary:
+        """The summary of all the data."""
+        return self.summary if self.pool is None else self.pool.whole
+
+    def can_estimate(self, a: str, b: str | None) -> bool:
+        """Return whether model a has rows here and, if b is given, whether the two can be paired on them."""
+        if b is not None and (self.matches.get((a, b)) or self.matches[b, a]) is Match.NOTHING:
+            return False
+        return a in self.summary.models and self.summary.total(a, WEIGHT) > 0
+
+    def burst_share(self, name: str) -> float:
+        """Return the share of rare events that are taken to fill a whole document, going by all the data."""
+        return self.whole_summary.models[name].burst_share
+
+    def skew(self, metric: Metric, a: str, b: str | None = None) -> Skew:
+        """Return the skew, seen and expected, of a metric's total for model a or, paired, for a minus b."""
+        return self.summary.skew(metric, a, b, max(self.burst_share(name) for name in (a, b) if name is not None))
+
+    def mean(self, metric: Metric, a: str, b: str | None = None) -> Mean:
+        """Return a metric with its variance and its jumps, for model a or, paired, for a minus b."""
+        summary = self.summary
+        mean = summary.mean(metric, a, b)
+        if summary.is_known_exactly(metric, a) or summary.models[a].exact or not math.isfinite(mean.value):
+            return mean
+        denominator = summary.total(a, metric.denominator) * metric.unit
+        mean = mean.allow_jumps(self.skew(metric, a, b).jumps(), denominator)
+        if metric.is_proportion:  # A row can change by 1, whether or not any was seen to.
+            mean = mean.allow_jumps((1.0, 1.0), denominator)
+        if self.pool is not None:
+            scale = self.pool.relative_size(summary, a)
+            mean = mean.allow_jumps(self.pool.skew(metric, a, b).jumps(), denominator / scale)
+        return mean
 
     def interval(self, level: Level, metric: Metric, a: str, b: str | None = None) -> Estimate:
         """Return a metric with its interval, for model a or, paired, for a minus b."""
-        summary = self.summary
-        mean = summary.mean(metric, a, b)
-        if summary.is_known_exactly(metric, a):
-            return level.interval(mean)
-        if metric.interval == "proportion" and b is None and not summary.models[a].exact:
-            return _proportion_interval(summary.models[a], metric, mean.value, level)
+        model = self.summary.models[a]
+        mean = self.mean(metric, a, b)
+        if metric.is_proportion and b is None and not model.exact and not self.summary.is_known_exactly(metric, a):
+            return _proportion_interval(model, metric, mean.value, level)
+        return level.interval(mean, metric.bounds_of(difference=b is not None))
 
-        least, most = metric.bounds if b is None else (-math.inf, math.inf)
-        # Slices share one error rate, so their limits lie far out in the tails, where any skewness matters.
-        if metric.denominator == WEIGHT and (metric.interval == "skewed" or self.of_slice):
-            estimate = level.skewed_interval(mean, summary.skew(metric.numerator, a, b), least)
-        else:
-            estimate = level.interval(mean)
-        is_plain_mean = metric.interval == "t" and metric.denominator == WEIGHT and b is None
-        if self.whole is not None and is_plain_mean and estimate.low < estimate.high:
-            # A slice that misses the long tail looks symmetric, so it also takes the skewness that the whole has.
-            skew = self.whole.skew(metric.numerator, a) * math.sqrt(
-                self.whole.effective_sample_size(a) / summary.effective_sample_size(a)
-            )
-            other = level.skewed_interval(mean, float(np.clip(skew, -1, 1)))
-            estimate = Estimate(estimate.mean, min(estimate.low, other.low), max(estimate.high, other.high))
-        return replace(estimate, low=max(estimate.low, least), high=min(estimate.high, most))
+    def calibrated_interval(
+        self, level: Level, recalibrated: RecalibratedLoss, metric: Metric, a: str, b: str | None = None
+    ) -> Estimate:
+        """Return the interval of model a's recalibrated loss or, if that is a difference, of a's minus b's.
+
+        Rare events are taken to be as large as before recalibration, which may have reversed their direction in a pair.
+        """
+        mean = recalibrated.mean
+        if recalibrated.residuals is not None and recalibrated.weights is not None:
+            expected = self.skew(metric, a) if b is None else self.skew(metric, a, b).symmetrise()
+            skew = expected.expected_part().merge(Skew.of_residuals(recalibrated.residuals, recalibrated.weights))
+            mean = mean.allow_jumps(skew.jumps(), float(recalibrated.weights.sum()))
+        return level.interval(mean, metric.bounds_of(difference=b is not None))
 
     def fit(self, name: str, buckets: int, *, flatten: bool = True) -> Recalibration | None:
         """Return a model's recalibration, or None if it has no spectrum or at most one document's worth of data.
@@ -163,7 +223,7 @@ def _proportion_interval(model: ModelSummary, metric: Metric, share: float, leve
     if model.sums is not None:
         ones, sizes = model.sums[metric.numerator], model.sums[WEIGHT]
         counts = np.column_stack((ones, sizes - ones))
-        effect = design_effect(counts, np.outer(sizes, (1, 1)), np.full(2, total), level).min()
+        effect = design_effect(counts, np.outer(sizes, (1, 1)), np.full(2, total), level, block_sizes=sizes).min()
     if math.isnan(effect):
         return Estimate(share)
     low, high = clopper_pearson(np.array(share * total / effect), total / effect, level.alpha / 2)

@@ -28,6 +28,8 @@ class QuantityKind(Enum):
     NATS = auto()
     BYTES = auto()
     ZEROS = auto()  # the rows of probability 0
+    LIKELY = auto()  # the rows whose outcome had a probability over 1/2
+    RISK = auto()  # over those rows, the probability of any other outcome
     LOSS = auto()
     METRIC = auto()
     SKETCH = auto()  # what tells how good a sketch of the reference is
@@ -40,13 +42,14 @@ class Quantity(NamedTuple):
 
     kind: QuantityKind
     name: str = ""
-    squared: bool = False  # for rows without documents, the squares give the skewness
 
 
 WEIGHT = Quantity(QuantityKind.WEIGHT)
 NATS = Quantity(QuantityKind.NATS)
 BYTES = Quantity(QuantityKind.BYTES)
 ZEROS = Quantity(QuantityKind.ZEROS)
+LIKELY = Quantity(QuantityKind.LIKELY)
+RISK = Quantity(QuantityKind.RISK)
 NONNEGATIVE_KL = Quantity(QuantityKind.SKETCH, "the estimate of KL that is never negative")
 SKETCH_VARIANCE = Quantity(QuantityKind.SKETCH, "the variance that the sketch adds to KL")
 
@@ -64,8 +67,7 @@ class Metric:
     unit: float = 1.0  # what the ratio is divided by, such as ln 2 for bits
     higher_is_better: bool = False
     bounds: tuple[float, float] = (-math.inf, math.inf)
-    # "skewed" lengthens the t interval on the side of the long tail. "proportion" is for values that are 0 or 1.
-    interval: Literal["t", "skewed", "proportion"] = "t"
+    is_proportion: bool = False  # whether each row's value is 0 or 1
     format: Literal["decimals", "significant figures", "percent"] = "decimals"
     better_than: str = "better than"  # how a sentence says that one model wins
 
@@ -79,6 +81,16 @@ class Metric:
     def numerator(self) -> Quantity:
         """The sum that holds its values."""
         return self.summed_as or Quantity(QuantityKind.METRIC, self.name)
+
+    @property
+    def summed_loss(self) -> Loss | None:
+        """The loss whose total is its numerator, if there is one. That of bits per byte is log loss."""
+        return LOG_LOSS.loss if self.numerator == NATS else self.loss
+
+    def bounds_of(self, *, difference: bool) -> tuple[float, float]:
+        """Return the least and the most that one model's value can be, or else a difference between two."""
+        least, most = self.bounds
+        return (least - most, most - least) if difference else self.bounds
 
     def harm(self, estimate: Estimate) -> Estimate:
         """Return a value of the metric, or a change in it, with the sign that makes higher mean worse."""
@@ -116,6 +128,7 @@ def metric_of_loss(loss: Loss) -> Metric:
         label=f"{loss.name} loss",
         values=partial(_loss_values, loss),
         description=_LOSS_DESCRIPTIONS.get(loss.name, ""),
+        bounds=loss.bounds,
         loss=loss,
         summed_as=NATS if loss.is_log else Quantity(QuantityKind.LOSS, loss.name),
     )
@@ -140,6 +153,7 @@ BITS_PER_BYTE = Metric(
     description="Bits per byte is the log loss for each byte of text, which can be compared across tokenizers.",
     denominator=BYTES,
     unit=math.log(2),
+    bounds=(0.0, math.inf),
     summed_as=NATS,
 )
 KL = Metric(
@@ -148,7 +162,6 @@ KL = Metric(
     values=partial(_divergence_values, "kl"),
     description="KL is how far a model's whole distribution is from the reference's, in nats. An exact copy has 0.",
     bounds=(0.0, math.inf),
-    interval="skewed",
     format="significant figures",
     better_than="nearer to the reference than",
     needs_reference=True,
@@ -160,7 +173,6 @@ TOTAL_VARIATION = Metric(
     values=partial(_divergence_values, "total_variation"),
     description="Total variation is the share of the probability that would have to move to match the reference.",
     bounds=(0.0, 1.0),
-    interval="skewed",
     format="percent",
     better_than="nearer to the reference than",
     needs_reference=True,
@@ -173,7 +185,7 @@ TOP1_AGREEMENT = Metric(
     description="Top-1 agreement is how often a model and the reference have the same likeliest outcome.",
     higher_is_better=True,
     bounds=(0.0, 1.0),
-    interval="proportion",
+    is_proportion=True,
     format="percent",
     needs_reference=True,
     exact_value=partial(_exact_divergence, "agrees"),

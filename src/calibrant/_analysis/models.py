@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from calibrant._analysis.calibration.audit import audit_model
+from calibrant._analysis.calibration.classes import estimate_rare_classes
 from calibrant._analysis.calibration.reference_audit import audit_against_reference
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, TOP1_AGREEMENT, TOTAL_VARIATION, Metric
@@ -27,7 +28,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
     for metric in criteria.losses:
         raw = estimator.interval(level, metric, name)
         recalibrated = estimator.recalibrated(name, metric, estimator.buckets)
-        calibrated = None if recalibrated is None else level.interval(recalibrated.mean)
+        calibrated = None if recalibrated is None else estimator.calibrated_interval(level, recalibrated, metric, name)
         certified = None if estimator.of_slice else _certified_interval(model, metric, raw, level)
         losses[metric.name] = LossResult(raw, calibrated, certified)
     nats = estimator.interval(level, LOG_LOSS, name)
@@ -43,7 +44,9 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         perplexity=perplexity,
         bits_per_byte=estimator.interval(level, BITS_PER_BYTE, name) if summary.has(BITS_PER_BYTE, name) else None,
         losses=losses,
-        calibration=audit_model(model, level, criteria.evaluation_options.tolerance),
+        calibration=audit_model(
+            model, level, criteria.evaluation_options.tolerance, rare_classes=estimate_rare_classes(model, level)
+        ),
         outside_guarantee=fit.unbounded_share if fit else 0.0,
         settings=dict(model.origin.settings),
         source=_provenance(model),

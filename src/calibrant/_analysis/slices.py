@@ -9,12 +9,12 @@ import numpy as np
 from calibrant._analysis.calibration.audit import audit_model
 from calibrant._analysis.compare.comparisons import compare_pair
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.estimator import Estimator, SlicePool
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
 from calibrant._analysis.models import analyse_model, get_raw_estimate
 from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._analysis.summary.pairing import Match, match_models
-from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, SliceSummary, Summary
+from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import FILE, POSITION, sliced_by_outcome_error
 from calibrant._core.grid import Grid
@@ -35,7 +35,6 @@ def analyse_slices(
 
     The slices of all fields share one error rate.
     """
-    slice_count = sum(len(field.parts) for field in whole.summary.fields.values())
     baseline = next(iter(models))
     all_slices: list[Slice] = []
     means: list[SliceMean] = []
@@ -49,11 +48,8 @@ def analyse_slices(
             raise sliced_by_outcome_error(field.name)
         independent = holds_whole_documents(whole.summary, field)
         audited = independent and not follows_from_outcome(field)
-        slices = [
-            _analyse_slice(field.name, value, part, whole, slice_count, audited=audited)
-            for value, part in field.parts.items()
-            if any(model.tallies.observations for model in part.summary.models.values())
-        ]
+        estimators = make_slice_estimators(whole, field)
+        slices = [_analyse_slice(field, value, part, whole, audited=audited) for value, part in estimators.items()]
         slices.sort(
             key=lambda slice_result: (
                 -_slice_harm(slice_result, whole.criteria, baseline, comparisons),
@@ -61,8 +57,34 @@ def analyse_slices(
             )
         )
         all_slices += slices
-        means += _slice_means(field, slices, whole, models, comparisons, independent=independent)
+        means += _slice_means(estimators, slices, whole, models, comparisons, independent=independent)
     return all_slices, means
+
+
+def count_slices(summary: Summary) -> int:
+    """Return the number of slices over all fields, which is how many share one error rate."""
+    return sum(len(field.parts) for field in summary.fields.values())
+
+
+def make_slice_estimators(whole: Estimator, field: FieldSummary) -> dict[str, Estimator]:
+    """Return an estimator for each slice of a field that has any observations, by the field's value."""
+    pooled = whole.summary.models
+    level = whole.level.bonferroni(count_slices(whole.summary))
+    pool = SlicePool(whole.summary)
+    estimators = {}
+    for value, part in field.parts.items():
+        if not any(model.tallies.observations for model in part.summary.models.values()):
+            continue
+        models = {
+            name: replace(part.summary.models[name], totals=_totals_of_slice(pooled[name].totals))
+            for name in pooled
+            if name in part.summary.models
+        }
+        summary = replace(part.summary, models=models)
+        matches = {(a, b): _match_in_slice(field.name, value, a, b, summary, pooled) for a, b in whole.matches}
+        estimators[value] = Estimator(summary, whole.criteria, whole.buckets, level, matches, pool)
+    pool.slices += estimators.values()
+    return estimators
 
 
 def holds_whole_documents(summary: Summary, field: FieldSummary) -> bool:
@@ -80,38 +102,21 @@ def follows_from_outcome(field: FieldSummary) -> bool:
     return not field.repeats.crossings and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS
 
 
-def _analyse_slice(
-    by: str, value: str, part: SliceSummary, whole: Estimator, slice_count: int, *, audited: bool
-) -> Slice:
-    """Return one slice's results, with intervals that hold for `slice_count` slices at once."""
-    pooled, criteria = whole.summary.models, whole.criteria
-    level = criteria.level.bonferroni(slice_count)
-    summaries = {
-        name: replace(part.summary.models[name], totals=_totals_of_slice(pooled[name].totals))
-        for name in pooled
-        if name in part.summary.models
-    }
-    summary = replace(part.summary, models=summaries)
-    matches = {(a, b): _match_in_slice(by, value, a, b, summary, pooled) for a, b in whole.matches}
-    estimator = Estimator(
-        summary,
-        criteria,
-        whole.buckets,
-        level=whole.level.bonferroni(slice_count),
-        matches=matches,
-        whole=whole.summary,
-    )
-
+def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole: Estimator, *, audited: bool) -> Slice:
+    """Return one slice's results, with intervals that hold for all slices at once."""
+    criteria = whole.criteria
+    level = criteria.level.bonferroni(count_slices(whole.summary))
+    bucket_counts = field.parts[value].bucket_counts
     models = {}
-    for name, model in summaries.items():
+    for name, model in estimator.summary.models.items():
         calibration = None
-        if audited and name in part.bucket_counts:
-            auditable = _with_spectrum(model, by, value, part.bucket_counts[name], pooled[name])
+        if audited and name in bucket_counts:
+            auditable = _with_spectrum(model, field.name, value, bucket_counts[name], whole.summary.models[name])
             calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
         result = analyse_model(estimator, name, level)
         models[name] = replace(result, failed=0, calibration=calibration, settings={}, source=None)
-    comparisons = [pair for (a, b), match in matches.items() for pair in compare_pair(estimator, a, b, match)]
-    return Slice(by, value or None, models, tuple(comparisons))
+    comparisons = [pair for (a, b), match in estimator.matches.items() for pair in compare_pair(estimator, a, b, match)]
+    return Slice(field.name, value or None, models, tuple(comparisons))
 
 
 def _totals_of_slice(pooled: Totals) -> Totals:
@@ -202,7 +207,7 @@ def _harms_against_baseline(slice_result: Slice, baseline: str, metric: Metric) 
 
 
 def _slice_means(
-    field: FieldSummary,
+    estimators: Mapping[str, Estimator],
     slices: list[Slice],
     whole: Estimator,
     models: Mapping[str, ModelResult],
@@ -214,15 +219,10 @@ def _slice_means(
     criteria = whole.criteria
 
     def slice_mean(metric: Metric, pooled: Estimate, level: Level, a: str, b: str | None = None) -> SliceMean:
-        means = [
-            field.parts[slice_result.value or ""].summary.mean(metric, a, b)
-            for slice_result in slices
-            if a in slice_result.models
-        ]
-        least, most = metric.bounds if b is None else (-math.inf, math.inf)
-        # With no skew this is the t interval, clipped at `least`.
-        unweighted = level.skewed_interval(_unweighted_mean(means, independent=independent), skew=0.0, least=least)
-        return SliceMean(field.name, a, b, metric.name, pooled, replace(unweighted, high=min(unweighted.high, most)))
+        means = [part.mean(metric, a, b) for part in estimators.values() if a in part.summary.models]
+        bounds = metric.bounds_of(difference=b is not None)
+        unweighted = level.interval(_unweighted_mean(means, independent=independent), bounds)
+        return SliceMean(slices[0].by, a, b, metric.name, pooled, unweighted)
 
     for name, model in models.items():
         for metric in dict.fromkeys((KL, *criteria.losses, BITS_PER_BYTE, *criteria.metrics)):
@@ -245,19 +245,18 @@ def _slice_means(
 def _unweighted_mean(means: list[Mean], *, independent: bool) -> Mean:
     """Return the plain average of the slices' means.
 
-    Independent slices' variances add. Otherwise their standard errors are added, which is the most that it can be.
+    Independent slices' variances add, and a rare event moves only one of them. Otherwise their standard errors and
+    their jumps are added, which is the most that those can be.
     """
     count = len(means)
     value = sum(mean.value for mean in means) / count
     if not all(math.isfinite(mean.variance) for mean in means):
         return Mean(value, math.nan)
+    jumps = np.array([(mean.jump_down, mean.jump_up) for mean in means]) / count
     if not independent:
         error = sum(math.sqrt(mean.variance) for mean in means) / count
-        return Mean(value, error**2, min(mean.df for mean in means))
-    variances = np.array([mean.variance for mean in means]) / count**2
-    total = float(variances.sum())
-    if not total:
-        return Mean(value)
-    # These are Welch and Satterthwaite's degrees of freedom.
-    df = 1 / sum((variance / total) ** 2 / mean.df for variance, mean in zip(variances, means, strict=True))
-    return Mean(value, total, df)
+        return Mean(value, error**2, min(mean.df for mean in means), *jumps.sum(axis=0).tolist())
+    average = Mean(value, 0.0, math.inf, *jumps.max(axis=0).tolist())
+    for mean in means:
+        average = average.add_variance(mean.variance / count**2, mean.df)
+    return average

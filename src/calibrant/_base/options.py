@@ -203,9 +203,25 @@ class EvaluationOptions(OptionGroup):
 class Margin(NamedTuple):
     """How much worse a model may be."""
 
-    value: float  # in the loss's units, or in nats if it is `of_perplexity`
-    of_perplexity: bool
-    text: str
+    value: float  # in the metric's units, or a share such as 0.01 if it `is_relative`
+    is_relative: bool
+
+    @classmethod
+    def parse(cls, given: object, flag: str) -> Self:
+        """Return the margin that a number or a percentage stands for, and refuse anything else."""
+        text = str(given).strip()
+        try:
+            value = float(text.removesuffix("%"))
+        except ValueError:
+            value = math.nan
+        if not 0 <= value < math.inf:
+            raise CalibrantError(
+                f"{flag} is {quote(given)}; give a number of at least 0, such as 0.01, or a percentage, such as 1%"
+            )
+        return cls(value / 100, is_relative=True) if text.endswith("%") else cls(value, is_relative=False)
+
+    def __str__(self) -> str:
+        return f"{100 * self.value:g}%" if self.is_relative else f"{self.value:g}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -217,44 +233,34 @@ class GateOptions(OptionGroup):
     require_no_worse: Annotated[
         float | str | None,
         Option(
-            "Pass only if each source is shown to be within this of the first: a loss, or 1% of perplexity.", "MARGIN"
+            "Pass only if each source is shown to be within this of the first: a loss, or 1% of perplexity or of a "
+            "classifier's loss.",
+            "MARGIN",
         ),
     ] = None
     fail_if_worse: Annotated[
-        float | None,
-        Option(
-            "Fail only if a source is shown to be worse than the first by more than this.",
-            "MARGIN",
-            at_least=0,
-        ),
+        float | str | None,
+        Option("Fail only if a source is shown to be worse than the first by more than this.", "MARGIN"),
     ] = None
     fail_if_miscalibrated: Annotated[bool, Option("Fail if a source other than the baseline is miscalibrated.")] = False
     max_kl: Annotated[
-        float | None,
-        Option("Fail unless every source's KL from the reference is shown to be below this.", "NATS", above=0),
+        float | str | None,
+        Option("Fail unless every source's KL from the reference is shown to be below this.", "MARGIN"),
     ] = None
+    every_slice: Annotated[bool, Option("Hold each slice of --by to the gates too.")] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.required_margin()  # refuses a bad margin now
+        margins = self.margins()
+        if "max-kl" in margins and not margins["max-kl"].value:
+            raise CalibrantError("--max-kl is 0; give a number above 0, such as 0.01, or a percentage, such as 1%")
+        if self.every_slice and not margins and not self.fail_if_miscalibrated:
+            raise CalibrantError("--every-slice holds slices to a gate; give one, such as --require-no-worse 1%")
 
-    def required_margin(self) -> Margin | None:
-        """Return the margin of `require_no_worse`, which is a number or a percentage of perplexity."""
-        if self.require_no_worse is None:
-            return None
-        text = str(self.require_no_worse).strip()
-        try:
-            value = float(text.removesuffix("%"))
-        except ValueError:
-            value = math.nan
-        if not 0 <= value < math.inf:
-            raise CalibrantError(
-                f"--require-no-worse is {quote(self.require_no_worse)}; give a difference in loss that is not "
-                "negative, such as 0.01, or a share of perplexity, such as 1%"
-            )
-        if text.endswith("%"):
-            return Margin(math.log1p(value / 100), of_perplexity=True, text=f"{value:g}%")
-        return Margin(value, of_perplexity=False, text=f"{value:g}")
+    def margins(self) -> dict[str, Margin]:
+        """Return the margin of each gate that has one, by the gate's flag without its dashes in front."""
+        given = {"fail-if-worse": self.fail_if_worse, "max-kl": self.max_kl, "require-no-worse": self.require_no_worse}
+        return {gate: Margin.parse(value, f"--{gate}") for gate, value in given.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

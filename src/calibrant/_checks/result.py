@@ -6,15 +6,13 @@ from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.evaluate import analyse
 from calibrant._analysis.summary.summary import Summary
-from calibrant._base.options import GateOptions
 from calibrant._checks.gates import check_gates
 from calibrant._checks.warnings import collect_warnings
 from calibrant._core.results import Result
 
 
-def build_result(summary: Summary, criteria: Criteria, gates: GateOptions | None = None) -> Result:
+def build_result(summary: Summary, criteria: Criteria) -> Result:
     """Return the figures of a summary, with their warnings and the outcome of any gates."""
     estimator = Estimator.of(summary, criteria)
     result = analyse(estimator)
-    gate = None if gates is None else check_gates(result, estimator, gates)
-    return replace(result, warnings=collect_warnings(result, estimator), gate=gate)
+    return replace(result, warnings=collect_warnings(result, estimator), gate=check_gates(result, estimator))

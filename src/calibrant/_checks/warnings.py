@@ -252,7 +252,7 @@ def _check_sketch(summary: Summary, name: str, result: ReferenceResult, *, sketc
 def _check_classes(name: str, model: ModelSummary, result: ModelResult, criteria: Criteria) -> Iterator[str]:
     """Yield the warnings about the class groups, and about classes whose faults the result does not show."""
     masses = model.totals.breakdown.classes
-    if masses is None or model.class_hits is None:
+    if masses is None or not model.has_classes:
         return
     if criteria.class_groups is not None:
         used = set(match_class_labels(class_names(masses), criteria.class_groups).values())

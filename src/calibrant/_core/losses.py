@@ -62,6 +62,7 @@ class Loss:
     constants: BoundConstants | None = None
     proper: bool = False
     power_sum_term: PowerSumTerm | None = None
+    bounds: tuple[float, float] = (-math.inf, math.inf)  # on its value
     advice: str | None = None  # when to pick the loss
 
     def __init__(self, name: str, function: Curve, derivative: Curve | None = None) -> None:
@@ -191,6 +192,10 @@ def _define(
     built_in.constants = constants
     built_in.proper = proper or power_sum_term is not None
     built_in.power_sum_term = power_sum_term
+    # A local loss rises with the surprisal, and no non-local one is negative.
+    built_in.bounds = (
+        (0.0, math.inf) if power_sum_term else (float(built_in.value(0.0)), float(built_in.value(math.inf)))
+    )
     built_in.advice = advice
     return built_in
 

@@ -97,7 +97,7 @@ class Audit:
     """Observed against expected mass, bucket by bucket."""
 
     verdict: Literal["miscalibrated", "calibrated", "inconclusive"]
-    """If a bucket is outside, "miscalibrated"; if 90% of the mass is inside, "calibrated"; else "inconclusive"."""
+    """If a bucket is outside, "miscalibrated". If 90% of the mass is inside, and `rare_ratio` too, "calibrated"."""
     total_variation: float
     """Half the sum of the buckets' gaps between observed and expected. Sampling noise alone makes it positive."""
     mass_inside: float
@@ -114,6 +114,8 @@ class Audit:
     """The nats that miscalibration costs: the KL from observed to expected masses, less its sampling bias."""
     direction: Direction | None = None
     """If it is miscalibrated: "overconfident", "underconfident", "thin tail", "thick tail" or else "uneven"."""
+    rare_ratio: Estimate | None = None
+    """Observed over expected for all outcomes under 1/2 together or, if only those fall short, the rarest classes."""
 
 
 @dataclass(frozen=True)
@@ -195,7 +197,7 @@ class ClassAudit:
     """Observed against expected mass, class by class."""
 
     verdict: Literal["miscalibrated", "calibrated", "inconclusive"]
-    """If a row is outside, "miscalibrated"; if 90% of the mass is shown to be inside, "calibrated"."""
+    """If a row is outside, "miscalibrated"; if 90% of the mass is inside, and the rarest classes too, "calibrated"."""
     groups: tuple[ClassRow, ...]
     """From the one that the model expects most down."""
     items: tuple[ClassRow, ...]
@@ -293,7 +295,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Rank:
-    """One model's place among the others. The intervals against the leader are one-sided for all of them at once."""
+    """One model's place among the others. The intervals against the leader hold for all pairs at once."""
 
     name: str
     """The model's name."""
@@ -355,6 +357,10 @@ class Check:
     """Whether it passed, or None if the gate cannot judge it."""
     reason: str
     """Why, in words."""
+    by: str | None = None
+    """Under `every_slice`, the field whose slices it judges. None for a check of all the data."""
+    # Whether a run that stops early need not wait for it. It is not in the JSON.
+    is_settled: bool = field(default=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -364,7 +370,7 @@ class Gate:
     passed: bool
     """Whether every check passed. One that cannot be judged has not."""
     checks: tuple[Check, ...]
-    """One for each gate and candidate."""
+    """One for each gate and candidate, and under `every_slice` one more for each field."""
 
     def __bool__(self) -> bool:
         return self.passed

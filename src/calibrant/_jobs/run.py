@@ -19,7 +19,7 @@ from calibrant._base.options import (
     as_paths,
 )
 from calibrant._base.outputs import claim_output
-from calibrant._checks.gates import validate_margins
+from calibrant._checks.gates import validate_gates
 from calibrant._checks.result import build_result
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike
 from calibrant._core.reference import SketchSpec
@@ -57,9 +57,10 @@ def run(
     class_groups: PathLike | Mapping[Any, object] | None = None,
     report: PathLike | Iterable[PathLike] | None = None,
     require_no_worse: float | str | None = None,
-    fail_if_worse: float | None = None,
+    fail_if_worse: float | str | None = None,
     fail_if_miscalibrated: bool = False,
-    max_kl: float | None = None,
+    max_kl: float | str | None = None,
+    every_slice: bool = False,
     until_settled: bool = False,
     margin: float = StoppingOptions.margin,
     checkpoint: PathLike | None = None,
@@ -125,7 +126,8 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
         plan = replace(plan, scoring=replace(plan.scoring, losses=DEFAULT_LOSSES))
     class_groups = read_class_groups(plan.evaluation.class_groups, plan.read)
     criteria = Criteria.of(plan.scoring.losses, plan.evaluation, plan.scoring.by, class_groups)
-    validate_margins(plan.gates, criteria)
+    criteria = replace(criteria, gates=plan.gates)
+    validate_gates(criteria)
     for metric in criteria.metrics:
         if metric.needs_reference and plan.data and plan.scoring.reference is None:
             raise CalibrantError(f"{metric.label} needs a model to measure from; give one with --reference")
@@ -144,7 +146,7 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
         else:
             with open_runner(plan.cluster) as runner:
                 summary = summarise_files(sources, criteria, runner, reference)
-            result = build_result(summary, criteria, plan.gates)
+            result = build_result(summary, criteria)
         evaluation = Evaluation.of(replace(result, repairs=suggest_repairs(result.models, sources, plan)))
         if show is not None:
             stack.callback(show, evaluation)
@@ -200,6 +202,6 @@ def _evaluate_models(
         ) as jobs,
     ):
         if sequential:
-            return score_until_settled(jobs, criteria, plan.gates, margin=plan.stopping.margin, seed=plan.scoring.seed)
+            return score_until_settled(jobs, criteria, margin=plan.stopping.margin, seed=plan.scoring.seed)
         summary = summarise_jobs(jobs, criteria, checkpoints)
-    return build_result(summary, criteria, plan.gates)
+    return build_result(summary, criteria)

@@ -15,6 +15,7 @@ from calibrant._core.results import Estimate
 # The precision of the prior on effect size in the confidence sequence. It is tightest near 250 documents.
 _PRIOR_PRECISION = 25.0
 _EVEN_RATIO = 0.95  # documents count as equal in weight if their effective sample size is this share of their number
+_MANY_DF = 250  # from here on a t is nearly a z, and a confidence sequence is past its wide start
 TIE_TOLERANCE = 1e-10  # differences below this share of the loss itself are rounding error
 
 
@@ -25,13 +26,24 @@ class Mean:
     value: float
     variance: float = 0.0
     df: float = math.inf
+    # How far one more rare event could lower the estimate, and how far it could raise it.
+    jump_down: float = 0.0
+    jump_up: float = 0.0
+
+    def allow_jumps(self, jumps: tuple[float, float], denominator: float) -> Mean:
+        """Return the estimate with its jumps at least these, down and up, in the total that `denominator` divides."""
+        down, up = jumps
+        return replace(
+            self, jump_down=max(down / denominator, self.jump_down), jump_up=max(up / denominator, self.jump_up)
+        )
 
     def add_variance(self, variance: float, df: float) -> Mean:
         """Return the estimate with an independent error added, and Welch and Satterthwaite's degrees of freedom."""
         if not variance:
             return self
         total = self.variance + variance
-        return Mean(self.value, total, 1 / ((self.variance / total) ** 2 / self.df + (variance / total) ** 2 / df))
+        total_df = 1 / ((self.variance / total) ** 2 / self.df + (variance / total) ** 2 / df)
+        return replace(self, variance=total, df=total_df)
 
 
 @dataclass(frozen=True)
@@ -59,31 +71,33 @@ class Level:
         r_squared = -math.expm1(math.log(self.alpha**2 / precision_ratio) / n) * (n + _PRIOR_PRECISION) / n
         return math.sqrt(df * r_squared / (1 - r_squared)) if r_squared < 1 else math.inf
 
-    def interval(self, mean: Mean) -> Estimate:
-        """Return the symmetric t interval. Its ends are NaN if the variance is not finite."""
-        if not math.isfinite(mean.value) or mean.variance == 0:
-            return Estimate(mean.value, mean.value, mean.value)
-        if not math.isfinite(mean.variance):
-            return Estimate(mean.value)
-        half_width = self.critical_value(mean.df) * math.sqrt(mean.variance)
-        return Estimate(mean.value, mean.value - half_width, mean.value + half_width)
+    def jump_factor(self, df: float) -> float:
+        """Return how many rare events to allow for where none was seen: z², as in Wilson's interval."""
+        return self.critical_value(max(df, _MANY_DF)) ** 2
 
-    def skewed_interval(self, mean: Mean, skew: float, least: float = -math.inf) -> Estimate:
-        """Return the t interval, lengthened on the side of the estimate's skewness (docs/methods.md#kl).
+    def interval(self, mean: Mean, bounds: tuple[float, float] = (-math.inf, math.inf)) -> Estimate:
+        """Return the t interval, lengthened on each side by the jump there (docs/methods.md#intervals).
 
-        A skewness that is negligible, or over 1 in size, is ignored. The estimate and both ends are at least `least`.
+        The estimate and its ends stay within `bounds`. The ends are NaN if the variance is not finite.
         """
-        if mean.value < least:
-            mean = replace(mean, value=least)
-        symmetric = self.interval(mean)
-        ends = [symmetric.low, symmetric.high]
-        if 0 < symmetric.high - symmetric.low < math.inf and 1e-6 < abs(skew) <= 1:
-            # Hall's cubic makes the t statistic symmetric, and is inverted here.
-            critical = self.critical_value(mean.df)
-            for quantile in (critical, -critical):
-                statistic = 3 / skew * (math.cbrt(1 + skew * (quantile - skew / 6)) - 1)
-                ends.append(mean.value - statistic * math.sqrt(mean.variance))
-        return Estimate(*np.maximum((mean.value, min(ends), max(ends)), least).tolist())
+        value = float(np.clip(mean.value, *bounds))
+        if not math.isfinite(value):
+            return Estimate(value, value, value)
+        if not math.isfinite(mean.variance + mean.jump_down + mean.jump_up):
+            return Estimate(value)
+        half_width = self.critical_value(mean.df) * math.sqrt(mean.variance) if mean.variance else 0.0
+        events = self.jump_factor(mean.df)
+        low = value - score_reach(half_width, events * mean.jump_down)
+        high = value + score_reach(half_width, events * mean.jump_up)
+        return Estimate(value, max(low, bounds[0]), min(high, bounds[1]))
+
+
+def score_reach(half_width: float, jump_term: float) -> float:
+    """Return the distance to the end of a score interval, whose variance grows as the mean moves towards that end.
+
+    It is the root of x² = half_width² + jump_term x, which is the t interval's half-width if `jump_term` is 0.
+    """
+    return jump_term / 2 + math.hypot(jump_term / 2, half_width)
 
 
 def required_sample_size(pilot: Estimate, pilot_size: int, difference: float, level: Level, power: float = 0.8) -> int:

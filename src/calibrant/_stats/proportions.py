@@ -10,6 +10,7 @@ from scipy import special
 
 from calibrant._base.arrays import Array
 from calibrant._stats.intervals import Level, clustered_mean, kish_sample_size
+from calibrant._stats.skew import Skew
 
 DENSE_BLOCKS = 10  # a bucket that is observed in fewer blocks is sparse: its design effect cannot be estimated
 
@@ -23,13 +24,15 @@ def clopper_pearson(hits: Array, trials: Array | float, tail: float) -> tuple[Ar
     return np.where((hits > 0) & ~underflow, low, 0.0), np.where(misses > 0, high, 1.0)
 
 
-def design_effect(observed: Array, expected: Array, trials: Array, level: Level) -> Array:
+def design_effect(
+    observed: Array, expected: Array, trials: Array, level: Level, *, block_sizes: Array, burst: float = 1.0
+) -> Array:
     """Return each bucket's design effect: the number of observations that are worth one independent draw.
 
     `observed` and `expected` are [block, bucket], and `trials` is [bucket]. The effect is at least 1, or NaN with
-    fewer than two blocks. As in Korn and Graubard's interval, it also allows for the degrees of freedom.
+    fewer than two blocks. As in Korn and Graubard's interval, it also allows for the degrees of freedom. `burst`
+    is the least effect of a bucket that too few blocks reach to show its own.
     """
-    block_sizes = observed.sum(axis=1)
     counts = observed.sum(axis=0)
     if np.count_nonzero(block_sizes) < 2:
         return np.full(len(counts), np.nan)
@@ -38,12 +41,14 @@ def design_effect(observed: Array, expected: Array, trials: Array, level: Level)
         means = [clustered_mean(0.0, column, block_sizes) for column in residuals.T]
         variances = np.array([mean.variance for mean in means])
         effect = variances * block_sizes.sum() ** 2 / (counts * (1 - counts / trials))
-    effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS)
+    effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS, burst=burst)
     return np.asarray(effect * _df_correction(level, means[0].df))
 
 
-def _floor_design_effect(effect: Array, observed: Array, block_sizes: Array, *, dense_blocks: int) -> Array:
-    """Return design effects of at least 1, and for a sparse column at least the median of the dense ones.
+def _floor_design_effect(
+    effect: Array, observed: Array, block_sizes: Array, *, dense_blocks: int, burst: float
+) -> Array:
+    """Return design effects of at least 1, and for a sparse column at least `burst` and the median of the dense ones.
 
     A column is dense if it is observed in `dense_blocks` blocks, or in all. If none is, a whole block counts as one
     draw.
@@ -51,7 +56,7 @@ def _floor_design_effect(effect: Array, observed: Array, block_sizes: Array, *, 
     known = np.isfinite(effect)
     dense = known & (np.count_nonzero(observed, axis=0) >= min(dense_blocks, len(block_sizes)))
     typical = np.median(effect[dense]) if dense.any() else block_sizes.mean()
-    return np.asarray(np.maximum(np.where(known, effect, 1), np.where(dense, 1, max(typical, 1))))
+    return np.asarray(np.maximum(np.where(known, effect, 1), np.where(dense, 1, max(typical, burst))))
 
 
 def _df_correction(level: Level, df: float) -> float:
@@ -59,7 +64,9 @@ def _df_correction(level: Level, df: float) -> float:
     return float(min((level.critical_value(df) / special.ndtri(level.alpha / 2)) ** 2, 1e12))
 
 
-def clustered_count_limits(observed: Array, expected: Array, block_sizes: Array, level: Level) -> tuple[Array, Array]:
+def clustered_count_limits(
+    observed: Array, expected: Array, block_sizes: Array, level: Level, *, burst: float
+) -> tuple[Array, Array]:
     """Return limits on each class's count, from its observed and expected counts by [block, class].
 
     Words come in bursts. A burst in the data widens its own interval, but one that the data lacks leaves no trace. So
@@ -75,7 +82,7 @@ def clustered_count_limits(observed: Array, expected: Array, block_sizes: Array,
         residuals = observed - np.nan_to_num(expected / expected_counts) * counts
         leave_one_out_changes = residuals * (total / (total - block_sizes))[:, None]
         effect = (leave_one_out_changes**2).sum(axis=0) * (blocks - 1) / blocks / (counts * (1 - counts / total))
-    effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS // 2)
+    effect = _floor_design_effect(effect, observed, block_sizes, dense_blocks=DENSE_BLOCKS // 2, burst=burst)
     lower_effect = effect * _df_correction(level, max(kish_sample_size(block_sizes) - 1, 1))
     upper_effect = np.maximum(lower_effect, _largest_effect_nearby(effect, expected_counts))
     low, _ = clopper_pearson(counts / lower_effect, total / lower_effect, level.alpha / 2)
@@ -111,7 +118,8 @@ def sampled_mass_limits(estimates: Array, draws: int, level: Level) -> tuple[Arr
 def ratio_limits(observed: Array, expected: Array, level: Level) -> tuple[float, float]:
     """Return limits on the ratio of two masses, from each block's part of them.
 
-    They are Poisson limits, at the count that has the same relative variance.
+    They are Poisson limits, at the count that has the same relative variance, or those that allow for the blocks' skew
+    where they are wider.
     """
     ratio = float(observed.sum() / expected.sum())
     mean = clustered_mean(ratio, observed - ratio * expected, expected)
@@ -120,8 +128,11 @@ def ratio_limits(observed: Array, expected: Array, level: Level) -> tuple[float,
     if not ratio or not mean.variance:
         return ratio, ratio
     effective_count = min(ratio / mean.variance * ratio / _df_correction(level, mean.df), 1e14)
-    low, high = _poisson_limits(effective_count, level)
-    return ratio * float(low) / effective_count, ratio * float(high) / effective_count
+    low_count, high_count = _poisson_limits(effective_count, level)
+    jumps = Skew.of_residuals(observed - ratio * expected, expected).jumps()
+    skewed = level.interval(mean.allow_jumps(jumps, float(expected.sum())), (0.0, math.inf))
+    low, high = ratio * float(low_count) / effective_count, ratio * float(high_count) / effective_count
+    return min(low, skewed.low) if jumps[0] else low, max(high, skewed.high)
 
 
 def _poisson_limits(count: Array | float, level: Level) -> tuple[Array, Array]:

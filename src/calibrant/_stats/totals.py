@@ -16,6 +16,7 @@ from calibrant._base.arrays import Array, find_runs, hash_labels
 from calibrant._base.merging import Mergeable
 from calibrant._core.grid import Grid, union
 from calibrant._stats.intervals import Mean, clustered_mean
+from calibrant._stats.skew import Skew
 
 # Sums are kept for each document up to this many. Beyond it whole documents are hashed into this many groups.
 EXACT_DOCUMENTS = 1 << 18
@@ -76,22 +77,9 @@ class Moments(Mergeable, Generic[K]):
             sum_of_squares = float(np.maximum(gradient @ self.products[np.ix_(indices, indices)] @ gradient, 0))
         return Mean(value, sum_of_squares / self.draws / (self.draws - 1), self.draws - 1)
 
-    def skew(self, coefficients: Mapping[K, float], squares: Mapping[K, K]) -> float:
-        """Return the skewness of the mean of a linear combination of one or two columns.
-
-        `squares` names, for each of those columns, the column that holds its square.
-        """
-        indices = [self.names.index(name) for name in coefficients]
-        square_indices = [self.names.index(squares[name]) for name in coefficients]
-        factors = np.array(list(coefficients.values()))
-        second_moments = self.products[np.ix_(indices, indices)]
-        with np.errstate(all="ignore"):
-            # [i, j] is the sum of column i squared times column j, both centred.
-            third_moments = (
-                self.products[np.ix_(square_indices, indices)] - 2 * self.means[indices, None] * second_moments
-            )
-            third_moments = third_moments * (3 - 2 * np.eye(len(indices)))  # the cube has each mixed term three times
-            return float(factors**2 @ third_moments @ factors / (factors @ second_moments @ factors) ** 1.5)
+    def total(self, name: K) -> float:
+        """Return the sum of a column."""
+        return float(self.means[self.names.index(name)] * self.draws)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,8 +142,7 @@ def document_ratio(totals: Array, weights: Array) -> Mean:
         return clustered_mean(value, totals - value * weights, weights)
 
 
-def document_skew(totals: Array, weights: Array) -> float:
-    """Return the skewness of the estimate that `document_ratio` gives."""
+def document_skew(totals: Array, weights: Array) -> Skew:
+    """Return the observed skew of the estimate that `document_ratio` gives."""
     with np.errstate(all="ignore"):
-        residuals = totals - totals.sum() / weights.sum() * weights
-        return float((residuals**3).sum() / (residuals @ residuals) ** 1.5)
+        return Skew.of_residuals(totals - totals.sum() / weights.sum() * weights, weights)

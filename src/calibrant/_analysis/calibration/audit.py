@@ -1,10 +1,10 @@
 """The audit: observed against expected mass, for each bucket of probability (docs/methods.md#audit)."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,13 +22,72 @@ from calibrant._stats.proportions import clopper_pearson, design_effect, sampled
 Status: TypeAlias = Literal["outside", "inside", "unclear", "unsampled"]
 Verdict: TypeAlias = Literal["miscalibrated", "calibrated", "inconclusive"]
 MASS_FOR_CALIBRATED = 0.9  # the share of the mass that must be shown to be within the tolerance
+_RARE_PROBABILITY = 0.5  # the outcomes under this, taken together, must be shown to be within it too
 _MAX_SHOWN = 5  # outcomes, and documents, for each flagged bucket
 _MIN_LOG_MASS = -700  # an empty bucket with less is left out, as float64 cannot hold its mass
 _ROUNDING_SLACK = 1e-9  # added to the tolerance
 
 
-def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice: bool = False) -> Audit | None:
-    """Return a model's audit, with intervals that hold for all buckets at once, or None if it has no spectrum."""
+class _BucketTable(NamedTuple):
+    """The data and the spectrum, by the buckets that either reaches."""
+
+    counts: Array  # [block, bucket]
+    masses: Array  # the spectrum's, by [its own block, bucket]
+    outcomes: Array  # [bucket]: how many there are, over all positions
+    block_sizes: Array
+
+    def append_pool(self, members: Array) -> "_BucketTable":
+        """Return the table with one more column, which is the sum of these buckets."""
+        counts, masses, outcomes = (
+            np.append(table, table[..., members].sum(axis=-1, keepdims=True), axis=-1)
+            for table in (self.counts, self.masses, self.outcomes)
+        )
+        return _BucketTable(counts, masses, outcomes, self.block_sizes)
+
+    def expect(self, spectrum: Spectrum) -> tuple[Array, Array]:
+        """Return each bucket's expected share of the data, and its expected count in each block."""
+        if spectrum.conditional:
+            return self.masses.sum(axis=0) / self.block_sizes.sum(), self.masses
+        shares = self.masses.mean(axis=0)
+        return shares, np.outer(self.block_sizes, shares)
+
+    def estimate_ratios(self, model: ModelSummary, spectrum: Spectrum, level: Level) -> Array:
+        """Return observed over expected with its lower and upper limits, by [3, bucket], each bucket at this level."""
+        observed = self.counts.sum(axis=0) / self.block_sizes.sum()
+        expected, _ = self.expect(spectrum)
+        if spectrum.draws and not model.exact:  # Both masses are sampled, so each bucket needs two intervals.
+            level = level.bonferroni(2)
+        observed_low, observed_high = (observed, observed) if model.exact else self._limits(model, spectrum, level)
+        expected_low = expected_high = expected
+        if spectrum.draws:
+            expected_low, expected_high = sampled_mass_limits(self.masses, spectrum.draws, level)
+        with np.errstate(all="ignore"):
+            return np.array([observed / expected, observed_low / expected_high, observed_high / expected_low])
+
+    def _limits(self, model: ModelSummary, spectrum: Spectrum, level: Level) -> tuple[Array, Array]:
+        """Return Clopper-Pearson limits on each bucket's share of the data, at the effective sample size."""
+        bucket_counts = self.counts.sum(axis=0)
+        total = self.block_sizes.sum()
+        # A position can fall in a bucket only if one of its outcomes lies there.
+        trials = np.clip(self.outcomes.round() if spectrum.conditional else total, np.maximum(bucket_counts, 1), total)
+        effect = np.ones(len(trials))
+        if model.has_documents:
+            _, expected_counts = self.expect(spectrum)
+            effect = design_effect(
+                self.counts, expected_counts, trials, level, block_sizes=self.block_sizes, burst=model.burst_size()
+            )
+        limits = clopper_pearson(bucket_counts / effect, trials / effect, level.alpha / 2)
+        low, high = (np.where(np.isnan(effect), np.nan, limit * trials / total) for limit in limits)
+        return low, high
+
+
+def audit_model(
+    model: ModelSummary, level: Level, tolerance: float, *, of_slice: bool = False, rare_classes: Estimate | None = None
+) -> Audit | None:
+    """Return a model's audit, with intervals that hold for all buckets at once, or None if it has no spectrum.
+
+    `rare_classes` is observed over expected for the model's rarest classes, if they are known.
+    """
     spectrum = model.spectrum
     if model.observed is None or spectrum is None:
         return None
@@ -43,29 +102,12 @@ def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice
 
     used = np.flatnonzero(counts.any(axis=0) | (log_spectrum[MASS] > _MIN_LOG_MASS).any(axis=0))
     counts, log_spectrum = counts[:, used], log_spectrum[..., used]
-    masses = np.exp(log_spectrum[MASS])
     observed = counts.sum(axis=0) / total
-    if spectrum.conditional:
-        expected = masses.sum(axis=0) / total
-        expected_counts = masses
-        # A position can fall in a bucket only if one of its outcomes lies there.
-        max_trials = np.exp(log_spectrum[COUNT]).sum(axis=0).round()
-    else:
-        expected = masses.mean(axis=0)
-        expected_counts = np.outer(counts.sum(axis=1), expected)
-        max_trials = np.full(len(used), total)
-
-    # If both masses are sampled, each bucket needs two intervals.
-    bucket_level = level.bonferroni(2 * len(used) if spectrum.draws and not model.exact else len(used))
-    observed_low = observed_high = observed
-    if not model.exact:
-        observed_low, observed_high = _observed_limits(model, counts, expected_counts, max_trials, bucket_level)
-    expected_low = expected_high = expected
-    if spectrum.draws:
-        expected_low, expected_high = sampled_mass_limits(masses, spectrum.draws, bucket_level)
-    with np.errstate(all="ignore"):
-        ratios = observed / expected
-        lows, highs = observed_low / expected_high, observed_high / expected_low
+    table = _BucketTable(
+        counts, np.exp(log_spectrum[MASS]), np.exp(log_spectrum[COUNT]).sum(axis=0), counts.sum(axis=1)
+    )
+    expected, expected_counts = table.expect(spectrum)
+    ratios, lows, highs = table.estimate_ratios(model, spectrum, level.bonferroni(len(used)))
     is_zero = starts[used] == ZERO_CELL
     lows[is_zero] = highs[is_zero] = np.inf
     unsampled = (expected == 0) & ~is_zero & (spectrum.draws > 0)
@@ -89,7 +131,23 @@ def audit_model(model: ModelSummary, level: Level, tolerance: float, *, of_slice
     cost = estimate_cost(model, spectrum, counts, log_spectrum[MASS], level, of_slice=of_slice)
     if (is_zero & (observed > 0)).any():  # no number of samples from the model would reach that bucket
         cost = INFINITE
-    return make_audit(buckets, spectrum, level, method=_describe_method(model, spectrum), cost=cost)
+    rare_ratios = [] if rare_classes is None else [rare_classes]
+    if (is_rare := find_rare_buckets(buckets)).any():
+        estimates = table.append_pool(is_rare).estimate_ratios(model, spectrum, level)
+        rare_ratios.insert(0, Estimate(*estimates[:, -1].tolist()))
+    rare_ratio = choose_rare_ratio(rare_ratios, tolerance)
+    method = _describe_method(model, spectrum)
+    return make_audit(buckets, spectrum, level, method=method, cost=cost, rare_ratio=rare_ratio, tolerance=tolerance)
+
+
+def find_rare_buckets(buckets: Sequence[Bucket]) -> Array:
+    """Return a mask of the buckets whose outcomes the model thinks possible, but less likely than not."""
+    return np.array([bucket.high <= _RARE_PROBABILITY and bucket.expected > 0 for bucket in buckets])
+
+
+def choose_rare_ratio(ratios: Sequence[Estimate], tolerance: float) -> Estimate | None:
+    """Return the first of the ratios that is not shown to be within the tolerance, or else the first, if any."""
+    return min(ratios, key=lambda ratio: judge_ratio(ratio, tolerance) == "inside", default=None)
 
 
 def make_bucket(
@@ -110,13 +168,22 @@ def make_bucket(
     )
 
 
-def make_audit(buckets: list[Bucket], spectrum: Spectrum, level: Level, *, method: str, cost: Estimate) -> Audit:
+def make_audit(
+    buckets: list[Bucket],
+    spectrum: Spectrum,
+    level: Level,
+    *,
+    method: str,
+    cost: Estimate,
+    rare_ratio: Estimate | None,
+    tolerance: float,
+) -> Audit:
     """Return the audit of these buckets, with its verdict and the figures that follow from them."""
     observed, expected = np.array([(bucket.observed, bucket.expected) for bucket in buckets]).T
     inside = np.array([bucket.status == "inside" for bucket in buckets])
     mass_inside = float(min(observed[inside].sum(), expected[inside].sum()))
     return Audit(
-        verdict=judge_calibration([bucket.status for bucket in buckets], mass_inside),
+        verdict=judge_calibration([bucket.status for bucket in buckets], mass_inside, rare_ratio, tolerance),
         total_variation=float(np.abs(observed - expected).sum() / 2),
         mass_inside=mass_inside,
         expected_surprisal=level.interval(_entropy(spectrum)),
@@ -125,23 +192,8 @@ def make_audit(buckets: list[Bucket], spectrum: Spectrum, level: Level, *, metho
         samples=spectrum.draws,
         cost=cost,
         direction=find_direction(buckets),
+        rare_ratio=rare_ratio,
     )
-
-
-def _observed_limits(
-    model: ModelSummary, counts: Array, expected_counts: Array, max_trials: Array, level: Level
-) -> tuple[Array, Array]:
-    """Return limits on each bucket's share of the data, from its observed and expected counts by [block, bucket].
-
-    They are Clopper-Pearson limits at the effective sample size.
-    """
-    bucket_counts = counts.sum(axis=0)
-    total = counts.sum()
-    trials = np.clip(max_trials, np.maximum(bucket_counts, 1), total)
-    effect = design_effect(counts, expected_counts, trials, level) if model.has_documents else np.ones(len(trials))
-    limits = clopper_pearson(bucket_counts / effect, trials / effect, level.alpha / 2)
-    low, high = (np.where(np.isnan(effect), np.nan, limit * trials / total) for limit in limits)
-    return low, high
 
 
 def judge_ratio(ratio: Estimate, tolerance: float, *, unsampled: bool = False) -> Status:
@@ -154,11 +206,14 @@ def judge_ratio(ratio: Estimate, tolerance: float, *, unsampled: bool = False) -
     return "unsampled" if unsampled else "unclear"
 
 
-def judge_calibration(statuses: Collection[str], mass_inside: float) -> Verdict:
-    """Return an audit's verdict, from the statuses of its buckets or classes and the mass within the tolerance."""
+def judge_calibration(
+    statuses: Collection[str], mass_inside: float, rare_ratio: Estimate | None, tolerance: float
+) -> Verdict:
+    """Return an audit's verdict, from its buckets' or classes' statuses, the mass inside, and its rare outcomes."""
     if "outside" in statuses:
         return "miscalibrated"
-    return "calibrated" if mass_inside >= MASS_FOR_CALIBRATED else "inconclusive"
+    are_rare_inside = rare_ratio is None or judge_ratio(rare_ratio, tolerance) == "inside"
+    return "calibrated" if mass_inside >= MASS_FOR_CALIBRATED and are_rare_inside else "inconclusive"
 
 
 def _describe_method(model: ModelSummary, spectrum: Spectrum) -> str:

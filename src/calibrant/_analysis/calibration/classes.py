@@ -39,11 +39,8 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
             "classifier's or a language model's whole output: score it with --by class, or in Python by_class=True"
         )
     names = class_names(masses)
-    expected = masses.grid.values[0]  # [pool, class]
-    observed = class_hits.grid.expand(masses.grid.keys, masses.grid.cells)[0]
-    independent = model.documents >= model.tallies.observations
-    if independent:
-        expected, observed = expected.sum(axis=0, keepdims=True), observed.sum(axis=0, keepdims=True)
+    observed, expected = _counts_by_pool(model)
+    independent = _has_independent_rows(model)
     pool_sizes = observed.sum(axis=1)
     observed_counts, expected_counts = observed.sum(axis=0), expected.sum(axis=0)
     common = np.maximum(observed_counts, expected_counts) >= MIN_DOCUMENTS
@@ -55,9 +52,7 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
         """Return a row for each column of counts. Only those that are `judged` get an interval."""
         level = criteria.level.bonferroni(2 * int(judged.sum()))
         low, high = np.full((2, len(labels)), np.nan)
-        low[judged], high[judged] = _count_limits(
-            observed[:, judged], expected[:, judged], pool_sizes, level, independent=independent
-        )
+        low[judged], high[judged] = _count_limits(model, observed[:, judged], expected[:, judged], pool_sizes, level)
         figures = np.column_stack((observed.sum(axis=0), expected.sum(axis=0), low, high)).tolist()
         tolerance = criteria.evaluation_options.tolerance
         return [
@@ -76,8 +71,48 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
     listed = common | judged | (len(masses) <= _MAX_ALL_LISTED)
     class_rows = make_rows(names[listed].tolist(), observed[:, listed], expected[:, listed], judged[listed])
     statuses = {row.status for row in (*group_rows, *class_rows)}
-    verdict = judge_calibration(statuses, _mass_inside(group_rows, class_rows, model))
+    mass_inside = _mass_inside(group_rows, class_rows, model)
+    rare_ratio = estimate_rare_classes(model, criteria.level)
+    verdict = judge_calibration(statuses, mass_inside, rare_ratio, criteria.evaluation_options.tolerance)
     return ClassAudit(verdict, tuple(group_rows), tuple(class_rows), by_frequency=user_groups is None)
+
+
+def estimate_rare_classes(model: ModelSummary, level: Level) -> Estimate | None:
+    """Return observed over expected for the rarest classes together, or None if there are none or they are not known.
+
+    They are those whose mass is too small for the other tests to need it. A model may expect more of a class that it
+    has just seen, so each pool's are chosen by what the model expects in the other pools.
+    """
+    if not model.has_classes:
+        return None
+    observed, expected = _counts_by_pool(model)
+    total = expected.sum(axis=0)
+    pooled = np.zeros((2, len(expected), 1))
+    for pool, in_pool in enumerate(expected):
+        elsewhere = total - in_pool if len(expected) > 1 else total
+        order = np.argsort(elsewhere, kind="stable")
+        rarest = order[np.cumsum(elsewhere[order]) < (1 - MASS_FOR_CALIBRATED) * elsewhere.sum()]
+        pooled[:, pool, 0] = observed[pool, rarest].sum(), in_pool[rarest].sum()
+    count, expected_count = pooled.sum(axis=(1, 2)).tolist()
+    if not expected_count:
+        return None
+    low, high = _count_limits(model, pooled[0], pooled[1], observed.sum(axis=1), level)
+    return Estimate(count / expected_count, low.item() / expected_count, high.item() / expected_count)
+
+
+def _has_independent_rows(model: ModelSummary) -> bool:
+    return model.documents >= model.tallies.observations
+
+
+def _counts_by_pool(model: ModelSummary) -> tuple[Array, Array]:
+    """Return the observed and the expected counts by [pool, class]. Independent rows make one pool."""
+    masses, class_hits = model.totals.breakdown.classes, model.class_hits
+    assert masses is not None and class_hits is not None
+    observed = class_hits.grid.expand(masses.grid.keys, masses.grid.cells)[0]
+    expected = masses.grid.values[0]
+    if _has_independent_rows(model):
+        return observed.sum(axis=0, keepdims=True), expected.sum(axis=0, keepdims=True)
+    return observed, expected
 
 
 def _sum_by_group(counts: Array, groups: ClassGroups) -> Array:
@@ -104,11 +139,11 @@ def underrepresented_classes(rows: Iterable[ClassRow], model: ModelSummary) -> l
 
 
 def _count_limits(
-    observed: Array, expected: Array, pool_sizes: Array, level: Level, *, independent: bool
+    model: ModelSummary, observed: Array, expected: Array, pool_sizes: Array, level: Level
 ) -> tuple[Array, Array]:
     """Return confidence limits on each column's total count, from its observed and expected counts in each pool."""
-    if not independent:
-        return clustered_count_limits(observed, expected, pool_sizes, level)
+    if not _has_independent_rows(model):
+        return clustered_count_limits(observed, expected, pool_sizes, level, burst=model.burst_size())
     total = pool_sizes.sum()
     low, high = clopper_pearson(observed.sum(axis=0), total, level.alpha / 2)
     return low * total, high * total

@@ -21,7 +21,7 @@ from calibrant._stats.intervals import Level, kish_sample_size
 
 _HEAD_MASS = 0.5  # the head is the likeliest buckets that hold this share of the expected mass
 _TAIL_MASS = 0.1  # the tail is the least likely ones that hold this share
-MIN_COST_TO_REPAIR = 0.01  # nats, or about 1% of perplexity
+_MIN_COST_TO_REPAIR = 0.01  # nats, which is 1% of perplexity, or this share of a log loss that is under 1
 _HEAD_ODDS_RATIO = 1.25  # a model whose odds of the head are off by this factor is overconfident or underconfident
 
 
@@ -89,25 +89,55 @@ def _join_unsampled_buckets(counts: Array, log_masses: Array) -> tuple[Array, Ar
 def find_direction(buckets: Sequence[Bucket]) -> Direction | None:
     """Return the way in which a model is miscalibrated, or None if no bucket is outside the tolerance.
 
-    The odds of the head, its likeliest buckets, decide if they are clearly off. Otherwise the costliest bucket that is
-    outside decides.
+    The odds of the head, its likeliest buckets, decide if they are clearly off and some bucket that is outside errs in
+    the same way. Otherwise the costliest bucket that is outside decides.
     """
     flagged = np.array([bucket.status == "outside" for bucket in buckets])
     if not flagged.any():
         return None
     observed, expected = np.array([(bucket.observed, bucket.expected) for bucket in buckets]).T
-    head = min(int(np.searchsorted(np.cumsum(expected), _HEAD_MASS)) + 1, len(buckets) - 1)
+    head = _count_head(buckets)
     # The two odds are cross-multiplied, so that nothing is divided by 0.
     observed_odds = observed[:head].sum() * expected[head:].sum()
     expected_odds = expected[:head].sum() * observed[head:].sum()
-    if observed_odds * _HEAD_ODDS_RATIO < expected_odds:
+    if observed_odds * _HEAD_ODDS_RATIO < expected_odds and find_examples(buckets, "overconfident"):
         return "overconfident"
-    if expected_odds * _HEAD_ODDS_RATIO < observed_odds:
+    if expected_odds * _HEAD_ODDS_RATIO < observed_odds and find_examples(buckets, "underconfident"):
         return "underconfident"
     worst = int(np.argmax(np.where(flagged, kl_terms(observed, log(expected)), -1)))
     if expected[worst:].sum() > _TAIL_MASS:
         return "uneven"
     return "thin tail" if observed[worst] > expected[worst] else "thick tail"
+
+
+def _count_head(buckets: Sequence[Bucket]) -> int:
+    """Return how many of the likeliest buckets make up the head, which is never all of them."""
+    masses = np.cumsum([bucket.expected for bucket in buckets])
+    return min(int(np.searchsorted(masses, _HEAD_MASS)) + 1, len(buckets) - 1)
+
+
+def find_examples(buckets: Sequence[Bucket], direction: Direction) -> list[Bucket]:
+    """Return the buckets that are outside the tolerance and show this way of being miscalibrated."""
+    head = _count_head(buckets)
+    examples = []
+    for index, bucket in enumerate(buckets):
+        is_excess = bucket.observed > bucket.expected
+        is_likely = index < head or bucket.low >= 0.5
+        shows = {
+            "overconfident": is_excess != is_likely,
+            "underconfident": is_excess == is_likely,
+            "thin tail": is_excess,
+            "thick tail": not is_excess,
+            "uneven": True,
+        }
+        if bucket.status == "outside" and shows[direction]:
+            examples.append(bucket)
+    return examples
+
+
+def least_cost_to_repair(model: ModelResult) -> float:
+    """Return the nats under which a cost of miscalibration is trivial for this model."""
+    return _MIN_COST_TO_REPAIR * min(math.log(model.perplexity.mean), 1.0)
 
 
 def is_miscalibrated_by_class(model: ModelResult) -> bool:
@@ -119,4 +149,4 @@ def is_worth_repair(model: ModelResult) -> bool:
     if is_miscalibrated_by_class(model):
         return True
     audit = model.calibration
-    return audit is not None and audit.verdict == "miscalibrated" and audit.cost.low >= MIN_COST_TO_REPAIR
+    return audit is not None and audit.verdict == "miscalibrated" and audit.cost.low >= least_cost_to_repair(model)

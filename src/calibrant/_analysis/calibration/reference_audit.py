@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from calibrant._analysis.calibration.audit import audit_model, judge_ratio, make_audit, make_bucket
+from calibrant._analysis.calibration.audit import audit_model, find_rare_buckets, judge_ratio, make_audit, make_bucket
 from calibrant._analysis.calibration.cost import estimate_cost_against_reference
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array
@@ -53,7 +53,12 @@ def audit_against_reference(
         buckets.append(bucket)
     method = "the reference's mass, clustered by document" if model.has_documents else "the reference's mass"
     cost = estimate_cost_against_reference(observed[:, used], expected[:, used], level)
-    return make_audit(buckets, spectrum, level, method=method, cost=cost)
+    rare = used[find_rare_buckets(buckets)]
+    rare_ratio = None
+    if len(rare):
+        pooled = observed[:, rare].sum(axis=1), expected[:, rare].sum(axis=1)
+        rare_ratio = _estimate_ratio(*pooled, reference.reference_id, level)
+    return make_audit(buckets, spectrum, level, method=method, cost=cost, rare_ratio=rare_ratio, tolerance=tolerance)
 
 
 def _estimate_ratio(observed: Array, expected: Array, reference_id: ReferenceId, level: Level) -> Estimate:

@@ -140,7 +140,7 @@ def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric,
     if first is None or second is None:
         return _withhold(raw, Reason.UNSAMPLED_BUCKET)
 
-    difference = estimator.level.interval((first - second).mean)
+    difference = estimator.calibrated_interval(estimator.level, first - second, metric, a, b)
     comparison = replace(raw, basis="calibrated", difference=difference, winner=None)
     if loss.unbounded_below and max(models[a].top_logprob, models[b].top_logprob) > -1:  # q exceeds 1/e
         return _withhold(comparison, Reason.UNSTABLE)
@@ -167,7 +167,7 @@ def _wins_under_every_recalibration(estimator: Estimator, name: str, rival: str,
             rival_loss = estimator.recalibrated(rival, metric, buckets, flatten=flatten)
             if rival_loss is None:
                 return False
-            difference = estimator.level.interval((model_loss - rival_loss).mean)
+            difference = estimator.calibrated_interval(estimator.level, model_loss - rival_loss, metric, name, rival)
             if _favoured(difference, name, rival, model_loss.value) != name:
                 return False
     return True

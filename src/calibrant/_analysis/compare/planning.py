@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from calibrant._analysis.compare.comparisons import compare, has_valid_difference
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
-from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
+from calibrant._analysis.metrics import BITS_PER_BYTE, KL, WEIGHT, Metric
 from calibrant._analysis.summary.summary import Summary
 from calibrant._core.reasons import Reason
 from calibrant._core.results import Comparison
@@ -51,6 +51,19 @@ def deciding_metric(summary: Summary, criteria: Criteria) -> Metric:
     return criteria.rank_by or (KL if has_reference else criteria.losses[0])
 
 
+def outweighs_unseen_document(estimator: Estimator, metric: Metric, distance: float) -> bool:
+    """Return whether a mean is too far from a threshold for a kind of document that was not drawn yet to cross it.
+
+    In such a document each observation is taken to change by the metric's own value, independently of the others.
+    """
+    summary = estimator.summary
+    name, model = next(iter(summary.models.items()))
+    values = (abs(summary.mean(metric, other).value) for other in summary.models if estimator.can_estimate(other, None))
+    scale = max((value for value in values if math.isfinite(value)), default=0.0)
+    jump = scale / math.sqrt(summary.total(name, WEIGHT) * model.documents)
+    return distance >= estimator.level.jump_factor(model.documents) * jump
+
+
 def is_settled(estimator: Estimator, margin: float) -> bool:
     """Return whether every pair has a winner, or a difference that is known to be within `margin`.
 
@@ -61,9 +74,17 @@ def is_settled(estimator: Estimator, margin: float) -> bool:
         comparison = compare(estimator, a, b, match, metric)
         if comparison.withheld is Reason.DIFFERENT_TOKENS:
             comparison = compare(estimator, a, b, match, BITS_PER_BYTE)
-        if comparison.winner or comparison.better_after_recalibration:
-            continue
         difference = comparison.difference
-        if difference is None or not -margin <= difference.low <= difference.high <= margin:
+        if difference is None:
+            return False
+        if comparison.winner or comparison.better_after_recalibration:
+            distance = abs(difference.mean) + margin
+        elif -margin <= difference.low <= difference.high <= margin:
+            distance = margin - abs(difference.mean)
+        else:
+            return False
+        compared = estimator.criteria.metric_named(comparison.loss)
+        is_exact = estimator.summary.is_known_exactly(compared, a)
+        if not is_exact and not outweighs_unseen_document(estimator, compared, distance):
             return False
     return True

@@ -18,7 +18,8 @@ _ZERO = Estimate(0.0, 0.0, 0.0)
 def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tuple[Rank, ...]:
     """Return the models from the best down.
 
-    Each is tested against the leader, one-sided at alpha / (K - 1). Two models keep the level of their comparison.
+    Each is tested against the leader, one-sided at alpha / (K - 1). Two models keep the level of their comparison. The
+    leader was chosen by the data, so the intervals of the gaps are those that hold for all pairs.
     """
     metric = _ranking_metric(estimator, models)
     values = {name: _ranked_value(estimator, metric, name, model) for name, model in models.items()}
@@ -35,13 +36,14 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
     for name in others:
         match = estimator.matches.get((name, best)) or estimator.matches[best, name]
         comparison = compare(one_sided, name, best, match, metric)
+        gap = compare(estimator, name, best, match, metric).difference
         rank = Rank(
             name=name,
             loss=metric.name,
             value=values[name],
-            behind_best=metric.harm(comparison.difference or UNDEFINED),
+            behind_best=metric.harm(gap or UNDEFINED),
             could_be_best=comparison.winner != best,
-            perplexity_change=perplexity_change(one_sided, name, best, match),
+            perplexity_change=perplexity_change(estimator, name, best, match),
             reason=comparison.reason,
         )
         ranks.append(rank)

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +15,16 @@ from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
 from calibrant._analysis.summary.class_hits import ClassHits
 from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._analysis.summary.passages import ModelChunk, Passages, find_passages
+from calibrant._analysis.summary.rare_events import (
+    Contrast,
+    Risks,
+    RowTails,
+    burst_share,
+    burst_size,
+    expected_skew_of_documents,
+    summarise_row_tails,
+    with_infinities,
+)
 from calibrant._analysis.summary.terms import RowTerms, Tallies, checksum_terms, compute_terms, metric_values
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
@@ -26,7 +37,9 @@ from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
 from calibrant._stats.intervals import Mean, kish_sample_size
+from calibrant._stats.monotone import Sample
 from calibrant._stats.quantiles import Histogram
+from calibrant._stats.skew import Skew
 from calibrant._stats.totals import EXACT_DOCUMENTS, DocumentSums, Moments, document_ratio, document_skew
 
 REPEATED_IDS = (
@@ -48,7 +61,7 @@ class ModelSummary(Mergeable):
 
     layout: frozenset[str] = frozenset()  # which optional parts the scores have, which must agree between batches
     totals: Totals = field(default_factory=Totals)
-    exact: bool  # whether the target is known exactly, not sampled
+    exact: bool  # whether the target is known exactly. With documents it is not, as those are a sample.
     metrics: frozenset[str]  # the names of the metrics, other than losses, that the rows have values of
     tallies: Tallies
     top_logprob: float  # the highest of any observation
@@ -74,6 +87,20 @@ class ModelSummary(Mergeable):
     def documents(self) -> int:
         """The number of documents, where without any each observation is one."""
         return self.tallies.observations if self.sums is None else self.sums.count
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether it holds what the audit by class needs."""
+        return self.class_hits is not None and self.totals.breakdown.classes is not None
+
+    @cached_property
+    def burst_share(self) -> float:
+        """The share of rare events that are taken to fill a whole document."""
+        return 0.0 if self.sums is None else burst_share(self.sums)
+
+    def burst_size(self, share: float | None = None) -> float:
+        """Return how many rare events come together, if this share of them, or else its own, fill a whole document."""
+        return 1.0 if self.sums is None else burst_size(self.sums[WEIGHT], self.burst_share if share is None else share)
 
     @property
     def origin(self) -> Origin:
@@ -141,6 +168,7 @@ class Summary(Mergeable):
 
     models: dict[str, ModelSummary] = field(default_factory=dict)
     joint: Moments[tuple[str, Quantity]] | None = None  # None with documents
+    tails: Mapping[Contrast, RowTails] = field(default_factory=dict)  # empty with documents
     passages: Passages = field(default_factory=Passages)
     fields: Mapping[str, FieldSummary] = field(default_factory=dict)
     rows: RowTerms | None = None  # only for several models on few rows without documents
@@ -191,23 +219,54 @@ class Summary(Mergeable):
         if self.joint is not None:
             mean = self.joint.ratio({(name, numerator): sign for name, sign in signs.items()}, (a, denominator))
         else:
-            totals, sizes = self.by_document(a, numerator), self.by_document(a, denominator)
-            if b is not None:
-                totals_b, sizes_b = self.by_document(b, numerator), self.by_document(b, denominator)
-                totals = totals - _rescale_totals(totals_b, sizes_b, new_sizes=sizes)
-            mean = document_ratio(totals, sizes)
+            mean = document_ratio(*self._paired_totals(numerator, denominator, a, b))
         return Mean(mean.value) if self.models[a].exact else mean
 
-    def skew(self, quantity: Quantity, a: str, b: str | None = None) -> float:
-        """Return the skewness of a quantity's mean over the observations, for model a or, paired, for a minus b."""
+    def total(self, name: str, quantity: Quantity) -> float:
+        """Return a model's total of a quantity, in which infinite terms stand as 0."""
         if self.joint is not None:
-            signs = {(a, quantity): 1.0} if b is None else {(a, quantity): 1.0, (b, quantity): -1.0}
-            squares = {(name, quantity): (name, quantity._replace(squared=True)) for name, _ in signs}
-            return self.joint.skew(signs, squares)
-        totals = self.by_document(a, quantity)
+            return self.joint.total((name, quantity))
+        return float(self.by_document(name, quantity).sum())
+
+    def skew(self, metric: Metric, a: str, b: str | None, share_in_bursts: float) -> Skew:
+        """Return the skew, seen and expected, of a metric's numerator for model a or, paired, for a minus b."""
+        if self.joint is not None:
+            if b is not None and (metric.numerator, a, b) not in self.tails:
+                return self.skew(metric, b, a, share_in_bursts).negate()
+            tails = self.tails[metric.numerator, a, b]
+            return tails.expected.merge(Skew(tails.moments.squares, tails.moments.cubes))
+        expected = Skew()
+        if metric.summed_loss is not None:
+            first = self.models[a].sums
+            assert first is not None
+            second = None if b is None else self.models[b].sums
+            expected = expected_skew_of_documents(metric.summed_loss, first, second, share_in_bursts)
+        totals, sizes = self._paired_totals(metric.numerator, metric.denominator, a, b)
+        return expected.merge(document_skew(totals, sizes))
+
+    def sample(self, metric: Metric, a: str, b: str | None, shift: float) -> Sample:
+        """Return each document's or row's total of a metric for model a, or for a minus b, as a gate judges them.
+
+        `shift` is added to each, for every unit of the metric's denominator. With b given, a must be the baseline.
+        """
+        if self.joint is not None:
+            sample = self.tails[metric.numerator, a, b].sample
+            assert sample is not None
+            return sample.shift(shift * self.total(a, metric.denominator) / self.joint.draws)
+        totals, sizes = self.by_document(a, metric.numerator), self.by_document(a, metric.denominator)
         if b is not None:
-            totals = totals - self.by_document(b, quantity)
-        return document_skew(totals, self.by_document(a, WEIGHT))
+            scale = sizes.sum() / self.total(b, metric.denominator)  # 1, unless their bytes differ
+            totals = with_infinities(metric, totals, self.by_document(a, ZEROS))
+            totals = totals - scale * self.by_document(b, metric.numerator)
+        return Sample.of((totals + shift * sizes)[self.by_document(a, WEIGHT) > 0])
+
+    def _paired_totals(self, numerator: Quantity, denominator: Quantity, a: str, b: str | None) -> tuple[Array, Array]:
+        """Return each document's numerator for model a, less model b's if that is given, and a's denominator."""
+        totals, sizes = self.by_document(a, numerator), self.by_document(a, denominator)
+        if b is not None:
+            totals_b, sizes_b = self.by_document(b, numerator), self.by_document(b, denominator)
+            totals = totals - _rescale_totals(totals_b, sizes_b, new_sizes=sizes)
+        return totals, sizes
 
     def by_document(self, name: str, quantity: Quantity) -> Array:
         """Return each document's total of a quantity, for a model that has documents."""
@@ -248,25 +307,28 @@ def summarise(
     round_robin = any(batch.spectrum is not None and batch.spectrum.conditional for batch in chunk.values())
     models: dict[str, ModelSummary] = {}
     model_chunks: dict[str, ModelChunk] = {}
+    risks = {name: Risks.of(batch.columns) for name, batch in chunk.items()}
+    metrics: dict[Metric, None] = {}  # those that any model has, in order
     joint_terms: dict[tuple[str, Quantity], Array | float] = {}
     for name, batch in chunk.items():
         columns, spectrum = batch.columns, batch.spectrum
         values = metric_values(name, batch, criteria)
-        tallies, terms = compute_terms(batch, values, sliced=bool(criteria.slice_request.fields))
+        metrics |= dict.fromkeys(values)
+        tallies, terms = compute_terms(batch, values, risks[name])
         if tallies.repeated_ids and is_comparison:
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
-        if is_comparison and not of_slice:
+        if is_comparison:
             terms[ZEROS] = np.isneginf(columns.logprob).astype(np.float64) if tallies.zero_probability else 0.0
         sums = None
         if columns.documents is None:
             joint_terms |= {(name, quantity): column for quantity, column in terms.items()}
         else:
-            summed = terms | checksum_terms(columns) if is_comparison else terms
+            summed = terms | risks[name].terms(len(columns)) | (checksum_terms(columns) if is_comparison else {})
             sums = DocumentSums.of(summed, columns.weights, columns.documents)
         model_chunks[name] = ModelChunk(columns, terms, sums)
         classes = batch.totals.breakdown.classes
         models[name] = ModelSummary(
-            exact=columns.probs is not None,
+            exact=columns.probs is not None and columns.documents is None,
             metrics=frozenset(metric.name for metric in values if metric.loss is None),
             tallies=tallies,
             top_logprob=_top_logprob(columns),
@@ -282,7 +344,9 @@ def summarise(
     # Models without documents have the same rows and weights, so the last model's stand for all.
     joint = Moments.of(joint_terms, columns.weights, len(columns))
     rows = RowTerms.of(joint_terms, columns.weights, len(columns)) if is_comparison and not of_slice else None
-    return Summary(models, joint=joint, passages=passages, rows=rows)
+    terms_by_model = {name: model_chunk.terms for name, model_chunk in model_chunks.items()}
+    tails = summarise_row_tails(terms_by_model, risks, metrics, columns.weights, gated=bool(criteria.gates.given()))
+    return Summary(models, joint=joint, tails=tails, passages=passages, rows=rows)
 
 
 def _top_logprob(columns: Columns) -> float:

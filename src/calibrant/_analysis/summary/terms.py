@@ -21,6 +21,7 @@ from calibrant._analysis.metrics import (
     Quantity,
     QuantityKind,
 )
+from calibrant._analysis.summary.rare_events import Risks
 from calibrant._base.arrays import Array, factorise, hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable
@@ -58,6 +59,8 @@ class Tallies(Mergeable):
     censored: int
     repeated_ids: int
     target_mass: float  # of a target that is known exactly
+    likely: float  # the observations whose outcome had a probability over 1/2
+    risk: float  # their total probability of any other outcome
     # For each quantity, the observations at which it is infinite. They are left out of its sum.
     plus_infinity: Counter[Quantity] = field(default_factory=Counter)
     minus_infinity: Counter[Quantity] = field(default_factory=Counter)
@@ -84,7 +87,7 @@ def metric_values(name: str, batch: Scores, criteria: Criteria) -> dict[Metric, 
     return values
 
 
-def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: bool) -> tuple[Tallies, Terms]:
+def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], risks: Risks) -> tuple[Tallies, Terms]:
     """Return the counts, and each row's terms of the sums. Infinite and censored terms are counted, and stand as 0."""
     columns = batch.columns
     censored = np.isnan(columns.logprob) if np.isnan(columns.logprob.min()) else None
@@ -94,15 +97,18 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: boo
         return int(mask.sum() if draws is None else draws[mask].sum())
 
     ids = columns.ids if columns.documents is None else None
+    likely_draws = np.ones(len(risks.rows)) if columns.counts is None else columns.counts[risks.rows]
     tallies = Tallies(
         rows=len(batch),
         observations=len(batch) if draws is None else int(draws.sum()),
         censored=0 if censored is None else count(censored),
         repeated_ids=0 if ids is None else len(ids) - len(factorise(ids)[0]),
         target_mass=0.0 if columns.probs is None else float(columns.probs.sum()),
+        likely=float(likely_draws.sum()),
+        risk=float(np.einsum("i,i", likely_draws, risks.risks)),
     )
     terms: Terms = {WEIGHT: 1.0 if censored is None else 1.0 - censored}
-    for quantity, values in _quantity_values(columns, metrics, sliced=sliced).items():
+    for quantity, values in _quantity_values(columns, metrics).items():
         if censored is not None:
             values = np.where(censored, 0.0, values)
         if not np.isfinite(values).all():
@@ -118,21 +124,14 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], *, sliced: boo
     return tallies, terms
 
 
-def _quantity_values(columns: Columns, metrics: Mapping[Metric, Array], *, sliced: bool) -> dict[Quantity, Array]:
-    """Return each row's value of everything that is summed.
-
-    Rows without documents also get squares, from which skewness is found: for the skewed metrics or, if the result is
-    `sliced`, for all.
-    """
+def _quantity_values(columns: Columns, metrics: Mapping[Metric, Array]) -> dict[Quantity, Array]:
+    """Return each row's value of everything that is summed."""
     values = {metric.numerator: column for metric, column in metrics.items()}
     if columns.nbytes is not None:
         values[BYTES] = columns.nbytes
     divergences = columns.divergences
     if divergences is not None and divergences.steady_kl is not None and divergences.noise is not None:
         values |= {NONNEGATIVE_KL: divergences.steady_kl, SKETCH_VARIANCE: divergences.noise}
-    if columns.documents is None:
-        for quantity in dict.fromkeys(metric.numerator for metric in metrics if sliced or metric.interval == "skewed"):
-            values[quantity._replace(squared=True)] = np.clip(values[quantity], -1e150, 1e150) ** 2
     return values
 
 

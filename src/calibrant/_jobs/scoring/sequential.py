@@ -16,8 +16,7 @@ from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import Array, factorise, hash_labels, independent_rng
 from calibrant._base.errors import CalibrantError
-from calibrant._base.options import GateOptions
-from calibrant._checks.gates import has_undecided_gate
+from calibrant._checks.gates import check_gates
 from calibrant._checks.result import build_result
 from calibrant._core.results import Result
 from calibrant._core.totals import Origin
@@ -113,9 +112,7 @@ def _plan_steps(jobs: Sequence[ScoringJob], seed: int) -> tuple[Iterator[_Step],
     return _steps_of_rows(whole, jobs, seed), len(whole), "rows"
 
 
-def score_until_settled(
-    jobs: Sequence[ScoringJob], criteria: Criteria, gates: GateOptions, *, margin: float, seed: int
-) -> Result:
+def score_until_settled(jobs: Sequence[ScoringJob], criteria: Criteria, *, margin: float, seed: int) -> Result:
     """Return the result at the first look at which every pair and every gate is settled, or else at the data's end.
 
     The jobs' data must be one shard. A difference that is known to be within `margin` counts as settled.
@@ -140,12 +137,12 @@ def score_until_settled(
                 continue
             estimator = Estimator.of(summary, criteria)
             settled = is_settled(estimator, margin)
-            if settled and gates.given():
-                settled = not has_undecided_gate(analyse(estimator), criteria, gates)
+            if settled and criteria.gates.given() and (gate := check_gates(analyse(estimator), estimator)) is not None:
+                settled = all(check.is_settled for check in gate.checks)
             if settled:
                 break
 
-    result = build_result(summary, criteria, gates)
+    result = build_result(summary, criteria)
     note = (
         f"{'Settled' if settled else 'Not settled'} under {deciding_metric(summary, criteria).name} after {rows:,} of "
         f"{count:,} {unit}, {share:.1%} of the text."

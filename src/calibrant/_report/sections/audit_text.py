@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from calibrant._analysis.calibration.cost import MIN_COST_TO_REPAIR, is_miscalibrated_by_class
+from calibrant._analysis.calibration.audit import MASS_FOR_CALIBRATED
+from calibrant._analysis.calibration.cost import find_examples, is_miscalibrated_by_class, least_cost_to_repair
 from calibrant._core.results import Audit, Bucket, ModelResult, Result
 from calibrant._report.blocks import LabelledText
 from calibrant._report.formatting import (
     format_percent,
+    format_ratio_interval,
     format_significant,
     join_names,
     sanitise,
@@ -76,7 +78,7 @@ def _describe_pooled_audit(
     if audit is None:
         return f"{name} could not be audited."
     if audit.verdict == "miscalibrated":
-        return _describe_miscalibration(name, audit, brief=brief)
+        return _describe_miscalibration(name, model, audit, brief=brief)
     fields = ["class", *miscalibrated_fields] if is_miscalibrated_by_class(model) else miscalibrated_fields
     if fields:
         return f"{name} is miscalibrated by {' and by '.join(fields)}, though no pooled bucket is clearly off."
@@ -84,13 +86,18 @@ def _describe_pooled_audit(
         return f"{name} is calibrated: within {tolerance:.0%} on {format_percent(audit.mass_inside)} of the mass."
     if brief:
         return f"{name} is inconclusive: no bucket is clearly off."
+    if audit.mass_inside >= MASS_FOR_CALIBRATED and audit.rare_ratio is not None:
+        return (
+            f"{name} is inconclusive: it is within {tolerance:.0%} on {format_percent(audit.mass_inside)} of the mass, "
+            f"but its rare outcomes come {format_ratio_interval(audit.rare_ratio)} times as often as it predicts."
+        )
     cost = f" The gaps cost under {audit.cost.high:.2g} nats." if 0 < audit.cost.high < math.inf else ""
     return (
         f"{name} is inconclusive: no bucket is clearly off, but too few are known to be within {tolerance:.0%}.{cost}"
     )
 
 
-def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
+def _describe_miscalibration(name: str, model: ModelResult, audit: Audit, *, brief: bool) -> str:
     """Return a sentence on how a model errs and what that costs, and unless `brief`, one on an example bucket.
 
     If the model gives probability 0 to some of the data, it says only that.
@@ -101,7 +108,11 @@ def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
         return f"{name} is miscalibrated: it gives probability 0 to {format_percent(rarest.observed)} of the data."
     flaw = _FLAW_BY_DIRECTION[audit.direction]
     text = f"{name} is miscalibrated: {flaw}, at a cost of {format_significant(audit.cost)} nats"
-    text += ", so the gaps between its buckets matter little." if audit.cost.high < MIN_COST_TO_REPAIR else "."
+    loss = math.log(model.perplexity.mean)
+    if 0 < loss < 1:  # A number of nats is then no guide to how much that is.
+        text += f", which is {audit.cost.mean / loss:.1%} of its log loss"
+    is_trivial = audit.cost.high < least_cost_to_repair(model)
+    text += ". That is only what its buckets show, and its classes may cost more." if is_trivial else "."
     if brief:
         return text
     bucket = _choose_example_bucket(audit)
@@ -112,17 +123,14 @@ def _describe_miscalibration(name: str, audit: Audit, *, brief: bool) -> str:
 
 
 def _choose_example_bucket(audit: Audit) -> Bucket:
-    """Return the flagged bucket with the most misplaced mass.
+    """Return, of the flagged buckets that show the audit's direction, the one with the most misplaced mass.
 
-    If the flaw is a thin or a thick tail, the bucket must err that way, and one of probabilities up to 0.1 is
-    preferred.
+    If the flaw is a thin or a thick tail, one of probabilities up to 0.1 is preferred.
     """
-    flagged = find_flagged_buckets(audit)
-    if audit.direction not in ("thin tail", "thick tail"):
-        return flagged[0]
-    is_thin = audit.direction == "thin tail"
-    matching = [bucket for bucket in flagged if (bucket.observed > bucket.expected) == is_thin]
-    return next((bucket for bucket in matching if bucket.high <= 0.1), matching[0])
+    assert audit.direction is not None
+    examples = find_examples(audit.buckets, audit.direction)
+    is_of_tail = audit.direction in ("thin tail", "thick tail")
+    return max(examples, key=lambda bucket: (is_of_tail and bucket.high <= 0.1, abs(bucket.observed - bucket.expected)))
 
 
 def describe_other_audits(names: list[str], result: Result) -> str:
@@ -140,14 +148,19 @@ def describe_other_audits(names: list[str], result: Result) -> str:
             parts.append(f"{len(costs)} are miscalibrated, costing up to {cost}")
         else:
             parts.append(f"{'both' if len(names) == 2 else 'all'} are miscalibrated, costing up to {cost}")
-    off_in_part = [
-        labels[name]
+    flagged_classes = {
+        labels[name]: len(slice_text.find_flagged_classes(classes.items))
         for name in names
-        if name not in costs
-        and (is_miscalibrated_by_class(result.models[name]) or find_miscalibrated_fields(name, result))
-    ]
-    if off_in_part:
-        parts.append(f"a class or a slice is off in {join_names(off_in_part)}")
+        if (classes := result.models[name].classes) and classes.verdict == "miscalibrated"
+    }
+    if flagged_classes:
+        most_first = sorted(flagged_classes.items(), key=lambda label_and_count: -label_and_count[1])
+        listed = [f"{label} ({count:,} flagged)" if count else label for label, count in most_first]
+        parts.append(f"classes are off in {join_names(listed)}")
+    if off_in_slice := [
+        labels[name] for name in names if name not in costs and find_miscalibrated_fields(name, result)
+    ]:
+        parts.append(f"a slice is off in {join_names(off_in_slice)}")
     if unaudited := sum(audit is None for audit in audits.values()):
         parts.append(f"{unaudited} could not be audited")
     return f"Of the other {len(names)}, {'; '.join(parts) or 'none is shown to be miscalibrated'}."

@@ -1,0 +1,170 @@
+"""What the models' own probabilities say of rare events that the data may lack (docs/methods.md#rare-events).
+
+A row is likely if its outcome had a probability over 1/2. Its risk is then the probability of any other outcome, and
+such an outcome is a rare event. So one log-probability tells how often that event comes, and what it would cost.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from calibrant._analysis.metrics import LIKELY, RISK, WEIGHT, ZEROS, Metric, Quantity
+from calibrant._base.arrays import Array
+from calibrant._base.merging import Mergeable
+from calibrant._core.columns import Columns
+from calibrant._core.losses import Loss
+from calibrant._stats.monotone import Sample
+from calibrant._stats.skew import CentralMoments, Skew
+from calibrant._stats.totals import DocumentSums
+
+LEAST_RISK = 1e-7  # A probability of 1 is taken to be this far from it, which is as near as float32 can tell.
+_NO_RISK = 0.5  # stands for a row that is not likely, as its other outcome would then cost no more
+
+# A quantity of one model, or of the first of two models minus the second.
+Contrast: TypeAlias = tuple[Quantity, str, str | None]
+
+
+class Risks(NamedTuple):
+    """The likely rows of one chunk."""
+
+    rows: Array  # their indices
+    risks: Array
+
+    @classmethod
+    def of(cls, columns: Columns) -> Risks:
+        """Find the likely rows. With `probs` there are none, as the data then holds every outcome."""
+        if columns.probs is not None:
+            return cls(np.empty(0, np.intp), np.empty(0))
+        rows = np.flatnonzero(columns.logprob > math.log(0.5))
+        return cls(rows, np.maximum(-np.expm1(columns.logprob[rows]), LEAST_RISK))
+
+    def terms(self, length: int) -> dict[Quantity, Array]:
+        """Return each row's terms of the sums by document."""
+        likely, risks = np.zeros((2, length))
+        likely[self.rows] = 1.0
+        risks[self.rows] = self.risks
+        return {LIKELY: likely, RISK: risks}
+
+    def on_rows(self, rows: Array, length: int) -> Array:
+        """Return the risks of some rows, which include all the likely ones."""
+        if len(rows) == len(self.rows):
+            return self.risks
+        risks = np.full(length, _NO_RISK)
+        risks[self.rows] = self.risks
+        return risks[rows]
+
+
+def event_cost(loss: Loss, risks: Array) -> Array:
+    """Return how much more loss a row with each of these risks would have had, if the rare event had come."""
+    with np.errstate(invalid="ignore"):
+        costs = loss.value_at_logprob(np.log(risks)) - loss.value_at_logprob(np.log1p(-risks))
+    return np.where(np.isfinite(costs), costs, 0.0)
+
+
+def _rarity_weighted(risks: Array) -> Array:
+    """Return each risk, faded out towards 1/2. Common events are in the data, and need no allowance."""
+    return np.asarray(risks * (1 - 2 * risks))
+
+
+def burst_share(sums: DocumentSums[Quantity]) -> float:
+    """Return the share of rare events that are taken to fill a whole document, as those of one user can.
+
+    It is the chance that the next event is unlike all those seen: 1 / (m + 1) after m documents with events, less what
+    that is if every document has one.
+    """
+    with_events = np.count_nonzero(sums[WEIGHT] > sums[LIKELY])
+    return 1 / (with_events + 1) - 1 / (np.count_nonzero(sums[WEIGHT]) + 1)
+
+
+def burst_size(sizes: Array, share: float) -> float:
+    """Return how many rare events come together, on average over the rows of documents of these sizes."""
+    return float(1 + share * max(sizes @ sizes / sizes.sum() - 1, 0)) if sizes.any() else 1.0
+
+
+def expected_skew_of_documents(
+    loss: Loss, first: DocumentSums[Quantity], second: DocumentSums[Quantity] | None, share_in_bursts: float
+) -> Skew:
+    """Return the skew that rare events would give to the first model's loss, less the second's if there is one.
+
+    Models are paired by document and not by row, so each document's likely rows are taken at their mean risk.
+    """
+    models = [first] if second is None else [first, second]
+    rows = np.maximum.reduce([sums[LIKELY] for sums in models])
+    used = rows > 0
+    rows = rows[used]
+    risks = [(sums[RISK][used] + _NO_RISK * (rows - sums[LIKELY][used])) / rows for sums in models]
+    costs = event_cost(loss, risks[0])
+    if second is not None:
+        costs -= event_cost(loss, risks[1])
+    burst = 1 + share_in_bursts * (rows - 1)
+    return Skew.of_expected_events(rows / burst * _rarity_weighted(np.mean(risks, axis=0)), burst * costs)
+
+
+@dataclass(frozen=True, eq=False)
+class RowTails(Mergeable):
+    """What is kept of the tails of one contrast, over rows without documents."""
+
+    moments: CentralMoments
+    expected: Skew
+    sample: Sample | None  # only where a gate may ask for it
+
+
+def with_infinities(metric: Metric, totals: Array, zeros: Array | float) -> Array:
+    """Return totals in which infinite terms stand as 0, with infinity restored wherever a probability of 0 gave it."""
+    is_unbounded = metric.summed_loss is not None and metric.bounds[1] == math.inf
+    return np.where(zeros > 0, np.inf, totals) if is_unbounded and np.any(zeros) else totals
+
+
+def summarise_row_tails(
+    terms: Mapping[str, Mapping[Quantity, Array | float]],
+    risks: Mapping[str, Risks],
+    metrics: Iterable[Metric],
+    counts: Array | None,
+    *,
+    gated: bool,
+) -> dict[Contrast, RowTails]:
+    """Return the tails of each metric for every model and every pair, over one chunk of rows without documents.
+
+    If `gated`, samples are kept too: of each model's distance from a reference, and of each pair with the baseline.
+    """
+    names = list(terms)
+    length = max(np.size(column) for column in terms[names[0]].values())
+    is_likely = np.zeros(length, bool)
+    for model in risks.values():
+        is_likely[model.rows] = True
+    rows = np.flatnonzero(is_likely)
+    row_risks = {name: model.on_rows(rows, length) for name, model in risks.items()}
+    by_numerator = {metric.numerator: metric for metric in metrics}
+    costs = {
+        (quantity, name): event_cost(metric.summed_loss, row_risks[name])
+        for quantity, metric in by_numerator.items()
+        if metric.summed_loss is not None
+        for name in names
+    }
+
+    tails: dict[Contrast, RowTails] = {}
+    for a, b in [*((name, None) for name in names), *combinations(names, 2)]:
+        expected_counts = _rarity_weighted(row_risks[a] if b is None else (row_risks[a] + row_risks[b]) / 2)
+        if counts is not None:
+            expected_counts *= counts[rows]
+        for quantity, metric in by_numerator.items():
+            if quantity not in terms[a] or (b is not None and quantity not in terms[b]):
+                continue
+            subtracted = 0.0 if b is None else terms[b][quantity]
+            values = np.asarray(terms[a][quantity])
+            expected = Skew()
+            if (quantity, a) in costs:
+                jumps = costs[quantity, a] if b is None else costs[quantity, a] - costs[quantity, b]
+                expected = Skew.of_expected_events(expected_counts, jumps)
+            sample = None
+            if gated and (metric.needs_reference if b is None else a == names[0]):
+                sample = Sample.of(with_infinities(metric, values, terms[a].get(ZEROS, 0.0)) - subtracted, counts)
+            moments = CentralMoments.of(values if b is None else values - subtracted, counts)
+            tails[quantity, a, b] = RowTails(moments, expected, sample)
+    return tails

@@ -1,0 +1,85 @@
+"""What a gate's margin comes to in a metric's own units (docs/gates.md#margins)."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.metrics import BYTES, LOG_LOSS, WEIGHT
+from calibrant._analysis.summary.summary import ModelSummary
+from calibrant._base.options import Margin
+from calibrant._core.results import Estimate
+from calibrant._core.spectrum import COUNT
+
+_MAX_CLASSES = 10_000  # Logits of more outcomes, from an unknown model, may well be a language model's.
+
+
+class Allowance(NamedTuple):
+    """A margin in a metric's units, and how to show a change beside it."""
+
+    # A margin that depends on the baseline's data has an interval. A pass takes its lower end, and a failure its upper.
+    amount: Estimate
+    measure: str  # what a change is a change in
+    format_number: Callable[[float], str]
+
+    def describe(self, change: Estimate, *, with_interval: bool = True) -> str:
+        """Return a clause such as "the change in perplexity is +0.4% (+0.1% to +0.7%)"."""
+        text = f"the change in {self.measure} is {self.format_number(change.mean)}"
+        if with_interval and change.low < change.high:
+            text += f" ({self.format_number(change.low)} to {self.format_number(change.high)})"
+        return text
+
+
+def allow_absolute(amount: float, measure: str) -> Allowance:
+    """Return the allowance for a margin that is a plain number."""
+    return Allowance(Estimate(amount, amount, amount), measure, "{:+.4g}".format)
+
+
+def allow_relative(margin: Margin, estimator: Estimator, baseline: str) -> Allowance:
+    """Return the nats that a percentage comes to: of perplexity per token or word, or of the baseline's loss."""
+    summary = estimator.summary
+    whole = estimator.whole_summary.models[baseline]
+    nats = math.log1p(margin.value)
+    if whole.origin.words:  # Each observation is a sentence.
+        words = whole.origin.words / (whole.tallies.target_mass or whole.tallies.observations)
+        length = estimator.level.interval(summary.ratio(BYTES, WEIGHT, baseline))
+        words_per_byte = words / estimator.whole_summary.ratio(BYTES, WEIGHT, baseline).value
+        amount = _scale(length, nats * words_per_byte)
+        return Allowance(amount, "perplexity per word", lambda change: _format_growth(change * nats / amount.mean))
+    loss = estimator.interval(estimator.level, LOG_LOSS, baseline)
+    # Where it is not known what the model is, the stricter of the two readings is taken.
+    if _is_classifier(whole) or (not _predicts_tokens(whole) and margin.value * loss.mean < nats):
+        return Allowance(_scale(loss, margin.value), "log loss", lambda change: _format_share(change, loss.mean))
+    return Allowance(Estimate(nats, nats, nats), "perplexity", _format_growth)
+
+
+def _predicts_tokens(model: ModelSummary) -> bool:
+    """Return whether the scores are known to be of tokens: a language model's own, or those that a server listed."""
+    return "protocol" in model.origin.settings or (model.spectrum is None and {"text", "documents"} <= model.layout)
+
+
+def _is_classifier(model: ModelSummary) -> bool:
+    """Return whether the scores are known to be a classifier's: of named classes, or of few and with no sequences."""
+    if model.spectrum is None or not model.spectrum.conditional or _predicts_tokens(model):
+        return False
+    classes = model.totals.breakdown.classes
+    if classes is not None and classes.names is not None:
+        return True
+    outcomes = np.exp(model.spectrum.grid.values[COUNT]).sum() / model.tallies.observations
+    return not model.has_documents and outcomes <= _MAX_CLASSES
+
+
+def _scale(estimate: Estimate, factor: float) -> Estimate:
+    return Estimate(estimate.mean * factor, max(estimate.low, 0.0) * factor, estimate.high * factor)
+
+
+def _format_growth(nats: float) -> str:
+    """Return a change in log loss as a percentage change in perplexity."""
+    with np.errstate(over="ignore"):
+        return f"{100 * np.expm1(nats):+.3g}%"
+
+
+def _format_share(change: float, whole: float) -> str:
+    return f"{100 * change / whole:+.3g}%" if whole else f"{change:+.4g}"

@@ -1,0 +1,114 @@
+"""How far one more rare event could move a mean, from the skew that was seen and the skew that was to be expected.
+
+A jump is what such an event adds to a total. See docs/methods.md#intervals.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calibrant._base.arrays import Array
+from calibrant._base.merging import Mergeable
+from calibrant._stats.intervals import kish_sample_size
+
+# A sample from a heavy tail understates its own skew, the more so the more skewed its mean is. The observed skew is
+# multiplied by 1 plus this times that skewness, which restores the coverage of lognormal data.
+_UNDERSTATEMENT = 4.0
+
+
+@dataclass(frozen=True)
+class CentralMoments(Mergeable):
+    """The count and mean of some values, and the sums of the squares and cubes of their deviations from that mean."""
+
+    count: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0
+    cubes: float = 0.0
+
+    @classmethod
+    def of(cls, values: Array, counts: Array | None = None) -> CentralMoments:
+        """Return the moments of values that each occur `counts` times, or else once."""
+        count = float(len(values) if counts is None else counts.sum())
+        if not count:
+            return cls()
+        with np.errstate(all="ignore"):
+            mean = float((values.sum() if counts is None else np.einsum("i,i", values, counts)) / count)
+            deviations = values - mean
+            squares = deviations * deviations
+            if counts is not None:
+                squares *= counts
+            return cls(count, mean, float(squares.sum()), float(np.einsum("i,i", squares, deviations)))
+
+    def merge(self, other: CentralMoments, offset: int = 0) -> CentralMoments:
+        """Return the moments of both samples, by Pébay's formulas."""
+        if not self.count or not other.count:
+            return self if self.count else other
+        count = self.count + other.count
+        share = other.count / count
+        delta = other.mean - self.mean
+        between = delta * delta * self.count * share
+        cubes = self.cubes + other.cubes + between * delta * (1 - 2 * share)
+        cubes += 3 * delta * ((1 - share) * other.squares - share * self.squares)
+        return CentralMoments(count, self.mean + delta * share, self.squares + other.squares + between, cubes)
+
+
+@dataclass(frozen=True)
+class Skew(Mergeable):
+    """Sums over independent units, from which the size of a plausible jump in their total follows."""
+
+    squares: float = 0.0  # of the residuals
+    cubes: float = 0.0
+    uneven_squares: float = 0.0  # the part of `squares` that is put down to the units' unequal sizes
+    # The same for the events that the models expect: each one's chance times its jump squared, or cubed.
+    expected_squares: float = 0.0
+    expected_cubes_down: float = 0.0  # over the jumps that lower the total, in absolute value
+    expected_cubes_up: float = 0.0
+
+    @classmethod
+    def of_residuals(cls, residuals: Array, sizes: Array) -> Skew:
+        """Return the sums for the residuals of documents of these sizes."""
+        used = (sizes > 0) | (residuals != 0)
+        moments = CentralMoments.of(residuals[used])
+        evenness = kish_sample_size(sizes) / moments.count if sizes.any() else 1.0
+        return cls(moments.squares, moments.cubes, uneven_squares=moments.squares * (1 - evenness))
+
+    @classmethod
+    def of_expected_events(cls, expected_counts: Array, jumps: Array) -> Skew:
+        """Return the sums for events that would each add their jump to the total, and are expected so many times."""
+        with np.errstate(all="ignore"):
+            variances = expected_counts * jumps * jumps
+            return cls(
+                expected_squares=float(variances.sum()),
+                expected_cubes_down=-float(np.einsum("i,i", variances, np.minimum(jumps, 0))),
+                expected_cubes_up=float(np.einsum("i,i", variances, np.maximum(jumps, 0))),
+            )
+
+    def negate(self) -> Skew:
+        """Return the sums for the negative of the total."""
+        down, up = self.expected_cubes_down, self.expected_cubes_up
+        return replace(self, cubes=-self.cubes, expected_cubes_down=up, expected_cubes_up=down)
+
+    def expected_part(self) -> Skew:
+        """Return the sums for the expected events alone."""
+        return replace(self, squares=0.0, cubes=0.0, uneven_squares=0.0)
+
+    def symmetrise(self) -> Skew:
+        """Return the sums for expected events whose direction is not known."""
+        cubes = self.expected_cubes_down + self.expected_cubes_up
+        return replace(self, expected_cubes_down=cubes, expected_cubes_up=cubes)
+
+    def jumps(self) -> tuple[float, float]:
+        """Return the sizes of a plausible jump down and of one up. Each is a third moment over the second."""
+        squares = self.squares + self.expected_squares
+        if not squares:
+            return 0.0, 0.0
+        cubes = self.cubes
+        # Only variance that neither the expected events nor the units' sizes explain can come from an unknown tail.
+        if self.squares > self.expected_squares:
+            unexplained = (1 - self.expected_squares / self.squares) * (1 - self.uneven_squares / self.squares)
+            skewness = abs(cubes) / self.squares / math.sqrt(self.squares)
+            cubes *= 1 + _UNDERSTATEMENT * skewness * unexplained
+        return (max(-cubes, 0) + self.expected_cubes_down) / squares, (max(cubes, 0) + self.expected_cubes_up) / squares
