@@ -28,7 +28,7 @@ from calibrant._checks.gates import check_gates
 from calibrant._jobs.scoring.sequential import LEAST_DOCUMENTS
 
 RATES = (0.001, 0.01, 0.05, 0.2)
-# Each is the mean rows in a document, the sigma of their lognormal lengths, and whether a document's rows are all alike.
+# Each is the mean rows in a document, the sigma of the lognormal lengths, and whether a document's rows are alike.
 CLUSTERINGS = {
     "independent rows": (1, 0.0, False),
     "documents": (10, 0.0, False),

@@ -14,6 +14,7 @@ from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibrat
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric
 from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
+from calibrant._analysis.summary.repeats import cluster_repeated_documents
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
@@ -77,7 +78,9 @@ class Estimator:
             check_same_reference(a, first.reference, b, second.reference)
         draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
         buckets = min([criteria.evaluation_options.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
-        return cls(summary, criteria, buckets, criteria.level.bonferroni(len(matches)), matches)
+        return cls(
+            cluster_repeated_documents(summary), criteria, buckets, criteria.level.bonferroni(len(matches)), matches
+        )
 
     @property
     def of_slice(self) -> bool:
@@ -138,7 +141,7 @@ class Estimator:
             expected = self.skew(metric, a) if b is None else self.skew(metric, a, b).symmetrise()
             skew = expected.expected_part().merge(Skew.of_residuals(recalibrated.residuals, recalibrated.weights))
             mean = mean.allow_jumps(skew.jumps(), float(recalibrated.weights.sum()))
-        return level.interval(mean, metric.bounds_of(difference=b is not None))
+        return self.summary.models[a].level_for_blocks(level).interval(mean, metric.bounds_of(difference=b is not None))
 
     def fit(self, name: str, buckets: int, *, flatten: bool = True) -> Recalibration | None:
         """Return a model's recalibration, or None if it has no spectrum or at most one document's worth of data.

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Seed, as_labels, independent_rng
+from calibrant._base.arrays import Array, Column, Seed, as_labels, check_length, factorise, independent_rng
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.default_method import CertificateRequest, calibrate_by_default_method
 from calibrant._calibration.groupings import Grouping, ListedGrouping, choose_grouping
@@ -45,6 +45,7 @@ def calibrate(
     model: Mapped,
     outcomes: Column,
     *,
+    documents: Column | None = ...,
     method: Literal["default", "temperature"] = ...,
     rng: Seed = ...,
     class_bias: bool = ...,
@@ -57,6 +58,7 @@ def calibrate(
     *,
     counts: Column | None = None,
     probs: Column | None = None,
+    documents: Column | None = None,
     buckets: int | None = None,
     alpha1: float | None = None,
     alpha2: float | None = None,
@@ -73,13 +75,14 @@ def calibrate(
     """Return a new model that gives each group of `model`'s outcomes the mass that held-out draws show it has.
 
     The result has `.certificate` and `.repair`. A language model gets a `LogitMap` instead, which has no certificate.
-    It takes only `method`, `rng` and the last three arguments.
+    It takes only `documents`, `method`, `rng` and the last three arguments.
 
     Args:
         model: A `Table`, an `NGram`, a `LanguageModel`, or any object with `log_prob(outcomes)` and `sample(n, rng=)`.
         outcomes: Independent draws that the model was not fitted to, or texts for a language model.
         counts: How many times each outcome was drawn.
         probs: The outcomes' true probabilities, for a target that is known exactly.
+        documents: A label for each of a language model's texts. Texts with the same label are held out together.
         buckets: The number of groups of about equal mass. By default it grows with the data.
         alpha1: With `alpha2` and in place of `buckets`, the relative error in a group's mass that is to be certified.
         alpha2: The most mass that may lie in groups that have more than 1 + `alpha1` times their true mass.
@@ -102,6 +105,9 @@ def calibrate(
     labels = as_labels(outcomes, "outcomes")
     if not len(labels):
         raise CalibrantError("there are no outcomes to calibrate on; give held-out draws")
+    document_labels = None
+    if documents is not None:
+        document_labels = check_length(as_labels(documents, "documents"), "documents", len(labels))
     if isinstance(model, TakesMap):
         certificate_options = (counts, probs, buckets, alpha1, alpha2, max_length, domain_size)
         if method == "paper" or any(option is not None for option in certificate_options):
@@ -114,7 +120,7 @@ def calibrate(
             else groups_by_class_index(model.class_names(), validate_class_groups(class_groups))
         )
         mapping = LogitMap.fit(
-            model.logits_and_targets(labels),
+            model.labelled_logits(labels, document_labels),
             temperature_only=method == "temperature",
             rng=rng,
             class_bias=class_bias,
@@ -146,6 +152,11 @@ def calibrate(
         rng=independent_rng(rng),
     )
     data, weights = _weighted_data(labels, counts, probs)
+    if document_labels is not None and len(factorise(document_labels)[0]) < len(labels):
+        raise CalibrantError(
+            "a certificate needs independent draws, and the data has documents of several; keep one draw from each "
+            "document or, if the draws are independent, leave the documents out"
+        )
     model = table_of_model(model) or model
     losses = -log_probs(model, data)
     grouping = choose_grouping(model, max_length, bounded=request.log_domain is not None)
@@ -155,6 +166,10 @@ def calibrate(
     _refuse_data_outside_domain(grouping, data, surprisal)
     _warn_of_zero_probabilities(data, weights, surprisal, rescaled=grouping.rescaled)
     exact = probs is not None
+    # Draws of equal probability are counted together, so that neither their order nor their layout plays any part.
+    distinct, index = np.unique(np.column_stack((surprisal, losses)), axis=0, return_inverse=True)
+    surprisal, losses = distinct.T
+    weights = np.bincount(index.ravel(), weights)
     if method == "paper":
         result = calibrate_by_paper_method(grouping, surprisal, weights, exact=exact, request=request)
     else:

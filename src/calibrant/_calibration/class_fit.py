@@ -15,14 +15,15 @@ from calibrant._base.arrays import Array, log
 from calibrant._base.compiling import compiled
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.positions import (
+    MapCoefficients,
     MapFit,
-    ReservoirSampler,
-    log_loss_with_floor,
     piece_intercepts,
     piece_lengths,
     roughness_penalty,
     slopes_from_logs,
+    surprisal_with_floor,
 )
+from calibrant._calibration.sample import PositionSample
 from calibrant._core.class_groups import group_as_given, group_by_frequency
 from calibrant._logits.cpu.host import sample_sketch
 from calibrant._logits.cpu.simd import add_in_any_order, exp, larger
@@ -41,20 +42,19 @@ _Entries: TypeAlias = tuple[Array, Array, Array, Array]
 
 
 def fit_slopes_and_biases(
-    sampler: ReservoirSampler, knots: Array, *, fixed: int, floor: float, groups: Mapping[str, str] | None
+    sample: PositionSample, knots: Array, *, fixed: int, floor: float, groups: Mapping[str, str] | None
 ) -> MapFit:
     """Fit by penalised log loss. The first `fixed` slopes stay 1, and `groups` names the classes by their numbers."""
-    positions = _SketchedPositions.collect(sampler, knots)
-    cut = len(positions) - len(positions) // 5
-    held_out = positions[cut:]
+    positions = _SketchedPositions.collect(sample, knots)
+    split = sample.split()
     identity = np.ones(len(knots))
-    trial_slopes, trial_biases = _BiasFitter(positions[:cut], fixed, groups).fit(identity)
-    slopes, biases = _BiasFitter(positions, fixed, groups).fit(trial_slopes)
+    trial_slopes, trial_biases = _BiasFitter(positions[split.slots[split.held_out :]], fixed, groups).fit(identity)
+    judged = positions[split.judged]
+    before = judged.losses(identity, np.zeros(positions.classes), floor)
     return MapFit(
-        slopes=slopes,
-        biases=biases,
-        loss_before=held_out.log_loss(identity, np.zeros(positions.classes), floor),
-        loss_after=held_out.log_loss(trial_slopes, trial_biases, floor),
+        final=MapCoefficients(*_BiasFitter(positions[split.slots], fixed, groups).fit(trial_slopes)),
+        trial=MapCoefficients(trial_slopes, trial_biases),
+        gains=before - judged.losses(trial_slopes, trial_biases, floor),
     )
 
 
@@ -88,29 +88,23 @@ class _SketchedPositions:
         return np.asarray(classes[self.rows, 0])
 
     @classmethod
-    def collect(cls, sampler: ReservoirSampler, knots: Array) -> _SketchedPositions:
-        """Read the sampler's positions, and return them in the data's order, so that a fold has whole documents.
-
-        Positions that came sorted by class are shuffled instead.
-        """
+    def collect(cls, sample: PositionSample, knots: Array) -> _SketchedPositions:
+        """Read the sample's positions, and return them by slot."""
         entries = None
-        for slots, numbers, surprisal, targets in sampler.chunks(_capacity_for):
+        for slots, uniform, surprisal, targets in sample.chunks(_capacity_for):
             if entries is None:
                 classes = surprisal.shape[1]
                 entries = _allocate_entries(classes)
-                number_in_slot = np.empty(_capacity_for(classes), np.int64)
             if surprisal.shape[1] != classes:
                 raise CalibrantError(
                     f"the batches have {classes:,} and {surprisal.shape[1]:,} classes; give all the same"
                 )
-            ids, values, log_weights = _sketch_positions(surprisal, targets, sampler.rng)
+            ids, values, log_weights = _sketch_positions(surprisal, targets, uniform)
             pieces = np.searchsorted(knots[1:], values, side="right")
             for table, block in zip(entries, (ids, pieces, values, log_weights), strict=True):
                 table[slots] = block
-            number_in_slot[slots] = numbers
         assert entries is not None
-        positions = cls(entries, np.argsort(number_in_slot[: sampler.size]), knots, classes)
-        return positions[sampler.rng.permutation(sampler.size)] if _is_sorted_by_class(positions.targets) else positions
+        return cls(entries, np.arange(sample.size), knots, classes)
 
     def mapped_sums(self, slopes: Array, biases: Array) -> _MappedSums:
         """Return what the model expects over these positions once it is mapped with these slopes and biases."""
@@ -128,11 +122,11 @@ class _SketchedPositions:
         _, _, surprisals, _ = self.entries
         return piece_lengths(surprisals[self.rows, 0].astype(np.float64), self.knots)
 
-    def log_loss(self, slopes: Array, biases: Array, floor: float) -> float:
-        """Return the mean log loss under a map, after giving every outcome at least `floor`, which may be 0."""
+    def losses(self, slopes: Array, biases: Array, floor: float) -> Array:
+        """Return each position's log loss under a map, after giving every outcome at least `floor`, which may be 0."""
         log_normalisers = self.mapped_sums(slopes, biases).log_normalisers
         surprisal = self.target_lengths() @ slopes - biases[self.targets] + log_normalisers
-        return log_loss_with_floor(surprisal, floor, self.classes)
+        return surprisal_with_floor(surprisal, floor, self.classes)
 
 
 def _capacity_for(classes: int) -> int:
@@ -150,22 +144,17 @@ def _allocate_entries(classes: int) -> _Entries:
     )
 
 
-def _is_sorted_by_class(targets: Array) -> bool:
-    """Return whether neighbouring targets differ less than half as often as they would in a random order."""
-    shares = np.bincount(targets) / len(targets)
-    return bool(np.mean(np.diff(targets) != 0) < (1 - shares @ shares) / 2)
-
-
-def _sketch_positions(surprisal: Array, targets: Array, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+def _sketch_positions(surprisal: Array, targets: Array, uniform: Array) -> tuple[Array, Array, Array]:
     """Return the classes, surprisals and log weights of each position's entries.
 
-    They are the target with weight 1, and then all the other classes or a weighted sample of them.
+    They are the target with weight 1, and then all the other classes or a weighted sample of them, which the
+    position's `uniform` number decides.
     """
     if surprisal.shape[1] <= _SKETCH_SIZE + 1:
         others = np.broadcast_to(np.arange(surprisal.shape[1]), surprisal.shape)
         log_weights = np.zeros(surprisal.shape)
     else:
-        others, rates = sample_sketch(-surprisal, np.zeros((len(targets), 2)), rng.random(len(targets)), _SKETCH_SIZE)
+        others, rates = sample_sketch(-surprisal, np.zeros((len(targets), 2)), uniform, _SKETCH_SIZE)
         inclusion = compute_inclusion_probabilities(-np.take_along_axis(surprisal, others, 1), rates)
         log_weights = -log(np.maximum(inclusion, 1e-300))
     classes = np.column_stack((targets, np.maximum(others, 0)))

@@ -12,6 +12,7 @@ import numpy as np
 from calibrant._base.arrays import Array, log
 from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_fraction, check_integer
 from calibrant._calibration.certificate import PILOT_SHARE, MassLimits, Pilot, assign_groups, draws_needed
+from calibrant._calibration.gain import estimate_gain
 from calibrant._calibration.groupings import (
     CountedGrouping,
     Grouping,
@@ -128,6 +129,9 @@ def calibrate_by_default_method(
         distance=l1_distance(grouping, levels, request, base_surprisal=base_surprisal, padding=certificate.padding),
         loss_before=float(np.average(losses[held_out], weights=weights[held_out])),
         loss_after=float(np.average(new_losses[held_out], weights=weights[held_out])),
+        gain=estimate_gain(
+            losses[held_out], new_losses[held_out], **{"probs" if exact else "counts": weights[held_out]}
+        ),
     )
     return CalibratedModel(grouping, levels, log_sizes, certificate, repair)
 

@@ -6,19 +6,22 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import astuple, dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol, Self, cast, overload, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload, runtime_checkable
 
 import numpy as np
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, independent_rng, is_tensor
+from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, is_tensor
 from calibrant._base.errors import CalibrantError, check_fraction, import_optional, quote
 from calibrant._base.options import PathLike
-from calibrant._calibration.positions import ReservoirSampler, check_floor, piece_intercepts
+from calibrant._calibration.gain import estimate_gain, restore_gain
+from calibrant._calibration.positions import MapCoefficients, check_floor, piece_intercepts
+from calibrant._calibration.sample import PositionKeys, PositionSample
 from calibrant._calibration.slope_fit import BIN_EDGES, fit_slopes
 from calibrant._core.class_groups import has_only_index_names, validate_class_groups
+from calibrant._core.results import UNDEFINED, Estimate
 from calibrant._logits.mapping import apply_map
 from calibrant._logits.records import MapParameters
 
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
 KNOTS = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 5.5, 7.0, 8.5, 10.0, 12.0, 14.0, 16.0, 20.0, 24.0, 32.0)
 # The kinds of saved file. The second has biases or a floor, which release 68b900e would have ignored.
 MAP_KINDS = ("logit-map", "class-map")
-_SLOPE_MAP_FIELDS = ("knots", "slopes", "loss_before", "loss_after")  # all that the first kind saves
+_SLOPE_MAP_FIELDS = ("knots", "slopes", "loss_before", "loss_after")  # what the first kind saves, with the gain
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class LogitMap:
     slopes: tuple[float, ...]
     """The slope from each knot on. 1 is no change, and less flattens."""
     loss_before: float | None = None
-    """If it was fitted: the log loss without it, on a fifth of the positions."""
+    """If it was fitted: the log loss without it, on the third of the documents that was held out."""
     loss_after: float | None = None
     """The log loss there under a fit to the other positions."""
     biases: tuple[float, ...] | None = field(default=None, repr=False)
@@ -64,6 +67,8 @@ class LogitMap:
     """The targets in the fit that were under the floor. Both losses have it."""
     classes: tuple[str, ...] | None = field(default=None, repr=False)
     """The names that go with `biases`, if it was fitted to a table. Another table's columns are matched by them."""
+    gain: Estimate = field(default=UNDEFINED, repr=False)
+    """If it was fitted: `loss_before` less `loss_after`, with a paired 95% interval."""
 
     def __post_init__(self) -> None:
         knots_rise = len(self.knots) > 0 and self.knots[0] == 0 and (np.diff(self.knots) > 0).all()
@@ -111,6 +116,7 @@ class LogitMap:
         logits: Column,
         targets: Column | None = None,
         *,
+        documents: Column | None = None,
         ignore_index: int | None = -100,
         temperature_only: bool = False,
         below: float | None = None,
@@ -122,63 +128,102 @@ class LogitMap:
         """Fit a map by log loss. Memory is bounded: beyond 32,768 positions, a random sample of that many is used.
 
         Args:
-            logits: Logits as `from_logits` takes them or, without `targets`, an iterable of (logits, targets) pairs.
+            logits: Logits as `from_logits` takes them or, without `targets`, an iterable of (logits, targets) or of
+                (logits, targets, documents).
             targets: The true class at each position.
+            documents: A label for each position or sequence. Those with one label are held out together. By default
+                each sequence is a document, and each row of two-dimensional logits is independent.
             ignore_index: The target that marks a position to leave out.
             temperature_only: Whether to fit a single slope, which is temperature scaling.
             below: A probability above about which the slope stays 1, so that only the tail is recalibrated.
             rng: The seed of the random samples.
             class_bias: Whether to fit a bias for each class too, from up to 131,072 positions, or more for under 128
-                classes. Keep the positions of a document together.
+                classes.
             class_groups: The group of each class's number. Each bias is shrunk towards that of its group, which by
                 default has the classes of like expected frequency.
             floor: The least probability of any outcome. Without one, a target of probability 0 is refused.
         """
-        for name, share in (("below", below), ("floor", floor)):
-            if share is not None:
-                check_fraction(name, share)
-        if class_groups is not None and not class_bias:
-            raise CalibrantError("class groups are for class biases; give --class-bias, or class_bias=True, too")
-        batches = cast(Iterable[object], logits) if targets is None else [(logits, targets)]
-        sampler = ReservoirSampler(batches, ignore_index=ignore_index, floor=floor, rng=independent_rng(rng))
-        knots = np.array(KNOTS[:1] if temperature_only else KNOTS)
-        fixed = 0  # the number of pieces, from the first, whose slope stays 1
-        if below is not None:
-            first_free_knot = BIN_EDGES[max(np.abs(BIN_EDGES + np.log(below)).argmin(), 1)]
-            knots = np.concatenate(([0, first_free_knot], knots[knots > first_free_knot]))
-            fixed = 1
-        if class_bias:
-            from calibrant._calibration.class_fit import fit_slopes_and_biases
-
-            groups = None if class_groups is None else validate_class_groups(class_groups)
-            result = fit_slopes_and_biases(sampler, knots, fixed=fixed, floor=floor or 0.0, groups=groups)
-        else:
-            result = fit_slopes(sampler, knots, fixed=fixed, floor=floor or 0.0)
-        before, after = result.loss_before, result.loss_after
-        if after > before + 1e-3:
-            warnings.warn(
-                f"the map raised the held-out log loss from {before:.4f} to {after:.4f}; use more data", stacklevel=2
-            )
-        return cls(
-            knots=tuple(knots.tolist()),
-            slopes=tuple(result.slopes.tolist()),
-            loss_before=before,
-            loss_after=after,
-            biases=None if result.biases is None else tuple(result.biases.tolist()),
+        if targets is None and documents is not None:
+            raise CalibrantError("documents go with targets; in an iterable, give (logits, targets, documents)")
+        batches = cast(Iterable[object], logits) if targets is None else [(logits, targets, documents)]
+        return fit_map_with_trial(
+            batches,
+            PositionKeys(rng, ignore_index),
+            temperature_only=temperature_only,
+            below=below,
+            class_bias=class_bias,
+            class_groups=class_groups,
             floor=floor,
-            floored=sampler.floored,
-        )
+        ).final
 
     def save(self, path: PathLike) -> None:
         """Write the map to a file that `load` and the command line read."""
         storage.save(path, storage.State(map_header(self), {}))
 
 
+class MapWithTrial(NamedTuple):
+    """A fitted map, and the trial map whose gain it reports."""
+
+    final: LogitMap
+    trial: LogitMap
+    last_held_out: np.uint64 | None  # The trial map saw no document with a key up to this. None if there were too few.
+
+
+def fit_map_with_trial(
+    batches: Iterable[object],
+    keys: PositionKeys,
+    *,
+    temperature_only: bool,
+    below: float | None = None,
+    class_bias: bool,
+    class_groups: Mapping[Any, object] | None,
+    floor: float | None,
+) -> MapWithTrial:
+    """Do what `LogitMap.fit` does, for batches of (logits, targets) or of (logits, targets, documents)."""
+    for name, share in (("below", below), ("floor", floor)):
+        if share is not None:
+            check_fraction(name, share)
+    if class_groups is not None and not class_bias:
+        raise CalibrantError("class groups are for class biases; give --class-bias, or class_bias=True, too")
+    sample = PositionSample(batches, keys, floor)
+    knots = np.array(KNOTS[:1] if temperature_only else KNOTS)
+    fixed = 0  # the number of pieces, from the first, whose slope stays 1
+    if below is not None:
+        first_free_knot = BIN_EDGES[max(np.abs(BIN_EDGES + np.log(below)).argmin(), 1)]
+        knots = np.concatenate(([0, first_free_knot], knots[knots > first_free_knot]))
+        fixed = 1
+    if class_bias:
+        from calibrant._calibration.class_fit import fit_slopes_and_biases
+
+        groups = None if class_groups is None else validate_class_groups(class_groups)
+        fit = fit_slopes_and_biases(sample, knots, fixed=fixed, floor=floor or 0.0, groups=groups)
+    else:
+        fit = fit_slopes(sample, knots, fixed=fixed, floor=floor or 0.0)
+
+    split = sample.split()
+    losses = sample.losses[split.judged]
+    before, after = float(losses.mean()), float((losses - fit.gains).mean())
+    gain = Estimate(before - after)
+    if split.last_document is not None:
+        gain = estimate_gain(losses, losses - fit.gains, documents=sample.document_keys[split.judged].view(np.int64))
+    if after > before + 1e-3:
+        warnings.warn(
+            f"the map raised the held-out log loss from {before:.4f} to {after:.4f}; use more data", stacklevel=3
+        )
+
+    def make_map(coefficients: MapCoefficients) -> LogitMap:
+        slopes, biases = (None if values is None else tuple(values.tolist()) for values in coefficients)
+        return LogitMap(tuple(knots.tolist()), slopes or (), biases=biases, floor=floor, floored=sample.floored)
+
+    final = replace(make_map(fit.final), loss_before=before, loss_after=after, gain=gain)
+    return MapWithTrial(final, make_map(fit.trial), split.last_document)
+
+
 @runtime_checkable
 class TakesMap(Protocol):
     """A language model, as far as `calibrate` needs to know it to fit a map to its logits."""
 
-    def logits_and_targets(self, texts: Array) -> Iterator[tuple[Logits, Array]]: ...
+    def labelled_logits(self, texts: Array, documents: Array | None) -> Iterator[tuple[Logits, Array, Array]]: ...
 
     def class_names(self) -> Array: ...
 
@@ -192,9 +237,15 @@ def has_only_slopes(mapping: LogitMap) -> bool:
 
 def map_header(mapping: LogitMap) -> storage.Header:
     """Return the map as the JSON of a saved file."""
+    return _header_without_gain(mapping) | {"gain": None if mapping.gain is UNDEFINED else astuple(mapping.gain)}
+
+
+def _header_without_gain(mapping: LogitMap) -> storage.Header:
+    """Return what a map's checksum is taken of, which must stay the same for the maps of earlier releases."""
     if has_only_slopes(mapping):
         return {"kind": MAP_KINDS[0], **{name: getattr(mapping, name) for name in _SLOPE_MAP_FIELDS}}
-    return {"kind": MAP_KINDS[1], **{entry.name: getattr(mapping, entry.name) for entry in fields(mapping)}}
+    names = [entry.name for entry in fields(mapping) if entry.name != "gain"]
+    return {"kind": MAP_KINDS[1], **{name: getattr(mapping, name) for name in names}}
 
 
 def restore_map(header: storage.Header) -> LogitMap:
@@ -203,6 +254,7 @@ def restore_map(header: storage.Header) -> LogitMap:
     arguments: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()
     }
+    arguments["gain"] = restore_gain(header.get("gain"))
     return LogitMap(**arguments)
 
 
@@ -210,7 +262,7 @@ def map_fingerprint(mapping: LogitMap) -> object:
     """Return what stands for a map in a model's settings: its slopes, or a checksum if it has more than those."""
     if has_only_slopes(mapping):
         return mapping.slopes
-    return hashlib.sha256(json.dumps(map_header(mapping)).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps(_header_without_gain(mapping)).encode()).hexdigest()[:16]
 
 
 def floor_notes(mapping: LogitMap) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.certificate import assign_groups
 from calibrant._calibration.default_method import CertificateRequest, l1_distance
+from calibrant._calibration.gain import estimate_gain
 from calibrant._calibration.groupings import Grouping, ListedGrouping
 from calibrant._calibration.model import CalibratedModel, Repair
 from calibrant._core.totals import Certificate
@@ -42,11 +43,13 @@ def calibrate_by_paper_method(
     frequencies = np.bincount(assign_groups(grouping.edges, surprisal), weights, buckets + 1) / weights.sum()
     levels = _bucket_levels(frequencies, sizes, request.alphas)
     certificate = Certificate(alpha1, alpha2, request.delta, shortfall=alpha1, log_domain_size=math.log(sizes.sum()))
+    new_losses = -grouping.calibrated_logprob(levels, surprisal)
     repair = Repair(
         groups=len(np.unique(levels[sizes > 0])),
         distance=l1_distance(grouping, levels, request),
         loss_before=float(np.average(surprisal, weights=weights)),
-        loss_after=float(np.average(-grouping.calibrated_logprob(levels, surprisal), weights=weights)),
+        loss_after=float(np.average(new_losses, weights=weights)),
+        gain=estimate_gain(surprisal, new_losses, **{"probs" if exact else "counts": weights}),
     )
     return CalibratedModel(grouping, levels, log(sizes), certificate, repair)
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from calibrant._base.arrays import Array, log
 from calibrant._calibration.positions import (
+    MapCoefficients,
     MapFit,
-    ReservoirSampler,
-    log_loss_with_floor,
     piece_intercepts,
     piece_lengths,
     roughness_penalty,
     slopes_from_logs,
+    surprisal_with_floor,
 )
+from calibrant._calibration.sample import COMMON_POSITIONS, PositionSample
 
-_MAX_POSITIONS = 1 << 15
 _CHUNK_POSITIONS = 256
 # The lower edges of the histogram's bins, in nats. Every knot is one of them.
 BIN_EDGES = np.concatenate((np.arange(0, 16, 1 / 8), np.arange(16, 32, 1 / 4), 32 * 1.03 ** np.arange(64)))
@@ -27,23 +27,23 @@ _BIN_OF_EIGHTH = np.append(
 )
 
 
-def fit_slopes(sampler: ReservoirSampler, knots: Array, *, fixed: int, floor: float) -> MapFit:
+def fit_slopes(sample: PositionSample, knots: Array, *, fixed: int, floor: float) -> MapFit:
     """Fit the slope from each knot on by penalised log loss. The first `fixed` slopes stay 1."""
-    positions = _BinnedPositions.collect(sampler)
-    held_out = positions[: sampler.size // 5]
+    positions = _BinnedPositions.collect(sample)
+    split = sample.split()
     identity = np.ones(len(knots))
-    trial = positions[sampler.size // 5 :].fit(knots, fixed, start=identity)
+    trial = positions[split.slots[split.held_out :]].fit(knots, fixed, start=identity)
+    judged = positions[split.judged]
     return MapFit(
-        slopes=positions.fit(knots, fixed, start=trial),
-        biases=None,
-        loss_before=held_out.log_loss(knots, identity, floor),
-        loss_after=held_out.log_loss(knots, trial, floor),
+        final=MapCoefficients(positions[split.slots].fit(knots, fixed, start=trial)),
+        trial=MapCoefficients(trial),
+        gains=judged.losses(knots, identity, floor) - judged.losses(knots, trial, floor),
     )
 
 
 @dataclass(frozen=True, eq=False)
 class _BinnedPositions:
-    """Positions in a random order, each as its target's surprisal and a histogram of all its outcomes' surprisals."""
+    """Positions, each as its target's surprisal and a histogram of all its outcomes' surprisals."""
 
     target_surprisal: Array
     log_count: Array  # shaped (positions, bins)
@@ -56,20 +56,20 @@ class _BinnedPositions:
         return _BinnedPositions(self.target_surprisal[rows], self.log_count[rows], self.mean_surprisal[rows])
 
     @classmethod
-    def collect(cls, sampler: ReservoirSampler) -> _BinnedPositions:
-        """Read the sampler's positions, and return their histograms in a random order."""
-        reservoir = cls(np.empty(_MAX_POSITIONS), *np.empty((2, _MAX_POSITIONS, len(BIN_EDGES)), np.float32))
-        for slots, _, surprisal, targets in sampler.chunks(capacity_for=lambda _: _MAX_POSITIONS):
-            reservoir.target_surprisal[slots] = surprisal[np.arange(len(surprisal)), targets]
-            reservoir.log_count[slots], reservoir.mean_surprisal[slots] = _histograms(surprisal)
-        return reservoir[sampler.rng.permutation(sampler.size)]
+    def collect(cls, sample: PositionSample) -> _BinnedPositions:
+        """Read the sample's positions, and return their histograms by slot."""
+        positions = cls(np.empty(COMMON_POSITIONS), *np.empty((2, COMMON_POSITIONS, len(BIN_EDGES)), np.float32))
+        for slots, _, surprisal, targets in sample.chunks(capacity_for=lambda _: COMMON_POSITIONS):
+            positions.target_surprisal[slots] = surprisal[np.arange(len(surprisal)), targets]
+            positions.log_count[slots], positions.mean_surprisal[slots] = _histograms(surprisal)
+        return positions[: sample.size]
 
-    def log_loss(self, knots: Array, slopes: Array, floor: float) -> float:
-        """Return the mean log loss under a map, after giving every outcome at least `floor`, which may be 0."""
+    def losses(self, knots: Array, slopes: Array, floor: float) -> Array:
+        """Return each position's log loss under a map, after giving every outcome at least `floor`, which may be 0."""
         log_normalisers, _, _ = self._mapped_sums(knots, slopes)
         surprisal = piece_lengths(self.target_surprisal, knots) @ slopes + log_normalisers
         outcomes = float(np.exp(self.log_count[0].astype(float)).sum())
-        return log_loss_with_floor(surprisal, floor, outcomes)
+        return surprisal_with_floor(surprisal, floor, outcomes)
 
     def fit(self, knots: Array, fixed: int, *, start: Array) -> Array:
         """Return the slopes of least penalised loss, which is convex in them."""

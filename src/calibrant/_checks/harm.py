@@ -51,17 +51,13 @@ class Harm:
         """Return the test that the harm is within the margin, or else that it is beyond it."""
         summary, pool = self.estimator.summary, self.estimator.pool
         name = self.baseline or self.model
-        largest_elsewhere = 0.0
-        if pool is not None:
-            largest_elsewhere = self._excess(pool.whole, margin, within=within).largest
-            largest_elsewhere *= pool.relative_size(summary, name)
-        return MonotoneTest(
-            self._excess(summary, margin, within=within),
-            level,
-            df=max(summary.effective_sample_size(name) - 1, 1),
-            unseen=self._unseen(margin, level, within=within),
-            largest_elsewhere=largest_elsewhere,
-        )
+        unseen = self._unseen(margin, level, within=within)
+        if pool is not None:  # What one document has shown in any slice may come in this one.
+            unseen = max(
+                unseen, self._excess(pool.whole, margin, within=within).largest * pool.relative_size(summary, name)
+            )
+        df = max(summary.effective_sample_size(name) - 1, 1)
+        return MonotoneTest(self._excess(summary, margin, within=within), level, df, unseen)
 
     def _excess(self, summary: Summary, margin: float, *, within: bool) -> Sample:
         """Return how far each document's harm is over its part of the margin or, if not `within`, under it."""

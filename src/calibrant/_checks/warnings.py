@@ -131,6 +131,8 @@ def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
         yield f"The target's probabilities add up to {tallies.target_mass:.6g}, and were normalised."
     if tallies.repeated_ids:
         yield "Ids repeat, yet each row counts as independent. If they label groups of rows, give them as documents."
+    if model.repeated_documents:
+        yield f"{model.repeated_documents:,} document(s) repeat a text. All its copies count as one document."
     if model.origin.failed:
         yield f"{model.origin.failed} line(s) failed and hold no scores; the figures leave them out."
     if tallies.censored:

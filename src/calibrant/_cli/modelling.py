@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 import typer
@@ -13,11 +11,11 @@ import typer
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions, ModelOptions, ReadOptions
 from calibrant._cli.flags import AsJson, ModelSource, OptionalDataFiles, Output, Seed
-from calibrant._cli.output import print_json, print_source, print_status, print_warnings
+from calibrant._cli.output import print_json, print_source, print_status
 
 if TYPE_CHECKING:
     from calibrant._calibration.logit_map import LogitMap
-    from calibrant._calibration.model import CalibratedModel
+    from calibrant._calibration.model import CalibratedModel, Repair
     from calibrant._core.results import ModelResult
     from calibrant._jobs.sources import Source
     from calibrant._models.fitting import FitReport
@@ -146,9 +144,9 @@ def calibrate(
     """
     from calibrant._base.outputs import claim_output
     from calibrant._calibration.calibrate import DEFAULT_SAMPLES
-    from calibrant._calibration.logit_map import LogitMap
     from calibrant._files.tabular.class_groups import read_class_groups
     from calibrant._jobs.inputs import list_inputs
+    from calibrant._jobs.mapping import fit_map_to_file
     from calibrant._jobs.sources import parse_one_source
 
     source = parse_one_source(model, model_options, read_options)
@@ -164,10 +162,16 @@ def calibrate(
     audits = None
     with claim_output(output, list_inputs([source], input_files)):
         if data is None:
-            fit_map = partial(
-                LogitMap.fit, temperature_only=method == "temperature", rng=seed, class_bias=class_bias, floor=floor
+            repaired, origin, audits = fit_map_to_file(
+                source,
+                temperature_only=method == "temperature",
+                class_bias=class_bias,
+                groups=groups,
+                floor=floor,
+                seed=seed,
+                with_audits=not as_json,
             )
-            repaired, audits = _calibrate_predictions(source, fit_map, groups, with_audits=not as_json)
+            print_source(source.name, origin.source, origin.notes)
         else:
             repaired = _calibrate_model(
                 source,
@@ -189,19 +193,6 @@ def calibrate(
     print_status("saved", output)
 
 
-def _calibrate_predictions(
-    source: Source, fit_map: Callable[..., LogitMap], groups: Mapping[str, str] | None, *, with_audits: bool
-) -> tuple[LogitMap, tuple[ModelResult, ModelResult] | None]:
-    """Fit a map to a file of logits or predictions. Return it with the audits before and after, if there are any."""
-    from calibrant._jobs.mapping import audit_before_and_after, fit_map_to_file
-
-    logit_map, origin = fit_map_to_file(source, fit_map, groups)
-    print_source(source.name, origin.source, origin.notes)
-    if with_audits and os.path.isfile(source.where):  # The audits read it again, which a pipe would not allow.
-        return logit_map, audit_before_and_after(source, fit_map, groups)
-    return logit_map, None
-
-
 def _calibrate_model(
     source: Source, data_files: list[str], read_options: ReadOptions, **options: Any
 ) -> CalibratedModel | TokenModel:
@@ -209,16 +200,14 @@ def _calibrate_model(
     from calibrant._calibration.calibrate import calibrate as calibrate_in_python
     from calibrant._files.data.reading import Data
     from calibrant._jobs.inputs import read_data_for
-    from calibrant._text.model import TokenModel
 
     held_out = Data.concat(read_data_for([source], data_files, read_options))
     model, provenance, notes = source.load()
     print_source(source.name, replace(provenance, data=held_out.source), notes + held_out.notes)
-    if held_out.documents is not None and not isinstance(model, TokenModel):
-        print_warnings(["the data has documents, but the certificate holds only if its rows are independent draws"])
     # Which overload applies is known only now, and the function itself refuses options that do not suit the model.
     calibrate_any = cast("Callable[..., CalibratedModel | TokenModel]", calibrate_in_python)
-    return calibrate_any(model, held_out.outcomes_for(model), counts=held_out.counts, probs=held_out.probs, **options)
+    columns = {"counts": held_out.counts, "probs": held_out.probs, "documents": held_out.documents}
+    return calibrate_any(model, held_out.outcomes_for(model), **columns, **options)
 
 
 def _show_repair(repaired: LogitMap | CalibratedModel | TokenModel, *, as_json: bool) -> None:
@@ -247,10 +236,17 @@ def _show_certificate(model: CalibratedModel) -> None:
     if certificate.uncovered:
         text += f", but for up to {certificate.uncovered:.3%} of the true mass"
     print(f"Certificate: {text}")
-    print(f"Held-out log loss: {repair.loss_before:.4f} before, {repair.loss_after:.4f} after")
+    _show_gain(repair)
     print(f"Moved {repair.distance:.3f} in l1 distance, in {repair.groups} groups")
     if certificate.padding:
         print(f"About {certificate.padding:.1%} of the mass is padding, as group sizes were sampled")
+
+
+def _show_gain(repair: Repair | LogitMap) -> None:
+    from calibrant._calibration.gain import describe_gain
+
+    print(f"Held-out log loss: {repair.loss_before:.4f} before, {repair.loss_after:.4f} after")
+    print(describe_gain(repair.gain))
 
 
 def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
@@ -258,15 +254,15 @@ def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
     from calibrant._report.views import terminal
 
     console = terminal.make_console()
-    console.print("As it stands", style="bold")
+    console.print(f"As it stands, on {before.observations:,} held-out rows", style="bold")
     terminal.show_sentences(console, describe_audits(name, before, EvaluationOptions.tolerance))
-    console.print(f"\nRepaired, on {after.observations:,} rows that a trial fit did not see", style="bold")
+    console.print("\nRepaired by a trial fit that did not see them", style="bold")
     terminal.show_sentences(console, describe_audits(name, after, EvaluationOptions.tolerance))
     console.print()
 
 
 def _show_map(logit_map: LogitMap) -> None:
-    print(f"Held-out log loss: {logit_map.loss_before:.4f} before, {logit_map.loss_after:.4f} after")
+    _show_gain(logit_map)
     print(f"Slopes from {min(logit_map.slopes):.3f} to {max(logit_map.slopes):.3f} (1 is no change)")
     if logit_map.floor is not None:
         print(

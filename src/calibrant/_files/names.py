@@ -4,6 +4,7 @@ The names are written without case, spaces or punctuation, and each tuple lists 
 """
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
 
 from calibrant._base.errors import CalibrantError, quote
@@ -96,6 +97,15 @@ def find_column(columns: Iterable[str], usual: Collection[str], given: str | Non
     A `given` name that no column has is refused.
     """
     return next(iter(find_columns(columns, usual, given)), None)
+
+
+def unclear_weights_error(column: str) -> CalibrantError:
+    """Return the error for a column that may count draws, and may as well weight or describe the rows."""
+    return CalibrantError(
+        f"its column {quote(column)} may or may not say how often each row was drawn. If it does, pass --weight-column "
+        f"{shlex.quote(column)}. If it holds sampling weights or another corpus's counts, which are no more data, pass "
+        "--weight-column none"
+    )
 
 
 def listing(columns: Iterable[str]) -> str:

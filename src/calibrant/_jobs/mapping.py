@@ -1,7 +1,7 @@
 """`calibrant calibrate` without data: a map from a file of logits, or from a table of a classifier's predictions."""
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -11,9 +11,10 @@ import numpy as np
 
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.stream import summarise_all
-from calibrant._base.arrays import Array, hash_labels
+from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
-from calibrant._calibration.logit_map import LogitMap
+from calibrant._calibration.logit_map import LogitMap, MapWithTrial, fit_map_with_trial
+from calibrant._calibration.sample import PositionKeys
 from calibrant._checks.result import build_result
 from calibrant._core.class_groups import groups_by_class_index
 from calibrant._core.fields import SliceFields
@@ -29,7 +30,7 @@ _NOT_LOGITS = (
     "without --data, the source must be an .npz or .npy file of logits with targets, or a table of a classifier's "
     "predictions with the true labels"
 )
-_LEAST_DOCUMENTS, _LEAST_ROWS = 30, 300
+_LEAST_DOCUMENTS, _LEAST_ROWS = 10, 100  # that are held out, for an audit
 
 
 class _LabelledLogits(NamedTuple):
@@ -66,7 +67,12 @@ def _open_logits(source: Source) -> Iterator[_LogitsFile]:
             if (whole := arrays.find_model_output(file, arrays.read_arrays(file))) is None:
                 raise CalibrantError(_NOT_LOGITS)
             slices = arrays.slice_into_chunks(whole.output, small=True)
-            parts = (_LabelledLogits(whole.logits(part), whole.targets[part], None) for part in slices)
+            parts = (
+                _LabelledLogits(
+                    whole.logits(part), whole.targets[part], None if whole.documents is None else whole.documents[part]
+                )
+                for part in slices
+            )
             yield _LogitsFile(parts, Origin(whole.notes, source=whole.source))
             return
         table = class_columns.expand_single_row(tables.open_score_table(file))
@@ -83,45 +89,54 @@ def _open_logits(source: Source) -> Iterator[_LogitsFile]:
         yield _LogitsFile(parts, first.origin, names)
 
 
+class FileRepair(NamedTuple):
+    """The map that was fitted to a file, and how that file was read."""
+
+    mapping: LogitMap
+    origin: Origin
+    audits: tuple[ModelResult, ModelResult] | None  # of the held-out rows, without and with the trial map
+
+
 def fit_map_to_file(
-    source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
-) -> tuple[LogitMap, Origin]:
-    """Return the map that is fitted to a file, and how the file was read. `fit` is `LogitMap.fit` with its options."""
+    source: Source,
+    *,
+    temperature_only: bool,
+    class_bias: bool,
+    groups: Mapping[str, str] | None,
+    floor: float | None,
+    seed: int,
+    with_audits: bool,
+) -> FileRepair:
+    """Fit a map to a file. The audits are only for a table, which can be read again and has enough rows."""
     with _open_logits(source) as file:
-        mapping = fit(((part.logits, part.targets) for part in file.parts), class_groups=file.groups_by_column(groups))
-    return replace(mapping, classes=tuple(file.classes) if mapping.biases and file.classes else None), file.origin
+        fit = fit_map_with_trial(
+            file.parts,
+            PositionKeys(seed),
+            temperature_only=temperature_only,
+            class_bias=class_bias,
+            class_groups=file.groups_by_column(groups),
+            floor=floor,
+        )
+    mapping = replace(fit.final, classes=tuple(file.classes) if class_bias and file.classes else None)
+    if not with_audits or file.classes is None or fit.last_held_out is None or not os.path.isfile(source.where):
+        return FileRepair(mapping, file.origin, None)
+
+    def audit(trial: LogitMap | None) -> ModelResult:
+        with _open_logits(source) as again:
+            return _audit(again, _keep_held_out(again.parts, fit, seed), trial, groups)
+
+    before = audit(None)
+    has_enough = before.documents >= _LEAST_DOCUMENTS and before.observations >= _LEAST_ROWS
+    return FileRepair(mapping, file.origin, (before, audit(fit.trial)) if has_enough else None)
 
 
-def _split_off_third(parts: Iterator[_LabelledLogits], *, held_out: bool) -> Iterator[_LabelledLogits]:
-    """Yield the rows of the third of the documents that is held out, or else those of the other two."""
-    done = 0
+def _keep_held_out(parts: Iterator[_LabelledLogits], fit: MapWithTrial, seed: int) -> Iterator[_LabelledLogits]:
+    """Yield the rows of a table that the trial map did not see."""
+    keys = PositionKeys(seed)
     for logits, targets, documents in parts:
-        labels = np.arange(done, done + len(logits)) if documents is None else documents
-        done += len(logits)
-        if (chosen := (hash_labels(labels) % np.uint64(3) == 0) == held_out).any():
-            yield _LabelledLogits(logits[chosen], targets[chosen], labels[chosen])
-
-
-def audit_before_and_after(
-    source: Source, fit: Callable[..., LogitMap], groups: Mapping[str, str] | None
-) -> tuple[ModelResult, ModelResult] | None:
-    """Return a table's result as it stands, and that of a third of it under a map that is fitted to the rest.
-
-    The third is held out, as a map would pass on its own rows whether or not it holds on others. Return None for a file
-    of arrays, or for too few rows or documents.
-    """
-    with _open_logits(source) as file:
-        if file.classes is None:
-            return None
-        before = _audit(file, file.parts, None, groups)
-    if before.documents < _LEAST_DOCUMENTS or before.observations < _LEAST_ROWS:
-        return None
-    with _open_logits(source) as file, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The fit to all the rows has already warned.
-        rest = ((part.logits, part.targets) for part in _split_off_third(file.parts, held_out=False))
-        trial = fit(rest, class_groups=file.groups_by_column(groups))
-    with _open_logits(source) as file:
-        return before, _audit(file, _split_off_third(file.parts, held_out=True), trial, groups)
+        chosen = keys.assign(logits, targets, documents).document_keys <= fit.last_held_out
+        if chosen.any():
+            yield _LabelledLogits(logits[chosen], targets[chosen], None if documents is None else documents[chosen])
 
 
 def _audit(

@@ -21,12 +21,14 @@ from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.open.paths import expand_input
 from calibrant._files.open.streams import make_rereadable
+from calibrant._files.scores.arrays import count_sequences
 from calibrant._files.scores.reader import ReadRequest, ReferenceFile, read_scores
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.scoring.references import open_reference_file
 from calibrant._jobs.sources import Source
 
 Files: TypeAlias = dict[int, str]  # some of one source's files, by their numbers among all of them
+Requests: TypeAlias = Mapping[tuple[str, int], ReadRequest]  # by the source's name and the file's number
 
 
 class _FailedRequest(Exception):
@@ -48,8 +50,8 @@ def _join_if_paired_by_id(batches: Iterator[Scores]) -> Scores | Iterable[Scores
     return Scores.concat(chain([first], batches)) if by_id else chain([first], batches)
 
 
-def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Mapping[int, ReadRequest]) -> Summary:
-    """Summarise some files of each source. `requests` say what to read, by the file's number.
+def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Requests) -> Summary:
+    """Summarise some files of each source. `requests` say what to read.
 
     Several sources are streamed side by side. If one records a failed request to a server, all are read again, whole,
     and only the documents that all answered are kept.
@@ -60,7 +62,7 @@ def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Mapping
 
         def read(source: Source) -> Iterator[Scores]:
             for number, name in files[source].items():
-                for batch in read_scores(name, source.read_options, requests[number], paths[name]):
+                for batch in read_scores(name, source.read_options, requests[source.name, number], paths[name]):
                     yield batch.with_origin(settings=batch.origin.settings or {"file": source.where})
 
         if len(files) == 1:
@@ -95,8 +97,8 @@ def _keep_answered_by_all(models: dict[str, Scores]) -> dict[str, Scores]:
     return answered
 
 
-def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: Source | None) -> dict[int, ReadRequest]:
-    """Return, by number, what to read from the sources' i-th files, with the reference's i-th file if there is one."""
+def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: Source | None) -> Requests:
+    """Return what to read from each source's i-th file, with the reference's i-th file if there is one."""
     counts = {len(numbered) for numbered in files.values()}
     references: dict[int, ReferenceFile] = {}
     if reference is not None:
@@ -109,16 +111,38 @@ def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: So
     labels = max(files.values(), key=len)
     if len({os.path.basename(name) for name in labels.values()}) == len(labels):
         labels = {number: os.path.basename(name) for number, name in labels.items()}
+    starts = _number_sequences(files)
     return {
-        number: ReadRequest(
-            prefix=f"{number}:" if number else "",
+        (source.name, number): ReadRequest(
+            prefix=f"{number}:" if number and not starts else "",
+            first_sequence=starts.get((source.name, number), 0),
             powers=criteria.powers,
             reference=references.get(number),
             slice_request=criteria.slice_request,
-            file=label,
+            file=labels[number],
         )
-        for number, label in labels.items()
+        for source, numbered in files.items()
+        for number in numbered
     }
+
+
+def _number_sequences(files: dict[Source, Files]) -> dict[tuple[str, int], int]:
+    """Return the number of each file's first sequence if all hold sequences of logits, and otherwise nothing.
+
+    Audits pool documents by their labels, so these run on from file to file, as they would in a single file.
+    """
+    if all(len(numbered) == 1 for numbered in files.values()):
+        return {}
+    starts = {}
+    for source, numbered in files.items():
+        start = 0
+        for number, name in numbered.items():
+            starts[source.name, number] = start
+            count = count_sequences(name, source.read_options) if os.path.isfile(name) else None
+            if count is None:
+                return {}
+            start += count
+    return starts
 
 
 def _require_reference(summary: Summary, reference_id: ReferenceId) -> None:
@@ -149,11 +173,14 @@ def summarise_files(
     requests = _plan_requests(files, criteria, reference)
     if runner.local:
         return _summarise(files, criteria, requests)
-    if any(len(numbered) != len(requests) or source.where == "-" for source, numbered in files.items()):
+    shards = max(map(len, files.values()))
+    if any(len(numbered) != shards or source.where == "-" for source, numbered in files.items()):
         raise CalibrantError("on a cluster every source needs the same number of files, and none can be standard input")
 
     def task(number: int) -> Task[Summary]:
         shard = {source: {number: os.path.abspath(numbered[number])} for source, numbered in files.items()}
-        return partial(_summarise, shard, criteria, {number: requests[number]})
+        return partial(
+            _summarise, shard, criteria, {(source.name, number): requests[source.name, number] for source in files}
+        )
 
-    return reduce(merge, in_order(runner.run(map(task, requests))))
+    return reduce(merge, in_order(runner.run(map(task, range(shards)))))

@@ -131,7 +131,7 @@ def score_logits(
     """
     logits, rows, target_ids = validate_logits_and_targets(values, targets, ignore_index)
     shape = tuple(logits.shape[:-1])
-    row_documents = None if documents is None else _expand_documents(documents, shape, rows)
+    row_documents = None if documents is None else expand_documents(documents, shape, rows)
     coded = {name: _expand_field(labels, name, shape, rows) for name, labels in slice_fields.fields.items()}
     reference_logits = None if reference is None else _validate_reference(reference, logits)
     request = slice_fields.slice_request
@@ -210,7 +210,7 @@ def _index_labels(labels: Array, name: str, shape: tuple[int, ...], rows: Array)
     return rows if rows_per_label == 1 else rows // rows_per_label
 
 
-def _expand_documents(documents: Column, shape: tuple[int, ...], rows: Array) -> Array:
+def expand_documents(documents: Column, shape: tuple[int, ...], rows: Array) -> Array:
     """Return the document of each of the rows."""
     labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
     return np.asarray(as_labels(labels.reshape(-1), "documents")[_index_labels(labels, "documents", shape, rows)])

@@ -55,6 +55,7 @@ class Level:
 
     alpha: float
     anytime: bool = False
+    design_effect: float = 1.0  # by which variances are known to be too low, as some of their units are copies
 
     def bonferroni(self, claims: float) -> Level:
         """Return the level that each of `claims` intervals needs, for all of them to hold at once at this level."""
@@ -62,6 +63,9 @@ class Level:
 
     def critical_value(self, df: float) -> float:
         """Return the half-width of a two-sided interval, in standard errors."""
+        if self.design_effect != 1:
+            plain = replace(self, design_effect=1.0)
+            return plain.critical_value(max(df / self.design_effect, 1)) * math.sqrt(self.design_effect)
         if not self.anytime or math.isinf(df):
             return float(-special.stdtrit(min(df, 1e15), self.alpha / 2))
         # The t statistic at which the scale-free normal-mixture martingale reaches 1 / alpha

@@ -21,8 +21,7 @@ from calibrant._stats.skew import CentralMoments
 _EXTREMES = 64
 _LARGEST = 1e100  # Values are limited to this size, so that an infinite one is a very large one, with a finite square.
 _MAX_GROWTH = 1000  # More data than this many times the sample is not asked for.
-# Both factors were chosen by simulation, to keep the level on lognormal data at the least cost on normal data.
-_JUMP_PER_LARGEST_VALUE = 0.5
+# This was chosen by simulation, to keep the level on lognormal data at the least cost on normal data.
 _UNSEEN_PER_LARGEST_VALUE = 3.0
 
 
@@ -78,11 +77,10 @@ class MonotoneTest:
     level: Level
     df: float
     unseen: float = 0.0  # a value that may occur though the sample lacks it. It must not fall when a value rises.
-    largest_elsewhere: float = 0.0  # the largest value in other data of the same kind
 
     @property
     def _jump(self) -> float:
-        return max(self.unseen, _JUMP_PER_LARGEST_VALUE * max(self.sample.largest, self.largest_elsewhere))
+        return max(self.unseen, self.sample.largest)
 
     def is_shown(self) -> bool:
         """Return whether the mean is shown not to be above 0."""

@@ -31,7 +31,7 @@ def design_effect(
 
     `observed` and `expected` are [block, bucket], and `trials` is [bucket]. The effect is at least 1, or NaN with
     fewer than two blocks. As in Korn and Graubard's interval, it also allows for the degrees of freedom. `burst`
-    is the least effect of a bucket that too few blocks reach to show its own.
+    is the number of rare events that come together, and so the least effect.
     """
     counts = observed.sum(axis=0)
     if np.count_nonzero(block_sizes) < 2:
@@ -48,7 +48,7 @@ def design_effect(
 def _floor_design_effect(
     effect: Array, observed: Array, block_sizes: Array, *, dense_blocks: int, burst: float
 ) -> Array:
-    """Return design effects of at least 1, and for a sparse column at least `burst` and the median of the dense ones.
+    """Return design effects of at least `burst`, and for a sparse column at least the median of the dense ones.
 
     A column is dense if it is observed in `dense_blocks` blocks, or in all. If none is, a whole block counts as one
     draw.
@@ -56,7 +56,7 @@ def _floor_design_effect(
     known = np.isfinite(effect)
     dense = known & (np.count_nonzero(observed, axis=0) >= min(dense_blocks, len(block_sizes)))
     typical = np.median(effect[dense]) if dense.any() else block_sizes.mean()
-    return np.asarray(np.maximum(np.where(known, effect, 1), np.where(dense, 1, max(typical, burst))))
+    return np.asarray(np.maximum(np.where(known, effect, 1), np.where(dense, burst, max(typical, burst))))
 
 
 def _df_correction(level: Level, df: float) -> float:

@@ -327,10 +327,16 @@ class TokenModel:
                     done += len(logits)
                     yield self.adjust_logits(logits), batch.targets[part], batch.rows[part]
 
-    def logits_and_targets(self, texts: Array) -> Iterator[tuple[Logits, Array]]:
-        """Yield the logits and targets that a map is fitted to."""
-        shard = self.tokenize(parse_rows(texts)[0], np.arange(len(texts)))
-        return ((logits, targets) for logits, targets, _ in self.run_windows(shard.windows))
+    def labelled_logits(self, texts: Array, documents: Array | None) -> Iterator[tuple[Logits, Array, Array]]:
+        """Yield the logits, targets and documents that a map is fitted to. By default a text is its own label."""
+        rows, _ = parse_rows(texts)
+        contents = hash_labels(np.array([str(row) for row in rows], object)).view(np.int64)
+        # Texts that are scored apart go in one order, so that their batches, and so their rounding, are always alike.
+        order = np.argsort(contents, kind="stable") if self.protocol == DOCUMENTS else np.arange(len(rows))
+        shard = self.tokenize([rows[index] for index in order], order)
+        labels = contents if documents is None else documents
+        labels = labels[shard.documents] if self.protocol == DOCUMENTS else shard.documents
+        return ((logits, targets, labels[scored]) for logits, targets, scored in self.run_windows(shard.windows))
 
     def score_shard(
         self,

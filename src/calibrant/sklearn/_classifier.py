@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 from sklearn import utils
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.frozen import FrozenEstimator
@@ -19,11 +20,30 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._calibration.logit_map import LogitMap
-from calibrant._calibration.positions import MIN_POSITIONS
+from calibrant._calibration.sample import MIN_POSITIONS
 from calibrant._core.class_groups import groups_by_class_index, validate_class_groups
 from calibrant.sklearn._outputs import predict_logits
 
 _take = utils._safe_indexing  # noqa: SLF001 (scikit-learn documents it as public)
+
+
+def _fit_shrunk_temperature(logits: Array, targets: Array, floor: float | None) -> LogitMap:
+    """Return the map of one slope with the least log loss, under a standard normal prior on the slope's log.
+
+    The prior keeps a few rows that are all right from making the classifier certain.
+    """
+
+    def make_map(log_slope: float) -> LogitMap:
+        return LogitMap((0.0,), (float(np.exp(log_slope)),), floor=floor)
+
+    def penalised_loss(log_slope: float) -> float:
+        return float(log_slope**2 / 2 - make_map(log_slope)(logits)[np.arange(len(targets)), targets].sum())
+
+    if np.isinf(penalised_loss(0.0)):
+        raise CalibrantError(
+            "one of the held-out rows has probability 0 for its class; give a floor, such as floor=1e-6"
+        )
+    return make_map(minimize_scalar(penalised_loss, bounds=(-6, 6), method="bounded").x)
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):  # type: ignore[misc]
@@ -97,13 +117,13 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         return self
 
     def _fit_map(self, X: Any, y: Array, groups: Any) -> LogitMap:
-        """Fit a map to held-out predictions. With too few, warn and return a map that applies only the floor."""
-        folds = list(self._predict_held_out(X, y, groups)) if len(y) >= MIN_POSITIONS else []
-        if sum(len(targets) for _, targets in folds) < MIN_POSITIONS:
-            warnings.warn(
-                f"a map needs {MIN_POSITIONS} held-out rows, so the probabilities are not calibrated", stacklevel=3
-            )
-            return LogitMap((0.0,), (1.0,), floor=self.floor)
+        """Fit a map to held-out predictions. Too few for a whole map get a single slope."""
+        folds = list(self._predict_held_out(X, y, groups))
+        if not folds:
+            raise CalibrantError(f"none of the {len(y)} rows has a class that another fold has too; give more rows")
+        if sum(len(targets) for _, targets, _ in folds) < MIN_POSITIONS:
+            logits, targets, _ = zip(*folds, strict=True)
+            return _fit_shrunk_temperature(np.concatenate(logits), np.concatenate(targets), self.floor)
         names = np.array([str(label) for label in self.classes_], object)
         groups_by_id = (
             None
@@ -112,15 +132,16 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
         )
         return LogitMap.fit(folds, class_bias=self.class_bias, class_groups=groups_by_id, floor=self.floor)
 
-    def _predict_held_out(self, X: Any, y: Array, groups: Any) -> Iterator[tuple[Array, Array]]:
-        """Yield each fold's held-out logits and targets. A frozen estimator gives all the rows as one fold.
+    def _predict_held_out(self, X: Any, y: Array, groups: Any) -> Iterator[tuple[Array, Array, Array | None]]:
+        """Yield each fold's held-out logits, targets and groups. A frozen estimator gives all the rows as one fold.
 
         A row is left out if its class is missing from the rows that its fold's estimator is trained on.
         """
         targets = np.searchsorted(self.classes_, y)
+        labels = None if groups is None else np.asarray(groups)
         left_out = 0
         if isinstance(self._base_estimator(), FrozenEstimator):
-            yield predict_logits(self.estimator_, X, self.classes_), targets
+            yield predict_logits(self.estimator_, X, self.classes_), targets, labels
             return
         for train, test in self._choose_splitter(targets, groups).split(X, y, groups):
             train_features = _take(X, train)
@@ -132,7 +153,8 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
                 test_features = _take(test_features, train, axis=1)
             if len(usable):
                 estimator = clone(self._base_estimator()).fit(train_features, y[train])
-                yield predict_logits(estimator, test_features, self.classes_), targets[usable]
+                logits = predict_logits(estimator, test_features, self.classes_)
+                yield logits, targets[usable], None if labels is None else labels[usable]
         if left_out:
             warnings.warn(
                 f"{left_out} row(s) are left out of the map's fit, as only their own fold has their class", stacklevel=4

@@ -1,6 +1,5 @@
 """Calibrant's losses as scorers for scikit-learn's model selection."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,23 +14,20 @@ from calibrant._logits.scoring import from_logits
 from calibrant.sklearn._outputs import predict_logits
 
 
-def scorer(loss: LossLike = "log", *, calibrated: bool = False) -> Callable[[Any, Any, Any], float]:
+def scorer(loss: LossLike = "log", *, calibrated: bool | None = None) -> Callable[[Any, Any, Any], float]:
     """Return a `scoring` function for `GridSearchCV` or `cross_val_score`: minus the mean loss, so higher is better.
 
     A class that a model never saw has probability 0.
 
     Args:
-        loss: A loss or its name. A search under an improper loss picks overconfident models, unless it is `calibrated`.
-        calibrated: Whether to judge each model after recalibration. That needs folds of some hundreds of rows.
+        loss: A loss or its name.
+        calibrated: Whether to judge each model after recalibration, which needs folds of some hundreds of rows. That
+            is the default for an improper loss, under whose raw value a search would pick overconfident models.
     """
     definition = find_loss(loss)
     if calibrated and definition.power_sum_term:
         raise CalibrantError(f"{definition.name} is proper, and has no calibrated form; leave out calibrated")
-    if not calibrated and not definition.proper:
-        warnings.warn(
-            f"raw {definition.name} rewards overconfidence; to choose a model by it, pass calibrated=True", stacklevel=2
-        )
-    return _Scorer(loss, calibrated)
+    return _Scorer(loss, calibrated=not definition.proper if calibrated is None else calibrated)
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ def audit_model(
     spectrum = model.spectrum
     if model.observed is None or spectrum is None:
         return None
+    level = model.level_for_blocks(level)
     # Where counting stopped short, all later buckets of positive probability are joined to the last counted one.
     last_cell = spectrum.grid.cells[-1] if spectrum.is_truncated else ZERO_CELL
     bucket_ids = np.flatnonzero((last_cell >= AUDIT_STARTS) | (AUDIT_STARTS == ZERO_CELL))

@@ -143,7 +143,9 @@ def _count_limits(
 ) -> tuple[Array, Array]:
     """Return confidence limits on each column's total count, from its observed and expected counts in each pool."""
     if not _has_independent_rows(model):
-        return clustered_count_limits(observed, expected, pool_sizes, level, burst=model.burst_size())
+        return clustered_count_limits(
+            observed, expected, pool_sizes, model.level_for_blocks(level), burst=model.burst_size()
+        )
     total = pool_sizes.sum()
     low, high = clopper_pearson(observed.sum(axis=0), total, level.alpha / 2)
     return low * total, high * total

@@ -33,6 +33,7 @@ def audit_against_reference(
         totals = replace(model.totals, spectrum=replace(spectrum, labels=None))
         return audit_model(replace(model, exact=True, sums=None, observed=target, totals=totals), level, tolerance)
 
+    level = model.level_for_blocks(level)
     observed, expected = reference.masses.values
     used = np.flatnonzero((reference.masses.values > _MIN_MASS).any(axis=(0, 1)))
     bucket_level = level.bonferroni(len(used))

@@ -75,11 +75,19 @@ def _rarity_weighted(risks: Array) -> Array:
 def burst_share(sums: DocumentSums[Quantity]) -> float:
     """Return the share of rare events that are taken to fill a whole document, as those of one user can.
 
-    It is the chance that the next event is unlike all those seen: 1 / (m + 1) after m documents with events, less what
-    that is if every document has one.
+    One part is the chance that the next event is unlike all those seen: 1 / (m + 1) after m documents with events, less
+    what that is if every document has one. The other is what the data shows.
     """
-    with_events = np.count_nonzero(sums[WEIGHT] > sums[LIKELY])
-    return 1 / (with_events + 1) - 1 / (np.count_nonzero(sums[WEIGHT]) + 1)
+    sizes = sums[WEIGHT]
+    events = sizes - sums[LIKELY]
+    unseen = 1 / (np.count_nonzero(events > 0) + 1) - 1 / (np.count_nonzero(sizes) + 1)
+    pairs_with_event = events @ np.maximum(sizes - 1, 0)
+    if pairs_with_event <= 0 or events.sum() >= sizes.sum() / 2:
+        return float(unseen)
+    rate = pairs_with_event / (sizes @ np.maximum(sizes - 1, 0))
+    correlation = (events @ np.maximum(events - 1, 0) / pairs_with_event - rate) / (1 - rate) if rate < 1 else 1.0
+    # The square leaves out the mild correlation of ordinary text, which the documents' own variance shows well.
+    return float(min(unseen + max(correlation, 0) ** 2 * (1 - 2 * events.sum() / sizes.sum()), 1))
 
 
 def burst_size(sizes: Array, share: float) -> float:

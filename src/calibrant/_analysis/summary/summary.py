@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -36,7 +36,7 @@ from calibrant._core.reference import ReferenceStats
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
-from calibrant._stats.intervals import Mean, kish_sample_size
+from calibrant._stats.intervals import Level, Mean, kish_sample_size
 from calibrant._stats.monotone import Sample
 from calibrant._stats.quantiles import Histogram
 from calibrant._stats.skew import Skew
@@ -70,12 +70,16 @@ class ModelSummary(Mergeable):
     observed: ObservedMass | None  # None without a spectrum
     kl_histogram: Histogram | None = None  # of the positions' KL from the reference
     class_hits: ClassHits | None = None
+    # These two are set once all the rows are in, where `sums` has had the copies of a text summed as one document.
+    repeated_documents: int = 0
+    repetition: float = 1.0  # the design effect of those copies, for what is summed by block
 
     merge_rules = {
         "layout": _require_same_layout,
         "exact": keep_first,
         "metrics": keep_first,
         "top_logprob": max,
+        "repetition": keep_first,
         "zeros": lambda first, second: (first + second)[:_MAX_EXAMPLES],
     }
 
@@ -86,7 +90,11 @@ class ModelSummary(Mergeable):
     @property
     def documents(self) -> int:
         """The number of documents, where without any each observation is one."""
-        return self.tallies.observations if self.sums is None else self.sums.count
+        return self.tallies.observations if self.sums is None else self.sums.count - self.repeated_documents
+
+    def level_for_blocks(self, level: Level) -> Level:
+        """Return the level for intervals from blocks, in which copies of a text still count as independent."""
+        return replace(level, design_effect=self.repetition)
 
     @property
     def has_classes(self) -> bool:
@@ -323,7 +331,7 @@ def summarise(
         if columns.documents is None:
             joint_terms |= {(name, quantity): column for quantity, column in terms.items()}
         else:
-            summed = terms | risks[name].terms(len(columns)) | (checksum_terms(columns) if is_comparison else {})
+            summed = terms | risks[name].terms(len(columns)) | checksum_terms(columns, of_outcomes=is_comparison)
             sums = DocumentSums.of(summed, columns.weights, columns.documents)
         model_chunks[name] = ModelChunk(columns, terms, sums)
         classes = batch.totals.breakdown.classes

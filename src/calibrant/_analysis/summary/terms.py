@@ -135,16 +135,16 @@ def _quantity_values(columns: Columns, metrics: Mapping[Metric, Array]) -> dict[
     return values
 
 
-def checksum_terms(columns: Columns) -> dict[Quantity, Array]:
-    """Return terms whose sums by document agree between models that scored the same data."""
+def checksum_terms(columns: Columns, *, of_outcomes: bool) -> dict[Quantity, Array]:
+    """Return terms whose sums agree between documents of the same content and, if asked, of the same outcomes."""
 
     def checksum(labels: Array) -> Array:
         return (hash_labels(labels) >> np.uint64(44)).astype(np.float64)  # 20 bits, so that sums are exact
 
     terms = {Quantity(QuantityKind.CONTENT, kind): column for kind, column in columns.digests.items()}
-    if columns.text is not None:
+    if of_outcomes and columns.text is not None:
         form = "text" if columns.text.dtype == object else "numbers"
         terms[Quantity(QuantityKind.OUTCOMES, form)] = checksum(columns.text)
-    if columns.ids is not None:
+    if of_outcomes and columns.ids is not None:
         terms[Quantity(QuantityKind.OUTCOMES, "ids")] = checksum(columns.ids)
     return terms

@@ -184,6 +184,9 @@ def choose_columns(table: TableFile, use: DataUse, slice_columns: Collection[str
     weight_kind, log_base = _infer_weight_kind(weight_name)
     is_assumed = bool(weight_column) and not is_flagged and not options.values and use is not DataUse.MODEL
 
+    if is_assumed and use.is_held_out and weight_name in ("weight", "weights"):
+        raise names.unclear_weights_error(weight_column or "")
+
     notes = []
     if alternatives:
         notes.append(

@@ -54,6 +54,13 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     return _score_output(file, arrays, model_output, request)
 
 
+def count_sequences(name: str, read_options: ReadOptions) -> int | None:
+    """Return the number of sequences in a file of three-dimensional logits, or None for any other file."""
+    with open_input(name, read_options) as file:
+        model = find_model_output(file, read_arrays(file)) if recognises(file) else None
+    return len(model.output) if model is not None and model.output.ndim > 2 else None
+
+
 def read_arrays(file: InputFile) -> dict[str, Array]:
     """Return the file's arrays by name. NumPy's are memory-mapped unless they are compressed."""
     with storage.report_read_errors(file.name), file.path.open("rb") as stream:
@@ -139,6 +146,7 @@ class OutputArrays(NamedTuple):
 
     output: Array  # shaped (..., outcomes)
     targets: Array  # shaped (...), with -100 at the positions that are not scored
+    documents: Array | None  # if the file has an array of them
     holds_probabilities: bool
     notes: tuple[str, ...]
     source: Provenance
@@ -194,7 +202,10 @@ def find_model_output(
     ignored = int(np.count_nonzero(targets == _IGNORED_TARGET)) if targets.dtype.kind == "i" else 0
     left_out = {"padded or masked positions": ignored} if ignored else {}
     source = Provenance(file.described(_FORMATS[file.kind]), roles, unit, left_out=left_out)
-    return OutputArrays(output, targets, holds_probabilities, notes=tuple(notes), source=source)
+    documents = arrays[documents_name] if documents_name else None
+    if documents is not None and documents.shape[:1] != output.shape[:1]:
+        raise CalibrantError(f"its documents have shape {documents.shape}; give one for each of the {len(output)} rows")
+    return OutputArrays(output, targets, documents, holds_probabilities, notes=tuple(notes), source=source)
 
 
 def _find_targets(output: Array, targets: Array | None, options: ReadOptions) -> Array:
@@ -255,17 +266,13 @@ def _score_output(
 
     Each sequence of three-dimensional logits is a document, unless the file has an array of documents.
     """
-    documents = file_documents = _find_documents(file, arrays)
+    documents = model.documents
     if documents is None and model.output.ndim > 2:
-        documents = np.char.add(request.prefix, np.arange(len(model.output)).astype(str))
-    if documents is not None and documents.shape[:1] != model.output.shape[:1]:
-        raise CalibrantError(
-            f"its documents have shape {documents.shape}; give one for each of the {len(model.output)} rows"
-        )
+        documents = np.char.add(request.prefix, (request.first_sequence + np.arange(len(model.output))).astype(str))
     fields = _find_fields(arrays, model, request.slice_request)
     logit_map = read_map(file.read_options.map) if file.read_options.map else None
     origin = Origin(model.notes, source=model.source).merge(Origin(floor_notes(logit_map) if logit_map else ()))
-    reference = _read_reference(request.reference, model.targets, file_documents) if request.reference else None
+    reference = _read_reference(request.reference, model.targets, model.documents) if request.reference else None
 
     is_copied = bool(model.holds_probabilities or logit_map or (reference and reference.holds_probabilities))
     for rows in slice_into_chunks(model.output, small=is_copied):
@@ -294,11 +301,6 @@ def _score_output(
             origin = Origin()  # The first batch carries it for the whole file.
 
 
-def _find_documents(file: InputFile, arrays: dict[str, Array]) -> Array | None:
-    name = names.find_column(arrays, names.DOCUMENT, file.read_options.document_column)
-    return arrays[name] if name else None
-
-
 def _find_fields(arrays: dict[str, Array], model: OutputArrays, slice_request: SliceRequest) -> dict[str, Array]:
     """Return the arrays to slice by. Each has the shape of the targets, or of their leading axes."""
     targets_name = model.source.columns["outcomes"]
@@ -322,7 +324,7 @@ def _read_reference(reference_file: ReferenceFile, targets: Array, documents: Ar
         is_scored = targets != _IGNORED_TARGET
         if reference.targets.shape != targets.shape or (reference.targets != targets)[is_scored].any():
             raise CalibrantError("its targets are not those of the model's file; give logits for the same data")
-        its_documents = _find_documents(file, arrays)
+        its_documents = reference.documents
         if its_documents is not None and documents is not None and not np.array_equal(its_documents, documents):
             raise CalibrantError("its documents are not those of the model's file; give logits in the same order")
     return reference

@@ -34,6 +34,7 @@ class ReadRequest(NamedTuple):
     """What an evaluation needs from one file, besides its scores."""
 
     prefix: str = ""  # starts the label of each document that has only a number, to keep a source's files apart
+    first_sequence: int = 0  # in place of that for files of logits: how many sequences the earlier files have
     powers: Sequence[float] = ()  # the k for which the sum of q ** k is wanted, where the file has all of q
     reference: ReferenceFile | None = None
     slice_request: SliceRequest = NO_SLICES  # a reader that has no such fields or classes may ignore it

@@ -267,6 +267,8 @@ def _choose_weight_columns(columns: list[str], chosen: str | None) -> tuple[str 
     probs = names.find_column(columns, names.TARGET_PROB)
     if counts and probs:
         raise CalibrantError(f"it has both {quote(counts)} and {quote(probs)} as weights; choose with --weight-column")
+    if counts and names.normalise(counts) not in ("count", "counts"):
+        raise names.unclear_weights_error(counts)
     return counts, probs
 
 
@@ -306,11 +308,6 @@ def _note_assumptions(table: TableFile, roles: _ScoreRoles) -> Iterator[str]:
         yield f"The first line of {name}, 0, was read as a score. If it is pandas' header, pass --column 0."
     if roles.kind == "nll" and roles.base is None and names.normalise(roles.scores).startswith("surpris"):
         yield f"{quote(roles.scores)} was read as nats, but many tools write bits; pass --log-base 2 or --log-base e."
-    if roles.counts and not options.weight_column and names.normalise(roles.counts) not in ("count", "counts"):
-        yield (
-            f"The rows of {name} were weighted by {quote(roles.counts)}, as numbers of draws. If it is something "
-            f"else, such as a word's frequency in another corpus, pass --weight-column none."
-        )
     if roles.kind == "prob" and not options.values:
         rows = class_columns.expand_single_row(table).head
         if label_column := class_columns.find_binary_column(rows, options, excluded=roles.scores):

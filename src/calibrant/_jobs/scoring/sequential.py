@@ -136,6 +136,8 @@ def score_until_settled(jobs: Sequence[ScoringJob], criteria: Criteria, *, margi
             if next(iter(summary.models.values())).documents < LEAST_DOCUMENTS:
                 continue
             estimator = Estimator.of(summary, criteria)
+            if next(iter(estimator.summary.models.values())).documents < LEAST_DOCUMENTS:  # once repeats count as one
+                continue
             settled = is_settled(estimator, margin)
             if settled and criteria.gates.given() and (gate := check_gates(analyse(estimator), estimator)) is not None:
                 settled = all(check.is_settled for check in gate.checks)

@@ -199,6 +199,8 @@ class _SectionBuilder:
             *tables.make_summary_tables(result, self.labels, explained=self.is_report),
             Note(verdict.explain_intervals(result)),
         ]
+        if any(loss.calibrated for model in result.models.values() for loss in model.losses.values()):
+            blocks.append(Note(guide.CALIBRATED_LOSS))
         if not self.is_report:
             return Section("losses", "", blocks)
 

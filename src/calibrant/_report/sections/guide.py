@@ -52,10 +52,11 @@ FLAGGED = (
     "These are the buckets with the most misplaced mass. In excerpts, darker tokens were more surprising, and "
     "underlined ones fell in the bucket."
 )
-_TABLES = (
-    "A raw loss is the plain mean. A calibrated loss is the loss once each bucket of probability has been set to what "
-    "the data shows, which takes away any gain from overconfidence. A difference in loss below 0 favours the first of "
-    "the pair."
+_TABLES = "A raw loss is the plain mean. A difference in loss below 0 favours the first of the pair."
+CALIBRATED_LOSS = (
+    "A calibrated loss is for comparing models, and is not what a repair would give. Each bucket of probability is set "
+    "to what the data shows, and its outcomes are made equally likely. That takes away any gain from overconfidence, "
+    "and some real information too, so even a true model's is usually above its raw loss."
 )
 _RANKING = (
     "Behind the best is the gap to the leader on the same documents, so it is much surer than either figure alone. A "

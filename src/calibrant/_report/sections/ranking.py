@@ -217,8 +217,17 @@ def _describe_data_needed(result: Result, leading: Comparison, labels: Mapping[s
     models = "them" if len(result.models) == 2 else f"{labels[leading.a]} and {labels[leading.b]}"
     unit = get_sampling_unit(result)
     if not others and len(decisive) == len(pairs):
-        return f"Each loss separates {models} with about {needed[loss]:,} {unit}s."
-    if others and min(needed.values()) == needed[loss]:
+        text = f"If the gaps are as measured, each loss separates {models} with about {needed[loss]:,} {unit}s."
+    elif others and min(needed.values()) == needed[loss]:
         size = format_count(needed[loss], unit)
-        return f"{loss} separates {models} with the least data: about {size}, against {others}."
-    return None
+        text = f"If the gaps are as measured, {loss} separates {models} with the least data: about {size}"
+        text += f", against {others}."
+    else:
+        return None
+    # A gap that won is more often too large than too small, and the size that is needed goes as its inverse square.
+    gap = next(pair.difference for pair in pairs if pair.loss == loss)
+    assert gap is not None
+    ratio = gap.mean / min(gap.low, gap.high, key=abs)
+    if 2 < ratio**2 < math.inf:
+        text += f" At the near end of its interval, {loss} would take {math.ceil(needed[loss] * ratio**2):,}."
+    return text
