@@ -46,8 +46,11 @@ def by_document(scores):
 
 def intervals(totals, sizes, draws, least=0.0):
     """The ends of ours, and of the t interval, for each draw."""
-    means = [(document_ratio(totals[own], sizes[own]), document_skew(totals[own], sizes[own])) for own in draws]
-    found = [(LEVEL.skewed_interval(mean, skew, least), LEVEL.interval(mean)) for mean, skew in means]
+    found = []
+    for own in draws:
+        mean = document_ratio(totals[own], sizes[own])
+        with_jumps = mean.allow_jumps(document_skew(totals[own], sizes[own]).jumps(), sizes[own].sum())
+        found.append((LEVEL.interval(with_jumps, (least, np.inf)), LEVEL.interval(mean)))
     return np.array([[(item.low, item.high) for item in pair] for pair in found]).transpose(1, 2, 0)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import expit, log_softmax, logit
 
 import calibrant as cb
 from calibrant._base.options import ModelOptions
@@ -46,6 +46,21 @@ def corpus(rng, documents=40, length=100, vocabulary=60, uneven=0.3, repeats=2):
 
 def covers(estimate, truth):
     return estimate.low <= truth <= estimate.high
+
+
+def shorter_side(estimate):
+    """Where no rare event is expected, this is the t interval's half-width, as skew lengthens only one side."""
+    return min(estimate.mean - estimate.low, estimate.high - estimate.mean)
+
+
+def clicks(rng, rows, rate):
+    """Risks of an event that average about `rate`, and whether it came."""
+    risks = expit(logit(rate) - 0.5 + rng.normal(size=rows))
+    return risks, rng.random(rows) < risks
+
+
+def binary_logprob(risks, events):
+    return np.log(np.where(events, risks, 1 - risks))
 
 
 def sentences(rng, count, words=12):

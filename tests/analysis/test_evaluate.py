@@ -15,7 +15,7 @@ from calibrant import theory
 
 
 def test_rows_are_paired_by_id(rng):
-    values, order = -rng.exponential(size=50), rng.permutation(50)
+    values, order = -1 - rng.exponential(size=50), rng.permutation(50)
     found = cb.evaluate({"a": cb.Scores(values, ids=range(50)), "b": cb.Scores(values[order] - 0.01, ids=order)})
     assert (found.comparisons[0].winner, found.comparisons[0].difference.high) == ("a", pytest.approx(-0.01))
     assert (found.comparisons[1].winner, found.comparisons[1].basis) == (None, "raw")

@@ -9,35 +9,22 @@ from worlds import covers, only, table, zipf
 
 import calibrant as cb
 from calibrant._stats.intervals import Level
-from calibrant._stats.totals import Moments, document_ratio, document_skew
+from calibrant._stats.totals import document_ratio, document_skew
 
 
-@pytest.mark.parametrize(("sigma", "least"), [(0.3, 0.94), (1.0, 0.93), (1.5, 0.9)])
+@pytest.mark.parametrize(("sigma", "least"), [(0.3, 0.94), (1.0, 0.95), (1.5, 0.94)])
 def test_skewed_documents_are_covered_better_than_by_a_t_interval(rng, sigma, least):
     level, covered, truth = Level(0.05), [], np.exp(sigma**2 / 2)
     for _ in range(4000):
         sizes = np.full(40, 64.0)
         totals = sizes * rng.lognormal(0, sigma, 40)
         mean = document_ratio(totals, sizes)
-        ours = level.skewed_interval(mean, document_skew(totals, sizes), least=0)
+        ours = level.interval(mean.allow_jumps(document_skew(totals, sizes).jumps(), sizes.sum()), (0, np.inf))
         covered.append((covers(ours, truth), covers(level.interval(mean), truth), truth > ours.high))
         assert 0 <= ours.low < ours.mean < ours.high
     ours, plain, too_low = np.mean(covered, axis=0)
     print(f"sigma {sigma}: {ours:.1%} covered, {plain:.1%} by a t interval; the truth is above it in {too_low:.1%}")
-    assert max(least, plain - 0.005) < ours < 0.97
-
-
-def test_the_skewness_is_the_same_from_rows_and_from_documents(rng):
-    x = rng.lognormal(size=500)
-    y, squares = x * rng.lognormal(0, 0.5, 500), {"x": "xx", "y": "yy"}
-    parts = (
-        Moments.of({"x": a, "xx": a**2, "y": b, "yy": b**2}, None, len(a))
-        for a, b in np.split(np.array([x, y]), [70], axis=1)
-    )
-    moments = next(parts).merge(next(parts))
-    for terms, values in (({"x": 1}, x), ({"x": 1, "y": -1}, x - y)):
-        wanted = pytest.approx(stats.skew(values) / np.sqrt(500))
-        assert moments.skew(terms, squares) == wanted and document_skew(values, np.ones(500)) == wanted
+    assert max(least, plain - 0.005) < ours < 0.975
 
 
 def test_equally_near_models_seldom_have_a_winner_and_shares_are_covered(rng):

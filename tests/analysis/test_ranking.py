@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 from scipy import stats
-from worlds import corpus
+from worlds import corpus, shorter_side
 
 import calibrant as cb
 from calibrant._analysis.summary import summary
@@ -29,7 +29,8 @@ def test_each_model_is_set_against_the_leader_one_sided(rng):
     for item, at in zip(ranking[1:], order[1:], strict=True):
         test = stats.ttest_rel(losses[at], losses[order[0]], alternative="greater")
         assert item.could_be_best == (test.pvalue >= 0.05 / 5)
-        assert item.behind_best.low == pytest.approx(test.confidence_interval(1 - 0.05 / 5).low)
+        for_all_pairs = stats.ttest_rel(losses[at], losses[order[0]]).confidence_interval(1 - 0.05 / 15)
+        assert shorter_side(item.behind_best) == pytest.approx((for_all_pairs.high - for_all_pairs.low) / 2)
         assert item.perplexity_change.mean == pytest.approx(np.exp(losses[at].mean() - losses[order[0]].mean()) - 1)
     assert {item.could_be_best for item in ranking[1:]} == {True, False}
 
@@ -157,4 +158,6 @@ def test_the_loss_that_needs_least_data_is_named(rng):
         {"near": cb.from_logits(near, targets, **options), "far": cb.from_logits(2 * near - logits, targets, **options)}
     )
     needs = {item.loss: item.documents_to_separate for item in found.comparisons}
-    assert needs["kl"] < needs["log"] and "kl separates them with the least data" in repr(found)
+    assert needs["kl"] < needs["log"] and "as measured, kl separates them with the least" in " ".join(
+        repr(found).split()
+    )

@@ -6,7 +6,7 @@ Each world has two levels of probability and asks for two buckets, so the bucket
 import numpy as np
 import pytest
 from scipy import stats
-from worlds import only, table
+from worlds import only, shorter_side, table
 
 import calibrant as cb
 
@@ -43,7 +43,7 @@ def test_draws_are_judged_by_the_other_documents(rng):
     found = calibrated(cb.score(table(Q), draws.ravel(), documents=np.repeat(np.arange(30), 200)))
     assert found.mean == pytest.approx(sum(own @ LOSS(levels(counts.sum(0) - own)) for own in counts) / counts.sum())
     wanted = half_width(lambda w: np.average(LOSS(levels(w @ counts)), weights=w @ counts), counts)
-    assert found.high - found.mean == pytest.approx(wanted, rel=1e-2)
+    assert shorter_side(found) == pytest.approx(wanted, rel=1e-2)
 
 
 def test_independent_draws_have_the_delta_methods_variance(rng):
@@ -56,7 +56,7 @@ def test_independent_draws_have_the_delta_methods_variance(rng):
     slope = (plug_in(share + 1e-6) - plug_in(share - 1e-6)) / 2e-6
     found = calibrated(cb.score(table(Q), range(6), counts=counts))
     assert found.mean == pytest.approx(plug_in(share), abs=1e-4)
-    assert found.high - found.mean == pytest.approx(1.96 * abs(slope) * np.sqrt(share * (1 - share) / 1e5), rel=1e-3)
+    assert shorter_side(found) == pytest.approx(1.96 * abs(slope) * np.sqrt(share * (1 - share) / 1e5), rel=1e-3)
 
 
 def test_a_conditional_models_sizes_are_cross_fitted_too(rng):
@@ -75,4 +75,4 @@ def test_a_conditional_models_sizes_are_cross_fitted_too(rng):
     held_out = [counts[d] @ LOSS(levels(counts.sum(0) - counts[d], sizes.sum(0) - sizes[d])) for d in range(30)]
     assert found.mean == pytest.approx(sum(held_out) / counts.sum())
     wanted = half_width(lambda w: np.average(LOSS(levels(w @ counts, w @ sizes)), weights=w @ counts), counts)
-    assert found.high - found.mean == pytest.approx(wanted, rel=1e-2)
+    assert shorter_side(found) == pytest.approx(wanted, rel=1e-2)

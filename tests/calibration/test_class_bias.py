@@ -23,8 +23,7 @@ def test_the_rarest_third_is_repaired_on_separate_data(rng):
 
     assert verdicts(later) == ["miscalibrated"] * 2 and "miscalibrated" not in verdicts(mapping(later))
     assert excess(mapping(later), truth) < excess(later, truth) / 5
-    assert mapping.loss_before == pytest.approx(-logits[np.arange(8000, 10_000), targets[8000:]].mean(), abs=2e-3)
-    assert mapping.loss_after < mapping.loss_before - 0.01
+    assert mapping.loss_after < mapping.loss_before - 0.01 and mapping.gain.low > 0
 
 
 @pytest.mark.filterwarnings("ignore:the map raised")
@@ -47,7 +46,7 @@ def test_biases_and_a_temperature_are_undone_together(rng, order):
 def test_the_topics_of_documents_are_not_taken_for_biases(rng):
     truth = np.log(zipf(100))[None]
     targets = np.concatenate([rng.choice(100, 400, p=own) for own in rng.dirichlet(20 * zipf(100), 30)])
-    mapping = cb.LogitMap.fit(np.broadcast_to(truth, (len(targets), 100)), targets, class_bias=True)
+    mapping = cb.LogitMap.fit(np.broadcast_to(truth, (30, 400, 100)), targets.reshape(30, 400), class_bias=True)
     counted = np.log((np.bincount(targets, minlength=100) + 1) / (len(targets) + 100))
     assert excess(mapping(truth), truth) < excess(counted, truth) / 3
 

@@ -11,6 +11,7 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, log_loss
 from sklearn.model_selection import GridSearchCV
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
@@ -70,8 +71,15 @@ def test_scorers_match_scikit_learns_own_and_drive_a_search(task):
     rows = model.predict_proba(later)
     assert scorer()(model, later, labels) == pytest.approx(-log_loss(labels, rows))
     assert scorer("quadratic")(model, later, labels) == pytest.approx(-brier_score_loss(labels, rows) / 2)
-    with pytest.warns(UserWarning, match="rewards overconfidence"):
-        assert scorer("linear")(model, later, labels) == pytest.approx(rows[labels[:, None] == model.classes_].mean())
+    raw = scorer("linear", calibrated=False)(model, later, labels)
+    assert raw == pytest.approx(rows[labels[:, None] == model.classes_].mean())
+    assert scorer("linear")(model, later, labels) == scorer("linear", calibrated=True)(model, later, labels) != raw
     for scoring in (scorer(), pickle.loads(pickle.dumps(scorer("shifted-loglog", calibrated=True)))):
         search = GridSearchCV(LogisticRegression(), {"C": [1e-5, 1.0]}, scoring=scoring, cv=3, error_score="raise")
         assert search.fit(X, y).best_params_ == {"C": 1.0}
+
+
+def test_a_few_rows_are_enough_to_temper_a_classifier_that_knows_nothing(rng):
+    X, later, y = *rng.normal(size=(2, 48, 30)), np.arange(48) % 2
+    made = CalibratedClassifier(GaussianNB()).fit(X, y)
+    assert log_loss(y, made.predict_proba(later)) < 0.8 < log_loss(y, made.estimator_.predict_proba(later))

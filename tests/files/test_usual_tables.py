@@ -117,7 +117,6 @@ def test_a_blank_that_starts_a_chunk_but_no_document_is_an_error():
     ("text", "warning", "settled"),
     [
         ("word,surprisal\nfox,1\nowl,3\n", "bits", {"log_base": "e"}),
-        ("word,logprob,freq\nfox,-1,9\nowl,-3,1\n", "--weight-column none", {"weight_column": "freq"}),
         ("0\n-1.5\n-2.5\n", "pandas", {"column": "0"}),
         ("label,prob\n1,0.9\n0,0.2\n", "--values positive", {"values": "prob"}),
         ("is_spam,prob\n1,0.9\n0,0.2\n", "--values positive", {"values": "prob"}),
@@ -292,9 +291,21 @@ def test_a_single_row_is_taken_for_no_other_layout(name, text):
     assert data(name, text, DataUse.DRAWS).outcomes.tolist() in (["barn owl"], ["7"])
 
 
+@pytest.mark.parametrize("name", ["weight", "freq"])
+def test_weights_beside_scores_count_as_draws_only_with_a_flag(name):
+    put("s.csv", f"word,logprob,{name}\nfox,-1,9\nowl,-3,1\n")
+    with pytest.raises(cb.CalibrantError, match=f"--weight-column {name}.*--weight-column none"):
+        cb.run("s.csv")
+    means = [cb.run("s.csv", weight_column=flag).models["s"].losses["log"].raw.mean for flag in (name, "none")]
+    assert means == pytest.approx([1.2, 2])
+
+
 def test_a_field_of_the_data_is_no_weight_without_a_word():
     rows = lines({"text": "fox", "weight": 3}, {"text": "owl", "weight": 1})
-    assert "--weight-column none" in data("d.jsonl", rows, DataUse.DRAWS).notes[0]
+    with pytest.raises(cb.CalibrantError, match=r"--weight-column weight.*--weight-column none"):
+        data("d.jsonl", rows, DataUse.DRAWS)
+    assert data("d.jsonl", rows, DataUse.DRAWS, weight_column="weight").counts.tolist() == [3, 1]
+    assert data("d.jsonl", rows, DataUse.DRAWS, weight_column="none").weights is None
     assert data("d.jsonl", rows.replace("weight", "loss"), DataUse.PROSE).weights is None
 
 

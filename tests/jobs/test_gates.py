@@ -2,11 +2,14 @@
 
 import csv
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from worlds import corpus, table, zipf
+from hypothesis import given, settings, strategies as st
+from scipy.special import expit, logit
+from worlds import binary_logprob, clicks, corpus, table, zipf
 
 import calibrant as cb
 from calibrant._analysis.criteria import Criteria
@@ -32,9 +35,12 @@ def saved(scores):
 
 
 def check(harm, margin):
-    criteria = Criteria.of("log")
-    summary = summarise_all(pair(harm, 1), criteria)
-    return build_result(summary, criteria, GateOptions(require_no_worse=margin)).gate.checks[0]
+    return gate(pair(harm, 1), require_no_worse=margin).checks[0]
+
+
+def gate(scores, by=None, losses="log", **gates):
+    criteria = replace(Criteria.of(losses, by=by), gates=GateOptions(**gates))
+    return build_result(summarise_all(scores, criteria), criteria).gate
 
 
 def spread(mean, size, count):
@@ -103,7 +109,7 @@ def test_a_sharpened_worse_model_does_not_pass_under_an_improper_loss(cli, rng):
 
 
 def test_the_older_gates_say_what_they_have_not_shown(cli, rng):
-    said = cli("evaluate", *saved(pair(spread(0.1, 0.3, 5))), "--fail-if-worse", "0.01").err
+    said = cli("evaluate", *saved(pair(spread(0.1, 0.3, 8))), "--fail-if-worse", "0.01").err
     assert "new is not shown to be worse than base" in said and "so it may be" in said
     logits, targets, documents = corpus(rng)
     scales = {"true": 1, "sharp": 1.5, "sharper": 2, "flat": 0.5}
@@ -132,7 +138,7 @@ def test_an_early_stop_waits_for_its_gate(cli, rng, gate, passed):
 def test_every_gate_is_in_every_report(cli):
     reports = [f"r.{ending}" for ending in ("html", "md", "tex", "json", "csv")]
     flags = ["--fail-if-worse", "0.01", "--require-no-worse", "1%", *(f"--report={name}" for name in reports)]
-    found = cli("evaluate", *saved(pair(spread(0.1, 0.3, 5))), *flags, "--json", status=1).json["gate"]
+    found = cli("evaluate", *saved(pair(spread(0.1, 0.3, 8))), *flags, "--json", status=1).json["gate"]
     assert [(own["name"], own["passed"]) for own in found["checks"]] == [
         ("fail-if-worse", True),
         ("require-no-worse", False),
@@ -144,6 +150,149 @@ def test_every_gate_is_in_every_report(cli):
         ("fail-if-worse", "1.0"),
         ("require-no-worse", "0.0"),
     ]
+
+
+LOGPROB = st.one_of(st.floats(-6, 0), st.floats(-0.05, 0), st.sampled_from([-np.inf, -1e200, -1000.0, 0.0]))
+
+
+@settings(max_examples=150)
+@given(
+    seed=st.integers(0, 2**32),
+    size=st.sampled_from([24, 60, 400]),
+    tokens=st.sampled_from([None, 1, 3]),
+    margin=st.sampled_from([0, 0.02, 0.3, "1%", "30%"]),
+    odd=st.lists(st.tuples(st.sampled_from(["base", "new"]), st.integers(0, 23), LOGPROB), max_size=4),
+    worst=st.sampled_from([0.1, 3.0, 1000.0, 1e200, np.inf]),
+    every_slice=st.booleans(),
+)
+def test_more_harm_never_turns_a_failure_into_a_pass(seed, size, tokens, margin, odd, worst, every_slice):
+    """The candidate goes down a ladder from far better to far worse, and some of its rows fall much further."""
+    rng = np.random.default_rng(seed)
+    values = {"base": -rng.exponential(rng.choice([0.03, 1, 4]), size)}
+    values["new"] = np.minimum(values["base"] * rng.uniform(0, 0.8, size) + rng.normal(0, 0.01, size), 0)
+    for name, row, value in odd:
+        values[name][row] = value
+    units = np.arange(size) // (tokens or 1)
+    shared = {"documents": units if tokens else None, "slices": {"s": units % 2}}
+    outcomes = []
+    for _ in range(8):
+        scores = {name: cb.Scores(column, **shared) for name, column in values.items()}
+        checks = gate(scores, "s", require_no_worse=margin, fail_if_worse=margin, every_slice=every_slice).checks
+        outcomes.append([check.passed is True for check in checks])
+        values["new"] = values["new"] - rng.exponential(rng.choice([0.005, 0.1, 1]), size) * (rng.random(size) < 0.7)
+        values["new"][rng.integers(size)] -= worst if rng.random() < 0.25 else 0
+    assert (np.diff(np.array(outcomes, int), axis=0) <= 0).all(), outcomes
+
+
+def test_one_terrible_row_or_one_zero_in_the_baseline_passes_nothing(rng):
+    base = -rng.uniform(2, 4, 100)
+    terrible = {"base": cb.Scores(base), "new": cb.Scores(np.append(-1000, base[1:] - 1))}
+    assert gate(terrible, fail_if_worse=0.01).checks[0].passed is False
+    zero = {"base": cb.Scores(np.append(-np.inf, base[1:])), "new": cb.Scores(base - 1)}
+    assert [check.passed for check in gate(zero, fail_if_worse=0.01, require_no_worse=0.01).checks] == [None, False]
+    unsmoothed = cb.Scores(np.where(np.arange(100) < 10, -np.inf, base))
+    assert gate({"base": unsmoothed, "new": cb.Scores(base - 1)}, require_no_worse=0.01).passed
+
+
+def test_a_sample_with_no_event_passes_no_gate_that_an_event_would_decide(rng):
+    risks, _ = clicks(rng, 400, 0.002)
+    scores = {name: cb.Scores(np.log1p(-factor * risks)) for name, factor in (("base", 1), ("new", 0.5))}
+    (found,) = gate(scores, require_no_worse=1e-4).checks
+    assert not found.passed and re.search("too little data.*more would pass", found.reason)
+    assert gate(dict(zip(("base", "new"), reversed(scores.values()), strict=True)), fail_if_worse=0).passed
+
+
+@pytest.mark.parametrize("name", ["require_no_worse", "fail_if_worse"])
+@pytest.mark.parametrize("kind", ["probabilities", "scores"])
+def test_a_percentage_is_of_a_classifiers_loss(rng, name, kind):
+    risks, _ = clicks(rng, 200_000, 0.01)
+    risks = expit(logit(risks) * 2 + 4)
+    events = rng.random(len(risks)) < risks
+    models = {"base": risks, "new": np.full(len(risks), risks.mean())}
+    scores = {
+        key: cb.from_probabilities(np.c_[1 - q, q], events.astype(int))
+        if kind == "probabilities"
+        else cb.Scores(binary_logprob(q, events))
+        for key, q in models.items()
+    }
+    base, new = (-own.logprob.mean() for own in scores.values())
+    (found,) = gate(scores, **{name: "5%"}).checks
+    assert new - base < 0.05 and not found.passed and f"log loss is +{100 * (new / base - 1):.3g}%" in found.reason
+    assert gate(scores, **{name: f"{200 * (new / base - 1)}%"}).passed
+
+
+def test_a_percentage_is_of_the_perplexity_per_word_of_an_arpa_model(cli, rng):
+    for name, word in (("main", 0.25), ("new", 0.249)):
+        lines = "".join(f"{np.log10(word)}\t{text}\n" for text in ("fox", "owl", "hen"))
+        lines += f"{np.log10(0.2)}\t</s>\n{np.log10(0.8 - 3 * word)}\t<unk>\n"
+        Path(f"{name}.arpa").write_text(f"\\data\\\nngram 1=6\n\n\\1-grams:\n-99\t<s>\n{lines}\n\\end\\\n")
+    Path("d.txt").write_text("".join(" ".join(rng.choice(["fox", "owl"], 20 + at % 3)) + "\n" for at in range(40)))
+    command = ("evaluate", "main.arpa", "new.arpa", "--data", "d.txt")
+    assert "perplexity per word is +0.383%" in cli(*command, "--require-no-worse", "1%").err
+    assert "is worse" in cli(*command, "--fail-if-worse", "0.3%", status=1).err
+
+
+def test_a_slice_that_is_worse_is_named_and_fails_every_slice(cli, rng):
+    base, topic = -rng.uniform(2, 4, 3000), np.where(np.arange(3000) < 40, "law", "news")
+    new = base + rng.normal(0, 0.02, 3000) - 0.2 * (topic == "law")
+    files = saved({name: cb.Scores(x, slices={"topic": topic}) for name, x in (("base", base), ("new", new))})
+    for flag in ("--require-no-worse", "--fail-if-worse"):
+        command = ("evaluate", *files, "--by", "topic", flag, "1%")
+        assert re.search(
+            r"passed: .* But it is worse, by 2\d.\d% of perplexity, where topic is 'law'", cli(*command).err
+        )
+        said = cli(*command, "--every-slice", "--json", status=1)
+        assert "failed: where topic is 'law', new is worse than base by more than 1%" in said.err
+        assert [(check["by"], check["passed"]) for check in said.json["gate"]["checks"]] == [
+            (None, True),
+            ("topic", False),
+        ]
+        assert "in each of the 2 slices" in cli(*command[:-1], "40%", "--every-slice").err
+    assert "give --by" in cli("evaluate", *files, "--fail-if-worse", "1%", "--every-slice", status=2).err
+    assert "give one" in cli("evaluate", *files, "--by", "topic", "--every-slice", status=2).err
+
+
+def test_every_slice_holds_kl_and_calibration_too(cli, rng):
+    logits, targets, documents = corpus(rng, documents=400, length=30, vocabulary=10)
+    is_harmed = documents < 40
+    np.savez("p.npz", logits=logits, targets=targets, documents=documents)
+    np.savez(
+        "q.npz", logits=logits * (1 + 0.7 * is_harmed[:, None]), targets=targets, documents=documents, odd=is_harmed
+    )
+    for flags in (("--max-kl", "10%", "--reference", "p.npz"), ("--fail-if-miscalibrated", "--tolerance", "0.6")):
+        assert "where odd is 'true'; --every-slice" in cli("evaluate", "q.npz", "--by", "odd", *flags).err
+        assert (
+            "failed: where odd is 'true'"
+            in cli("evaluate", "q.npz", "--by", "odd", *flags, "--every-slice", status=1).err
+        )
+
+
+def test_the_calibration_gate_sees_classes_that_were_not_asked_for():
+    even = cb.from_probabilities(np.full((2000, 2), 0.5), np.arange(2000) % 10 == 0)
+    (found,) = gate({"even": even}, fail_if_miscalibrated=True).checks
+    assert not found.passed and "by class" in found.reason
+
+
+def test_fail_if_worse_does_not_judge_what_the_verdict_withholds(rng):
+    logits, targets, _ = corpus(rng, length=300)
+    scores = {"sharp": cb.from_logits(2 * logits, targets), "truth": cb.from_logits(logits, targets)}
+    assert gate(scores, losses="linear", fail_if_worse=0.01).checks[0].passed is None
+    noise = cb.from_logits(rng.normal(size=logits.shape), targets)
+    assert gate({"truth": scores["truth"], "new": noise}, losses="linear", fail_if_worse=0.01).checks[0].passed is False
+    assert gate(pair(spread(0.1, 0.3, 5)), fail_if_worse=0.01).checks[0].passed is None
+    failing = pair(np.zeros(30))
+    failing["new"] = failing["new"].with_origin(failed=70)
+    assert "70 of its requests failed" in gate(failing, require_no_worse="1%").checks[0].reason
+
+
+def test_an_early_stop_does_not_pass_before_a_rare_harm_could_show(cli, rng):
+    """Perplexity is 3.4% worse, all in 3% of the draws."""
+    words, q = np.array([f"w{k}" for k in range(100)]), np.where(np.arange(100) < 3, np.exp(-2), 1)
+    cb.Table(words, np.ones(100)).save("main"), cb.Table(words, q).save("new")
+    Path("d.txt").write_text("\n".join(rng.choice(words, 5000)))
+    for seed in range(6):
+        found = cb.run(["main", "new"], "d.txt", loss="log", require_no_worse="1%", until_settled=True, seed=seed)
+        assert not found.gate.passed and found.comparisons[0].winner == "main"
 
 
 @pytest.mark.slow

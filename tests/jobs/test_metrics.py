@@ -46,7 +46,7 @@ def test_gates_judge_what_leads_the_ranking(copies, tmp_path):
 @pytest.mark.parametrize(
     ("gate", "message"),
     [
-        ({"require_no_worse": "1%"}, "share of perplexity.*0.01"),
+        ({"require_no_worse": "1%"}, "by a percentage.*0.01"),
         ({"require_no_worse": 1}, "could never fail"),
         ({"fail_if_worse": 2}, "could never fail"),
     ],

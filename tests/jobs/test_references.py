@@ -107,7 +107,7 @@ def test_until_settled_goes_by_kl(cli, models, rng, protocol):
 
 def test_text_lost_from_all_the_data_is_not_given_as_a_share_of_the_part_that_was_scored(cli):
     words = f"hf:{Path(__file__).parents[1] / 'fixtures/release-68b900e/tiny'}"
-    write_rows("d.jsonl", [{"text": f"kakanomenon unheard{'x' * (row % 7)}"} for row in range(200)])
+    write_rows("d.jsonl", [{"text": f"kakanomenon unheard{'x' * row}"} for row in range(200)])
     candidates = (f"a={words},temperature=0.8", f"b={words},temperature=2")
     result = cli("evaluate", *candidates, "--data", "d.jsonl", "--reference", words, "--until-settled", "--json").json
     (warning,) = [text for text in result["warnings"] if "tokenizer loses" in text]

@@ -203,8 +203,9 @@ def test_the_gate_passes_only_on_evidence(cli, rng):
     def said(count, limit, status):
         return cli("evaluate", f"q{count}.npz", "--reference", f"p{count}.npy", "--max-kl", limit, status=status).err
 
-    assert "passed: the KL of q20 from p20" in said(20, kl.high * 1.001, 0)
-    assert "more data would tell" in said(20, kl.high * 0.999, 1) and "not below" in said(20, kl.low * 0.999, 1)
+    assert "passed: the KL of q20 from p20" in said(20, kl.high * 1.3, 0)
+    assert "allows for rarer and larger harms" in said(20, kl.high * 1.001, 1)
+    assert "more would pass" in said(20, kl.high * 0.999, 1) and "not below" in said(20, kl.low * 0.999, 1)
     assert "takes at least 20" in said(19, 100, 1) and "--max-kl" in said(20, 0, 2)
     np.savez("flat.npz", logits=q[0].repeat(2, axis=0), targets=np.zeros(24, int))
     assert (

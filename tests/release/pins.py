@@ -40,6 +40,7 @@ NOT_COMPARED = (
     "latex",
     "r.md",
     "r.tex",
+    "documents_to_separate",  # which follows the width of an interval
 )
 
 
@@ -92,10 +93,23 @@ def without_checksums(value):
     return {key: len(item) if key == "weights" and item else without_checksums(item) for key, item in value.items()}
 
 
+def has_same_variance(found, released, tolerance):
+    """Skew now lengthens an interval, mostly on one side, and a bound may cut it. One end must have hardly moved."""
+    if not all(isinstance(end, float) for end in (*found.values(), *released.values())):
+        return found == released
+    width = released["high"] - released["low"]
+    slack = tolerance[1] + tolerance[0] * abs(released["mean"]) + 0.03 * width
+    return min(abs(found[end] - released[end]) for end in ("low", "high")) <= slack
+
+
 def differences(found, released, tolerance, path=""):
     """Each place where `found` departs from `released`. It may have more keys."""
     if type(found) is not type(released):
         yield f"{path}: {found!r:.300} was {released!r:.300}"
+    elif isinstance(released, dict) and released.keys() == {"mean", "low", "high"} and "/calibration/" not in path:
+        yield from differences(found["mean"], released["mean"], tolerance, f"{path}/mean")
+        if not has_same_variance(found, released, tolerance):
+            yield f"{path}: {found} was {released}"
     elif isinstance(released, dict):
         for key, item in released.items():
             # The documents behind a bucket may tie, and are then ordered by their last digit.

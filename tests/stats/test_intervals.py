@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
-from worlds import only
+from worlds import only, shorter_side
 
 import calibrant as cb
 from calibrant._stats import totals
@@ -16,21 +16,22 @@ def log_loss(scores):
 
 
 def test_independent_draws_get_the_t_interval(rng):
-    values, counts = rng.exponential(size=300_000), rng.integers(0, 4, 300_000)
+    values, counts = 1 + rng.exponential(size=300_000), rng.integers(0, 4, 300_000)
     draws = np.repeat(values, counts)
     found = log_loss(cb.Scores(-values, counts=counts))
-    assert (found.low, found.high) == pytest.approx(stats.ttest_1samp(draws, 0).confidence_interval(), rel=1e-10)
+    wanted = stats.ttest_1samp(draws, 0).confidence_interval()
+    assert found.low == pytest.approx(wanted.low, rel=1e-10) and 0 < found.high - wanted.high < 1e-4
 
 
 def test_pairs_get_the_t_interval_of_document_means_whatever_the_order(rng):
-    a, b, documents = *rng.exponential(size=(2, 600)), np.arange(600) // 20
+    a, b, documents = *(1 + rng.exponential(size=(2, 600))), np.arange(600) // 20
     order = rng.permutation(600)
     found = cb.evaluate(
         {"a": cb.Scores(-a, documents=documents), "b": cb.Scores(-b[order], documents=documents[order].astype(str))}
     )
     difference = found.comparisons[0].difference
     wanted = stats.ttest_1samp((a - b).reshape(30, 20).mean(axis=1), 0).confidence_interval()
-    assert (difference.low, difference.high) == pytest.approx(wanted)
+    assert shorter_side(difference) == pytest.approx((wanted.high - wanted.low) / 2)
 
 
 def test_documents_are_weighted_by_their_length():
@@ -58,11 +59,11 @@ def test_a_limit_too_small_for_a_float_is_zero():
 
 def test_uneven_documents_get_the_jackknife(rng):
     documents = np.repeat(np.arange(12), lengths := rng.integers(1, 200, 12))
-    values = rng.exponential(size=len(documents))
+    values = 1 + rng.exponential(size=len(documents))
     moves = np.array([values[documents != left_out].mean() for left_out in range(12)]) - values.mean()
     half = stats.t.ppf(0.975, lengths.sum() ** 2 / (lengths @ lengths) - 1) * np.sqrt(11 / 12 * moves @ moves)
     found = log_loss(cb.Scores(-values, documents=documents))
-    assert (found.low, found.high) == pytest.approx((values.mean() - half, values.mean() + half))
+    assert (found.mean, shorter_side(found)) == pytest.approx((values.mean(), half))
 
 
 def test_the_audits_limits_are_clopper_and_pearsons():

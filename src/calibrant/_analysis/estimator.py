@@ -137,6 +137,9 @@ class Estimator:
         Rare events are taken to be as large as before recalibration, which may have reversed their direction in a pair.
         """
         mean = recalibrated.mean
+        if not self.summary.models[a].has_documents:
+            raw = self.summary.mean(metric, a, b)
+            mean = mean.add_variance(recalibrated.variance_hidden_by_order(raw.variance), raw.df)
         if recalibrated.residuals is not None and recalibrated.weights is not None:
             expected = self.skew(metric, a) if b is None else self.skew(metric, a, b).symmetrise()
             skew = expected.expected_part().merge(Skew.of_residuals(recalibrated.residuals, recalibrated.weights))

@@ -62,7 +62,6 @@ class Loss:
     constants: BoundConstants | None = None
     proper: bool = False
     power_sum_term: PowerSumTerm | None = None
-    bounds: tuple[float, float] = (-math.inf, math.inf)  # on its value
     advice: str | None = None  # when to pick the loss
 
     def __init__(self, name: str, function: Curve, derivative: Curve | None = None) -> None:
@@ -122,6 +121,11 @@ class Loss:
         return self.proper and self.power_sum_term is None
 
     @property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the most that it can be, as far as that is known."""
+        return -math.inf, math.inf
+
+    @property
     def unbounded_below(self) -> bool:
         """Whether it falls without limit as q nears 1, as loglog does."""
         return bool(self.value(0.0) == -math.inf)
@@ -172,6 +176,11 @@ class _BuiltIn(Loss):
     def __reduce__(self) -> tuple[object, ...]:
         return loss, (self.name,)
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """A local loss rises with the surprisal, and no non-local one is negative."""
+        return (0.0, math.inf) if self.power_sum_term else (float(self.value(0.0)), float(self.value(math.inf)))
+
 
 def _define(
     name: str,
@@ -192,10 +201,6 @@ def _define(
     built_in.constants = constants
     built_in.proper = proper or power_sum_term is not None
     built_in.power_sum_term = power_sum_term
-    # A local loss rises with the surprisal, and no non-local one is negative.
-    built_in.bounds = (
-        (0.0, math.inf) if power_sum_term else (float(built_in.value(0.0)), float(built_in.value(math.inf)))
-    )
     built_in.advice = advice
     return built_in
 

@@ -9,6 +9,7 @@ from calibrant._analysis.metrics import Metric, describe_metric
 from calibrant._core.results import Estimate, Result
 
 MISSING = "n/a"
+_MAX_SYMMETRIC_RATIO = 1.1  # of an interval's longer side to its shorter, for it to be written with ±
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # control, format, surrogate, and line or paragraph separator
 
 
@@ -81,18 +82,22 @@ def format_ratio_interval(estimate: Estimate) -> str:
 def format_estimate(estimate: Estimate | None) -> str:
     """Return "mean ± half-width", with enough decimals to show the width.
 
-    An interval that is not symmetric is written "mean (low to high)". With no interval, the mean stands alone.
+    The half-width is the longer side. An interval whose sides differ by over a tenth is written "mean (low to high)".
+    With no interval, the mean stands alone.
     """
     if estimate is None:
         return MISSING
-    half_width = (estimate.high - estimate.low) / 2
-    if not half_width > 0:
+    shorter, longer = sorted((estimate.mean - estimate.low, estimate.high - estimate.mean))
+    if not longer > 0:
         return format_number(estimate.mean)
-    if abs(estimate.high - estimate.mean - half_width) > 1e-3 * half_width:
-        return format_significant(estimate)
-    for_two_significant_figures = 1 - math.floor(math.log10(min(half_width, 1)))
-    decimals = min(max(for_two_significant_figures, 4), 7)
-    return f"{format_number(estimate.mean, decimals)} ± {format_number(half_width, decimals)}"
+    for_two_significant_figures = 1 - math.floor(math.log10(min(longer, 1)))
+    if longer <= _MAX_SYMMETRIC_RATIO * shorter:
+        decimals = min(max(for_two_significant_figures, 4), 7)
+        return f"{format_number(estimate.mean, decimals)} ± {format_number(longer, decimals)}"
+    decimals = min(max(for_two_significant_figures, 3), 7)
+    mean, low, high = (f"{value + 0.0:.{decimals}f}" for value in (estimate.mean, estimate.low, estimate.high))
+    fits_in_decimals = longer > 1e-6 and max(longer, abs(estimate.mean)) < 1e6
+    return f"{mean} ({low} to {high})" if fits_in_decimals else format_significant(estimate)
 
 
 def format_significant(estimate: Estimate, *, as_percent: bool = False) -> str:

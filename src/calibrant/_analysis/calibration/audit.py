@@ -33,16 +33,16 @@ class _BucketTable(NamedTuple):
 
     counts: Array  # [block, bucket]
     masses: Array  # the spectrum's, by [its own block, bucket]
-    outcomes: Array  # [bucket]: how many there are, over all positions
+    max_trials: Array  # [bucket]: the most observations that could have fallen in it
     block_sizes: Array
 
     def append_pool(self, members: Array) -> "_BucketTable":
         """Return the table with one more column, which is the sum of these buckets."""
-        counts, masses, outcomes = (
+        counts, masses, max_trials = (
             np.append(table, table[..., members].sum(axis=-1, keepdims=True), axis=-1)
-            for table in (self.counts, self.masses, self.outcomes)
+            for table in (self.counts, self.masses, self.max_trials)
         )
-        return _BucketTable(counts, masses, outcomes, self.block_sizes)
+        return _BucketTable(counts, masses, max_trials, self.block_sizes)
 
     def expect(self, spectrum: Spectrum) -> tuple[Array, Array]:
         """Return each bucket's expected share of the data, and its expected count in each block."""
@@ -68,8 +68,7 @@ class _BucketTable(NamedTuple):
         """Return Clopper-Pearson limits on each bucket's share of the data, at the effective sample size."""
         bucket_counts = self.counts.sum(axis=0)
         total = self.block_sizes.sum()
-        # A position can fall in a bucket only if one of its outcomes lies there.
-        trials = np.clip(self.outcomes.round() if spectrum.conditional else total, np.maximum(bucket_counts, 1), total)
+        trials = np.clip(self.max_trials, np.maximum(bucket_counts, 1), total)
         effect = np.ones(len(trials))
         if model.has_documents:
             _, expected_counts = self.expect(spectrum)
@@ -82,7 +81,7 @@ class _BucketTable(NamedTuple):
 
 
 def audit_model(
-    model: ModelSummary, level: Level, tolerance: float, *, of_slice: bool = False, rare_classes: Estimate | None = None
+    model: ModelSummary, level: Level, tolerance: float, *, rare_classes: Estimate | None = None
 ) -> Audit | None:
     """Return a model's audit, with intervals that hold for all buckets at once, or None if it has no spectrum.
 
@@ -104,9 +103,9 @@ def audit_model(
     used = np.flatnonzero(counts.any(axis=0) | (log_spectrum[MASS] > _MIN_LOG_MASS).any(axis=0))
     counts, log_spectrum = counts[:, used], log_spectrum[..., used]
     observed = counts.sum(axis=0) / total
-    table = _BucketTable(
-        counts, np.exp(log_spectrum[MASS]), np.exp(log_spectrum[COUNT]).sum(axis=0), counts.sum(axis=1)
-    )
+    # A position can fall in a bucket only if one of its outcomes lies there.
+    trials = np.exp(log_spectrum[COUNT]).sum(axis=0).round() if spectrum.conditional else np.full(len(used), total)
+    table = _BucketTable(counts, np.exp(log_spectrum[MASS]), trials, counts.sum(axis=1))
     expected, expected_counts = table.expect(spectrum)
     ratios, lows, highs = table.estimate_ratios(model, spectrum, level.bonferroni(len(used)))
     is_zero = starts[used] == ZERO_CELL
@@ -129,7 +128,7 @@ def audit_model(
             members = range(bounds[index], bounds[index + 1])
             bucket = _add_evidence(bucket, members, model, counts[:, column], expected_counts[:, column])
         buckets.append(bucket)
-    cost = estimate_cost(model, spectrum, counts, log_spectrum[MASS], level, of_slice=of_slice)
+    cost = estimate_cost(model, spectrum, counts, log_spectrum[MASS], level)
     if (is_zero & (observed > 0)).any():  # no number of samples from the model would reach that bucket
         cost = INFINITE
     rare_ratios = [] if rare_classes is None else [rare_classes]

@@ -80,8 +80,8 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
 def estimate_rare_classes(model: ModelSummary, level: Level) -> Estimate | None:
     """Return observed over expected for the rarest classes together, or None if there are none or they are not known.
 
-    They are those whose mass is too small for the other tests to need it. A model may expect more of a class that it
-    has just seen, so each pool's are chosen by what the model expects in the other pools.
+    They are those whose mass is too small for the other tests to need it, and at least the rarest, unless two classes
+    are even. A model may expect more of a class that it has just seen, so each pool's are chosen by the other pools.
     """
     if not model.has_classes:
         return None
@@ -89,9 +89,11 @@ def estimate_rare_classes(model: ModelSummary, level: Level) -> Estimate | None:
     total = expected.sum(axis=0)
     pooled = np.zeros((2, len(expected), 1))
     for pool, in_pool in enumerate(expected):
-        elsewhere = total - in_pool if len(expected) > 1 else total
+        elsewhere = total - in_pool if (total > in_pool).any() else total
         order = np.argsort(elsewhere, kind="stable")
-        rarest = order[np.cumsum(elsewhere[order]) < (1 - MASS_FOR_CALIBRATED) * elsewhere.sum()]
+        shares = np.cumsum(elsewhere[order]) / elsewhere.sum()
+        is_first = shares == shares[shares > 0][0]
+        rarest = order[(shares < 1 - MASS_FOR_CALIBRATED) | (is_first & (shares < 0.499))]
         pooled[:, pool, 0] = observed[pool, rarest].sum(), in_pool[rarest].sum()
     count, expected_count = pooled.sum(axis=(1, 2)).tolist()
     if not expected_count:

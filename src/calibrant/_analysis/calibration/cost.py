@@ -25,9 +25,7 @@ _MIN_COST_TO_REPAIR = 0.01  # nats, which is 1% of perplexity, or this share of 
 _HEAD_ODDS_RATIO = 1.25  # a model whose odds of the head are off by this factor is overconfident or underconfident
 
 
-def estimate_cost(
-    model: ModelSummary, spectrum: Spectrum, counts: Array, log_masses: Array, level: Level, *, of_slice: bool
-) -> Estimate:
+def estimate_cost(model: ModelSummary, spectrum: Spectrum, counts: Array, log_masses: Array, level: Level) -> Estimate:
     """Return the nats that miscalibration costs: the KL from observed to expected masses, less its sampling bias.
 
     `counts` is the observed weight by [block, bucket]. `log_masses` is the spectrum's, by its own blocks.
@@ -50,9 +48,8 @@ def estimate_cost(
         return bias_corrected_interval(plug_in, errors, level, min_slope=0.0)
     independent_slope = 2 / total  # on independent draws, the estimate's variance is about this times the true KL
     block_sizes = counts.sum(axis=1)
-    # Without documents, a slice's rows and its spectrum are assigned to different blocks, so those cannot be paired.
-    by_block = model.has_documents or (spectrum.conditional and not of_slice)
-    if not by_block or np.count_nonzero(block_sizes) < 2:
+    # Rows without documents are dealt into blocks in turn, which would hide their variance if they came sorted.
+    if not model.has_documents or np.count_nonzero(block_sizes) < 2:
         errors.append(jackknife_draws(bucket_counts, log_expected))
         cost = bias_corrected_interval(plug_in, errors, level, min_slope=independent_slope)
         has_independent_draws = model.documents > 1 and not model.has_documents

@@ -24,6 +24,7 @@ from calibrant._core.losses import Loss
 from calibrant._core.spectrum import Spectrum
 from calibrant._stats.intervals import Mean, clustered_mean
 
+_MAX_CHANCE_RATIO = 1.5  # of a variance to its estimate from 127 blocks, which chance exceeds 1 time in 500
 _PSEUDOCOUNT = 0.5  # observations added to each bucket, so that one that a fit found empty still has some mass
 
 
@@ -34,6 +35,7 @@ class RecalibratedLoss:
     value: float
     residuals: Array | None = None  # [block], or None for a target known exactly
     weights: Array | None = None  # [block]
+    raw_residuals: Array | None = None  # [block]: those of the loss before recalibration
     spectrum_variance: float = 0.0  # what a sampled spectrum adds to the variance
     spectrum_batches: int = 2  # the independent batches of samples behind that
     mean_over_draws: Mean | None = None  # for independent draws, the estimate with its variance taken draw by draw
@@ -41,8 +43,9 @@ class RecalibratedLoss:
     def __sub__(self, other: RecalibratedLoss) -> RecalibratedLoss:
         return RecalibratedLoss(
             value=self.value - other.value,
-            residuals=None if self.residuals is None or other.residuals is None else self.residuals - other.residuals,
+            residuals=_subtract(self.residuals, other.residuals),
             weights=self.weights,
+            raw_residuals=_subtract(self.raw_residuals, other.raw_residuals),
             spectrum_variance=self.spectrum_variance + other.spectrum_variance,
             spectrum_batches=max(self.spectrum_batches, other.spectrum_batches),
         )
@@ -57,6 +60,21 @@ class RecalibratedLoss:
         else:
             mean = Mean(self.value)
         return mean.add_variance(self.spectrum_variance, self.spectrum_batches - 1)
+
+    def variance_hidden_by_order(self, raw_variance: float) -> float:
+        """Return the variance that the blocks miss, given that of the raw loss taken row by row.
+
+        Rows without documents are dealt into blocks in turn. If they came sorted, as by class, every block gets the
+        same mix of them, and the raw loss then varies too little between blocks.
+        """
+        if self.raw_residuals is None or self.weights is None or self.mean_over_draws is not None:
+            return 0.0
+        between_blocks = clustered_mean(0.0, self.raw_residuals, self.weights).variance
+        return raw_variance - between_blocks if raw_variance > _MAX_CHANCE_RATIO * between_blocks else 0.0
+
+
+def _subtract(first: Array | None, second: Array | None) -> Array | None:
+    return None if first is None or second is None else first - second
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,7 +196,10 @@ class CrossFitted(Recalibration):
         held_out = plug_in.loss.value(np.maximum(self.buckets.base_surprisal[cell] + shifts, 0.0))
         value = float(held_out @ counts[block, cell] / self.total) + plug_in.binning_error
         residuals = counts @ self.cell_influence(plug_in) + self.size_influence(plug_in.slopes)
-        return RecalibratedLoss(value, residuals, self.block_totals)
+        raw_losses = plug_in.loss.value(self.buckets.cell_surprisal)
+        with np.errstate(invalid="ignore"):
+            raw_residuals = counts @ (raw_losses - raw_losses @ self.cell_totals / self.total)
+        return RecalibratedLoss(value, residuals, self.block_totals, raw_residuals)
 
 
 class ClusteredDraws(CrossFitted):
