@@ -36,6 +36,7 @@ class RecalibratedLoss:
     residuals: Array | None = None  # [block], or None for a target known exactly
     weights: Array | None = None  # [block]
     raw_residuals: Array | None = None  # [block]: those of the loss before recalibration
+    variance_ratio: float = 1.0  # of an observation's influence after recalibration to that before, and at least 1
     spectrum_variance: float = 0.0  # what a sampled spectrum adds to the variance
     spectrum_batches: int = 2  # the independent batches of samples behind that
     mean_over_draws: Mean | None = None  # for independent draws, the estimate with its variance taken draw by draw
@@ -46,6 +47,7 @@ class RecalibratedLoss:
             residuals=_subtract(self.residuals, other.residuals),
             weights=self.weights,
             raw_residuals=_subtract(self.raw_residuals, other.raw_residuals),
+            variance_ratio=max(self.variance_ratio, other.variance_ratio),
             spectrum_variance=self.spectrum_variance + other.spectrum_variance,
             spectrum_batches=max(self.spectrum_batches, other.spectrum_batches),
         )
@@ -70,7 +72,8 @@ class RecalibratedLoss:
         if self.raw_residuals is None or self.weights is None or self.mean_over_draws is not None:
             return 0.0
         between_blocks = clustered_mean(0.0, self.raw_residuals, self.weights).variance
-        return raw_variance - between_blocks if raw_variance > _MAX_CHANCE_RATIO * between_blocks else 0.0
+        is_sorted = raw_variance > _MAX_CHANCE_RATIO * between_blocks
+        return self.variance_ratio * (raw_variance - between_blocks) if is_sorted else 0.0
 
 
 def _subtract(first: Array | None, second: Array | None) -> Array | None:
@@ -196,10 +199,15 @@ class CrossFitted(Recalibration):
         held_out = plug_in.loss.value(np.maximum(self.buckets.base_surprisal[cell] + shifts, 0.0))
         value = float(held_out @ counts[block, cell] / self.total) + plug_in.binning_error
         residuals = counts @ self.cell_influence(plug_in) + self.size_influence(plug_in.slopes)
-        raw_losses = plug_in.loss.value(self.buckets.cell_surprisal)
-        with np.errstate(invalid="ignore"):
-            raw_residuals = counts @ (raw_losses - raw_losses @ self.cell_totals / self.total)
-        return RecalibratedLoss(value, residuals, self.block_totals, raw_residuals)
+        with np.errstate(all="ignore"):
+            raw, recalibrated = (
+                values - values @ self.cell_totals / self.total
+                for values in (plug_in.loss.value(self.buckets.cell_surprisal), self.cell_influence(plug_in))
+            )
+            ratio = float(np.fmax(recalibrated**2 @ self.cell_totals / (raw**2 @ self.cell_totals), 1))
+            return RecalibratedLoss(
+                value, residuals, self.block_totals, counts @ raw, ratio if ratio < math.inf else 1.0
+            )
 
 
 class ClusteredDraws(CrossFitted):
