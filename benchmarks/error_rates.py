@@ -91,9 +91,7 @@ def draw_scores(cell, rng, first_document=0):
     labels = None if cell.clustering == "independent rows" else documents + first_document
     slices = {"s": documents % cell.slices} if cell.slices > 1 else None
     chosen = np.arange(len(targets)), targets
-    return {"a": cb.Scores(first[chosen], documents=labels, slices=slices)} | {
-        "b": cb.Scores(second[chosen], documents=labels, slices=slices)
-    }
+    return {name: cb.Scores(x[chosen], documents=labels, slices=slices) for name, x in (("a", first), ("b", second))}
 
 
 def misses(estimate, truth):

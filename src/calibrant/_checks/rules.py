@@ -315,9 +315,12 @@ class FailIfWorse(_PairRule):
             f"{model} is not shown to be worse than {pair.a} by more than {self.margin}: {_describe(harm, allowance)}"
         )
         if harm.estimate.low > allowance.amount.high:
-            reason += ", but a gate allows for rarer and larger gains than the interval does"
+            reason += ". That is past the margin, but a gate also allows for rare large gains that the data may lack. "
+            reason += self._describe_data_needed(scope, harm, allowance)
+        elif not is_within:
+            reason += ", so it may be worse by more than that"
         if not is_within:
-            reason += f", so it may be worse by more than that. --{RequireNoWorse.name} passes only on evidence"
+            reason += f". --{RequireNoWorse.name} passes only on evidence"
         return self._conclude(harm, allowance, passed=True, reason=reason, is_shown=is_within)
 
 

@@ -17,6 +17,7 @@ from calibrant._stats.intervals import kish_sample_size
 # A sample from a heavy tail understates its own skew, the more so the more skewed its mean is. The observed skew is
 # multiplied by 1 plus this times that skewness, which restores the coverage of lognormal data.
 _UNDERSTATEMENT = 4.0
+_UNDERSTATEMENT_BY_SIZE = 2.0  # the factor for the skew that is inferred from documents of all sizes, likewise
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Skew(Mergeable):
     squares: float = 0.0  # of the residuals
     cubes: float = 0.0
     uneven_squares: float = 0.0  # the part of `squares` that is put down to the units' unequal sizes
+    # Among uneven units `cubes` rests on the few largest. This is what it would be if all had their residuals' shape.
+    cubes_by_size: float = 0.0
     # The same for the events that the models expect: each one's chance times its jump squared, or cubed.
     expected_squares: float = 0.0
     expected_cubes_down: float = 0.0  # over the jumps that lower the total, in absolute value
@@ -70,10 +73,18 @@ class Skew(Mergeable):
     @classmethod
     def of_residuals(cls, residuals: Array, sizes: Array) -> Skew:
         """Return the sums for the residuals of documents of these sizes."""
-        used = (sizes > 0) | (residuals != 0)
-        moments = CentralMoments.of(residuals[used])
-        evenness = kish_sample_size(sizes) / moments.count if sizes.any() else 1.0
-        return cls(moments.squares, moments.cubes, uneven_squares=moments.squares * (1 - evenness))
+        moments = CentralMoments.of(residuals[(sizes > 0) | (residuals != 0)])
+        residuals, sizes = residuals[sizes > 0], sizes[sizes > 0]
+        if not len(sizes) or np.ptp(sizes) == 0 or not 0 < moments.squares < math.inf:
+            return cls(moments.squares, moments.cubes)
+        # A short document is scaled as if its observations were independent, so that its noise does not decide.
+        shape = CentralMoments.of(residuals / np.sqrt(sizes * np.maximum(sizes, np.median(sizes))))
+        with np.errstate(all="ignore"):
+            skewness = np.divide(shape.cubes / shape.count, np.power(shape.squares / shape.count, 1.5))
+            skewness_of_total = np.nan_to_num(skewness * (sizes**3).sum() / (sizes @ sizes) ** 1.5).clip(-1, 1)
+            cubes_by_size = float(skewness_of_total * np.power(moments.squares, 1.5))
+        uneven_squares = moments.squares * (1 - kish_sample_size(sizes) / len(sizes))
+        return cls(moments.squares, moments.cubes, uneven_squares, cubes_by_size)
 
     @classmethod
     def of_expected_events(cls, expected_counts: Array, jumps: Array) -> Skew:
@@ -89,11 +100,13 @@ class Skew(Mergeable):
     def negate(self) -> Skew:
         """Return the sums for the negative of the total."""
         down, up = self.expected_cubes_down, self.expected_cubes_up
-        return replace(self, cubes=-self.cubes, expected_cubes_down=up, expected_cubes_up=down)
+        return replace(
+            self, cubes=-self.cubes, cubes_by_size=-self.cubes_by_size, expected_cubes_down=up, expected_cubes_up=down
+        )
 
     def expected_part(self) -> Skew:
         """Return the sums for the expected events alone."""
-        return replace(self, squares=0.0, cubes=0.0, uneven_squares=0.0)
+        return replace(self, squares=0.0, cubes=0.0, uneven_squares=0.0, cubes_by_size=0.0)
 
     def symmetrise(self) -> Skew:
         """Return the sums for expected events whose direction is not known."""
@@ -106,9 +119,11 @@ class Skew(Mergeable):
         if not squares:
             return 0.0, 0.0
         cubes = self.cubes
-        # Only variance that neither the expected events nor the units' sizes explain can come from an unknown tail.
+        # Only the variance that the expected events do not explain can come from an unknown tail.
         if self.squares > self.expected_squares:
-            unexplained = (1 - self.expected_squares / self.squares) * (1 - self.uneven_squares / self.squares)
+            unexplained = 1 - self.expected_squares / self.squares
             skewness = abs(cubes) / self.squares / math.sqrt(self.squares)
-            cubes *= 1 + _UNDERSTATEMENT * skewness * unexplained
+            uneven = unexplained * self.uneven_squares / self.squares
+            cubes *= (1 - uneven) * (1 + _UNDERSTATEMENT * skewness * unexplained)
+            cubes += uneven * _UNDERSTATEMENT_BY_SIZE * self.cubes_by_size
         return (max(-cubes, 0) + self.expected_cubes_down) / squares, (max(cubes, 0) + self.expected_cubes_up) / squares
