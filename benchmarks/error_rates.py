@@ -187,7 +187,7 @@ def simulate(cell, runs, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(JUDGES), metavar="FAMILY", help=", ".join(JUDGES))
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--all", action="store_true")
     arguments = parser.parse_args()
     cells = [cell for cell in list_cells() if cell.family in arguments.families]

@@ -25,7 +25,7 @@ def test_the_interval_is_that_of_the_formula(rng, rows):
     c_a, c_b = (np.minimum(1 - np.exp(x), 0.5) for x in (a, b))
     c, jumps, residuals = (c_a + c_b) / 2, logit(c_b) - logit(c_a), b - a - np.mean(b - a)
     variances, squares, cubes = c * (1 - 2 * c) * jumps**2, np.sum(residuals**2), np.sum(residuals**3)
-    cubes *= 1 + 4 * abs(cubes) / squares**1.5 * max(1 - variances.sum() / squares, 0)
+    cubes *= 1 + 4 * np.sqrt(40 / rows) * abs(cubes) / squares**1.5 * max(1 - variances.sum() / squares, 0)
     critical, ends = stats.t.ppf(0.975, rows - 1), []
     for sign in (-1, 1):
         jump = (max(sign * cubes, 0) + variances @ np.maximum(sign * jumps, 0)) / (squares + variances.sum())

@@ -36,10 +36,21 @@ def test_identical_rows_are_split_like_any_others():
     assert covers(mapping.gain, np.log(2) + 0.1 * np.log(0.1) + 0.9 * np.log(0.9))
 
 
-def test_too_few_documents_give_a_gain_with_no_interval(rng):
-    logits, targets, documents = corpus(rng, documents=3)
-    gain = cb.LogitMap.fit(2 * logits, targets, documents=documents).gain
-    assert gain.mean > 0 and np.isnan(gain.low)
+@pytest.mark.parametrize("count", [3, 17])
+def test_too_few_documents_give_a_gain_with_no_interval(rng, count, tmp_path):
+    logits, targets, documents = corpus(rng, documents=count)
+    mapping = cb.LogitMap.fit(2 * logits, targets, documents=documents)
+    mapping.save(tmp_path / "map")
+    assert mapping.gain.mean > 0 and np.isnan(mapping.gain.low) and cb.load(tmp_path / "map") == mapping
+
+
+def test_neither_padding_nor_the_order_of_the_classes_changes_the_held_out_rows(rng):
+    logits = rng.normal(size=(900, 2, 5))
+    targets = (logits + rng.gumbel(size=logits.shape)).argmax(-1)
+    padded = np.pad(logits, ((0, 0), (0, 3), (0, 0))), np.pad(targets, ((0, 0), (0, 3)), constant_values=-100)
+    layouts = ((logits, targets), padded, (logits[..., ::-1], 4 - targets))
+    first, *others = (cb.LogitMap.fit(2 * x, y, class_bias=True).gain for x, y in layouts)
+    assert first.low > 0 and all(vars(gain) == pytest.approx(vars(first), abs=1e-4) for gain in others)
 
 
 def test_a_true_model_is_seldom_shown_to_gain(rng):

@@ -73,7 +73,8 @@ def test_scorers_match_scikit_learns_own_and_drive_a_search(task):
     assert scorer("quadratic")(model, later, labels) == pytest.approx(-brier_score_loss(labels, rows) / 2)
     raw = scorer("linear", calibrated=False)(model, later, labels)
     assert raw == pytest.approx(rows[labels[:, None] == model.classes_].mean())
-    assert scorer("linear")(model, later, labels) == scorer("linear", calibrated=True)(model, later, labels) != raw
+    with pytest.raises(cb.CalibrantError, match=r"rewards overconfidence.*calibrated=True"):
+        scorer("linear")
     for scoring in (scorer(), pickle.loads(pickle.dumps(scorer("shifted-loglog", calibrated=True)))):
         search = GridSearchCV(LogisticRegression(), {"C": [1e-5, 1.0]}, scoring=scoring, cv=3, error_score="raise")
         assert search.fit(X, y).best_params_ == {"C": 1.0}

@@ -59,7 +59,7 @@ def spread(mean, size, count):
         (spread(-0.5, 0.3, 21), "0", 0, "passed: "),
         (np.zeros(20), "0", 0, "passed: "),
         (np.zeros(19), "0", 1, "failed: too little data.*at least 20.*: 1 more"),
-        (spread(0.1, 0.3, 5), "1%", 1, "failed: too little data.*more would show it to be over the margin"),
+        (spread(0.1, 0.3, 8), "1%", 1, "failed: too little data.*more would show it to be over the margin"),
         (spread(0, 0.1, 30), "0.01", 1, "failed: too little data.* more would pass"),
         (spread(0.1, 0.01, 30), "0.01", 1, "failed: new is worse than base by more than 0.01"),
         (spread(0.1, 0.001, 30), "10.3%", 1, r"is worse .* perplexity is \+10.5%"),
@@ -203,7 +203,7 @@ def test_a_sample_with_no_event_passes_no_gate_that_an_event_would_decide(rng):
 
 
 @pytest.mark.parametrize("name", ["require_no_worse", "fail_if_worse"])
-@pytest.mark.parametrize("kind", ["probabilities", "scores"])
+@pytest.mark.parametrize("kind", ["probabilities", "scores with labels and users"])
 def test_a_percentage_is_of_a_classifiers_loss(rng, name, kind):
     risks, _ = clicks(rng, 200_000, 0.01)
     risks = expit(logit(risks) * 2 + 4)
@@ -212,7 +212,7 @@ def test_a_percentage_is_of_a_classifiers_loss(rng, name, kind):
     scores = {
         key: cb.from_probabilities(np.c_[1 - q, q], events.astype(int))
         if kind == "probabilities"
-        else cb.Scores(binary_logprob(q, events))
+        else cb.Scores(binary_logprob(q, events), text=events.astype(int), documents=np.arange(len(q)) // 5)
         for key, q in models.items()
     }
     base, new = (-own.logprob.mean() for own in scores.values())
@@ -247,7 +247,7 @@ def test_a_slice_that_is_worse_is_named_and_fails_every_slice(cli, rng):
             (None, True),
             ("topic", False),
         ]
-        assert "in each of the 2 slices" in cli(*command[:-1], "40%", "--every-slice").err
+        assert "in every slice by topic. The smallest is 'law'" in cli(*command[:-1], "40%", "--every-slice").err
     assert "give --by" in cli("evaluate", *files, "--fail-if-worse", "1%", "--every-slice", status=2).err
     assert "give one" in cli("evaluate", *files, "--by", "topic", "--every-slice", status=2).err
 
@@ -267,9 +267,9 @@ def test_every_slice_holds_kl_and_calibration_too(cli, rng):
         )
 
 
-def test_the_calibration_gate_sees_classes_that_were_not_asked_for():
-    even = cb.from_probabilities(np.full((2000, 2), 0.5), np.arange(2000) % 10 == 0)
-    (found,) = gate({"even": even}, fail_if_miscalibrated=True).checks
+def test_the_calibration_gate_sees_classes_that_were_not_asked_for(tmp_path):
+    np.savez(tmp_path / "even.npz", logits=np.zeros((2000, 2)), targets=(np.arange(2000) % 10 == 0).astype(int))
+    (found,) = cb.run(tmp_path / "even.npz", fail_if_miscalibrated=True).gate.checks
     assert not found.passed and "by class" in found.reason
 
 
@@ -283,6 +283,47 @@ def test_fail_if_worse_does_not_judge_what_the_verdict_withholds(rng):
     failing = pair(np.zeros(30))
     failing["new"] = failing["new"].with_origin(failed=70)
     assert "70 of its requests failed" in gate(failing, require_no_worse="1%").checks[0].reason
+
+
+def test_one_odd_row_of_the_baseline_does_not_hide_a_broad_harm(rng):
+    base, field = -rng.uniform(2, 4, 1000), np.where(np.arange(1000) < 100, "small", "big")
+    odd = np.where(np.arange(1000) == 500, -15, base)
+    scores = {
+        name: cb.Scores(x, slices={"s": field}) for name, x in (("base", odd), ("new", base - 0.5 * (field == "small")))
+    }
+    assert gate(scores, "s", fail_if_worse="10%", every_slice=True).checks[1].passed is False
+    odd[500] = -30
+    assert not gate({"base": cb.Scores(odd), "new": cb.Scores(base - 0.3)}, fail_if_worse=0.01)
+
+
+def test_as_many_more_rare_events_as_it_asks_for_pass(rng):
+    def judge(rows):
+        scores = cb.Scores(binary_logprob(*clicks(rng, rows, 0.01)))
+        return gate({"base": scores, "new": scores}, require_no_worse="5%").checks[0]
+
+    more = int(re.search(r"about ([\d,]+) more would pass", judge(500).reason)[1].replace(",", ""))
+    assert np.mean([judge(500 + more).passed for _ in range(20)]) >= 0.8
+
+
+def test_a_slice_that_lacks_the_gated_figure_is_not_judged(cli, rng):
+    table(zipf(50)).save("p"), table(zipf(50, 1.01)).save("q")
+    rows = (f"{outcome},{at % 2}" for at, outcome in enumerate(table(zipf(50)).sample(400, rng=rng)))
+    Path("d.csv").write_text("outcome,s\n" + "\n".join(rows))
+    options = {"reference": "p", "rank_by": "kl", "by": "s", "require_no_worse": 0.1}
+    assert cb.run(["p", "q"], "d.csv", max_kl="0.6%", **options).gate.passed
+    assert cb.run(["p", "q"], "d.csv", every_slice=True, **options).gate.checks[1].passed is None
+
+
+def test_an_early_stop_waits_for_every_slice(cli, rng):
+    words = np.array([f"w{k}" for k in range(50)])
+    cb.Table(words, np.ones(50)).save("main"), cb.Table(words, np.where(np.arange(50) < 25, 50, 1)).save("new")
+    rows = [f"{word},news" for word in rng.choice(words[:25], 9000)] + [
+        f"{word},law" for word in rng.choice(words[25:], 40)
+    ]
+    Path("d.csv").write_text("word,topic\n" + "\n".join(rows))
+    for name in ("require_no_worse", "fail_if_worse"):
+        options = {"by": "topic", "every_slice": True, "until_settled": True, name: "50%"}
+        assert cb.run(["main", "new"], "d.csv", loss="log", **options).gate.checks[1].passed is False
 
 
 def test_an_early_stop_does_not_pass_before_a_rare_harm_could_show(cli, rng):

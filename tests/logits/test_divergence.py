@@ -209,7 +209,7 @@ def test_the_gate_passes_only_on_evidence(cli, rng):
     assert "takes at least 20" in said(19, 100, 1) and "--max-kl" in said(20, 0, 2)
     np.savez("flat.npz", logits=q[0].repeat(2, axis=0), targets=np.zeros(24, int))
     assert (
-        "24 observations, taken as independent"
+        "24 observations (taken as independent)"
         in cli("evaluate", "flat.npz", "--reference", "flat.npz", "--max-kl", 1).err
     )
     assert "not scored against a reference" in cli("evaluate", "q20.npz", "--max-kl", 1, status=2).err

@@ -24,7 +24,7 @@ def is_shown_by_search(values):
         return raised.mean() + jump / 2 + np.hypot(jump / 2, stats.t.ppf(0.975, size - 1) * stats.sem(raised))
 
     least = min(map(upper_limit, np.concatenate([np.linspace(values.min(), np.median(values), 300), values])))
-    return max(least, values.mean() + 3 * jump)
+    return max(least, values.mean() + (1 + 2 * min(np.sqrt(40 / size), 1)) * jump)
 
 
 @pytest.mark.parametrize("size", [8, 40, 300])

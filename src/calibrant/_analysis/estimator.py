@@ -25,6 +25,7 @@ from calibrant._stats.proportions import clopper_pearson, design_effect
 from calibrant._stats.skew import Skew
 
 DRAWS_PER_BUCKET = 20
+_USUAL_UNSEEN_EVENTS = 3.84  # z² at 95%, which is the number of jumps that an interval allows for
 _MAX_BLUR = 0.25  # the nats that flattening too few buckets may add to the log loss
 
 
@@ -43,6 +44,23 @@ class SlicePool:
             skews = (part.skew(metric, a, b) for part in self.slices if part.can_estimate(a, b))
             self._skews[key] = reduce(merge, skews, Skew())
         return self._skews[key]
+
+    def jumps(self, part: Summary, metric: Metric, a: str, b: str | None) -> tuple[float, float]:
+        """Return the jumps, down and up, that a slice takes from all of them.
+
+        If rare events are about as common in each slice, then all that it lacks of them is limited by what the whole
+        has: their number, which is the squares over a jump squared, and a few more.
+        """
+        skew = self.skew(metric, a, b)
+        share = part.total(a, WEIGHT) / self.whole.total(a, WEIGHT)
+        squares = skew.squares + skew.expected_squares
+        down, up = (
+            min(jump * self.relative_size(part, a), share * (squares / jump / _USUAL_UNSEEN_EVENTS + 2 * jump))
+            if jump
+            else 0.0
+            for jump in skew.jumps()
+        )
+        return down, up
 
     def relative_size(self, part: Summary, name: str) -> float:
         """Return the mean size of a slice's documents over that in all the data, and at most 1."""
@@ -117,8 +135,7 @@ class Estimator:
         if metric.is_proportion:  # A row can change by 1, whether or not any was seen to.
             mean = mean.allow_jumps((1.0, 1.0), denominator)
         if self.pool is not None:
-            scale = self.pool.relative_size(summary, a)
-            mean = mean.allow_jumps(self.pool.skew(metric, a, b).jumps(), denominator / scale)
+            mean = mean.allow_jumps(self.pool.jumps(summary, metric, a, b), denominator)
         return mean
 
     def interval(self, level: Level, metric: Metric, a: str, b: str | None = None) -> Estimate:

@@ -90,9 +90,11 @@ def make_slice_estimators(whole: Estimator, field: FieldSummary) -> dict[str, Es
 def holds_whole_documents(summary: Summary, field: FieldSummary) -> bool:
     """Return whether each document lies in one slice of the field, so that the slices are independent."""
     for name, model in summary.models.items():
-        count = sum(part.summary.models[name].documents for part in field.parts.values() if name in part.summary.models)
+        # Copies of a text in two slices are still whole documents, so each copy is counted here.
+        parts = [part.summary.models[name] for part in field.parts.values() if name in part.summary.models]
+        count = sum(part.documents + part.repeated_documents for part in parts)
         slack = 1 if model.documents < COUNTED_DOCUMENTS else 1.01  # past that limit the counts are estimates
-        if count > model.documents * slack:
+        if count > (model.documents + model.repeated_documents) * slack:
             return False
     return True
 

@@ -9,8 +9,9 @@ from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import LOG_LOSS
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._base.arrays import Array
+from calibrant._base.storage import Header
 from calibrant._core.columns import Columns
-from calibrant._core.results import UNDEFINED, Estimate
+from calibrant._core.results import Estimate
 from calibrant._core.scores import Scores
 
 
@@ -42,6 +43,15 @@ def describe_gain(gain: Estimate) -> str:
     return f"The repair {'hurts' if gain.high < 0 else 'is not shown to help'}: the gain is {size}"
 
 
-def restore_gain(saved: list[float] | None) -> Estimate:
-    """Return a gain that was saved as its mean and ends. Release 5a84ff0 and those before it saved none."""
-    return UNDEFINED if saved is None else Estimate(*saved)
+def gain_to_header(gain: Estimate | None) -> dict[str, list[float]]:
+    """Return the entry for a gain in a saved file: its mean, and its ends if it has them.
+
+    Without a gain there is no entry, so that a file of an earlier release keeps its checksum.
+    """
+    if gain is None or math.isnan(gain.mean):
+        return {}
+    return {"gain": [gain.mean] if math.isnan(gain.low) else [gain.mean, gain.low, gain.high]}
+
+
+def gain_from_header(header: Header) -> Estimate | None:
+    return Estimate(*header["gain"]) if "gain" in header else None

@@ -6,7 +6,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload, runtime_checkable
 
@@ -16,12 +16,13 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, is_tensor
 from calibrant._base.errors import CalibrantError, check_fraction, import_optional, quote
 from calibrant._base.options import PathLike
-from calibrant._calibration.gain import estimate_gain, restore_gain
+from calibrant._calibration.gain import estimate_gain, gain_from_header, gain_to_header
 from calibrant._calibration.positions import MapCoefficients, check_floor, piece_intercepts
 from calibrant._calibration.sample import PositionKeys, PositionSample
 from calibrant._calibration.slope_fit import BIN_EDGES, fit_slopes
 from calibrant._core.class_groups import has_only_index_names, validate_class_groups
-from calibrant._core.results import UNDEFINED, Estimate
+from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
+from calibrant._core.results import Estimate
 from calibrant._logits.mapping import apply_map
 from calibrant._logits.records import MapParameters
 
@@ -67,7 +68,7 @@ class LogitMap:
     """The targets in the fit that were under the floor. Both losses have it."""
     classes: tuple[str, ...] | None = field(default=None, repr=False)
     """The names that go with `biases`, if it was fitted to a table. Another table's columns are matched by them."""
-    gain: Estimate = field(default=UNDEFINED, repr=False)
+    gain: Estimate | None = field(default=None, repr=False)
     """If it was fitted: `loss_before` less `loss_after`, with a paired 95% interval."""
 
     def __post_init__(self) -> None:
@@ -204,8 +205,9 @@ def fit_map_with_trial(
     losses = sample.losses[split.judged]
     before, after = float(losses.mean()), float((losses - fit.gains).mean())
     gain = Estimate(before - after)
-    if split.last_document is not None:
-        gain = estimate_gain(losses, losses - fit.gains, documents=sample.document_keys[split.judged].view(np.int64))
+    documents = sample.document_keys[split.judged].view(np.int64)
+    if len(np.unique(documents)) >= MIN_SAMPLE_SIZE_FOR_WINNER:
+        gain = estimate_gain(losses, losses - fit.gains, documents=documents)
     if after > before + 1e-3:
         warnings.warn(
             f"the map raised the held-out log loss from {before:.4f} to {after:.4f}; use more data", stacklevel=3
@@ -237,7 +239,7 @@ def has_only_slopes(mapping: LogitMap) -> bool:
 
 def map_header(mapping: LogitMap) -> storage.Header:
     """Return the map as the JSON of a saved file."""
-    return _header_without_gain(mapping) | {"gain": None if mapping.gain is UNDEFINED else astuple(mapping.gain)}
+    return _header_without_gain(mapping) | gain_to_header(mapping.gain)
 
 
 def _header_without_gain(mapping: LogitMap) -> storage.Header:
@@ -254,7 +256,7 @@ def restore_map(header: storage.Header) -> LogitMap:
     arguments: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in saved.items()
     }
-    arguments["gain"] = restore_gain(header.get("gain"))
+    arguments["gain"] = gain_from_header(header)
     return LogitMap(**arguments)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self, cast
 
@@ -12,7 +12,7 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Seed, check_length, log
 from calibrant._base.errors import MAX_SAMPLES, CalibrantError, check_integer
 from calibrant._calibration.certificate import assign_groups
-from calibrant._calibration.gain import restore_gain
+from calibrant._calibration.gain import gain_from_header, gain_to_header
 from calibrant._calibration.groupings import CountedGrouping, Grouping, ListedGrouping, SampledGrouping, choose_grouping
 from calibrant._core.results import Estimate
 from calibrant._core.spectrum import Spectrum, count_into_cells
@@ -36,8 +36,8 @@ class Repair:
     """The original model's log loss on the data."""
     loss_after: float
     """The calibrated model's log loss on the data."""
-    gain: Estimate
-    """`loss_before` less `loss_after`, with a paired 95% interval."""
+    gain: Estimate | None
+    """`loss_before` less `loss_after`, with a paired 95% interval. None for a model that 5a84ff0 or earlier saved."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,7 +147,8 @@ class CalibratedModel(BuiltInModel):
             "rescaled": grouping.rescaled,
             "step": grouping.ngram.step if isinstance(grouping, CountedGrouping) else None,
             "certificate": asdict(self.certificate),
-            "repair": asdict(self.repair) | {"gain": astuple(self.repair.gain)},
+            "repair": {name: value for name, value in vars(self.repair).items() if name != "gain"},
+            **gain_to_header(self.repair.gain),
         }
         arrays = {"edges": grouping.edges, "levels": self.levels, "log_sizes": self.log_sizes}
         return storage.State(header, arrays | {f"base/{name}": array for name, array in base_arrays.items()})
@@ -168,5 +169,5 @@ class CalibratedModel(BuiltInModel):
         if has_bad_masses or grouping.saved_name != header["how"] or not grouping.fits_in_memory(edges):
             raise ValueError("the calibrated model is not a distribution")
         certificate = Certificate(**header["certificate"])
-        repair = Repair(**header["repair"] | {"gain": restore_gain(header["repair"].get("gain"))})
+        repair = Repair(**header["repair"], gain=gain_from_header(header))
         return cls(replace(grouping, edges=edges), levels, log_sizes, certificate, repair)

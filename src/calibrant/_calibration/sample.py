@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, hash_labels, independent_rng, splitmix64
+from calibrant._base.arrays import (
+    Array,
+    Column,
+    Logits,
+    Seed,
+    as_array,
+    find_runs,
+    hash_labels,
+    independent_rng,
+    splitmix64,
+)
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.positions import check_floor, surprisal_with_floor
 from calibrant._logits import numpy_twin
@@ -22,6 +32,7 @@ COMMON_POSITIONS = 1 << 15  # the fewest that any fit has room for. The held-out
 _HELD_OUT_PARTS = 3  # One in this many documents is held out.
 _MIN_DOCUMENTS = 6  # With fewer, positions are held out in place of documents.
 _HASHED_OUTCOMES = 64  # the most logits of a position that go into its key, besides the target's
+_HASHED_ROWS = 1 << 13  # at a time
 _MAX_DISTINCT_ROWS = 1 << 19  # that are remembered, to tell identical ones apart
 
 
@@ -48,16 +59,16 @@ class PositionKeys:
         """Return the next batch with its keys. Without `documents`, each sequence of the logits is a document."""
         logits, rows, targets = validate_logits_and_targets(values, labels, self._ignore_index)
         shape = tuple(logits.shape[:-1])
-        columns = np.unique(np.linspace(0, logits.shape[-1] - 1, _HASHED_OUTCOMES).astype(np.int64))
-        ids = np.column_stack((targets, np.broadcast_to(columns, (len(rows), len(columns)))))
-        entries = (gather_logits(logits, rows, ids) + 0.0).view(np.uint64)  # Adding 0 turns -0 into 0.
-        contents = splitmix64(_hash_rows(entries) + targets.astype(np.uint64)) ^ self._salt
+        contents = np.full(len(rows), self._salt)
+        for start in range(0, len(rows), _HASHED_ROWS):
+            part = slice(start, start + _HASHED_ROWS)
+            contents[part] ^= _hash_positions(logits, rows[part], targets[part])
         document_keys = None
         if documents is not None:
             document_keys = hash_labels(expand_documents(documents, shape, rows))
-        elif len(shape) > 1:
-            sequences = as_array(labels).reshape(shape[0], -1).astype(np.int64).view(np.uint64)
-            document_keys = _hash_rows(sequences)[rows // sequences.shape[1]]
+        elif len(shape) > 1 and len(rows):
+            starts, lengths = find_runs(rows // math.prod(shape[1:]))
+            document_keys = np.repeat(self._tell_apart(np.add.reduceat(contents, starts)), lengths)
         if document_keys is None:
             keys = self._tell_apart(contents)
             return KeyedPositions(logits, rows, targets, keys, keys)
@@ -68,7 +79,7 @@ class PositionKeys:
         """Return a different key for each repeat of a position, as identical draws are still independent."""
         distinct, index, counts = np.unique(contents, return_inverse=True, return_counts=True)
         earlier = np.array([self._occurrences.get(key, 0) for key in distinct.tolist()], np.int64)
-        if len(self._occurrences) < _MAX_DISTINCT_ROWS:
+        if len(self._occurrences) + len(distinct) <= _MAX_DISTINCT_ROWS:
             self._occurrences.update(zip(distinct.tolist(), (earlier + counts).tolist(), strict=True))
         else:
             earlier += self._positions
@@ -79,8 +90,16 @@ class PositionKeys:
         return splitmix64(splitmix64(contents) + numbers.astype(np.uint64))
 
 
-def _hash_rows(table: Array) -> Array:
-    return np.asarray(splitmix64(table + splitmix64(np.arange(table.shape[1]))).sum(axis=1, dtype=np.uint64))
+def _hash_positions(logits: Logits, rows: Array, targets: Array) -> Array:
+    """Return a hash of each position's logits and target. For few classes it is the same in any order of them."""
+    columns = np.unique(np.linspace(0, logits.shape[-1] - 1, _HASHED_OUTCOMES).astype(np.int64))
+    ids = np.column_stack((targets, np.broadcast_to(columns, (len(rows), len(columns)))))
+    values = gather_logits(logits, rows, ids) + 0.0  # Adding 0 turns -0 into 0.
+    hashes = splitmix64(values.view(np.uint64))
+    # The target's logit says which class it is, unless another has the same.
+    is_tied = (values[:, 1:] == values[:, :1]).sum(axis=1) > 1
+    target_hashes = splitmix64(hashes[:, 0] + np.where(is_tied, targets + 1, 0).astype(np.uint64))
+    return splitmix64(hashes[:, 1:].sum(axis=1, dtype=np.uint64) + target_hashes)
 
 
 class Split(NamedTuple):
@@ -100,7 +119,11 @@ class PositionSample:
         self._position_keys = keys
         self._floor = floor
         self.size = 0  # the slots in use
-        self.floored = 0  # the targets under the floor
+
+    @property
+    def floored(self) -> int:
+        """The number of the sample's targets that are under the floor."""
+        return int(np.count_nonzero(self._is_floored[: self.size]))
 
     def chunks(self, capacity_for: Callable[[int], int]) -> Iterator[tuple[Array, Array, Array, Array]]:
         """Yield the sampled positions' slots, a uniform random number for each, their surprisals and their targets.
@@ -118,6 +141,7 @@ class PositionSample:
             if not total:
                 capacity = capacity_for(logits.shape[-1])
                 self._keys, self.document_keys, self._numbers = np.empty((3, capacity), np.uint64)
+                self._is_floored = np.zeros(capacity, bool)
                 self.losses = np.empty(capacity)  # the targets' surprisals, under any floor
             sampled, slots = self._admit(keys)
             self.document_keys[slots] = document_keys[sampled]
@@ -131,10 +155,12 @@ class PositionSample:
                 refuse_bad_rows(np.isnan(target_surprisal), rows[part], logits)
                 if not part.start:
                     warn_if_probabilities(logits, rows, -target_surprisal)
+                if self._floor is not None:
+                    self._is_floored[slots[part]] = target_surprisal > -math.log(self._floor)
                 surprisal, self.losses[slots[part]] = self._apply_floor(surprisal, target_surprisal)
                 yield slots[part], uniform[part], surprisal, targets[part]
         if total < MIN_POSITIONS:
-            raise CalibrantError(f"{total} positions are too few to fit a map; give at least {MIN_POSITIONS}")
+            raise CalibrantError(f"{total} position(s) are too few to fit a map; give at least {MIN_POSITIONS}")
         if total > self.size:
             warnings.warn(f"the map is fitted to a random {self.size:,} of the {total:,} positions", stacklevel=6)
 
@@ -166,7 +192,6 @@ class PositionSample:
                 )
             return surprisal, target_surprisal
         most = -math.log(self._floor)
-        self.floored += int((target_surprisal > most).sum())
         capped = np.minimum(surprisal, most)
         normalised = np.minimum(target_surprisal, most) + np.log(np.exp(-capped).sum(axis=1))
         return capped, surprisal_with_floor(normalised, self._floor, surprisal.shape[1])

@@ -1,15 +1,25 @@
 """Gates, which pass or fail a run in users' own CI: which are asked for, and how they apply to slices."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
 
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import Metric
 from calibrant._analysis.slices import make_slice_estimators
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._checks.rules import CannotJudge, FailIfMiscalibrated, FailIfWorse, MaxKl, RequireNoWorse, Rule, Scope
+from calibrant._checks.rules import (
+    CannotJudge,
+    FailIfMiscalibrated,
+    FailIfWorse,
+    Judgement,
+    MaxKl,
+    RequireNoWorse,
+    Rule,
+    Scope,
+)
 from calibrant._core.results import Check, Gate, Result
 
 _MAX_SLICES_NAMED = 5
@@ -38,26 +48,45 @@ def validate_gates(criteria: Criteria) -> None:
             )
 
 
+class _Outcome(NamedTuple):
+    check: Check
+    is_settled: bool  # whether a run that stops early need not wait for it
+
+
 def check_gates(result: Result, estimator: Estimator) -> Gate | None:
     """Return the checks that were asked for, if any were. What cannot be judged has not passed."""
+    checks = tuple(outcome.check for outcome in _judge_all(result, estimator))
+    return Gate(all(check.passed for check in checks), checks) if checks else None
+
+
+def are_gates_settled(result: Result, estimator: Estimator, *, has_every_slice: bool) -> bool:
+    """Return whether a run may stop early. `has_every_slice` says whether it has drawn from all the data's slices."""
+    return all(
+        is_settled and (has_every_slice or check.by is None or not check.passed)
+        for check, is_settled in _judge_all(result, estimator)
+    )
+
+
+def _judge_all(result: Result, estimator: Estimator) -> Iterator[_Outcome]:
+    """Yield each gate's outcome for each model: on all the data and, under `every_slice`, on each field's slices."""
     rules = _make_rules(result, estimator.criteria)
     if not rules:
-        return None
+        return
     whole = Scope(estimator, result.models, result.comparisons, estimator.level)
     fields = {by: _make_slice_scopes(by, result, estimator) for by in estimator.summary.fields}
-    checks = []
+    every_slice = estimator.criteria.gates.every_slice
     for rule in rules:
         for model in rule.choose_models(list(result.models)):
-            check = _apply(rule, whole, model)
-            if check.passed:
-                remarks = [_describe_blind_spot(whole, model, rule)]
-                if not estimator.criteria.gates.every_slice:
-                    remarks += [_describe_flawed_slices(rule, model, by, scopes) for by, scopes in fields.items()]
-                check = replace(check, reason=". ".join(filter(None, [check.reason, *remarks])))
-            checks.append(check)
-            if estimator.criteria.gates.every_slice:
-                checks += [_check_every_slice(rule, model, by, scopes) for by, scopes in fields.items()]
-    return Gate(all(check.passed for check in checks), tuple(checks))
+            judgement = _apply(rule, whole, model)
+            sentences: list[str | None] = [judgement.reason]
+            if judgement.passed and judgement.is_shown:
+                sentences.append(_describe_blind_spot(whole, model, rule))
+            if judgement.passed and not every_slice:
+                sentences += [_describe_flawed_slices(rule, model, by, scopes) for by, scopes in fields.items()]
+            check = Check(rule.name, model, judgement.passed, ". ".join(filter(None, sentences)))
+            yield _Outcome(check, judgement.is_settled)
+            if every_slice:
+                yield from (_check_every_slice(rule, model, by, scopes) for by, scopes in fields.items())
 
 
 def _make_rules(result: Result, criteria: Criteria) -> list[Rule]:
@@ -95,12 +124,12 @@ def _make_slice_scopes(by: str, result: Result, whole: Estimator) -> dict[str, S
     }
 
 
-def _apply(rule: Rule, scope: Scope, model: str) -> Check:
-    """Return a gate's check of a model, which says why if it cannot be judged."""
+def _apply(rule: Rule, scope: Scope, model: str) -> Judgement:
+    """Return a gate's judgement of a model, which says why if it cannot be judged."""
     try:
         return rule.check(scope, model)
     except CannotJudge as cause:
-        return Check(rule.name, model, passed=None, reason=f"--{rule.name} cannot judge {model}: {cause}")
+        return Judgement(passed=None, reason=f"--{rule.name} cannot judge {model}: {cause}")
 
 
 def _describe_blind_spot(scope: Scope, model: str, rule: Rule) -> str | None:
@@ -122,7 +151,10 @@ def _list_slices(labels: list[str]) -> str:
 
 def _describe_flawed_slices(rule: Rule, model: str, by: str, scopes: Mapping[str, Scope]) -> str | None:
     """Return a sentence on the slices that show a flaw in a model that passed on all the data, if any do."""
-    flaws = {label: rule.find_flaw(scope, model) for label, scope in scopes.items() if model in scope.models}
+    flaws = {}
+    for label, scope in scopes.items():
+        with suppress(CannotJudge):
+            flaws[label] = rule.find_flaw(scope, model) if model in scope.models else None
     labels = [label for label, flaw in flaws.items() if flaw]
     if not labels:
         return None
@@ -131,21 +163,31 @@ def _describe_flawed_slices(rule: Rule, model: str, by: str, scopes: Mapping[str
     return f"But it is {flaws[first]} where {by} is {first}{also}; --every-slice holds each slice to the gate"
 
 
-def _check_every_slice(rule: Rule, model: str, by: str, scopes: Mapping[str, Scope]) -> Check:
+def _check_every_slice(rule: Rule, model: str, by: str, scopes: Mapping[str, Scope]) -> _Outcome:
     """Return one check for all the slices of a field. It names those that did not pass, with the first one's reason."""
     scopes = {label: scope for label, scope in scopes.items() if model in scope.models}
-    checks = {label: _apply(rule, scope, model) for label, scope in scopes.items()}
-    is_settled = all(check.is_settled for check in checks.values())
-    for outcome in (False, None):
-        if labels := [label for label, check in checks.items() if check.passed is outcome]:
-            first, *others = labels
-            reason = f"where {by} is {first}, {checks[first].reason}"
-            if others:
-                reason += f". It {'cannot be judged' if outcome is None else 'fails'} in {_list_slices(others)} too"
-            is_settled |= any(check.passed is False and check.is_settled for check in checks.values())
-            return Check(rule.name, model, outcome, reason, by=by, is_settled=is_settled)
+    judgements = {label: _apply(rule, scope, model) for label, scope in scopes.items()}
+
+    def find(*, passed: bool | None, is_shown: bool) -> list[str]:
+        return [label for label, found in judgements.items() if (found.passed, found.is_shown) == (passed, is_shown)]
+
+    shortfalls = {
+        "fails": find(passed=False, is_shown=True),
+        "has too little data": find(passed=False, is_shown=False),
+        "cannot be judged": find(passed=None, is_shown=False),
+    }
+    if first := next((labels.pop(0) for labels in shortfalls.values() if labels), None):
+        reason = f"where {by} is {first}, {judgements[first].reason}"
+        reason += "".join(f". It {words} in {_list_slices(labels)}" for words, labels in shortfalls.items() if labels)
+        is_settled = any(found.passed is False and found.is_settled for found in judgements.values())
+        return _Outcome(Check(rule.name, model, judgements[first].passed, reason, by), is_settled)
+
+    reason = f"{model} passes --{rule.name} in every slice by {by}"
     smallest = min(scopes, key=lambda label: scopes[label].models[model].documents)
-    reason = f"{model} passes --{rule.name} in each of the {len(checks)} slices by {by}"
-    if blind_spot := _describe_blind_spot(scopes[smallest], model, rule):
+    if undecided := find(passed=True, is_shown=False):
+        reason += f", but in {_list_slices(undecided)} only because the data cannot tell. "
+        reason += f"Where {by} is {undecided[0]}, {judgements[undecided[0]].reason}"
+    elif blind_spot := _describe_blind_spot(scopes[smallest], model, rule):
         reason += f". The smallest is {smallest}. {blind_spot}"
-    return Check(rule.name, model, passed=True, reason=reason, by=by, is_settled=is_settled)
+    is_settled = all(found.is_settled for found in judgements.values())
+    return _Outcome(Check(rule.name, model, passed=True, reason=reason, by=by), is_settled)

@@ -51,26 +51,28 @@ class Harm:
         """Return the test that the harm is within the margin, or else that it is beyond it."""
         summary, pool = self.estimator.summary, self.estimator.pool
         name = self.baseline or self.model
-        unseen = self._unseen(margin, level, within=within)
-        if pool is not None:  # What one document has shown in any slice may come in this one.
-            unseen = max(
-                unseen, self._excess(pool.whole, margin, within=within).largest * pool.relative_size(summary, name)
-            )
+        unseen = self._cost_of_unseen_event(margin, level, within=within)
+        if pool is not None:
+            # What a document has shown in any slice may come in this one, about as often as it has in all of them.
+            whole = self._excess(pool.whole, margin, within=within)
+            share = summary.total(name, WEIGHT) / pool.whole.total(name, WEIGHT)
+            most = 2 * share * (whole.tail_total() / level.jump_factor(whole.size) + whole.largest)
+            unseen = max(unseen, min(whole.largest * pool.relative_size(summary, name), most))
         df = max(summary.effective_sample_size(name) - 1, 1)
         return MonotoneTest(self._excess(summary, margin, within=within), level, df, unseen)
 
     def _excess(self, summary: Summary, margin: float, *, within: bool) -> Sample:
         """Return how far each document's harm is over its part of the margin or, if not `within`, under it."""
         # A pair's sample is the baseline minus the model, which under a loss is the negative of the harm.
-        is_harm = (self.baseline is not None) == self.metric.higher_is_better
-        shift = (-margin if is_harm else margin) * self.metric.unit
+        rises_with_harm = (self.baseline is not None) == self.metric.higher_is_better
+        shift = (-margin if rises_with_harm else margin) * self.metric.unit
         if self.baseline is None:
             sample = summary.sample(self.metric, self.model, None, shift)
         else:
             sample = summary.sample(self.metric, self.baseline, self.model, shift)
-        return sample if is_harm == within else sample.negate()
+        return sample if rises_with_harm == within else sample.negate()
 
-    def _unseen(self, margin: float, level: Level, *, within: bool) -> float:
+    def _cost_of_unseen_event(self, margin: float, level: Level, *, within: bool) -> float:
         """Return what one rare event that the data lacks could add to the evidence against the claim."""
         if self.metric.is_proportion:
             return 1.0

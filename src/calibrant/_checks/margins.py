@@ -27,9 +27,8 @@ class Allowance(NamedTuple):
     def describe(self, change: Estimate, *, with_interval: bool = True) -> str:
         """Return a clause such as "the change in perplexity is +0.4% (+0.1% to +0.7%)"."""
         text = f"the change in {self.measure} is {self.format_number(change.mean)}"
-        if with_interval and change.low < change.high:
-            text += f" ({self.format_number(change.low)} to {self.format_number(change.high)})"
-        return text
+        low, high = self.format_number(change.low), self.format_number(change.high)
+        return f"{text} ({low} to {high})" if with_interval and low != high else text
 
 
 def allow_absolute(amount: float, measure: str) -> Allowance:
@@ -37,30 +36,34 @@ def allow_absolute(amount: float, measure: str) -> Allowance:
     return Allowance(Estimate(amount, amount, amount), measure, "{:+.4g}".format)
 
 
-def allow_relative(margin: Margin, estimator: Estimator, baseline: str) -> Allowance:
-    """Return the nats that a percentage comes to: of perplexity per token or word, or of the baseline's loss."""
-    summary = estimator.summary
-    whole = estimator.whole_summary.models[baseline]
+def allow_of_perplexity(margin: Margin) -> Allowance:
+    """Return the allowance for a percentage of the perplexity of one observation."""
     nats = math.log1p(margin.value)
-    if whole.origin.words:  # Each observation is a sentence.
-        words = whole.origin.words / (whole.tallies.target_mass or whole.tallies.observations)
-        length = estimator.level.interval(summary.ratio(BYTES, WEIGHT, baseline))
-        words_per_byte = words / estimator.whole_summary.ratio(BYTES, WEIGHT, baseline).value
-        amount = _scale(length, nats * words_per_byte)
-        return Allowance(amount, "perplexity per word", lambda change: _format_growth(change * nats / amount.mean))
-    loss = estimator.interval(estimator.level, LOG_LOSS, baseline)
-    # Where it is not known what the model is, the stricter of the two readings is taken.
-    if _is_classifier(whole) or (not _predicts_tokens(whole) and margin.value * loss.mean < nats):
-        return Allowance(_scale(loss, margin.value), "log loss", lambda change: _format_share(change, loss.mean))
     return Allowance(Estimate(nats, nats, nats), "perplexity", _format_growth)
 
 
+def allow_relative(margin: Margin, estimator: Estimator, baseline: str) -> Allowance:
+    """Return the nats that a percentage comes to: of perplexity per token or word, or of the baseline's loss."""
+    whole = estimator.whole_summary.models[baseline]
+    nats = math.log1p(margin.value)
+    if whole.origin.words:  # Each observation is a sentence. Its mean length in words is as unsure as that in bytes.
+        words = whole.origin.words / (whole.tallies.target_mass or whole.tallies.observations)
+        length = estimator.level.interval(estimator.summary.ratio(BYTES, WEIGHT, baseline))
+        amount = _scale(length, nats * words / (length.mean or 1))
+        return Allowance(amount, "perplexity per word", lambda change: _format_growth(change / words))
+    loss = estimator.interval(estimator.level, LOG_LOSS, baseline)
+    # Where it is not known what the model is, the stricter of the two readings is taken.
+    if is_classifier(whole) or (not _predicts_tokens(whole) and margin.value * loss.mean < nats):
+        return Allowance(_scale(loss, margin.value), "log loss", lambda change: _format_share(change, loss.mean))
+    return allow_of_perplexity(margin)
+
+
 def _predicts_tokens(model: ModelSummary) -> bool:
-    """Return whether the scores are known to be of tokens: a language model's own, or those that a server listed."""
-    return "protocol" in model.origin.settings or (model.spectrum is None and {"text", "documents"} <= model.layout)
+    """Return whether the scores are known to be of tokens: a language model's own, or documents of so many bytes."""
+    return "protocol" in model.origin.settings or (model.spectrum is None and {"nbytes", "documents"} <= model.layout)
 
 
-def _is_classifier(model: ModelSummary) -> bool:
+def is_classifier(model: ModelSummary) -> bool:
     """Return whether the scores are known to be a classifier's: of named classes, or of few and with no sequences."""
     if model.spectrum is None or not model.spectrum.conditional or _predicts_tokens(model):
         return False
@@ -78,8 +81,12 @@ def _scale(estimate: Estimate, factor: float) -> Estimate:
 def _format_growth(nats: float) -> str:
     """Return a change in log loss as a percentage change in perplexity."""
     with np.errstate(over="ignore"):
-        return f"{100 * np.expm1(nats):+.3g}%"
+        return _format_percent(float(np.expm1(nats)))
 
 
 def _format_share(change: float, whole: float) -> str:
-    return f"{100 * change / whole:+.3g}%" if whole else f"{change:+.4g}"
+    return _format_percent(max(change / whole, -1)) if whole else f"{change:+.4g}"
+
+
+def _format_percent(share: float) -> str:
+    return f"{share:+,.0%}" if 1 <= abs(share) < 1e4 else f"{100 * share:+.3g}%"

@@ -16,9 +16,9 @@ from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import KL, LOG_LOSS, Metric
 from calibrant._base.options import Margin
 from calibrant._checks.harm import Harm
-from calibrant._checks.margins import Allowance, allow_absolute, allow_relative
+from calibrant._checks.margins import Allowance, allow_absolute, allow_of_perplexity, allow_relative, is_classifier
 from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER, Reason
-from calibrant._core.results import Check, Comparison, ModelResult
+from calibrant._core.results import Comparison, ModelResult
 from calibrant._stats.intervals import Level
 
 _MIN_DOCUMENTS = 20  # for a pass that rests on evidence
@@ -35,6 +35,15 @@ _LOSS_SPECIFIC_REASONS = (
 
 class CannotJudge(Exception):
     """A gate has no sound figure to go by. The message says why."""
+
+
+class Judgement(NamedTuple):
+    """What a gate finds of one model in one scope."""
+
+    passed: bool | None
+    reason: str
+    is_shown: bool = False  # whether the data shows the outcome, which is otherwise the gate's default
+    is_settled: bool = False  # whether a run that stops early need not wait for more
 
 
 class Scope(NamedTuple):
@@ -56,7 +65,7 @@ class Scope(NamedTuple):
         model = self.models[name]
         plural = "" if model.documents == 1 else "s"
         if model.documents == model.observations:
-            return f"{model.documents:,} observation{plural}, taken as independent"
+            return f"{model.documents:,} observation{plural} (taken as independent)"
         return f"{model.documents:,} document{plural}"
 
 
@@ -70,7 +79,7 @@ class Rule(ABC):
         return names[1:] or names
 
     @abstractmethod
-    def check(self, scope: Scope, model: str) -> Check:
+    def check(self, scope: Scope, model: str) -> Judgement:
         """Return its judgement of a model, or raise `CannotJudge`."""
 
     @abstractmethod
@@ -83,16 +92,17 @@ class FailIfMiscalibrated(Rule):
 
     name = "fail-if-miscalibrated"
 
-    def check(self, scope: Scope, model: str) -> Check:
+    def check(self, scope: Scope, model: str) -> Judgement:
+        """A run that stops early does not wait for the audit, so the outcome is always settled."""
         audit = scope.models[model].calibration
         if audit is None or all(math.isnan(bucket.ratio.low) for bucket in audit.buckets):
             raise CannotJudge("it has no audit; see the warnings")
         flaw = self.find_flaw(scope, model)
         if flaw is None and audit.verdict == "calibrated":
-            return Check(self.name, model, passed=True, reason=f"{model} is calibrated")
+            return Judgement(passed=True, reason=f"{model} is calibrated", is_shown=True, is_settled=True)
         if flaw is None:
             reason = f"{model} is not shown to be miscalibrated: its audit is inconclusive"
-            return Check(self.name, model, passed=True, reason=reason)
+            return Judgement(passed=True, reason=reason, is_settled=True)
 
         reason = f"{model} is {flaw}"
         if audit.direction is None and scope.models[model].classes is None:
@@ -103,7 +113,7 @@ class FailIfMiscalibrated(Rule):
             reason += f". The baseline, {baseline}, {likewise}"
             if audit.direction and (baseline_audit := scope.models[baseline].calibration):
                 reason += f", at a cost of {baseline_audit.cost.mean:.3g} nats against {audit.cost.mean:.3g}"
-        return Check(self.name, model, passed=False, reason=reason)
+        return Judgement(passed=False, reason=reason, is_shown=True, is_settled=True)
 
     def find_flaw(self, scope: Scope, model: str) -> str | None:
         audit = scope.models[model].calibration
@@ -131,25 +141,32 @@ class _MarginRule(Rule):
     def _is_within(self, scope: Scope, harm: Harm, allowance: Allowance) -> bool:
         return self._has_enough_data(scope, harm) and harm.is_within(allowance.amount.low, scope.level_of_pass)
 
-    def _conclude(self, harm: Harm, allowance: Allowance, *, passed: bool, reason: str, is_shown: bool) -> Check:
-        """Return the check. `is_shown` says whether the data shows on which side of the margin the harm lies."""
+    def _conclude(self, harm: Harm, allowance: Allowance, *, passed: bool, reason: str, is_shown: bool) -> Judgement:
+        """Return the judgement. `is_shown` says whether the data shows on which side of the margin the harm lies."""
         distance = abs(harm.estimate.mean - allowance.amount.mean)
         # A KL is in the nats of log loss, and can be far larger in one document than it is on average.
         scale = LOG_LOSS if harm.metric is KL else harm.metric
         is_settled = harm.is_exact or (is_shown and outweighs_unseen_document(harm.estimator, scale, distance))
-        return Check(self.name, harm.model, passed, reason, is_settled=is_settled)
+        return Judgement(passed, reason, is_shown, is_settled)
 
     def _describe_data_needed(self, scope: Scope, harm: Harm, allowance: Allowance) -> str:
         """Return a sentence on how many more documents would settle whether the harm is within the margin."""
         documents = scope.models[harm.model].documents
-        within = harm.estimate.mean <= allowance.amount.mean
-        test = harm.test(allowance.amount.mean, scope.level_of_pass, within=within)
-        if within and not self._has_enough_data(scope, harm) and (documents < 2 or test.is_shown()):
+        amount, mean = allowance.amount, harm.estimate.mean
+        within = mean <= amount.mean
+        # The gate takes the end of the margin's own interval, which more data brings nearer to its middle.
+        margin = amount.low if within else amount.high
+        if (mean < margin) != within:
+            margin = (mean + amount.mean) / 2
+        test = harm.test(margin, scope.level_of_pass, within=within)
+        if not self._has_enough_data(scope, harm) and (documents < MIN_SAMPLE_SIZE_FOR_WINNER or test.is_shown()):
             text = f"A pass takes at least {_MIN_DOCUMENTS}, none much longer than the rest"
             return f"{text}: {_MIN_DOCUMENTS - documents} more" if documents < _MIN_DOCUMENTS else text
+        if mean == -math.inf:
+            return f"{harm.baseline} has an infinite loss on too few of them for that alone to decide"
         needed = test.required_size()
         if needed is None:
-            return "That is so near the margin that a thousand times the data may not tell"
+            return "That is so near the margin that a thousand times the data may not tell, so widen the margin"
         if within:
             return (
                 f"If the figure holds, about {max(needed, _MIN_DOCUMENTS, documents + 1) - documents:,} more would pass"
@@ -165,11 +182,11 @@ class MaxKl(_MarginRule):
     def choose_models(self, names: Sequence[str]) -> Sequence[str]:
         return names
 
-    def check(self, scope: Scope, model: str) -> Check:
+    def check(self, scope: Scope, model: str) -> Judgement:
         reference = scope.models[model].reference
         if reference is None:
             raise CannotJudge("it was not scored against a reference" + (" in each slice" * scope.estimator.of_slice))
-        kl, allowance = reference.kl, self._allow(scope)
+        kl, allowance = reference.kl, self._allow(scope, model)
         harm = Harm(scope.estimator, KL, model, None, kl)
         limit = f"{self.margin} of {allowance.measure}" if self.margin.is_relative else str(self.margin)
         passed = self._is_within(scope, harm, allowance)
@@ -187,14 +204,20 @@ class MaxKl(_MarginRule):
 
     def find_flaw(self, scope: Scope, model: str) -> str | None:
         reference = scope.models[model].reference
-        if reference is None or not reference.kl.low > self._allow(scope).amount.high:
+        if reference is None or not reference.kl.low > self._allow(scope, model).amount.high:
             return None
         return f"over the limit, at {reference.kl.mean:.4g},"
 
-    def _allow(self, scope: Scope) -> Allowance:
+    def _allow(self, scope: Scope, model: str) -> Allowance:
         if not self.margin.is_relative:
             return allow_absolute(self.margin.value, KL.name)
-        return _allow_percentage(self.margin, scope)
+        # A share of the model's own loss would grow as it got worse, and the reference's loss is not known.
+        if is_classifier(scope.estimator.whole_summary.models[model]):
+            raise CannotJudge(
+                f"for a classifier {self.margin} is of the reference's log loss, which its scores do not hold; "
+                "give that share of it in nats"
+            )
+        return allow_of_perplexity(self.margin)
 
 
 @dataclass(frozen=True)
@@ -205,7 +228,10 @@ class _PairRule(_MarginRule):
 
     def _find_pair(self, scope: Scope, model: str) -> Comparison:
         wanted = (scope.baseline, model, self.metrics[model].name)
-        return next(pair for pair in scope.comparisons if (pair.a, pair.b, pair.loss) == wanted)
+        for pair in scope.comparisons:
+            if (pair.a, pair.b, pair.loss) == wanted:
+                return pair
+        raise CannotJudge(f"these slices cannot be compared by {self.metrics[model].label}")
 
     def _find_harm(self, scope: Scope, pair: Comparison) -> tuple[Harm, Allowance]:
         """Return the raw harm and what the margin allows of it, unless the verdict would not go by that difference."""
@@ -220,7 +246,7 @@ class _PairRule(_MarginRule):
         if not self.margin.is_relative:
             assert pair.raw_difference is not None
             harm = Harm(estimator, metric, pair.b, pair.a, metric.candidate_harm(pair.raw_difference))
-            return harm, allow_absolute(self.margin.value, pair.loss)
+            return harm, allow_absolute(self.margin.value, metric.label)
         if pair.perplexity_change is None or math.isnan(pair.perplexity_change.mean):
             cause = "the tokens differ" if pair.perplexity_change is None else "both log losses are infinite"
             raise CannotJudge(f"a percentage means nothing where {cause}; give a margin in {pair.loss}")
@@ -239,12 +265,13 @@ class _PairRule(_MarginRule):
             return None
         try:
             harm, allowance = self._find_harm(scope, pair)
-        except CannotJudge:
+        except CannotJudge:  # by a percentage, though the slice has a winner
             return "worse"
         return f"worse, by {allowance.format_number(harm.estimate.mean).lstrip('+')} of {allowance.measure},"
 
     def _describe_worse(self, harm: Harm, allowance: Allowance) -> str:
-        return f"{harm.model} is worse than {harm.baseline} by more than {self.margin}: {_describe(harm, allowance)}"
+        change = _describe(harm, allowance, with_interval=harm.estimate.low > allowance.amount.mean)
+        return f"{harm.model} is worse than {harm.baseline} by more than {self.margin}: {change}"
 
 
 class RequireNoWorse(_PairRule):
@@ -252,7 +279,7 @@ class RequireNoWorse(_PairRule):
 
     name = "require-no-worse"
 
-    def check(self, scope: Scope, model: str) -> Check:
+    def check(self, scope: Scope, model: str) -> Judgement:
         pair = self._find_pair(scope, model)
         harm, allowance = self._find_harm(scope, pair)
         passed = self._is_within(scope, harm, allowance)
@@ -261,9 +288,12 @@ class RequireNoWorse(_PairRule):
         if passed and calibrated is not None and is_failed_by_calibrated:
             passed, harm, allowance = False, calibrated, allowance._replace(measure=f"calibrated {pair.loss}")
 
-        is_over = not passed and harm.estimate.low > allowance.amount.high and pair.withheld is not Reason.FEW_UNITS
-        is_interval_within = harm.estimate.high <= allowance.amount.mean
-        if passed:
+        has_winner = pair.withheld is not Reason.FEW_UNITS or harm.estimate.mean == math.inf
+        is_over = not passed and has_winner and harm.estimate.low > allowance.amount.high
+        is_interval_within = -math.inf < harm.estimate.high <= allowance.amount.mean
+        if passed and harm.estimate.mean == -math.inf:
+            reason = f"{model} is no worse than {pair.a}, but only because the {harm.metric.label} of that is infinite"
+        elif passed:
             change = _describe(harm, allowance, with_interval=is_interval_within)
             reason = f"{model} is no worse than {pair.a} by more than {self.margin}: {change}"
         elif is_over:
@@ -285,11 +315,12 @@ class FailIfWorse(_PairRule):
 
     name = "fail-if-worse"
 
-    def check(self, scope: Scope, model: str) -> Check:
+    def check(self, scope: Scope, model: str) -> Judgement:
         pair = self._find_pair(scope, model)
         harm, allowance = self._find_harm(scope, pair)
         if pair.withheld is Reason.FEW_UNITS:
-            raise CannotJudge(pair.reason)
+            cure = "add data" + ", or join small slices into one" * scope.estimator.of_slice
+            raise CannotJudge(f"{pair.reason}; {cure}")
         if harm.estimate.mean == -math.inf:
             raise CannotJudge(
                 f"the {harm.metric.label} of {pair.a} is infinite, so no model could be shown to be worse; "
@@ -326,8 +357,8 @@ class FailIfWorse(_PairRule):
 
 def _allow_percentage(margin: Margin, scope: Scope) -> Allowance:
     """Return what a percentage allows, unless it is a share of a loss that is not finite."""
-    if scope.baseline not in scope.models:
-        raise CannotJudge(f"{scope.baseline} has no rows there")
+    if scope.estimator.of_slice and scope.estimator.whole_summary.models[scope.baseline].origin.words:
+        raise CannotJudge("the words of a slice are not counted; give the margin in nats for each sentence")
     allowance = allow_relative(margin, scope.estimator, scope.baseline)
     if not math.isfinite(allowance.amount.high):
         raise CannotJudge(f"the log loss of {scope.baseline} has no finite interval to take {margin} of; give a number")

@@ -85,8 +85,9 @@ def _enforce_gate(gate: Gate) -> None:
         if check.passed is None:
             raise CalibrantError(check.reason)
     sys.stdout.flush()  # so that in a log the outcome comes last
-    for check in sorted(gate.checks, key=lambda check: not check.passed):
-        print_status(*describe_check(check))
+    # Two gates that fail for one reason share a line.
+    for line in dict.fromkeys(map(describe_check, sorted(gate.checks, key=lambda check: not check.passed))):
+        print_status(*line)
     if not gate.passed:
         raise typer.Exit(1)
 

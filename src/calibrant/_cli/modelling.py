@@ -246,7 +246,8 @@ def _show_gain(repair: Repair | LogitMap) -> None:
     from calibrant._calibration.gain import describe_gain
 
     print(f"Held-out log loss: {repair.loss_before:.4f} before, {repair.loss_after:.4f} after")
-    print(describe_gain(repair.gain))
+    if repair.gain is not None:
+        print(describe_gain(repair.gain))
 
 
 def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
@@ -262,12 +263,11 @@ def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
 
 
 def _show_map(logit_map: LogitMap) -> None:
+    if logit_map.floor is not None:
+        print(f"Every outcome gets at least {logit_map.floor:g}; {logit_map.floored:,} target(s) had less.")
+        print("Both losses have that floor, so the gain leaves out what it mends, which may be an infinite loss.")
     _show_gain(logit_map)
     print(f"Slopes from {min(logit_map.slopes):.3f} to {max(logit_map.slopes):.3f} (1 is no change)")
-    if logit_map.floor is not None:
-        print(
-            f"Every outcome gets at least {logit_map.floor:g}, in both losses; {logit_map.floored:,} target(s) had less"
-        )
     if logit_map.biases is None:
         print("The map keeps each position's order. It has no certificate; audit it on new data.")
     else:

@@ -359,8 +359,6 @@ class Check:
     """Why, in words."""
     by: str | None = None
     """Under `every_slice`, the field whose slices it judges. None for a check of all the data."""
-    # Whether a run that stops early need not wait for it. It is not in the JSON.
-    is_settled: bool = field(default=True, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

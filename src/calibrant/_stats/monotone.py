@@ -15,13 +15,14 @@ from scipy import special
 from calibrant._base.arrays import Array
 from calibrant._base.merging import Mergeable
 from calibrant._stats.intervals import Level, score_reach
-from calibrant._stats.skew import CentralMoments
+from calibrant._stats.skew import CentralMoments, small_sample_weight
 
 # The test raises at most about t² of the lowest values, so this many on each side are enough up to a t of 8.
 _EXTREMES = 64
 _LARGEST = 1e100  # Values are limited to this size, so that an infinite one is a very large one, with a finite square.
 _MAX_GROWTH = 1000  # More data than this many times the sample is not asked for.
-# This was chosen by simulation, to keep the level on lognormal data at the least cost on normal data.
+# In a small sample, an unseen value is taken to be this many times the largest that was seen. It was chosen by
+# simulation, to keep the level on lognormal data at the least cost on normal data.
 _UNSEEN_PER_LARGEST_VALUE = 3.0
 
 
@@ -63,6 +64,15 @@ class Sample(Mergeable):
     def largest(self) -> float:
         """The largest value, or 0 if none is positive."""
         return max(float(self.extremes[-1]), 0.0) if len(self.extremes) else 0.0
+
+    @property
+    def size(self) -> float:
+        return float(self.middle.count + self.counts.sum())
+
+    def tail_total(self) -> float:
+        """Return the sum of the highest values, as many as are sure to be kept, with any negative one as 0."""
+        counts = np.diff(np.minimum(np.cumsum(self.counts[::-1]), _EXTREMES), prepend=0)
+        return float(np.maximum(self.extremes[::-1], 0) @ counts)
 
     def moments(self, without_lowest: int = 0) -> CentralMoments:
         """Return the moments of the values, without so many of the lowest entries of `extremes`."""
@@ -107,7 +117,9 @@ class MonotoneTest:
 
     def _heavy_tail_reach(self, size: float) -> float:
         """Return what a few unseen values, each some times the largest that was seen, would add to the mean."""
-        return _UNSEEN_PER_LARGEST_VALUE * self.level.jump_factor(size) * self.sample.largest / size
+        effective_size = (self.df + 1) * size / self.sample.size
+        factor = 1 + (_UNSEEN_PER_LARGEST_VALUE - 1) * small_sample_weight(effective_size)
+        return factor * self.level.jump_factor(size) * self.sample.largest / size
 
     def _least_upper_limit(self) -> float:
         """Return the least upper limit of any sample whose values are at least these, which is therefore monotone.
@@ -115,7 +127,7 @@ class MonotoneTest:
         The limit is convex and symmetric in the values, so the best such sample raises the lowest of them to one floor.
         """
         values = self.sample.extremes
-        size = self.sample.moments().count
+        size = self.sample.size
         critical = self.level.critical_value(self.df)
         jump_term = self.level.jump_factor(size) * self._jump / size
         per_square = critical**2 / size / (size - 1)  # turns a sum of squares into the squared half-width

@@ -17,7 +17,14 @@ from calibrant._stats.intervals import kish_sample_size
 # A sample from a heavy tail understates its own skew, the more so the more skewed its mean is. The observed skew is
 # multiplied by 1 plus this times that skewness, which restores the coverage of lognormal data.
 _UNDERSTATEMENT = 4.0
+_MAX_FACTOR = 3.0
+_SMALL_SAMPLE = 40
 _UNDERSTATEMENT_BY_SIZE = 2.0  # the factor for the skew that is inferred from documents of all sizes, likewise
+
+
+def small_sample_weight(size: float) -> float:
+    """Return how much of the allowance for an unseen tail a sample needs. A larger one has seen more of its tail."""
+    return math.sqrt(_SMALL_SAMPLE / max(size, _SMALL_SAMPLE))
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ class CentralMoments(Mergeable):
 class Skew(Mergeable):
     """Sums over independent units, from which the size of a plausible jump in their total follows."""
 
+    count: float = 0.0
     squares: float = 0.0  # of the residuals
     cubes: float = 0.0
     uneven_squares: float = 0.0  # the part of `squares` that is put down to the units' unequal sizes
@@ -76,7 +84,7 @@ class Skew(Mergeable):
         moments = CentralMoments.of(residuals[(sizes > 0) | (residuals != 0)])
         residuals, sizes = residuals[sizes > 0], sizes[sizes > 0]
         if not len(sizes) or np.ptp(sizes) == 0 or not 0 < moments.squares < math.inf:
-            return cls(moments.squares, moments.cubes)
+            return cls(moments.count, moments.squares, moments.cubes)
         # A short document is scaled as if its observations were independent, so that its noise does not decide.
         shape = CentralMoments.of(residuals / np.sqrt(sizes * np.maximum(sizes, np.median(sizes))))
         with np.errstate(all="ignore"):
@@ -84,7 +92,7 @@ class Skew(Mergeable):
             skewness_of_total = np.nan_to_num(skewness * (sizes**3).sum() / (sizes @ sizes) ** 1.5).clip(-1, 1)
             cubes_by_size = float(skewness_of_total * np.power(moments.squares, 1.5))
         uneven_squares = moments.squares * (1 - kish_sample_size(sizes) / len(sizes))
-        return cls(moments.squares, moments.cubes, uneven_squares, cubes_by_size)
+        return cls(moments.count, moments.squares, moments.cubes, uneven_squares, cubes_by_size)
 
     @classmethod
     def of_expected_events(cls, expected_counts: Array, jumps: Array) -> Skew:
@@ -106,7 +114,7 @@ class Skew(Mergeable):
 
     def expected_part(self) -> Skew:
         """Return the sums for the expected events alone."""
-        return replace(self, squares=0.0, cubes=0.0, uneven_squares=0.0, cubes_by_size=0.0)
+        return replace(self, count=0.0, squares=0.0, cubes=0.0, uneven_squares=0.0, cubes_by_size=0.0)
 
     def symmetrise(self) -> Skew:
         """Return the sums for expected events whose direction is not known."""
@@ -124,6 +132,7 @@ class Skew(Mergeable):
             unexplained = 1 - self.expected_squares / self.squares
             skewness = abs(cubes) / self.squares / math.sqrt(self.squares)
             uneven = unexplained * self.uneven_squares / self.squares
-            cubes *= (1 - uneven) * (1 + _UNDERSTATEMENT * skewness * unexplained)
+            weight = unexplained * small_sample_weight(self.count * (1 - uneven))
+            cubes *= (1 - uneven) * min(1 + _UNDERSTATEMENT * skewness * weight, _MAX_FACTOR)
             cubes += uneven * _UNDERSTATEMENT_BY_SIZE * self.cubes_by_size
         return (max(-cubes, 0) + self.expected_cubes_down) / squares, (max(cubes, 0) + self.expected_cubes_up) / squares

@@ -21,13 +21,19 @@ def scorer(loss: LossLike = "log", *, calibrated: bool | None = None) -> Callabl
 
     Args:
         loss: A loss or its name.
-        calibrated: Whether to judge each model after recalibration, which needs folds of some hundreds of rows. That
-            is the default for an improper loss, under whose raw value a search would pick overconfident models.
+        calibrated: Whether to judge each model after recalibration, which must be said for an improper loss. Its raw
+            value rewards overconfidence. Its calibrated value needs folds with some hundreds of rows outside the
+            commonest class, or it favours a model that predicts the same for every row.
     """
     definition = find_loss(loss)
     if calibrated and definition.power_sum_term:
         raise CalibrantError(f"{definition.name} is proper, and has no calibrated form; leave out calibrated")
-    return _Scorer(loss, calibrated=not definition.proper if calibrated is None else calibrated)
+    if calibrated is None and not definition.proper:
+        raise CalibrantError(
+            f"raw {definition.name} rewards overconfidence, so a search by it would not pick the best model; use a "
+            "proper loss such as log or quadratic, or pass calibrated=True, or calibrated=False for the raw value"
+        )
+    return _Scorer(loss, bool(calibrated))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ from calibrant._core.losses import Loss
 from calibrant._core.spectrum import Spectrum
 from calibrant._stats.intervals import Mean, clustered_mean
 
-_MAX_CHANCE_RATIO = 1.5  # of a variance to its estimate from 127 blocks, which chance exceeds 1 time in 500
+# By chance, a variance is over this many times its estimate from 127 blocks only once in 500 times.
+_MAX_CHANCE_RATIO = 1.5
 _PSEUDOCOUNT = 0.5  # observations added to each bucket, so that one that a fit found empty still has some mass
 
 

@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._analysis.metrics import WEIGHT, QuantityKind
+from calibrant._analysis.metrics import NATS, WEIGHT, QuantityKind
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.arrays import Array
 from calibrant._stats.intervals import kish_sample_size
+
+_ROUNDING = 0.01  # the share of a text's loss that may depend on its batch, as it does in bfloat16
 
 
 def cluster_repeated_documents(summary: Summary) -> Summary:
@@ -53,8 +55,12 @@ def _number_texts(model: ModelSummary) -> Array | None:
         return None
     kinds = (QuantityKind.CONTENT, QuantityKind.BYTES, QuantityKind.WEIGHT)
     contents = np.column_stack([sums[name] for name in sums.names if name.kind in kinds])
-    distinct, index = np.unique(contents, axis=0, return_inverse=True)
-    return index.ravel() if len(distinct) < len(contents) else None
+    _, first, index = np.unique(contents, axis=0, return_index=True, return_inverse=True)
+    # Checksums are short, and may agree by chance. Copies also have the same loss, but for rounding.
+    originals = first[index.ravel()]
+    is_copy = np.isclose(sums[NATS], sums[NATS][originals], rtol=_ROUNDING, atol=0)
+    numbers = np.arange(len(contents))
+    return np.where(is_copy, originals, numbers) if (is_copy & (originals != numbers)).any() else None
 
 
 def _sum_copies(model: ModelSummary, keys: Array, texts: Array) -> ModelSummary:

@@ -242,7 +242,7 @@ class Summary(Mergeable):
             if b is not None and (metric.numerator, a, b) not in self.tails:
                 return self.skew(metric, b, a, share_in_bursts).negate()
             tails = self.tails[metric.numerator, a, b]
-            return tails.expected.merge(Skew(tails.moments.squares, tails.moments.cubes))
+            return tails.expected.merge(Skew(tails.moments.count, tails.moments.squares, tails.moments.cubes))
         expected = Skew()
         if metric.summed_loss is not None:
             first = self.models[a].sums

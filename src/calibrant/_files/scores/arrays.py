@@ -37,6 +37,7 @@ _OUTPUT_NAMES = (*names.LOGITS, *names.PROBABILITIES, "predictions", "unlabelled
 _TARGET_NAMES = ("targets", "target", "labels", "label", "y", "ytrue", "labelids")
 _MASK_NAMES = ("lossmask", "attentionmask")
 _TENSOR_TYPES = ("BOOL", "BF16", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
+_MAX_CLASSES_ALWAYS_SUMMED = 1000  # A classifier with this few has its classes checked, as one in a table does.
 _IGNORED_TARGET = -100
 _CHUNK_LOGITS = 1 << 26
 
@@ -270,6 +271,8 @@ def _score_output(
     if documents is None and model.output.ndim > 2:
         documents = np.char.add(request.prefix, (request.first_sequence + np.arange(len(model.output))).astype(str))
     fields = _find_fields(arrays, model, request.slice_request)
+    if model.output.ndim == 2 and model.output.shape[-1] <= _MAX_CLASSES_ALWAYS_SUMMED:
+        request = request._replace(slice_request=request.slice_request._replace(classes=True))
     logit_map = read_map(file.read_options.map) if file.read_options.map else None
     origin = Origin(model.notes, source=model.source).merge(Origin(floor_notes(logit_map) if logit_map else ()))
     reference = _read_reference(request.reference, model.targets, model.documents) if request.reference else None

@@ -16,7 +16,7 @@ from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import Array, factorise, hash_labels, independent_rng
 from calibrant._base.errors import CalibrantError
-from calibrant._checks.gates import check_gates
+from calibrant._checks.gates import are_gates_settled
 from calibrant._checks.result import build_result
 from calibrant._core.results import Result
 from calibrant._core.totals import Origin
@@ -124,6 +124,11 @@ def score_until_settled(jobs: Sequence[ScoringJob], criteria: Criteria, *, margi
     tasks = (job.task(shard) for shards in rounds for job, shard in zip(jobs, shards, strict=True))
     results = in_order(jobs[0].runner.run(tasks))
 
+    (whole,) = jobs[0].data
+    # How many slices `position` has is known only once every document has been tokenised.
+    slice_counts = {
+        by: len(set(whole.fields[by])) if by in whole.fields else math.inf for by in criteria.slice_request.fields
+    }
     summary, rows, share, settled = Summary(), 0, 0.0, False
     with progress_bar("scoring") as progress:
         for step in steps:
@@ -139,8 +144,9 @@ def score_until_settled(jobs: Sequence[ScoringJob], criteria: Criteria, *, margi
             if next(iter(estimator.summary.models.values())).documents < LEAST_DOCUMENTS:  # once repeats count as one
                 continue
             settled = is_settled(estimator, margin)
-            if settled and criteria.gates.given() and (gate := check_gates(analyse(estimator), estimator)) is not None:
-                settled = all(check.is_settled for check in gate.checks)
+            if settled and criteria.gates.given():
+                has_every_slice = all(len(summary.fields[by].parts) >= slices for by, slices in slice_counts.items())
+                settled = are_gates_settled(analyse(estimator), estimator, has_every_slice=has_every_slice)
             if settled:
                 break
 

@@ -112,7 +112,7 @@ def _describe_miscalibration(name: str, model: ModelResult, audit: Audit, *, bri
     if 0 < loss < 1:  # A number of nats is then no guide to how much that is.
         text += f", which is {audit.cost.mean / loss:.1%} of its log loss"
     is_trivial = audit.cost.high < least_cost_to_repair(model)
-    text += ". That is only what its buckets show, and its classes may cost more." if is_trivial else "."
+    text += ". That is only the part of its error that the buckets show." if is_trivial else "."
     if brief:
         return text
     bucket = _choose_example_bucket(audit)

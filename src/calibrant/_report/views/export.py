@@ -46,11 +46,12 @@ def list_records(result: Result) -> list[Record]:
     if result.gate is not None:
         for check in result.gate.checks:
             outcome = Estimate(math.nan if check.passed is None else float(check.passed))
-            pooled.append(_make_record(check.model, check.name, outcome, basis="gate"))
+            record = _make_record(check.model, check.name, outcome, basis="gate")
+            pooled.append(record | {"by": check.by} if check.by else record)
     if "by" not in result.settings:
         return pooled
 
-    records: list[Record] = [record | {"by": None, "value": None} for record in pooled]
+    records: list[Record] = [record | {"by": record.get("by"), "value": None} for record in pooled]
     for part in result.slices:
         records += [record | {"by": part.by, "value": part.value} for record in _list_estimates(part)]
     for mean in result.slice_means:
