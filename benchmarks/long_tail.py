@@ -47,7 +47,7 @@ def rows_of(part):
     return features, rows[:, 2], rows[:, 3]
 
 
-(X, y, _), (X_fit, y_fit, _), (X_test, y_test, documents) = map(rows_of, parts)
+(X, y, _), (X_fit, y_fit, articles), (X_test, y_test, documents) = map(rows_of, parts)
 whole = [(np.arange(len(y_fit)),) * 2]  # a frozen classifier needs no folds
 rare = y_test >= CLASSES // 2
 print(
@@ -70,7 +70,7 @@ for title, base in {
     }
     for name, repair in repairs.items():
         start = time.perf_counter()
-        repair.fit(X_fit, y_fit)
+        repair.fit(X_fit, y_fit, **({"groups": articles} if name.startswith("Ours") else {}))
         seconds, rows = time.perf_counter() - start, repair.predict_proba(X_test)
         scores[name] = cb.from_probabilities(rows, y_test, documents=documents)
         cells[name] = [

@@ -45,10 +45,9 @@ class CentralMoments(Mergeable):
         with np.errstate(all="ignore"):
             mean = float((values.sum() if counts is None else np.einsum("i,i", values, counts)) / count)
             deviations = values - mean
-            squares = deviations * deviations
-            if counts is not None:
-                squares *= counts
-            return cls(count, mean, float(squares.sum()), float(np.einsum("i,i", squares, deviations)))
+            weighted = deviations if counts is None else deviations * counts
+            squares = float(np.einsum("i,i", weighted, deviations))
+            return cls(count, mean, squares, float(np.einsum("i,i,i", weighted, deviations, deviations)))
 
     def merge(self, other: CentralMoments, offset: int = 0) -> CentralMoments:
         """Return the moments of both samples, by Pébay's formulas."""

@@ -42,7 +42,9 @@ class Risks(NamedTuple):
         if columns.probs is not None:
             return cls(np.empty(0, np.intp), np.empty(0))
         rows = np.flatnonzero(columns.logprob > math.log(0.5))
-        return cls(rows, np.maximum(-np.expm1(columns.logprob[rows]), LEAST_RISK))
+        risks = columns.logprob.take(rows)
+        np.negative(np.expm1(risks, out=risks), out=risks)
+        return cls(rows, np.maximum(risks, LEAST_RISK, out=risks))
 
     def terms(self, length: int) -> dict[Quantity, Array]:
         """Return each row's terms of the sums by document."""
@@ -62,6 +64,8 @@ class Risks(NamedTuple):
 
 def event_cost(loss: Loss, risks: Array) -> Array:
     """Return how much more loss a row with each of these risks would have had, if the rare event had come."""
+    if loss.is_log:  # by far the commonest case, which takes only one logarithm
+        return np.asarray(np.log((1 - risks) / risks))
     with np.errstate(invalid="ignore"):
         costs = loss.value_at_logprob(np.log(risks)) - loss.value_at_logprob(np.log1p(-risks))
     return np.where(np.isfinite(costs), costs, 0.0)
@@ -129,6 +133,16 @@ def with_infinities(metric: Metric, totals: Array, zeros: Array | float) -> Arra
     return np.where(zeros > 0, np.inf, totals) if is_unbounded and np.any(zeros) else totals
 
 
+def _find_any_likely(models: list[Risks], length: int) -> Array:
+    """Return the rows that are likely under any of the models."""
+    if len(models) == 1:
+        return models[0].rows
+    is_likely = np.zeros(length, bool)
+    for model in models:
+        is_likely[model.rows] = True
+    return np.flatnonzero(is_likely)
+
+
 def summarise_row_tails(
     terms: Mapping[str, Mapping[Quantity, Array | float]],
     risks: Mapping[str, Risks],
@@ -143,10 +157,7 @@ def summarise_row_tails(
     """
     names = list(terms)
     length = max(np.size(column) for column in terms[names[0]].values())
-    is_likely = np.zeros(length, bool)
-    for model in risks.values():
-        is_likely[model.rows] = True
-    rows = np.flatnonzero(is_likely)
+    rows = _find_any_likely(list(risks.values()), length)
     row_risks = {name: model.on_rows(rows, length) for name, model in risks.items()}
     by_numerator = {metric.numerator: metric for metric in metrics}
     costs = {

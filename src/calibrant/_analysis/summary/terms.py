@@ -12,6 +12,7 @@ import numpy as np
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import (
     BYTES,
+    LOG_LOSS,
     NATS,
     NONNEGATIVE_KL,
     SKETCH_VARIANCE,
@@ -75,6 +76,8 @@ def metric_values(name: str, batch: Scores, criteria: Criteria) -> dict[Metric, 
     """Return each row's value of every metric that the scores allow. A loss that they do not allow is refused."""
     values = {}
     for metric in dict.fromkeys((*STANDARD_METRICS, *criteria.losses, *criteria.metrics)):
+        if metric.numerator == NATS and metric.loss is not None and LOG_LOSS in values:
+            continue  # Log loss is always there, whether or not it was asked for.
         if (column := metric.values(batch)) is not None:
             if column.shape != (len(batch),):
                 raise CalibrantError(f"{metric.label} must give one value for each log-probability")
@@ -97,15 +100,15 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], risks: Risks) 
         return int(mask.sum() if draws is None else draws[mask].sum())
 
     ids = columns.ids if columns.documents is None else None
-    likely_draws = np.ones(len(risks.rows)) if columns.counts is None else columns.counts[risks.rows]
+    likely_draws = None if columns.counts is None else columns.counts[risks.rows]
     tallies = Tallies(
         rows=len(batch),
         observations=len(batch) if draws is None else int(draws.sum()),
         censored=0 if censored is None else count(censored),
         repeated_ids=0 if ids is None else len(ids) - len(factorise(ids)[0]),
         target_mass=0.0 if columns.probs is None else float(columns.probs.sum()),
-        likely=float(likely_draws.sum()),
-        risk=float(np.einsum("i,i", likely_draws, risks.risks)),
+        likely=float(len(risks.rows) if likely_draws is None else likely_draws.sum()),
+        risk=float(risks.risks.sum() if likely_draws is None else np.einsum("i,i", likely_draws, risks.risks)),
     )
     terms: Terms = {WEIGHT: 1.0 if censored is None else 1.0 - censored}
     for quantity, values in _quantity_values(columns, metrics).items():
