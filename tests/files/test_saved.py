@@ -113,7 +113,7 @@ def test_a_full_disk_leaves_the_old_file(thing, tmp_path, monkeypatch):
     (tmp_path / "file").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(cb.CalibrantError, match="No space"):
-        thing.save(tmp_path / "file")
+        thing.save(tmp_path / "file", force=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 

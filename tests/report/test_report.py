@@ -81,7 +81,9 @@ def test_the_passages_that_diverge_most(diverging, tmp_path):
         passages = page.locator(".divergences .quotation").all_inner_texts()
         assert len(passages) == 10 and all("<script>\\x1b[1m$|" in text and text.count("%") >= 6 for text in passages)
         assert "Audit against the reference" in page.inner_text("body")
-    views = diverging.to_text(details=True), diverging.to_latex(), diverging.to_markdown(), diverging._repr_html_()
+    markdown = diverging.to_markdown(excerpts=True)
+    views = diverging.to_text(details=True), diverging.to_latex(), markdown, diverging._repr_html_()
+    assert "furthest from" not in diverging.to_markdown()
     assert not any("\x1b" in view for view in views) and "<script>" not in views[2] + views[3]
     assert all("furthest from" in view for view in views[::2])
     assert list(diverging.to_frame()["loss"][:3]) == ["kl", "total_variation", "top1_agreement"]

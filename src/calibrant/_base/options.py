@@ -21,6 +21,7 @@ Effect: TypeAlias = Literal["input", "scores"]
 DOCUMENTS: TextProtocol = "documents"
 LANGUAGE_MODEL = "language model"  # a kind of source, beside the name of each back end
 SHOWING = "Showing the result"
+FORCE_HELP = "Replace a file that Calibrant did not write."
 _SLICES, _REFERENCE, _LONG_RUNS = "Slices and classes", "Distance from an original", "Long runs"
 
 
@@ -194,6 +195,16 @@ class EvaluationOptions(OptionGroup):
         PathLike | Iterable[PathLike] | None,
         Option("Also write .html, .md, .tex, .csv or .json.", "FILE", typed=list[Path] | None, panel=SHOWING),
     ] = None
+
+    excerpts: Annotated[
+        bool | None,
+        Option(
+            "Whether reports quote the data. By default .md and .tex do not.",
+            name="--excerpts/--no-excerpts",
+            panel=SHOWING,
+        ),
+    ] = None
+    force: Annotated[bool, Option(FORCE_HELP, panel=SHOWING)] = False
 
     def class_group_files(self) -> list[PathLike]:
         """Return the file that `class_groups` names, as a list that is empty if it names none."""

@@ -1,4 +1,4 @@
-"""Checks on an output file before any long work: it can be written, is not an input, and no other run has it."""
+"""Checks on an output file before any long work: it can be written, loses nothing, and no other run has it."""
 
 import errno
 import hashlib
@@ -11,16 +11,21 @@ from pathlib import Path
 
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._base.options import PathLike
+from calibrant._base.ownership import refuse_to_lose
 
 _MODEL_FILE_NAME = re.compile(
-    r".*(config|tokenizer|vocab|merges|tokens|tekken|index).*\.(json|txt)|.*\.(safetensors|bin|model)"
+    r".*(config|tokenizer|vocab|merges|tokens|tekken|index).*\.(json|txt)|.*\.(safetensors|bin|model|jinja|gguf|py)"
 )
 _LOCKS_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 @contextmanager
-def claim_output(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
-    """Lock a file that is to be written. One that cannot be written, or that is one of the `inputs`, is refused."""
+def claim_output(path: PathLike, inputs: Iterable[PathLike], *, force: bool) -> Iterator[None]:
+    """Lock a file that is to be written.
+
+    One that cannot be written, or that is one of the `inputs`, is refused. Without `force`, so is any file that
+    Calibrant did not write.
+    """
     try:
         target = Path(path).resolve()
         if not target.parent.is_dir() or target.is_dir():
@@ -31,6 +36,7 @@ def claim_output(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
             raise CalibrantError(f"{path} is also an input, and would be lost; choose another name")
     except OSError as error:
         raise CalibrantError(f"cannot write {path}: {error.strerror}; choose another place") from error
+    refuse_to_lose(path, force=force)
     name = hashlib.blake2b(os.fsencode(target.name), digest_size=8).hexdigest()
     with hold_lock(target.with_name(f".calibrant-{name}.lock"), path):
         yield
@@ -38,6 +44,9 @@ def claim_output(path: PathLike, inputs: Iterable[PathLike]) -> Iterator[None]:
 
 def _is_part_of_input(source: Path, target: Path) -> bool:
     """Return whether the target is this input or, if the input is a model's folder, one of that model's files."""
+    if str(source) == "-":  # The shell may have opened the target as standard input.
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(0), target.stat())
     if os.path.isdir(source):  # results may be kept beside the model
         return source.samefile(target.parent) and bool(_MODEL_FILE_NAME.fullmatch(target.name))
     return os.path.exists(source) and source.samefile(target)

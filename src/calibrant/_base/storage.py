@@ -4,9 +4,11 @@ import json
 import math
 import os
 import secrets
+import stat
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -15,13 +17,10 @@ import numpy as np
 from calibrant._base.arrays import Array, encode_utf8
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._base.options import PathLike
+from calibrant._base.ownership import HEADER, refuse_to_lose
 
 FORMAT = 1
 MAX_ARCHIVE_BYTES = 16 << 30
-HEADER = "calibrant.json"
-# The first bytes of saved scores, and of a saved model or map.
-PARQUET_MAGIC = b"PAR1"
-ZIP_MAGIC = b"PK\x03\x04"
 Header: TypeAlias = dict[str, Any]  # JSON
 
 
@@ -40,13 +39,19 @@ def nested_state(state: State, key: str) -> State:
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
-    """Yield a temporary file, which replaces `path` in one step once it is whole and on the disk."""
+    """Yield a temporary file, which replaces `path` in one step once it is whole and on the disk.
+
+    It has the mode and the group of any earlier file from the start, so that what was private is never less so.
+    """
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise CalibrantError(f"cannot write {path}: it is not a regular file; give a file name")
     temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
-        with temporary.open("xb") as stream:
+        earlier = target.stat() if target.exists() else None
+        with open(temporary, "xb", opener=partial(os.open, mode=0o600 if earlier else 0o666)) as stream:
+            if earlier is not None:
+                _copy_access(earlier, temporary)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
@@ -58,6 +63,18 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def _copy_access(earlier: os.stat_result, path: Path) -> None:
+    """Give a file another's mode and group. If that group cannot be set, its own group gets no access."""
+    mode = stat.S_IMODE(earlier.st_mode)
+    if path.stat().st_gid != earlier.st_gid:
+        try:
+            os.chown(path, -1, earlier.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG
+    with suppress(PermissionError):  # Some file systems have no modes.
+        path.chmod(mode)
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -100,8 +117,9 @@ def pack(stream: IO[bytes], state: State) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def save(path: PathLike, state: State) -> None:
-    """Write a state atomically, as the zip archive of `pack`."""
+def save(path: PathLike, state: State, *, force: bool = False) -> None:
+    """Write a state atomically, as the zip archive of `pack`. Only `force` replaces a file of the user's own."""
+    refuse_to_lose(path, force=force)
     with atomic_write(path) as stream:
         pack(stream, state)
 

@@ -157,9 +157,14 @@ class LogitMap:
             floor=floor,
         ).final
 
-    def save(self, path: PathLike) -> None:
-        """Write the map to a file that `load` and the command line read."""
-        storage.save(path, storage.State(map_header(self), {}))
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the map to a file that `load` and the command line read.
+
+        Args:
+            path: The file.
+            force: Whether to replace a file that Calibrant did not write.
+        """
+        storage.save(path, storage.State(map_header(self), {}), force=force)
 
 
 class MapWithTrial(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from calibrant._base.options import ReadOptions
-from calibrant._cli.flags import AsJson, Seed
+from calibrant._cli.flags import AsJson, Force, Seed
 from calibrant._cli.output import print_json, print_status
 
 if TYPE_CHECKING:
@@ -35,12 +35,14 @@ def demo(
     picture: Annotated[
         Path, typer.Option("-o", "--output", metavar="FILE", help="The picture to write, as PNG.")
     ] = Path("calibrant-demo.png"),
+    force: Force = False,
     seed: Seed = 0,
     as_json: AsJson = False,
     read_options: ReadOptions,
 ) -> None:
     """Rerun the paper's experiment: trigram models of English words with foreign noise."""
     from calibrant._base.outputs import claim_output
+    from calibrant._base.ownership import PICTURE_SOFTWARE
     from calibrant._base.storage import atomic_write
     from calibrant._files.data.columns import DataUse
     from calibrant._files.data.reading import Data, read_data
@@ -48,21 +50,19 @@ def demo(
     from calibrant._jobs.inputs import list_inputs
     from calibrant._models.table import Table
 
-    if words is None:
-        target, clean_words = experiment.build_noisy_words()
-    else:
-        data = Data.concat(read_data([words], read_options, DataUse.TRAINING))
-        target = Table(data.outcomes, [1] * len(data) if data.weights is None else data.weights)
-        clean_words = set(target.outcomes)
-    if english:
-        clean_words = set(Data.concat(read_data([english], read_options, DataUse.TRAINING)).outcomes)
-    trial = experiment.run(target, clean_words, seed)
-    figure = _draw_experiment(trial)
-    with (
-        claim_output(picture, list_inputs([], [name for name in (words, english) if name])),
-        atomic_write(picture) as stream,
-    ):
-        figure.savefig(stream, format="png", dpi=130)
+    with claim_output(picture, list_inputs([], [name for name in (words, english) if name]), force=force):
+        if words is None:
+            target, clean_words = experiment.build_noisy_words()
+        else:
+            data = Data.concat(read_data([words], read_options, DataUse.TRAINING))
+            target = Table(data.outcomes, [1] * len(data) if data.weights is None else data.weights)
+            clean_words = set(target.outcomes)
+        if english:
+            clean_words = set(Data.concat(read_data([english], read_options, DataUse.TRAINING)).outcomes)
+        trial = experiment.run(target, clean_words, seed)
+        figure = _draw_experiment(trial)
+        with atomic_write(picture) as stream:
+            figure.savefig(stream, format="png", dpi=130, metadata={"Software": PICTURE_SOFTWARE})
     if as_json:
         extras = {"clean_mass": trial.clean_mass, "distinct": trial.distinct, "samples": trial.samples}
         print_json(trial.evaluation.to_dict() | extras)

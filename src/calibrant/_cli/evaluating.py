@@ -20,7 +20,7 @@ from calibrant._base.options import (
     ScoringOptions,
     StoppingOptions,
 )
-from calibrant._cli.flags import AsJson, DataFiles, ModelSource, OptionalDataFiles, Output
+from calibrant._cli.flags import AsJson, DataFiles, Force, ModelSource, OptionalDataFiles, Output
 from calibrant._cli.output import print_json, print_source, print_status, print_warnings
 from calibrant._jobs.plan import Plan
 
@@ -97,6 +97,7 @@ def score(
     *,
     data: DataFiles,
     output: Output,
+    force: Force = False,
     keep_distribution: Annotated[
         bool, typer.Option("--keep-distribution", help="Also save what makes these scores a --reference.")
     ] = False,
@@ -107,8 +108,8 @@ def score(
 ) -> None:
     """Save a model's scores as Parquet. After a kill, the same command carries on.
 
-    Columns of the data with few and short values, such as a language, are saved too. To audit the slices of one later,
-    or the classes, give --by now. Give --loss only for a loss that needs every outcome's probability, like quadratic.
+    Plain categories in the data, such as a language, are saved too. To keep any other column, or to audit slices or
+    classes later, give --by now. Give --loss only for a loss that needs every outcome's probability, like quadratic.
     """
     from calibrant._jobs.score_file import score_to_file
 
@@ -116,6 +117,7 @@ def score(
         model,
         data,
         output,
+        force=force,
         keep_distribution=keep_distribution,
         scoring=scoring,
         model_options=model_options,

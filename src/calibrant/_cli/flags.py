@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_type_hints
 
 import typer
 
-from calibrant._base.options import SHOWING, OptionGroup, ScoringOptions, Unset, get_option
+from calibrant._base.options import FORCE_HELP, SHOWING, OptionGroup, ScoringOptions, Unset, get_option
 from calibrant._cli.output import print_status
 from calibrant._files.scores.formats import list_formats
 
@@ -19,6 +19,7 @@ _DATA = typer.Option(
 DataFiles = Annotated[list[str], _DATA]
 OptionalDataFiles = Annotated[list[str] | None, _DATA]
 Output = Annotated[Path, typer.Option("-o", "--output", metavar="FILE", help="The file to write.")]
+Force = Annotated[bool, typer.Option("--force", help=FORCE_HELP)]
 
 LossNames = Annotated[
     list[str] | None, typer.Option("--loss", metavar="NAME", help=ScoringOptions.declared()["losses"].help)

@@ -10,7 +10,7 @@ import typer
 
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions, ModelOptions, ReadOptions
-from calibrant._cli.flags import AsJson, ModelSource, OptionalDataFiles, Output, Seed
+from calibrant._cli.flags import AsJson, Force, ModelSource, OptionalDataFiles, Output, Seed
 from calibrant._cli.output import print_json, print_source, print_status
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def fit(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Strings: lines, a table with weights, or JSON Lines.")],
     *,
     output: Output,
+    force: Force = False,
     order: Annotated[int, typer.Option(help="From 1 to 6.")] = 3,
     unit: Annotated[Literal["char", "word"], typer.Option(help="What a symbol is.")] = "char",
     loss: Annotated[str, typer.Option(metavar="NAME", help="The loss to minimise.")] = "log",
@@ -45,7 +46,7 @@ def fit(
     from calibrant._jobs.inputs import list_inputs
     from calibrant._models.ngram.model import NGram
 
-    with claim_output(output, list_inputs([], [file])):
+    with claim_output(output, list_inputs([], [file]), force=force):
         data = TrainingData(read_data([file], read_options, DataUse.TRAINING))
         model = NGram.fit(
             data.outcomes,
@@ -59,7 +60,7 @@ def fit(
             recalibrated=recalibrated,
         )
         print_source(file, data.source, data.notes)
-        model.save(output)
+        model.save(output, force=force)
     if as_json:
         print_json(model.fit_report)
     else:
@@ -116,6 +117,7 @@ def calibrate(
     ],
     *,
     output: Output,
+    force: Force = False,
     data: OptionalDataFiles = None,
     buckets: Annotated[int | None, typer.Option(help="Buckets of equal mass. By default, more for more data.")] = None,
     alpha1: Annotated[float | None, typer.Option(help="The relative error to certify.")] = None,
@@ -160,7 +162,7 @@ def calibrate(
 
     repaired: LogitMap | CalibratedModel | TokenModel
     audits = None
-    with claim_output(output, list_inputs([source], input_files)):
+    with claim_output(output, list_inputs([source], input_files), force=force):
         if data is None:
             repaired, origin, audits = fit_map_to_file(
                 source,
@@ -186,7 +188,7 @@ def calibrate(
                 class_groups=groups,
                 floor=floor,
             )
-        repaired.save(output)
+        repaired.save(output, force=force)
     if audits is not None:
         _show_audits(source.name, *audits)
     _show_repair(repaired, as_json=as_json)

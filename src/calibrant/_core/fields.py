@@ -1,5 +1,6 @@
 """The fields that rows are sliced by: a short text for each row, which is empty where the value is missing."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, cast
@@ -12,7 +13,40 @@ from calibrant._base.errors import CalibrantError, first_line, quote
 FILE, POSITION, CLASS = "file", "position", "class"
 MISSING = ""
 MAX_VALUES = 1000  # distinct values of one field
-_MAX_CHARACTERS = 100  # in a value of a field that is kept without being asked for
+# A field is kept without being asked for only if every value is a short label, and its name is not that of a secret or
+# of a person's details.
+_LABEL = re.compile(r"(?!.*(\d{7}|[A-Za-z0-9]{24}|\d+\.\d+\.\d+\.\d+))[^@:=\n]{0,40}")
+_PRIVATE_WORDS = frozenset(
+    [
+        "account",
+        "address",
+        "annotator",
+        "auth",
+        "author",
+        "cookie",
+        "credential",
+        "customer",
+        "email",
+        "ip",
+        "key",
+        "login",
+        "mail",
+        "name",
+        "owner",
+        "password",
+        "patient",
+        "phone",
+        "secret",
+        "session",
+        "ssn",
+        "token",
+        "user",
+        "username",
+        "uuid",
+        "worker",
+        "apikey",
+    ]
+)
 BY_CLASS_ADVICE = "to ask how each outcome fares, use --by class"
 
 _POSITION_RANGES = np.array(["0", "1", *(f"{2**k}-{2 ** (k + 1) - 1}" for k in range(1, 63))], object)
@@ -23,7 +57,7 @@ class SliceRequest(NamedTuple):
 
     fields: tuple[str, ...] = ()  # each value of these fields gets a spectrum of its own
     classes: bool = False  # whether each class's probabilities are summed
-    keep_short: bool = False  # whether other fields with few and short values are kept too, without spectra
+    keep_categories: bool = False  # whether other fields that are plain categories are kept too, without spectra
 
     @classmethod
     def of(cls, by: str | Iterable[str] | None) -> "SliceRequest":
@@ -141,9 +175,18 @@ def fields_from_records(records: Iterable[Mapping[str, object]]) -> dict[str, Ar
     return {key: np.fromiter((row.get(key) for row in rows), object, len(rows)) for key in keys}
 
 
-def is_short_field(values: Collection[str]) -> bool:
-    """Return whether a field of these distinct values is small enough to be kept without being asked for."""
-    return len(values) <= MAX_VALUES and all(len(value) <= _MAX_CHARACTERS for value in values)
+def is_plain_category(name: str, values: Collection[str], rows: int) -> bool:
+    """Return whether a field is safe to save without being asked for, given its distinct values over so many rows.
+
+    A category's values repeat, where those that identify a row or a person mostly do not.
+    """
+    if len(values) > min(max(rows // 2, 1), MAX_VALUES):
+        return False
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    is_private = any(
+        word.lower().removesuffix("s") in _PRIVATE_WORDS or word.lower() in _PRIVATE_WORDS for word in words
+    )
+    return not is_private and all(map(_LABEL.fullmatch, values))
 
 
 def position_ranges(lengths: Array) -> Array:

@@ -16,6 +16,7 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.migrations import upgrade_scores_header
 from calibrant._base.options import PathLike
+from calibrant._base.ownership import MAX_METADATA, METADATA_KEY
 from calibrant._core.breakdown import Breakdown
 from calibrant._core.columns import CHUNK_ROWS, DISTRIBUTION_PREFIX, FIELD_PREFIX, Columns
 from calibrant._core.provenance import restore_provenance
@@ -23,11 +24,9 @@ from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Certificate, Origin, Totals
 
-_METADATA_KEY = b"calibrant"
 _SAVED_NAMES = {"counts": "count", "probs": "target_prob", "documents": "document", "ids": "id"}
 _REFERENCE = "reference"
 _BREAKDOWN = "breakdown"
-_MAX_METADATA = 2**31 - 1  # bytes. Arrow's usual limit is less than the masses of a large vocabulary take.
 _ROW_GROUP_ENTRIES = 1 << 18  # of a reference's distribution, which is read a group of rows at a time
 
 
@@ -73,7 +72,7 @@ def write_parquet(path: PathLike, rows: Iterable[Columns], get_totals: Callable[
             writer.write_table(table, row_group_size=row_group_size)
         packed = io.BytesIO()
         storage.pack(packed, _state_of_totals(get_totals()))
-        writer.add_key_value_metadata({_METADATA_KEY: base64.b64encode(packed.getvalue())})
+        writer.add_key_value_metadata({METADATA_KEY: base64.b64encode(packed.getvalue())})
 
 
 def _state_of_totals(totals: Totals) -> storage.State:
@@ -95,7 +94,7 @@ def _state_of_totals(totals: Totals) -> storage.State:
 def is_saved_scores(path: PathLike) -> bool:
     """Return whether a Parquet file is one that `Scores.save` wrote."""
     with open_parquet(path) as file:
-        return _METADATA_KEY in (file.metadata.metadata or {})
+        return METADATA_KEY in (file.metadata.metadata or {})
 
 
 @contextmanager
@@ -103,13 +102,13 @@ def open_parquet(path: PathLike, metadata: pq.FileMetaData | None = None) -> Ite
     """Open a Parquet file through Arrow's own file object, as a Python one can abort the process at its exit."""
     with storage.report_read_errors(path), pa.OSFile(os.fsencode(path)) as stream:
         yield pq.ParquetFile(
-            stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=_MAX_METADATA
+            stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=MAX_METADATA
         )
 
 
 def _metadata_archive(file: pq.ParquetFile) -> io.BytesIO:
     """Return the zip archive of the totals, which the file's metadata holds in base 64."""
-    return io.BytesIO(base64.b64decode((file.metadata.metadata or {})[_METADATA_KEY]))
+    return io.BytesIO(base64.b64decode((file.metadata.metadata or {})[METADATA_KEY]))
 
 
 def read_scores_header(file: pq.ParquetFile) -> storage.Header:

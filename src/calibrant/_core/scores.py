@@ -9,6 +9,7 @@ import numpy as np
 from calibrant._base.arrays import Array, Column, as_floats, as_labels, as_weights, check_length, refuse_where
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
+from calibrant._base.ownership import refuse_to_lose
 from calibrant._core.columns import CHUNK_ROWS, SENTINELS, Columns
 from calibrant._core.fields import validate_slices
 from calibrant._core.spectrum import Spectrum
@@ -142,8 +143,14 @@ class Scores:
             raise CalibrantError("there are no batches to join; give at least one Scores")
         return cls.from_parts(Columns.concat([part for part in parts if len(part)] or parts[:1]), stream.totals)
 
-    def save(self, path: PathLike) -> None:
-        """Write a Parquet file, spectrum included, that `load` and `calibrant evaluate` read back."""
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write a Parquet file, spectrum included, that `load` and `calibrant evaluate` read back.
+
+        Args:
+            path: The file.
+            force: Whether to replace a file that Calibrant did not write.
+        """
+        refuse_to_lose(path, force=force)
         write_scores(path, [self])
 
 

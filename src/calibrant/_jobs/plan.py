@@ -61,6 +61,8 @@ class Plan:
             raise CalibrantError("--until-settled scores models, so it needs --data")
         if self.stopping.checkpoint is not None and (self.stopping.until_settled or not self.data):
             raise CalibrantError("--checkpoint needs --data, and does not go with --until-settled")
+        if not self.evaluation.report and (self.evaluation.excerpts is not None or self.evaluation.force):
+            raise CalibrantError("--excerpts, --no-excerpts and --force are for reports; give one with --report FILE")
         if self.scoring.sketch is not None and self.scoring.reference is None:
             raise CalibrantError("--sketch is the size of a reference; give one with --reference")
         if self.gates.max_kl is not None and self.scoring.reference is None and self.data:

@@ -56,6 +56,8 @@ def run(
     tolerance: float = EvaluationOptions.tolerance,
     class_groups: PathLike | Mapping[Any, object] | None = None,
     report: PathLike | Iterable[PathLike] | None = None,
+    excerpts: bool | None = None,
+    force: bool = False,
     require_no_worse: float | str | None = None,
     fail_if_worse: float | str | None = None,
     fail_if_miscalibrated: bool = False,
@@ -139,7 +141,8 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
 
     with ExitStack() as stack:
         for path in reports:
-            stack.enter_context(claim_output(path, list_inputs([*sources, *filter(None, [reference])], other_inputs)))
+            inputs = list_inputs([*sources, *filter(None, [reference])], other_inputs)
+            stack.enter_context(claim_output(path, inputs, force=plan.evaluation.force))
             export.find_renderer(path)  # which refuses an unknown ending
         if plan.data:
             result = _evaluate_models(plan, sources, reference, criteria, stack)
@@ -152,7 +155,9 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
             stack.callback(show, evaluation)
         settings = {**evaluation.settings, "command": command} if command else evaluation.settings
         for path in reports:
-            replace(evaluation, settings=settings).report(path)
+            replace(evaluation, settings=settings).report(
+                path, excerpts=plan.evaluation.excerpts, force=plan.evaluation.force
+            )
     return evaluation
 
 

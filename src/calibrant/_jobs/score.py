@@ -42,7 +42,7 @@ def score(
         model: A `Table`, an `NGram`, a `LanguageModel`, or any object with a method `log_prob(outcomes)`.
         outcomes: The held-out outcomes. For a language model each is a text, or a dictionary with `messages` or with
             `prompt` and `completion`, and each token is an observation. A dictionary's other fields are kept for
-            slices, if their values are few and short.
+            slices, if they are plain categories.
         counts: How many times each outcome was drawn.
         probs: The outcomes' true probabilities, for a target that is known exactly.
         documents: A label for each outcome. Outcomes with the same label may be correlated.

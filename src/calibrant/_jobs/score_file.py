@@ -11,6 +11,7 @@ from calibrant._core.fields import SliceRequest
 from calibrant._core.reference import SketchSpec
 from calibrant._core.scores import write_scores
 from calibrant._core.totals import Origin
+from calibrant._files.names import listing
 from calibrant._jobs.inputs import list_inputs, read_data_for
 from calibrant._jobs.runners import open_runner
 from calibrant._jobs.scoring.checkpoints import Checkpoint
@@ -25,6 +26,7 @@ def score_to_file(
     data: Sequence[str],
     output: Path,
     *,
+    force: bool,
     keep_distribution: bool,
     scoring: ScoringOptions,
     model_options: ModelOptions,
@@ -46,9 +48,11 @@ def score_to_file(
     source = parse_one_source(model, model_options, read)
     checkpoint = Checkpoint(Path(f"{output}.parts"))
     with ExitStack() as stack:
-        stack.enter_context(claim_output(output, list_inputs([source, *filter(None, [reference])], data)))
+        stack.enter_context(claim_output(output, list_inputs([source, *filter(None, [reference])], data), force=force))
         stack.enter_context(checkpoint.held())
-        dataset = read_data_for([source], data, read, reference, SliceRequest.of(scoring.by)._replace(keep_short=True))
+        dataset = read_data_for(
+            [source], data, read, reference, SliceRequest.of(scoring.by)._replace(keep_categories=True)
+        )
         if keep_distribution and not source.scores_tokens():
             raise CalibrantError(
                 "--keep-distribution is for a language model, token by token; a table is a reference as it stands"
@@ -73,4 +77,6 @@ def score_to_file(
             origin = write_scores(output, job.scores(checkpoint, progress))
         for finished in filter(None, (reference_checkpoint, checkpoint)):
             finished.clear()
+    if dataset.fields:
+        notify(f"the scores keep the field(s) {listing(dataset.fields)}; name any other with --by")
     return source.name, origin

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Self, get_args
 
 from calibrant._backends.registry import find_backend, find_backend_prefix, open_language_model
-from calibrant._base import storage
+from calibrant._base import ownership, storage
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.migrations import upgrade_language_model_header
 from calibrant._base.options import DOCUMENTS, LANGUAGE_MODEL, ModelOptions, PathLike, ReadOptions
@@ -126,7 +126,7 @@ class Source:
         if self.has_backend or not os.path.isfile(self.where) or not is_zip_archive(self.where):
             return {}
         with open_input(self.where, self.read_options) as file, storage.report_read_errors(self.where):
-            is_ours = file.kind == "zip" and zipfile.Path(file.path, storage.HEADER).exists()
+            is_ours = file.kind == "zip" and zipfile.Path(file.path, ownership.HEADER).exists()
             return storage.read_archive_header(file.path) if is_ours else {}
 
     def is_language_model(self) -> bool:

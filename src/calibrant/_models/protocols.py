@@ -54,12 +54,17 @@ class BuiltInModel:
         """
         return None
 
-    def save(self, path: PathLike) -> None:
-        """Write the model to a file that `load` and the command line read."""
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the model to a file that `load` and the command line read.
+
+        Args:
+            path: The file.
+            force: Whether to replace a file that Calibrant did not write.
+        """
         state = self.state()
         if state is None:
             raise CalibrantError(f"{self!r} cannot be saved; make it again in Python")
-        storage.save(path, state)
+        storage.save(path, state, force=force)
 
     def as_table(self) -> Model | None:
         """Return the same distribution as a `Table`, if the model lists its outcomes."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._core.results import Result
+from calibrant._report.excerpts import without_excerpts
 from calibrant._report.views import export
 from calibrant._report.views.markdown import render_markdown
 
@@ -53,23 +54,29 @@ class Evaluation(Result):
             raise CalibrantError("to_frame needs pandas; run: pip install pandas") from error
         return pandas.DataFrame(export.list_records(self))
 
-    def to_markdown(self) -> str:
-        """Return a report for a pull request or a model card, with most tables folded away."""
-        return render_markdown(self)
+    def to_markdown(self, *, excerpts: bool = False) -> str:
+        """Return a report for a pull request or a model card, with most tables folded away.
+
+        Args:
+            excerpts: Whether it quotes the data.
+        """
+        return render_markdown(self if excerpts else without_excerpts(self))
 
     def to_latex(self) -> str:
         """Return the tables as LaTeX, for the booktabs package."""
-        return export.render_latex(self)
+        return export.render_latex(without_excerpts(self))
 
     def to_csv(self) -> str:
         """Return the rows of `to_frame` as CSV, in full precision."""
         return export.render_csv(self)
 
-    def report(self, path: PathLike) -> None:
+    def report(self, path: PathLike, *, excerpts: bool | None = None, force: bool = False) -> None:
         """Write a report to a file.
 
         Args:
             path: The file, whose ending sets the format: `.html` for a self-contained page, or `.md`, `.tex`, `.csv`
                 or `.json`.
+            excerpts: Whether it quotes the data. By default `.md` and `.tex` do not, and the others do.
+            force: Whether to replace a file that Calibrant did not write.
         """
-        export.save_report(self, path)
+        export.save_report(self, path, excerpts=excerpts, force=force)

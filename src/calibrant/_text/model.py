@@ -138,8 +138,13 @@ class TokenModel:
         model.maps = (*self.maps, mapping)
         return model
 
-    def save(self, path: PathLike) -> None:
-        """Write the model to a file that `load` and the command line read. It names the weights, and holds none."""
+    def save(self, path: PathLike, *, force: bool = False) -> None:
+        """Write the model to a file that `load` and the command line read. It names the weights, and holds none.
+
+        Args:
+            path: The file.
+            force: Whether to replace a file that Calibrant did not write.
+        """
         header = {
             "kind": MODEL_KINDS[0] if all(map(has_only_slopes, self.maps)) else MODEL_KINDS[1],
             "source": self.backend.source,
@@ -148,7 +153,7 @@ class TokenModel:
             "chat_template": self.template,
             "maps": [map_header(mapping) for mapping in self.maps],
         }
-        storage.save(path, storage.State(header, {}))
+        storage.save(path, storage.State(header, {}), force=force)
 
     def input_settings(self, rows: Sequence[Row]) -> dict[str, object]:
         """Return the settings that decide which tokens the network sees. `rows` needs one row of each kind."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._core.fields import CLASS, factorise_field, fields_from_records, is_short_field
+from calibrant._core.fields import CLASS, factorise_field, fields_from_records, is_plain_category
 
 Message: TypeAlias = dict[str, Any]  # as a chat template takes it
 
@@ -99,7 +99,7 @@ def parse_rows(outcomes: Array) -> tuple[list[Row], tuple[str, ...]]:
 
 
 def extract_slice_fields(outcomes: Array) -> dict[str, Array]:
-    """Return the other fields of rows that are dictionaries, where their values are short enough to slice by."""
+    """Return the other fields of rows that are dictionaries, where they are plain categories."""
 
     def other_fields(row: object) -> dict[str, object]:
         if not isinstance(row, Mapping):
@@ -109,7 +109,11 @@ def extract_slice_fields(outcomes: Array) -> dict[str, Array]:
     columns = {
         name: factorise_field(values, name) for name, values in fields_from_records(map(other_fields, outcomes)).items()
     }
-    return {name: column.column() for name, column in columns.items() if is_short_field(column.values)}
+    return {
+        name: column.column()
+        for name, column in columns.items()
+        if is_plain_category(name, column.values, len(outcomes))
+    }
 
 
 def parse_row(fields: Mapping[str, object]) -> Completion | Conversation:

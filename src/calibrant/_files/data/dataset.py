@@ -16,12 +16,13 @@ from calibrant._base.options import PathLike, ReadOptions
 from calibrant._core.fields import (
     CLASS,
     FILE,
+    MAX_VALUES,
     NO_SLICES,
     POSITION,
     SliceRequest,
     check_slice_count,
     fill_missing_fields,
-    is_short_field,
+    is_plain_category,
     unknown_field_error,
 )
 from calibrant._core.provenance import Provenance, merge_provenance
@@ -96,6 +97,7 @@ def read_dataset(
     kinds: dict[type, Row] = {}
     field_values: dict[str, set[str]] = {}
     characters = 0
+    rows = 0
     cut_into_lines = False
     checksum = hashlib.sha256()
     fields_checksum = hashlib.sha256()
@@ -106,6 +108,7 @@ def read_dataset(
             if characters == 0 and set(kinds) == {str}:  # The first batch decides.
                 cut_into_lines = _is_cut_into_lines(batch)
         characters += int(batch.sizes().sum())
+        rows += len(batch)
         source = merge_provenance(source, batch.source)
         # Checkpoints keep these checksums, so what goes into them never changes.
         content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
@@ -120,7 +123,12 @@ def read_dataset(
     return Dataset(
         batches=batches,
         slice_request=wanted,
-        fields=[name for name, distinct in field_values.items() if name in wanted.fields or is_short_field(distinct)],
+        fields=[
+            name
+            for name, distinct in field_values.items()
+            if name in wanted.fields
+            or (len(distinct) <= MAX_VALUES if name == FILE else is_plain_category(name, distinct, rows))
+        ],
         characters=characters,
         kinds=list(kinds.values()),
         settings={"data": given[0] if len(given) == 1 else given, "data_checksum": checksum.hexdigest()[:16]},
@@ -134,7 +142,7 @@ def _collect_field_values(batch: Data, slice_request: SliceRequest, field_values
     """Add the batch's distinct values of each field to `field_values`, until a field has too many to be kept."""
     for name, column in batch.fields.items():
         distinct = field_values.setdefault(name, set())
-        if name in slice_request.fields or is_short_field(distinct):
+        if name in slice_request.fields or len(distinct) <= MAX_VALUES:
             distinct.update(column)
         if name in slice_request.fields:
             check_slice_count(name, len(distinct))
@@ -142,7 +150,7 @@ def _collect_field_values(batch: Data, slice_request: SliceRequest, field_values
 
 def _list_available_fields(patterns: Sequence[PathLike], read_options: ReadOptions, use: DataUse) -> list[str]:
     """Return the fields that the data could be sliced by. Those of a pipe are missed, as it cannot be read again."""
-    every_field = SliceRequest(keep_short=True)
+    every_field = SliceRequest(keep_categories=True)
     fields: list[str] = []
     for pattern in patterns:
         if all(os.path.isfile(entry.path) for entry in list_data_files([pattern])):

@@ -173,7 +173,7 @@ def read_data(
         ids = np.arange(rows_before, rows_before + len(batch)) if batch.ids is None else batch.ids
         rows_before += len(batch)
         fields = dict(batch.fields)
-        if wanted.keep_short or FILE in wanted.fields:
+        if wanted.keep_categories or FILE in wanted.fields:
             fields.setdefault(FILE, np.broadcast_to(np.array(name or paths, object), len(batch)))
         yield replace(batch, ids=ids, source=replace(batch.source, name=name), fields=fields, slice_request=wanted)
 

@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from calibrant._backends.registry import open_language_model
-from calibrant._base import storage
+from calibrant._base import ownership, storage
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.migrations import upgrade_language_model_header
 from calibrant._base.options import ModelOptions, PathLike, ReadOptions
@@ -36,9 +36,9 @@ def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
     with storage.report_read_errors(path):
         with open(path, "rb") as stream:
             magic = stream.read(4)
-        if magic == storage.PARQUET_MAGIC and parquet.is_saved_scores(path):
+        if magic == ownership.PARQUET_MAGIC and parquet.is_saved_scores(path):
             return Scores.concat(read_saved_scores(path))
-        if magic != storage.ZIP_MAGIC:
+        if magic != ownership.ZIP_MAGIC:
             with open_input(os.fspath(path), ReadOptions()) as file:
                 if arpa.recognises(file):
                     return arpa.read(file)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from calibrant._base import storage
+from calibrant._base import ownership, storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
@@ -17,7 +17,7 @@ from calibrant._text.windows import TokenizedShard
 def open_reference(path: str, name: str) -> Reference | None:
     """Open the file as a reference, or return None if it does not hold saved scores."""
     with storage.report_read_errors(path), open(path, "rb") as stream:
-        is_parquet = stream.read(4) == storage.PARQUET_MAGIC
+        is_parquet = stream.read(4) == ownership.PARQUET_MAGIC
     return SavedReference(path, name) if is_parquet and parquet.is_saved_scores(path) else None
 
 

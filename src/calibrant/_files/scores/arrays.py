@@ -12,7 +12,7 @@ from typing import IO, Literal, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from calibrant._base import storage
+from calibrant._base import ownership, storage
 from calibrant._base.arrays import Array, log
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ReadOptions
@@ -85,7 +85,7 @@ def _read_npz(path: Path, stream: IO[bytes]) -> dict[str, Array]:
     """Return an .npz file's arrays by name. Those that are not compressed are mapped into memory, not read."""
     arrays = {}
     with zipfile.ZipFile(path) as archive:
-        if storage.HEADER in archive.namelist():
+        if ownership.HEADER in archive.namelist():
             raise CalibrantError("it is a saved model, not scores; give the held-out data with --data")
         for member in archive.infolist():
             if not member.filename.endswith(".npy"):

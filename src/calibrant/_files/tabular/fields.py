@@ -114,9 +114,9 @@ class FieldReader:
         return _extract_fields(frame, (name for name in frame.columns if name not in self._taken and has_header(name)))
 
     def read_present(self, frame: Frame) -> dict[str, Array]:
-        """Return the requested fields that the frame has and, if the request has `keep_short`, all its other fields."""
+        """Return the requested fields that the frame has and, with `keep_categories`, all its other fields."""
         fields = {}
-        if self._slice_request.keep_short:
+        if self._slice_request.keep_categories:
             for name, column in self._extract_spare_fields(frame).items():
                 if name != CLASS:
                     fields[name] = _encode_column(column, name).column()

@@ -245,12 +245,16 @@ class NGram(BuiltInModel):
         """How the fit went."""
         return self.report
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the model to a file that `load` and the command line read.
 
         A spectrum that is found from samples takes some seconds, so it is found now and saved too.
+
+        Args:
+            path: The file.
+            force: Whether to replace a file that Calibrant did not write.
         """
-        storage.save(path, self._state_with_spectrum())
+        storage.save(path, self._state_with_spectrum(), force=force)
 
     def __repr__(self) -> str:
         unit = "characters" if isinstance(self.alphabet, Characters) else "words"

@@ -206,4 +206,6 @@ def make_document_table(pair: Comparison) -> TextTable:
         for document in pair.most_different
     ]
     title = sanitise(f"The documents that add most to {pair.a} minus {pair.b} in {pair.loss}")
+    if not any(document.tokens for document in pair.most_different):
+        return TextTable(title, ("document", "its part"), [(label, part) for label, _, part in rows])
     return TextTable(title, ("document", "text", "its part"), rows, label_columns=2)

@@ -12,9 +12,11 @@ from typing import TypeAlias
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
+from calibrant._base.ownership import refuse_to_lose
 from calibrant._base.storage import write_text
 from calibrant._core.results import Estimate, ModelResult, Result, Slice
 from calibrant._report.blocks import Row, Sentences, TextTable
+from calibrant._report.excerpts import without_excerpts
 from calibrant._report.formatting import sanitise
 from calibrant._report.sections import verdict
 from calibrant._report.sections.build import DIAGNOSTICS, build_sections
@@ -196,5 +198,10 @@ def find_renderer(path: PathLike) -> Callable[[Result], str]:
     return _RENDERERS[suffix]
 
 
-def save_report(result: Result, path: PathLike) -> None:
-    write_text(path, find_renderer(path)(result))
+def save_report(result: Result, path: PathLike, *, excerpts: bool | None, force: bool) -> None:
+    """Write a report. Unless `excerpts` says otherwise, the formats that are made to be published quote no data."""
+    render = find_renderer(path)
+    refuse_to_lose(path, force=force)
+    if excerpts is None:
+        excerpts = render not in (render_markdown, render_latex)
+    write_text(path, render(result if excerpts else without_excerpts(result)))
