@@ -24,7 +24,7 @@ from calibrant._analysis.evaluate import analyse
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.options import GateOptions
-from calibrant._checks.gates import check_gates
+from calibrant._checks.gates import are_gates_settled, check_gates
 from calibrant._jobs.scoring.sequential import LEAST_DOCUMENTS
 
 RATES = (0.001, 0.01, 0.05, 0.2)
@@ -148,9 +148,9 @@ def judge_stopping(cell, rng):
         estimator = Estimator.of(summary, criteria)
         if is_settled(estimator, 0.0) or rows >= cell.rows:
             result = analyse(estimator)
-            (check,) = check_gates(result, estimator).checks
+            is_over = rows >= cell.rows or are_gates_settled(result, estimator, has_every_slice=True)
             winner = winner or result.comparisons[0].winner
-            passed |= check.passed and (check.is_settled or rows >= cell.rows)
+            passed |= is_over and check_gates(result, estimator).passed
     return {"stopped early, the worse model wins": winner == "b", "stopped early, --require-no-worse passes": passed}
 
 
