@@ -102,7 +102,7 @@ def test_rows_that_are_sorted_by_class_keep_their_variance(rng):
         only(cb.evaluate(cb.from_probabilities(rows[order], events[order])))
         for order in (slice(None), np.argsort(events))
     )
-    assert vars(as_drawn.calibration.cost) == pytest.approx(vars(by_class.calibration.cost), rel=1e-4)
+    assert vars(as_drawn.calibration.cost) == pytest.approx(vars(by_class.calibration.cost), rel=0.05)
     for name in ("log", "linear"):
         first, second = (model.losses[name].calibrated for model in (as_drawn, by_class))
         assert second.high - second.low == pytest.approx(first.high - first.low, rel=0.3)

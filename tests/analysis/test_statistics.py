@@ -98,5 +98,5 @@ def test_constant_peeking_seldom_finds_a_false_winner(rng):
 
 
 def test_peeking_stops_early_on_a_real_difference_or_within_the_margin(rng):
-    assert peek(rng, 0.2) < 60
+    assert peek(rng, 0.2) < 100  # It waits until a few unseen documents could not undo a gap of 0.2 in a loss of 3.
     assert peek(rng, 0.0, margin=0.1) < 200

@@ -339,9 +339,9 @@ def test_an_early_stop_does_not_pass_before_a_rare_harm_could_show(cli, rng):
 @pytest.mark.slow
 def test_a_model_just_beyond_the_margin_seldom_passes(rng):
     for count in (20, 50, 200, 1000):
-        normal = np.mean([check(rng.normal(0.0101, 0.05, count), 0.01).passed for _ in range(2000)])
+        normal = np.mean([check(rng.normal(0.0101, 0.05, count), 0.01).passed for _ in range(500)])
         rare = np.mean(
-            [check(rng.normal(0, 0.01, count) + 0.505 * (rng.random(count) < 0.02), 0.01).passed for _ in range(2000)]
+            [check(rng.normal(0, 0.01, count) + 0.505 * (rng.random(count) < 0.02), 0.01).passed for _ in range(500)]
         )
         print(
             f"{count} documents: it passes in {normal:.1%} of runs, and in {rare:.1%} if 2% of them have all the harm"

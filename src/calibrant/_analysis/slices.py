@@ -114,7 +114,7 @@ def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole:
         calibration = None
         if audited and name in bucket_counts:
             auditable = _with_spectrum(model, field.name, value, bucket_counts[name], whole.summary.models[name])
-            calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance)
+            calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
         result = analyse_model(estimator, name, level)
         models[name] = replace(result, failed=0, calibration=calibration, settings={}, source=None)
     comparisons = [pair for (a, b), match in estimator.matches.items() for pair in compare_pair(estimator, a, b, match)]

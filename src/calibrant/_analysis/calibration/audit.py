@@ -81,7 +81,7 @@ class _BucketTable(NamedTuple):
 
 
 def audit_model(
-    model: ModelSummary, level: Level, tolerance: float, *, rare_classes: Estimate | None = None
+    model: ModelSummary, level: Level, tolerance: float, *, of_slice: bool = False, rare_classes: Estimate | None = None
 ) -> Audit | None:
     """Return a model's audit, with intervals that hold for all buckets at once, or None if it has no spectrum.
 
@@ -128,7 +128,7 @@ def audit_model(
             members = range(bounds[index], bounds[index + 1])
             bucket = _add_evidence(bucket, members, model, counts[:, column], expected_counts[:, column])
         buckets.append(bucket)
-    cost = estimate_cost(model, spectrum, counts, log_spectrum[MASS], level)
+    cost = estimate_cost(model, spectrum, counts, log_spectrum[MASS], level, of_slice=of_slice)
     if (is_zero & (observed > 0)).any():  # no number of samples from the model would reach that bucket
         cost = INFINITE
     rare_ratios = [] if rare_classes is None else [rare_classes]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from calibrant._analysis.calibration.regimes import MAX_CHANCE_RATIO
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._base.arrays import Array, log
 from calibrant._core.results import INFINITE, Bucket, Direction, Estimate, ModelResult
@@ -25,7 +26,9 @@ _MIN_COST_TO_REPAIR = 0.01  # nats, which is 1% of perplexity, or this share of 
 _HEAD_ODDS_RATIO = 1.25  # a model whose odds of the head are off by this factor is overconfident or underconfident
 
 
-def estimate_cost(model: ModelSummary, spectrum: Spectrum, counts: Array, log_masses: Array, level: Level) -> Estimate:
+def estimate_cost(
+    model: ModelSummary, spectrum: Spectrum, counts: Array, log_masses: Array, level: Level, *, of_slice: bool
+) -> Estimate:
     """Return the nats that miscalibration costs: the KL from observed to expected masses, less its sampling bias.
 
     `counts` is the observed weight by [block, bucket]. `log_masses` is the spectrum's, by its own blocks.
@@ -48,8 +51,9 @@ def estimate_cost(model: ModelSummary, spectrum: Spectrum, counts: Array, log_ma
         return bias_corrected_interval(plug_in, errors, level, min_slope=0.0)
     independent_slope = 2 / total  # on independent draws, the estimate's variance is about this times the true KL
     block_sizes = counts.sum(axis=1)
-    # Rows without documents are dealt into blocks in turn, which would hide their variance if they came sorted.
-    if not model.has_documents or np.count_nonzero(block_sizes) < 2:
+    # Without documents, a slice's rows and its spectrum are assigned to different blocks, so those cannot be paired.
+    by_block = model.has_documents or (spectrum.conditional and not of_slice and not _came_sorted(counts))
+    if not by_block or np.count_nonzero(block_sizes) < 2:
         errors.append(jackknife_draws(bucket_counts, log_expected))
         cost = bias_corrected_interval(plug_in, errors, level, min_slope=independent_slope)
         has_independent_draws = model.documents > 1 and not model.has_documents
@@ -57,6 +61,17 @@ def estimate_cost(model: ModelSummary, spectrum: Spectrum, counts: Array, log_ma
     log_expected_counts = log_masses if spectrum.conditional else log(block_sizes)[:, None] + log_expected
     errors.append(_clustered_error(counts, log_expected_counts))
     return bias_corrected_interval(plug_in, errors, level, min_slope=independent_slope)
+
+
+def _came_sorted(counts: Array) -> bool:
+    """Return whether some bucket is spread over the blocks more evenly than independent rows would be.
+
+    Rows without documents are dealt into blocks in turn, so sorting them, as by class, hides their variance.
+    """
+    sizes = counts.sum(axis=1)
+    shares = counts.sum(axis=0) / sizes.sum()
+    squares = ((counts - np.outer(sizes, shares)) ** 2).sum(axis=0)
+    return bool((MAX_CHANCE_RATIO * squares < sizes.sum() * shares * (1 - shares)).any())
 
 
 def estimate_cost_against_reference(observed: Array, expected: Array, level: Level) -> Estimate:

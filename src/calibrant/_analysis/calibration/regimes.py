@@ -25,7 +25,7 @@ from calibrant._core.spectrum import Spectrum
 from calibrant._stats.intervals import Mean, clustered_mean
 
 # By chance, a variance is over this many times its estimate from 127 blocks only once in 500 times.
-_MAX_CHANCE_RATIO = 1.5
+MAX_CHANCE_RATIO = 1.5
 _PSEUDOCOUNT = 0.5  # observations added to each bucket, so that one that a fit found empty still has some mass
 
 
@@ -73,7 +73,7 @@ class RecalibratedLoss:
         if self.raw_residuals is None or self.weights is None or self.mean_over_draws is not None:
             return 0.0
         between_blocks = clustered_mean(0.0, self.raw_residuals, self.weights).variance
-        is_sorted = raw_variance > _MAX_CHANCE_RATIO * between_blocks
+        is_sorted = raw_variance > MAX_CHANCE_RATIO * between_blocks
         return self.variance_ratio * (raw_variance - between_blocks) if is_sorted else 0.0
 
 
