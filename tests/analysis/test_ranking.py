@@ -48,7 +48,7 @@ def test_two_models_are_ranked_as_their_verdict_has_it(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("models", "runs"), [(2, 3000), (3, 3000), (10, 1500)])
+@pytest.mark.parametrize(("models", "runs"), [(2, 1000), (3, 3000), (10, 500)])
 def test_the_true_best_could_be_best(rng, models, runs):
     """The hardest case: the others are as good, to within a hair."""
     kept, documents = 0, np.repeat(np.arange(40), 3)

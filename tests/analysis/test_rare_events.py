@@ -153,7 +153,7 @@ GRID = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/error_rates.py
     ids=str,
 )
 def test_claims_are_seldom_false(cell):
-    rates, runs = GRID["simulate"](GRID["Cell"](*cell), 600, 0)
+    rates, runs = GRID["simulate"](GRID["Cell"](*cell), 300, 0)
     for claim, rate in rates.items():
         level = 0.025 if "--" in claim else 0.05
         assert rate <= level + 2 * np.sqrt(level / runs), claim

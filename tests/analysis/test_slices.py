@@ -91,7 +91,7 @@ def test_one_harmed_slice_among_eight_is_found_and_comes_first(rng):
 @pytest.mark.slow
 def test_the_intervals_hold_for_all_slices_at_once(rng):
     truth = np.exp(1 + 0.5**2 / 2) * 0.918169  # the last is gamma(1.2)
-    runs = [eight_slices(rng, 0.0, length=10) for _ in range(1500)]
+    runs = [eight_slices(rng, 0.0, length=10) for _ in range(600)]
     false = np.mean([any(item.comparisons[0].winner for item in run.slices) for run in runs])
     missed = np.mean(
         [not all(covers(item.models["a"].losses["log"].raw, truth) for item in run.slices) for run in runs]

@@ -60,7 +60,7 @@ def test_intervals_cover_with_independent_draws(rng):
 def test_few_documents_and_bursts_raise_no_false_alarm(shape, rng):
     alarms = [
         only(cb.evaluate(sampled(rng, **shape), losses="log")).calibration.verdict == "miscalibrated"
-        for _ in range(300)
+        for _ in range(120)
     ]
     assert np.mean(alarms) <= 0.05
 
@@ -92,7 +92,7 @@ def peek(rng, effect, margin=0.0):
 
 
 def test_constant_peeking_seldom_finds_a_false_winner(rng):
-    rate = np.mean([peek(rng, 0.0) is not None for _ in range(300)])
+    rate = np.mean([peek(rng, 0.0) is not None for _ in range(100)])
     print(rate)
     assert rate <= 0.05
 

@@ -51,7 +51,9 @@ def test_the_reference_figures_and_verdicts(distilgpt2, data):
             model.losses["shifted-loglog"].raw.mean,
             model.bits_per_byte.mean,
         ) == pytest.approx(wanted, abs=1e-4)
-    assert "gpt2 is better than distilgpt2, by 0.4329 ± 0.0431" in repr(found)
+    gap = found.comparisons[0].difference  # whose t interval is ± 0.0431, before skew lengthens it
+    sides = sorted((gap.mean - gap.low, gap.high - gap.mean))
+    assert gap.mean == pytest.approx(0.4329, abs=1e-4) and 0.043 < sides[0] < 0.045 and sides[1] < 0.06, sides
     assert [pair.winner for pair in found.comparisons] == ["gpt2"] * 3
     found = cb.evaluate({"cheat": cheat, "honest": small})
     assert found.comparisons[2].raw_difference.high < 0 and found.models["cheat"].calibration.verdict == "miscalibrated"

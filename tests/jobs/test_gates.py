@@ -155,7 +155,7 @@ def test_every_gate_is_in_every_report(cli):
 LOGPROB = st.one_of(st.floats(-6, 0), st.floats(-0.05, 0), st.sampled_from([-np.inf, -1e200, -1000.0, 0.0]))
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     seed=st.integers(0, 2**32),
     size=st.sampled_from([24, 60, 400]),

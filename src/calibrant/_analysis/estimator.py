@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import combinations
-from typing import Self
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibration, select_regime
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric
+from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric, Quantity
 from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
 from calibrant._analysis.summary.repeats import cluster_repeated_documents
 from calibrant._analysis.summary.summary import ModelSummary, Summary
@@ -29,17 +29,20 @@ _USUAL_UNSEEN_EVENTS = 3.84  # z² at 95%, which is the number of jumps that an 
 _MAX_BLUR = 0.25  # the nats that flattening too few buckets may add to the log loss
 
 
+_Key: TypeAlias = tuple[Quantity, Quantity, str, str | None]  # a metric's numerator and denominator, and the models
+
+
 @dataclass
 class SlicePool:
     """All the slices of one field. A slice that happens to lack rare events learns their size from the others."""
 
     whole: Summary
     slices: list[Estimator] = field(default_factory=list)
-    _skews: dict[tuple[str, str, str | None], Skew] = field(default_factory=dict, init=False)
+    _skews: dict[_Key, Skew] = field(default_factory=dict, init=False)
 
     def skew(self, metric: Metric, a: str, b: str | None) -> Skew:
         """Return the sum of the slices' own skews, which leaves out the differences between their means."""
-        key = (metric.name, a, b)
+        key = (metric.numerator, metric.denominator, a, b)
         if key not in self._skews:
             skews = (part.skew(metric, a, b) for part in self.slices if part.can_estimate(a, b))
             self._skews[key] = reduce(merge, skews, Skew())
@@ -80,6 +83,8 @@ class Estimator:
     level: Level  # of a difference, corrected for the number of pairs
     matches: dict[tuple[str, str], Match]  # how each pair of models can be compared
     pool: SlicePool | None = None  # all the slices of the field, if `summary` is that of one of them
+    _skews: dict[_Key, Skew] = field(default_factory=dict, init=False)
+    _means: dict[_Key, Mean] = field(default_factory=dict, init=False)
     _fits: dict[tuple[str, int, bool], Recalibration] = field(default_factory=dict, init=False)
     _losses: dict[tuple[str, int, bool, str], RecalibratedLoss] = field(default_factory=dict, init=False)
 
@@ -122,10 +127,20 @@ class Estimator:
 
     def skew(self, metric: Metric, a: str, b: str | None = None) -> Skew:
         """Return the skew, seen and expected, of a metric's total for model a or, paired, for a minus b."""
-        return self.summary.skew(metric, a, b, max(self.burst_share(name) for name in (a, b) if name is not None))
+        key = (metric.numerator, metric.denominator, a, b)
+        if key not in self._skews:
+            share_in_bursts = max(self.burst_share(name) for name in (a, b) if name is not None)
+            self._skews[key] = self.summary.skew(metric, a, b, share_in_bursts)
+        return self._skews[key]
 
     def mean(self, metric: Metric, a: str, b: str | None = None) -> Mean:
         """Return a metric with its variance and its jumps, for model a or, paired, for a minus b."""
+        key = (metric.numerator, metric.denominator, a, b)
+        if key not in self._means:
+            self._means[key] = self._estimate_mean(metric, a, b)
+        return self._means[key]
+
+    def _estimate_mean(self, metric: Metric, a: str, b: str | None) -> Mean:
         summary = self.summary
         mean = summary.mean(metric, a, b)
         if summary.is_known_exactly(metric, a) or summary.models[a].exact or not math.isfinite(mean.value):

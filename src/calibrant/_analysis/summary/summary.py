@@ -244,7 +244,9 @@ class Summary(Mergeable):
             tails = self.tails[metric.numerator, a, b]
             return tails.expected.merge(Skew(tails.moments.count, tails.moments.squares, tails.moments.cubes))
         expected = Skew()
-        if metric.summed_loss is not None:
+        if metric.summed_loss is not None and any(
+            self.models[name].tallies.likely for name in (a, b) if name is not None
+        ):
             first = self.models[a].sums
             assert first is not None
             second = None if b is None else self.models[b].sums
