@@ -172,15 +172,25 @@ def test_a_finite_mask_acts_as_an_infinite_one(mask, rng):
 def test_a_counter_and_probabilities_as_logits_are_caught(rng):
     with pytest.raises(cb.CalibrantError, match="mapping"):
         cb.score(table(zipf(3)), {0: 5, 1: 2})
-    with pytest.warns(UserWarning, match="look like probabilities"):
+    with pytest.raises(cb.CalibrantError, match="look like probabilities"):
         cb.from_logits(rng.dirichlet(np.ones(5), 20), [0] * 20)
 
 
 def test_repeated_ids_are_not_taken_for_independent_rows_in_silence():
     scores = cb.Scores([-1, -2, -3], ids=[1, 1, 2])
-    assert "Ids repeat" in cb.evaluate(scores).warnings[0]
-    with pytest.raises(cb.CalibrantError, match="repeats an id"):
-        cb.evaluate({"a": scores, "b": scores})
+    for models in (scores, {"a": scores, "b": scores}):
+        with pytest.raises(cb.CalibrantError, match="repeats an id"):
+            cb.evaluate(models)
+
+
+def test_each_sequence_of_logits_is_a_document_however_they_are_batched(rng):
+    logits, targets = rng.normal(size=(12, 30, 5)), rng.integers(5, size=(12, 30))
+    right = only(cb.evaluate(cb.from_logits(logits, targets, documents=range(12)))).losses["log"].raw
+    batches = [cb.from_logits(logits[at : at + 4], targets[at : at + 4]) for at in (0, 4, 8)]
+    result = cb.evaluate({"whole": cb.from_logits(logits, targets), "cut": batches})
+    for model in result.models.values():
+        assert model.documents == 12 and model.losses["log"].raw.high == pytest.approx(right.high)
+    assert only(cb.evaluate(cb.from_logits(logits, np.zeros_like(targets)))).documents == 12
 
 
 def test_different_tokenizers_are_paired_in_bits_per_byte(rng):

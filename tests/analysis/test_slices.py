@@ -7,6 +7,7 @@ from scipy.special import log_softmax
 from worlds import assert_same, corpus, covers, draw_rows, only, table, zipf
 
 import calibrant as cb
+from calibrant._core.columns import CHUNK_ROWS
 
 NAMES = np.array(list("abcdefgh"))
 
@@ -155,7 +156,7 @@ def test_a_field_that_follows_from_the_outcome_is_not_audited(rng):
     )
     result = cb.evaluate(scores, by=["rare", "input"])
     assert {item.by for item in result.slices if only(item).calibration} == {"input"}
-    assert "each outcome lies in only one" in " ".join(result.warnings)
+    assert "seem to follow from the outcome" in " ".join(result.warnings)
     with pytest.raises(cb.CalibrantError, match=r"'label' is the outcome.*--by class"):
         cb.evaluate(scores, by="label")
 
@@ -250,4 +251,20 @@ def test_dates_short_floats_and_masked_values_name_slices_as_they_print():
     }
     found = cb.evaluate(cb.Scores([-2, -1], slices=fields), by=list(fields))
     assert [item.value for item in found.slices] == ["2020-01-01", None, "0.1", "2", "1", None]
-    assert any("whether a prediction was right" in warning for warning in found.warnings)
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_slices_by_whether_the_prediction_was_right_are_refused(rng, classes):
+    logits = 2 * rng.normal(size=(600, classes))
+    labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    fields = {"hit": logits.argmax(axis=1) == labels, "correct": rng.random(600) < 0.5, "half": logits[:, 0] > 0}
+    scores = cb.from_logits(logits, labels, slices=fields)
+    with pytest.raises(cb.CalibrantError, match="'hit' says whether a prediction was right"):
+        cb.evaluate(scores, by="hit")
+    slices = cb.evaluate(scores, by=["correct", "half"]).slices
+    assert [only(part).calibration is not None for part in slices] == [False, False, True, True]
+
+
+def test_a_field_that_a_later_batch_lacks_is_missing_there():
+    first = cb.Scores(np.full(CHUNK_ROWS, -1.0), slices={"d": np.arange(CHUNK_ROWS) % 2})
+    assert [part.value for part in cb.evaluate([first, cb.Scores([-2.0] * 9)], by="d").slices] == [None, "0", "1"]

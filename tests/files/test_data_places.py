@@ -8,8 +8,8 @@ from worlds import write_rows
 
 from calibrant import CalibrantError
 from calibrant._base.options import ReadOptions
-from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
+from calibrant._files.tabular.roles import DataUse
 
 
 def read(*given):

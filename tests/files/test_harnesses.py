@@ -75,10 +75,30 @@ def test_a_gold_choice_is_never_guessed(cli, row, message):
     assert "line 2" in said and message in said
 
 
-def test_a_target_that_does_not_fit_acc_and_other_filters_are_reported(cli):
-    run = evaluate(cli, [question(ANSWERS, "1", acc=1.0), question(ANSWERS, "1", filter="other")])
-    assert any("acc does not fit" in warning for warning in run.json["warnings"])
-    assert model_of(run)["source"]["left_out"] == {"rows of other filters": 1}
+@pytest.mark.parametrize(
+    ("metrics", "message"),
+    [
+        ({"acc": 1.0}, "acc does not fit"),
+        ({"acc": 0.62}, "several right answers"),
+        ({"likelihood_diff": 1.0, "pct_stereotype": 1.0}, "pct_stereotype"),
+        ({"em": 1, "f1": 1.0}, "'em', 'f1'"),
+    ],
+)
+def test_a_target_that_the_tasks_own_metric_does_not_confirm_is_refused(cli, metrics, message):
+    assert message in evaluate(cli, [question(ANSWERS, "1", **metrics)], status=2).err
+
+
+def test_other_filters_are_reported(cli):
+    run = evaluate(cli, [question(ANSWERS, "1", acc_norm=1.0), question(ANSWERS, "1", filter="other")])
+    assert loss_of(run) == 2 and model_of(run)["source"]["left_out"] == {"rows of other filters": 1}
+
+
+def test_kenlm_s_output_with_a_smaller_vocabulary_wins_nothing(cli):
+    for name, field in (("full", "red\u00a0fox=4 1 -0.6"), ("empty", "red\u00a0fox=0 1 -0.1")):
+        lines = (f"{field}\t" * (1 + at % 3) + "</s>=2 1 -0.6\tTotal: -1 OOV: 0\n" for at in range(30))
+        Path(f"{name}.txt").write_text("".join(lines), "utf-8")
+    pair = cli("evaluate", "full.txt", "empty.txt", "--json").json["comparisons"][0]
+    assert pair["difference"]["low"] > 0 and pair["winner"] is None and "vocabulary" in pair["reason"]
 
 
 def test_kenlm_s_words_without_their_totals_are_parted_at_each_end_of_sentence(cli):

@@ -14,9 +14,9 @@ from worlds import FIXTURES, assert_same, only
 
 import calibrant as cb
 from calibrant._base.options import ReadOptions
-from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
 from calibrant._files.open import streams
+from calibrant._files.tabular.roles import DataUse
 
 FORMATS = FIXTURES / "formats"
 
@@ -43,8 +43,8 @@ def lines(rows):
     ("name", "observations", "log", "more", "warning"),
     [
         ("openai_chat.json", 3, 1.0, {}, "own output"),
-        ("openai_chat_sentinel.json", 3, 1.0, {"censored": 1}, "censored"),
-        ("openai_completions_echo.json", 3, 4.0, {}, "No audit"),
+        ("openai_chat_sentinel.json", 3, np.nan, {"censored": 1}, "censored"),
+        ("openai_completions_echo.json", 2, 5.5, {}, "No audit"),
         ("openai_batch.jsonl", 3, 1.5, {"documents": 2, "failed": 2}, "failed"),
         ("vllm_prompt_logprobs.json", 3, 4.0, {}, "No audit"),
         ("llamacpp_completion.json", 2, 1.0, {}, "own output"),
@@ -60,7 +60,10 @@ def lines(rows):
 def test_each_format(cli, name, observations, log, more, warning):
     run = cli("evaluate", FORMATS / name, "--json")
     found = figures(run)
-    assert (found["observations"], float(found["log"])) == (observations, pytest.approx(log, abs=1e-6))
+    assert (found["observations"], float(found["log"] or "nan")) == (
+        observations,
+        pytest.approx(log, abs=1e-6, nan_ok=True),
+    )
     assert more.items() <= found.items() and warning in run.err
     wrapped = gzip.compress(b"\xef\xbb\xbf" + (FORMATS / name).read_bytes().replace(b"\n", b"\r\n"))
     assert figures(cli("evaluate", write("copy.gz", wrapped), "--json"))["log"] == found["log"]
@@ -274,12 +277,8 @@ def test_ambiguous_or_bad_scores(cli, content, message):
     assert message in cli("evaluate", write("scores.txt", content), status=2).err
 
 
-@pytest.mark.parametrize(
-    ("content", "warning"), [("the \nend\n", "Spaces around"), ("word,count\n,3\nend,4\n", "empty outcome")]
-)
-def test_outcomes_that_may_be_slips_are_warned_of(cli, content, warning):
-    Path("words.txt").write_text(content)
-    assert warning in cli("fit", "words.txt", "-o", "model").err
+def test_an_empty_outcome_is_pointed_out(cli):
+    assert "empty outcome" in cli("fit", write("words.txt", "word,count\n,3\nend,4\n"), "-o", "model").err
 
 
 @pytest.mark.parametrize("size", ["4", "4.0", '"4"'])
@@ -302,7 +301,9 @@ def test_masks_and_probabilities_in_numpy_files(cli):
     run = cli("evaluate", "padded.npz", "--json")
     assert figures(run)["log"] == pytest.approx(-np.log(0.75)) and "not used: 'extra'" in run.err
     np.savez("scores.npz", out=rows, y=targets)
-    assert "--values prob" in cli("evaluate", "scores.npz", "--column", "out", status=2).err
+    assert figures(cli("evaluate", "scores.npz", "--column", "out", "--json"))["log"] == pytest.approx(
+        -np.log(9 / 64) / 3
+    )
 
 
 def test_quotation_marks_as_tokens_swallow_no_rows(cli):

@@ -4,6 +4,7 @@ import copy
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies as st
 from worlds import FIXTURES
@@ -136,14 +137,14 @@ def test_a_long_file_comes_in_batches_whose_counts_add_up(monkeypatch):
     monkeypatch.setattr(batch_builder, "CHUNK_ROWS", 8)
     records = [chunk("cut", -1)]
     for request in range(40):
-        records += [chunk(str(request), -1), chunk(str(request), -2, finish="stop") | {"timings": {"predicted_n": 3}}]
+        records += [chunk(str(request), -1), chunk(str(request), -2, finish="stop") | {"timings": {"predicted_n": 4}}]
     Path("r.jsonl").write_text(lines([*records, ERROR]))
     batches = list(read_scores("r.jsonl", ReadOptions()))
     whole = Scores.concat(batches)
-    assert max(map(len, batches)) < 12 and (len(whole), len(documents(whole)), whole.origin.failed) == (81, 41, 1)
-    assert whole.origin.source.left_out == {"missing tokens": 40} and "40 generated" in notes(whole)
+    assert max(map(len, batches)) < 12 and (len(whole), len(documents(whole)), whole.origin.failed) == (121, 41, 1)
+    assert np.isnan(whole.logprob).sum() == 40 and "40 generated" in notes(whole)
     Path("r.jsonl").write_text(lines(records) + "broken\n")
-    assert len(next(read_scores("r.jsonl", ReadOptions()))) == 8
+    assert len(next(read_scores("r.jsonl", ReadOptions()))) == 9
 
 
 def test_responses_whose_final_object_has_no_tokens_or_other_ids():
@@ -205,14 +206,70 @@ def test_each_prompt_counts_once_as_its_own_document(layout, words, usage, kept)
 def test_samples_that_follow_an_echoed_prompt():
     choices = [echoed("ox", "a"), echoed("ox", "ran"), echoed("owl", "a"), echoed("owl", "flew")]
     batch = read([completion(choices, prompt_tokens=4, completion_tokens=4)])
-    assert documents(batch) == {"0.0": [-2, -1], "0.1": [-3, -1]} and "max_tokens=0" in notes(batch)
-    assert "ask for n=1" in notes(read([completion(choices)]))
+    assert documents(batch) == {"0.0": [-2], "0.1": [-3]} and batch.origin.source.left_out["generated tokens"] == 4
+    with pytest.raises(cb.CalibrantError, match="--max-tokens"):
+        read([completion(choices)])
+    assert documents(read([completion(choices)], max_tokens=1)) == documents(batch)
+    assert len(documents(read([completion(choices)], max_tokens=0))) == 4
+    choices[0]["finish_reason"] = "stop"
+    with pytest.raises(cb.CalibrantError, match="max_tokens=0"):
+        read([completion(choices, prompt_tokens=4, completion_tokens=4)])
+
+
+def test_placeholders_of_drafted_tokens_are_censored(cli):
+    first = token("a", -1.5) | {"top_logprobs": [token("a", -1.5)]}
+    read([{"completion_probabilities": [first, *[token("a", 0.0) | {"top_logprobs": []}] * 3]}] * 8)
+    (model,) = cli("evaluate", "r.jsonl", "--loss", "log", "--loss", "linear", "--json").json["models"].values()
+    log, linear = (model["losses"][name]["raw"] for name in ("log", "linear"))
+    assert (model["censored"], log["mean"], log["high"]) == (24, None, "inf") and 0 < log["low"] <= 1.5 / 4
+    assert linear["mean"] is None and -1 < linear["low"] < linear["high"] < 0
+    assert "has a loss of at least 0." in cli("evaluate", "r.jsonl").out
+
+
+def prompt_of(tokens, values):
+    logprobs = {"tokens": tokens, "token_logprobs": [None, *values]}
+    return completion([{"logprobs": logprobs}], prompt_tokens=len(tokens), completion_tokens=0)
+
+
+def test_two_tokenizers_are_compared_over_the_text_that_both_scored(cli):
+    read([prompt_of(["<s>", "Low", " e", "bb", f" {at}"], [-9, -1, -1, -2]) for at in range(8)], "a.jsonl")
+    read([prompt_of(["Lo", "w", " ebb", "bytes:\\x20", str(at)], [-7, -3, -2, -1]) for at in range(8)], "b.jsonl")
+    found = cli("evaluate", "a.jsonl", "b.jsonl", "--json").json
+    bits = [model["bits_per_byte"]["mean"] for model in found["models"].values()]
+    assert bits == pytest.approx(np.array([4, 6]) / len(" ebb 0") / np.log(2))
+    assert (found["comparisons"][0]["loss"], found["comparisons"][0]["winner"]) == ("bits-per-byte", "a")
+    read([prompt_of(["Lo", "w", " tide", f" {at}"], [-7, -3, -2]) for at in range(8)], "b.jsonl")
+    assert "not over the same data" in cli("evaluate", "a.jsonl", "b.jsonl", status=2).err
+
+
+@pytest.mark.parametrize("source", ["b-output.jsonl", "b-*.jsonl"])
+def test_a_batch_whose_failures_are_in_a_second_file(cli, source):
+    def answers(numbers, value):
+        bodies = (prompt_of(["A", " fox"], [value - at]) for at in numbers)
+        return [{"custom_id": f"q{at}", "response": {"body": body}} for at, body in zip(numbers, bodies, strict=True)]
+
+    read(answers(range(10), -1), "a.jsonl"), read(answers(range(8), -2), "b-output.jsonl")
+    read([{"custom_id": f"q{at}", "response": None, "error": {"code": "x"}} for at in (8, 9)], "b-errors.jsonl")
+    a, b = cli("evaluate", "a.jsonl", source, "--json").json["models"].values()
+    assert [(model["losses"]["log"]["raw"]["mean"], model["failed"]) for model in (a, b)] == [(4.5, 0), (5.5, 2)]
+    assert "fail" in cli("evaluate", "a.jsonl", source, "--require-no-worse", 5, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("record", "server"),
+    [({"candidates": [{}], "usageMetadata": {}}, "Gemini"), ({"generated_text": "", "details": {}}, "TGI")],
+)
+def test_a_server_that_is_not_read_is_named(record, server):
+    with pytest.raises(cb.CalibrantError, match=server):
+        read([record])
 
 
 def test_streamed_echoes_of_several_prompts():
     whole = completion(map(echoed, ["ox", "ox", "owl", "owl"]))
     records = [whole | {"choices": [choice]} for choice in reversed(whole["choices"])]
-    assert "cannot be told" in notes(read(records))
+    with pytest.raises(cb.CalibrantError, match="--max-tokens"):
+        read(records)
+    assert documents(read(records, max_tokens=0)) == {"0.0": [-2], "0.1": [-3]}
     batch = read([*records, whole | {"choices": [], "usage": {"prompt_tokens": 4, "completion_tokens": 4}}])
     assert documents(batch) == {"0.0": [-2], "0.1": [-3]} and not batch.origin.notes
 
@@ -233,8 +290,8 @@ CHOICE = {"message": {}, "logprobs": {"content": DUCK}, "finish_reason": "length
 )
 def test_tokens_that_the_server_skipped_are_counted(record, missing):
     batch = read([record])
-    assert batch.origin.source.left_out.get("missing tokens", 0) == missing
-    assert ("too low" in notes(batch)) == bool(missing)
+    assert np.isnan(batch.logprob).sum() == missing
+    assert ("censored" in notes(batch)) == bool(missing)
 
 
 def sglang(request, prompt, output=(), finish="length", **more):
@@ -255,7 +312,7 @@ def test_sglang_s_prompts_are_held_out_and_may_come_as_lists(cli):
         assert not found.origin.generated
     (model,) = cli("evaluate", "r.jsonl", "--json").json["models"].values()
     assert model["source"]["left_out"] == {"first tokens": 2, "generated tokens": 2, "failed requests": 1}
-    assert "ask for n=1" in notes(read([sglang("a", [-1]), sglang("b", [-1])]))
+    assert documents(read([sglang("a", [-1]), sglang("b", [-1])])) == {"0": [-1, -1]}
     with pytest.raises(cb.CalibrantError, match="null after the first token"):
         read([sglang("a", [-1, None])])
 

@@ -13,8 +13,8 @@ from worlds import only
 import calibrant as cb
 from calibrant._base.options import ReadOptions
 from calibrant._core.columns import CHUNK_ROWS
-from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
+from calibrant._files.tabular.roles import DataUse
 
 COUNTS = {"fox": 6, "owl": 3, "hen": 1}
 PHRASES = {"fox": 6, "barn owl": 3, "hen": 1}
@@ -114,27 +114,6 @@ def test_a_blank_that_starts_a_chunk_but_no_document_is_an_error():
 
 
 @pytest.mark.parametrize(
-    ("text", "warning", "settled"),
-    [
-        ("word,surprisal\nfox,1\nowl,3\n", "bits", {"log_base": "e"}),
-        ("0\n-1.5\n-2.5\n", "pandas", {"column": "0"}),
-        ("label,prob\n1,0.9\n0,0.2\n", "--values positive", {"values": "prob"}),
-        ("is_spam,prob\n1,0.9\n0,0.2\n", "--values positive", {"values": "prob"}),
-        ("label,prob,error\n0,0.6,0.4\n1,0.7,0.3\n", "--format classes", {"column": "prob"}),
-        ("target,p\nspam,0.9\nham,0.2\n", "--values positive", {"values": "prob"}),
-        ("cat,dog,label,loss\n0.9,0.1,cat,0.1\n0.2,0.8,dog,0.2\n", "--format classes", {"format": "classes"}),
-    ],
-)
-def test_a_second_usual_reading_gets_a_warning_until_a_flag_settles_it(text, warning, settled):
-    assert warning in said(cb.run(put("s.csv", text))) and warning not in said(cb.run("s.csv", **settled))
-
-
-def test_zeros_get_a_warning_only_where_documents_start():
-    assert "first score is 0" in said(cb.run(put("s.csv", "doc,nll\n1,0\n1,4\n1,2\n2,0\n2,8\n")))
-    assert "first score" not in said(cb.run(put("s.csv", "doc,nll\n1,4\n1,0\n1,2\n2,3\n2,0\n")))
-
-
-@pytest.mark.parametrize(
     ("name", "text"),
     [
         ("s.jsonl", lines({"logprob": -1, "bytes": [111, 120]}, {"logprob": -2, "bytes": [33]})),
@@ -169,7 +148,11 @@ def test_the_run_says_how_it_read_a_file(cli):
         ("m.txt", "fox 6\nbarn owl 3\nhen 1\n", PHRASES),
         ("m.txt", "word count\nbarn owl 3\nfox 6\nhen 1\n", PHRASES),
         ("m.txt", "fox: 6\nbarn owl: 3\nhen: 1\n", PHRASES),
-        ("m.txt", "fox 1\n" * 70 + "barn owl 3\n", {"fox": 70, "barn owl": 3}),
+        (
+            "m.txt",
+            "".join(f"W{at} {99 - at}\n" for at in range(70)) + "barn owl 3\n",
+            {f"W{at}": 99 - at for at in range(70)} | {"barn owl": 3},
+        ),
         ("m.txt", "      6 fox\n      3 barn owl\n      1 hen\n", PHRASES),
         ("m.txt", "   6 fox\r\n   3 barn owl\r\n   1 hen\r\n", PHRASES),
         ("m.txt", "      2 \n      6 fox\n", {"": 2, "fox": 6}),
@@ -237,15 +220,9 @@ def test_column_is_refused_where_there_are_no_scores_to_name(cli):
         assert "--weight-column" in cli(*command, "--column", "count", status=2).err
 
 
-def test_two_columns_of_numbers_name_the_flag_that_settles_them():
-    assert "either column" in data("m.txt", "6 404\n3 200\n", DataUse.MODEL).notes[0]
-    assert data("m.txt", "6 404\n3 200\n", DataUse.MODEL, weight_column="first").weights.tolist() == [6, 3]
-    assert "'Name: count'" in data("m.txt", "fox 6\nbarn owl 3\nhen 1\nName: count\n", DataUse.TRAINING).notes[0]
-
-
-@pytest.mark.parametrize("text", ["fox 6\nbarn owl 3\n", "1 fox 6\n2 owl 3\n", '"word" "n"\n"1" "fox" 6\n'])
-def test_held_out_lines_stay_lines(text):
-    assert data("d.txt", text, DataUse.DRAWS).outcomes.tolist() == text.splitlines()
+@pytest.mark.parametrize("text", ["fox 6\nbarn owl 3\n", "1 fox 6\n2 owl 3\n", "fox, 6\nowl, 3\n"])
+def test_a_language_models_lines_stay_lines(text):
+    assert data("d.txt", text, DataUse.PROSE).outcomes.tolist() == text.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -261,11 +238,11 @@ def test_one_column_of_text(text, right):
 
 
 @pytest.mark.parametrize(("label", "prose"), [("label", "sentence"), ("name", "content"), ("class", "summary")])
-def test_a_language_model_takes_the_prose_and_a_table_the_released_column(label, prose):
+def test_a_language_model_takes_the_prose_and_any_other_asks(label, prose):
     text = lines({label: "pos", prose: "a fine film"}, {label: "neg", prose: "a dull film"})
     assert data("d.jsonl", text, DataUse.PROSE).outcomes.tolist() == ["a fine film", "a dull film"]
-    for_table = data("d.jsonl", text, DataUse.DRAWS)
-    assert for_table.outcomes.tolist() == ["pos", "neg"] and "--text-column" in for_table.notes[0]
+    with pytest.raises(cb.CalibrantError, match=f"--text-column .*{prose}"):
+        data("d.jsonl", text, DataUse.DRAWS)
 
 
 @pytest.mark.parametrize("row", [{"label": 1, "a": "it is so", "b": "it is not"}, {"label": "pos", "idx": 3}])
@@ -278,14 +255,14 @@ def test_flags_for_the_data_do_not_trouble_the_model():
     put("m.csv", "word,count\na fine film,3\npos,1\n")
     put("d.csv", "sentence,label,loss\na fine film,pos,0.3\n")
     with pytest.raises(cb.CalibrantError, match="--weight-column none"):
-        cb.run("m.csv", "d.csv")
+        cb.run("m.csv", "d.csv", text_column="sentence")
     model = only(cb.run("m.csv", "d.csv", text_column="sentence", weight_column="none"))
     assert model.losses["log"].raw.mean == pytest.approx(-math.log(0.75))
     assert (model.source.weights, model.source.data.weights) == ("count", None)
 
 
 @pytest.mark.parametrize(
-    ("name", "text"), [("d.tsv", "n\tkind\tword\n4\tbird\tbarn owl\n"), ("d.jsonl", '{"score": 0.25, "label": 7}')]
+    ("name", "text"), [("d.tsv", "count\tkind\tword\n4\tbird\tbarn owl\n"), ("d.jsonl", '{"score": 0.25, "label": 7}')]
 )
 def test_a_single_row_is_taken_for_no_other_layout(name, text):
     assert data(name, text, DataUse.DRAWS).outcomes.tolist() in (["barn owl"], ["7"])

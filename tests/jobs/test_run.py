@@ -144,7 +144,7 @@ def test_runs_in_threads_keep_their_own_models(tables, monkeypatch):
 
 def test_paths_start_at_home_and_numbers_may_be_numpys(tables, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
-    cb.run("~/true", "~/draws.txt", checkpoint="~/kept", report="~/r.json", buckets=np.int64(8), log_base=2)
+    cb.run("~/true", "~/draws.txt", checkpoint="~/kept", report="~/r.json", buckets=np.int64(8))
     assert Path("r.json").exists() and Path("kept").is_dir() and not Path("~").exists()
 
 

@@ -183,7 +183,7 @@ def test_ordinary_logits_are_not_probed_for_being_probabilities(rng):
             self.reads += function is torch.ops.aten._local_scalar_dense.default
             return function(*args, **(kwargs or {}))
 
-    with CountReads() as probed, pytest.warns(UserWarning, match="look like probabilities"):
+    with CountReads() as probed, pytest.raises(cb.CalibrantError, match="look like probabilities"):
         cb.from_logits(torch.rand(20, 9).softmax(1), [0] * 20)
     with CountReads() as ordinary:
         assert len(cb.from_logits(torch.tensor(rng.normal(size=(20, 9)) * 3), [0] * 20)) == 20

@@ -158,7 +158,7 @@ def test_what_is_no_reference(rng):
     for true, message in (
         (p[1:], "for the same positions"),
         (np.where(np.arange(30)[:, None] == 4, np.nan, p), r"reference\[4\] holds NaN"),
-        (softmax(p, axis=1), "looks like probabilities"),
+        (softmax(p, axis=1), "look like probabilities"),
         ("p.npz", "array of numbers"),
     ):
         with pytest.raises(cb.CalibrantError, match=message):

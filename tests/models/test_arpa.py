@@ -105,11 +105,12 @@ def test_scores_are_those_of_kenlms_query(cli, peers, rng, kind):
     texts = sentences(rng, 2200)
     if kind.isdecimal():
         model = written(katz(texts[:2000], int(kind), least=2), "m.arpa")
-        held_out = [*texts[2000:], f"{texts[0]} zebra\u00a0crossing  {texts[1]}", "<unk> <s> </s>"]
+        held_out = [*texts[2000:], f"{texts[0]} zebra\u00a0crossing  {texts[1]}", "<unk> <s> </s> <unk>"]
     else:  # KenLM's own, which have gaps and are not normalised
         model = peers / f"sources/kenlm-0.3.0/lm/{kind}.arpa"
         grams = re.findall(r"^\S+\t([^\t\n]+)", model.read_text(), re.MULTILINE)
-        held_out = [" ".join(rng.choice([*grams, "zebra"], 3)) for _ in range(300)]
+        joined = (" ".join(rng.choice([*grams, "zebra"], 3)) for _ in range(300))
+        held_out = [re.sub(r"^(<s> ?)+|( ?</s>)+$", "", text) or "zebra" for text in joined]
     totals, perplexity = query(peers, model, held_out)
     assert cb.load(model).log_prob(held_out) == pytest.approx(totals, rel=1e-6, abs=1e-5)
     Path("d.txt").write_text("\n".join(held_out), "utf-8")
@@ -165,7 +166,10 @@ def test_a_glob_is_several_models_and_slips_are_pointed_out(cli):
     Path("d.jsonl").write_text('{"text": "a\\na"}')
     found = cli("evaluate", "*.arpa", "--data", "d.jsonl", "--samples", 128, "--json")
     assert list(found.json["models"]) == ["m9", "m10"]
-    assert "several lines" in found.err
+    model = found.json["models"]["m9"]
+    assert model["losses"]["log"]["raw"]["mean"] == pytest.approx(-2 * cb.load("m9.arpa").log_prob(["a"])[0])
+    assert model["calibration"] is None and "no audit" in found.err
+    assert "several lines" in cli("calibrate", "m9.arpa", "--data", "d.jsonl", "-o", "c", status=2).err
     refused = cli("evaluate", "*.arpa", "--data", "d.jsonl", "--temperature", 2, status=2)
     assert "--temperature applies to none" in refused.err
 
@@ -215,3 +219,31 @@ def test_a_bad_file_is_named(tmp_path, old, new, message):
     (tmp_path / "m.arpa").write_text(SMALL.replace(old, new), "utf-8")
     with pytest.raises(cb.CalibrantError, match=f"m.arpa.*{message}"):
         cb.load(tmp_path / "m.arpa")
+
+
+def unigrams(name, start="", **probabilities):
+    rows = {"</s>": probabilities.pop("end"), "<unk>": probabilities.pop("unk"), **probabilities}
+    lines = "".join(f"{math.log10(p):.7f}\t{word}\n" for word, p in rows.items())
+    Path(name).write_text(f"{start}\\data\\\nngram 1={len(rows) + 1}\n\n\\1-grams:\n-99\t<s>\n{lines}\n\\end\\\n")
+    return name
+
+
+def test_sentences_that_have_their_markers_get_no_more(cli):
+    model = cb.load(unigrams("m.arpa", end=0.5, unk=0.25, fox=0.25))
+    assert np.exp(model.log_prob(["<s> fox </s>", "fox </s>", "<s> fox", "fox"])) == pytest.approx([1 / 8] * 4)
+    with pytest.raises(cb.CalibrantError, match="compile-lm"):
+        cb.load(unigrams("i.arpa", "iARPA\n\n", end=0.5, unk=0.5))
+
+
+def test_a_model_that_is_no_distribution_or_loses_words_is_scored_and_wins_nothing(cli):
+    Path("d.txt").write_text("".join("fox " * (1 + at % 3) + "\n" for at in range(30)))
+    unigrams("true.arpa", end=0.3, unk=0.1, fox=0.6), unigrams("low.arpa", end=0.1, unk=0.1, fox=0.2)
+    unigrams("high.arpa", end=0.9, unk=0.1, fox=0.9), unigrams("empty.arpa", end=0.3, unk=0.7)
+    cli("score", "high.arpa", "--data", "d.txt", "--samples", 128, "-o", "high.parquet")
+    assert cb.load("high.parquet").origin.excess_mass == pytest.approx(0.9)
+    result = cb.run(["true.arpa", "low.arpa", "high.arpa", "empty.arpa"], "d.txt", loss="log", samples=128)
+    assert {pair.b: pair.winner for pair in result.comparisons[:3]} == {"low": "true", "high": None, "empty": None}
+    assert result.ranking[0].name == "true"
+    assert result.models["high"].losses["log"].raw.mean == pytest.approx(-3 * math.log(0.9))
+    bits = result.models["empty"].bits_per_byte
+    assert math.isnan(bits.mean) and bits.low > 0 and bits.high == math.inf

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import combinations
 from typing import Self, TypeAlias
@@ -95,6 +95,9 @@ class Estimator:
             if not model.tallies.observations:
                 raise CalibrantError(f"{quote(name)} has no observations; check its weights")
             _require_metrics(summary, name, criteria)
+        summary = replace(
+            summary, models={name: _drop_invalid_spectrum(model) for name, model in summary.models.items()}
+        )
         matches = {}
         for (a, first), (b, second) in combinations(summary.models.items(), 2):
             matches[a, b] = match_models(a, first, b, second)
@@ -159,7 +162,8 @@ class Estimator:
         mean = self.mean(metric, a, b)
         if metric.is_proportion and b is None and not model.exact and not self.summary.is_known_exactly(metric, a):
             return _proportion_interval(model, metric, mean.value, level)
-        return level.interval(mean, metric.bounds_of(difference=b is not None))
+        estimate = level.interval(mean, metric.bounds_of(difference=b is not None))
+        return estimate if b is not None else _widen_to_bounds(estimate, model, metric)
 
     def calibrated_interval(
         self, level: Level, recalibrated: RecalibratedLoss, metric: Metric, a: str, b: str | None = None
@@ -231,6 +235,29 @@ class Estimator:
         if key not in self._losses:
             self._losses[key] = fit.loss(metric.loss, self.summary.mean(metric, name).value)
         return self._losses[key]
+
+
+def _drop_invalid_spectrum(model: ModelSummary) -> ModelSummary:
+    """Return a summary without what the audit needs, if its outcomes are no draws from the model's domain."""
+    if not model.origin.joined_sentences:
+        return model
+    return replace(model, observed=None, totals=replace(model.totals, spectrum=None))
+
+
+def _widen_to_bounds(estimate: Estimate, model: ModelSummary, metric: Metric) -> Estimate:
+    """Return limits and no mean for a figure that lacks censored values or lost text (docs/methods.md#bounds)."""
+    least, most = metric.bounds
+    if not model.tallies.censored and not (metric.denominator == BYTES and model.origin.lost_bytes):
+        return estimate
+    if estimate.mean == math.inf:
+        return estimate
+    low, high = (least, most) if math.isnan(estimate.low) else (estimate.low, estimate.high)
+    unknown = model.tallies.censored / model.tallies.observations
+    if not unknown:
+        return Estimate(math.nan, low, most)
+    if metric.denominator == BYTES or unknown == 1:  # The censored tokens' share of the bytes is not known.
+        return Estimate(math.nan, least, most)
+    return Estimate(math.nan, (1 - unknown) * low + unknown * least, (1 - unknown) * high + unknown * most)
 
 
 def _require_metrics(summary: Summary, name: str, criteria: Criteria) -> None:

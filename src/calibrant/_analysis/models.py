@@ -76,7 +76,7 @@ def _provenance(model: ModelSummary) -> Provenance | None:
         **source.left_out,
         "failed requests": model.origin.failed,
         "censored values": model.tallies.censored,
-        "bytes that the tokenizer loses": model.origin.lost_bytes,
+        "bytes that the tokenizer or vocabulary loses": model.origin.lost_bytes,
     }
     return replace(source, left_out={what: count for what, count in left_out.items() if count})
 

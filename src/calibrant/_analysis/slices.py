@@ -18,7 +18,9 @@ from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Summ
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import FILE, POSITION, sliced_by_outcome_error
 from calibrant._core.grid import Grid
+from calibrant._core.lattice import EDGES
 from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean
+from calibrant._core.spectrum import COUNT
 from calibrant._core.totals import Totals
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.totals import COUNTED_DOCUMENTS
@@ -26,6 +28,8 @@ from calibrant._stats.totals import COUNTED_DOCUMENTS
 # A crossing is a repeat of an outcome in another slice. A field that has none, though chance would give this many,
 # is taken to follow from the outcome.
 _MIN_EXPECTED_CROSSINGS = 20
+_MIN_LIKELY_OUTCOMES = 10
+_NAMES_OF_CORRECTNESS = ("correct", "is_correct", "incorrect", "wrong", "is_wrong", "misclassified")
 
 
 def analyse_slices(
@@ -46,6 +50,11 @@ def analyse_slices(
             and field.name != FILE
         ):
             raise sliced_by_outcome_error(field.name)
+        if any(_says_whether_right(field, name, model) for name, model in whole.summary.models.items()):
+            raise CalibrantError(
+                f"{quote(field.name)} says whether a prediction was right, and on rows that are chosen by their "
+                "outcome even the true model fails; slice by something that is known beforehand"
+            )
         independent = holds_whole_documents(whole.summary, field)
         audited = independent and not follows_from_outcome(field)
         estimators = make_slice_estimators(whole, field)
@@ -100,8 +109,26 @@ def holds_whole_documents(summary: Summary, field: FieldSummary) -> bool:
 
 
 def follows_from_outcome(field: FieldSummary) -> bool:
-    """Return whether each outcome lies in only one slice, though by chance many would lie in several."""
-    return not field.repeats.crossings and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS
+    """Return whether each outcome lies in only one slice, though by chance many would lie in several.
+
+    A field that is named like `correct` is taken to do so too.
+    """
+    is_named_so = field.name.lower() in _NAMES_OF_CORRECTNESS
+    return is_named_so or (not field.repeats.crossings and field.repeats.expected_crossings >= _MIN_EXPECTED_CROSSINGS)
+
+
+def _says_whether_right(field: FieldSummary, name: str, pooled: ModelSummary) -> bool:
+    """Return whether each outcome with a probability over 1/2 came in one of two slices, and none did in the other."""
+    if len(field.parts) != 2 or field.name not in pooled.totals.breakdown.spectra:
+        return False
+    shares = []
+    for value, part in field.parts.items():
+        grid = pooled.totals.breakdown.spectrum(field.name, value).grid
+        offered = np.exp(grid.values[COUNT][:, EDGES[grid.cells] < math.log(2)]).sum()
+        if offered < _MIN_LIKELY_OUTCOMES or name not in part.summary.models:
+            return False
+        shares.append(part.summary.models[name].tallies.likely / offered)
+    return bool(min(shares) == 0 and max(shares) > 0.999)
 
 
 def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole: Estimator, *, audited: bool) -> Slice:
@@ -112,7 +139,7 @@ def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole:
     models = {}
     for name, model in estimator.summary.models.items():
         calibration = None
-        if audited and name in bucket_counts:
+        if audited and name in bucket_counts and whole.summary.models[name].spectrum is not None:
             auditable = _with_spectrum(model, field.name, value, bucket_counts[name], whole.summary.models[name])
             calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
         result = analyse_model(estimator, name, level)

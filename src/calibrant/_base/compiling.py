@@ -1,19 +1,35 @@
 """Numba's decorators, with the options that Calibrant uses and with types that mypy can follow."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
+
+from calibrant._base.errors import CalibrantError
 
 F = TypeVar("F", bound=Callable[..., object])
 
 
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """Numba's cache on disk, which a run does without if it cannot be written, as on a full disk."""
+
+    def save_overload(self, sig: object, data: object) -> None:
+        with suppress(OSError):
+            super().save_overload(sig, data)
+
+
 def compiled(function: F) -> F:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk for later processes."""
-    try:
-        return cast(F, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
-    except RuntimeError:  # no folder for the cache can be written, so each process compiles it again
-        return cast(F, numba.njit(nogil=True, error_model="numpy")(function))
+    if numba.config.DISABLE_JIT:
+        raise CalibrantError(
+            "the kernels are written for Numba's compiler, which is turned off; unset NUMBA_DISABLE_JIT"
+        )
+    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # If no folder for the cache can be written, each process compiles it again.
+        kernel._cache = _OptionalCache(function)  # noqa: SLF001 (Numba has no public way to give a cache)
+    return cast(F, kernel)
 
 
 def compiled_helper(function: F) -> F:

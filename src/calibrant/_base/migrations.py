@@ -4,6 +4,7 @@ Release 68b900e wrote format 1 before language models had a choice of protocol, 
 were read.
 """
 
+import re
 from typing import Any
 
 from calibrant._base.options import DOCUMENTS
@@ -17,6 +18,10 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def upgrade_scores_header(header: dict[str, Any]) -> dict[str, Any]:
     """Return the header of a file of scores, with every key that is written today."""
     origin = header["origin"] | {"settings": upgrade_settings(header["origin"]["settings"])}
+    # Release 5a84ff0 said only in a note that an ARPA model was not normalised.
+    masses = re.search(r"probabilities add up to between (\S+) and (\S+),", " ".join(origin["notes"]))
+    excess_mass = 0.0 if masses is None else float(masses[2] if float(masses[2]) > 1 else masses[1]) - 1
+    origin = {"joined_sentences": False, "excess_mass": excess_mass, **origin}
     return {"source": None, "lost_bytes": 0, "words": 0, **header, "origin": origin}
 
 

@@ -17,6 +17,7 @@ from calibrant._base.errors import CalibrantError, check_integer, quote
 
 PathLike: TypeAlias = str | os.PathLike[str]
 TextProtocol: TypeAlias = Literal["documents", "joined", "llama.cpp"]
+ValueKind: TypeAlias = Literal["logprob", "nll", "prob", "count", "logits", "positive", "confidence"]
 Effect: TypeAlias = Literal["input", "scores"]
 DOCUMENTS: TextProtocol = "documents"
 LANGUAGE_MODEL = "language model"  # a kind of source, beside the name of each back end
@@ -433,12 +434,17 @@ class ReadOptions(OptionGroup):
     format: Annotated[str | None, Option("The format, if it is not recognised.")] = None
     column: Annotated[str | None, Option("The column of scores.")] = None
     values: Annotated[
-        Literal["logprob", "nll", "prob", "count", "logits", "positive"] | None,
-        Option("What that column holds. positive: a binary classifier's probability of class 1."),
+        ValueKind | None,
+        Option(
+            "What that column holds. Of two classes, positive is the probability of 1, and confidence of the likelier."
+        ),
     ] = None
     log_base: Annotated[Literal["e", "2", "10"] | None, Option("The base of its logarithms.")] = None
-    text_column: Annotated[str | None, Option("The column of outcomes.")] = None
-    document_column: Annotated[str | None, Option("The column that groups correlated rows.")] = None
+    text_column: Annotated[str | None, Option("The column of outcomes, or of true labels.")] = None
+    document_column: Annotated[
+        str | None, Option("The column that groups correlated rows, or several, as in file,id.", "NAME|none")
+    ] = None
+    mask_column: Annotated[str | None, Option("The column that is 1 where a row counts.", "NAME|none")] = None
     weight_column: Annotated[
         str | None, Option("The column that weights the rows, or none to count each once.", "NAME|none")
     ] = None
@@ -446,6 +452,20 @@ class ReadOptions(OptionGroup):
     decimal: Annotated[Literal[".", ","] | None, Option("The decimal mark.")] = None
     total_row: Annotated[
         Literal["drop", "keep"] | None, Option("What to do with a last row that looks like a total.")
+    ] = None
+    zeros: Annotated[
+        Literal["drop", "keep"] | None, Option("What to do with log-probabilities of 0 that look like placeholders.")
+    ] = None
+    spaces: Annotated[Literal["drop", "keep"] | None, Option("What to do with spaces around an outcome.")] = None
+    labels_from: Annotated[
+        int | None, Option("The label of the first class, where labels are positions.", "0|1", at_least=0, at_most=1)
+    ] = None
+    shift: Annotated[
+        bool | None,
+        Option("Whether logits predict the target of the next position, not their own.", name="--shift/--no-shift"),
+    ] = None
+    max_tokens: Annotated[
+        int | None, Option("The max_tokens of requests that echo their prompts, if they have no usage.", at_least=0)
     ] = None
     encoding: Annotated[str | None, Option("The text encoding, if not UTF-8.")] = None
     targets: Annotated[PathLike | None, Option("An .npy of targets, for an .npy of logits.")] = None
@@ -459,6 +479,15 @@ class ReadOptions(OptionGroup):
         if self.log_base in (2, 10):  # type: ignore[comparison-overlap]
             object.__setattr__(self, "log_base", f"{self.log_base:g}")
         super().__post_init__()
+
+    def refuse_unused(self, used: Collection[str]) -> None:
+        """Refuse an option that was given, and that is not among those `used` in reading any of a run's files."""
+        for name in self.given():
+            if name not in used:
+                flag, *opposite = str(self.declared()[name].name).split("/")
+                value = getattr(self, name)
+                given = f"{flag} {quote(value)}" if not isinstance(value, bool) else flag if value else opposite[0]
+                raise CalibrantError(f"{given} applies to none of these files; check it, or leave it out")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,12 @@
 """Saving without loss: atomic writes, and archives of arrays that carry a format version and no pickle."""
 
+import errno
 import json
 import math
 import os
 import secrets
 import stat
+import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -46,7 +48,7 @@ def atomic_write(path: PathLike) -> Iterator[IO[bytes]]:
     target = Path(path).resolve()
     if target.exists() and not target.is_file():
         raise CalibrantError(f"cannot write {path}: it is not a regular file; give a file name")
-    temporary = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+    temporary = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
     try:
         earlier = target.stat() if target.exists() else None
         with open(temporary, "xb", opener=partial(os.open, mode=0o600 if earlier else 0o666)) as stream:
@@ -95,6 +97,20 @@ def report_read_errors(path: PathLike) -> Iterator[None]:
     except Exception as error:  # zipfile, zlib, NumPy and Arrow each have their own kinds
         raise CalibrantError(
             f"{path} is damaged or is not the kind of file expected ({first_line(error)}); restore it or write it again"
+        ) from error
+
+
+@contextmanager
+def report_full_temporary_folder() -> Iterator[None]:
+    """Turn a lack of room while a temporary file is written into an error that names the folder."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise CalibrantError(
+            f"there is no room for a temporary file in {tempfile.gettempdir()} ({error.strerror}); free some, or set "
+            "TMPDIR to another folder"
         ) from error
 
 

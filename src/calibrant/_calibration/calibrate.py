@@ -139,6 +139,8 @@ def calibrate(
         raise CalibrantError(
             f"a certificate needs a distribution, and this model's {model.normalisation_error}; renormalise it"
         )
+    if isinstance(model, Arpa) and model.outcome_origin(labels, np.ones(len(labels))).joined_sentences:
+        raise CalibrantError("an ARPA model is one of sentences, and some texts have several lines; give one to a row")
     if method not in ("default", "paper"):
         raise CalibrantError(f"method is {quote(method)}; for a model of whole outcomes give 'default' or 'paper'")
     request = CertificateRequest(
@@ -155,7 +157,7 @@ def calibrate(
     if document_labels is not None and len(factorise(document_labels)[0]) < len(labels):
         raise CalibrantError(
             "a certificate needs independent draws, and the data has documents of several; keep one draw from each "
-            "document or, if the draws are independent, leave the documents out"
+            "document or, if the draws are independent, leave the documents out (--document-column none)"
         )
     model = table_of_model(model) or model
     losses = -log_probs(model, data)

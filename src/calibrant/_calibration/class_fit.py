@@ -46,6 +46,11 @@ def fit_slopes_and_biases(
 ) -> MapFit:
     """Fit by penalised log loss. The first `fixed` slopes stay 1, and `groups` names the classes by their numbers."""
     positions = _SketchedPositions.collect(sample, knots)
+    if len(np.unique(positions.targets)) == 1:
+        raise CalibrantError(
+            "every target is the same class, as with sampled negatives, so class biases would learn the answer; "
+            "leave them out"
+        )
     split = sample.split()
     identity = np.ones(len(knots))
     trial_slopes, trial_biases = _BiasFitter(positions[split.slots[split.held_out :]], fixed, groups).fit(identity)

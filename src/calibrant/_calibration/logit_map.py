@@ -25,6 +25,7 @@ from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
 from calibrant._core.results import Estimate
 from calibrant._logits.mapping import apply_map
 from calibrant._logits.records import MapParameters
+from calibrant._logits.scoring import get_column_names, refuse_probabilities
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -67,7 +68,7 @@ class LogitMap:
     floored: int = 0
     """The targets in the fit that were under the floor. Both losses have it."""
     classes: tuple[str, ...] | None = field(default=None, repr=False)
-    """The names that go with `biases`, if it was fitted to a table. Another table's columns are matched by them."""
+    """The names that go with `biases`, if it was fitted to a table. Another's columns are matched by them."""
     gain: Estimate | None = field(default=None, repr=False)
     """If it was fitted: `loss_before` less `loss_after`, with a paired 95% interval."""
 
@@ -90,8 +91,21 @@ class LogitMap:
     @overload
     def __call__(self, logits: Tensor) -> Tensor: ...
     def __call__(self, logits: Column) -> Logits:
-        """Return the calibrated log-probabilities of NumPy or torch logits, with outcomes on the last axis."""
+        """Return the calibrated log-probabilities of NumPy or torch logits, with outcomes on the last axis.
+
+        A data frame's columns are matched to the map's `classes` by name, and keep their order.
+        """
         values = logits if is_tensor(logits) else as_array(logits)
+        refuse_probabilities(values)
+        names = get_column_names(logits)
+        return (align_to_classes(self, names)[0] if names and self.classes else self).apply(values)
+
+    @overload
+    def apply(self, values: Array) -> Array: ...
+    @overload
+    def apply(self, values: Tensor) -> Tensor: ...
+    def apply(self, values: Logits) -> Logits:
+        """Return the calibrated log-probabilities of what is known to be logits, with the classes in its order."""
         outcomes = values.shape[-1] if values.ndim else 1
         check_floor(self.floor, outcomes)
         if self.biases is not None and outcomes != len(self.biases):
@@ -147,7 +161,7 @@ class LogitMap:
         if targets is None and documents is not None:
             raise CalibrantError("documents go with targets; in an iterable, give (logits, targets, documents)")
         batches = cast(Iterable[object], logits) if targets is None else [(logits, targets, documents)]
-        return fit_map_with_trial(
+        fit = fit_map_with_trial(
             batches,
             PositionKeys(rng, ignore_index),
             temperature_only=temperature_only,
@@ -155,7 +169,8 @@ class LogitMap:
             class_bias=class_bias,
             class_groups=class_groups,
             floor=floor,
-        ).final
+        )
+        return replace(fit.final, classes=get_column_names(logits) if class_bias else None)
 
     def save(self, path: PathLike, *, force: bool = False) -> None:
         """Write the map to a file that `load` and the command line read.

@@ -25,7 +25,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._calibration.positions import check_floor, surprisal_with_floor
 from calibrant._logits import numpy_twin
 from calibrant._logits.rows import gather_logits, refuse_bad_rows
-from calibrant._logits.scoring import expand_documents, validate_logits_and_targets, warn_if_probabilities
+from calibrant._logits.scoring import expand_documents, refuse_probabilities, validate_logits_and_targets
 
 MIN_POSITIONS = 50
 COMMON_POSITIONS = 1 << 15  # the fewest that any fit has room for. The held-out positions are among these.
@@ -154,7 +154,7 @@ class PositionSample:
                 target_surprisal = surprisal[np.arange(len(surprisal)), targets[part]]
                 refuse_bad_rows(np.isnan(target_surprisal), rows[part], logits)
                 if not part.start:
-                    warn_if_probabilities(logits, rows, -target_surprisal)
+                    refuse_probabilities(logits, -target_surprisal)
                 if self._floor is not None:
                     self._is_floored[slots[part]] = target_surprisal > -math.log(self._floor)
                 surprisal, self.losses[slots[part]] = self._apply_floor(surprisal, target_surprisal)

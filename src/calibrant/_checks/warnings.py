@@ -23,7 +23,6 @@ from calibrant._core.totals import Certificate
 from calibrant._stats.totals import COUNTED_DOCUMENTS, EXACT_DOCUMENTS
 
 _MIN_EFFECTIVE_SIZE = 20
-_OUTCOME_FIELD_NAMES = ("correct", "is_correct", "incorrect", "wrong", "error", "hit")
 _MAX_NOISE_SHARE = 0.25  # of the variance, at which an interval is 1.15 times as wide as an exact one
 _CLIPPED_REFERENCE = (
     "llama.cpp's base file clips log-probabilities at 16 nats under the likeliest token's. Below that the reference "
@@ -57,7 +56,7 @@ def _check_model(name: str, result: ModelResult, estimator: Estimator) -> Iterat
     yield from model.origin.notes
     if model.origin.words:
         yield _describe_word_perplexity(model, summary.mean(LOG_LOSS, name).value, model.origin.words)
-    if model.origin.lost_bytes:
+    if model.origin.lost_bytes and result.bits_per_byte:
         yield _describe_lost_bytes(model, may_have_stopped_early=estimator.criteria.anytime)
     yield from _check_data(model, summary.effective_sample_size(name))
     if model.origin.certificate:
@@ -96,10 +95,11 @@ def _check_comparisons(summary: Summary) -> Iterator[str]:
 
 def _describe_word_perplexity(model: ModelSummary, nats_per_sentence: float, words: float) -> str:
     sentences = model.tallies.target_mass if model.exact else model.tallies.observations
+    unit = "text" if model.origin.joined_sentences else "sentence"
     with np.errstate(over="ignore"):
         perplexity = np.exp(nats_per_sentence * sentences / words)
     return (
-        "Each sentence is one observation, so the losses and the perplexity are those of whole sentences. "
+        f"Each {unit} is one observation, so the losses and the perplexity are those of whole {unit}s. "
         f"For each word, counting </s> as KenLM does, the perplexity is {perplexity:.7g}."
     )
 
@@ -111,14 +111,11 @@ def _describe_lost_bytes(model: ModelSummary, *, may_have_stopped_early: bool) -
     """
     lost = model.origin.lost_bytes
     if model.origin.words:
-        return f"Unknown words have {lost:,} byte(s). Bits per byte count them as predicted, so are too low."
+        return f"Unknown words have {lost:,} byte(s) that are not predicted, so bits per byte have only a lower limit."
     share = ""
     if model.sums and model.sums[BYTES].any() and not may_have_stopped_early:
         share = f", {lost / model.sums[BYTES].sum():.2%} of the text"
-    return (
-        f"The tokenizer loses {lost:,} byte(s){share}. Bits per byte count them as if they were predicted, "
-        "so are too low, and name no winner."
-    )
+    return f"The tokenizer loses {lost:,} byte(s){share}, so bits per byte have only a lower limit, and name no winner."
 
 
 def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
@@ -129,16 +126,12 @@ def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
         yield "These are scores of the model's own output, not of held-out data: they show confidence, not quality."
     if model.exact and abs(tallies.target_mass - 1) > 1e-4:
         yield f"The target's probabilities add up to {tallies.target_mass:.6g}, and were normalised."
-    if tallies.repeated_ids:
-        yield "Ids repeat, yet each row counts as independent. If they label groups of rows, give them as documents."
     if model.repeated_documents:
         yield f"{model.repeated_documents:,} document(s) repeat a text. All its copies count as one document."
     if model.origin.failed:
         yield f"{model.origin.failed} line(s) failed and hold no scores; the figures leave them out."
     if tallies.censored:
-        yield (
-            f"{tallies.censored} censored value(s) are left out. They are the least likely, so the losses are too low."
-        )
+        yield f"{tallies.censored} value(s) are censored: the server did not give them, so the losses have only limits."
     if tallies.zero_probability:
         yield (
             f"{tallies.zero_probability} observation(s) have probability 0, such as {', '.join(model.zeros)}. "
@@ -175,6 +168,8 @@ def _check_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Ite
 
     To flatten a bucket is to make its outcomes equally likely. To rescale it is to multiply them all by one factor.
     """
+    if result.calibration is None and estimator.summary.models[name].origin.joined_sentences:
+        return
     if result.calibration is None:
         yield "No audit or calibrated loss: that needs the model's whole distribution, not only the outcomes' scores."
         return
@@ -292,7 +287,7 @@ def _check_slice_audits(field: FieldSummary, summary: Summary) -> Iterator[str]:
         obstacle = "they cut documents apart"
     elif follows_from_outcome(field):
         obstacle = (
-            "each outcome lies in only one, and even the true model fails on rows chosen by their outcome; "
+            "they seem to follow from the outcome, and even the true model fails on rows that are chosen so; "
             f"{BY_CLASS_ADVICE}"
         )
 
@@ -309,10 +304,8 @@ def _check_slice_audits(field: FieldSummary, summary: Summary) -> Iterator[str]:
 
 
 def _check_slices(field: FieldSummary, slices: list[Slice], summary: Summary) -> Iterator[str]:
-    """Yield warnings about a field named like `correct`, and about slices that are small or have lookalike names."""
+    """Yield warnings about slices that are small or have lookalike names."""
     by = field.name
-    if by.lower() in _OUTCOME_FIELD_NAMES:
-        yield f"If {by} says whether a prediction was right, its slices show nothing: even the true model fails there."
     if alike := describe_lookalikes(part.value or "" for part in slices):
         yield f"By {by}, the slices {alike}"
     sizes = (min(map(field.parts[part.value or ""].summary.effective_sample_size, part.models)) for part in slices)

@@ -1,9 +1,11 @@
 """The command line. Commands import what they need when they run, so that `--help` is quick."""
 
+import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -50,9 +52,19 @@ def _root(
     """
 
 
+@contextmanager
+def _exit_on_termination() -> Iterator[None]:
+    """Have SIGTERM end the run by an exception, so that its temporary files are removed."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. The exit status is 1 if a gate failed, 2 after an error's one message, and 3 after a bug."""
-    with warnings.catch_warnings(), guard_streams():
+    with warnings.catch_warnings(), guard_streams(), _exit_on_termination():
         warnings.showwarning = lambda message, *_, **__: print_status("warning", message)
         try:
             try:

@@ -44,8 +44,8 @@ def demo(
     from calibrant._base.outputs import claim_output
     from calibrant._base.ownership import PICTURE_SOFTWARE
     from calibrant._base.storage import atomic_write
-    from calibrant._files.data.columns import DataUse
     from calibrant._files.data.reading import Data, read_data
+    from calibrant._files.tabular.roles import DataUse
     from calibrant._jobs import experiment
     from calibrant._jobs.inputs import list_inputs
     from calibrant._models.table import Table

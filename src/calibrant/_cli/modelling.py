@@ -41,13 +41,12 @@ def fit(
 ) -> None:
     """Fit an n-gram model of strings under a loss."""
     from calibrant._base.outputs import claim_output
-    from calibrant._files.data.columns import DataUse
-    from calibrant._files.data.reading import TrainingData, read_data
+    from calibrant._files.data.reading import TrainingData
     from calibrant._jobs.inputs import list_inputs
     from calibrant._models.ngram.model import NGram
 
     with claim_output(output, list_inputs([], [file]), force=force):
-        data = TrainingData(read_data([file], read_options, DataUse.TRAINING))
+        data = TrainingData(file, read_options)
         model = NGram.fit(
             data.outcomes,
             data.weights,

@@ -79,6 +79,7 @@ def _state_of_totals(totals: Totals) -> storage.State:
     """Return the totals in their saved form."""
     flags, arrays = totals.spectrum.state() if totals.spectrum else (None, {})
     origin = asdict(totals.origin)
+    del origin["options_used"], origin["from_server"]
     # In format 1 these three keys stand beside `origin`, not inside it.
     header = {"kind": "scores", **{key: origin.pop(key) for key in ("source", "lost_bytes", "words")}}
     header |= {"spectrum": flags, "origin": origin}
@@ -129,6 +130,8 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
         source=restore_provenance(header["source"]),
         lost_bytes=header["lost_bytes"],
         words=header["words"],
+        joined_sentences=saved["joined_sentences"],
+        excess_mass=saved["excess_mass"],
     )
     spectrum = Spectrum.restore(storage.State(header["spectrum"], state.arrays)) if header["spectrum"] else None
     reference = ReferenceStats.restore(storage.nested_state(state, _REFERENCE)) if _REFERENCE in header else None

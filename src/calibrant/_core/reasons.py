@@ -23,7 +23,8 @@ class Reason(Enum):
     IMPROPER = "this loss is not proper even among calibrated models"
     UNSAMPLED_BUCKET = "the data reaches a bucket that a model's samples miss"
     UNSTABLE = "{loss} is unstable where q exceeds 1/e; use shifted-loglog"
-    LOSES_TEXT = "the tokenizer of {model} loses some of the text, so its losses are too low"
+    LOSES_TEXT = "the tokenizer or vocabulary of {model} loses some of the text, so its losses are too low"
+    NOT_NORMALISED = "the probabilities of {model} do not add up to 1"
     SLICE_NOT_RECALIBRATED = "raw {loss} rewards overconfidence, and a slice is not recalibrated on its own"
     # More data would, but the pilot has no difference to plan from.
     COARSE_BUCKETS = "there are too few observations to recalibrate {model}"

@@ -11,7 +11,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike
 from calibrant._base.ownership import refuse_to_lose
 from calibrant._core.columns import CHUNK_ROWS, SENTINELS, Columns
-from calibrant._core.fields import validate_slices
+from calibrant._core.fields import fill_missing_fields, validate_slices
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
 
@@ -182,7 +182,10 @@ class ScoreStream:
         """Yield the rows in chunks of one size, so that a result does not depend on how they were batched."""
         parts: list[Columns] = []
         room = CHUNK_ROWS
+        fields: dict[str, None] = {}  # those of the batches so far, which a later one may lack
         for columns in self.rows():
+            fields |= dict.fromkeys(columns.fields)
+            columns = replace(columns, fields=fill_missing_fields(columns.fields, fields, len(columns)))
             while len(columns) >= room:
                 yield Columns.concat([*parts, columns[:room]])
                 columns = columns[room:]

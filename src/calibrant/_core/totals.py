@@ -51,8 +51,18 @@ class Origin(Mergeable):
     lost_bytes: int = 0  # bytes of the text that its tokens do not decode to
     words: float = 0.0  # the weighted number of words, with sentence ends, where each sentence is one observation
 
+    joined_sentences: bool = False  # whether some outcomes are several sentences, and so are no draws from the model
+    excess_mass: float = 0.0  # the most by which the model's probabilities add up to over 1 or, if negative, to under 1
+    # These two say how a file was read in this run, and are not saved.
+    options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have had an effect
+    from_server: bool = False
+
     merge_rules = {
         "notes": join_notes,
+        "joined_sentences": operator.or_,
+        "excess_mass": lambda first, second: first or second,
+        "options_used": operator.or_,
+        "from_server": operator.or_,
         "generated": operator.or_,
         "settings": keep_first,
         "certificate": keep_first,

@@ -7,9 +7,9 @@ from calibrant._analysis.summary.pairing import check_same_protocol
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import PathLike, ReadOptions
 from calibrant._core.fields import NO_SLICES, POSITION, SliceRequest
-from calibrant._files.data.columns import DataUse
 from calibrant._files.data.dataset import Dataset, read_dataset
 from calibrant._files.open.paths import list_data_files, match_glob, split_data_name
+from calibrant._files.tabular.roles import DataUse
 from calibrant._jobs.sources import Source, refuse_unused_options
 
 
@@ -38,13 +38,18 @@ def read_data_for(
     language_models = [source for source in sources if source.is_language_model()]
     if POSITION in slice_request.fields and language_models and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError("--by position is for language models that are scored token by token; leave it out")
-    if not language_models:
-        return read_dataset(files, read_options, DataUse.DRAWS, slice_request)
-    first, *others = language_models
-    for other in others:
-        check_same_protocol(first.name, first.task_settings(), other.name, other.task_settings())
-    use = DataUse.VERBATIM if first.task_settings()["protocol"] == "llama.cpp" else DataUse.PROSE
+    use = DataUse.DRAWS
+    if language_models:
+        first, *others = language_models
+        for other in others:
+            check_same_protocol(first.name, first.task_settings(), other.name, other.task_settings())
+        use = DataUse.VERBATIM if first.task_settings()["protocol"] == "llama.cpp" else DataUse.PROSE
     data = read_dataset(files, read_options, use, slice_request)
+    used = data.options_used
+    for source in [*sources, *filter(None, [reference])]:
+        if not read_options.given().keys() <= used:
+            used |= source.list_options_used()
+    read_options.refuse_unused(used)
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(
             "the data has prompts or conversations, which only a language model scores, and not by its first tokens; "

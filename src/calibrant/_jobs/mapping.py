@@ -22,7 +22,9 @@ from calibrant._core.results import ModelResult
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.open.streams import open_input
-from calibrant._files.scores import arrays, class_columns, classes, tables
+from calibrant._files.scores import arrays, classes, tables
+from calibrant._files.scores.reader import ReadRequest
+from calibrant._files.tabular.arrays import read_arrays
 from calibrant._jobs.sources import Source
 from calibrant._logits.scoring import attach_class_names, score_logits
 
@@ -63,9 +65,9 @@ def _open_logits(source: Source) -> Iterator[_LogitsFile]:
     if source.has_backend:
         raise CalibrantError(_NOT_LOGITS)
     with open_input(source.where, source.read_options) as file:
-        if arrays.recognises(file):
-            if (whole := arrays.find_model_output(file, arrays.read_arrays(file))) is None:
-                raise CalibrantError(_NOT_LOGITS)
+        whole = arrays.find_model_output(file, read_arrays(file), ReadRequest()) if arrays.recognises(file) else None
+        if whole is not None:
+            source.read_options.refuse_unused(whole.roles.options_used - {"map"})
             slices = arrays.slice_into_chunks(whole.output, small=True)
             parts = (
                 _LabelledLogits(
@@ -73,20 +75,17 @@ def _open_logits(source: Source) -> Iterator[_LogitsFile]:
                 )
                 for part in slices
             )
-            yield _LogitsFile(parts, Origin(whole.notes, source=whole.source))
+            yield _LogitsFile(parts, whole.origin)
             return
-        table = class_columns.expand_single_row(tables.open_score_table(file))
-        if (predictions := class_columns.find_predictions(table)) is None:
+        table, roles = tables.open_with_roles(file)
+        if not roles.classes:
             raise CalibrantError(_NOT_LOGITS)
-        names, frames = classes.read_predictions(table, predictions)
-        first = next(frames)
-        column = first.origin.source and first.origin.source.columns.get("documents")
-        rows = chain([first], frames)
-        parts = (
-            _LabelledLogits(batch.logits, batch.targets, batch.frame.labels(column) if column else None)
-            for batch in rows
-        )
-        yield _LogitsFile(parts, first.origin, names)
+        source.read_options.refuse_unused(roles.options_used - {"map"} | file.options_used)
+        batches = classes.read_predictions(table, roles)
+        if (first := next(batches, None)) is None:
+            raise CalibrantError("its mask leaves out every row; check it, or pass --mask-column none")
+        parts = (_LabelledLogits(batch.logits, batch.targets, batch.documents) for batch in chain([first], batches))
+        yield _LogitsFile(parts, first.origin, list(roles.classes))
 
 
 class FileRepair(NamedTuple):
@@ -147,7 +146,7 @@ def _audit(
     labels = np.array(file.classes, object)
 
     def score_part(part: _LabelledLogits) -> Scores:
-        logits = part.logits if mapping is None else mapping(part.logits)
+        logits = part.logits if mapping is None else mapping.apply(part.logits)
         batch = score_logits(logits, part.targets, part.documents, slice_fields=SliceFields({}, criteria.slice_request))
         return attach_class_names(batch, labels, labels[part.targets])
 

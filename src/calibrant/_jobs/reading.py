@@ -2,50 +2,38 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial, reduce
-from itertools import chain
+from itertools import chain, combinations
 from typing import TypeAlias
 
-import numpy as np
-
 from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.summary.pairing import DifferentDataError, match_models
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
-from calibrant._base.arrays import hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
 from calibrant._core.fields import FILE
 from calibrant._core.reference import ReferenceId
 from calibrant._core.scores import Scores
-from calibrant._core.totals import Origin
 from calibrant._files.open.paths import expand_input
 from calibrant._files.open.streams import make_rereadable
 from calibrant._files.scores.arrays import count_sequences
-from calibrant._files.scores.reader import ReadRequest, ReferenceFile, read_scores
+from calibrant._files.scores.reader import ReadRequest, ReferenceFile, choose_source_roles, read_scores
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.scoring.references import open_reference_file
+from calibrant._jobs.servers import keep_shared_text
 from calibrant._jobs.sources import Source
 
 Files: TypeAlias = dict[int, str]  # some of one source's files, by their numbers among all of them
 Requests: TypeAlias = Mapping[tuple[str, int], ReadRequest]  # by the source's name and the file's number
 
 
-class _FailedRequest(Exception):
-    """A file records a failed request to a model's server, whose document must be left out of every source."""
-
-
-def _stop_at_failure(batches: Iterator[Scores]) -> Iterator[Scores]:
-    """Yield the batches, and raise `_FailedRequest` at the first that records a failed request to a server."""
-    for batch in batches:
-        if batch.origin.failed:
-            raise _FailedRequest
-        yield batch
-
-
 def _join_if_paired_by_id(batches: Iterator[Scores]) -> Scores | Iterable[Scores]:
     """Return the batches as a stream or, if their rows are paired by id and so may need sorting, joined."""
     first = next(batches)
+    if not len(first):
+        return chain([first], batches)
     by_id = first.columns.ids is not None and first.columns.documents is None
     return Scores.concat(chain([first], batches)) if by_id else chain([first], batches)
 
@@ -53,48 +41,53 @@ def _join_if_paired_by_id(batches: Iterator[Scores]) -> Scores | Iterable[Scores
 def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Requests) -> Summary:
     """Summarise some files of each source. `requests` say what to read.
 
-    Several sources are streamed side by side. If one records a failed request to a server, all are read again, whole,
-    and only the documents that all answered are kept.
+    Several sources are streamed side by side. If they are servers' replies that cannot be paired as they stand, all are
+    read again, whole, and only what all of them scored is kept.
     """
     with ExitStack() as stack:
         names = dict.fromkeys(name for numbered in files.values() for name in numbered.values())
         paths = {name: stack.enter_context(make_rereadable(name)) for name in names}
 
         def read(source: Source) -> Iterator[Scores]:
+            makers: dict[object, tuple[str, dict[str, object]]] = {}
             for number, name in files[source].items():
                 for batch in read_scores(name, source.read_options, requests[source.name, number], paths[name]):
+                    _refuse_several_models(source, name, batch.origin.settings, makers)
                     yield batch.with_origin(settings=batch.origin.settings or {"file": source.where})
 
         if len(files) == 1:
             return summarise_all({source.name: read(source) for source in files}, criteria)
-        try:
-            streams = {source.name: _join_if_paired_by_id(_stop_at_failure(read(source))) for source in files}
-            return summarise_all(streams, criteria)
-        except _FailedRequest:
-            whole = {source.name: Scores.concat(read(source)) for source in files}
-        return summarise_all(_keep_answered_by_all(whole), criteria)
+        summary = summarise_all({source.name: _join_if_paired_by_id(read(source)) for source in files}, criteria)
+        if not all(model.origin.from_server for model in summary.models.values()) or _can_be_paired(summary):
+            return summary
+        return summarise_all(keep_shared_text({source.name: Scores.concat(read(source)) for source in files}), criteria)
 
 
-def _keep_answered_by_all(models: dict[str, Scores]) -> dict[str, Scores]:
-    """Return only the documents that every run answered, if failed requests account for all the others.
+def _can_be_paired(summary: Summary) -> bool:
+    try:
+        for (a, first), (b, second) in combinations(summary.models.items(), 2):
+            match_models(a, first, b, second)
+    except DifferentDataError:
+        return False
+    return True
 
-    Otherwise the scores are returned unchanged, and pairing them will refuse them.
+
+def _refuse_several_models(
+    source: Source, name: str, settings: dict[str, object], makers: dict[object, tuple[str, dict[str, object]]]
+) -> None:
+    """Refuse a file of saved scores that is not another part of the data, beside the source's earlier files.
+
+    `makers` holds those files' names and settings by the checksum of their data, and this one's are added.
     """
-    keys = {}
-    for name, scores in models.items():
-        if scores.columns.documents is None or scores.spectrum is not None:
-            return models
-        keys[name] = hash_labels(scores.columns.documents)
-    shared = reduce(np.intersect1d, keys.values())
-    failures = sum(scores.origin.failed for scores in models.values())
-    answered = {}
-    for name, scores in models.items():
-        left_out = len(np.unique(keys[name])) - len(shared)
-        if not len(shared) or left_out > failures:
-            return models
-        notes = (f"{left_out} document(s) are left out because they failed in another run.",) if left_out else ()
-        answered[name] = scores.take(np.isin(keys[name], shared)).merge_origin(Origin(notes))
-    return answered
+    if not settings:
+        return
+    checksum = settings.get("data_checksum")
+    other, other_settings = makers.setdefault(checksum, (name, settings))
+    if other != name and (checksum is not None or other_settings != settings):
+        raise CalibrantError(
+            f"{other} and {name} are two models' scores, or two runs on the same data, and {quote(source.where, 200)} "
+            "would pool them as one model; give each as a source of its own, as the shell does without quotes"
+        )
 
 
 def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: Source | None) -> Requests:
@@ -112,9 +105,11 @@ def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: So
     if len({os.path.basename(name) for name in labels.values()}) == len(labels):
         labels = {number: os.path.basename(name) for number, name in labels.items()}
     starts = _number_sequences(files)
+    roles = {source: choose_source_roles(list(names.values()), source.read_options) for source, names in files.items()}
     return {
         (source.name, number): ReadRequest(
-            prefix=f"{number}:" if number and not starts else "",
+            file_number=number,
+            roles=roles[source],
             first_sequence=starts.get((source.name, number), 0),
             powers=criteria.powers,
             reference=references.get(number),
@@ -161,21 +156,32 @@ def summarise_files(
     runner: Runner,
     reference: Source | None = None,
 ) -> Summary:
-    """Summarise files of scores. On a cluster, the i-th files of all sources make one shard."""
+    """Summarise files of scores. On a cluster, those that are not cut alike are read in this process."""
     for source in [*sources, *filter(None, [reference])]:
         if source.has_backend:
             raise CalibrantError(f"{source.name} is a model; give the held-out text with --data FILE")
     files = {source: dict(enumerate(expand_input(source.where))) for source in sources}
     if (saved := open_reference_file(reference)) is not None:
-        summary = summarise_files(sources, criteria, runner)
-        _require_reference(summary, saved.id)
-        return summary
+        finished = summarise_files(sources, criteria, runner)
+        _require_reference(finished, saved.id)
+        return finished
     requests = _plan_requests(files, criteria, reference)
-    if runner.local:
-        return _summarise(files, criteria, requests)
+    summary = None if runner.local else _summarise_on_cluster(files, criteria, requests, runner)
+    summary = summary or _summarise(files, criteria, requests)
+    used = frozenset().union(*(model.origin.options_used for model in summary.models.values()))
+    sources[0].read_options.refuse_unused(used | {"map"})  # A reader refuses a map by itself.
+    return summary
+
+
+def _summarise_on_cluster(
+    files: dict[Source, Files], criteria: Criteria, requests: Requests, runner: Runner
+) -> Summary | None:
+    """Summarise the i-th files of all sources as one shard, or return None if the sources are not cut alike."""
+    if any(source.where == "-" for source in files):
+        raise CalibrantError("on a cluster no source can be standard input; save it to a file")
     shards = max(map(len, files.values()))
-    if any(len(numbered) != shards or source.where == "-" for source, numbered in files.items()):
-        raise CalibrantError("on a cluster every source needs the same number of files, and none can be standard input")
+    if any(len(numbered) != shards for numbered in files.values()):
+        return None
 
     def task(number: int) -> Task[Summary]:
         shard = {source: {number: os.path.abspath(numbered[number])} for source, numbered in files.items()}
@@ -183,4 +189,7 @@ def summarise_files(
             _summarise, shard, criteria, {(source.name, number): requests[source.name, number] for source in files}
         )
 
-    return reduce(merge, in_order(runner.run(map(task, range(shards)))))
+    with suppress(DifferentDataError):
+        summary = reduce(merge, in_order(runner.run(map(task, range(shards)))))
+        return summary if _can_be_paired(summary) else None
+    return None

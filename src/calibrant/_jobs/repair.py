@@ -12,6 +12,7 @@ from calibrant._files.open.streams import open_input
 from calibrant._files.scores import saved_scores
 from calibrant._jobs.plan import Plan
 from calibrant._jobs.sources import Source
+from calibrant._report.formatting import sanitise
 
 _FLOOR = "1e-8"  # the least probability that is suggested for a model that gave some outcome 0
 
@@ -19,10 +20,17 @@ _FLOOR = "1e-8"  # the least probability that is suggested for a model that gave
 def suggest_repairs(models: Mapping[str, ModelResult], sources: list[Source], plan: Plan) -> dict[str, str]:
     """Return, by the model's name, the command that repairs each model that would gain from it."""
     return {
-        source.name: shlex.join(_build_command(source, model, plan))
+        source.name: " ".join(map(_quote_for_shell, _build_command(source, model, plan)))
         for source in sources
         if is_worth_repair(model := models[source.name]) and _can_be_repaired(source, model, plan)
     }
+
+
+def _quote_for_shell(word: str) -> str:
+    """Return an argument as a shell reads it. One with characters that views spell out is written byte by byte."""
+    if sanitise(word) == word:
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
 def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
@@ -65,6 +73,7 @@ def _build_command(source: Source, model: ModelResult, plan: Plan) -> Iterator[s
 def _as_flags(group: OptionGroup) -> Iterator[str]:
     """Yield the command-line arguments that give these options."""
     for name, value in group.given().items():
-        yield str(group.declared()[name].name)
-        if value is not True:
+        flag, *opposite = str(group.declared()[name].name).split("/")
+        yield opposite[0] if value is False else flag
+        if not isinstance(value, bool):
             yield "none" if value is None else str(value)

@@ -17,7 +17,6 @@ from calibrant._base.migrations import upgrade_language_model_header
 from calibrant._base.options import DOCUMENTS, LANGUAGE_MODEL, ModelOptions, PathLike, ReadOptions
 from calibrant._calibration.logit_map import LogitMap
 from calibrant._core.provenance import Provenance
-from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import Data, read_data
 from calibrant._files.models import arpa
 from calibrant._files.models.saved import apply_fitted_options, read_archive
@@ -25,6 +24,8 @@ from calibrant._files.open.containers import is_zip_archive, strip_compression_s
 from calibrant._files.open.paths import match_glob
 from calibrant._files.open.streams import open_input
 from calibrant._files.scores import saved_scores
+from calibrant._files.tabular.frames import is_structured
+from calibrant._files.tabular.roles import DataUse
 from calibrant._jobs.plan import Sources
 from calibrant._models.protocols import Model
 from calibrant._models.table import Table
@@ -151,6 +152,21 @@ class Source:
         )
         return {"protocol": options.protocol or DOCUMENTS, "score": options.score or "replies"}
 
+    def list_options_used(self) -> frozenset[str]:
+        """Return the fields of `ReadOptions` that have an effect on how it is read as a model."""
+        if self.has_backend or self.saved_header:
+            return frozenset()
+        if not os.path.isfile(self.where):  # A pipe cannot be read twice, so it is taken to use them all.
+            return frozenset(self.read_options.given())
+        with open_input(self.where, self.read_options) as file:
+            if (
+                (file.kind != "text" and not is_structured(file))
+                or saved_scores.recognises(file)
+                or arpa.recognises(file)
+            ):
+                return file.options_used
+        return next(read_data([self.where], self.read_options, DataUse.MODEL)).options_used
+
     def load(self) -> LoadedModel:
         """Open the source as a model: a language model, a saved one, an ARPA file or else a table."""
         if self.has_backend:
@@ -169,8 +185,8 @@ class Source:
         data = Data.concat(read_data([self.where], self.read_options, DataUse.MODEL))
         if data.weights is None:
             raise CalibrantError(
-                f"{self.where} has no column of counts or probabilities, so it is no model; add one, or name it with "
-                "--weight-column"
+                f"{self.where} has no column of counts or probabilities, so it is no model; add a header with "
+                "one named count, or name it with --weight-column"
             )
         return LoadedModel(Table(data.outcomes, data.weights), data.source, data.notes)
 

@@ -1,12 +1,11 @@
 """Scores from a conditional model's whole output, given as logits or as probabilities."""
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, log
+from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, find_runs, log, splitmix64
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core import fields
 from calibrant._core.fields import NO_SLICE_FIELDS, CodedField, SliceFields, SliceRequest
@@ -22,10 +21,6 @@ _MAX_ROUNDING_ERROR = 0.25  # A row's sum that is further from 1 is never put do
 _ROUNDING_NOTE = (
     "Some rows of probabilities miss 1 by their own rounding, and were renormalised. Rounding distorts small "
     "probabilities most, so save more digits before you trust the tail."
-)
-_INDEPENDENCE_NOTE = (
-    "The logits came in sequences, but without documents= every position counts as independent, which can make "
-    "intervals too narrow. Pass one document label per sequence."
 )
 
 
@@ -50,6 +45,7 @@ def from_logits(
         targets: The index of the true outcome at each position, shaped like `logits` without its last axis. For a
             causal language model pass `logits[:, :-1]` and `tokens[:, 1:]`.
         documents: A label for each position, or one for each sequence. Positions with the same label may be correlated.
+            By default each sequence of logits with three axes is a document.
         ignore_index: The target that marks a position to leave out, such as padding.
         spectrum: Whether to count the spectrum, which the audit and the calibrated losses need.
         losses: Any non-local loss that you will evaluate. Those take another pass over the logits.
@@ -63,7 +59,7 @@ def from_logits(
     """
     powers = power_sum_exponents(resolve_losses(losses))
     slice_values = fields.slices_as_arrays(slices)
-    return score_logits(
+    scores = score_logits(
         logits,
         targets,
         documents=documents,
@@ -73,6 +69,10 @@ def from_logits(
         reference=reference,
         slice_fields=SliceFields(slice_values, SliceRequest(tuple(slice_values), by_class)),
     )
+    refuse_probabilities(as_logits(logits, "logits"), scores.logprob)
+    if reference is not None:
+        refuse_probabilities(as_logits(reference, "reference"), name="the reference's logits")
+    return scores
 
 
 def from_probabilities(
@@ -92,7 +92,8 @@ def from_probabilities(
         probabilities: A row for each observation, and a column for each class. Rows whose sum misses 1 only because
             they were rounded, to 2 decimals or more or to bfloat16, are renormalised, with a warning in the result.
         targets: The true class of each row: its label if `classes` is given, and otherwise the number of its column.
-        classes: The label of each column, such as the estimator's `classes_`.
+        classes: The label of each column, such as the estimator's `classes_`. A data frame's columns that are named by
+            these labels may be in any order.
         documents: A label for each row. Rows with the same label may be correlated.
         losses: Any non-local loss that you will evaluate.
         slices: For each field, a value for each row. Each slice gets a spectrum, for `evaluate(by=...)`.
@@ -104,6 +105,10 @@ def from_probabilities(
     slice_values = fields.slices_as_arrays(slices)
     slice_fields = SliceFields(slice_values, SliceRequest(tuple(slice_values), classes=True))
     logits, origin = probabilities_to_logits(probabilities)
+    names = get_column_names(probabilities)
+    if classes is not None and names and set(names) == set(map(str, as_labels(classes, "classes").tolist())):
+        by_name = {str(label): label for label in as_labels(classes, "classes").tolist()}
+        classes = [by_name[name] for name in names]
     if classes is not None:
         column_of_class = _number_classes(classes, logits.shape[-1])
         labels = as_labels(targets, "targets")
@@ -132,6 +137,8 @@ def score_logits(
     logits, rows, target_ids = validate_logits_and_targets(values, targets, ignore_index)
     shape = tuple(logits.shape[:-1])
     row_documents = None if documents is None else expand_documents(documents, shape, rows)
+    if documents is None and math.prod(shape[1:]) > 1:
+        row_documents = _label_sequences(rows // math.prod(shape[1:]), target_ids)
     coded = {name: _expand_field(labels, name, shape, rows) for name, labels in slice_fields.fields.items()}
     reference_logits = None if reference is None else _validate_reference(reference, logits)
     request = slice_fields.slice_request
@@ -142,18 +149,35 @@ def score_logits(
     scores = score_rows(
         logits, rows, target_ids, documents=row_documents, spectrum=spectrum, slices=sliced, by_class=request.classes
     )
-    warn_if_probabilities(logits, rows, scores.columns.logprob)
     scores = scores.with_columns(
         powers=choose_implementation(rows, logits).power_sums(logits, rows, powers),
         fields={name: field.column() for name, field in coded.items()},
     )
-    notes = (_INDEPENDENCE_NOTE,) if documents is None and logits.ndim > 2 else ()
-    scores = scores.with_totals(origin=Origin(notes))
     if reference_logits is None:
         return scores
-    if _looks_like_probabilities(reference_logits, rows):
-        raise CalibrantError("the reference looks like probabilities, as its rows add up to 1; pass their logs")
     return add_divergences(scores, logits, rows, reference_logits, ReferenceId("reference", ""))
+
+
+def _label_sequences(sequence_of_row: Array, targets: Array) -> Array:
+    """Return each row's document, as a hash of its sequence's targets and of how many before it have the same.
+
+    So the labels of different batches do not clash, and each model gives a sequence the same label.
+    """
+    if not len(targets):
+        return targets
+    starts, lengths = find_runs(sequence_of_row)
+    positions = np.arange(len(targets)) - np.repeat(starts, lengths)
+    keys = np.add.reduceat(splitmix64(targets + (positions << 32)), starts)
+    order = np.argsort(keys, kind="stable")
+    first_copies, n_copies = find_runs(keys[order])
+    keys[order] += (np.arange(len(keys)) - np.repeat(first_copies, n_copies)).astype(np.uint64)
+    return np.repeat((splitmix64(keys) >> np.uint64(8)).astype(np.int64), lengths)
+
+
+def get_column_names(table: object) -> tuple[str, ...] | None:
+    """Return the names of a data frame's columns, or None for anything else."""
+    columns = getattr(table, "columns", None)
+    return None if columns is None else tuple(map(str, columns))
 
 
 def validate_logits_and_targets(
@@ -223,24 +247,22 @@ def _expand_field(labels: Array, name: str, shape: tuple[int, ...], rows: Array)
     return CodedField(values, codes[index])
 
 
-def warn_if_probabilities(logits: Logits, rows: Array, logprob: Array) -> None:
-    """Warn if what was passed as logits looks like probabilities.
+def refuse_probabilities(logits: Logits, logprob: Array | None = None, name: str = "the logits") -> None:
+    """Refuse logits whose first rows are each a distribution, as those would go through a second softmax.
 
-    The softmax of probabilities is within a factor e of uniform. The logits are examined only if the targets'
-    `logprob` are too, because reading them makes the host wait for a device.
+    The softmax of probabilities is within a factor e of uniform. So if the targets' `logprob` are given and are not,
+    the logits are left unread, because reading them makes the host wait for a device.
     """
-    near_uniform = (np.abs(logprob[:_PROBED_ROWS] + math.log(logits.shape[-1])) <= 1).all()
-    if near_uniform and _looks_like_probabilities(logits, rows):
-        warnings.warn("the logits look like probabilities, as their rows add up to 1; pass their logs", stacklevel=4)
-
-
-def _looks_like_probabilities(logits: Logits, rows: Array) -> bool:
-    """Return whether each of the first few rows lies in [0, 1] and adds up to about 1. Too few rows give False."""
-    return len(rows) >= _PROBED_ROWS and all(_is_distribution(take_row(logits, row)) for row in rows[:_PROBED_ROWS])
-
-
-def _is_distribution(values: Logits) -> bool:
-    return bool(0 <= values[0] <= 1 and values.min() >= 0 and values.max() <= 1 and abs(values.sum() - 1) < 1e-2)
+    if logprob is not None and not (np.abs(logprob[:_PROBED_ROWS] + math.log(logits.shape[-1])) <= 1).all():
+        return
+    count = min(math.prod(logits.shape[:-1]), _PROBED_ROWS) if logits.ndim > 1 else 0
+    # Among a few rows, logits may be one-hot, or add up to about 1 by chance.
+    tolerance, most = (1e-2, 1.0) if count == _PROBED_ROWS else (1e-6, 1 - 1e-9)
+    rows = (take_row(logits, row) for row in range(count))
+    if count and all(
+        0 <= row[0] <= 1 and 0 <= row.min() < row.max() <= most and abs(row.sum() - 1) < tolerance for row in rows
+    ):
+        raise CalibrantError(f"{name} look like probabilities, as their rows add up to 1; pass their logs")
 
 
 def probabilities_to_logits(probabilities: Column) -> tuple[Array, Origin]:

@@ -27,9 +27,20 @@ _UNKNOWN_WORDS_NOTE = (
 )
 
 
-def _split_words(texts: list[str]) -> list[list[bytes]]:
-    """Split each text at ASCII white space only, as KenLM does."""
-    return [encode_utf8(text).split() for text in texts]
+def _split_sentences(texts: list[str]) -> tuple[list[list[bytes]], list[int]]:
+    """Return the words of each line, and the number of lines in each text. Blank lines between others are left out.
+
+    Words are split at ASCII white space only, as KenLM splits them. A line's own `<s>` and `</s>` are dropped, as
+    scoring adds them.
+    """
+    sentences = []
+    counts = []
+    for text in texts:
+        lines = [words for line in encode_utf8(text).split(b"\n") if (words := line.split())] or [[]]
+        for words in lines:
+            sentences.append(words[words[:1] == [b"<s>"] : len(words) - (words[-1:] == [b"</s>"])])
+        counts.append(len(lines))
+    return sentences, counts
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,17 +61,21 @@ class Arpa(BuiltInModel):
         return f"Arpa(order {len(self.grams.levels)}, {self.grams.size} words, {len(self.grams.keys) - 1} n-grams)"
 
     def log_prob(self, outcomes: Column) -> Array:
-        """Return the natural-log probability of each sentence, after `<s>` and with its `</s>`."""
+        """Return the natural-log probability of each sentence, after `<s>` and with its `</s>`.
+
+        Each line of a text is a sentence, and the text has the sum of theirs.
+        """
         texts = as_texts(as_labels(outcomes, "outcomes"))
         sums = [np.empty(0)]
         for first in range(0, len(texts), _BATCH_SENTENCES):
-            sentences = [[*words, b"</s>"] for words in _split_words(texts[first : first + _BATCH_SENTENCES])]
+            lines, counts = _split_sentences(texts[first : first + _BATCH_SENTENCES])
+            sentences = [[*words, b"</s>"] for words in lines]
             ids = np.fromiter(map(self._index.get, chain.from_iterable(sentences), repeat(UNKNOWN)), np.int64)
             starts = np.cumsum([0, *map(len, sentences[:-1])])
             logprob, states = self.grams.score_words(ids, starts)
             if self.normalised:
                 logprob = np.minimum(logprob - self.grams.log_normalisers(states), 0)
-            sums.append(np.add.reduceat(logprob, starts))
+            sums.append(np.add.reduceat(logprob, starts[np.cumsum(counts) - counts]))
         return np.concatenate(sums)
 
     def sample(self, n: int, rng: Seed = None) -> list[str]:
@@ -90,24 +105,31 @@ class Arpa(BuiltInModel):
         return f"probabilities add up to between {masses.min():.3g} and {masses.max():.3g}, depending on the context"
 
     def origin(self) -> Origin:
-        """Return the notes on the file, with one more if its probabilities do not add up to 1."""
+        return self._origin
+
+    @cached_property
+    def _origin(self) -> Origin:
+        """The notes on the file, with one more if its probabilities do not add up to 1."""
         if self.normalisation_error is None:
             return Origin(self.notes)
         note = f"The model's {self.normalisation_error}. Its scores are as in the file, and its samples are normalised."
-        return Origin((*self.notes, note))
+        masses = self.grams.context_masses()
+        excess_mass = masses.max() - 1 if masses.max() > 1 + _MASS_TOLERANCE else masses.min() - 1
+        return Origin((*self.notes, note), excess_mass=float(excess_mass))
 
     def outcome_origin(self, texts: Array, weights: Array) -> Origin:
         """Return the number of words, the bytes of the unknown ones, and notes on those and on line breaks."""
-        sentences = _split_words(texts.tolist())
+        sentences, counts = _split_sentences(texts.tolist())
         unknown = [word for words in sentences for word in words if word not in self._index]
         notes = [_UNKNOWN_WORDS_NOTE] if unknown else []
-        if any("\n" in text.strip() for text in texts):
-            notes.append("Texts of several lines were each scored as one sentence. KenLM takes one from each line.")
+        if has_several := len(sentences) > len(texts):
+            notes.append("Each line is a sentence, as in KenLM. A text of several has their total loss, and no audit.")
         return Origin(
             notes=tuple(notes),
             source=Provenance("ARPA", left_out={"spellings of unknown words": len(unknown)} if unknown else {}),
             lost_bytes=sum(map(len, unknown)),
-            words=float(weights @ [len(words) + 1 for words in sentences]),
+            words=float(np.repeat(weights, counts) @ [len(words) + 1 for words in sentences]),
+            joined_sentences=has_several,
         )
 
     def state(self) -> storage.State:

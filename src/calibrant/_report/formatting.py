@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from calibrant._analysis.metrics import Metric, describe_metric
 from calibrant._core.results import Estimate, Result
@@ -13,10 +13,14 @@ _MAX_SYMMETRIC_RATIO = 1.1  # of an interval's longer side to its shorter, for i
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # control, format, surrogate, and line or paragraph separator
 
 
+_JOINERS = "\u200c\u200d"  # Persian and Indic spellings need these, and no view acts on them.
+
+
 def sanitise(text: object) -> str:
     """Return text with its control, direction and surrogate characters spelt out, so that no view acts on them."""
     return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES else char for char in str(text)
+        ascii(char)[1:-1] if unicodedata.category(char) in _UNSAFE_CATEGORIES and char not in _JOINERS else char
+        for char in str(text)
     )
 
 
@@ -72,8 +76,18 @@ def format_ratio(value: float) -> str:
     return f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")  # 1.2e+05 becomes 1.2e5
 
 
+def _format_limits(estimate: Estimate, format_one: Callable[[float], str]) -> str:
+    """Return a figure that has no mean, as in "at least 1.04"."""
+    if not math.isfinite(estimate.low):
+        return f"at most {format_one(estimate.high)}" if math.isfinite(estimate.high) else MISSING
+    low = format_one(estimate.low)
+    return f"{low} to {format_one(estimate.high)}" if math.isfinite(estimate.high) else f"at least {low}"
+
+
 def format_ratio_interval(estimate: Estimate) -> str:
     """Return a ratio or a perplexity with the ends of its interval, as in "1.04 (0.89 to 1.21)"."""
+    if math.isnan(estimate.mean):
+        return _format_limits(estimate, format_ratio)
     if math.isnan(estimate.low) or estimate.low == estimate.high:
         return format_ratio(estimate.mean)
     return f"{format_ratio(estimate.mean)} ({format_ratio(estimate.low)} to {format_ratio(estimate.high)})"
@@ -87,6 +101,8 @@ def format_estimate(estimate: Estimate | None) -> str:
     """
     if estimate is None:
         return MISSING
+    if math.isnan(estimate.mean):
+        return _format_limits(estimate, format_number)
     shorter, longer = sorted((estimate.mean - estimate.low, estimate.high - estimate.mean))
     if not longer > 0:
         return format_number(estimate.mean)
@@ -112,7 +128,7 @@ def format_significant(estimate: Estimate, *, as_percent: bool = False) -> str:
         return f"{value:#.3g}".removesuffix(".") if value else "0"
 
     if math.isnan(estimate.mean):
-        return MISSING
+        return _format_limits(estimate, format_one)
     if estimate.low == estimate.mean == 0 < estimate.high:
         return f"under {format_one(estimate.high)}"
     ends = f" ({format_one(estimate.low)} to {format_one(estimate.high)})" if estimate.low < estimate.high else ""
@@ -151,7 +167,11 @@ def format_value(metric: Metric, estimate: Estimate | None) -> str:
 
 def format_mean(metric: Metric, estimate: Estimate | None) -> str:
     """Return a metric's value without its interval."""
-    return MISSING if estimate is None else format_value(metric, Estimate(estimate.mean))
+    return (
+        MISSING
+        if estimate is None
+        else format_value(metric, estimate if math.isnan(estimate.mean) else Estimate(estimate.mean))
+    )
 
 
 def format_difference(metric: Metric, difference: Estimate | None) -> str:

@@ -311,7 +311,7 @@ class TokenModel:
         """Apply the temperature and then each map."""
         logits = apply_temperature(logits, self.temperature)
         for mapping in self.maps:
-            logits = mapping(logits)
+            logits = mapping.apply(logits)
         return logits
 
     def run_windows(self, windows: list[Window]) -> Iterator[tuple[Logits, Array, Array]]:

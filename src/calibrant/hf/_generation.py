@@ -20,4 +20,4 @@ class LogitMapProcessor(LogitsProcessor):  # type: ignore[misc]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Return the calibrated log-probabilities of the next token."""
-        return self.logit_map(scores)
+        return self.logit_map.apply(scores)

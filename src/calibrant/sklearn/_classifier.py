@@ -171,7 +171,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator): 
     def predict_log_proba(self, X: Any) -> Array:
         """Return the calibrated log-probabilities, with a column for each of `classes_`."""
         check_is_fitted(self)
-        return self.map_(predict_logits(self.estimator_, X, self.classes_))
+        return np.asarray(self.map_.apply(predict_logits(self.estimator_, X, self.classes_)))
 
     def predict_proba(self, X: Any) -> Array:
         """Return the calibrated probabilities, with a column for each of `classes_`."""

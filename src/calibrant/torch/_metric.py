@@ -18,7 +18,7 @@ from calibrant._base.errors import CalibrantError
 from calibrant._base.options import EvaluationOptions
 from calibrant._checks.result import build_result
 from calibrant._core.losses import DEFAULT_LOSSES, LossLike
-from calibrant._logits.scoring import score_logits
+from calibrant._logits.scoring import refuse_probabilities, score_logits
 from calibrant._report.evaluation import Evaluation
 
 _NAME = "model"
@@ -98,8 +98,16 @@ class AuditMetric(Metric):
             ignore_index=self.ignore_index,
             reference=reference,
         )
+        refuse_probabilities(logits, scores.logprob)
         if len(scores):
             self._store_summary(total.merge(summarise_all({_NAME: scores}, self._criteria)))
+
+    def forward(self, logits: Tensor, targets: Tensor, reference: Tensor | None = None) -> Any:
+        """Add a batch as `update` does, and return what `compute` gives for it alone, or {} if it has no target."""
+        if not (targets != self.ignore_index).any():
+            self.update(logits, targets, reference)
+            return {}
+        return super().forward(logits, targets, reference)
 
     def _label_sequences(self, targets: Tensor, rows_before: int) -> Array:
         """Return a document label for each sequence, so that even equal sequences count as different documents.

@@ -116,6 +116,11 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
         return _withhold(comparison, Reason.OWN_OUTPUT, a if first.origin.generated else b)
     if first.origin.lost_bytes != second.origin.lost_bytes:  # as where the tokens are cut alike, but one lowercases
         return _withhold(comparison, Reason.LOSES_TEXT, a if first.origin.lost_bytes > second.origin.lost_bytes else b)
+    for name in (a, b):
+        # Too much mass flatters a model. Too little only hurts it, but a figure that is no loss wins nothing.
+        excess_mass = summary.models[name].origin.excess_mass
+        if excess_mass > 0 or (excess_mass and name == winner):
+            return _withhold(comparison, Reason.NOT_NORMALISED, name)
     # The 0.5 rounds the effective size to the nearest whole number.
     if summary.effective_sample_size(a) < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
         return _withhold(comparison, Reason.FEW_UNITS)

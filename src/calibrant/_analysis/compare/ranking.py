@@ -25,7 +25,8 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
     values = {name: _ranked_value(estimator, metric, name, model) for name, model in models.items()}
 
     def sort_key(name: str) -> tuple[bool, float]:
-        badness = metric.harm(values[name]).mean
+        harm = metric.harm(values[name])
+        badness = harm.low if math.isnan(harm.mean) else harm.mean
         return _has_losses_too_low(estimator.summary, name), math.inf if math.isnan(badness) else badness
 
     best, *others = sorted(models, key=sort_key)
@@ -96,4 +97,5 @@ def _has_losses_too_low(summary: Summary, name: str) -> bool:
     """Return whether a model's losses are known to be too low, so that it cannot lead."""
     model = summary.models[name]
     least_lost = min(other.origin.lost_bytes for other in summary.models.values())
-    return bool(model.tallies.censored or model.origin.generated or model.origin.lost_bytes > least_lost)
+    is_flattered = model.origin.generated or model.origin.excess_mass > 0 or model.origin.lost_bytes > least_lost
+    return bool(model.tallies.censored or is_flattered)

@@ -24,8 +24,14 @@ class Match(Enum):
     NOTHING = auto()  # they cover different parts of the text
 
 
+class DifferentDataError(CalibrantError):
+    """The scores of two models cannot be paired as they stand."""
+
+
 def _different_data_error(a: str, b: str, how: str) -> CalibrantError:
-    return CalibrantError(f"{quote(a)} and {quote(b)} are not over the same data: {how}. Score both on the same data")
+    return DifferentDataError(
+        f"{quote(a)} and {quote(b)} are not over the same data: {how}. Score both on the same data"
+    )
 
 
 def check_chunk(chunk: Mapping[str, Columns], names: list[str], first_row: int) -> None:

@@ -26,7 +26,7 @@ from calibrant._analysis.summary.rare_events import (
     with_infinities,
 )
 from calibrant._analysis.summary.terms import RowTerms, Tallies, checksum_terms, compute_terms, metric_values
-from calibrant._base.arrays import Array
+from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable, keep_first
 from calibrant._core.columns import Columns
@@ -43,8 +43,8 @@ from calibrant._stats.skew import Skew
 from calibrant._stats.totals import EXACT_DOCUMENTS, DocumentSums, Moments, document_ratio, document_skew
 
 REPEATED_IDS = (
-    "repeats an id, so its rows cannot be paired; if ids label groups of rows, give them as documents "
-    "(--document-column), and otherwise leave them out"
+    "repeats an id; if ids label groups of rows, give them as documents (--document-column), and otherwise leave them "
+    "out (--document-column none)"
 )
 _MAX_EXAMPLES = 5
 
@@ -325,7 +325,7 @@ def summarise(
         values = metric_values(name, batch, criteria)
         metrics |= dict.fromkeys(values)
         tallies, terms = compute_terms(batch, values, risks[name])
-        if tallies.repeated_ids and is_comparison:
+        if columns.documents is None and columns.ids is not None and len(factorise(columns.ids)[0]) < len(columns):
             raise CalibrantError(f"{quote(name)} {REPEATED_IDS}")
         if is_comparison:
             terms[ZEROS] = np.isneginf(columns.logprob).astype(np.float64) if tallies.zero_probability else 0.0

@@ -23,7 +23,7 @@ from calibrant._analysis.metrics import (
     QuantityKind,
 )
 from calibrant._analysis.summary.rare_events import Risks
-from calibrant._base.arrays import Array, factorise, hash_labels
+from calibrant._base.arrays import Array, hash_labels
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable
 from calibrant._core.columns import Columns
@@ -58,7 +58,6 @@ class Tallies(Mergeable):
     rows: int
     observations: int
     censored: int
-    repeated_ids: int
     target_mass: float  # of a target that is known exactly
     likely: float  # the observations whose outcome had a probability over 1/2
     risk: float  # their total probability of any other outcome
@@ -99,13 +98,11 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], risks: Risks) 
     def count(mask: Array) -> int:
         return int(mask.sum() if draws is None else draws[mask].sum())
 
-    ids = columns.ids if columns.documents is None else None
     likely_draws = None if columns.counts is None else columns.counts[risks.rows]
     tallies = Tallies(
         rows=len(batch),
         observations=len(batch) if draws is None else int(draws.sum()),
         censored=0 if censored is None else count(censored),
-        repeated_ids=0 if ids is None else len(ids) - len(factorise(ids)[0]),
         target_mass=0.0 if columns.probs is None else float(columns.probs.sum()),
         likely=float(len(risks.rows) if likely_draws is None else likely_draws.sum()),
         risk=float(risks.risks.sum() if likely_draws is None else np.einsum("i,i", likely_draws, risks.risks)),

@@ -26,9 +26,9 @@ from calibrant._core.fields import (
     unknown_field_error,
 )
 from calibrant._core.provenance import Provenance, merge_provenance
-from calibrant._files.data.columns import DataUse
 from calibrant._files.data.reading import BLANK_LINES, Data, read_data
 from calibrant._files.open.paths import list_data_files
+from calibrant._files.tabular.roles import DataUse
 from calibrant._text.rows import Row
 
 _MAX_BYTES_IN_MEMORY = 64 << 20  # Larger files are read again on each pass.
@@ -49,6 +49,7 @@ class Dataset:
     fields_checksum: str = ""
     cut_into_lines: bool = False  # whether its rows look like the lines of one running text
     is_one_shard: bool = False
+    options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have had an effect
 
     @classmethod
     def in_memory(cls, data: Data) -> Self:
@@ -99,6 +100,7 @@ def read_dataset(
     characters = 0
     rows = 0
     cut_into_lines = False
+    options_used: frozenset[str] = frozenset()
     checksum = hashlib.sha256()
     fields_checksum = hashlib.sha256()
     for batch in batches():
@@ -109,6 +111,7 @@ def read_dataset(
                 cut_into_lines = _is_cut_into_lines(batch)
         characters += int(batch.sizes().sum())
         rows += len(batch)
+        options_used |= batch.options_used
         source = merge_provenance(source, batch.source)
         # Checkpoints keep these checksums, so what goes into them never changes.
         content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
@@ -135,6 +138,7 @@ def read_dataset(
         source=source,
         fields_checksum=fields_checksum.hexdigest()[:16],
         cut_into_lines=cut_into_lines,
+        options_used=options_used,
     )
 
 

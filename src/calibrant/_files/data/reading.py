@@ -1,6 +1,7 @@
 """Reading held-out data, training data and tables that are models: outcomes, with any weights and documents."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -16,27 +17,30 @@ from calibrant._base.options import PathLike, ReadOptions
 from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest, fill_missing_fields
 from calibrant._core.provenance import Provenance, merge_provenance
 from calibrant._files import names
-from calibrant._files.data import conversations, counts
-from calibrant._files.data.columns import DataColumns, DataUse, choose_columns
+from calibrant._files.data import conversations
 from calibrant._files.open.paths import DataPath, list_data_files
 from calibrant._files.open.streams import InputFile, open_input
-from calibrant._files.scores.tables import NATS_PER_UNIT, describe_unit
+from calibrant._files.tabular.chooser.data import choose_data_roles
+from calibrant._files.tabular.chooser.sample import SourceSample
+from calibrant._files.tabular.count_lists import detect_count_list
 from calibrant._files.tabular.fields import FieldReader, find_slice_columns
 from calibrant._files.tabular.frames import (
-    Frame,
     TableFile,
     TotalRowCheck,
     is_structured,
     open_table,
     validate_weight_column,
 )
-from calibrant._files.tabular.layout import Layout, detect_layout, has_header
+from calibrant._files.tabular.layout import detect_layout
 from calibrant._files.tabular.numbers import NumberParser
+from calibrant._files.tabular.roles import DataUse, Roles, to_logprob
+from calibrant._files.tabular.rows import RowReader, describe_unit
 from calibrant._models.table import table_of_model
 from calibrant._text.rows import MESSAGE_FIELDS
 
 BLANK_LINES = "blank lines"  # a key of `Provenance.left_out`
 _BATCH_CHARACTERS = 4 << 20
+_SPACES = " \t\u00a0"
 _DEFAULT_SOURCE = Provenance("lines")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 
@@ -54,6 +58,7 @@ class Data:
     source: Provenance = _DEFAULT_SOURCE
     fields: Mapping[str, Array] = field(default_factory=dict)  # what the rows can be sliced by
     slice_request: SliceRequest = NO_SLICES  # the slices that scoring is to keep totals for
+    options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have had an effect
 
     def __len__(self) -> int:
         return len(self.outcomes)
@@ -110,6 +115,7 @@ class Data:
             notes=tuple(dict.fromkeys(note for part in parts for note in part.notes)),
             source=reduce(merge_provenance, (part.source for part in parts), None) or _DEFAULT_SOURCE,
             fields={name: np.concatenate([fields[name] for fields in fields_by_part]) for name in field_names},
+            options_used=frozenset().union(*(part.options_used for part in parts)),
             **columns,
         )
         return joined if joined.weights is None or joined.documents is not None else joined.merge_repeats()
@@ -136,8 +142,10 @@ class TrainingData:
     So `source` and `notes`, which say how the data was read, are complete only once `outcomes` has been used up.
     """
 
-    def __init__(self, batches: Iterator[Data]) -> None:
+    def __init__(self, path: str, read_options: ReadOptions) -> None:
+        batches = read_data([path], read_options, DataUse.TRAINING)
         head = next(batches)
+        read_options.refuse_unused(head.options_used)
         self.outcomes: Array | Iterator[str]
         if head.weights is None:
             self.outcomes = chain(head.outcomes, self._stream_rest(head[:0], batches))
@@ -186,13 +194,14 @@ def _read_inputs(
     `paths` is the batch's file or, for a folder of documents, the folder that holds each row's file.
     """
     has_several_folders = len({entry.folder for entry in inputs} - {None}) > 1
-    for (name, folder), entries in groupby(inputs, key=lambda entry: (entry.name, entry.folder)):
+    reader = _FileReader(use, slice_request)
+    for (name, folder, _), entries in groupby(inputs, key=lambda entry: (entry.name, entry.folder, entry.pattern)):
         paths = [entry.path for entry in entries]
         if folder is None:
-            for path in paths:
+            for index, path in enumerate(paths):
                 with open_input(path, read_options) as file:
-                    for batch in _read_file(file, use, slice_request):
-                        yield batch, name, path
+                    for batch in reader.read(file, paths[index + 1 :], starts_source=index == 0):
+                        yield replace(batch, options_used=batch.options_used | file.options_used), name, path
         else:
             root = "" if has_several_folders else folder  # Ids must differ from folder to folder.
             for batch in _read_folder(paths, read_options, folder=folder, root=root):
@@ -234,54 +243,84 @@ def _read_document(path: str, read_options: ReadOptions, folder: str) -> str:
 
 def _batch_documents(texts: dict[str, str], empty_files: int) -> Data:
     source = Provenance("folder of text files", left_out={"empty files": empty_files} if empty_files else {})
-    return Data(np.array(list(texts.values()), object), ids=np.array(list(texts), object), source=source)
+    outcomes, ids = np.array(list(texts.values()), object), np.array(list(texts), object)
+    return Data(outcomes, ids=ids, source=source, options_used=frozenset({"encoding"}))
 
 
-def _read_file(file: InputFile, use: DataUse, slice_request: SliceRequest) -> Iterator[Data]:
-    """Yield the batches of a file, which is read as a table if it is one, and otherwise as one outcome a line."""
-    if file.kind in ("npy", "zip", "safetensors"):
-        raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
-    if file.read_options.format == "lines":
-        return _read_lines(file, use, notes=())
-    layout = None
-    if not is_structured(file):
-        layout = _detect_data_layout(file, use)
-        if layout is None:
-            return _read_lines(file, use, notes=() if use.is_held_out else counts.note_possible_counts(file))
+class _FileReader:
+    """A reader of one file of data after another. The files of one glob share the roles of their columns."""
 
-    table = open_table(file, layout, scores=False)
-    notes = layout.notes if layout else ()
-    parts = conversations.find_conversation_columns(table) if use.is_prose else {}
-    if parts and not conversations.prefers_plain_text(table, parts):
-        return _read_conversations(table, parts, slice_request=slice_request, notes=notes)
-    return _read_outcomes(table, use, parts=parts, slice_request=slice_request, notes=notes)
+    def __init__(self, use: DataUse, slice_request: SliceRequest) -> None:
+        self._use = use
+        self._slice_request = slice_request
+        self._roles = Roles()
+        self._n_files = 0
+        self._counters: set[str | None] = set()  # of the files so far, as `Roles.counter` gives them
 
-
-def _detect_data_layout(file: InputFile, use: DataUse) -> Layout | None:
-    """Return the layout of a text file, or None if each of its lines is one outcome."""
-    must_be_table = file.suffix in (".csv", ".tsv") or file.read_options.format == "table"
-    layout = detect_layout(
-        file,
-        needs_numbers=not must_be_table,
-        row_names=must_be_table or not use.is_held_out,
-        label_names=(*names.PROSE, *MESSAGE_FIELDS) if use.is_prose else names.PROSE,
-    )
-    if layout and not layout.skip and len(layout.columns) == 1:
-        layout = None  # Lines that are each one number are outcomes.
-    if not use.is_held_out:
-        layout = counts.detect_count_list(file, layout)
-    elif layout:
-        layout = counts.choose_count_side(file, layout, may_be_uniq=False)
-    if layout is None and must_be_table:
-        raise CalibrantError(
-            f"it starts with {quote(file.first_nonblank_line())}, and no header names the columns "
-            "(such as word and count); name them with --text-column and --weight-column, or pass --format lines "
-            "if each line is one outcome"
+    def read(self, file: InputFile, later_files: Sequence[str], *, starts_source: bool) -> Iterator[Data]:
+        """Return the batches of a file, which is read as a table if it is one, and otherwise as one outcome a line."""
+        file_number = self._n_files
+        self._n_files += 1
+        table = self._open_table(file)
+        if table is None:
+            return _read_lines(file, self._use)
+        parts = conversations.find_conversation_columns(table) if self._use.is_prose else {}
+        is_plain = not parts or conversations.prefers_plain_text(table, parts)
+        if starts_source or self._roles.header != table.head.columns.keys():
+            sample = SourceSample(table, later_files, self._open_table)
+            self._roles = choose_data_roles(sample, self._use, () if is_plain else parts.values())
+        roles = self._roles
+        is_new_counter = roles.counter not in self._counters
+        self._counters.add(roles.counter)
+        rows = RowReader(
+            table,
+            replace(roles, counter=None) if is_new_counter else roles,
+            file_number,
+            find_slice_columns(table.head, self._slice_request),
         )
-    return layout
+        fields = FieldReader(table, self._slice_request, roles.outcomes, taken={*roles.columns, *parts.values()})
+        if not is_plain:
+            return _read_conversations(rows, roles, parts, fields)
+        notes = conversations.note_unused_prompts(table, parts, roles.outcomes or "") if self._use.is_prose else ()
+        return _read_outcomes(table, rows, roles, fields, use=self._use, notes=notes)
+
+    def _open_table(self, file: InputFile) -> TableFile | None:
+        """Open a file as a table, or return None if each of its lines is one outcome."""
+        if file.kind in ("npy", "zip", "safetensors"):
+            raise CalibrantError("it is a binary archive; give text, CSV, JSON Lines or Parquet")
+        use, format = self._use, file.read_options.format
+        if format == "lines" and use is not DataUse.MODEL and file.kind == "text":
+            return None
+        if is_structured(file):
+            return open_table(file, None, scores=False)
+        must_be_table = file.suffix in (".csv", ".tsv") or format == "table"
+        layout = detect_layout(
+            file,
+            needs_numbers=not must_be_table,
+            row_names=must_be_table or not use.is_prose,
+            label_names=(*names.PROSE, *MESSAGE_FIELDS) if use.is_prose else names.PROSE,
+        )
+        if layout and not layout.skip and (len(layout.columns) == 1 or (use.is_prose and not must_be_table)):
+            layout = None  # Lines that are each one number are outcomes, and a language model takes no counts.
+        if not use.is_prose:
+            layout = detect_count_list(file, layout, use)
+        if layout is not None:
+            return open_table(file, layout, scores=False)
+        if must_be_table:
+            raise CalibrantError(
+                f"it starts with {quote(file.first_nonblank_line())}, and no header names the columns; add one, name "
+                "a column with --text-column, or pass --format lines if each line is one outcome"
+            )
+        header, *rest = (line for line in file.head(5) if line.strip())
+        if header.startswith(">") and rest and re.fullmatch(r"[A-Za-z*-]{10,}", rest[0]):
+            raise CalibrantError(
+                "it is a FASTA file, whose headers are no outcomes; write each sequence whole on one line and without "
+                "its header, or pass --format lines to read every line as it is"
+            )
+        return None
 
 
-def _read_lines(file: InputFile, use: DataUse, *, notes: tuple[str, ...]) -> Iterator[Data]:
+def _read_lines(file: InputFile, use: DataUse) -> Iterator[Data]:
     """Yield batches in which each line is one outcome."""
     file.first_nonblank_line()  # This refuses an empty file.
     blank_lines = 0
@@ -294,141 +333,88 @@ def _read_lines(file: InputFile, use: DataUse, *, notes: tuple[str, ...]) -> Ite
             else:
                 blank_lines += 1
 
-    stray_spaces: tuple[str, ...] = ()
     lines = skip_blank_lines()
     for line in lines:
         # The length of its first line sets the size of a batch.
         more_lines = max(_BATCH_CHARACTERS // max(len(line), 32), 16)
-        outcomes = [line, *islice(lines, more_lines)]
-        if not stray_spaces and use is not DataUse.VERBATIM:
-            stray_spaces = _note_stray_spaces(file, outcomes)
+        outcomes = _treat_spaces(file, np.array([line, *islice(lines, more_lines)], object), use)
         source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank_lines} if blank_lines else {})
         blank_lines = 0
-        yield Data(np.array(outcomes, object), notes=notes + stray_spaces, source=source)
+        yield Data(outcomes, source=source, options_used=frozenset({"format", "spaces"}))
 
 
-def _note_stray_spaces(file: InputFile, outcomes: Iterable[str]) -> tuple[str, ...]:
-    """Return a note on the first outcome that may be a slip: an empty one, or a word with spaces around it."""
-    for outcome in outcomes:
-        if not outcome:
-            return (f"An empty outcome in {file.name} was read as the empty string.",)
-        if outcome != outcome.strip() and len(outcome.split(None, 1)) < 2:
-            return (f"Spaces around an outcome, as in {quote(outcome, 30)} in {file.name}, are part of it.",)
-    return ()
+def _treat_spaces(file: InputFile, outcomes: Array, use: DataUse, *, lists_types: bool = False) -> Array:
+    """Return the outcomes with or without the spaces around them, as `--spaces` says.
+
+    Without that flag, spaces that are likely to be a slip in a list of words are refused: those after a word, or before
+    every word. A table of weights that `lists_types` may have a word both with them and without.
+    """
+    choice = file.read_options.spaces
+    if choice == "drop":
+        return np.array([outcome.strip() for outcome in outcomes], object)
+    if (
+        choice is None
+        and not use.is_prose
+        and 2 * sum(len(text.split(None, 1)) < 2 for text in outcomes[:99]) > len(outcomes[:99])
+    ):
+        spaced = [outcome for outcome in outcomes if outcome != outcome.strip(_SPACES) and outcome.strip()]
+        slips = spaced if len(spaced) == len(outcomes) else [word for word in spaced if word[-1] in _SPACES]
+        if slips and not (lists_types and set(outcomes).issuperset(map(str.strip, slips))):
+            raise CalibrantError(
+                f"outcomes such as {quote(slips[0], 30)} have spaces around them; pass --spaces drop, or --spaces keep "
+                "if those are part of them"
+            )
+    return outcomes
 
 
-def _read_labels(frame: Frame, name: str | None) -> Array | None:
-    return frame.labels(name) if name else None
-
-
-def _read_conversations(
-    table: TableFile, parts: dict[str, str], *, slice_request: SliceRequest, notes: tuple[str, ...]
-) -> Iterator[Data]:
+def _read_conversations(rows: RowReader, roles: Roles, parts: dict[str, str], fields: FieldReader) -> Iterator[Data]:
     """Yield batches of conversations, or of prompts with completions. `parts` gives the column of each part."""
-    options = table.file.read_options
-    if options.weight_column not in (None, "none"):
-        raise CalibrantError("conversations and completions cannot be weighted; leave out --weight-column")
-    others = [name for name in table.head.columns if name not in parts.values()]
-    document_column = names.find_column(others, names.DOCUMENT, options.document_column)
-    id_column = names.find_column(others, names.ID)
-    used = (document_column, id_column, *find_slice_columns(table.head, slice_request))
-    if unused := [name for name in others if name not in used and has_header(name)]:
-        notes += (f"Columns not used: {names.listing(unused)}. The model did not see them.",)
-
-    roles: dict[str, str | None]
     if message_columns := [name for part, name in parts.items() if part in MESSAGE_FIELDS]:
-        roles = {"messages": message_columns[0]}
+        named = {"messages": message_columns[0]}
     else:
-        roles = {"prompt": parts["prompt"], "completion": parts["completion"]}
-    roles |= {"documents": document_column, "ids": id_column}
-    source = Provenance(table.format, {role: name for role, name in roles.items() if name})
-    field_reader = FieldReader(table, slice_request, outcome=None, taken=(*parts.values(), document_column, id_column))
-    for frame in table.frames():
+        named = {"prompt": parts["prompt"], "completion": parts["completion"]}
+    for frame in rows.frames():
         yield Data(
-            documents=_read_labels(frame, document_column),
-            ids=_read_labels(frame, id_column),
             outcomes=conversations.parse_conversations(frame, parts),
-            notes=notes,
-            source=source,
-            fields=field_reader.read_present(frame),
+            documents=rows.read_documents(frame),
+            ids=frame.labels(roles.ids) if roles.ids else None,
+            notes=rows.note_unused_columns(),
+            source=rows.take_provenance(None, **named),
+            fields=fields.read_present(frame),
+            options_used=roles.options_used,
         )
 
 
 def _read_outcomes(
-    table: TableFile, use: DataUse, *, parts: dict[str, str], slice_request: SliceRequest, notes: tuple[str, ...]
+    table: TableFile, rows: RowReader, roles: Roles, fields: FieldReader, *, use: DataUse, notes: tuple[str, ...]
 ) -> Iterator[Data]:
-    """Yield batches from a table with one column of outcomes. `parts` are any columns of conversations beside it."""
-    columns = choose_columns(table, use, find_slice_columns(table.head, slice_request))
-    taken = (columns.weights, columns.documents, columns.ids, *parts.values())
-    field_reader = FieldReader(table, slice_request, outcome=columns.outcomes, taken=taken)
-    if use.is_prose:
-        notes += conversations.note_unused_prompts(table, parts, columns.outcomes)
-    notes += columns.notes
-
-    total_row = TotalRowCheck(table.file)
-    stray_spaces: tuple[str, ...] = ()
-    for frame, row_weights, kind in _read_weights(table, columns, use=use, total_row=total_row):
-        outcomes = frame.labels(columns.outcomes, trim=False)
-        if outcomes.dtype != object:
-            outcomes = outcomes.astype(str).astype(object)
-        if not stray_spaces and use is not DataUse.VERBATIM:
-            stray_spaces = _note_stray_spaces(table.file, outcomes)
-        source = Provenance(
-            table.format,
-            columns=columns.roles(),
-            unit=describe_unit(kind, columns.log_base) if columns.weights else None,
-            weights=columns.weights,
-            left_out=total_row.left_out,
-        )
-        yield Data(
-            outcomes,
-            weights=row_weights,
-            exact=kind != "count",
-            documents=_read_labels(frame, columns.documents),
-            ids=_read_labels(frame, columns.ids),
-            notes=notes + stray_spaces,
-            source=source,
-            fields=field_reader.read_present(frame),
-        )
-
-
-def _read_weights(
-    table: TableFile, columns: DataColumns, *, use: DataUse, total_row: TotalRowCheck
-) -> Iterator[tuple[Frame, Array | None, str]]:
-    """Yield (frame, weights or None, kind). The kind is how the file gives weights: count, prob, logprob or nll.
-
-    Logarithms become probabilities. Weights of an unknown kind are counts, unless they are fractions that add up to 1.
-    """
-    name = columns.weights
-    kind = columns.weight_kind or "count"
-    if not name:
-        yield from ((frame, None, kind) for frame in table.frames())
-        return
+    """Yield batches from a table with one column of outcomes, and any weights as counts or probabilities."""
+    name, are_counts = roles.weights, roles.kind in (None, "count")
     # In a count, 1.234 is as likely to have a thousands separator as a decimal mark.
-    parser = NumberParser(table.file.read_options.decimal, usual=None if kind == "count" else table.decimal)
-    total = 0.0
-    for frame in table.frames():
-        frame, values = total_row.drop_total_row(frame, name, frame.numbers(name, parser))
-        with np.errstate(all="ignore"):
-            if kind in ("logprob", "nll"):
-                values = np.exp((values if kind == "logprob" else -values) * NATS_PER_UNIT[columns.log_base or "e"])
-            total += values.sum()
-        sums_to_one = abs(total - 1) < 1e-3
-        is_only_frame = frame.last and not frame.start
-        if columns.weight_kind is None and is_only_frame and sums_to_one and (values % 1).any():
-            kind = "prob"
-
-        are_draws = use.is_held_out and kind == "count"
-        if are_draws:
-            why = (
-                "is not a whole number of draws; for shares of a known target pass --values prob, "
-                "or for no weights --weight-column none"
-            )
-            frame.refuse(name, np.isfinite(values) & (np.floor(values) != values), why)
-        validate_weight_column(frame, name, values, whole=are_draws)
-        if columns.must_sum_to_one and frame.last and not sums_to_one:
-            raise CalibrantError(
-                f"its column {quote(name)} could give each row's share of the target, or be only a remark on "
-                f"the row; pass --weight-column none to count each row once, or --weight-column {name}"
-            )
-        yield frame, values, kind
+    parser = NumberParser(table.file.read_options.decimal, usual=None if are_counts else table.decimal)
+    total_row = TotalRowCheck(table.file, rows.left_out)
+    for frame in rows.frames():
+        weights = None
+        if name:
+            frame, weights = total_row.drop_total_row(frame, name, frame.numbers(name, parser))
+            if roles.kind in ("logprob", "nll"):
+                with np.errstate(all="ignore"):
+                    weights = np.exp(to_logprob(weights, roles.kind, roles.base))
+            if use.is_held_out and are_counts:
+                why = "is not a whole number of draws; for shares of a known target pass --values prob"
+                frame.refuse(name, np.isfinite(weights) & (weights % 1 != 0), f"{why}, or else --weight-column none")
+            validate_weight_column(frame, name, weights, whole=use.is_held_out and are_counts)
+        outcomes = frame.labels(roles.outcomes or "", trim=False)
+        outcomes = outcomes if outcomes.dtype == object else outcomes.astype(str).astype(object)
+        empty = (f"An empty outcome in {table.file.name} was read as the empty string.",) if "" in outcomes else ()
+        yield Data(
+            _treat_spaces(table.file, outcomes, use, lists_types=weights is not None),
+            weights=weights,
+            exact=not are_counts,
+            documents=rows.read_documents(frame),
+            ids=frame.labels(roles.ids) if roles.ids else None,
+            notes=(*notes, *rows.note_unused_columns(), *empty),
+            source=rows.take_provenance(describe_unit(roles.kind, roles.base) if name else None),
+            fields=fields.read_present(frame),
+            options_used=roles.options_used,
+        )

@@ -82,6 +82,11 @@ def read(file: InputFile) -> Arpa:
 def _read_header(lines: Iterator[str]) -> list[int]:
     """Return the declared number of n-grams of each order, and consume the title of the first section."""
     for line in lines:
+        if line.strip() in ("iARPA", "qARPA") or line.startswith("qARPA "):
+            raise CalibrantError(
+                "it is in a format of IRSTLM's own, whose values are not yet an ARPA model's; convert it with "
+                "`compile-lm --text=yes`"
+            )
         if line.strip() == "\\data\\":
             break
     counts: list[int] = []

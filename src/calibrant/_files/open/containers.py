@@ -7,6 +7,7 @@ import lzma
 import os
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ from xopen import xopen
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array
-from calibrant._base.errors import CalibrantError, first_line
+from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.columns import CHUNK_ROWS
 
 # A file may unpack to this many bytes, plus this many times its own size.
@@ -170,7 +171,7 @@ def _check_text_size(size: int) -> None:
         )
 
 
-def _expand_column(column: pa.Array) -> pa.Array:
+def to_plain_type(column: pa.Array) -> pa.Array:
     """Return a column with any dictionary or string views written out, and refuse one whose text is too large.
 
     In those encodings many rows can stand for one long text.
@@ -181,12 +182,21 @@ def _expand_column(column: pa.Array) -> pa.Array:
         _check_text_size(int(lengths.sum()))
         return column.cast(pa.large_string())
     if pa.types.is_dictionary(column.type):
-        column = pa.DictionaryArray.from_arrays(column.indices, _expand_column(column.dictionary))
+        column = pa.DictionaryArray.from_arrays(column.indices, to_plain_type(column.dictionary))
         if column.type.value_type in (pa.string(), pa.large_string()):
             lengths = pc.binary_length(column.dictionary).take(column.indices)
             _check_text_size(pc.sum(lengths).as_py() or 0)
         return column.dictionary_decode()
+    if isinstance(column.type, pa.BaseExtensionType) and not column.type.storage_type.num_fields:  # as UUIDs are
+        return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.large_string())
     return column
+
+
+def refuse_repeated_names(columns: list[str]) -> None:
+    """Refuse a table in which two columns have one name."""
+    for name, count in Counter(columns).most_common(1):
+        if count > 1:
+            raise CalibrantError(f"two columns are named {quote(name)}; rename one")
 
 
 def read_arrow(path: Path) -> Iterator[dict[str, pa.Array]]:
@@ -207,6 +217,7 @@ def read_arrow(path: Path) -> Iterator[dict[str, pa.Array]]:
             batches = pa.ipc.open_stream(source, options=options)
         for batch in batches:
             batch.validate(full=True)
+            refuse_repeated_names(batch.schema.names)
             for start in range(0, len(batch), CHUNK_ROWS):
-                columns = map(_expand_column, batch.slice(start, CHUNK_ROWS).columns)
+                columns = map(to_plain_type, batch.slice(start, CHUNK_ROWS).columns)
                 yield dict(zip(batch.schema.names, columns, strict=True))

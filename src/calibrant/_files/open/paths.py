@@ -17,6 +17,7 @@ class DataPath(NamedTuple):
     path: str
     name: str | None = None  # as in `NAME=FILE`
     folder: str | None = None  # the folder that the user gave, in which case the file is a single document
+    pattern: str = ""  # the path or the glob that the user gave
 
 
 def natural_sort_key(name: str) -> list[str | int]:
@@ -92,5 +93,5 @@ def list_data_files(given: Sequence[PathLike]) -> list[DataPath]:
                     raise CalibrantError(
                         f"{file} is in the data twice, which would make intervals too narrow; give it once"
                     )
-                by_absolute_path[absolute_path] = DataPath(file, name, folder)
+                by_absolute_path[absolute_path] = DataPath(file, name, folder, pattern)
     return list(by_absolute_path.values())

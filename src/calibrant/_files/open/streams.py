@@ -42,6 +42,11 @@ class InputFile:
         """The ending of its name in lower case, not counting one such as `.gz`."""
         return ".csv" if self.sheet else Path(containers.strip_compression_suffix(self.name).lower()).suffix
 
+    @property
+    def options_used(self) -> frozenset[str]:
+        """The fields of `ReadOptions` that apply to this kind of file, whatever it holds."""
+        return frozenset({"sheet"} if self.sheet else {"encoding"} if self.kind == "text" else ())
+
     def described(self, format: str) -> str:
         """Return the name of its format together with its container, as in "CSV in gzip"."""
         if self.sheet:
@@ -168,6 +173,15 @@ def _refuse_nul(text: str) -> None:
         raise UnicodeError("it holds NUL characters")
 
 
+def _refuse_nul_ending(file: InputFile) -> None:
+    """Refuse text that ends in more NUL bytes than a character has, as a file does that a crash left unwritten."""
+    if file.kind == "text" and file.compression != "gzip":
+        with file.path.open("rb") as stream:
+            stream.seek(max(file.path.stat().st_size - 4, 0))
+            if stream.read() == bytes(4):
+                raise CalibrantError("it is damaged, as it ends in NUL bytes; write it again, or restore it")
+
+
 def parse_json_lines(
     lines: Iterable[tuple[int, str, Iterable[str]]], decode: Callable[[str], Any] = _decode_json
 ) -> Iterator[tuple[str, Any]]:
@@ -196,9 +210,11 @@ def _name_in_messages(name: str) -> str:
     return "standard input" if name == "-" else name
 
 
-def _make_temporary_path(stack: ExitStack) -> Path:
-    """Return the path for a temporary file that is deleted when `stack` closes."""
-    return Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy")
+@contextmanager
+def _write_temporary_file(stack: ExitStack) -> Iterator[Path]:
+    """Yield the path for a temporary file that is deleted when `stack` closes. A full disk is reported as that."""
+    with storage.report_full_temporary_folder():
+        yield Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="calibrant-")), "copy")
 
 
 @contextmanager
@@ -208,10 +224,12 @@ def make_rereadable(name: str) -> Iterator[Path]:
         path = Path(name)
         with _report_errors(_name_in_messages(name), encoding=None):
             if name == "-" or not path.is_file():
-                with sys.stdin.buffer if name == "-" else path.open("rb") as source:
-                    path = _make_temporary_path(stack)
-                    with path.open("wb") as copy:
-                        shutil.copyfileobj(source, copy)
+                with (
+                    sys.stdin.buffer if name == "-" else path.open("rb") as source,
+                    _write_temporary_file(stack) as path,
+                    path.open("wb") as copy,
+                ):
+                    shutil.copyfileobj(source, copy)
         yield path
 
 
@@ -227,6 +245,7 @@ def open_input(name: str, read_options: ReadOptions, copy: Path | None = None) -
         file = InputFile(_name_in_messages(name), path, read_options)
         with _report_errors(file.name, read_options.encoding):
             file = _unpack(file, stack)
+            _refuse_nul_ending(file)
             yield _convert_workbook(file, stack) if file.kind == "xlsx" else file
 
 
@@ -237,8 +256,8 @@ def _unpack(file: InputFile, stack: ExitStack) -> InputFile:
         return replace(file, compression=compression)  # It is unpacked as it is read.
     path = file.path
     if compression:
-        path = _make_temporary_path(stack)
-        containers.unpack(file.path, path)
+        with _write_temporary_file(stack) as path:
+            containers.unpack(file.path, path)
     return replace(file, path=path, kind=containers.identify(path), compression=compression)
 
 
@@ -246,8 +265,7 @@ def _convert_workbook(file: InputFile, stack: ExitStack) -> InputFile:
     """Return a workbook's sheet as a temporary CSV file."""
     from calibrant._files.open.workbooks import write_sheet
 
-    path = _make_temporary_path(stack)
-    with storage.report_read_errors(file.name):
+    with storage.report_read_errors(file.name), _write_temporary_file(stack) as path:
         sheet = write_sheet(file.path, file.read_options, path)
     return replace(file, path=path, read_options=replace(file.read_options, encoding=None), kind="text", sheet=sheet)
 

@@ -79,7 +79,7 @@ class BatchBuilder:
 
     def take(self, origin: Origin) -> Scores:
         """Return the rows so far as a batch, and start again. A column that some of them lack is left out."""
-        if not len(self):
+        if not len(self) and not origin.failed:
             raise CalibrantError("it holds no log-probabilities; ask the tool that wrote it to include them")
         columns = Columns(
             logprob=np.array(self._logprob, np.float64),

@@ -8,18 +8,22 @@ class ReaderEntry(NamedTuple):
 
     module: str
     formats: tuple[str, ...] = ()  # the values of `--format` that choose it for a file of text
-    takes_map: bool = False
+    options: tuple[str, ...] = ()  # the fields of `ReadOptions` that it takes, beside those that its batches name
     takes_reference: bool = False
 
 
 READERS = [
     ReaderEntry("calibrant._files.scores.saved_scores"),
-    ReaderEntry("calibrant._files.scores.arrays", takes_map=True, takes_reference=True),
-    ReaderEntry("calibrant._files.scores.lm_eval", ("lm-eval",)),
-    ReaderEntry("calibrant._files.scores.servers.responses", ("openai", "vllm", "llamacpp", "ollama", "sglang")),
+    ReaderEntry("calibrant._files.scores.arrays", options=("map",), takes_reference=True),
+    ReaderEntry("calibrant._files.scores.lm_eval", ("lm-eval",), options=("renormalise",)),
+    ReaderEntry(
+        "calibrant._files.scores.servers.responses",
+        ("openai", "vllm", "llamacpp", "ollama", "sglang"),
+        options=("max_tokens",),
+    ),
     ReaderEntry("calibrant._files.scores.kenlm", ("kenlm",)),
     # This one takes any file, so it comes last.
-    ReaderEntry("calibrant._files.scores.tables", ("table", "lines", "classes"), takes_map=True),
+    ReaderEntry("calibrant._files.scores.tables", ("table", "lines", "classes"), options=("map",)),
 ]
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from calibrant._base.arrays import encode_utf8
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
@@ -13,7 +14,7 @@ from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import BatchBuilder, explain_bad_record, parse_logprob
 from calibrant._files.scores.reader import ReadRequest
 
-_WORD = re.compile(r"(\S*)=(\d+) \d+ (\S+)")  # word=id, the length of the n-gram that matched, and log10 p
+_WORD = re.compile(r"(\S*)=(\d+) \d+ (\S+)", re.ASCII)  # word=id, the length of the n-gram that matched, and log10 p
 _SUMMARY_STARTS = ("Perplexity including OOVs:", "Perplexity excluding OOVs:", "OOVs:\t", "Tokens:\t", "Name:query")
 _TOTAL = re.compile(r"Total: \S+ OOV: \d+")
 _ADVICE = "run `query MODEL < TEXT` with no -v option"
@@ -43,7 +44,7 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield batches of scores, with each sentence as a document. KenLM's summary is not used, as it can be wrong."""
     builder = BatchBuilder()
     notes: list[str] = []
-    n_known = n_unknown = 0
+    n_known = n_unknown = lost_bytes = 0
     known_loss = 0.0
     for index, words in enumerate(_read_sentences(file, notes)):
         if builder.is_full:
@@ -53,6 +54,7 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
         n_known += len(known_logprobs)
         n_unknown += len(words) - len(known_logprobs)
         known_loss -= sum(known_logprobs)
+        lost_bytes += sum(len(encode_utf8(word.text)) for word in words if not word.id)
     if not len(builder):
         raise CalibrantError(f"it holds no word's score; {_ADVICE}")
     if n_unknown:
@@ -60,7 +62,7 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
         if n_known:
             note += f" Without them the log loss is {known_loss / n_known:.6f}."
         notes.append(note)
-    yield builder.take(Origin(tuple(notes[-_MAX_NOTES:]), source=_SOURCE))
+    yield builder.take(Origin(tuple(notes[-_MAX_NOTES:]), source=_SOURCE, lost_bytes=lost_bytes))
 
 
 def _read_sentences(file: InputFile, notes: list[str]) -> Iterator[list[_Word]]:

@@ -12,6 +12,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
+from calibrant._files.names import listing
 from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record, parse_logprob
 from calibrant._files.scores.events import holds_events
@@ -24,6 +25,9 @@ _SEVERAL_ANSWERS = (
     "the question has several right answers, so no one choice is its outcome; "
     "leave such questions out of the file, or use a task with one right answer"
 )
+# The keys of a sample that are not metrics, and the metrics by which lm-eval takes `target` for the one right choice.
+_SAMPLE_KEYS = {"doc_id", "doc", "target", "arguments", "resps", "filtered_resps", "filter", "metrics"}
+_CHOICE_METRICS = {"acc", "acc_norm", "acc_bytes", "acc_mutual_info", "exact_match", "mcc", "brier_score"}
 _NOT_PER_TOKEN = "Each observation is a whole sequence, so perplexity is not per token."
 
 
@@ -73,19 +77,17 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     questions, filters, n_skipped = _read_questions(file, request.prefix)
     golds = _find_gold_choices(questions)
     builder = BatchBuilder(digest_name="lm-eval")
-    n_mismatched = 0
     for question, gold in zip(questions, golds, strict=True):
         builder.add(question.document, [question.logprobs[gold]], nbytes=question.nbytes, checksums=question.checksum)
         if len(question.logprobs) > 1 and not question.fits_accuracy(gold):
-            n_mismatched += 1
+            raise CalibrantError(
+                f"{question.where}: its acc does not fit the target {quote(question.target)}, so that is not the "
+                "index of the one right choice; log that index, counting from 0, as the target"
+            )
 
     notes = []
     if len(filters) > 1:
         notes.append(f"Of {len(filters)} filters only the first, {quote(filters[0])}, was read.")
-    if n_mismatched:
-        notes.append(
-            f"In {n_mismatched} question(s) lm-eval's acc does not fit the target; check that it is the right choice."
-        )
     if not renormalise and any(len(question.logprobs) > 1 for question in questions):
         notes.append(
             "These are the gold choices' own probabilities. Pass --renormalise to score and audit among the choices."
@@ -159,6 +161,8 @@ def _parse_question(where: str, record: dict[str, Any], prefix: str) -> _Questio
     doc = record["doc"] if isinstance(record.get("doc"), dict) else {}
     if _has_several_answers(doc, continuations):
         raise CalibrantError(_SEVERAL_ANSWERS)
+    if len(logprobs) > 1:
+        _require_one_right_choice(record)
     loglikelihood_and_bytes = record.get("bits_per_byte") or record.get("byte_perplexity")
     return _Question(
         where=where,
@@ -191,6 +195,20 @@ def _parse_logprobs(record: dict[str, Any], requests: list[Any]) -> list[float]:
     if "acc_mutual_info" in record or "acc_mutual_info" in (record.get("metrics") or ()):
         responses = responses[: len(responses) // 2]  # The rest score the same choices with no context.
     return [parse_logprob(response[0] if are_pairs else response) for response in responses]
+
+
+def _require_one_right_choice(record: dict[str, Any]) -> None:
+    """Refuse a question whose task judges it by something else than whether one choice is the likeliest."""
+    metrics = [key for key in record if key not in _SAMPLE_KEYS and not key.endswith("_hash")]
+    accuracy = record.get("acc")
+    if isinstance(accuracy, float) and accuracy not in (0, 1):
+        raise CalibrantError(f"by its acc of {accuracy:.3g}, {_SEVERAL_ANSWERS}")
+    # For a metric such as F1 that is found over all the questions, lm-eval logs the right choice and the likeliest.
+    if metrics and not any(key in _CHOICE_METRICS or isinstance(record[key], list) for key in metrics):
+        raise CalibrantError(
+            f"its task is judged by {listing(metrics)}, which do not show that the target is the one right choice; "
+            "use a task that logs acc"
+        )
 
 
 def _has_several_answers(doc: dict[str, Any], continuations: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """Reading any table, whether delimited text, JSON, Parquet or Arrow, as batches of Arrow columns."""
 
-import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,14 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pa_csv
-import pyarrow.parquet as pq
 
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.columns import CHUNK_ROWS
-from calibrant._core.parquet import to_numpy
-from calibrant._files.open.containers import read_arrow
+from calibrant._core.parquet import open_parquet, to_numpy
+from calibrant._files.open.containers import read_arrow, refuse_repeated_names, to_plain_type
 from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.layout import QUOTED, SPACES, Layout, is_blank, split_fields
 from calibrant._files.tabular.numbers import BadCellError, NumberParser, is_text, looks_numeric
@@ -50,6 +49,18 @@ class Frame:
         places = np.flatnonzero(mask) if self.places is None else self.places[mask]
         columns = {name: column.filter(mask) for name, column in self.columns.items()}
         return replace(self, columns=columns, places=places)
+
+    def cells(self, name: str) -> list[object]:
+        """Return a column as Python objects."""
+        return list(self.columns[name].to_pylist())
+
+    def cast_to_text(self, name: str) -> pa.Array:
+        """Return a column of single values as text, whatever type it is stored in."""
+        column = self.columns[name]
+        try:
+            return column.cast(pa.large_string())
+        except pa.ArrowException:  # as for bytes that are no text
+            return pa.array([None if cell is None else str(cell) for cell in self.cells(name)], pa.large_string())
 
     def first_rows(self, count: int) -> "Frame":
         return replace(self, columns={name: column[:count] for name, column in self.columns.items()})
@@ -87,7 +98,7 @@ class Frame:
                 name, 0, "is not a single value; choose columns with --text-column and --document-column"
             )
         if not is_text(column):
-            column = column.cast(pa.string())
+            column = self.cast_to_text(name)
         if trim:
             column = pc.utf8_trim_whitespace(column)
             self.refuse(name, to_numpy(pc.equal(column, "")), "is blank; fill it in or remove the row")
@@ -155,12 +166,10 @@ def _read_columnar(file: InputFile) -> Iterator[dict[str, pa.Array]]:
         if file.kind == "arrow":
             yield from read_arrow(file.path)
             return
-        with pa.OSFile(os.fsencode(file.path)) as stream:
-            for batch in pq.ParquetFile(stream).iter_batches(CHUNK_ROWS, use_threads=False):
-                yield {
-                    name: column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
-                    for name, column in zip(batch.schema.names, batch.columns, strict=True)
-                }
+        with open_parquet(file.path) as parquet:
+            refuse_repeated_names(parquet.schema_arrow.names)
+            for batch in parquet.iter_batches(CHUNK_ROWS, use_threads=False):
+                yield dict(zip(batch.schema.names, map(to_plain_type, batch.columns), strict=True))
 
 
 def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array]]:
@@ -197,7 +206,8 @@ def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Ar
             for batch in reader:
                 for column in batch.columns:
                     _refuse_swallowed_rows(column, layout)
-                yield dict(zip(layout.columns, _drop_blank_rows(batch).columns, strict=True))
+                columns = zip(layout.columns, _drop_blank_rows(batch).columns, strict=True)
+                yield {name: _strip_padding(cells) if name in layout.padded else cells for name, cells in columns}
     except pa.ArrowException as error:
         if "UTF8" in str(error):
             raise UnicodeError("a row holds other bytes") from error
@@ -210,6 +220,11 @@ def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Ar
         else:
             why = first_line(error)
         raise CalibrantError(f"{why}; mend or remove it, and quote text that holds the delimiter") from error
+
+
+def _strip_padding(column: pa.Array) -> pa.Array:
+    """Return cells without the spaces around them, and without any quotation marks that those hid."""
+    return pc.replace_substring_regex(pc.utf8_trim(column, " "), '^"(.*)"$', r"\1")
 
 
 def _drop_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -296,10 +311,10 @@ def _read_spaced(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array
 class TotalRowCheck:
     """A check on one column of numbers, frame by frame, for a last row that only sums or averages the others."""
 
-    def __init__(self, file: InputFile) -> None:
+    def __init__(self, file: InputFile, left_out: Counter[str]) -> None:
         self._choice = file.read_options.total_row
         self._sum = 0.0
-        self.left_out: dict[str, int] = {}
+        self._left_out = left_out
 
     def drop_total_row(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:
         """Return the frame and `values`, which are its column `name`, without a total row under `--total-row drop`.
@@ -316,7 +331,7 @@ class TotalRowCheck:
         if self._choice is None:
             why = "is the total or mean of the rows above it; pass --total-row drop, or --total-row keep if it is data"
             raise frame.refusal(name, len(values) - 1, why)
-        self.left_out = {"total rows": 1}
+        self._left_out["total rows"] += 1
         return frame.first_rows(len(frame) - 1), values[:-1]
 
 

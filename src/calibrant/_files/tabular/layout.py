@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from calibrant._base.errors import CalibrantError, quote
+from calibrant._base.errors import CalibrantError
 from calibrant._files import names
+from calibrant._files.open.containers import refuse_repeated_names
 from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.numbers import looks_numeric
 
@@ -19,15 +20,14 @@ CHARACTER_DELIMITERS = ("\t", ";", ",", "|")
 UNLABELLED = "(unlabelled)"  # a column of numbers
 INDEX = "(column 1)"  # a first column, such as pandas' index or R's row names
 
-_INTEGER = re.compile(r"-?\d+(\.0)?")
 _R_FIELD = re.compile(r'"((?:\\"(?!\s|$)|\\"(?=")|""|[^"])*+)"|(\S+)')
 _NUMERIC_NAMES = {*names.SCORES, *names.COUNT, *names.TARGET_PROB}
 _LABEL_NAMES = {*names.TEXT, *names.DOCUMENT, *names.ID}
 
 _NumberedLines: TypeAlias = list[tuple[int, str]]  # counted from 0
 # How well a line serves as the header: whether there are numbers below a name that is known, whether the next line has
-# as many fields, and how many fields it has.
-_HeaderRank: TypeAlias = tuple[bool, bool, int]
+# as many fields, whether its delimiter is other than spaces, and how many fields it has.
+_HeaderRank: TypeAlias = tuple[bool, bool, bool, int]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Layout:
     delimiter: str
     skip: int
     splitter: Callable[[str], list[str]] | None = None  # for lines that no delimiter splits rightly
-    notes: tuple[str, ...] = ()
+    padded: frozenset[str] = frozenset()  # the columns whose names have spaces around them, as their cells then do
 
     @property
     def decimal(self) -> str:
@@ -47,8 +47,8 @@ class Layout:
 
 
 def has_header(column: str) -> bool:
-    """Return whether a column's name comes from the file, unlike `INDEX` and `UNLABELLED`."""
-    return not column.startswith("(")
+    """Return whether a column was given its name, unlike `INDEX`, `UNLABELLED` and the index that pandas saves."""
+    return not column.startswith(("(", "__index_level", "Unnamed: "))
 
 
 def normalise_flags(*flags: str | None) -> set[str]:
@@ -62,7 +62,10 @@ def split_fields(line: str, delimiter: str) -> list[str]:
         return line.split()
     if delimiter == QUOTED:
         return [bare or re.sub(r'["\\]"', '"', quoted) for quoted, bare in _R_FIELD.findall(line)]
-    return next(csv.reader([line[:100_000]], delimiter=delimiter), [])
+    try:
+        return next(csv.reader([line[: 4 << 20]], delimiter=delimiter), [])
+    except csv.Error:  # A field is too long for a header.
+        return [line]
 
 
 def is_blank(line: str) -> bool:
@@ -75,18 +78,26 @@ def detect_layout(
 ) -> Layout | None:
     """Return the layout of a text file, or None if it does not look like a table.
 
-    The header may follow a title. It is known by a name that a flag gives, or by the usual name of a column.
+    The header may follow a title. It is known by a name that a flag gives, by the usual name of a column or, unless
+    `needs_numbers`, by a number below it.
 
     Args:
         file: A text file.
         needs_numbers: Whether only the usual names of numbers, such as `count`, mark a header, and not `text` or `id`.
         row_names: Whether each row may start with a name that the header has no field for, as R writes them.
         label_names: More names, such as `ytrue`, that mark a header unless `needs_numbers`. Beside one of these,
-            integers in a header may name classes.
+            numbers in a header may name classes.
     """
     head = [(number, line) for number, line in enumerate(file.head()) if not is_blank(line)]
     if not head:
         return None
+    # A quoted name in the first line may hold line breaks.
+    open_quote = re.search(r'(^|[,;\t])"[^"]*$', head[0][1][:10_000])
+    ends = (
+        index for index in range(1, len(head[:10])) if sum(line.count('"') for _, line in head[: index + 1]) % 2 == 0
+    )
+    if open_quote and (end := next(ends, 0)):
+        head[: end + 1] = [(head[end][0], "\n".join(line for _, line in head[: end + 1]))]
     options = file.read_options
     if layout := _detect_pandas_defaults(head, options.column) or _detect_headerless(head):
         return layout
@@ -99,12 +110,17 @@ def detect_layout(
     )
     if not candidates:
         return None
-    (has_numbers, _, _), layout = max(candidates, key=lambda candidate: candidate[0])
+    (has_numbers, *_), layout = max(candidates, key=lambda candidate: candidate[0])
     # A lone word such as "count" with no number below it may be only the first line of a text.
     if needs_numbers and not has_numbers and len(layout.columns) == 1 and file.suffix not in (".csv", ".tsv"):
         return None
     _refuse_rows_above_header(head, layout)
-    return replace(layout, columns=_clean_column_names(layout.columns))
+    columns = [name.strip().strip('"') or f"(column {number})" for number, name in enumerate(layout.columns, 1)]
+    refuse_repeated_names(columns)
+    padded = frozenset(
+        name for name, written in zip(columns, layout.columns, strict=True) if written != written.strip(" ")
+    )
+    return replace(layout, columns=columns, padded=padded)
 
 
 def _detect_pandas_defaults(head: _NumberedLines, score_column: str | None) -> Layout | None:
@@ -134,13 +150,14 @@ def _detect_headerless(head: _NumberedLines) -> Layout | None:
         rows = [split_fields(line, delimiter) for line in lines]
         if any(len(row) != 2 for row in rows):
             continue
-        notes: tuple[str, ...] = ()
-        if rows[0] == ["0", "1"]:
-            notes = ("The first line, 0 and 1, was read as a row. If it is pandas' header, name the columns.",)
-        if all(looks_numeric(row[1]) for row in rows):
-            return Layout(["outcome", UNLABELLED], delimiter, skip=0, notes=notes)
-        if all(looks_numeric(row[0]) for row in rows):
-            return Layout([UNLABELLED, "outcome"], delimiter, skip=0, notes=notes)
+        skip = 0
+        if rows[0] == ["0", "1"] and not all(looks_numeric(field) for row in rows for field in row):
+            rows, skip = rows[1:], head[0][0] + 1  # This is pandas' header.
+        sides = [side for side in (1, 0) if all(looks_numeric(row[side]) for row in rows)]
+        if len(sides) == 2:  # Outcomes that are numbers are whole ones.
+            sides = [side for side in sides if all(re.fullmatch(r"\s*\d+(\.0*)?\s*", row[1 - side]) for row in rows)]
+        if sides:
+            return Layout(["outcome", UNLABELLED] if sides[0] else [UNLABELLED, "outcome"], delimiter, skip)
     return None
 
 
@@ -164,7 +181,7 @@ def _rank_headers(
             is_spaced = delimiter == spaces
             header = split_fields(line, delimiter)
             has_known_name = any(names.normalise(name) in known_names for name in header)
-            if not has_known_name or not _can_be_names(header, label_names):
+            if (needs_numbers and not has_known_name) or not _can_be_names(header, label_names):
                 continue
             if row_names and not (is_spaced and "\t" in line) and _has_row_names(header, below, delimiter):
                 header = ["", *header]
@@ -176,9 +193,14 @@ def _rank_headers(
             fits = bool(rows) and len(rows[0]) == len(header)
             has_numbers = fits and any(_has_number_below(header, row, known_names) for row in rows)
             is_table_of_labels = fits and len(header) > 1 and not needs_numbers
-            if has_numbers or (not is_spaced and (index == 0 or is_table_of_labels)):
-                yield (has_numbers, fits, len(header)), Layout(header, delimiter, skip=number + 1)
-            is_settled |= has_numbers
+            is_above_numbers = is_table_of_labels and any(map(looks_numeric, rows[0]))
+            if (
+                has_numbers
+                or is_above_numbers
+                or (has_known_name and not is_spaced and (index == 0 or is_table_of_labels))
+            ):
+                yield (has_numbers, fits, not is_spaced, len(header)), Layout(header, delimiter, skip=number + 1)
+            is_settled |= has_numbers or (is_above_numbers and not is_spaced)
         if is_settled:
             return
 
@@ -186,12 +208,10 @@ def _rank_headers(
 def _can_be_names(fields: list[str], label_names: Collection[str]) -> bool:
     """Return whether these fields could be a header.
 
-    Any numbers among them must name classes: they must be two or more integers, beside one of the `label_names`.
+    Any numbers among them must name classes: there must be two or more, beside one of the `label_names`.
     """
-    numbers = [field.strip() for field in fields if looks_numeric(field)]
-    if not numbers:
-        return True
-    return len(numbers) > 1 and all(map(_INTEGER.fullmatch, numbers)) and bool(names.find_columns(fields, label_names))
+    n_numbers = sum(map(looks_numeric, fields))
+    return n_numbers == 0 or (n_numbers > 1 and bool(names.find_columns(fields, label_names)))
 
 
 def _has_row_names(header: list[str], below: list[str], delimiter: str) -> bool:
@@ -219,12 +239,3 @@ def _refuse_rows_above_header(head: _NumberedLines, layout: Layout) -> None:
         fields = split_fields(line, layout.delimiter)
         if len(fields) == len(layout.columns) and looks_numeric(fields[-1]):
             raise CalibrantError(f"line {number + 1} looks like a row, but the header is below it; move or remove it")
-
-
-def _clean_column_names(header: list[str]) -> list[str]:
-    """Return the names without spaces and quotes, with one made up for each blank. Refuse a repeated name."""
-    columns = [name.strip().strip('"') or f"(column {number})" for number, name in enumerate(header, 1)]
-    for name in columns:
-        if columns.count(name) > 1:
-            raise CalibrantError(f"two columns are named {quote(name)}; rename one")
-    return columns

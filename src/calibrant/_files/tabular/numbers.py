@@ -13,6 +13,7 @@ from calibrant._base.errors import quote
 _GAP = "[ \u00a0\u202f\u2009'\u2019]"  # a space or an apostrophe between groups of digits
 _NOT_FINITE = r"(?i:inf|infinity|nan)"
 _ANY_NUMBER = re.compile(rf"[-+\u2212]?(?:{_NOT_FINITE}|[.,]?\d(?:[\d.,]|{_GAP})*(?:[eE][-+]?\d+)?%?)")
+_LIST = r"^\[(?:[-+.,\deE\s]|nan|None|inf|True|False)+\]$"  # as Python, JSON or NumPy print one
 _OTHER_MARK = {".": ",", ",": "."}
 
 
@@ -30,9 +31,24 @@ def is_list(column: pa.Array) -> bool:
     return isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray)
 
 
+def parse_lists(column: pa.Array) -> pa.Array:
+    """Return a column as lists if it holds lists of numbers as text, or Spark's dense vectors, or else as it is."""
+    if pa.types.is_struct(column.type) and [field.name for field in column.type] == [
+        "type",
+        "size",
+        "indices",
+        "values",
+    ]:
+        return column.field("values") if pc.all(pc.equal(column.field("type"), 1)).as_py() else column
+    if not is_text(column) or not (column[0].as_py() or "").startswith("[") or not _matches(column, _LIST).all():
+        return column
+    items = pc.utf8_trim(pc.replace_substring(column, "None", "nan"), "[] \n")
+    return pc.split_pattern_regex(items, r"\s*,\s*|\s+")
+
+
 def _matches(column: pa.Array, pattern: str) -> Array:
     """Return a mask of the cells in which a regular expression is found."""
-    return np.asarray(pc.match_substring_regex(column, pattern).to_numpy(zero_copy_only=False))
+    return np.asarray(pc.match_substring_regex(column, pattern).fill_null(False).to_numpy(zero_copy_only=False))
 
 
 class BadCellError(Exception):

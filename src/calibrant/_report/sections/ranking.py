@@ -52,6 +52,7 @@ def make_title(result: Result) -> str:
         title += f" from {sanitise(reference.name)}"
     # A model whose losses are known to be too low, as when it has censored rows, is ranked last whatever its value.
     is_sorted = sorted(result.ranking, key=lambda rank: metric.harm(rank.value).mean) == list(result.ranking)
+    is_sorted &= not any(math.isnan(rank.value.mean) and not math.isnan(rank.value.low) for rank in result.ranking)
     return f"{title}, {'best first' if is_sorted else 'with losses that are too low last'}"
 
 

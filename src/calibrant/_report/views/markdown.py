@@ -13,8 +13,12 @@ from calibrant._report.sections.build import build_sections
 def _escape(text: str) -> str:
     """Return text that Markdown leaves alone."""
     escaped = re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", text)
-    # GitHub acts on `@name` and `#1` even if they are escaped, so an invisible word joiner breaks them up.
-    return re.sub(r"(@|#(?=\d))", r"\1&#8288;", escaped)
+    return _break_links(escaped)
+
+
+def _break_links(text: str) -> str:
+    """Put an invisible word joiner into what GitHub acts on even if it is escaped: `@name`, `#1`, links and emoji."""
+    return re.sub(r"(@|(?<!&)#(?=\d)|:(?=//|[\w\\+-]+:)|(?i:www)(?=\.))", r"\1&#8288;", text)
 
 
 def _render_block(block: Block) -> Iterator[str]:
@@ -44,7 +48,7 @@ def _render_section(section: Section) -> list[str]:
         return paragraphs
     if section.folded or quotes_data:
         # Markdown's escapes do not apply inside HTML, and its mentions still do.
-        title = re.sub(r"(@|(?<!&)#(?=\d))", r"\1&#8288;", html.escape(section.title))
+        title = _break_links(html.escape(section.title))
         return [f"<details><summary>{title}</summary>", *paragraphs, "</details>"]
     return [f"### {_escape(section.title)}", *paragraphs]
 

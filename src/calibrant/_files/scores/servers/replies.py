@@ -58,8 +58,17 @@ def is_error(record: Record) -> bool:
     return record.get("object") == "error" or record.keys() == {"error"}
 
 
+def identify_unread_server(record: Record) -> str | None:
+    """Return the server of a reply whose layout is not read, with the way to get one that is."""
+    if "candidates" in record and {"usageMetadata", "modelVersion", "usage_metadata"} & record.keys():
+        return "it is a reply of Gemini's own API, which is not read; save each token's logProbability as `logprobs`"
+    if "generated_text" in record and isinstance(record.get("details"), dict):
+        return "it is a reply of TGI's /generate, which is not read; use its /v1 routes, or save each token's logprob"
+    return None
+
+
 def is_reply(record: Record) -> bool:
-    return (
+    return bool(identify_unread_server(record)) or (
         _is_openai(record) or _is_llamacpp(record) or _is_ollama(record) or _is_sglang(record) or _is_response(record)
     )
 
@@ -98,6 +107,8 @@ def parse_reply(record: Record, *, in_event_stream: bool = False) -> Reply:
     """Parse a record from any server. `in_event_stream` says that it came as a server-sent event."""
     if is_error(record) or record.get("type") == "error" or (record.get("error") and not record.get("choices")):
         return Reply("", failed=True)
+    if message := identify_unread_server(record):
+        raise CalibrantError(f"{message} in a list for each line of JSON Lines")
     if _is_llamacpp(record) or {"content", "stop"} <= record.keys():
         return _parse_llamacpp(record)
     if "choices" in record:

@@ -33,26 +33,18 @@ from calibrant._files.scores.servers.tokens import Record, TokenList
 _SENTINEL = -9999.0  # vLLM writes it for probability 0, and OpenAI for a token outside the top 20
 _PROMPT_TOLERANCE = 0.25  # the nats by which a prompt's scores may differ between its samples
 
-_ECHOED = "The model's own tokens follow each echoed prompt, and are included; max_tokens=0 avoids them."
-_MAY_BE_ECHOED = (
-    "Without a stream's usage, tokens that the model generated cannot be told from its echoed prompt, and any are "
-    "included; max_tokens=0 avoids them."
+_UNKNOWN_PROMPT_END = (
+    "its usage does not show where each echoed prompt ends and the model's own tokens start; pass --max-tokens with "
+    "the requests' max_tokens or, if some stopped before that, make them again with max_tokens=0"
 )
 _AFTER_SAMPLING = "These probabilities were taken after sampling, so they describe the sampler, not the model."
-_MAY_BE_SAMPLES = (
-    "Some choices start alike, and each counts as a prompt. If they are samples of one prompt, the figures are wrong; "
-    "ask for n=1, or keep the response's usage."
-)
 # These warnings hold a count, and so are given once the whole file is read.
 _MISSING = (
-    "{count} generated token(s) in {file} are missing from its scores, by the server's own count, so the losses "
-    "are probably too low. llama.cpp skips tokens that end inside a character, and the one that ends a streamed chat."
+    "{count} generated token(s) in {file} are missing from its scores, by the server's own count, and so are "
+    "censored. llama.cpp skips tokens that end inside a character."
 )
 _CUT_OFF = "{count} stream(s) in {file} are cut off before their end; the tokens that arrived are included."
-_REPEATED = (
-    "{count} prompt(s) in {file} repeat the one before, and count each time. If they are samples of one prompt, "
-    "the intervals are too narrow; ask for n=1."
-)
+_REPEATED = "{count} prompt(s) in {file} repeat the one before, and are one document with it."
 
 
 def recognises(file: InputFile) -> bool:
@@ -68,7 +60,7 @@ def recognises(file: InputFile) -> bool:
 
 def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield batches of scores. Each request, or each of its prompts, is a document, named by `custom_id` or number."""
-    collector = _ReplyCollector(file.read_options.format)
+    collector = _ReplyCollector(file.read_options.format, file.read_options.max_tokens)
     # One batch is held back, so that failed requests at the very end have one to be counted with.
     held_back: Scores | None = None
     for number, reply in _read_replies(file):
@@ -124,14 +116,15 @@ def _parse_batch_line(record: Record, answered_ids: set[str]) -> Reply:
 class _ReplyCollector:
     """The rows of scores that whole replies have given so far, with a record of what was assumed or left out."""
 
-    def __init__(self, chosen_format: str | None) -> None:
+    def __init__(self, chosen_format: str | None, max_tokens: int | None) -> None:
+        self._max_tokens = max_tokens
         self.builder = BatchBuilder()
         self.note_counts = Counter[str]()
         self._chosen_format = chosen_format
         self._has_generated = False
         self._notes: dict[str, None] = {}  # an ordered set
         self._layouts: dict[tuple[str, str, str, str], None] = {}  # likewise, of (format, key, document, unit)
-        self._previous_prompt: list[str] = []
+        self._previous_prompt = ("", TokenList())  # its document and its tokens
         # These two count from the last call of `take_origin`.
         self._n_failed = 0
         self._left_out = Counter[str]()
@@ -162,29 +155,29 @@ class _ReplyCollector:
             self._add_tokens(document, tokens, reply, document_is="each request")
         n_missing = _count_missing_tokens(reply)
         self.note_counts[_MISSING] += n_missing
-        self._left_out["missing tokens"] += n_missing
+        self.builder.add(
+            document, [math.nan] * n_missing, text=[""] * n_missing, nbytes=[0] * n_missing * bool(tokens.nbytes)
+        )
 
     def _add_prompts(self, document: str, choices: list[Choice], reply: Reply) -> None:
         """Add each prompt once, as a document of its own, though it comes back with each of its samples."""
-        n_samples = _infer_samples_per_prompt(choices, reply.usage)
-        if n_samples is None:
-            self._notes[_MAY_BE_SAMPLES] = None
-        prompts = [choice.scored_prompt for choice in choices[:: n_samples or 1]]
-        is_echoed = not len(choices[0].prompt)
-        if is_echoed and reply.usage.get("prompt_tokens") != sum(map(len, prompts)):
-            if reply.usage.get("completion_tokens"):
-                self._notes[_ECHOED] = None
-            elif reply.is_streamed and not reply.usage:
-                self._notes[_MAY_BE_ECHOED] = None
+        n_generated = _count_echoed_output(choices, reply, self._max_tokens)
+        prompts = [choice.scored_prompt.without_last(n_generated) for choice in choices]
+        prompts = prompts[:: _infer_samples_per_prompt(choices, prompts, reply.usage)]
         for index, tokens in enumerate(prompts):
             label = document if len(prompts) == 1 else f"{document}.{index}"
+            # SGLang answers each sample as a request of its own.
+            previous_label, previous = self._previous_prompt
+            if reply.server == SGLANG and _count_shared_tokens(previous, tokens) == len(previous) == len(tokens):
+                label = previous_label
+                self.note_counts[_REPEATED] += 1
+            self._previous_prompt = label, tokens
             self._add_tokens(label, tokens, reply, document_is="each prompt")
             self._left_out["first tokens"] += tokens.unscored_first is not None
         self._left_out["repeated prompts"] += len(choices) - len(prompts)
-        if reply.server == SGLANG:  # It answers each sample as a request of its own.
-            self._left_out["generated tokens"] += len(choices[0].tokens)
-            self.note_counts[_REPEATED] += bool(self._previous_prompt) and prompts[0].text == self._previous_prompt
-            self._previous_prompt = prompts[0].text
+        self._left_out["generated tokens"] += n_generated * len(choices) + len(choices[0].tokens) * (
+            reply.server == SGLANG
+        )
 
     def _add_tokens(self, document: str, tokens: TokenList, reply: Reply, *, document_is: str) -> None:
         """Add a row for each token. `document_is` says, for the provenance, what one document is."""
@@ -192,7 +185,7 @@ class _ReplyCollector:
         is_vllm |= tokens.key == "prompt_logprobs"
         # vLLM's -9999 is probability 0. Any other server's is a censored row, which NaN marks.
         sentinel_value = -math.inf if is_vllm else math.nan
-        logprobs = [sentinel_value if logprob == _SENTINEL else logprob for logprob in tokens.logprobs]
+        logprobs = [sentinel_value if logprob == _SENTINEL else logprob for logprob in tokens.censor_placeholders()]
         self.builder.add(document, logprobs, text=tokens.text, nbytes=tokens.nbytes)
         if tokens.after_sampling:
             self._notes[_AFTER_SAMPLING] = None
@@ -214,7 +207,9 @@ class _ReplyCollector:
         source: Provenance | None = Provenance("", left_out=self._left_out)
         for format_name, key, document_is, unit in self._layouts:
             source = merge_provenance(source, Provenance(format_name, {"scores": key, "documents": document_is}, unit))
-        origin = Origin(tuple(self._notes), failed=self._n_failed, generated=self._has_generated, source=source)
+        origin = Origin(
+            tuple(self._notes), failed=self._n_failed, generated=self._has_generated, source=source, from_server=True
+        )
         self._n_failed = 0
         self._left_out = Counter()
         return origin
@@ -228,7 +223,9 @@ def _count_missing_tokens(reply: Reply) -> int:
         n_end_tokens = int(choice.finish_reason == "stop")  # Ollama counts the token that ends the text, unlisted.
         return max((choice.n_generated or 0) - len(choice.tokens) - n_end_tokens, 0)
     if reply.server == LLAMACPP and any(choice.n_generated for choice in choices):
-        return sum(max((choice.n_generated or 0) - len(choice.tokens), 0) for choice in choices)
+        return sum(
+            max((choice.n_generated or 0) - len(choice.tokens) - _ends_unlisted(reply, choice), 0) for choice in choices
+        )
     if reply.server in (CHAT, COMPLETIONS):
         # This may be llama.cpp without its extra keys, which skips tokens that end inside a character. Other servers
         # also count the tokens of reasoning and of tool calls.
@@ -237,59 +234,58 @@ def _count_missing_tokens(reply: Reply) -> int:
             return 0
     elif reply.server != LLAMACPP:
         return 0
-    return max(int(reply.usage.get("completion_tokens", 0)) - sum(len(choice.tokens) for choice in choices), 0)
+    n_listed = sum(len(choice.tokens) + _ends_unlisted(reply, choice) for choice in choices)
+    return max(int(reply.usage.get("completion_tokens", 0)) - n_listed, 0)
 
 
-def _infer_samples_per_prompt(choices: list[Choice], usage: Record) -> int | None:
-    """Return the number of samples of each prompt, which is the request's `n`, or None if it cannot be told.
+def _ends_unlisted(reply: Reply, choice: Choice) -> bool:
+    """Return whether a choice ended with a token that has no entry, as a streamed chat of llama.cpp's does."""
+    return reply.is_streamed and choice.finish_reason == "stop" and choice.tokens.key == "logprobs.content"
 
-    The samples of one prompt are consecutive choices. `usage` holds the server's own counts of tokens.
-    """
-    if len(choices) == 1:
-        return 1
-    prompts = [choice.scored_prompt for choice in choices]
-    shared_lengths = [_count_shared_tokens(first, second) for first, second in pairwise(prompts)]
-    is_echoed = not len(choices[0].prompt)
-    if n_samples := _infer_samples_from_usage(prompts, shared_lengths, usage, is_echoed=is_echoed):
-        return n_samples
 
+def _count_echoed_output(choices: list[Choice], reply: Reply, max_tokens: int | None) -> int:
+    """Return how many of the model's own tokens follow each echoed prompt. Refuse a reply that does not show it."""
+    lists = [choice.scored_prompt for choice in choices]
+    prompt_tokens: int = reply.usage.get("prompt_tokens", 0)
+    n_generated: int | None = reply.usage.get("completion_tokens")
+    n_listed = sum(map(len, lists))
+    # With max_tokens=0, vLLM counts a generated token for each choice but lists none. Usage counts each prompt once.
+    lists_only_prompts = any(
+        n_listed == n_samples * prompt_tokens == n_samples * sum(map(len, lists[::n_samples]))
+        for n_samples in range(1, len(lists) + 1)
+    )
+    if len(choices[0].prompt) or n_generated == 0 or lists_only_prompts:
+        return 0
+    if len(choices) == 1 and 0 < prompt_tokens < n_listed:
+        return n_listed - prompt_tokens
+    ran_to_limit = all(choice.finish_reason != "stop" for choice in choices)
+    if n_generated is not None and ran_to_limit and n_generated % len(choices) == 0:
+        return n_generated // len(choices)
+    if max_tokens is not None and (ran_to_limit or max_tokens == 0):
+        return max_tokens
+    # Without usage, a whole reply is taken for a prompt alone, unless its choices look like samples that part ways.
+    part_ways = any(2 <= _count_shared_tokens(a, b) < max(len(a), len(b)) for a, b in pairwise(lists))
+    if n_generated is not None or max_tokens is not None or reply.is_streamed or part_ways:
+        raise CalibrantError(_UNKNOWN_PROMPT_END)
+    return 0
+
+
+def _infer_samples_per_prompt(choices: list[Choice], prompts: list[TokenList], usage: Record) -> int:
+    """Return the number of samples of each prompt, which is the request's `n`. They are consecutive choices."""
     boundaries = [0, len(choices)]  # the indices at which the prompt changes
     for index, (first, second) in enumerate(pairwise(choices)):
         if first.prompt_ids and second.prompt_ids:
             is_same = first.prompt_ids == second.prompt_ids
         else:
-            is_same = shared_lengths[index] == len(prompts[index]) == len(prompts[index + 1])
+            is_same = (
+                _count_shared_tokens(*prompts[index : index + 2]) == len(prompts[index]) == len(prompts[index + 1])
+            )
         if not is_same:
             boundaries.append(index + 1)
-    n_samples = math.gcd(*boundaries)
-    # Where generated tokens may follow an echoed prompt, choices that start alike could be samples of one prompt.
-    prompts_are_known = not is_echoed or choices[0].prompt_ids or usage.get("completion_tokens") == 0
-    return n_samples if n_samples > 1 or prompts_are_known or max(shared_lengths) < 2 else None
-
-
-def _infer_samples_from_usage(
-    prompts: list[TokenList], shared_lengths: list[int], usage: Record, *, is_echoed: bool
-) -> int | None:
-    """Return the number of samples of each prompt that fits the server's counts of tokens, or None.
-
-    `usage` counts each prompt once, so the tokens listed are n * prompt_tokens plus any generated ones.
-    `shared_lengths` has the number of tokens at the start of each prompt that the next one shares.
-    """
-    prompt_tokens = usage.get("prompt_tokens")
-    if not prompt_tokens:
-        return None
-    n_listed = sum(map(len, prompts))
-    # 0 is tried first because, with max_tokens=0, vLLM counts a generated token for each choice but lists none.
-    for n_generated in (0, usage.get("completion_tokens", 0) if is_echoed else 0):
-        n_samples, remainder = divmod(n_listed - n_generated, prompt_tokens)
-        if remainder or n_samples < 1 or len(prompts) % n_samples:
-            continue
-        if n_samples == 1:
-            return 1
-        starts = range(0, len(prompts), n_samples)
-        if sum(min(shared_lengths[start : start + n_samples - 1]) for start in starts) >= prompt_tokens:
-            return int(n_samples)
-    return None
+    most = math.gcd(*boundaries)
+    # A request may have held one prompt twice, which usage shows, as it counts each prompt once for all its samples.
+    divisors = (n for n in range(1, most) if most % n == 0)
+    return next((n for n in divisors if usage.get("prompt_tokens") == sum(map(len, prompts[::n]))), most)
 
 
 def _count_shared_tokens(first: TokenList, second: TokenList) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from calibrant._base.errors import CalibrantError
@@ -23,6 +23,7 @@ class TokenList:
     nbytes: list[int] = field(default_factory=list)  # shorter than `logprobs` if some token does not say
     unscored_first: str | None = None  # the token before them, if they are a prompt's
     after_sampling: bool = False  # whether the probabilities are the sampler's and not the model's
+    has_alternatives: list[bool] = field(default_factory=list)  # for each token, where a server can list its rivals
 
     def __post_init__(self) -> None:
         if len(self.logprobs) != len(self.text):
@@ -42,6 +43,19 @@ class TokenList:
         self.text += more.text
         self.nbytes += more.nbytes
         self.after_sampling |= more.after_sampling
+        self.has_alternatives += more.has_alternatives
+
+    def without_last(self, count: int) -> TokenList:
+        """Return a prompt without the `count` tokens that were generated after it."""
+        end = max(len(self.logprobs) - count, 0)
+        return replace(self, logprobs=self.logprobs[:end], text=self.text[:end], nbytes=self.nbytes[:end])
+
+    def censor_placeholders(self) -> list[float]:
+        """Return the log-probabilities, with NaN for the 0 without rivals that llama.cpp writes for a drafted token."""
+        if not any(self.has_alternatives) or len(self.has_alternatives) != len(self.logprobs):
+            return self.logprobs
+        pairs = zip(self.logprobs, self.has_alternatives, strict=True)
+        return [logprob if logprob or has_alternatives else math.nan for logprob, has_alternatives in pairs]
 
     def starts_with(self, other: TokenList) -> bool:
         count = len(other.logprobs)
@@ -71,6 +85,7 @@ def parse_objects(key: str, tokens: list[Record] | None) -> TokenList:
         text=[str(token["token"]) for token in tokens],
         nbytes=[len(token["bytes"]) for token in tokens if token.get("bytes") is not None],
         after_sampling=any("logprob" not in token for token in tokens),
+        has_alternatives=[bool(token.get("top_logprobs") or token.get("top_probs")) for token in tokens],
     )
 
 
