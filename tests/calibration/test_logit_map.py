@@ -76,3 +76,18 @@ def test_the_fused_map_matches_interpolation(seed, size, scale, knots, masked, e
         found = mapping(torch.tensor(logits, dtype=torch.float32, requires_grad=gradient))
         assert (found.dtype, found.requires_grad) == (torch.float32, gradient)
         np.testing.assert_allclose(found.detach(), wanted, rtol=1e-5, atol=1e-5 * max(scale, 1))
+
+
+def test_a_map_goes_by_a_data_frames_names_and_refuses_what_it_cannot_mend(rng):
+    pd = pytest.importorskip("pandas")
+    logits = pd.DataFrame(rng.normal(size=(600, 3)), columns=["elm", "fir", "oak"])
+    labels = (logits.to_numpy() + np.array([1, 0, -1]) + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    mapping = cb.LogitMap.fit(logits, labels, class_bias=True)
+    assert mapping(logits[["oak", "fir", "elm"]])[:, ::-1] == pytest.approx(mapping(logits.to_numpy()))
+    probabilities = pd.DataFrame(np.exp(mapping(logits)), columns=logits.columns)
+    scores = cb.from_probabilities(probabilities[["oak", "elm", "fir"]], ["elm"] * 600, classes=mapping.classes)
+    assert scores.logprob == pytest.approx(np.log(probabilities["elm"]))
+    with pytest.raises(cb.CalibrantError, match="probabilities"):
+        mapping(probabilities[:2])
+    with pytest.raises(cb.CalibrantError, match="same class"):
+        cb.LogitMap.fit(logits, np.zeros(600, int), class_bias=True)

@@ -84,3 +84,25 @@ def test_a_few_rows_are_enough_to_temper_a_classifier_that_knows_nothing(rng):
     X, later, y = *rng.normal(size=(2, 48, 30)), np.arange(48) % 2
     made = CalibratedClassifier(GaussianNB()).fit(X, y)
     assert log_loss(y, made.predict_proba(later)) < 0.8 < log_loss(y, made.estimator_.predict_proba(later))
+
+
+def test_the_scorer_takes_a_searchs_weights_and_logs_that_do_not_underflow(rng):
+    from sklearn.metrics import log_loss
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.naive_bayes import GaussianNB
+
+    X, y, weights = rng.normal(size=(90, 2)), np.arange(90) % 3, rng.random(90)
+    search = GridSearchCV(GaussianNB(), {}, scoring={"ours": scorer(), "theirs": "neg_log_loss"}, refit="ours")
+    search.fit(X, y, sample_weight=weights)
+    assert search.cv_results_["mean_test_ours"] == pytest.approx(search.cv_results_["mean_test_theirs"])
+    weighted = log_loss(y, search.predict_proba(X), sample_weight=weights)
+    assert scorer()(search, X, y, sample_weight=weights) == pytest.approx(-weighted)
+    far = GaussianNB().fit(X + 99 * y[:, None], y)
+    assert scorer()(far, X, y) == pytest.approx(far.predict_log_proba(X)[np.arange(90), y].mean())
+
+
+def test_scores_for_pairs_of_classes_are_refused(rng):
+    from sklearn.svm import SVC
+
+    with pytest.raises(cb.CalibrantError, match="ovr"):
+        CalibratedClassifier(SVC(decision_function_shape="ovo")).fit(rng.normal(size=(60, 2)), np.arange(60) % 3)

@@ -188,3 +188,9 @@ def test_the_metric_keeps_equal_sequences_apart_however_they_are_batched(size):
         batched(*pair)
     assert batched.evaluation().models["model"].documents == 300
     torch.testing.assert_close(batched.compute(), whole.compute())
+
+
+def test_the_metric_keeps_its_rows_over_a_batch_with_nothing_to_score():
+    metric, logits, targets = AuditMetric(["log"]), torch.randn(4, 30, 7), torch.randint(7, (4, 30))
+    values = [metric(logits, batch) for batch in (targets, torch.full_like(targets, -100), targets)]
+    assert values[1] == {} and metric.evaluation().models["model"].observations == 240

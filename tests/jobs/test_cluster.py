@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from worlds import assert_same, corpus, sentences
 
@@ -78,3 +79,13 @@ def test_an_unreachable_scheduler(cli, monkeypatch):
             "cannot reach"
             in cli("evaluate", "x.csv", "--scheduler", f"tcp://127.0.0.1:{deaf.getsockname()[1]}", status=2).err
         )
+
+
+def test_sources_that_are_cut_unevenly_are_still_paired(cli, rng):
+    values = rng.exponential(size=(2, 90))
+    for name, own, cuts in (("a", values[0], [30, 60]), ("b", values[1], [20, 70]), ("c", values[1], [45])):
+        for number, part in enumerate(np.split(own, cuts)):
+            np.savetxt(f"{name}{number}.csv", part, header="nll", comments="")
+    for other in ("b?.csv", "c?.csv"):
+        pair = cli("evaluate", "a?.csv", other, "--workers", 1, "--json").json["comparisons"][0]
+        assert pair["difference"]["mean"] == pytest.approx(np.mean(values[0] - values[1]))

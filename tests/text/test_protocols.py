@@ -4,6 +4,7 @@ import json
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 from worlds import assert_same, backend, columns, only, sentences, write_rows
@@ -58,7 +59,20 @@ def test_intervals_go_by_document_if_there_are_enough(rng):
         cb.score(model, [" ".join(texts * 5), *texts]),
     ):
         result = cb.evaluate(few)
-        assert only(result).documents == 1 + -(-(len(few) - 31) // 16) and "each window counts" in result.warnings[0]
+        windows = 1 + -(-(len(few) - 31) // 16)
+        assert only(result).documents == -(-windows // max(windows // 30, 1))
+        assert "windows stand for them" in result.warnings[0]
+
+
+def test_neighbouring_windows_that_share_a_subject_are_not_independent(rng):
+    def covers():
+        windows = np.repeat(np.arange(600), 4)
+        losses = 3 + np.repeat(rng.uniform(-1, 1, 60), 40) + rng.uniform(-1, 1, len(windows))
+        scores = cb.Scores(-losses, documents=[f"window {at + 1}" for at in windows])
+        loss = only(cb.evaluate(scores.with_origin(settings={"clusters": "windows"}), losses="log")).losses["log"].raw
+        return loss.low < 3 < loss.high
+
+    assert sum(covers() for _ in range(100)) >= 90
 
 
 def test_results_name_their_protocol_and_are_not_paired_across(cli, chat_models, rng):

@@ -57,7 +57,7 @@ def test_a_leak_of_one_percent_is_in_the_mean_and_said_to_be_missing_from_the_qu
     leaky[:, 7] = np.log(0.01)
     found, said = judged(leaky, true)
     assert round(found.kl.mean, 5) == round(judged(leaky, true, sketch="all")[0].kl.mean, 5) == 0.01005
-    assert found.kl_quantiles["0.5"] == pytest.approx(5e-5, rel=0.05) and "quantiles of KL miss" in said
+    assert np.isnan(found.kl_quantiles["0.5"]) and "No quantiles of KL" in said
 
 
 def test_a_token_that_is_ruled_out():
@@ -65,7 +65,7 @@ def test_a_token_that_is_ruled_out():
         model = TRUE.copy()
         model[ord(TEXTS[3][5]) % ROWS, token := np.argsort(TRUE[ord(TEXTS[3][5]) % ROWS])[rank]] = -np.inf
         found, said = judged(model)
-        assert (found.kl.mean == np.inf) == infinite and "can miss a token" in found.method
+        assert found.kl.high == np.inf and np.isnan(found.kl.mean) != infinite and "can miss a token" in found.method
         assert ("gives probability 0 to" if infinite else "may still make the KL infinite") in said
         first = judged(model, sketch="all")[0].divergences[0]
         assert (first.kl, first.ruled_out) == (np.inf, chr(token))

@@ -12,9 +12,9 @@ import numpy as np
 
 from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibration, select_regime
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric, Quantity
+from calibrant._analysis.metrics import BYTES, KL, STANDARD_METRICS, WEIGHT, Metric, Quantity
 from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
-from calibrant._analysis.summary.repeats import cluster_repeated_documents
+from calibrant._analysis.summary.repeats import cluster_related_documents
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
@@ -104,9 +104,8 @@ class Estimator:
             check_same_reference(a, first.reference, b, second.reference)
         draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
         buckets = min([criteria.evaluation_options.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
-        return cls(
-            cluster_repeated_documents(summary), criteria, buckets, criteria.level.bonferroni(len(matches)), matches
-        )
+        summary = cluster_related_documents(summary, in_random_order=criteria.anytime)
+        return cls(summary, criteria, buckets, criteria.level.bonferroni(len(matches)), matches)
 
     @property
     def of_slice(self) -> bool:
@@ -245,9 +244,10 @@ def _drop_invalid_spectrum(model: ModelSummary) -> ModelSummary:
 
 
 def _widen_to_bounds(estimate: Estimate, model: ModelSummary, metric: Metric) -> Estimate:
-    """Return limits and no mean for a figure that lacks censored values or lost text (docs/methods.md#bounds)."""
+    """Return limits and no mean for a figure of which a part is not known (docs/methods.md#bounds)."""
     least, most = metric.bounds
-    if not model.tallies.censored and not (metric.denominator == BYTES and model.origin.lost_bytes):
+    is_too_low = model.origin.lost_bytes if metric.denominator == BYTES else metric is KL and model.may_have_infinite_kl
+    if not model.tallies.censored and not is_too_low:
         return estimate
     if estimate.mean == math.inf:
         return estimate

@@ -9,7 +9,16 @@ from calibrant._analysis.calibration.audit import audit_model
 from calibrant._analysis.calibration.classes import estimate_rare_classes
 from calibrant._analysis.calibration.reference_audit import audit_against_reference
 from calibrant._analysis.estimator import Estimator
-from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, TOP1_AGREEMENT, TOTAL_VARIATION, Metric
+from calibrant._analysis.metrics import (
+    BITS_PER_BYTE,
+    KL,
+    LOG_LOSS,
+    NONNEGATIVE_KL,
+    TOP1_AGREEMENT,
+    TOTAL_VARIATION,
+    WEIGHT,
+    Metric,
+)
 from calibrant._analysis.summary.summary import ModelSummary
 from calibrant._core.provenance import Provenance
 from calibrant._core.reference import SKETCH_HEAD_SHARE, ReferenceStats
@@ -107,6 +116,8 @@ def _analyse_reference(estimator: Estimator, name: str, level: Level) -> Referen
     kl = estimator.interval(level, KL, name)
     if model.kl_histogram is None:  # a model of whole outcomes has one distribution, and so one KL
         quantiles = dict.fromkeys(_KL_QUANTILES, kl.mean)
+    elif reference.reference_id.sketch and _misses_much_of_kl(estimator, name, kl):
+        quantiles = dict.fromkeys(_KL_QUANTILES, math.nan)
     else:
         quantiles = {share: model.kl_histogram.quantile(float(share)) for share in _KL_QUANTILES}
     return ReferenceResult(
@@ -119,6 +130,11 @@ def _analyse_reference(estimator: Estimator, name: str, level: Level) -> Referen
         method=_describe_reference_method(reference),
         divergences=reference.worst,
     )
+
+
+def _misses_much_of_kl(estimator: Estimator, name: str, kl: Estimate) -> bool:
+    """Return whether the estimate that a sketch's quantiles are of misses over a fifth of even the KL's lower end."""
+    return math.isfinite(kl.low) and estimator.summary.ratio(NONNEGATIVE_KL, WEIGHT, name).value < 0.8 * kl.low
 
 
 def _describe_reference_method(reference: ReferenceStats) -> str:

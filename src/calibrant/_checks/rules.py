@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+
 from calibrant._analysis.calibration.classes import audit_classes
 from calibrant._analysis.compare.comparisons import has_valid_difference
 from calibrant._analysis.compare.planning import outweighs_unseen_document
@@ -186,6 +188,8 @@ class MaxKl(_MarginRule):
         reference = scope.models[model].reference
         if reference is None:
             raise CannotJudge("it was not scored against a reference" + (" in each slice" * scope.estimator.of_slice))
+        if math.isnan(reference.kl.mean):
+            raise CannotJudge(Reason.MAY_BE_INFINITE.explain("it"))
         kl, allowance = reference.kl, self._allow(scope, model)
         harm = Harm(scope.estimator, KL, model, None, kl)
         limit = f"{self.margin} of {allowance.measure}" if self.margin.is_relative else str(self.margin)
@@ -206,7 +210,7 @@ class MaxKl(_MarginRule):
         reference = scope.models[model].reference
         if reference is None or not reference.kl.low > self._allow(scope, model).amount.high:
             return None
-        return f"over the limit, at {reference.kl.mean:.4g},"
+        return f"over the limit, at {np.fmax(reference.kl.mean, reference.kl.low):.4g},"
 
     def _allow(self, scope: Scope, model: str) -> Allowance:
         if not self.margin.is_relative:

@@ -10,14 +10,13 @@ from calibrant._analysis.calibration.classes import audit_classes, class_names, 
 from calibrant._analysis.compare.influence import has_sums_for_each_document
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
-from calibrant._analysis.metrics import BYTES, KL, LOG_LOSS, NONNEGATIVE_KL, SKETCH_VARIANCE, WEIGHT
+from calibrant._analysis.metrics import BYTES, KL, LOG_LOSS, SKETCH_VARIANCE, WEIGHT
 from calibrant._analysis.slices import follows_from_outcome, holds_whole_documents
 from calibrant._analysis.summary.pairing import Match, match_models
 from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Summary
 from calibrant._base.errors import quote
 from calibrant._core.class_groups import match_class_labels
 from calibrant._core.fields import BY_CLASS_ADVICE, POSITION, describe_lookalikes
-from calibrant._core.lattice import ZERO_CELL
 from calibrant._core.results import ModelResult, ReferenceResult, Result, Slice
 from calibrant._core.totals import Certificate
 from calibrant._stats.totals import COUNTED_DOCUMENTS, EXACT_DOCUMENTS
@@ -126,7 +125,7 @@ def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
         yield "These are scores of the model's own output, not of held-out data: they show confidence, not quality."
     if model.exact and abs(tallies.target_mass - 1) > 1e-4:
         yield f"The target's probabilities add up to {tallies.target_mass:.6g}, and were normalised."
-    if model.repeated_documents:
+    if model.repeated_documents and model.origin.settings.get("clusters") != "windows":
         yield f"{model.repeated_documents:,} document(s) repeat a text. All its copies count as one document."
     if model.origin.failed:
         yield f"{model.origin.failed} line(s) failed and hold no scores; the figures leave them out."
@@ -225,10 +224,10 @@ def _check_sketch(summary: Summary, name: str, result: ReferenceResult, *, sketc
     """Yield the warnings about what a sketch of the reference misses, and about the noise that it adds."""
     model = summary.models[name]
     kl = summary.mean(KL, name)
-    if model.spectrum is not None and model.spectrum.grid.cells[-1] == ZERO_CELL:
+    if model.may_have_infinite_kl:
         yield (
             "The model gives some tokens probability 0. None is in the reference's sketch, but one that is not there "
-            "may still make the KL infinite; --sketch all would show it."
+            "may still make the KL infinite, so that has only a lower limit; --sketch all would settle it."
         )
     noise = summary.ratio(SKETCH_VARIANCE, WEIGHT, name).value / model.tallies.observations
     # Noise with a standard deviation under 0.1% of the KL is not worth a warning, whatever its share of the variance.
@@ -237,12 +236,10 @@ def _check_sketch(summary: Summary, name: str, result: ReferenceResult, *, sketc
             f"The sketch's own noise is about {min(noise / kl.variance, 1):.0%} of the variance of the KL. For a "
             f"narrower interval, score the reference with --sketch {4 * sketch_size} or --sketch all."
         )
-    nonnegative_kl = summary.ratio(NONNEGATIVE_KL, WEIGHT, name).value  # the estimate that the quantiles are of
-    if nonnegative_kl < 0.8 * result.kl.low:  # it misses over a fifth, even of the interval's lower end
-        missed_share = 1 - nonnegative_kl / kl.value
+    if math.isnan(result.kl_quantiles["1"]):
         yield (
-            f"The quantiles of KL miss about {missed_share:.0%} of it, which is probability that the model "
-            "puts where the reference has almost none. The mean has it all, and --sketch all makes both exact."
+            "No quantiles of KL are given, as a sketch's would miss the probability that the model puts where the "
+            "reference has almost none. The mean has it all, and --sketch all gives both."
         )
 
 

@@ -16,6 +16,7 @@ class Reason(Enum):
         "templates differ"
     )
     CENSORED = "censored values hide the largest losses"
+    MAY_BE_INFINITE = "{model} rules out some tokens, so its KL may be infinite; --sketch all would show it"
     BOTH_INFINITE = "both losses are infinite"
     UNDEFINED = "{loss} is not known for one of the models"
     OWN_OUTPUT = "the scores of {model} are of its own output, not of held-out data"

@@ -165,7 +165,10 @@ class ReferenceResult:
     top1_agreement: Estimate
     """The share of positions at which they have the same likeliest outcome."""
     kl_quantiles: Mapping[str, float]
-    """The KL that these shares of the positions do not pass: "0.5", "0.9", "0.99", "0.999" and "1"."""
+    """The KL that these shares of the positions do not pass: "0.5", "0.9", "0.99", "0.999" and "1".
+
+    They are undefined where a sketch would make them much too low.
+    """
     calibration: Audit | None
     """The audit, with the reference's probabilities as the observed mass. None without a spectrum."""
     method: str

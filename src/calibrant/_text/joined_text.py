@@ -20,8 +20,8 @@ from calibrant._text.windows import TokenizedShard, Window
 _MIN_DOCUMENTS = 20  # for intervals to be clustered by document, rather than by window
 _SEPARATORS = {"joined": "\n\n", "llama.cpp": "\n"}
 _BY_WINDOW_NOTE = (
-    f"The text is not made of {_MIN_DOCUMENTS} or more documents, so each window counts as one. Neighbouring windows "
-    "share a subject, which can make the intervals too narrow."
+    f"The text is not made of {_MIN_DOCUMENTS} or more documents, so its windows stand for them or, where there are "
+    "60 or more, runs of neighbouring windows do."
 )
 
 

@@ -104,6 +104,10 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
     if uses_data and (first.tallies.censored or second.tallies.censored):
         return _withhold(Comparison(a, b, metric.name, "raw", None, None), Reason.CENSORED)
 
+    for name in (a, b):
+        if metric is KL and summary.models[name].may_have_infinite_kl and math.isfinite(summary.mean(KL, name).value):
+            return _withhold(Comparison(a, b, metric.name, "raw", None, None), Reason.MAY_BE_INFINITE, name)
+
     difference = estimator.interval(estimator.level, metric, a, b)
     value = summary.mean(metric, a).value
     winner = _favoured(metric.harm(difference), a, b, value if uses_data else 1.0)

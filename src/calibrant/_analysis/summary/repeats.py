@@ -1,4 +1,7 @@
-"""A language model's repeated documents, which are no new evidence (docs/methods.md#repeated-documents)."""
+"""A language model's documents that are not independent: copies of a text, and neighbouring windows of one.
+
+See docs/methods.md#repeated-documents and docs/methods.md#protocols.
+"""
 
 from dataclasses import replace
 
@@ -8,12 +11,20 @@ from calibrant._analysis.metrics import NATS, WEIGHT, QuantityKind
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.arrays import Array
 from calibrant._stats.intervals import kish_sample_size
+from calibrant._stats.totals import document_ratio
 
 _ROUNDING = 0.01  # the share of a text's loss that may depend on its batch, as it does in bfloat16
 
 
-def cluster_repeated_documents(summary: Summary) -> Summary:
-    """Return the summary with all the copies of a text summed as one document, in the whole and in each slice."""
+_LEAST_RUNS = 30  # of windows
+_MAX_RUN_TOKENS = 4096  # that are scored, which is about an article
+
+
+def cluster_related_documents(summary: Summary, *, in_random_order: bool) -> Summary:
+    """Return the summary with related documents summed as one, in the whole and in each slice.
+
+    Windows that were drawn `in_random_order` are independent as they stand.
+    """
     clustered = summary
     done: set[str] = set()
     for name, model in summary.models.items():
@@ -25,7 +36,8 @@ def cluster_repeated_documents(summary: Summary) -> Summary:
             key for key, other in summary.models.items() if other.sums and np.array_equal(other.sums.grid.keys, keys)
         }
         done |= paired
-        if (texts := _number_texts(model)) is not None:
+        are_windows = model.origin.settings.get("clusters") == "windows" and not in_random_order
+        if (texts := _number_runs(model) if are_windows else _number_texts(model)) is not None:
             clustered = _cluster(clustered, paired, keys, texts)
     return clustered
 
@@ -63,6 +75,16 @@ def _number_texts(model: ModelSummary) -> Array | None:
     return np.where(is_copy, originals, numbers) if (is_copy & (originals != numbers)).any() else None
 
 
+def _number_runs(model: ModelSummary) -> Array | None:
+    """Return a number for each window that is the same for a run of neighbours, or None if they are too few."""
+    assert model.sums is not None
+    count = model.sums.count
+    length = min(count // _LEAST_RUNS, round(_MAX_RUN_TOKENS * count / model.tallies.observations))
+    if model.sums.labels is None or length < 2:
+        return None
+    return np.array([(int(str(label).removeprefix("window ")) - 1) // length for label in model.sums.labels])
+
+
 def _sum_copies(model: ModelSummary, keys: Array, texts: Array) -> ModelSummary:
     """Return a summary in which each copy's sums have moved to the first copy, and left the others empty."""
     assert model.sums is not None
@@ -70,9 +92,10 @@ def _sum_copies(model: ModelSummary, keys: Array, texts: Array) -> ModelSummary:
     _, first, index = np.unique(texts[np.searchsorted(keys, grid.keys)], return_index=True, return_inverse=True)
     values = np.array([np.bincount(first[index], layer[:, 0], len(index)) for layer in grid.values])[..., None]
     sums = replace(model.sums, grid=replace(model.sums.grid, values=values))
-    return replace(
-        model,
-        sums=sums,
-        repeated_documents=len(index) - len(first),
-        repetition=kish_sample_size(model.sums[WEIGHT]) / kish_sample_size(sums[WEIGHT]) if sums[WEIGHT].any() else 1.0,
-    )
+    repetition = kish_sample_size(model.sums[WEIGHT]) / kish_sample_size(sums[WEIGHT]) if sums[WEIGHT].any() else 1.0
+    if model.origin.settings.get("clusters") == "windows" and sums.labels is not None:
+        # Neighbours are only partly alike, so the design effect is measured, on the log loss.
+        apart, together = (document_ratio(each[NATS], each[WEIGHT]).variance for each in (model.sums, sums))
+        repetition = max(together / apart, 1.0) if apart > 0 and together > 0 else 1.0
+        sums = replace(sums, labels=np.array([f"the run around {label}" for label in sums.labels], object))
+    return replace(model, sums=sums, repeated_documents=len(index) - len(first), repetition=repetition)

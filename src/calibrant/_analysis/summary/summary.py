@@ -32,6 +32,7 @@ from calibrant._base.merging import Mergeable, keep_first
 from calibrant._core.columns import Columns
 from calibrant._core.fields import check_slice_count
 from calibrant._core.grid import Grid
+from calibrant._core.lattice import ZERO_CELL
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.scores import Scores
 from calibrant._core.spectrum import Spectrum
@@ -100,6 +101,12 @@ class ModelSummary(Mergeable):
     def has_classes(self) -> bool:
         """Whether it holds what the audit by class needs."""
         return self.class_hits is not None and self.totals.breakdown.classes is not None
+
+    @property
+    def may_have_infinite_kl(self) -> bool:
+        """Whether it rules out some outcome, which the sketch of its reference may have missed."""
+        is_sketched = self.reference is not None and self.reference.reference_id.sketch is not None
+        return is_sketched and self.spectrum is not None and bool(self.spectrum.grid.cells[-1] == ZERO_CELL)
 
     @cached_property
     def burst_share(self) -> float:

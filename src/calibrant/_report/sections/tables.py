@@ -56,7 +56,7 @@ def _make_reference_tables(result: Result, labels: Mapping[str, str]) -> list[Te
     quantiles = []
     for label, reference in references.items():
         cells = [f"{value:.3g}" for value in reference.kl_quantiles.values()]
-        if len(set(cells)) > 1:  # A `Table` has one distribution, and so no spread.
+        if len(set(cells)) > 1:  # A `Table` has one distribution, and so no spread. Undefined ones are alike too.
             quantiles.append((label, *cells))
     title = sanitise(f"Against {next(iter(references.values())).name}")
     return [
