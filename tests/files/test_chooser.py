@@ -77,7 +77,26 @@ def binary(header, row):
     return table(header, row, BINARY)
 
 
+def simulate_binary():
+    """Return 2,500 rows like `BINARY`, in the order of their predicted and then their true labels."""
+    rng, words = np.random.default_rng(0), ("ham", "spam")
+    chances = rng.uniform(0.02, 0.98, 2500).round(3).tolist()
+    rows = [{"p": p, "q": round(1 - p, 3), "y": int(rng.random() < p), "said": int(p > 0.5)} for p in chances]
+    rows = [row | {"c": max(row["p"], row["q"]), "word": words[row["y"]], "guess": words[row["said"]]} for row in rows]
+    return sorted(rows, key=lambda row: (-row["said"], -row["y"]))
+
+
+MANY = simulate_binary()
+MANY_LOSS = nll(*(row["p" if row["y"] else "q"] for row in MANY))
+
 READ = {
+    "confidence in sorted rows": (table("y_true,y_pred,y_prob", "{y},{said},{c}", MANY), "", MANY_LOSS),
+    "a pipeline's label and score": (table("true_label,label,score", "{word},{guess},{c}", MANY), "", MANY_LOSS),
+    "the probability of class 0": (binary("label,prob_0", "{y},{q}"), "", BINARY_LOSS),
+    "a class named A": ("FTR,prob_H,prob_D,prob_A\nA,.5,.3,.2\nD,.5,.4,.1\n", "", nll(0.2, 0.4)),
+    "logits beside their probabilities": ("y,logit_0,logit_1,p_0,p_1\n0,2,2,.5,.5\n1,3,3,.5,.5\n", "", math.log(2)),
+    "labels of -100": ("doc,label,logprob\n1,-100,0\n1,7,-1\n1,-100,-9\n2,4,-3\n", "", (2, 2)),
+    "an odd digit in another column": (table("elm,oak,label,unit", "{a},{b},{y},²", TREES), "", TREES_LOSS),
     "a flag names the truth": (
         binary("away,chance,won", "{x},{p},{y}"),
         "--column chance --text-column won --values positive",
@@ -163,6 +182,26 @@ READ = {name: (content, f"p.csv {flags}", right) for name, (content, flags, righ
         {"r.npz": {"logits": np.log([[[0.5, 0.5], [0.9, 0.1]]]), "labels": [[0, 1]], "response_mask": [[1, 0]]}},
         "r.npz",
         (math.log(2), 1),
+    ),
+    "lengths beside logits": (
+        {"r.npz": {"logits": np.log([[[0.5, 0.5], [0.9, 0.1]]]), "labels": [[0, 1]], "lengths": [1]}},
+        "r.npz",
+        (math.log(2), 1),
+    ),
+    "a shard with one more column": (
+        {"f0.csv": "user_id,nll\n5,1\n7,2\n", "f1.csv": "user_id,nll,note\n7,3,a\n5,2,b\n"},
+        "'f?.csv'",
+        (2, 4, 2),
+    ),
+    "a short last shard of counts": (
+        MODEL | {"d0.txt": "fox 3\nowl 2\n", "d1.txt": "Route 1\n"},
+        "m.csv --data 'd?.txt'",
+        (nll(0.3, 0.3, 0.3, 0.15, 0.15, 0.1), 6),
+    ),
+    "ranks that start anywhere": (
+        MODEL | {"d.txt": "101\tfox\t1\n102\towl\t1\n103\tRoute\t1\n"},
+        "m.csv --data d.txt",
+        nll(0.3, 0.15, 0.1),
     ),
     "unshifted labels": ({"r.npz": {"predictions": NEXT, "label_ids": CYCLE}}, "r.npz", (nll(0.8), 18, 2)),
     "shifted labels": ({"r.npz": {"logits": NEXT[:, :-1], "labels": CYCLE[:, 1:]}}, "r.npz", (nll(0.8), 18, 2)),
@@ -264,6 +303,43 @@ PERMUTED = table(
 
 # Each has its files, its arguments, and the figures for each flag that the refusal must name.
 ASKED = {
+    "prob beside two words": (
+        table("kind,prob", "{word},{p}", MANY),
+        "p.csv",
+        {"--values positive": MANY_LOSS, "--values prob": nll(*(row["p"] for row in MANY))},
+    ),
+    "a predicted Label": (
+        table("churn,Label,Score_0,Score_1", "{y},{said},{q},{p}", MANY),
+        "p.csv",
+        {"--text-column churn": MANY_LOSS},
+    ),
+    "a predicted Label with its score": (
+        table("churn,Label,Score", "{y},{said},{c}", MANY),
+        "p.csv",
+        {"--text-column churn": MANY_LOSS},
+    ),
+    "a prior beside the output": (
+        binary("y_true,y_prob,prior_0,prior_1", "{y},{p},0.6,0.4"),
+        "p.csv",
+        {"--column y_prob": BINARY_LOSS, "--format classes": nll(0.6, 0.4)},
+    ),
+    "sorted rows, and columns in another order": (
+        table("p_spam,p_ham,label", "{p},{q},{y}", MANY),
+        "p.csv",
+        {"--labels-from 0": nll(*(row["q" if row["y"] else "p"] for row in MANY))},
+    ),
+    "padding that starts late": (
+        {"r.jsonl": lines(*[{"nll": [2, 2]}] * 1200, *[{"nll": [2, 0]}] * 400)},
+        "r.jsonl",
+        {"--zeros drop": 2, "--zeros keep": 1.75},
+    ),
+    "a mask of padding": ("nll,is_padding\n1,0\n3,1\n", "p.csv", {"--mask-column not:is_padding": 1}),
+    "ids that both files have": (
+        {"f0.csv": "id,nll\n7,1\n3,2\n", "f1.csv": "id,nll\n3,3\n7,2\n"},
+        "'f?.csv'",
+        {"--document-column file,id": (2, 4, 4), "--document-column id": (2, 4, 2)},
+    ),
+    "a blank document": ("user_id,nll\n1,1\n1,2\n,3\n2,2\n", "p.csv", {"--document-column none": (2, 4, 4)}),
     "a feature beside the truth": (
         binary("grafted,blight,risk", "{x},{y},{p}"),
         "p.csv --values positive",
@@ -448,7 +524,7 @@ def test_a_refusal_names_each_flag_and_each_gives_its_reading(cli, name):
     for flags, right in readings.items():
         assert all(flag in error for flag in re.findall(r"--[\w-]+", flags))
         if "--column" not in flags or "--values" in flags:
-            assert flags.split()[-1] in error or flags.split()[-1] in ("k", "p.csv")
+            assert flags.split()[-1] in error or flags.split()[-1] in ("k", "p.csv", "churn")
         assert_figures(figures(cli, f"{arguments} {flags}"), right)
 
 
@@ -460,8 +536,16 @@ def test_a_refusal_names_each_flag_and_each_gives_its_reading(cli, name):
             "p.csv --column chance --text-column won --values positive",
             "'0.5' is not 0 or 1",
         ),
-        (binary("away,chance,won", "{x},{p},{y}") + "0,.6,0.5\n", "p.csv --values positive", "away or won"),
+        (binary("away,chance,won", "{x},{p},{y}") + "0,.6,0.5\n", "p.csv --values positive", "won or away"),
         ("p_a,p_a_came,p_b,p_b_came,p_c,p_c_came\n.5,1,.3,0,.2,0\n.2,0,.3,0,.5,1\n", "p.csv", "not one-hot"),
+        ("user_id,logprob\n1,\n1,-1\n2,-1\n2,-1\n3,-1\n3,-1\n", "p.csv", "row 1"),
+        (
+            {"r.jsonl": lines(*({"y_true": 1, "labels": list(order), "scores": [0.6, 0.4]} for order in ("ab", "ba")))},
+            "r.jsonl",
+            "items listed",
+        ),
+        ({"r.jsonl": lines(*[{"nll": 1}] * 17_000, {"nll": 9, "loss_mask": 0})}, "r.jsonl", "only its later rows"),
+        (MODEL | {"d.txt": "fox\tNOUN\t3\nowl\tNOUN\t1\n"}, "m.csv --data d.txt", "add a header"),
         ("id,elm,oak\na,.7,.3\n", "p.csv", "true label"),
         ("inst#,actual,predicted,error,distribution,\n1,1:elm,1:elm,,*0.9,0.1\n", "p.csv", "Weka"),
         ("-0.5 -1.5\n-2.0 -0.25\n", "p.csv", "one score to a line"),

@@ -133,7 +133,6 @@ def test_models_pair_by_id_in_any_order():
         ({"label": ["a", "b"], "p_a": [0.9, 0.7], "p_b": [0.8, 0.6]}, {}, "adds up to 1.7"),
         ({"label": [0], "a_0": [0.2], "a_1": [0.8], "b_0": [0.4], "b_1": [0.6]}, {}, "start of their names"),
         ({"label": [0], "p0": [0.2], "p1": [0.8], "count": [5]}, {}, "--weight-column none"),
-        ({"label": [0, 1], "prob_0": [0.2, 0.7]}, {"values": "positive"}, "named for class 0"),
         ({"label": ["a", "b"], "a": [2, 0], "b": [0, 2], "age": [3, 3]}, {"values": "logits"}, "one prefix"),
         ({"label": list("aab"), "p_a": ["n/a", 0.7, 0.1], "p_b": [0.8, 0.3, 0.9]}, {}, "row 1, column 'p_a'"),
         ({"kind": [0], "prob": [0.2]}, {"values": "positive"}, "--text-column"),

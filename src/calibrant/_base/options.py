@@ -444,7 +444,9 @@ class ReadOptions(OptionGroup):
     document_column: Annotated[
         str | None, Option("The column that groups correlated rows, or several, as in file,id.", "NAME|none")
     ] = None
-    mask_column: Annotated[str | None, Option("The column that is 1 where a row counts.", "NAME|none")] = None
+    mask_column: Annotated[
+        str | None, Option("The column that is 1 where a row counts, or not:NAME for 0.", "NAME|none")
+    ] = None
     weight_column: Annotated[
         str | None, Option("The column that weights the rows, or none to count each once.", "NAME|none")
     ] = None

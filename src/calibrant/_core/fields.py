@@ -36,6 +36,7 @@ _PRIVATE_WORDS = frozenset(
         "password",
         "patient",
         "phone",
+        "salary",
         "secret",
         "session",
         "ssn",

@@ -40,11 +40,11 @@ PROSE = ("text", "content", "sentence", "body", "passage", "paragraph", "review"
 # Rows, and groups of rows
 DOCUMENT = ("document", "documents", "documentid", "doc", "docid", "article", "articleid")
 ALWAYS_GROUP = ("sentenceid", "group", "groupid")
-_UNITS = ("prompt", "sentence", "story", "conversation", "dialogue", "session", "user", "patient", "participant")
-_MORE_UNITS = ("sequence", "seq", "sent", "text", "passage", "utterance", "question", "query", "subject", "episode")
+_UNITS = ("prompt", "sentence", "story", "conversation", "episode", "session", "user", "patient", "participant")
+_MORE_UNITS = ("sequence", "seq", "sent", "text", "passage", "utterance", "question", "query", "subject", "dialogue")
 GROUP = (*ALWAYS_GROUP, *_UNITS, *_combine((*_UNITS, *_MORE_UNITS), ("id", "idx", "index", "num", "number")))
 EXAMPLE = ("exampleid", "sampleid")
-ID = ("row", "rowindex", "id", "ids", "rowid", *EXAMPLE)
+ID = ("row", "rowindex", "id", "ids", "rowid", "uid", "uuid", *EXAMPLE)
 # The ids of these things name an outcome, a place, a category or a run, and not a group of correlated rows.
 NOT_UNITS = (
     *("token", "word", "label", "class", "target", "pred", "predicted", "answer", "choice", "position", "type"),
@@ -60,6 +60,7 @@ POSITIVE = tuple(  # a binary classifier's probability of class 1
     for word in ("prob", "proba", "probability")
     for pattern in ("y{}", "ypred{}", "{}1", "{}pos", "{}positive", "pos{}", "positive{}")
 )
+NEGATIVE = _combine(("p", "prob", "proba", "probability"), ("0", "neg", "negative"))  # that of class 0
 # One number in each row, which may be the probability of class 1 or of the predicted class
 CONFIDENCE = ("proba", "yscore", "score", "confidence", *_combine(("pred", "prediction"), ("prob", "proba", "score")))
 LOGITS = ("logits", "logit")
@@ -68,6 +69,7 @@ LISTED_ITEMS = ("items", "itemids", "indices", "topkids", "topkindices", "topids
 CHOICES = ("choices", "options", "candidates", "labels", "classes", *LISTED_ITEMS)
 BOOKKEEPING = (*DOCUMENT, *GROUP, *ID, *COUNT, *MASK, "index", "fold", "split", "resample", "epoch", "seed", "correct")
 
+CHANGING_THE_ROWS = (*DOCUMENT, *ALWAYS_GROUP, *DRAWS, *TARGET_PROB, *MASK)  # if such a column is there at all
 ALL = {*SCORES, *COUNT, *TARGET_PROB, *TEXT, *DOCUMENT, *ALWAYS_GROUP, *ID, *BYTES, *PROSE, *TRUE_LABEL, *POSITIVE}
 
 # What a name says that its column holds, and the base of its logarithms. The first pattern that it has counts.

@@ -105,7 +105,7 @@ def _run_on_worker(version: str, task: Task[T]) -> T | CalibrantError:
     try:
         return task()
     except CalibrantError as error:
-        return CalibrantError(f"on a worker: {error}")
+        return type(error)(f"on a worker: {error}")
     except Exception as error:
         return CalibrantError(f"on a worker: {type(error).__name__}: {first_line(error)}")
 

@@ -12,6 +12,8 @@ from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 
+# A tokenizer's own marks for a space or a line break, and a server's for part of a character, do not spell the text.
+_NOT_TEXT = re.compile("[\u0120\u010a\u2581\ufffd]")
 _MAX_UNSHARED_BYTES = 64  # at the start of a prompt, where each server leaves its own first token unscored
 
 
@@ -58,6 +60,8 @@ def _align_tokens(models: dict[str, Scores]) -> dict[str, Scores]:
     for name, scores in models.items():
         documents, tokens = scores.columns.documents, scores.columns.text
         if documents is None or tokens is None or scores.origin.generated:
+            return models
+        if any(map(_NOT_TEXT.search, set(tokens))):
             return models
         spellings[name] = list(map(_spell_token, tokens))
         spans[name] = {documents[at]: range(at, at + size) for at, size in zip(*find_runs(documents), strict=True)}

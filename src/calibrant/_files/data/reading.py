@@ -31,7 +31,7 @@ from calibrant._files.tabular.frames import (
     open_table,
     validate_weight_column,
 )
-from calibrant._files.tabular.layout import detect_layout
+from calibrant._files.tabular.layout import UNLABELLED, detect_layout
 from calibrant._files.tabular.numbers import NumberParser
 from calibrant._files.tabular.roles import DataUse, Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader, describe_unit
@@ -255,18 +255,20 @@ class _FileReader:
         self._slice_request = slice_request
         self._roles = Roles()
         self._n_files = 0
+        self._count_side: str | None = None  # where the lines of a source without a header have their counts
         self._counters: set[str | None] = set()  # of the files so far, as `Roles.counter` gives them
 
     def read(self, file: InputFile, later_files: Sequence[str], *, starts_source: bool) -> Iterator[Data]:
         """Return the batches of a file, which is read as a table if it is one, and otherwise as one outcome a line."""
         file_number = self._n_files
         self._n_files += 1
+        self._count_side = None if starts_source else self._count_side
         table = self._open_table(file)
         if table is None:
             return _read_lines(file, self._use)
         parts = conversations.find_conversation_columns(table) if self._use.is_prose else {}
         is_plain = not parts or conversations.prefers_plain_text(table, parts)
-        if starts_source or self._roles.header != table.head.columns.keys():
+        if starts_source or not self._roles.holds_for(table.head.columns):
             sample = SourceSample(table, later_files, self._open_table)
             self._roles = choose_data_roles(sample, self._use, () if is_plain else parts.values())
         roles = self._roles
@@ -303,7 +305,9 @@ class _FileReader:
         if layout and not layout.skip and (len(layout.columns) == 1 or (use.is_prose and not must_be_table)):
             layout = None  # Lines that are each one number are outcomes, and a language model takes no counts.
         if not use.is_prose:
-            layout = detect_count_list(file, layout, use)
+            layout = detect_count_list(file, layout, use, file.read_options.weight_column or self._count_side)
+            if layout and not layout.skip:
+                self._count_side = "first" if layout.columns[0] == UNLABELLED else "last"
         if layout is not None:
             return open_table(file, layout, scores=False)
         if must_be_table:

@@ -114,6 +114,8 @@ def _read_scored_targets(
         raise CalibrantError(
             f"it holds an array of shape {output.shape} but no targets; add them, or pass --targets FILE.npy"
         )
+    if targets.shape == (*output.shape[:-1], 1):
+        targets = targets[..., 0]
     if targets.dtype.kind == "f" and (targets == np.round(targets)).all():
         targets = targets.astype(np.int64)
     if targets.shape != output.shape[:-1] or targets.dtype.kind not in "iub":
@@ -122,11 +124,14 @@ def _read_scored_targets(
             "give the index of one target for each row"
         )
     for name in roles.masks:
-        if arrays[name].shape != targets.shape or not np.isin(arrays[name], (0, 1)).all():
+        mask = arrays[name]
+        if targets.ndim == 2 and mask.shape == targets.shape[:1] and "len" in name.lower():
+            mask = np.arange(targets.shape[1]) < mask[:, None]
+        if mask.shape != targets.shape or not np.isin(mask, (0, 1)).all():
             raise CalibrantError(
                 f"its {name} must hold a 1 or a 0 for each target; mend it, or pass --mask-column none"
             )
-        targets = np.where(arrays[name], targets.astype(np.int64), _IGNORED_TARGET)
+        targets = np.where(mask != roles.is_mask_inverted, targets.astype(np.int64), _IGNORED_TARGET)
     return targets
 
 

@@ -77,7 +77,9 @@ def read_predictions(
     rows = RowReader(table, roles, file_number, field_columns)
     notes = rows.note_unused_columns()
     unit = _UNITS[roles.kind or ""]
-    if roles.first_label is not None:
+    if roles.kind == "positive" and roles.classes[1] != "1":
+        unit = f"the probability of {quote(roles.classes[1])}"
+    elif roles.first_label is not None:
         unit += f", with the label {roles.first_label} for {quote(roles.classes[0])}"
     scores = " to ".join(dict.fromkeys((roles.values[0], roles.values[-1])))
     parser = NumberParser(table.file.read_options.decimal, table.decimal)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calibrant._base.arrays import Array
+from calibrant._base.arrays import Array, find_runs
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.columns import SENTINELS, Columns
 from calibrant._core.parquet import to_numpy
@@ -61,9 +61,9 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
 
 
 def open_with_roles(file: InputFile, roles: Roles | None = None) -> tuple[TableFile, Roles]:
-    """Open a table of scores. It has the `roles` of its source if it has the same columns, and otherwise its own."""
+    """Open a table of scores. It has the `roles` of its source if it has their columns, and otherwise its own."""
     table = open_score_table(file)
-    if roles is None or roles.header != table.head.columns.keys():
+    if roles is None or not roles.holds_for(table.head.columns):
         roles = choose_score_roles(SourceSample(table, (), open_score_table))
     if file.kind == "npy" and roles.classes:
         roles = replace(roles, options_used=roles.options_used | {"targets"})
@@ -135,6 +135,12 @@ def _read_scores(table: TableFile, roles: Roles, request: ReadRequest) -> Iterat
         if options.zeros == "drop":
             rows.left_out["placeholders"] += int(np.count_nonzero(logprob == 0))
             frame, logprob = frame.where(logprob != 0), logprob[logprob != 0]
+        elif (
+            options.zeros is None
+            and logprob.max() == 0
+            and (roles.documents or roles.has_sequences or name == UNLABELLED)
+        ):
+            _refuse_padding(frame, name, logprob == 0, rows.read_documents(frame))
         if not len(frame):
             continue
         weights = None
@@ -193,6 +199,25 @@ def _mask_first_tokens(rows: RowReader, frame: Frame, previous: Frame | None) ->
         return np.asarray((np.arange(len(frame)) == 0) & (previous is None))
     before = None if previous is None else rows.read_documents(previous)
     return np.append(before is None or before[-1] != documents[0], documents[1:] != documents[:-1])
+
+
+def _refuse_padding(frame: Frame, name: str, is_zero: Array, documents: Array | None) -> None:
+    """Refuse log-probabilities of 0 that gather where documents start or end, far more than they come elsewhere."""
+    is_boundary = np.zeros(len(frame) + 1, bool)  # before each row, and after the last
+    is_boundary[0] = not frame.start
+    if documents is not None:
+        is_boundary[1:] = np.append(documents[1:] != documents[:-1], frame.last)
+    starts, lengths = find_runs(is_zero + 2 * np.cumsum(is_boundary[:-1]))
+    at_edge = is_zero[starts] & (is_boundary[starts] | is_boundary[starts + lengths])
+    n_at_edge = lengths[at_edge].sum()
+    expected = is_boundary.sum() * 2 * (is_zero.sum() - n_at_edge) / max(len(frame) - n_at_edge, 1)
+    matters = n_at_edge > len(frame) / 100 or at_edge.sum() > is_boundary.sum() / 3
+    if matters and at_edge.sum() > 4 * expected and n_at_edge < len(frame) and is_boundary.sum() < 0.6 * len(frame) + 1:
+        pandas = "; if the first line is pandas' header, pass --column 0" if name == UNLABELLED else ""
+        raise CalibrantError(
+            f"{quote(name)} has probability 1 where first tokens or padding would be; pass --zeros drop if those are "
+            f"placeholders, or --zeros keep if they are scores{pandas}"
+        )
 
 
 def _validate_logprob(frame: Frame, values: Array, roles: Roles) -> Array:

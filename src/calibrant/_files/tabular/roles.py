@@ -2,13 +2,16 @@
 
 import math
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
 
 from calibrant._base.arrays import Array, log
+from calibrant._base.errors import CalibrantError, quote
+from calibrant._files import names
 from calibrant._files.tabular.frames import Frame
 
 NATS_PER_UNIT = {"e": 1.0, "2": math.log(2), "10": math.log(10)}  # for each base of logarithm, the nats in one unit
@@ -36,7 +39,7 @@ class DataUse(Enum):
 class Roles:
     """The columns that have each role in one source, and how their cells are written."""
 
-    header: frozenset[str] = frozenset()  # all of its columns. The roles hold for each file that has the same.
+    header: frozenset[str] = frozenset()  # all the columns of its first file
     values: tuple[str, ...] = ()  # a column of scores, or the columns of a classifier's output
     kind: str | None = None  # what those hold or, in data, what the weights do, as `--values` names it
     base: str | None = None  # of their logarithms
@@ -45,7 +48,8 @@ class Roles:
     ids: str | None = None
     weights: str | None = None
     nbytes: str | None = None
-    masks: tuple[str, ...] = ()  # Rows count only if all of these are 1.
+    masks: tuple[str, ...] = ()  # Rows count only if all of these are 1 or, for a column of labels, not -100.
+    is_mask_inverted: bool = False  # whether they count where it is 0
     counter: str | None = None  # the first of its documents or ids, if those count up from 0 or 1
     options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have an effect on it
 
@@ -67,6 +71,14 @@ class Roles:
         single = (self.outcomes, self.ids, self.weights, self.nbytes, self.predicted)
         return {*self.values, *self.documents, *self.masks, *filter(None, single)}
 
+    def find_new_column(self, columns: Collection[str]) -> str | None:
+        """Return a column that would have a role by its name, and that the source's first rows did not have."""
+        return names.find_column(set(columns) - self.header, names.CHANGING_THE_ROWS)
+
+    def holds_for(self, columns: Collection[str]) -> bool:
+        """Return whether the roles hold for another file of the source, which has these columns."""
+        return bool(self.header) and self.columns & self.header <= set(columns) and not self.find_new_column(columns)
+
 
 def to_logprob(values: Array, kind: str | None, base: str | None) -> Array:
     """Return probabilities, log-probabilities or surprisals as natural-log probabilities."""
@@ -83,3 +95,11 @@ def find_counter(frame: Frame, name: str) -> str | None:
     first, second = (re.fullmatch(r"(.{0,100}?)0*([012])", label) for label in [*labels, "", ""][:2])
     counts_up = first and second and (first[1], int(first[2]) + 1) == (second[1], int(second[2]))
     return first[0] if first and counts_up else None
+
+
+def restarting_error(name: str) -> CalibrantError:
+    """Return the error for labels that come again in a later file, where they may or may not mean the same."""
+    return CalibrantError(
+        f"its {quote(name)} has the same labels in several files; pass --document-column {shlex.quote(f'file,{name}')} "
+        f"if each file has its own documents, or --document-column {shlex.quote(name)} if equal labels are one"
+    )

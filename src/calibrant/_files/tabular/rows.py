@@ -1,6 +1,5 @@
 """Reading a table's rows by the roles of its columns: which rows count, and the document of each."""
 
-import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -17,7 +16,7 @@ from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile, validate_weight_column
 from calibrant._files.tabular.layout import has_header
 from calibrant._files.tabular.numbers import NumberParser, is_list
-from calibrant._files.tabular.roles import Roles, find_counter
+from calibrant._files.tabular.roles import Roles, find_counter, restarting_error
 
 _ROW = "(row)"  # added to a table of lists, to say which row each score came from
 _MASK_VALUES = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
@@ -51,11 +50,7 @@ class RowReader:
             and roles.counter is not None
             and find_counter(table.head, numbered) == roles.counter
         ):
-            raise CalibrantError(
-                f"its {quote(numbered)} counts from the start again; pass --document-column "
-                f"{shlex.quote(f'{FILE},{numbered}')} if each file has its own documents, or --document-column "
-                f"{shlex.quote(numbered)} if equal labels in different files are one document"
-            )
+            raise restarting_error(numbered)
 
     def frames(self) -> Iterator[Frame]:
         """Yield the rows that count, in frames that are not empty."""
@@ -63,11 +58,13 @@ class RowReader:
 
     def select(self, frame: Frame) -> Frame:
         """Return a frame with one row for each score, and without those that a mask leaves out."""
+        if name := self._roles.find_new_column(frame.columns):
+            raise CalibrantError(f"only its later rows have {quote(name)}; give that in every row, or in none")
         if self._roles.is_nested:
             frame = self._flatten_lists(frame)
         for name in self._roles.masks:
             if len(frame):
-                is_kept = _parse_mask(frame, name)
+                is_kept = _parse_mask(frame, name) != self._roles.is_mask_inverted
                 self.left_out["masked rows"] += int(np.count_nonzero(~is_kept))
                 frame = frame.where(is_kept)
         return frame
@@ -78,10 +75,11 @@ class RowReader:
         columns = roles.documents
         if not columns and (roles.is_nested or (roles.classes and roles.ids)):
             columns = (roles.ids or _ROW,)
-        parts = [
-            frame.labels(name) if name in frame.columns else np.full(len(frame), self._prefix[:-1] or "0", object)
-            for name in columns
-        ]
+        file_label = np.full(len(frame), self._prefix[:-1] or "0", object) if FILE in columns else np.empty(0)
+        try:
+            parts = [frame.labels(name) if name in frame.columns else file_label for name in columns]
+        except CalibrantError as error:
+            raise CalibrantError(f"{error}, or pass --document-column none") from None
         if len(parts) > 1:
             return np.array([":".join(map(str, labels)) for labels in zip(*parts, strict=True)], object)
         # A text that stands for its document is not to be shown as that document's name in a report.
@@ -124,7 +122,7 @@ class RowReader:
             column = frame.columns[name]
             if is_list(column):
                 is_uneven = pc.not_equal(pc.list_value_length(column), lengths).fill_null(True)
-                why = f"does not have one item for each of {quote(scores)}; mend it, or remove that column"
+                why = f"does not have one item for each of {quote(scores)}; mend it, or see --mask-column"
                 frame.refuse(name, is_uneven.to_numpy(zero_copy_only=False), why)
                 columns[name] = column.flatten()
             elif name == roles.nbytes:
@@ -137,10 +135,12 @@ class RowReader:
 
 
 def _parse_mask(frame: Frame, name: str) -> Array:
-    """Return a column of ones and zeros, or of true and false, as a mask."""
+    """Return a column of ones and zeros, of true and false, or of labels with -100 for padding, as a mask."""
     if is_list(frame.columns[name]):
         raise frame.refusal(name, 0, "is a list, beside one score in each row; pass --mask-column none")
     words = pc.utf8_lower(pc.utf8_trim_whitespace(frame.cast_to_text(name)))
+    if names.normalise(name) in names.TRUE_LABEL:
+        return np.asarray(pc.invert(pc.is_in(words, pa.array(["-100", "-100.0"], words.type))))
     index = pc.index_in(words, pa.array(_MASK_VALUES, words.type)).fill_null(-1).to_numpy()
     frame.refuse(name, index < 0, "is not 1 or 0, as a mask must be; mend it, or pass --mask-column none")
     return np.asarray(np.array(list(_MASK_VALUES.values()))[index])

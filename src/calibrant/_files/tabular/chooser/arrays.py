@@ -15,7 +15,9 @@ from calibrant._files.tabular.chooser.labels import is_clearly_positive
 from calibrant._files.tabular.roles import Roles
 
 _SAMPLED_POSITIONS = 1000
-_OPTIONS = frozenset({"column", "values", "text_column", "document_column", "mask_column", "weight_column", "targets"})
+_OPTIONS = frozenset(
+    ("column", "values", "text_column", "document_column", "mask_column", "weight_column", "targets", "map", "shift")
+)
 
 
 def choose_output(arrays: Mapping[str, Array], options: ReadOptions) -> Roles | None:
@@ -30,7 +32,7 @@ def choose_output(arrays: Mapping[str, Array], options: ReadOptions) -> Roles | 
     rows = rows[rows.any(axis=1)] if rows.any() else rows  # Padding may be all zeros.
     kind = "prob" if options.values == "prob" else infer_output_kind(name, rows, options.values)
     targets = names.find_column(arrays, names.TRUE_LABEL, options.text_column)
-    has_targets = options.targets or (targets is not None and arrays[targets].shape == output.shape[:-1])
+    has_targets = options.targets or (targets is not None and arrays[targets].size * output.shape[-1] == output.size)
     if kind is None and output.ndim == 2 and not has_targets and (options.values or names.infer_kind(name)):
         return None  # Each row holds the scores of a sequence's tokens.
     if kind is None:
@@ -43,14 +45,20 @@ def choose_output(arrays: Mapping[str, Array], options: ReadOptions) -> Roles | 
         kind = "logits"
     if options.values in ("positive", "confidence", "nll", "count") or options.weight_column not in (None, "none"):
         raise CalibrantError("it holds a model's whole output, which takes --values prob or logits, and no weights")
-    return Roles(
-        header=frozenset(arrays),
-        values=(name,),
-        kind=kind,
-        outcomes=targets,
-        masks=choose_masks([other for other in arrays if other != name], options.mask_column),
-        options_used=_OPTIONS | {"map", "shift"},
-    )
+    roles = Roles(header=frozenset(arrays), values=(name,), kind=kind, outcomes=targets, options_used=_OPTIONS)
+    others = [other for other in arrays if other not in (name, targets)]
+    # Ones that give way to zeros along each sequence are a mask under any name.
+    by_position = [other for other in others if output.ndim > 2 and arrays[other].shape == output.shape[:-1]]
+    unusual = [
+        other
+        for other in by_position
+        if arrays[other].dtype.kind in "fiub"
+        and set(np.unique(arrays[other][:64])) == {0, 1}
+        and arrays[other][..., 0].all()
+    ]
+    roles = choose_masks(roles, others, options.mask_column, unusual)
+    lengths = names.find_columns(others, ("lengths", "length", "seqlens", "seqlengths")) if output.ndim == 3 else []
+    return replace(roles, masks=roles.masks or tuple(lengths if options.mask_column is None else ()))
 
 
 def compare_with_next_targets(output: Array, targets: Array) -> Array:

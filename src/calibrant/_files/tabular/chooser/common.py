@@ -2,22 +2,35 @@
 
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import FILE
 from calibrant._files import names
 from calibrant._files.tabular.chooser.sample import SourceSample
-from calibrant._files.tabular.roles import Roles, find_counter
+from calibrant._files.tabular.roles import Roles, find_counter, restarting_error
 
 
-def unclear_weights_error(column: str) -> CalibrantError:
-    """Return the error for a column that may weight the rows, and may as well describe them."""
+def unclear_weights_error(*columns: str) -> CalibrantError:
+    """Return the error for columns that may weight the rows, and may as well describe them."""
     return CalibrantError(
-        f"its column {quote(column)} may say how often each row was drawn, or may only describe it; pass "
-        f"--weight-column {shlex.quote(column)} for the first, or --weight-column none to count each row once"
+        f"its {names.listing(columns[:4])} may say how often each row was drawn, or may only describe it; pass "
+        f"--weight-column {list_choices(columns)} for the first, or --weight-column none to count each row once"
     )
+
+
+def list_choices(columns: Iterable[str]) -> str:
+    """Return the first four columns as values of a flag, as in "a or b"."""
+    return " or ".join(map(shlex.quote, list(columns)[:4]))
+
+
+def find_weights(columns: Iterable[str], usual: Collection[str], flag: str | None = None) -> str | None:
+    """Return the column of weights that the flag names, or else the only one with a usual name, or None."""
+    candidates = [] if flag == "none" else names.find_columns(columns, usual, flag)
+    if len(candidates) > 1:
+        raise CalibrantError(f"several columns could be the weights; pass --weight-column {list_choices(candidates)}")
+    return next(iter(candidates), None)
 
 
 def unclear_base_error(column: str) -> CalibrantError:
@@ -25,18 +38,23 @@ def unclear_base_error(column: str) -> CalibrantError:
     return CalibrantError(f"its {quote(column)} could be in bits or in nats; pass --log-base 2 or --log-base e")
 
 
-def choose_masks(columns: Collection[str], flag: str | None) -> tuple[str, ...]:
-    """Return the columns that say which rows count. One that is only named like a mask might mark either kind."""
+def choose_masks(roles: Roles, columns: Collection[str], flag: str | None, unusual: Collection[str] = ()) -> Roles:
+    """Return the roles with the columns that say which rows count.
+
+    One that is only named like a mask, or that is among the `unusual`, might mark either kind of row.
+    """
     if flag is not None:
-        return () if flag == "none" else tuple(names.find_columns(columns, (), flag))
+        masks = [] if flag == "none" else names.find_columns(columns, (), flag.removeprefix("not:"))
+        return replace(roles, masks=tuple(masks), is_mask_inverted=flag.startswith("not:"))
     usual = names.find_columns(columns, names.MASK)
-    unusual = sorted(name for name in columns if re.search("mask(s|ed)?$", names.normalise(name)))
+    unusual = [name for name in columns if name in unusual or re.search("(mask|pad)(s|d?ed|ding)?$", name.lower())]
     if unusual and not usual:
+        name = shlex.quote(min(unusual))
         raise CalibrantError(
-            f"its {quote(unusual[0])} may be a mask; pass --mask-column {shlex.quote(unusual[0])} if 1 marks what is "
-            "scored, or --mask-column none to score everything"
+            f"its {quote(min(unusual))} may be a mask; pass --mask-column {name} if 1 marks what is scored, "
+            f"--mask-column not:{name} if 0 does, or --mask-column none to score everything"
         )
-    return tuple(usual)
+    return replace(roles, masks=tuple(usual))
 
 
 def choose_documents(sample: SourceSample, roles: Roles) -> Roles:
@@ -76,6 +94,9 @@ def _choose_group(sample: SourceSample, free: list[str], ids: str | None) -> str
     ]
     repeating = sample.find_repeating([*usual, *unusual])
     groups = [name for name in usual if name in repeating or names.normalise(name) in names.ALWAYS_GROUP]
+    # An id that is in each file once may name the same row again, or only number that file's rows.
+    if ids and ids in groups and sample.has_several_files and not _repeats_within_a_file(sample, ids):
+        raise restarting_error(ids)
     for name in groups:
         # Each of the other groups must lie within one of this column's.
         pairs = {other: set(zip(sample.labels(other), sample.labels(name), strict=True)) for other in groups}
@@ -88,3 +109,7 @@ def _choose_group(sample: SourceSample, free: list[str], ids: str | None) -> str
             f"{shlex.quote(candidates[0])}{both}, or --document-column none if the rows are independent"
         )
     return None
+
+
+def _repeats_within_a_file(sample: SourceSample, name: str) -> bool:
+    return any(len(frame.columns[name].unique()) < len(frame) for frame in sample.scan())

@@ -1,6 +1,5 @@
 """Choosing the columns of held-out data, of training data, and of a table that is a model."""
 
-import shlex
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -11,12 +10,14 @@ from calibrant._files import names
 from calibrant._files.tabular.chooser.common import (
     choose_documents,
     choose_masks,
+    find_weights,
+    list_choices,
     unclear_base_error,
     unclear_weights_error,
 )
 from calibrant._files.tabular.chooser.sample import SourceSample
 from calibrant._files.tabular.layout import INDEX, UNLABELLED, has_header
-from calibrant._files.tabular.roles import DataUse, Roles, to_logprob
+from calibrant._files.tabular.roles import DataUse, Roles
 
 _LABELS = ("label", "class", "name")  # usual names of outcomes, but not of the text for a language model
 
@@ -44,7 +45,7 @@ def choose_data_roles(sample: SourceSample, use: DataUse, conversation_columns: 
         used |= {"weight_column"} if is_list_of_counts or _find_flagged(sample, options.weight_column) else set()
     if use is not DataUse.MODEL:
         used |= {"mask_column", "weight_column"} if options.weight_column == "none" else {"mask_column"}
-        roles = replace(roles, masks=choose_masks(sample.columns, options.mask_column or "none"))
+        roles = choose_masks(roles, sample.columns, options.mask_column or "none")
     if use.is_held_out:
         roles = choose_documents(sample, roles)
         used |= {"document_column"}
@@ -88,7 +89,7 @@ def _choose_outcomes(sample: SourceSample, use: DataUse, weights: str | None) ->
     candidates = sorted(set(next(filter(None, tiers), sample.columns)))
     if len(candidates) > 1 or not columns:
         pairs = " or, for a prompt and its reply, name the columns prompt and completion" if use.is_prose else ""
-        choices = " or ".join(map(shlex.quote, candidates[:4]))
+        choices = list_choices(candidates)
         raise CalibrantError(f"it is not clear which column holds the outcomes; pass --text-column {choices}{pairs}")
     return candidates[0]
 
@@ -99,14 +100,12 @@ def _find_weights(sample: SourceSample, use: DataUse, outcomes: str | None) -> s
         return None
     # In data for a language model, a probability or a loss only describes the row.
     usual = [*names.COUNT, *names.TARGET_PROB, *(() if use.is_prose else names.SCORES), "unlabelled"]
-    candidates = names.find_columns(sample.scalar_columns([outcomes]), usual)
-    if len(candidates) > 1:
-        raise CalibrantError(f"{names.listing(candidates)} could each be the weights; choose with --weight-column")
-    if not candidates and sample.columns[0] == INDEX and len(sample.columns) == 2 and not use.is_held_out:
+    name = find_weights(sample.scalar_columns([outcomes]), usual)
+    if name is None and sample.columns[0] == INDEX and len(sample.columns) == 2 and not use.is_held_out:
         # Before version 2.0, pandas gave the result of value_counts() the name of what it counted.
         is_series = sample.numbers(INDEX) is None and sample.numbers(sample.columns[1]) is not None
         return sample.columns[1] if is_series else None
-    return next(iter(candidates), None)
+    return name
 
 
 def _choose_weighting(sample: SourceSample, use: DataUse, roles: Roles) -> Roles:
@@ -117,11 +116,12 @@ def _choose_weighting(sample: SourceSample, use: DataUse, roles: Roles) -> Roles
     if name is None:
         if use.is_prose or (options.weight_column == "none" and use is not DataUse.MODEL):
             return roles
-        numbers = [other for other in spare if _could_be_weights(sample, other, whole=use is not DataUse.MODEL)]
+        numbers = [other for other in spare if _could_be_weights(sample, other)]
         if use is not DataUse.MODEL:
             is_list_of_types = len(set(sample.labels(roles.outcomes))) == len(sample) > 1
             if numbers and is_list_of_types and not _holds_prose(sample, roles.outcomes or ""):
-                raise unclear_weights_error(min(numbers))
+                totals = {other: np.nansum(np.asarray(sample.numbers(other))) for other in sorted(numbers)}
+                raise unclear_weights_error(*sorted(totals, key=totals.__getitem__, reverse=True))
             return roles
         if len(numbers) != 1:
             return roles
@@ -131,13 +131,14 @@ def _choose_weighting(sample: SourceSample, use: DataUse, roles: Roles) -> Roles
     base = options.log_base or names.infer_base(name)
     values = sample.numbers(name)
 
-    def adds_up(kind: str, base: str | None) -> bool:
-        return sample.adds_up_to_one(name, lambda values: np.exp(to_logprob(values, kind, base)))
-
     if kind is None:
-        kind = "prob" if values is not None and (values % 1 > 0).any() and adds_up("prob", None) else "count"
+        kind = (
+            "prob"
+            if values is not None and (values % 1 > 0).any() and sample.adds_up_to_one(name, "prob", None)
+            else "count"
+        )
     elif kind in ("logprob", "nll") and base is None:
-        base = next((base for base in ("e", "2", "10") if adds_up(kind, base)), None)
+        base = next((base for base in ("e", "2", "10") if sample.adds_up_to_one(name, kind, base)), None)
         if base is None and "surpris" in names.normalise(name) and (use is DataUse.MODEL or options.weight_column):
             raise unclear_base_error(name)
     is_sure = names.normalise(name) in (*names.DRAWS, *names.TARGET_PROB) or not has_header(name)
@@ -148,18 +149,21 @@ def _choose_weighting(sample: SourceSample, use: DataUse, roles: Roles) -> Roles
             is_copied = (
                 len(set(zip(outcomes, sample.labels(name), strict=True))) == len(set(outcomes)) < 0.9 * len(sample)
             )
-            is_unclear = is_copied or (use.is_held_out and (spare or "weight" in names.normalise(name)))
+            is_ranked = values is not None and len(values) >= 10 and (np.diff(values) <= 0).all()
+            is_unclear = is_copied or (
+                use.is_held_out and ((spare and not is_ranked) or "weight" in names.normalise(name))
+            )
         else:
-            is_unclear = (use.is_held_out or kind != "prob") and not adds_up(kind, base)
+            is_unclear = (use.is_held_out or kind != "prob") and not sample.adds_up_to_one(name, kind, base)
         if is_unclear:
             raise unclear_weights_error(name)
     return replace(roles, weights=name, kind=kind, base=base)
 
 
-def _could_be_weights(sample: SourceSample, name: str, *, whole: bool) -> bool:
+def _could_be_weights(sample: SourceSample, name: str) -> bool:
     """Return whether a column holds numbers that are not negative, and that are no labels and no row numbers."""
     values = sample.numbers(name)
     if values is None or names.normalise(name) in names.TRUE_LABEL or not (values >= 0).all():
         return False
     is_row_number = values[0] <= 1 and (np.diff(values) == 1).all()
-    return not is_row_number and not (whole and (values.max() < 2 or (values % 1).any()))
+    return not is_row_number and not np.isin(values, (0, 1)).all()

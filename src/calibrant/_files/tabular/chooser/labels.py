@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import shlex
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
 from calibrant._files.open.paths import natural_sort_key
+from calibrant._files.tabular.chooser.common import list_choices
 from calibrant._files.tabular.chooser.sample import SourceSample, normalise_label
 from calibrant._files.tabular.layout import has_header
 from calibrant._files.tabular.roles import Roles
@@ -21,62 +21,76 @@ BINARY_LABELS = dict.fromkeys(("0", "-1", "false", "no", "neg", "negative", "f",
 BINARY_LABELS |= dict.fromkeys(("1", "true", "yes", "pos", "positive", "t", "y"), 1)
 # The places in a column's name where a prefix may end and a class's name start: prob_cat, p0, probCat, prob_<=50K.
 PREFIX_END = re.compile(r"[\W_]|(?<=[^\d-])(?=\d+$)|(?<=[a-z])(?=[A-Z])")
-_FEW_CLASSES = 20
-_FITTING_SHARE = 0.75  # of a column's labels. It could be the truth with a few draws or slips, which are then refused.
+_FEW_CLASSES = _FEW_ROWS = 20
+_FITTING_SHARE = 0.6  # of a column's labels. It could be the truth with some draws or slips, which are then refused.
 
 
-def list_label_columns(sample: SourceSample, excluded: Collection[str]) -> list[str]:
-    """Return the columns that could hold the true labels, going by their names alone."""
-    never = {*names.BOOKKEEPING, *names.PREDICTED}
-    free = sample.scalar_columns(excluded)
-    return sorted(name for name in free if has_header(name) and names.normalise(name) not in never)
-
-
-def choose_labels(sample: SourceSample, output: Roles, rows: Array) -> Roles | None:
-    """Return the roles of a classifier's output with its true labels, or None if no column could hold those.
-
-    `rows` are the sample's probabilities or logits, shaped (rows, classes).
-    """
+def list_label_columns(sample: SourceSample, excluded: Collection[str | None]) -> list[str]:
+    """Return the columns that could hold the true labels, with those that have a usual name first."""
     if flag := sample.options.text_column:
-        return _match_labels(
-            sample, output, names.find_columns(sample.scalar_columns(output.values), (), flag)[0], rows
-        )
+        return names.find_columns(sample.scalar_columns(excluded), (), flag)
+    never = {*names.BOOKKEEPING, *names.PREDICTED}
+    free = sorted(
+        name for name in sample.scalar_columns(excluded) if has_header(name) and names.normalise(name) not in never
+    )
+    return list(dict.fromkeys([*names.find_columns(free, names.TRUE_LABEL), *free]))
+
+
+def has_two_labels(sample: SourceSample, name: str) -> bool:
+    """Return whether a column has two labels, but for blanks and draws, or is a no or a yes in the rows seen so far."""
+    labels = set(sample.labels(name)) - {"", "0.5"}
+    return len(labels) == 2 or (len(labels) == 1 and labels <= BINARY_LABELS.keys() and not sample.is_whole)
+
+
+def choose_labels(sample: SourceSample, output: Roles) -> Roles | None:
+    """Return the roles of a classifier's output with its true labels, or None if no column could hold those."""
+    rows = read_probabilities(sample, output)
     candidates = list_label_columns(sample, output.values)
-    named = names.find_columns(candidates, names.TRUE_LABEL)
-    fitting = {}  # each row's class, by the columns whose labels are classes
+    fitting = {}  # each row's class, or -1, by the columns whose labels could be the classes
     for name in candidates:
         labels = sample.labels(name)[: len(rows)]
         _, index = _match_names(output, set(labels), rows.shape[1])
-        targets = np.array([index.get(label, -1) for label in labels[labels != ""]])
-        positions = {label for label in labels if label.isdigit() and len(label) < 9 and int(label) <= rows.shape[1]}
-        if len(targets) and np.mean(targets >= 0) > _FITTING_SHARE:
-            # A feature that is 0 throughout is no label.
-            if name in named or len(set(labels)) > 1 or not sample.is_whole or not labels[0].isdigit():
-                fitting[name] = np.array([index.get(label, -1) for label in labels])
-        elif positions == set(labels) and (name in named or len(positions) == rows.shape[1]):
-            fitting[name] = labels.astype(int) - ("0" not in positions)
+        if (
+            set(labels) in ({str(at + first) for at in range(rows.shape[1])} for first in (0, 1))
+            and not set(labels) <= index.keys()
+        ):
+            index = {label: at for at, label in enumerate(sorted(set(labels), key=int))}
+        targets = np.array([index.get(label, -1) for label in labels])
+        is_constant_feature = len(set(labels)) == 1 and sample.is_whole and labels[0].isdecimal()
+        is_binary = rows.shape[1] == 2 and has_two_labels(sample, name)
+        if is_binary or ((targets >= 0).sum() > _FITTING_SHARE * (labels != "").sum() and not is_constant_feature):
+            fitting[name] = targets
 
-    likeliest = rows.argmax(axis=1)
-    guesses = [name for name, targets in fitting.items() if (targets == likeliest).all()]  # may be predicted labels
+    usual = (sample.options.text_column and candidates[0]) or names.find_column(candidates, names.TRUE_LABEL)
+    # Labels that are always the likeliest class may be the predicted ones.
+    guesses = [name for name, targets in fitting.items() if (targets == rows.argmax(axis=1)).all()]
     others = [name for name in fitting if name not in guesses]
-    best = next(iter([*named, *others, *guesses]), None)
+    best = usual or next(iter([*others, *guesses]), None)
     if best is None:
         return None
-    if best not in named:
-        rivals = [name for name in candidates if name in others or len(set(sample.labels(name))) == 2 == rows.shape[1]]
-    elif best not in fitting:
-        rivals = others
-    elif names.normalise(best) in names.SURELY_TRUE:
+    rivals = [name for name in others if name != best and not np.array_equal(fitting[name], fitting.get(best, ()))]
+    if usual and names.normalise(usual) in names.SURELY_TRUE:
         rivals = []
-    else:  # Beside a usual name, only another one is a rival, or class names where that column looks predicted.
-        rivals = [name for name in others if name in named or (best in guesses and sample.numbers(name) is None)]
-    rivals = [
-        name for name in rivals if name != best and not np.array_equal(fitting.get(name, ()), fitting.get(best, 0))
-    ]
-    if rivals or (best in guesses and best not in named and not sample.options.values):
-        choices = " or ".join(shlex.quote(name) for name in [best, *rivals][:4])
+    elif usual and not (usual in guesses and len(rows) >= _FEW_ROWS) and (fitting.get(usual, np.zeros(1)) >= 0).any():
+        rivals = names.find_columns(rivals, names.TRUE_LABEL)
+    if rivals or (best in guesses and not usual and not sample.options.values):
+        choices = list_choices([*rivals[:3], best])
         raise CalibrantError(f"it is not clear which column holds the true label; pass --text-column {choices}")
-    return _match_labels(sample, output, best, rows)
+    return _match_labels(sample, output, best)
+
+
+def read_probabilities(sample: SourceSample, output: Roles) -> Array:
+    """Return the probabilities that a classifier's output gives in the sample's rows, shaped (rows, classes)."""
+    rows = np.column_stack([np.asarray(sample.numbers(name), float) for name in output.values])
+    if sample.is_list(output.values[0]):
+        lengths = list(map(len, sample.lists(output.values[0])))
+        rows = np.resize(rows, (len(lengths), lengths[0]))
+    elif rows.shape[1] == 1:
+        rows = np.column_stack((np.zeros_like(rows) if output.kind == "logits" else 1 - rows, rows))
+        if output.predicted:
+            rows = np.where((sample.labels(output.predicted) == output.classes[1])[:, None], rows, rows[:, ::-1])
+    with np.errstate(all="ignore"):
+        return np.exp(rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)) if output.kind == "logits" else rows
 
 
 def _match_names(output: Roles, labels: set[str], count: int) -> tuple[list[str], dict[str, int]]:
@@ -100,17 +114,18 @@ def _match_names(output: Roles, labels: set[str], count: int) -> tuple[list[str]
     return classes, {re.sub(r"[_.]", " ", name): at for name, at in index.items() if name.islower()} | index
 
 
-def _match_labels(sample: SourceSample, output: Roles, name: str, rows: Array) -> Roles:
+def _match_labels(sample: SourceSample, output: Roles, name: str) -> Roles:
     """Return the roles with this column as the true labels, which are the classes' names or else their positions."""
-    count = rows.shape[1]
-    labels = set(sample.labels(name))
+    count = read_probabilities(sample, output).shape[1]
+    labels = set(sample.labels(name)) - {"-100"}
     classes, index = _match_names(output, labels, count)
     roles = replace(output, outcomes=name, classes=tuple(classes), class_index=index)
-    is_positional = all(label.isdigit() for label in labels) or (count == 2 and labels <= {"true", "false"})
-    if not is_positional or (len(output.values) == 1 and not sample.is_list(output.values[0])):
+    if len(output.values) == 1 and not sample.is_list(output.values[0]):
+        return roles if labels & index.keys() else _name_two_classes(sample.spread, roles, name)
+    if not (all(label.isdecimal() for label in labels) or (count == 2 and labels <= {"true", "false"})):
         return roles
     if not labels & {"0", str(count)}:  # Only the rest of the source can show where they count from.
-        labels = sample.all_labels(name)
+        labels = sample.all_labels(name) - {"-100"}
     flag = sample.options.labels_from
     if flag is None and labels <= index.keys():
         return roles
@@ -121,27 +136,41 @@ def _match_labels(sample: SourceSample, output: Roles, name: str, rows: Array) -
         )
     first = flag if flag is not None else int(str(count) in labels and "0" not in labels)
     index = {str(at + first): at for at in range(count)} | ({"false": 0, "true": 1} if count == 2 else {})
-    targets = np.array([index.get(label, -1) for label in sample.labels(name)[: len(rows)]])
-    is_sorted = classes in (sorted(classes), sorted(classes, key=lambda text: natural_sort_key(text.casefold())))
-    if flag is None and len(output.values) > 1 and _fits_another_order(rows, targets, is_sorted=is_sorted):
+    roles = replace(roles, class_index=index, first_label=first)
+    if flag is None and len(output.values) > 1 and _fits_another_order(sample.spread, roles):
         raise CalibrantError(
             f"its labels in {quote(name)} fit the classes in another order than their columns have; write the classes' "
-            f"names as labels or, if {first} does stand for {quote(classes[0])}, pass --labels-from {first}"
+            f"names as labels or, only if {first} does stand for {quote(classes[0])}, pass --labels-from {first}"
         )
-    return replace(roles, class_index=index, first_label=first)
+    return roles
 
 
-def _fits_another_order(rows: Array, targets: Array, *, is_sorted: bool) -> bool:
+def _name_two_classes(sample: SourceSample, roles: Roles, name: str) -> Roles:
+    """Return the roles with class 1 as the one of two labels, such as ham and spam, that clearly gets more."""
+    labels, positive = sample.labels(name), read_probabilities(sample, roles)[:, 1]
+    classes = sorted(set(labels), key=lambda label: positive[labels == label].mean())
+    ranks = positive.argsort().argsort() / len(positive) - 0.5
+    n_positive = np.count_nonzero(labels == classes[-1])
+    # This is a rank-sum test. Labels that fail it are refused by their value when they are read.
+    if len(classes) != 2 or ranks[labels == classes[1]].sum() ** 2 < 0.75 * n_positive * (1 - n_positive / len(labels)):
+        return roles
+    return replace(roles, classes=tuple(classes), class_index={classes[0]: 0, classes[1]: 1})
+
+
+def _fits_another_order(sample: SourceSample, roles: Roles) -> bool:
     """Return whether the labels suit another order of the columns. If those are sorted, they must clearly do so.
 
     Encoders number classes in sorted order, so a file's order is a second reading wherever it is another.
     """
     from scipy.optimize import linear_sum_assignment
 
-    rows, targets = rows[targets >= 0], targets[targets >= 0]
+    targets = np.array([roles.class_index.get(label, -1) for label in sample.labels(roles.outcomes)])
+    rows, targets = read_probabilities(sample, roles)[targets >= 0], targets[targets >= 0]
+    classes = list(roles.classes)
+    is_sorted = classes in (sorted(classes), sorted(classes, key=lambda text: natural_sort_key(text.casefold())))
     is_at_chance = np.mean(rows.argmax(axis=1) == targets) < 3 / rows.shape[1]
     present, targets = np.unique(targets, return_inverse=True)
-    rows = np.nan_to_num(rows[:, present], neginf=-1e3)
+    rows = np.nan_to_num(rows[:, present])
     # Among many classes some order fits by chance, so it is fitted to half of the rows and judged on the others.
     has_many = len(present) > _FEW_CLASSES
     fitted, judged = (slice(start, None, 2) if has_many else slice(None) for start in (0, 1))

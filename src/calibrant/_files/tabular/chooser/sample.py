@@ -4,17 +4,20 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
+from copy import copy
+from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from calibrant._base.arrays import Array
+from calibrant._base.arrays import Array, splitmix64
 from calibrant._base.errors import CalibrantError
 from calibrant._files.open.streams import InputFile, open_input
 from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._files.tabular.numbers import BadCellError, NumberParser, is_list, looks_numeric
+from calibrant._files.tabular.roles import to_logprob
 
 _SAMPLED_ROWS = 1000
 _SAMPLED_LISTS = 200
@@ -30,7 +33,7 @@ def normalise_label(label: object) -> str:
 
 
 class SourceSample:
-    """The first rows of a source, however it is cut into files. A file with other columns is no part of it."""
+    """The first rows of a source, however it is cut into files. A file with mostly other columns is no part of it."""
 
     def __init__(
         self, first: TableFile, later_files: Sequence[str], reopen: Callable[[InputFile], TableFile | None]
@@ -39,28 +42,50 @@ class SourceSample:
         self.options = first.file.read_options
         self.columns = list(first.head.columns)
         self.first = first
+        self.has_several_files = bool(later_files)
         self._later_files = later_files
         self._reopen = reopen
-        self.frames = [first.head]
-        later_tables = self._open_later_files()
-        while self.frames[-1].last and len(self) <= _SAMPLED_ROWS and (table := next(later_tables, None)):
-            self.frames.append(table.head)
-        excess = max(len(self) - _SAMPLED_ROWS, 0)
-        self.is_whole = self.frames[-1].last and not excess
-        self.frames[-1] = self.frames[-1].first_rows(len(self.frames[-1]) - excess)
+        frames = [first.head]
+        later_frames = self._read_later_files()
+        while frames[-1].last and sum(map(len, frames)) <= _SAMPLED_ROWS and (frame := next(later_frames, None)):
+            frames.append(frame)
+        excess = max(sum(map(len, frames)) - _SAMPLED_ROWS, 0)
+        self.is_whole = frames[-1].last and not excess
+        self._hold([*frames[:-1], frames[-1].first_rows(len(frames[-1]) - excess)])
+
+    def _hold(self, frames: list[Frame]) -> None:
+        self.frames = list(filter(len, frames))
         self.numbers = cache(self._read_numbers)
         self.labels = cache(self._read_labels)
-        self.all_labels = cache(self._scan_labels)
 
     def __len__(self) -> int:
         return sum(map(len, self.frames))
 
-    def _open_later_files(self) -> Iterator[TableFile]:
-        for name in filter(os.path.isfile, self._later_files):
+    @cached_property
+    def spread(self) -> "SourceSample":
+        """A sample of rows from all over the source, for what the first rows of a sorted one would not show."""
+        if self.is_whole:
+            return self
+        kept: list[tuple[Frame, Array]] = []
+        n_rows = 0
+        for frame in self.scan():
+            kept.append((frame, splitmix64(n_rows + np.arange(len(frame)))))
+            n_rows += len(frame)
+            limit = np.sort(np.concatenate([keys for _, keys in kept]))[: 2 * _SAMPLED_ROWS][-1]
+            kept = [(rows.where(keys <= limit), keys[keys <= limit]) for rows, keys in kept if keys.min() <= limit]
+        sample = copy(self)
+        sample._hold([rows for rows, _ in kept])  # noqa: SLF001 (it is of this class)
+        return sample
+
+    def _read_later_files(self) -> Iterator[Frame]:
+        for path in filter(os.path.isfile, self._later_files):
             # A fault in one of these files is reported when its turn comes to be read.
-            with suppress(CalibrantError), open_input(name, self.options) as file:
-                if (table := self._reopen(file)) and table.head.columns.keys() == set(self.columns):
-                    yield table
+            with suppress(CalibrantError), open_input(path, self.options) as file:
+                table = self._reopen(file)
+                if table and 2 * len(table.head.columns.keys() & self.columns) > len(self.columns):
+                    for frame in table.frames():
+                        missing = {name: pa.nulls(len(frame)) for name in self.columns if name not in frame.columns}
+                        yield replace(frame, columns=frame.columns | missing)
 
     def scan(self) -> Iterator[Frame]:
         """Yield all the rows of the source, which reads it again unless the sample is the whole of it."""
@@ -70,9 +95,7 @@ class SourceSample:
         first = self._reopen(self.first.file)
         assert first is not None
         yield from first.frames()
-        for table in self._open_later_files():
-            with suppress(CalibrantError):
-                yield from table.frames()
+        yield from self._read_later_files()
 
     def is_list(self, name: str) -> bool:
         return is_list(self.frames[0].columns[name])
@@ -91,9 +114,9 @@ class SourceSample:
         """Return a column's cells as normalised labels."""
         return np.array([normalise_label(cell) for frame in self.frames for cell in frame.cells(name)], object)
 
-    def _scan_labels(self, name: str) -> set[str]:
+    def all_labels(self, name: str) -> set[str]:
         """Return the distinct normalised labels of a column in the whole source."""
-        columns = (frame.columns[name] for frame in self.scan() if name in frame.columns)
+        columns = (frame.columns[name] for frame in self.scan())
         return {normalise_label(cell) for column in columns for cell in column.unique().to_pylist()}
 
     def _read_numbers(self, name: str) -> Array | None:
@@ -123,7 +146,7 @@ class SourceSample:
             return name in repeating and len(seen[name]) > 1
 
         for frame in self.scan() if seen else ():
-            for name in seen.keys() & frame.columns.keys():
+            for name in seen:
                 labels = frame.cast_to_text(name).drop_null()
                 distinct = labels.unique()
                 if len(distinct) < len(labels) or pc.any(pc.is_in(seen[name], distinct)).as_py():
@@ -134,12 +157,12 @@ class SourceSample:
                 break
         return list(filter(is_settled, seen))
 
-    def adds_up_to_one(self, name: str, to_probabilities: Callable[[Array], Array]) -> bool:
+    def adds_up_to_one(self, name: str, kind: str | None, base: str | None) -> bool:
         """Return whether a column is a whole distribution over the rows of the source, but for rounding."""
         total = 0.0
         for frame in self.scan():
             with np.errstate(over="ignore"):
-                total += np.nansum(to_probabilities(self.parse(frame.columns[name])))
+                total += np.nansum(np.exp(to_logprob(self.parse(frame.columns[name]), kind, base)))
             if total > 2:
                 break
         return bool(abs(total - 1) < 0.011)

@@ -1,6 +1,5 @@
 """Choosing the columns of a table of scores, or of a classifier's predictions."""
 
-import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +11,11 @@ from calibrant._files.tabular.chooser import classes
 from calibrant._files.tabular.chooser.common import (
     choose_documents,
     choose_masks,
+    find_weights,
     unclear_base_error,
     unclear_weights_error,
 )
 from calibrant._files.tabular.chooser.sample import SourceSample
-from calibrant._files.tabular.layout import UNLABELLED
 from calibrant._files.tabular.roles import NATS_PER_UNIT, Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader
 
@@ -26,10 +25,16 @@ _OPTIONS = {"format", "column", "values", "text_column", "document_column", "wei
 def choose_score_roles(sample: SourceSample) -> Roles:
     """Return the roles of the columns in a source that is read without `--data`."""
     options = sample.options
-    roles = classes.choose_predictions(sample, _list_score_columns(sample)) or _choose_scores(sample)
+    score_columns = _list_score_columns(sample)
+    if len(score_columns) == 1 and not options.values:
+        _refuse_model(sample, score_columns[0])
+    roles = classes.choose_predictions(sample, score_columns) or _choose_scores(sample)
     free = [name for name in sample.columns if name not in roles.columns]
-    roles = replace(roles, header=frozenset(sample.columns), masks=choose_masks(free, options.mask_column))
-    weights = _choose_weights(free, options.weight_column)
+    roles = choose_masks(replace(roles, header=frozenset(sample.columns)), free, options.mask_column)
+    for name in names.find_columns(sample.columns, names.TRUE_LABEL) if options.mask_column is None else ():
+        if (labels := sample.numbers(name)) is not None and -100 in labels:
+            roles = replace(roles, masks=(*roles.masks, name))
+    weights = find_weights(free, {*names.COUNT, *names.TARGET_PROB} - {"n"}, options.weight_column)
     if roles.classes:
         if weights:
             why = "repeat them, or pass --weight-column none"
@@ -49,24 +54,13 @@ def choose_score_roles(sample: SourceSample) -> Roles:
     )
     if options.text_column:
         roles = replace(roles, outcomes=names.find_column(free, (), options.text_column))
-    roles = _choose_first_tokens(sample, choose_documents(sample, roles))
-    _refuse_model(sample, roles)
-    return roles
+    return _choose_first_tokens(sample, choose_documents(sample, roles))
 
 
 def _list_score_columns(sample: SourceSample) -> list[str]:
     """Return the columns that are named like scores. Logs are more exact than probabilities, and so displace them."""
     named = names.find_columns(sample.columns, [*names.SCORES, "unlabelled"])
     return [name for name in named if names.infer_kind(name) != "prob"] or named
-
-
-def _choose_weights(columns: list[str], flag: str | None) -> str | None:
-    if flag == "none":
-        return None
-    candidates = names.find_columns(columns, [*(name for name in names.COUNT if name != "n"), *names.TARGET_PROB], flag)
-    if len(candidates) > 1:
-        raise CalibrantError(f"{names.listing(candidates)} could each be the weights; choose with --weight-column")
-    return next(iter(candidates), None)
 
 
 def _choose_scores(sample: SourceSample) -> Roles:
@@ -102,8 +96,6 @@ def _choose_scores(sample: SourceSample) -> Roles:
     roles = Roles(values=(name,), kind=None if kind == "count" else kind, base=base, is_nested=sample.is_list(name))
     if roles.is_nested and options.format != "table":
         _refuse_listed_choices(sample, name)
-    elif kind == "logprob" and logprob is not None and not options.values and not roles.is_nested:
-        classes.refuse_confidence(sample, name, np.exp(np.minimum(logprob, 0)))
     return roles
 
 
@@ -127,15 +119,10 @@ def _find_base(sample: SourceSample, name: str, kind: str | None, logprob: Array
 def _refuse_listed_choices(sample: SourceSample, name: str) -> None:
     """Refuse lists that look like the scores of each row's choices, and not like those of a document's tokens."""
     lists = [other for other in sample.columns if sample.is_list(other)]
-    rows = sample.lists(name)
-    values = sample.numbers(name)
-    have_one_length = len(rows) > 1 and len(set(map(len, rows))) == 1 and len(rows[0]) > 1
-    has_label = names.find_column(sample.scalar_columns(), names.TRUE_LABEL) is not None
-    is_ranked = False
-    if have_one_length and values is not None and len(values) >= 30 and len(values) % len(rows[0]) == 0:
-        is_ranked = bool((np.diff(values.reshape(-1, len(rows[0]))) < 0).all()) and len(set(values)) > len(rows[0])
-    has_choices = (have_one_length or names.find_column(lists, names.CHOICES)) and has_label
-    if is_ranked or (has_choices and not names.find_column(lists, (*names.TOKEN, "tokenids"))):
+    rows = classes.read_list_rows(sample, name)
+    has_label = names.find_column(sample.scalar_columns(), names.TRUE_LABEL)
+    has_choices = has_label and (names.find_column(lists, names.CHOICES) or (rows is not None and len(rows) > 1))
+    if classes.are_ranked(rows) or (has_choices and not names.find_column(lists, (*names.TOKEN, "tokenids"))):
         raise CalibrantError(
             f"each {quote(name)} looks like a row's top or listed choices, which have no log loss; pass --values "
             "logits if it has a logit for every class, or --format table if it has the scores of a document's tokens"
@@ -143,56 +130,39 @@ def _refuse_listed_choices(sample: SourceSample, name: str) -> None:
 
 
 def _choose_first_tokens(sample: SourceSample, roles: Roles) -> Roles:
-    """Return the roles with whether rows are running tokens, and what a tool wrote for first ones that have no score.
-
-    Zeros that gather at the ends of documents are refused, unless each document has just one, at its start.
-    """
-    (name,) = roles.values
+    """Return the roles with whether rows are running tokens, and what stands for the score of first ones."""
     reader = RowReader(sample.first, roles)
-    frames = [reader.select(frame.first_rows(200) if roles.is_nested else frame) for frame in sample.frames]
-    values = np.concatenate([sample.parse(frame.columns[name]) for frame in frames])
-    if not len(values):
+    frames = list(filter(len, (reader.select(f.first_rows(200) if roles.is_nested else f) for f in sample.frames)))
+    if not frames or not (roles.documents or roles.is_nested):
+        return replace(roles, has_sequences=len(sample) > 1 and bool(roles.outcomes) and not roles.ids)
+    values = np.concatenate([sample.parse(frame.columns[roles.values[0]]) for frame in frames])
+    starts, lengths = find_runs(np.concatenate([reader.read_documents(frame) for frame in frames]))
+    is_certain = not sample.options.zeros and to_logprob(values[:1], roles.kind, None)[0] >= 0
+    has_placeholders = len(starts) > 2 and is_certain and np.array_equal(np.flatnonzero(values == values[0]), starts)
+    are_tokens = roles.is_nested or roles.outcomes or has_placeholders or np.isnan(values[starts]).mean() > 0.5
+    if not are_tokens or np.mean(lengths > 1) < 0.5:
         return roles
-    starts = np.zeros(1, int)
-    if roles.documents or roles.is_nested:
-        starts, lengths = find_runs(np.concatenate([reader.read_documents(frame) for frame in frames if len(frame)]))
-        roles = replace(roles, has_sequences=bool(np.mean(lengths > 1) >= 0.5))
-    else:
-        roles = replace(roles, has_sequences=len(values) > 1 and bool(roles.outcomes) and not roles.ids)
-    if sample.options.zeros or not (roles.has_sequences or name == UNLABELLED):
-        return roles
-
-    logprob = to_logprob(values, roles.kind, roles.base)
-    is_placeholder = values == values[0]
-    if len(starts) > 2 and logprob[0] >= 0 and np.array_equal(np.flatnonzero(is_placeholder), starts):
-        return replace(roles, placeholder=float(values[0]))
-    sequences = [part[~np.isnan(part)] for part in np.split(logprob, starts[1:])]
-    trimmed = [np.trim_zeros(part, "fb" if len(starts) > 1 else "f") for part in sequences]
-    inner = np.concatenate(trimmed)
-    n_padded = sum(len(short) < len(part) for short, part in zip(trimmed, sequences, strict=True))
-    if 2 * n_padded >= len(starts) and 10 * np.count_nonzero(inner == 0) < len(inner):
-        pandas = "; if the first line is pandas' header, pass --column 0" if sample.columns == [UNLABELLED] else ""
-        raise CalibrantError(
-            f"{quote(name)} has probability 1 where first tokens or padding would be; pass --zeros drop if those are "
-            f"placeholders, or --zeros keep if they are scores{pandas}"
-        )
-    return roles
+    return replace(roles, has_sequences=True, placeholder=float(values[0]) if has_placeholders else None)
 
 
-def _refuse_model(sample: SourceSample, roles: Roles) -> None:
+def _refuse_model(sample: SourceSample, name: str) -> None:
     """Refuse scores that are one distribution over distinct outcomes, which is a model that was given no data."""
-    (name,) = roles.values
-    logprob = _read_logprob(sample, name)
-    if sample.options.values or roles.weights or roles.documents or roles.is_nested or logprob is None:
+    kind, logprob = names.infer_kind(name), _read_logprob(sample, name)
+    if logprob is None or sample.is_list(name) or names.find_column(sample.columns, names.CHANGING_THE_ROWS):
         return
-    outcomes = roles.outcomes or next(iter(sample.scalar_columns(roles.columns)), None)
-    if outcomes is None or len(set(sample.labels(outcomes))) < 0.9 * len(sample) or len(sample) < 2:
-        return
+    words = (
+        other
+        for other in sample.scalar_columns([name])
+        if names.normalise(other) in names.TEXT or sample.numbers(other) is None
+    )
+    lists_outcomes = any(len(set(sample.labels(other))) > max(0.9 * len(sample), 1) for other in words)
     # The first rows of any model that fits in memory hold more than this, so long sequences need no second pass.
-    if np.nanmax(logprob) > -16 and sample.adds_up_to_one(
-        name, lambda v: np.exp(to_logprob(v, roles.kind, roles.base))
+    if (
+        lists_outcomes
+        and (logprob > -16).any()
+        and sample.adds_up_to_one(name, kind, sample.options.log_base or names.infer_base(name))
     ):
         raise CalibrantError(
             "its probabilities add up to 1, as a model's do; give the held-out data with --data or, if they are the "
-            f"scores of held-out outcomes, pass --values {shlex.quote(roles.kind or 'logprob')}"
+            f"scores of held-out outcomes, pass --values {kind or 'logprob'}"
         )
