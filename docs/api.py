@@ -15,7 +15,7 @@ RECORDS = (
     *("Evaluation", "ModelResult", "LossResult", "Estimate", "Audit", "Bucket", "OutcomeShare", "DocumentShare"),
     *("Excerpt", "Rank", "Comparison", "Gate", "Check", "ReferenceResult", "Divergence"),
     *("Slice", "SliceMean", "DocumentDifference", "ClassAudit", "ClassRow"),
-    *("Provenance", "CalibratedModel", "Certificate", "Repair", "FitReport"),
+    *("Provenance", "ModelSize", "CalibratedModel", "Certificate", "Repair", "FitReport"),
 )
 # These classes have more members than the manual shows. The others are for Calibrant itself, and are free to change.
 WHOLE_OUTCOMES = ("log_prob", "sample", "spectrum", "save")

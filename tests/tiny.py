@@ -49,7 +49,7 @@ def llama(**more):
     return transformers.LlamaForCausalLM(config).eval()
 
 
-def as_gguf(folder, path, adds_beginning=False):
+def as_gguf(folder, path, adds_beginning=False, pre_tokenizer="gpt-2"):
     import gguf
 
     network, words = (
@@ -59,7 +59,7 @@ def as_gguf(folder, path, adds_beginning=False):
     out.add_context_length(config.max_position_embeddings), out.add_embedding_length(config.hidden_size)
     out.add_block_count(config.num_hidden_layers), out.add_feed_forward_length(config.intermediate_size)
     out.add_head_count(config.num_attention_heads), out.add_layer_norm_rms_eps(config.rms_norm_eps)
-    out.add_file_type(gguf.LlamaFileType.ALL_F32), out.add_tokenizer_model("gpt2"), out.add_tokenizer_pre("gpt-2")
+    out.add_file_type(gguf.LlamaFileType.ALL_F32), out.add_tokenizer_model("gpt2"), out.add_tokenizer_pre(pre_tokenizer)
     tokens = words.convert_ids_to_tokens(range(len(words)))
     out.add_token_list(tokens), out.add_token_merges([" ".join(pair) for pair in core["model"]["merges"]])
     out.add_token_types([gguf.TokenType.CONTROL if token in CONTROLS else gguf.TokenType.NORMAL for token in tokens])

@@ -6,7 +6,7 @@ from ._calibration.calibrate import calibrate as calibrate
 from ._calibration.logit_map import LogitMap as LogitMap
 from ._calibration.model import CalibratedModel as CalibratedModel, Repair as Repair
 from ._core.losses import Loss as Loss, loss as loss
-from ._core.provenance import Provenance as Provenance
+from ._core.provenance import ModelSize as ModelSize, Provenance as Provenance
 from ._core.results import (
     Audit as Audit,
     Bucket as Bucket,

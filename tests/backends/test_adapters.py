@@ -115,6 +115,9 @@ def hub(chat_models, tmp_path, monkeypatch):
 
 def test_revisions_and_adapters_by_id(cli, chat_models, hub):
     write_rows("chat.jsonl", ROWS)
+    assert "the cache does not say" in cli("evaluate", "hf:us/lora", "--data", "chat.jsonl", status=2).err
+    (absent := Path("hub/models--us--lora/.no_exist", "2" * 40)).mkdir(parents=True)
+    (absent / "tokenizer_config.json").touch(), (absent / "tokenizer.json").touch()
     sources = [
         "hf:us/model,revision=old",
         "hf:us/model",

@@ -37,9 +37,9 @@ def perplexity_by_llama_cpp(*arguments):
     return float(re.search(r"Final estimate: PPL = (\S+)", by_llama_cpp(*arguments))[1])
 
 
-def divergence_by_llama_cpp(peers, model, text, window, base):
+def divergence_by_llama_cpp(peers, model, text, window, base, *more):
     """The KL, the share with the same top token, and the perplexity."""
-    said = by_llama_cpp(peers, model, text, window, "--kl-divergence-base", base, "--kl-divergence")
+    said = by_llama_cpp(peers, model, text, window, "--kl-divergence-base", base, "--kl-divergence", *more)
     names = r"Mean +KLD", "Same top p", r"Mean PPL\(Q\)"
     kl, same, perplexity = (float(re.search(rf"{name} *: +([\d.]+)", said)[1]) for name in names)
     return kl, same / 100, perplexity

@@ -101,8 +101,9 @@ def test_nor_does_it_win_where_the_tokens_are_cut_alike():
     assert "uncased loses some of the text" in cb.evaluate(scores).comparisons[0].reason
 
 
-def test_a_control_token_in_the_text_stays_text_or_is_named(words):
-    assert "'</s>' in the text as a control token" in said(cb.hf.LanguageModel(llama(), unigram()), ["a </s> b"])
+def test_a_control_token_in_the_text_stays_text_or_is_refused(words):
+    with pytest.raises(cb.CalibrantError, match="'</s>' only as a control token"):
+        cb.score(cb.hf.LanguageModel(llama(), unigram()), ["a </s> b"])
     model = cb.hf.LanguageModel(llama(), words)
     assert len(cb.score(model, ["<end>"])) == 5 and "token" not in said(model, ["<end>"])
 

@@ -107,15 +107,16 @@ def test_a_calibrated_language_model_saves_scores_and_generates(cli, tiny_models
     assert stored.logit_map.slopes == (1.5, 0.5)
 
 
-def test_a_map_that_was_fitted_to_other_weights_is_warned_of(tiny_models, tmp_path, rng):
+def test_a_map_that_was_fitted_to_other_weights_is_refused(tiny_models, tmp_path, rng):
     model, texts = LanguageModel(tiny_models[0]), sentences(rng, 20)
     cb.calibrate(model, texts).save(tmp_path / "same")
     assert "other weights" not in str(cb.evaluate(cb.score(cb.load(tmp_path / "same"), texts)).warnings)
     for weight in backend(model).network.parameters():
         weight.data = weight.data.round(decimals=1)
     cb.calibrate(LanguageModel(backend(model).network, backend(model).tokenizer), texts).save(tmp_path / "rounded")
-    with pytest.warns(UserWarning, match="other weights"):
-        assert "other weights" in cb.evaluate(cb.score(cb.load(tmp_path / "rounded"), texts)).warnings[0]
+    with pytest.raises(cb.CalibrantError, match="other weights"):
+        cb.load(tmp_path / "rounded")
+    assert cb.load(tmp_path / "rounded", model=model).logit_map is not None
 
 
 def test_a_folder_without_a_tokenizer_and_a_type_that_would_be_ignored(tiny_models, tmp_path):

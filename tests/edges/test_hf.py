@@ -64,5 +64,5 @@ def test_the_callback_logs_the_audit(tmp_path):
     trainer, _ = trainer_for("llama", tmp_path, 1)
     trainer.add_callback(callback := AuditCallback(trainer))
     metrics = trainer.evaluate()
-    assert trainer.state.log_history[-1]["audit_log"] == pytest.approx(metrics["eval_loss"], abs=1e-5)
+    assert trainer.state.log_history[-1]["eval_audit_log_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-5)
     assert only(callback.evaluation).observations == 12

@@ -165,11 +165,9 @@ def test_a_padded_vocabulary_with_a_padding_token(cli, models, chat_models):
     (words := tiny.tokenizer()).add_special_tokens({"pad_token": "[PAD]"})
     (network := tiny.llama()).resize_token_embeddings(len(words), pad_to_multiple_of=64)
     network.save_pretrained("padded"), words.save_pretrained("padded")
-    wider, narrower = (
-        cb.run({"m": model}, "d.jsonl", reference=reference, sketch="all")
-        for model, reference in (("hf:padded", models[0]), (f"hf:{chat_models[0]}", "hf:padded"))
-    )
-    assert narrower.models["m"].reference.kl.mean < 1e-9 and "taken for padding" in str(narrower.warnings)
+    with pytest.raises(cb.CalibrantError, match="too likely to be padding"):
+        cb.run(f"hf:{chat_models[0]}", "d.jsonl", reference="hf:padded", sketch="all")
+    wider = cb.run({"m": "hf:padded"}, "d.jsonl", reference=models[0], sketch="all")
     found = wider.models["m"].reference
     assert found.kl.mean == pytest.approx(-np.log1p(-found.total_variation.mean), rel=0.02) and found.kl.mean > 0.01
 

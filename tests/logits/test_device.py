@@ -150,26 +150,31 @@ def test_bad_rows_are_refused(on_the_device_path, bad):
 
 
 @pytest.mark.parametrize("width", [2, 1000, 256_000])
-def test_it_never_reads_a_value_back_and_needs_no_float64(width):
+def test_it_never_reads_a_value_back(width):
     """A tensor on `meta` has no values to read."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Types(TorchDispatchMode):
-        def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-            actual = function(*args, **(kwargs or {}))
-            seen.add(actual.dtype if getattr(actual, "is_meta", False) else None)
-            return actual
-
-    logits, rows, seen = torch.empty((4, 60, width), dtype=torch.bfloat16, device="meta"), np.arange(3, 230), set()
+    logits, rows = torch.empty((4, 60, width), dtype=torch.bfloat16, device="meta"), np.arange(3, 230)
     groups, shape = make_groups(rows), MapParameters(np.array([0.0, 2]), np.ones(2), np.zeros(2), np.zeros(width), 1e-9)
-    with Types(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device_sums, "WITHOUT_FLOAT64", ("meta",))
-        assert device.queue_scan(logits, rows, rows % 2, groups).class_sums.shape == (2, width)
-        assert device.queue_divergence(logits, logits, rows, groups.blocks)[0].shape == (3, len(rows))
-        assert device.apply_map(logits, shape).is_meta
-    assert torch.float32 in seen and torch.float64 not in seen
+    assert device.queue_scan(logits, rows, rows % 2, groups).class_sums.shape == (2, width)
+    assert device.queue_divergence(logits, logits, rows, groups.blocks)[0].shape == (3, len(rows))
+    assert device.apply_map(logits, shape).is_meta
     with pytest.raises(NotImplementedError):
         device.scan(logits, rows, rows % 2, groups)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("spread", [0, 1, 8, 300])
+def test_a_sketch_on_the_device_is_the_one_that_the_host_draws(rng, dtype, spread):
+    from calibrant._logits.cpu import host
+
+    logits = torch.tensor(rng.normal(size=(40, 3000)) * spread).to(getattr(torch, dtype))
+    logits[::2, :1000] = -np.inf
+    top = logits.double().amax(1)
+    normalisers = torch.stack((top, logits.double().logsumexp(1) - top), 1).numpy()
+    uniforms = rng.random(40)
+    expected_ids, expected_rates = host.sample_sketch(logits, normalisers, uniforms, 64)
+    ids, rates = device.sample_sketch(logits.to(DEVICE), normalisers, uniforms, 64)
+    assert rates == pytest.approx(expected_rates, rel=1e-4)
+    assert np.mean(ids == expected_ids) > 0.99
 
 
 def test_ordinary_logits_are_not_probed_for_being_probabilities(rng):

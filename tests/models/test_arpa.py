@@ -193,6 +193,7 @@ def test_files_as_they_are_written_and_packed(cli):
     for name, content in forms.items():
         Path(name).write_bytes(content)
         found.append(cli("evaluate", f"m={name}", "--data", "d.txt", "--samples", 128, "--json").json)
+        assert found[-1]["models"]["m"].pop("size") == {"bytes": len(content), "bits_per_weight": None}
         assert_same(found[-1], found[0])
         assert cb.load(name).log_prob(["a"]) == pytest.approx(math.log(0.7 * 0.45), abs=1e-5)
 

@@ -47,7 +47,7 @@ def test_a_checkpoint_of_68b900e_opens_and_its_shards_are_scored_again(folder):
 
 
 @pytest.mark.parametrize("folder", LATER_CHECKPOINTS)
-def test_a_checkpoint_of_5a84ff0_keeps_its_shards(folder):
+def test_a_checkpoint_of_5a84ff0_keeps_its_shards_unless_they_are_a_language_models(folder):
     """The fixtures are the first model's first shard from each command, with the manifest."""
     prepare, command = LATER_CHECKPOINTS[folder]
     prepare()
@@ -56,6 +56,8 @@ def test_a_checkpoint_of_5a84ff0_keeps_its_shards(folder):
     resumed, fresh = (
         run(f"{command} --json {flags}")["json"]["models"]["m"] for flags in (f"--checkpoint {folder}", "")
     )
-    expected = fresh["losses"]["log"]["raw"]["mean"] + rows / fresh["observations"]
+    expected = fresh["losses"]["log"]["raw"]["mean"] + rows / fresh["observations"] * (
+        "window" not in fresh["settings"]
+    )
     assert resumed["losses"]["log"]["raw"]["mean"] == pytest.approx(expected, rel=1e-5)
     assert resumed["settings"] == fresh["settings"]

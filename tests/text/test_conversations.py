@@ -13,7 +13,6 @@ import tiny
 from tiny import TURNS, chat, conversations
 
 import calibrant as cb
-from calibrant._text.templates import last_reply, render_template
 from calibrant.hf import LanguageModel
 
 NETWORK, WORDS = tiny.llama(), tiny.tokenizer()
@@ -124,24 +123,6 @@ def test_a_template_that_writes_the_date_gets_a_fixed_one():
     assert scored("{{ strftime_now('%Y') }}" + TURNS, chat("a", "b"), score="all")[0].startswith("025<|im_start|>")
 
 
-def test_real_templates_give_up_their_replies(peers):
-    """Those that llama.cpp tests itself with. Some are for speech or need tools, and stop with their own message."""
-    found = []
-    for path in (peers / "llama-source/models/templates").glob("*.jinja"):
-        given = {"bos_token": "<s>", "eos_token": "</s>"}
-
-        def render(messages, prompting, path=path, given=given):
-            return render_template(path.read_text(), given | {"messages": messages, "add_generation_prompt": prompting})
-
-        try:
-            render(chat("Hi", "One."), False)
-        except Exception:
-            continue
-        reply = last_reply(render, chat("Two.", "Two.", "Two.", "Two."))
-        found.append(reply.text[reply.start : reply.end] == "Two." and "Two." not in reply.text[reply.end :])
-    assert len(found) > 65 and all(found)
-
-
 def test_every_way_of_writing_a_conversation_scores_alike():
     messages = [{"role": "system", "content": "Be brief."}, *chat("a", "b", "c", "d")]
     sides = {"system": "system", "user": "human", "assistant": "gpt"}
@@ -249,7 +230,7 @@ def test_the_start_token_is_not_the_one_that_closes_a_turn():
         ({"messages": chat("a", "\ud800")}, "Unicode"),
         ({"messages": chat(*"ab" * 1001)}, "limit of 2,000"),
         ({"messages": "[{'role': 'user'}]"}, "not a JSON list"),
-        ({"prompt": "a"}, "nor both"),
+        ({"prompt": "a"}, "with `prompt` and `completion`"),
         ({"prompt": "a", "completion": "b", "system": "c"}, "has a `system`"),
         ({"messages": chat("a", "b"), "images": ["a.png"]}, "has images"),
         (5.5, "scores strings"),
@@ -275,7 +256,7 @@ def test_bad_input_is_refused_before_any_model_is_loaded(cli, chat_models, tiny_
         ("--data", "chat.jsonl", "--chat-template", "chat.jsonl"): "is not a chat template",
         ("--data", "chat.jsonl", "--chat-template", "broken.jinja"): "not valid Jinja at line 1",
         ("--data", "chat.jsonl", "--threads", 2): "--threads applies to none",
-        ("--data", write_rows("a.jsonl", [{"instruction": "a b c", "output": "d e f"}])): "prompt and completion",
+        ("--data", write_rows("a.jsonl", [{"ask": "a b c", "say": "d e f"}])): "--prompt-column",
         ("--data", "chat.jsonl", "--protocol", "joined"): "joins plain texts",
         ("--data", "chat.jsonl", "--first-tokens", 2): "not by its first tokens",
         ("hf:no/such/folder", "--data", "chat.jsonl"): "cannot load the model",
@@ -320,22 +301,15 @@ def test_files_of_conversations_read_as_python_takes_them(cli, chat_models, rng)
     assert "row 1 has" in cli("evaluate", f"hf:{chat_models[0]}", "--data", "i.csv", status=2).err
 
 
-def test_a_text_column_keeps_its_reading_and_says_what_that_leaves_out(cli, chat_models):
+def test_a_text_column_is_scored_alone_only_if_it_is_named(cli, chat_models):
     def run(rows, *flags):
         found = cli("evaluate", f"m=hf:{chat_models[0]}", "--data", write_rows("d.jsonl", rows), "--json", *flags).json
         return found["models"]["m"]["losses"]["log"]["raw"]["mean"], " ".join(found["warnings"])
 
     pair, plain = {"prompt": "an eel", "completion": " is near"}, run([{"text": " is near"}])[0]
-    assert run([pair])[0] != plain
-    for (mean, said), cure in (
-        (run([pair], "--text-column", "completion"), "leave out --text-column"),
-        (run([pair | {"text": " is near"}]), "remove the column 'text'"),
-        (
-            run([{"instruction": "an eel", "output": " is near"}], "--text-column", "output"),
-            "did not see 'instruction'",
-        ),
-    ):
-        assert mean == plain and cure in said
+    assert run([pair | {"text": "an eel is near"}])[0] == run([pair])[0] != plain
+    mean, said = run([pair], "--text-column", "completion")
+    assert mean == plain and "not used: 'prompt'" in said
 
 
 @pytest.mark.slow

@@ -145,12 +145,13 @@ def test_running_text_in_lines_gets_a_hint(cli, chat_models, rng):
     for text, wanted in (
         ("\n".join(lines), False),
         ("\n\n".join(lines), True),
-        (textwrap.fill(" ".join(lines)), True),
         ("\n".join([" = One = ", *lines[:30], " = Two = ", *lines[30:]]), True),
     ):
         Path("d.txt").write_text(text)
         assert hinted("d.txt") == wanted
-    assert not hinted("d.txt", "--protocol", "joined")
+    Path("d.txt").write_text(textwrap.fill(" ".join(lines)))
+    assert "--protocol joined" in cli("evaluate", f"hf:{chat_models[0]}", "--data", "d.txt", status=2).err
+    assert not hinted("d.txt", "--protocol", "joined") and hinted("d.txt", "--protocol", "documents")
     assert hinted(write_rows("d.jsonl", [{"text": text} for line in lines for text in (line + "\n", "")]))
 
 

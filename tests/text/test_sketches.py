@@ -130,11 +130,14 @@ def test_a_tail_three_times_too_thin_is_flagged():
 
 @pytest.mark.parametrize("sketch", [None, "all"])
 def test_padding_on_either_side(sketch):
-    wide_q, wide_p = (np.pad(side, ((0, 0), (0, 64)), constant_values=-7) for side in (NOISY, TRUE))
+    wide_q, wide_p = (np.pad(side, ((0, 0), (0, 64)), constant_values=pad) for side, pad in ((NOISY, -7), (TRUE, -12)))
     masked = np.pad(TRUE, ((0, 0), (0, 64)), constant_values=-np.inf)
     for sides, same in (((wide_q, TRUE), (wide_q, masked)), ((NOISY, wide_p), (NOISY, TRUE))):
         (found, said), (wanted, _) = judged(*sides, sketch=sketch), judged(*same, sketch="all")
-        assert found.kl.mean == pytest.approx(wanted.kl.mean, rel=1e-5 if sketch else 0.02) and "over 1.0%" in said
+        assert found.kl.mean == pytest.approx(wanted.kl.mean, rel=1e-5 if sketch else 0.02)
+        assert "over 1.0%" in said or sides[0] is NOISY
+    with pytest.raises(cb.CalibrantError, match="too likely to be padding"):
+        judged(NOISY, wide_q, sketch=sketch)
 
 
 def test_what_does_not_fit_is_refused():

@@ -65,6 +65,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
             for metric in criteria.metrics
             if summary.has(metric, name)
         },
+        size=None if estimator.of_slice else model.origin.size,
     )
 
 

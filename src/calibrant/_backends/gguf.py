@@ -3,7 +3,8 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Literal
@@ -15,18 +16,22 @@ from calibrant._backends.llama_cpp import (
     STEP_TOKENS,
     LlamaContext,
     LlamaModel,
+    RuntimeSettings,
     describe_version,
     load_library,
 )
 from calibrant._base import usable_cpus
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.options import ModelOptions, PathLike, TextProtocol
-from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint
+from calibrant._base.options import CacheType, ModelOptions, PathLike, TextProtocol
+from calibrant._core.provenance import ModelSize
+from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint, get_lock
 from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
 
 _ALL_LAYERS = 999  # more than any network has
+_FLOAT_CACHES = ("f32", "f16", "bf16")
+_BLOCK_VALUES = 32  # in a block of any quantised cache
 _TILE_TOKENS = 8  # llama.cpp's faster, tiled kernels need a multiple of this
 _MOST_SKIPPED_BYTES = 64  # between one token's bytes in the text and the next one's
 _UNKNOWN_BIT, _CONTROL_BIT = 1, 8  # of a token's attributes
@@ -52,6 +57,31 @@ class GgufBackend(Backend):
         self._threads = options.threads or _count_default_threads()
         self._token_bytes = cache(self._header.token_bytes)
         self._llama_context: LlamaContext | None = None
+        self._runtime = self._choose_runtime_settings(options, str(architecture))
+
+    def _choose_runtime_settings(self, options: ModelOptions, architecture: str) -> RuntimeSettings:
+        """Return the settings to run with, and refuse those at which llama.cpp would stop the process."""
+        keys, values = (side or options.cache_type or "f16" for side in (options.cache_type_k, options.cache_type_v))
+        needs_flash_attention = values not in _FLOAT_CACHES
+        if needs_flash_attention and options.flash_attention is False:
+            raise CalibrantError("llama.cpp quantises the values only under flash attention; give cache_type_k alone")
+
+        def get_number(key: str) -> int:
+            value = self._header.get_metadata(f"{architecture}.{key}") or ""
+            return int(value) if value.isdecimal() else 0
+
+        usual_length = get_number("embedding_length") // max(get_number("attention.head_count"), 1)
+        for side, cache_type in (("key", keys), ("value", values)):
+            length = get_number(f"attention.{side}_length") or usual_length
+            if cache_type not in _FLOAT_CACHES and length % _BLOCK_VALUES:
+                raise CalibrantError(
+                    f"{cache_type} stores blocks of {_BLOCK_VALUES} numbers, and each {side} of "
+                    f"{quote(self.name, 200)} has {length}; give f16 as its cache_type"
+                )
+        lora = None if options.lora is None else os.path.abspath(os.path.expanduser(options.lora))
+        if lora is not None and not os.path.isfile(lora):
+            raise CalibrantError(f"there is no adapter {quote(str(options.lora), 200)}; check the path")
+        return RuntimeSettings(keys, values, needs_flash_attention or bool(options.flash_attention), lora)
 
     @cached_property
     def _attributes(self) -> Array:
@@ -72,7 +102,7 @@ class GgufBackend(Backend):
             beginning=None if beginning < 0 else beginning,
             end=None if end < 0 else end,
             controls=frozenset(np.flatnonzero(self._attributes & _CONTROL_BIT).tolist()),
-            adds_beginning=adds_beginning,
+            prepended=beginning if adds_beginning and beginning >= 0 else None,
         )
 
     def _iterate_spellings(self) -> Iterator[bytes]:
@@ -120,7 +150,13 @@ class GgufBackend(Backend):
         return [raw.decode(errors="ignore") for raw in joined]
 
     def chat_template(self) -> str | None:
-        return self._header.get_metadata("tokenizer.chat_template")
+        return self._header.get_metadata("tokenizer.chat_template") or self._get_tool_template()
+
+    def _get_tool_template(self) -> str | None:
+        return self._header.get_metadata("tokenizer.chat_template.tool_use")
+
+    def render(self, template: str | None, variables: Mapping[str, object]) -> str:
+        return super().render(template or (self._get_tool_template() if variables.get("tools") else None), variables)
 
     @cached_property
     def _network(self) -> LlamaModel:
@@ -129,32 +165,44 @@ class GgufBackend(Backend):
             raise CalibrantError(f"{quote(self.name, 200)} is a diffusion model; give a causal one")
         return network
 
+    def _list_files(self) -> list[str]:
+        """Return the file or, for a split model, all of its files."""
+        if split := re.fullmatch(r"(.*)-00001(-of-(\d{5})\.gguf)", self._path):
+            return [f"{split[1]}-{number:05d}{split[2]}" for number in range(1, int(split[3]) + 1)]
+        return [self._path]
+
     @cached_property
-    def _checksum(self) -> str:
-        """A checksum of the file's size, and of evenly spaced blocks from it."""
-        size = os.path.getsize(self._path)
-        checksum = hashlib.blake2b(str(size).encode(), digest_size=8)
-        with open(self._path, "rb", buffering=0) as file:
-            for offset in range(0, size, max(size // 8192, 256)):
-                file.seek(offset)
-                checksum.update(file.read(256))
-        return checksum.hexdigest()
+    def _fingerprint(self) -> WeightsFingerprint:
+        dtype = self._network.describe().split(" ", 2)[-1]  # as "Q8_0" from "llama 7B Q8_0"
+        files = [*self._list_files(), *filter(None, [self._runtime.lora])]
+        if self._runtime.lora is not None:
+            self._network.load_adapter(self._runtime.lora)
+        size = ModelSize(sum(map(os.path.getsize, files)), self._network.measure_bits_per_weight())
+        return WeightsFingerprint(_checksum_files(files), dtype, size)
 
     def weights(self) -> WeightsFingerprint:
-        dtype = self._network.describe().split(" ", 2)[-1]  # as "Q8_0" from "llama 7B Q8_0"
-        return WeightsFingerprint(self._checksum, dtype)
+        with get_lock(self):
+            return self._fingerprint
+
+    def configuration(self) -> object:
+        return [self._runtime._replace(lora=None), self._get_tool_template()]
 
     def settings(self) -> dict[str, object]:
-        return {"runtime": describe_version(), "gpu_layers": self._gpu_layers}
+        adapter = {} if self._runtime.lora is None else {"lora": self._runtime.lora}
+        return {"runtime": describe_version(), "gpu_layers": self._gpu_layers, **adapter}
 
     def accelerated(self) -> bool:
         return self._gpu_layers > 0
 
     @contextmanager
     def running(self, window: int) -> Iterator[None]:
-        if self._llama_context is None or self._llama_context.window != window:
-            self._llama_context = LlamaContext(self._network, window, threads=self._threads, on_gpu=self.accelerated())
-        yield
+        with get_lock(self):
+            if self._llama_context is None or self._llama_context.window < window:
+                self._llama_context = None  # This frees its memory first.
+                self._llama_context = LlamaContext(
+                    self._network, window, self._runtime, threads=self._threads, on_gpu=self.accelerated()
+                )
+            yield
 
     def batch_tokens(self) -> int:
         return 1  # which puts each window in a batch of its own
@@ -173,6 +221,19 @@ class GgufBackend(Backend):
             padding = (0, min(needed, self._llama_context.window - length))
             padded_tokens = np.pad(sequence[:length], padding, "edge")
             yield from self._llama_context.logits(padded_tokens, np.pad(mask[:length], padding))
+
+
+def _checksum_files(paths: list[str]) -> str:
+    """Return a checksum of each file's size, and of evenly spaced blocks from it."""
+    checksum = hashlib.blake2b(digest_size=8)
+    for path in paths:
+        size = os.path.getsize(path)
+        checksum.update(str(size).encode())
+        with open(path, "rb", buffering=0) as file:
+            for offset in range(0, size, max(size // 8192, 256)):
+                file.seek(offset)
+                checksum.update(file.read(256))
+    return checksum.hexdigest()
 
 
 def _choose_gpu_layers(requested: int | None) -> int:
@@ -198,15 +259,20 @@ class LanguageModel(TokenModel):
         path: The GGUF file.
         threads: The number of CPU threads, by default one for each processor.
         gpu_layers: The number of layers on the GPU. By default it is all of them, if llama.cpp was built for a GPU.
-        window: The most tokens that the network sees at once. By default it is the context length, up to 2,048.
+        window: The most tokens that the network sees at once. By default it is the context, for plain text up to 2,048.
         stride: How far the window moves on in a longer document, by default half a window.
-        start_token: The token that begins every window. "auto" is the tokenizer's beginning token, or else the one
-            that ends a document. With None, a document's first token is not scored.
+        start_token: The token that begins every window. "auto" is what the tokenizer puts before a text, or else the
+            one that parts documents. With None, a document's first token is not scored.
         temperature: What the logits are divided by.
         protocol: "documents" scores each text apart. "joined" and "llama.cpp" join the texts, as the transformers
             guide and `llama-perplexity` do.
         score: Whether to score only the "replies" or "all" of rows with `messages`, or with `prompt` and `completion`.
         chat_template: A Jinja file that takes the place of the model's own chat template.
+        cache_type: The type of the cache of keys and values, such as "q8_0". By default it is "f16".
+        cache_type_k: That of the keys alone.
+        cache_type_v: That of the values alone.
+        flash_attention: Whether to use flash attention. By default it is used only if the values are quantised.
+        lora: The GGUF file of a LoRA adapter.
     """
 
     def __init__(
@@ -222,6 +288,11 @@ class LanguageModel(TokenModel):
         protocol: TextProtocol = "documents",
         score: Literal["replies", "all"] = "replies",
         chat_template: PathLike | None = None,
+        cache_type: CacheType | None = None,
+        cache_type_k: CacheType | None = None,
+        cache_type_v: CacheType | None = None,
+        flash_attention: bool | None = None,
+        lora: PathLike | None = None,
     ) -> None:
         options = ModelOptions(
             threads=threads,
@@ -233,6 +304,11 @@ class LanguageModel(TokenModel):
             protocol=protocol,
             score=score,
             chat_template=chat_template,
+            cache_type=cache_type,
+            cache_type_k=cache_type_k,
+            cache_type_v=cache_type_v,
+            flash_attention=flash_attention,
+            lora=lora,
         )
         super().__init__(GgufBackend(os.fspath(path), options), options)
         self.backend.weights()  # This loads them, so that a damaged file is refused here.

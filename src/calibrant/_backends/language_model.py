@@ -28,10 +28,10 @@ class LanguageModel(TokenModel):
         dtype: The type to load the weights in, by default float32. A loaded network keeps its type, so another is
             refused.
         batch_size: The number of windows in a batch.
-        window: The most tokens that the network sees at once. By default it is the context length, up to 2,048.
+        window: The most tokens that the network sees at once. By default it is the context, for plain text up to 2,048.
         stride: How far the window moves on in a longer document, by default half a window.
-        start_token: The token that begins every window. "auto" is the tokenizer's beginning token, or else the one
-            that ends a document. With None, a document's first token is not scored.
+        start_token: The token that begins every window. "auto" is what the tokenizer puts before a text, or else the
+            one that parts documents. With None, a document's first token is not scored.
         temperature: What the logits are divided by.
         trust_remote_code: Whether code from the model's repository may run.
         revision: The branch, tag or commit to load from the hub.
@@ -110,6 +110,13 @@ def _validate_loaded_network(
     network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, options: ModelOptions
 ) -> None:
     """Refuse a network that lacks its tokenizer, and options that would convert it or that apply only to loading."""
+    from calibrant._backends.loading import refuse_other_tasks
+
+    if not all(hasattr(network, name) for name in ("config", "dtype", "get_input_embeddings")):
+        raise CalibrantError(
+            f"a {type(network).__name__} is no model of transformers; run it, and give its logits to from_logits"
+        )
+    refuse_other_tasks(network.config, str(network.name_or_path) or type(network).__name__)
     if tokenizer is None:
         raise CalibrantError("a loaded network needs its tokenizer: LanguageModel(network, tokenizer)")
     if options.dtype not in (None, str(network.dtype).removeprefix("torch.")):

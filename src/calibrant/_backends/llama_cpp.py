@@ -3,17 +3,26 @@
 import ctypes
 import os
 import re
+import threading
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, import_optional, quote
 
+_TESTED_VERSIONS = ((0, 3, 16), (0, 3, 38))  # of llama-cpp-python
+_GGML_TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 20, "bf16": 30}
+_LOG_LOCK = threading.RLock()  # llama.cpp has one log for the whole process.
+# Some of llama.cpp's pre-tokenizers recurse once for each character of a word, so a long one needs a larger stack.
+_LONG_WORD = re.compile(rb"\S{2000,}|\s{2000,}")
+_STACK_BYTES_PER_BYTE = 2048
+_LONGEST_WORD = 250_000  # bytes
 STEP_TOKENS = 512  # run at a time, as in llama.cpp's own programs
 # For fewer tokens llama.cpp turns from BLAS to kernels that round more, so a short reply would get twice the KL.
 MIN_STEP_TOKENS = 32
@@ -29,6 +38,13 @@ def load_library() -> Any:
             f"llama-cpp-python cannot use its library ({first_line(error)}); install it again, or point "
             "LLAMA_CPP_LIB_PATH at a build of llama.cpp that fits it"
         ) from error
+    oldest, newest = _TESTED_VERSIONS
+    if not oldest <= tuple(map(int, re.findall(r"\d+", llama.__version__)[:3])) <= newest:
+        versions = [".".join(map(str, version)) for version in _TESTED_VERSIONS]
+        raise CalibrantError(
+            f"llama-cpp-python {llama.__version__} is outside the range that Calibrant is tested with, and llama.cpp's "
+            f"interface changes often; run: pip install 'llama-cpp-python>={versions[0]},<={versions[1]}'"
+        )
     with _capture_log(llama):
         llama.llama_backend_init()
     return llama
@@ -52,11 +68,12 @@ def _capture_log(llama: Any) -> Iterator[list[bytes]]:
 
     log: list[bytes] = []
     callback = llama.llama_log_callback(lambda _level, text, _data: log.append(text))
-    llama.llama_log_set(callback, None)
-    try:
-        yield log
-    finally:
-        llama.llama_log_set(llama_log_callback, None)
+    with _LOG_LOCK:
+        llama.llama_log_set(callback, None)
+        try:
+            yield log
+        finally:
+            llama.llama_log_set(llama_log_callback, None)
 
 
 def _find_error(log: list[bytes]) -> str:
@@ -97,12 +114,32 @@ class LlamaModel:
         if not self.handle:
             cause = _find_error(log)
             failure = f"llama.cpp cannot load {quote(path, 200)}"
+            if re.search("alloc|memory|mmap", cause):
+                raise CalibrantError(
+                    f"{failure}, as it does not fit in memory ({cause}); free some, or lower gpu_layers"
+                )
+            if "split" in cause or "failed to open" in cause:
+                raise CalibrantError(f"{failure} ({cause}); give a split model's first file, with the others beside it")
             if "unknown" in cause or "unsupported" in cause:
                 raise CalibrantError(f"{failure} ({cause}); give a language model, or upgrade llama-cpp-python")
             raise CalibrantError(f"{failure}, which is cut off or damaged ({cause}); download or convert it again")
         weakref.finalize(self, _free, llama.llama_model_free, self.handle)
+        self._adapters: dict[str, Any] = {}
         self.vocabulary_handle = llama.llama_model_get_vocab(self.handle)
         self.vocabulary_size: int = llama.llama_vocab_n_tokens(self.vocabulary_handle)
+
+    def load_adapter(self, path: str) -> Any:
+        """Return the handle of a LoRA adapter, which is loaded once."""
+        if path not in self._adapters:
+            with _capture_log(load_library()) as log:
+                self._adapters[path] = load_library().llama_adapter_lora_init(self.handle, os.fsencode(path))
+            if not self._adapters[path]:
+                del self._adapters[path]
+                raise CalibrantError(
+                    f"llama.cpp cannot load {quote(path, 200)} as an adapter of this model ({_find_error(log)}); give "
+                    "one that convert_lora_to_gguf.py made for it"
+                )
+        return self._adapters[path]
 
     def get_metadata(self, key: str) -> str | None:
         value = _read_string(partial(load_library().llama_model_meta_val_str, self.handle, key.encode()))
@@ -112,8 +149,28 @@ class LlamaModel:
         """Return the architecture, the size and the type of the weights, as in "llama 7B Q8_0"."""
         return (_read_string(partial(load_library().llama_model_desc, self.handle)) or b"").decode()
 
+    def measure_bits_per_weight(self) -> float:
+        llama = load_library()
+        return float(8 * llama.llama_model_size(self.handle) / llama.llama_model_n_params(self.handle))
+
     def tokenize(self, text: bytes, *, controls: bool) -> list[int]:
         """Return the text's ids, with no special token added. With `controls`, those that it spells out are read."""
+        longest = max(map(len, _LONG_WORD.findall(text)), default=0)
+        if not longest:
+            return self._tokenize(text, controls=controls)
+        if longest > _LONGEST_WORD:
+            raise CalibrantError(
+                f"the text that begins {quote(text[:30].decode(errors='ignore'))} has {longest:,} bytes in a row with "
+                f"no space, past the limit of {_LONGEST_WORD:,} that llama.cpp can tokenise; split or remove it"
+            )
+        with _LOG_LOCK, ThreadPoolExecutor(1) as pool:
+            usual_size = threading.stack_size((8 << 20) + longest * _STACK_BYTES_PER_BYTE // 4096 * 4096)
+            try:
+                return pool.submit(self._tokenize, text, controls=controls).result()
+            finally:
+                threading.stack_size(usual_size)
+
+    def _tokenize(self, text: bytes, *, controls: bool) -> list[int]:
 
         def attempt(capacity: int) -> tuple[int, Any]:
             ids = (ctypes.c_int32 * capacity)()
@@ -143,10 +200,21 @@ class LlamaModel:
         return raw[:size]
 
 
+class RuntimeSettings(NamedTuple):
+    """The settings of llama.cpp that change a file's logits."""
+
+    cache_type_k: str
+    cache_type_v: str
+    flash_attention: bool
+    lora: str | None
+
+
 class LlamaContext:
     """llama.cpp's working memory for one sequence of up to `window` tokens."""
 
-    def __init__(self, model: LlamaModel, window: int, *, threads: int, on_gpu: bool) -> None:
+    def __init__(
+        self, model: LlamaModel, window: int, settings: RuntimeSettings, *, threads: int, on_gpu: bool
+    ) -> None:
         llama = load_library()
         self.window = window
         self._vocabulary_size = model.vocabulary_size
@@ -155,6 +223,9 @@ class LlamaContext:
         params.n_batch = params.n_ubatch = STEP_TOKENS
         params.n_threads = params.n_threads_batch = threads
         params.op_offload = on_gpu
+        params.type_k, params.type_v = _GGML_TYPES[settings.cache_type_k], _GGML_TYPES[settings.cache_type_v]
+        has_flag = hasattr(type(params), "flash_attn")  # Later releases have a choice of off, on or automatic.
+        setattr(params, "flash_attn" if has_flag else "flash_attn_type", int(settings.flash_attention))
         with _capture_log(llama) as log:
             self._handle = llama.llama_init_from_model(model.handle, params)
         if not self._handle:
@@ -168,6 +239,19 @@ class LlamaContext:
         for index in range(STEP_TOKENS):  # Every token belongs to one sequence, which is number 0.
             self._batch.n_seq_id[index] = 1
             self._batch.seq_id[index][0] = 0
+        if settings.lora is not None:
+            self._apply_adapter(model.load_adapter(settings.lora))
+
+    def _apply_adapter(self, adapter: Any) -> None:
+        llama = load_library()
+        with _capture_log(llama) as log:
+            if hasattr(llama, "llama_set_adapters_lora"):
+                adapters, scales = (llama.llama_adapter_lora_p_ctypes * 1)(adapter), (ctypes.c_float * 1)(1.0)
+                has_failed = llama.llama_set_adapters_lora(self._handle, adapters, 1, scales)
+            else:
+                has_failed = llama.llama_set_adapter_lora(self._handle, adapter, 1.0)
+        if has_failed:
+            raise CalibrantError(f"llama.cpp cannot apply the adapter ({_find_error(log)}); merge it into the model")
 
     def logits(self, tokens: Array, mask: Array) -> Iterator[Array]:
         """Yield a new sequence's logits where `mask` is true, in llama.cpp's own buffer, which each step overwrites."""

@@ -1,5 +1,6 @@
 """The back end for Hugging Face's causal language models."""
 
+import copy
 import hashlib
 import inspect
 import math
@@ -17,10 +18,36 @@ from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence
 from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, explain_failure, get_input_device
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
-from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint
+from calibrant._core.provenance import ModelSize
+from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint, get_lock
 from calibrant._text.templates import render_template
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
+
+
+# The keys of a configuration that say where or how it was saved, or that matter only to training and generation.
+_INCIDENTAL_KEYS = {
+    *("_name_or_path", "transformers_version", "architectures", "dtype", "torch_dtype", "use_cache", "pad_token_id"),
+    *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping", "init_lora_weights"),
+}
+
+
+def _drop_incidental(value: object) -> object:
+    """Return a configuration as JSON, without what does not change the logits."""
+    if isinstance(value, dict):
+        return {str(key): _drop_incidental(entry) for key, entry in value.items() if key not in _INCIDENTAL_KEYS}
+    if isinstance(value, list | tuple | set):
+        return [_drop_incidental(entry) for entry in (sorted(value) if isinstance(value, set) else value)]
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _count_bytes(tensor: object) -> int:
+    """Return the bytes of a tensor's values, or of the tensors that it wraps, as a quantised one does."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return sum(_count_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+    if isinstance(tensor, tuple):
+        return sum(map(_count_bytes, tensor))
+    return tensor.numel() * tensor.element_size() if isinstance(tensor, torch.Tensor) else 0
 
 
 class TransformersBackend(Backend):
@@ -32,6 +59,7 @@ class TransformersBackend(Backend):
         self.tokenizer = tokenizer
         self.config = model.config if is_encoder_decoder(model.config) else model.config.get_text_config()
         self._model = model
+        self._stored = model if isinstance(model, StoredModel) else None
         if isinstance(model, StoredModel):
             n_virtual = getattr(model.adapter_config, "num_virtual_tokens", 0)
         else:
@@ -67,12 +95,14 @@ class TransformersBackend(Backend):
         beginning = tokenizer.bos_token_id
         end = tokenizer.eos_token_id
         config_beginning = getattr(self.config, "bos_token_id", None)
+        with get_lock(tokenizer):
+            marked, bare = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (True, False))
         return Vocabulary(
             size=size,
             beginning=beginning,
             end=end,
             controls=controls - {self._unknown_id},
-            adds_beginning=beginning is not None and tokenizer("a")["input_ids"][:1] == [beginning],
+            prepended=marked[0] if marked[:1] != bare[:1] else None,
             separator=config_beginning if config_beginning in controls and config_beginning != end else None,
         )
 
@@ -101,7 +131,8 @@ class TransformersBackend(Backend):
             has_offsets = getattr(self.tokenizer, "is_fast", False)
             keywords["return_offsets_mapping"] = has_offsets
         try:
-            encoded = self.tokenizer(**{side: texts}, verbose=False, **keywords)
+            with get_lock(self.tokenizer):  # A call changes its state.
+                encoded = self.tokenizer(**{side: texts}, verbose=False, **keywords)
         except (TypeError, UnicodeError) as error:
             raise CalibrantError(NOT_UNICODE) from error
         if not has_offsets:
@@ -122,7 +153,8 @@ class TransformersBackend(Backend):
         if self._is_mistral_tokenizer:
             raise CalibrantError("Mistral's own tokenizers take no template; use one with a tokenizer.json")
         template = self.tokenizer.get_chat_template(template, variables.get("tools"))
-        if "strftime_now" in template:  # transformers would give it today's date, and scores would change daily.
+        # transformers would give it today's date, so that scores changed daily, and would drop a content of None.
+        if "strftime_now" in template or any(message["content"] is None for message in variables["messages"]):
             return render_template(template, {**self.tokenizer.special_tokens_map, **variables})
         others = {name: value for name, value in variables.items() if name != "messages"}
         return str(
@@ -133,8 +165,9 @@ class TransformersBackend(Backend):
 
     def load(self) -> None:
         """Load the weights, unless they are in memory already."""
-        if isinstance(self._model, StoredModel):
-            self._model = self._model.load()
+        with get_lock(self):
+            if isinstance(self._model, StoredModel):
+                self._model = self._model.load()
 
     @property
     def network(self) -> PreTrainedModel:
@@ -147,13 +180,41 @@ class TransformersBackend(Backend):
         checksum = hashlib.blake2b(repr(sorted(self.tokenizer.get_vocab().items())).encode(), digest_size=8)
         for tensor in self.network.state_dict().values():
             if isinstance(tensor, torch.Tensor) and tensor.numel() and not tensor.is_meta:
-                flat = tensor.detach().reshape(-1)
+                is_packed = type(tensor) not in (torch.Tensor, torch.nn.Parameter) and hasattr(tensor, "dequantize")
+                flat = (tensor.dequantize() if is_packed or tensor.is_quantized else tensor).detach().reshape(-1)
                 odd_step = max(len(flat) // 4096, 1) | 1  # An even one could keep to a few columns of a matrix.
                 checksum.update(flat[::odd_step].cpu().double().numpy().tobytes())
         return checksum.hexdigest()
 
     def weights(self) -> WeightsFingerprint:
-        return WeightsFingerprint(self._checksum, str(self.network.dtype).removeprefix("torch."))
+        return WeightsFingerprint(self._checksum, str(self.network.dtype).removeprefix("torch."), self._size)
+
+    @cached_property
+    def _size(self) -> ModelSize:
+        """The size of the weights as they are run, with any scales of a quantisation. Tied ones count once."""
+        tensors = {id(tensor): tensor for tensor in self.network.state_dict(keep_vars=True).values()}
+        size = sum(map(_count_bytes, tensors.values()))
+        if getattr(self.network.config, "quantization_config", None) is None:
+            return ModelSize(size, 8 * size / self.network.num_parameters())
+        with torch.device("meta"), silence_transformers():  # Packed tensors do not say how many weights they hold.
+            return ModelSize(size, 8 * size / type(self.network)(copy.deepcopy(self.network.config)).num_parameters())
+
+    def configuration(self) -> object:
+        """Return the configurations of the network and of any adapter, and the tokenizer's steps."""
+        adapters = (
+            list(getattr(self._model, "peft_config", {}).values())
+            if self._stored is None
+            else [self._stored.adapter_config]
+        )
+        config = (self._stored or self._model).config
+        core = getattr(self.tokenizer, "backend_tokenizer", None)
+        steps = (getattr(core, name, None) for name in ("normalizer", "pre_tokenizer"))
+        described = [config.to_diff_dict(), *(adapter.to_dict() for adapter in adapters if adapter is not None)]
+        return [_drop_incidental(described), [step.__getstate__().decode() for step in steps if step is not None]]
+
+    def list_warnings(self) -> tuple[str, ...]:
+        self.load()
+        return () if self._stored is None else tuple(dict.fromkeys(self._stored.warnings))
 
     def accelerated(self) -> bool:
         if isinstance(self._model, StoredModel):
@@ -163,16 +224,17 @@ class TransformersBackend(Backend):
     @contextmanager
     def running(self, window: int) -> Iterator[None]:
         """Turn off dropout and gradients, and afterwards leave a network that is being trained as it was."""
-        modes = [(module, module.training) for module in self.network.modules()]
-        self.network.eval()
-        try:
-            with torch.no_grad(), silence_transformers():
-                yield
-        except torch.OutOfMemoryError as error:
-            raise CalibrantError("the device ran out of memory; lower the batch size or the window") from error
-        finally:
-            for module, training in modes:
-                module.training = training
+        with get_lock(self.network):
+            modes = [(module, module.training) for module in self.network.modules()]
+            self.network.eval()
+            try:
+                with torch.no_grad(), silence_transformers():
+                    yield
+            except torch.OutOfMemoryError as error:
+                raise CalibrantError("the device ran out of memory; lower the batch size or the window") from error
+            finally:
+                for module, training in modes:
+                    module.training = training
 
     @cached_property
     def _output_layer(self) -> OutputLayer:

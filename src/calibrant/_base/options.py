@@ -18,6 +18,7 @@ from calibrant._base.errors import CalibrantError, check_integer, quote
 PathLike: TypeAlias = str | os.PathLike[str]
 TextProtocol: TypeAlias = Literal["documents", "joined", "llama.cpp"]
 ValueKind: TypeAlias = Literal["logprob", "nll", "prob", "count", "logits", "positive", "confidence"]
+CacheType: TypeAlias = Literal["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"]
 Effect: TypeAlias = Literal["input", "scores"]
 DOCUMENTS: TextProtocol = "documents"
 LANGUAGE_MODEL = "language model"  # a kind of source, beside the name of each back end
@@ -298,6 +299,7 @@ class StoppingOptions(OptionGroup):
 
 
 _ANY_LM, _HF, _GGUF = (LANGUAGE_MODEL,), ("hf",), ("gguf",)  # values of `sources`: any language model, or one back end
+_RUNTIME_SETTING: dict[str, Any] = {"sources": _GGUF, "per_model": True, "changes": "scores"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -325,7 +327,7 @@ class ModelOptions(OptionGroup):
     window: Annotated[
         int | None,
         Option(
-            "Language models: the most tokens seen at once. By default the context, up to 2048.",
+            "Language models: the most tokens seen at once. By default the context; for plain text up to 2048.",
             at_least=1,
             sources=_ANY_LM,
             per_model=True,
@@ -405,6 +407,24 @@ class ModelOptions(OptionGroup):
             "GGUF: layers on the GPU. By default all, if llama.cpp was built for one.", sources=_GGUF, per_model=True
         ),
     ] = None
+    cache_type: Annotated[
+        CacheType | None, Option("GGUF: the type of the cache of keys and values.", "TYPE", **_RUNTIME_SETTING)
+    ] = None
+    cache_type_k: Annotated[CacheType | None, Option("GGUF: that of the keys alone.", "TYPE", **_RUNTIME_SETTING)] = (
+        None
+    )
+    cache_type_v: Annotated[CacheType | None, Option("GGUF: that of the values alone.", "TYPE", **_RUNTIME_SETTING)] = (
+        None
+    )
+    flash_attention: Annotated[
+        bool | None,
+        Option(
+            "GGUF: whether to use flash attention. By default only if the values are quantised.",
+            name="--flash-attention/--no-flash-attention",
+            **_RUNTIME_SETTING,
+        ),
+    ] = None
+    lora: Annotated[PathLike | None, Option("GGUF: a LoRA adapter.", "FILE", **_RUNTIME_SETTING)] = None
     samples: Annotated[
         int | None, Option("Draws from the model, where its spectrum is estimated.", at_least=1, changes="scores")
     ] = None
@@ -441,6 +461,8 @@ class ReadOptions(OptionGroup):
     ] = None
     log_base: Annotated[Literal["e", "2", "10"] | None, Option("The base of its logarithms.")] = None
     text_column: Annotated[str | None, Option("The column of outcomes, or of true labels.")] = None
+    prompt_column: Annotated[str | None, Option("Language models: the column of prompts or instructions.")] = None
+    completion_column: Annotated[str | None, Option("Language models: the column of the replies to score.")] = None
     document_column: Annotated[
         str | None, Option("The column that groups correlated rows, or several, as in file,id.", "NAME|none")
     ] = None

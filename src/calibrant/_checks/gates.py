@@ -56,7 +56,22 @@ class _Outcome(NamedTuple):
 def check_gates(result: Result, estimator: Estimator) -> Gate | None:
     """Return the checks that were asked for, if any were. What cannot be judged has not passed."""
     checks = tuple(outcome.check for outcome in _judge_all(result, estimator))
-    return Gate(all(check.passed for check in checks), checks) if checks else None
+    if not checks:
+        return None
+    return Gate(all(check.passed for check in checks), checks, _find_smallest_within_kl(result, checks))
+
+
+def _find_smallest_within_kl(result: Result, checks: tuple[Check, ...]) -> str | None:
+    """Return the smallest model that passed each check of its KL. Of two of one size, it is the nearer."""
+    kl_checks = [check for check in checks if check.name == MaxKl.name]
+    within = {check.model for check in kl_checks} - {check.model for check in kl_checks if not check.passed}
+    candidates = []
+    for name in within:
+        model = result.models[name]
+        if model.size is None or model.reference is None:
+            return None
+        candidates.append((model.size.bytes, model.reference.kl.mean, name))
+    return min(candidates)[-1] if candidates else None
 
 
 def are_gates_settled(result: Result, estimator: Estimator, *, has_every_slice: bool) -> bool:

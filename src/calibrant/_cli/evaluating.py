@@ -58,7 +58,7 @@ def evaluate(
     command_line = shlex.join(["calibrant", *sys.argv[1:]])
     result = run_plan(plan, command_line, partial(_show_result, details=details, as_json=as_json))
     if result.gate is not None:
-        _enforce_gate(result.gate)
+        _enforce_gate(result.gate, result)
 
 
 def _show_result(result: Result, *, details: bool, as_json: bool) -> None:
@@ -74,12 +74,12 @@ def _show_result(result: Result, *, details: bool, as_json: bool) -> None:
         terminal.show_result(terminal.make_console(), result, details=details)
 
 
-def _enforce_gate(gate: Gate) -> None:
+def _enforce_gate(gate: Gate, result: Result) -> None:
     """Print the checks, the failures last, and exit with status 1 if one failed.
 
     A check that could not be judged raises an error instead.
     """
-    from calibrant._report.sections.verdict import describe_check
+    from calibrant._report.sections.verdict import describe_check, describe_smallest
 
     for check in gate.checks:
         if check.passed is None:
@@ -87,6 +87,8 @@ def _enforce_gate(gate: Gate) -> None:
     sys.stdout.flush()  # so that in a log the outcome comes last
     # Two gates that fail for one reason share a line.
     for line in dict.fromkeys(map(describe_check, sorted(gate.checks, key=lambda check: not check.passed))):
+        print_status(*line)
+    for line in describe_smallest(gate, result):
         print_status(*line)
     if not gate.passed:
         raise typer.Exit(1)

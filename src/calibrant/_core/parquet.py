@@ -19,7 +19,7 @@ from calibrant._base.options import PathLike
 from calibrant._base.ownership import MAX_METADATA, METADATA_KEY
 from calibrant._core.breakdown import Breakdown
 from calibrant._core.columns import CHUNK_ROWS, DISTRIBUTION_PREFIX, FIELD_PREFIX, Columns
-from calibrant._core.provenance import restore_provenance
+from calibrant._core.provenance import ModelSize, restore_provenance
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Certificate, Origin, Totals
@@ -132,6 +132,8 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
         words=header["words"],
         joined_sentences=saved["joined_sentences"],
         excess_mass=saved["excess_mass"],
+        spells_end_token=saved["spells_end_token"],
+        size=ModelSize(**saved["size"]) if saved["size"] else None,
     )
     spectrum = Spectrum.restore(storage.State(header["spectrum"], state.arrays)) if header["spectrum"] else None
     reference = ReferenceStats.restore(storage.nested_state(state, _REFERENCE)) if _REFERENCE in header else None

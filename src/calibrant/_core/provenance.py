@@ -28,6 +28,16 @@ class Provenance:
     """What the data was called, as in `--data NAME=FILE`."""
 
 
+@dataclass(frozen=True)
+class ModelSize:
+    """How large a model is."""
+
+    bytes: int
+    """Of its files or, for a model of transformers, of its weights in the type that they were run in."""
+    bits_per_weight: float | None = None
+    """For a language model, the mean over all its weights."""
+
+
 def merge_provenance(first: Provenance | None, more: Provenance | None) -> Provenance | None:
     """Return the provenance of two batches of one source.
 

@@ -25,6 +25,8 @@ class Reason(Enum):
     UNSAMPLED_BUCKET = "the data reaches a bucket that a model's samples miss"
     UNSTABLE = "{loss} is unstable where q exceeds 1/e; use shifted-loglog"
     LOSES_TEXT = "the tokenizer or vocabulary of {model} loses some of the text, so its losses are too low"
+    OLD_START_TOKEN = "an earlier release scored one of them after another start token; score it again"
+    SPELLS_END_TOKEN = "{model} has to spell out the token that ends a reply; give prompt and completion as text"
     NOT_NORMALISED = "the probabilities of {model} do not add up to 1"
     SLICE_NOT_RECALIBRATED = "raw {loss} rewards overconfidence, and a slice is not recalibrated on its own"
     # More data would, but the pilot has no difference to plan from.

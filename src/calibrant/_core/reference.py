@@ -17,6 +17,7 @@ WORST_POSITIONS = 5  # the number of positions with the most KL that are shown
 SKETCH_TAIL_POWER = 0.4  # the power of p in the part of a sketch that reaches the tail
 SKETCH_HEAD_SHARE = 208 / 272  # the share of a sketch that is drawn in proportion to p
 MIN_LOG_CHANCE = -79.0  # a term of an outcome's chance is 0 where its log is less, as float32 ends soon after
+MAX_SKETCH_RATE = 1e30  # so that a rate fits float32
 OBSERVED = 0  # the reference's layer of `ReferenceStats.masses`
 _DEFAULT_SKETCH_SIZE = 272
 

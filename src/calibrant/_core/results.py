@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from calibrant._core.provenance import Provenance
+from calibrant._core.provenance import ModelSize, Provenance
 from calibrant._core.reasons import Reason
 
 Direction: TypeAlias = Literal["overconfident", "underconfident", "thin tail", "thick tail", "uneven"]
@@ -243,6 +243,8 @@ class ModelResult:
     """The audit by class, if it was asked for."""
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
     """Each metric that was asked for, by its name."""
+    size: ModelSize | None = None
+    """How large the model is. None for scores that another tool made, and in a slice."""
 
 
 @dataclass(frozen=True)
@@ -372,6 +374,8 @@ class Gate:
     """Whether every check passed. One that cannot be judged has not."""
     checks: tuple[Check, ...]
     """One for each gate and candidate, and under `every_slice` one more for each field."""
+    smallest: str | None = None
+    """Under `max_kl`, the smallest model that is shown to be within it. None if none is, or if one lacks a size."""
 
     def __bool__(self) -> bool:
         return self.passed

@@ -8,7 +8,7 @@ from typing import Any
 
 from calibrant._base.merging import Mergeable, keep_first
 from calibrant._core.breakdown import Breakdown
-from calibrant._core.provenance import Provenance, merge_provenance
+from calibrant._core.provenance import ModelSize, Provenance, merge_provenance
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
 
@@ -53,6 +53,8 @@ class Origin(Mergeable):
 
     joined_sentences: bool = False  # whether some outcomes are several sentences, and so are no draws from the model
     excess_mass: float = 0.0  # the most by which the model's probabilities add up to over 1 or, if negative, to under 1
+    spells_end_token: bool = False  # whether it was scored on spelling out what ends a reply, as it has no such token
+    size: ModelSize | None = None
     # These two say how a file was read in this run, and are not saved.
     options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have had an effect
     from_server: bool = False
@@ -60,6 +62,8 @@ class Origin(Mergeable):
     merge_rules = {
         "notes": join_notes,
         "joined_sentences": operator.or_,
+        "spells_end_token": operator.or_,
+        "size": lambda first, second: first or second,
         "excess_mass": lambda first, second: first or second,
         "options_used": operator.or_,
         "from_server": operator.or_,

@@ -18,7 +18,12 @@ def list_inputs(sources: Sequence[Source], data: Sequence[PathLike]) -> list[Pat
     names: list[PathLike] = [split_data_name(item)[1] for item in data]
     names += [place.path for name in names if os.path.isdir(name) for place in list_data_files([name])]
     for source in sources:
-        options = source.read_options.targets, source.read_options.map, source.model_options.chat_template
+        options = (
+            source.read_options.targets,
+            source.read_options.map,
+            source.model_options.chat_template,
+            source.model_options.lora,
+        )
         names += [name for name in (source.place, *options) if name]
     patterns = [os.path.expanduser(name) for name in names]
     return [*patterns, *(name for pattern in patterns for name in match_glob(pattern))]
@@ -50,6 +55,11 @@ def read_data_for(
         if not read_options.given().keys() <= used:
             used |= source.list_options_used()
     read_options.refuse_unused(used)
+    if data.is_wrapped and any(source.has_backend and source.model_options.protocol is None for source in sources):
+        raise CalibrantError(
+            "the data is running text whose lines break in mid-sentence; pass --protocol joined to score it as one "
+            "text, or --protocol documents if each line is a document"
+        )
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):
         raise CalibrantError(
             "the data has prompts or conversations, which only a language model scores, and not by its first tokens; "

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from calibrant._analysis.criteria import Criteria
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import (
+    CacheType,
     EvaluationOptions,
     PathLike,
     ScoringOptions,
@@ -82,12 +83,19 @@ def run(
     trust_remote_code: bool = False,
     threads: int | None = None,
     gpu_layers: int | None = None,
+    cache_type: CacheType | None = None,
+    cache_type_k: CacheType | None = None,
+    cache_type_v: CacheType | None = None,
+    flash_attention: bool | None = None,
+    lora: PathLike | None = None,
     samples: int | None = None,
     format: str | None = None,
     column: str | None = None,
     values: ValueKind | None = None,
     log_base: Literal["e", "2", "10", 2, 10] | None = None,
     text_column: str | None = None,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
     document_column: str | None = None,
     mask_column: str | None = None,
     weight_column: str | None = None,

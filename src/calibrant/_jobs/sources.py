@@ -2,13 +2,14 @@
 
 import glob
 import os
+import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self, get_args
 
 from calibrant._backends.registry import find_backend, find_backend_prefix, open_language_model
 from calibrant._base import ownership, storage
@@ -32,6 +33,8 @@ from calibrant._models.table import Table
 from calibrant._text.model import MODEL_KINDS, TokenModel
 
 _MAP = ",map="
+_TRUTH_VALUES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
+_LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")  # of a split GGUF file, which its first shard stands for
 
 
 class LoadedModel(NamedTuple):
@@ -96,6 +99,7 @@ class Source:
         prefix = find_backend_prefix(self.where)
         paths = match_glob(self.place)
         paths = [path.rstrip("/") for path in paths if os.path.isdir(path) == (prefix == "hf:")]
+        paths = [path for path in paths if not _LATER_SHARD.search(path)]
         if not paths:
             kind = "folder" if prefix == "hf:" else "file"
             raise CalibrantError(f"no {kind} matches {quote(self.place, 200)}; check the pattern")
@@ -222,8 +226,8 @@ def _apply_settings(options: ModelOptions, model: str, settings: list[str]) -> M
         key, _, text = setting.partition("=")
         key = key.replace("-", "_")
         try:
-            convert = get_args(per_model[key].typed)[0]  # as `int` from `int | None`
-            value = convert(text)
+            kind = get_args(per_model[key].typed)[0]  # as `int` from `int | None`
+            value: Any = _TRUTH_VALUES[text.lower()] if kind is bool else text.lower() if get_args(kind) else kind(text)
         except (KeyError, ValueError):
             raise CalibrantError(
                 f"cannot read the setting {quote(setting)}; write KEY=VALUE, with a key among {', '.join(per_model)}"

@@ -83,7 +83,11 @@ def add_divergences(
 
     model_padding = _measure_padding(logits, rows, scores, width=reference_width, name="logits")
     padding_mass = np.maximum(model_padding, reference_padding).max(initial=0.0)
-    if padding_mass > _MAX_PADDING_MASS and not was_kept:
+    # What a language model gives to outputs that its reference lacks adds to its KL, and so needs no refusal.
+    doubtful_mass = reference_padding.max(initial=0.0) if was_kept else padding_mass
+    if doubtful_mass and reference_id.sketch:
+        doubtful_mass = np.median(reference_padding)  # The estimate at any one position is too noisy to refuse on.
+    if doubtful_mass > _MAX_PADDING_MASS:
         raise CalibrantError(
             f"the logits have {width:,} outcomes and the reference's have {reference_width:,}, and the extra ones are "
             "too likely to be padding; give a reference over the same outcomes"

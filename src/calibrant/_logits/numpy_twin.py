@@ -21,8 +21,7 @@ def _choose_namespace(logits: Logits) -> tuple[ModuleType, dict[str, object]]:
     """Return NumPy or torch, and the keywords that put a new array where the work is done."""
     if not is_tensor(logits):
         return np, {}
-    # Apple's GPUs have no float64, so their chunks come to the host.
-    return array_namespace(logits), {"device": "cpu" if logits.device.type == "mps" else logits.device}
+    return array_namespace(logits), {"device": logits.device}
 
 
 def iterate_surprisals(logits: Logits, rows: Array) -> Iterator[tuple[slice, Any]]:

@@ -22,9 +22,11 @@ _MAX_ANCHOR_SURPRISAL = 30  # A target of more nats than this is too poor an anc
 
 
 def as_logits(values: Column, name: str) -> Logits:
-    """Return an array or a tensor of floats. One that already holds floats is not copied."""
+    """Return an array or a tensor of floats. One that already holds floats is not copied, unless Apple's GPU has it."""
     try:
         if is_tensor(values):
+            if values.device.type == "mps":  # Apple's GPUs have no float64, and some releases wrap integer sums there.
+                values = values.cpu()
             return values if str(values.dtype).removeprefix("torch.") in _FLOAT_TYPES else values.double()
         array = as_array(values)
         return array if str(array.dtype) in _FLOAT_TYPES else array.astype(np.float64)

@@ -5,12 +5,12 @@
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Logits, as_array, is_tensor
+from calibrant._base.arrays import Array, Logits, as_array
 from calibrant._core.columns import Columns
 from calibrant._core.lattice import AUDIT_EDGES
 from calibrant._core.reference import MIN_LOG_CHANCE, SKETCH_TAIL_POWER, PositionDivergences, ReferenceDistribution
 from calibrant._logits.records import GroupIndex
-from calibrant._logits.rows import gather_logits, recover_normalisers, to_numpy_floats
+from calibrant._logits.rows import choose_implementation, gather_logits, recover_normalisers, to_numpy_floats
 
 
 def build_reference_distribution(
@@ -24,11 +24,10 @@ def build_reference_distribution(
     width = np.full(len(logits), logits.shape[-1], np.int32)
     if size is None or size >= logits.shape[-1]:
         return ReferenceDistribution(context, width, top, to_numpy_floats(logits).copy())
-    from calibrant._logits.cpu.host import sample_sketch
-
-    normalisers = recover_normalisers(logits, np.arange(len(logits)), columns)
+    rows = np.arange(len(logits))
+    normalisers = recover_normalisers(logits, rows, columns)
     uniforms = (keys >> np.uint64(11)) / 2.0**53  # A key's top 53 bits make a float in [0, 1).
-    ids, rates = sample_sketch(logits.cpu() if is_tensor(logits) else logits, normalisers, uniforms, size)
+    ids, rates = choose_implementation(rows, logits).sample_sketch(logits, normalisers, uniforms, size)
     logprob = _round_to_float32(_gather_logprob(logits, np.maximum(ids, 0), normalisers))
     values = np.where(ids >= 0, logprob, -np.inf)
     return ReferenceDistribution(context, width, top, values, ids=ids, rates=rates)

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 from calibrant._analysis.metrics import Metric, describe_metric
+from calibrant._core.provenance import ModelSize
 from calibrant._core.results import Estimate, Result
 
 MISSING = "n/a"
@@ -49,6 +50,15 @@ def join_names(names: Sequence[str], max_names: int = 3) -> str:
 def format_count(count: int, unit: str) -> str:
     """Return a phrase such as "1 document" or "1,200 documents"."""
     return f"{count:,} {unit}" + ("" if count == 1 else "s")
+
+
+def format_size(size: ModelSize | None) -> str:
+    """Return a size to three figures, in powers of 1,000, as "145 MB"."""
+    if size is None:
+        return ""
+    rounded = float(f"{size.bytes:.3g}")
+    power = min(int(math.log10(max(rounded, 1))) // 3, 4)
+    return f"{rounded / 1000**power:g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def format_number(value: float, decimals: int = 4) -> str:

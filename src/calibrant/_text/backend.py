@@ -1,17 +1,30 @@
 """What the token scorer needs of a runtime: a vocabulary, a way to encode text, and logits at wanted positions."""
 
+from __future__ import annotations
+
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Logits, as_array
+from calibrant._core.provenance import ModelSize
 from calibrant._text.templates import render_template
 
 NOT_UNICODE = "a text is not valid Unicode (it holds a lone surrogate); mend it"
+
+
+_LOCKS: WeakKeyDictionary[object, threading.RLock] = WeakKeyDictionary()
+
+
+def get_lock(shared: object) -> threading.RLock:
+    """Return the lock for a network or a tokenizer, which several back ends and threads may share."""
+    return _LOCKS.setdefault(shared, threading.RLock())
 
 
 class Vocabulary(NamedTuple):
@@ -21,7 +34,7 @@ class Vocabulary(NamedTuple):
     beginning: int | None = None  # the BOS token
     end: int | None = None  # the EOS token
     controls: frozenset[int] = frozenset()  # all the tokens that stand for no text
-    adds_beginning: bool = False  # whether the tokenizer, left to itself, puts the BOS token before a text
+    prepended: int | None = None  # what the tokenizer, left to itself, puts before a text
     separator: int | None = None  # what the network's configuration begins a text with, if that is not the end token
 
 
@@ -37,6 +50,7 @@ class WeightsFingerprint(NamedTuple):
 
     checksum: str
     dtype: str
+    size: ModelSize | None = None
 
 
 class Backend(ABC):
@@ -85,9 +99,17 @@ class Backend(ABC):
     def weights(self) -> WeightsFingerprint:
         """Return the fingerprint of the weights, which a resumed run and a saved map check."""
 
+    def configuration(self) -> object:
+        """Return, as JSON, what decides the logits beside the weights and the options. This loads no weights."""
+        return None
+
     def settings(self) -> dict[str, object]:
         """Return whatever else decides the logits, such as the runtime's version."""
         return {}
+
+    def list_warnings(self) -> tuple[str, ...]:
+        """Return what the runtime warned of while it loaded the model, and was not dealt with."""
+        return ()
 
     def decode(self, sequences: list[list[int]]) -> list[str] | None:
         """Return each sequence's text, without unknown tokens.
@@ -117,7 +139,10 @@ class Backend(ABC):
         return 1024
 
     def running(self, window: int) -> AbstractContextManager[object]:
-        """Return a context to enter around every use of `batch_matters`, `batch_tokens`, `logits` and `decoder`."""
+        """Return a context to enter around every use of `batch_matters`, `batch_tokens`, `logits` and `decoder`.
+
+        It keeps other threads out. `window` is the length of the longest sequence that will be run.
+        """
         return nullcontext()
 
     def decoder(self) -> Callable[[Array], Logits]:

@@ -1,5 +1,6 @@
 """The window, stride, start token and chat template of a language model, where the user did not choose them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from calibrant._base.errors import CalibrantError, check_integer, first_line, quote
@@ -7,6 +8,7 @@ from calibrant._base.options import ModelOptions, PathLike, Unset
 from calibrant._text.backend import Backend, EncoderDecoder
 
 _LONGEST_DEFAULT_WINDOW = 2048
+_LONGEST_PROMPT_WINDOW = 1 << 24  # for a network whose context has no limit
 _LLAMA_CPP_WINDOW = 512
 
 
@@ -36,37 +38,58 @@ def resolve_window_and_stride(backend: Backend, options: ModelOptions) -> tuple[
     return window, stride
 
 
+def resolve_prompt_window(backend: Backend, options: ModelOptions) -> tuple[int, int]:
+    """Return the window and the stride for rows with a prompt, which by default get the model's whole context."""
+    window = options.window or int(min(backend.context, _LONGEST_PROMPT_WINDOW))
+    return window, options.stride or max(window // 2, 1)
+
+
 def resolve_start_token(backend: Backend, token: str | int | Unset | None, protocol: str) -> int | None:
     """Return the id of the token that is put before each text, or None if there is to be none."""
     if token is None or protocol == "joined" or isinstance(backend, EncoderDecoder):
         return None
     vocabulary = backend.vocabulary()
     if token == "auto" or isinstance(token, Unset):
-        if protocol == "llama.cpp" and not vocabulary.adds_beginning:
+        if protocol == "llama.cpp" and vocabulary.prepended is None:
             return None
         token = "auto"
         start = _default_start_token(backend)
     else:
         start = backend.token_id(token) if isinstance(token, str) else token
     if start is None or not 0 <= start < vocabulary.size:
-        raise CalibrantError(f"{backend.name} has no start token {quote(token)}; name one of its tokens, or none")
+        raise missing_start_token_error(backend, token if start is None else start)
     return int(start)
 
 
-def _default_start_token(backend: Backend) -> int | None:
-    """Return the BOS token, or else the one that separated documents in training.
+def missing_start_token_error(backend: Backend, token: object) -> CalibrantError:
+    return CalibrantError(
+        f"{backend.name} has no start token {quote(token)} among those that its network takes; name one with "
+        "--start-token, or pass --start-token none"
+    )
 
-    That is the EOS token, unless the chat template uses it to close a turn and the vocabulary has a better one.
+
+def _default_start_token(backend: Backend) -> int | None:
+    """Return the token that the tokenizer puts before a text, or else the one that parted documents in training.
+
+    That is the BOS token, or else the EOS token, unless the chat template uses it to open or to close each turn.
     """
     vocabulary = backend.vocabulary()
-    if vocabulary.beginning is not None or vocabulary.end is None:
-        return vocabulary.beginning
-    template = backend.chat_template() or ""
-    end_names = ("eos_token", *(backend.decode([[vocabulary.end]]) or ()))
-    if not any(name in template for name in end_names):
-        return vocabulary.end
-    separators = (vocabulary.separator, backend.token_id("<|endoftext|>"))
-    return next((token for token in separators if token is not None), vocabulary.end)
+    if vocabulary.prepended is not None:
+        return vocabulary.prepended
+    chat = ""
+    if backend.chat_template():
+        turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user", "assistant")]
+        with suppress(Exception):  # A template is a program, and may raise anything.
+            chat = backend.render(None, {"messages": turns, "add_generation_prompt": False})
+
+    def marks_turns(token: int) -> bool:
+        (spelling,) = backend.decode([[token]]) or [""]
+        return spelling == "<|im_start|>" or (bool(spelling) and chat.count(spelling) > 1)
+
+    ordered = (vocabulary.beginning, vocabulary.end, vocabulary.separator, backend.token_id("<|endoftext|>"))
+    candidates = [token for token in ordered if token is not None]
+    fallback = vocabulary.beginning if vocabulary.end is None else vocabulary.end
+    return next((token for token in candidates if not marks_turns(token)), fallback)
 
 
 def read_chat_template(path: PathLike) -> str:

@@ -20,7 +20,7 @@ _INCIDENTAL_SETTINGS = ("model", "revision", "data", "data_checksum", "text_chec
 _SKETCH_SETTINGS = ("sketch", "seed", "tokens")
 
 
-def _checksum(value: object) -> str:
+def json_checksum(value: object) -> str:
     return hashlib.sha256(encode_utf8(json.dumps(value, sort_keys=True))).hexdigest()[:16]
 
 
@@ -34,13 +34,13 @@ def vocabulary_checksum(spellings: list[str] | None) -> str | None:
     normalised = ["" if _PADDING.fullmatch(token) else token.translate(_SPACES) for token in spellings]
     while normalised and _MARKUP.fullmatch(normalised[-1]):
         normalised.pop()
-    return _checksum(normalised)
+    return json_checksum(normalised)
 
 
 def reference_checksum(settings: Mapping[str, object]) -> str:
     """Return a checksum of the settings that tell one reference from another."""
     ignored = (*_INCIDENTAL_SETTINGS, *_SKETCH_SETTINGS)
-    return _checksum({key: value for key, value in settings.items() if key not in ignored})
+    return json_checksum({key: value for key, value in settings.items() if key not in ignored})
 
 
 class InputFingerprint(NamedTuple):

@@ -42,12 +42,20 @@ from calibrant._logits.sketches import build_reference_distribution
 from calibrant._models.protocols import BuiltInModel, Progress
 from calibrant._models.sampled import REPLICATES, spectrum_from_draws
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens
-from calibrant._text.defaults import check_protocol, read_chat_template, resolve_start_token, resolve_window_and_stride
-from calibrant._text.fingerprints import vocabulary_checksum
+from calibrant._text.defaults import (
+    check_protocol,
+    missing_start_token_error,
+    read_chat_template,
+    resolve_prompt_window,
+    resolve_start_token,
+    resolve_window_and_stride,
+)
+from calibrant._text.fingerprints import json_checksum, vocabulary_checksum
 from calibrant._text.joined_text import JoinedText
+from calibrant._text.layouts import parse_rows
 from calibrant._text.reference import adjust_to_distribution, decode_divergences
 from calibrant._text.row_tokenizer import MaskedSequence, RowTokenizer, token_offsets
-from calibrant._text.rows import Completion, Conversation, Row, parse_rows
+from calibrant._text.rows import Completion, Conversation, Row
 from calibrant._text.windows import TokenizedShard, Window, batch_windows, cut_into_windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
@@ -96,6 +104,8 @@ class TokenModel:
                 f"{backend.name} is an encoder-decoder, which scores only completions; leave out --score and --protocol"
             )
         self.window, self.stride = resolve_window_and_stride(backend, options)
+        self._prompt_window, self._prompt_stride = resolve_prompt_window(backend, options)
+        self._has_default_window = options.window is None and options.stride is None
         self.start = resolve_start_token(backend, options.start_token, self.protocol)
         self.temperature = options.temperature or 1.0
         self.template = None if options.chat_template is None else read_chat_template(options.chat_template)
@@ -110,7 +120,6 @@ class TokenModel:
             temperature=self.temperature,
         )
         self.maps: tuple[LogitMap, ...] = ()
-        self.notes: tuple[str, ...] = ()
         self.provenance = Provenance("language model")
 
     @classmethod
@@ -151,15 +160,18 @@ class TokenModel:
             "settings": self.settings(),
             "score": "all" if self.scores_prompts else None,
             "chat_template": self.template,
+            "default_window": self._has_default_window,
             "maps": [map_header(mapping) for mapping in self.maps],
         }
         storage.save(path, storage.State(header, {}), force=force)
 
     def input_settings(self, rows: Sequence[Row]) -> dict[str, object]:
         """Return the settings that decide which tokens the network sees. `rows` needs one row of each kind."""
+        rows = self.row_tokenizer().adapt(rows)
         settings = self.options.settings("input")
         if not all(isinstance(row, str) for row in rows):
             settings["score"] = "all" if self.scores_prompts else "replies"
+            settings |= {"window": self._prompt_window, "stride": self._prompt_stride}
         if any(isinstance(row, Conversation) for row in rows):
             template = self.template or self.backend.chat_template() or ""
             settings["chat_template"] = hashlib.sha256(encode_utf8(template)).hexdigest()[:16]
@@ -174,21 +186,23 @@ class TokenModel:
         weights = self.backend.weights()
         settings: dict[str, object] = {"model": self.backend.name, "weights": weights.checksum}
         settings |= self.input_settings(rows) | self.options.settings("scores")
-        settings |= {"dtype": weights.dtype, **self.backend.settings()}
+        settings |= {"dtype": weights.dtype, "configuration": json_checksum(self.backend.configuration())}
+        settings |= self.backend.settings()
         if self.maps:
             settings["maps"] = [map_fingerprint(mapping) for mapping in self.maps]
         return settings
 
     def origin(self, rows: Sequence[Row] = ()) -> Origin:
         """Return the notes, settings and provenance that go with the scores of rows of these kinds."""
-        notes = [*self.notes, *(note for mapping in self.maps for note in floor_notes(mapping))]
+        notes = [*self.backend.list_warnings(), *(note for mapping in self.maps for note in floor_notes(mapping))]
         if self.runs_windows_alone():
             notes.append(_RUN_ALONE)
         source = replace(self.provenance, unit=self._describe_scoring(rows))
-        return Origin(tuple(notes), settings=self.settings(rows), source=source)
+        return Origin(tuple(notes), settings=self.settings(rows), source=source, size=self.backend.weights().size)
 
     def _describe_scoring(self, rows: Sequence[Row]) -> str:
         """Return how such rows are scored, in words: the protocol, the scored part, the windows and the start token."""
+        rows = self.row_tokenizer().adapt(rows)
         parts = ["scored token by token", f"{self.protocol} protocol"]
         if not all(isinstance(row, str) for row in rows):
             kind = "completions" if all(isinstance(row, Completion) for row in rows) else "replies"
@@ -251,12 +265,12 @@ class TokenModel:
         tokenizer = self.row_tokenizer()
         all_windows: list[Window] = []
         pieces: list[str] = []
-        nbytes: list[int] = []
+        nbytes: list[float] = []
         lengths = np.zeros(len(rows), np.int64)
         truncated_prompts = 0
         for index, sequences in enumerate(tokenizer.tokenize(rows, documents)):
             for sequence in sequences:
-                all_windows += self._cut_sequence(sequence, len(pieces))
+                all_windows += self._cut_sequence(sequence, len(pieces), has_prompt=not isinstance(rows[index], str))
                 pieces += sequence.pieces
                 nbytes += sequence.nbytes
                 lengths[index] += len(sequence.scored)
@@ -272,8 +286,8 @@ class TokenModel:
         origin = tokenizer.origin()
         if truncated_prompts:
             note = (
-                f"Some prompts, with their replies, are longer than the window of {self.window:,} tokens, so the model "
-                "did not see their beginning. If its context allows, raise --window."
+                f"Some prompts, with their replies, are longer than the window of {self._prompt_window:,} tokens, so "
+                "the figures are those of a model that does not see their beginning."
             )
             source = Provenance("language model", left_out={"beginnings of long prompts": truncated_prompts})
             origin = origin.merge(Origin((note,), source=source))
@@ -292,17 +306,18 @@ class TokenModel:
     def _exceeds_window(self, sequence: MaskedSequence) -> bool:
         """Return whether the last scored token's context, or an encoder's prompt, is longer than the window."""
         prompt_length = 0 if sequence.prompt is None else len(sequence.prompt)
-        return bool(max(sequence.scored[-1], prompt_length) > self.window)
+        return bool(max(sequence.scored[-1], prompt_length) > self._prompt_window)
 
-    def _cut_sequence(self, sequence: MaskedSequence, first: int) -> Iterator[Window]:
+    def _cut_sequence(self, sequence: MaskedSequence, first: int, *, has_prompt: bool) -> Iterator[Window]:
         """Yield a sequence's windows, with rows from `first` on. An encoder keeps the end of a long prompt."""
-        prompt = None if sequence.prompt is None else sequence.prompt[-self.window :]
+        size, stride = (self._prompt_window, self._prompt_stride) if has_prompt else (self.window, self.stride)
+        prompt = None if sequence.prompt is None else sequence.prompt[-size:]
         return cut_into_windows(
             sequence.ids,
             sequence.scored,
             first=first,
-            size=self.window,
-            stride=self.stride,
+            size=size,
+            stride=stride,
             restart=sequence.restart,
             prompt=prompt,
         )
@@ -319,8 +334,11 @@ class TokenModel:
         if not windows:
             raise CalibrantError("the texts have no token to score; give texts that are not empty")
         backend = self.backend
-        batch_size = 1 if self.runs_windows_alone() else self.options.batch_size
-        with backend.running(self.window):
+        longest = max(self.window, *(len(window.tokens) for window in windows))
+        with backend.running(longest):
+            if self.start is not None and self.start >= backend.vocabulary().size:  # known only once it is loaded
+                raise missing_start_token_error(backend, self.start)
+            batch_size = 1 if backend.batch_matters(longest) else self.options.batch_size
             for batch in batch_windows(windows, batch_size, backend.batch_tokens()):
                 if isinstance(backend, EncoderDecoder):
                     chunks = backend.logits_given(batch.prompts, batch.tokens, batch.mask)
@@ -334,7 +352,7 @@ class TokenModel:
 
     def labelled_logits(self, texts: Array, documents: Array | None) -> Iterator[tuple[Logits, Array, Array]]:
         """Yield the logits, targets and documents that a map is fitted to. By default a text is its own label."""
-        rows, _ = parse_rows(texts)
+        rows = parse_rows(texts)
         contents = hash_labels(np.array([str(row) for row in rows], object)).view(np.int64)
         # Texts that are scored apart go in one order, so that their batches, and so their rounding, are always alike.
         order = np.argsort(contents, kind="stable") if self.protocol == DOCUMENTS else np.arange(len(rows))
@@ -459,7 +477,7 @@ class FirstTokens(BuiltInModel):
     def origin(self) -> Origin:
         note = f"Each observation is the first {self._k} token(s) of a text, taken as one outcome."
         origin = self._model.origin()
-        return Origin((note, *origin.notes), settings={**origin.settings, "first_tokens": self._k})
+        return Origin((note, *origin.notes), settings={**origin.settings, "first_tokens": self._k}, size=origin.size)
 
     def outcome_origin(self, outcomes: Array, weights: Array) -> Origin:
         tokenizer = self._model.row_tokenizer()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -13,8 +14,15 @@ from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
 from calibrant._text.backend import Backend, EncoderDecoder, Tokens, Vocabulary
-from calibrant._text.rows import Completion, Conversation, Message, Row, leading_text
-from calibrant._text.templates import RenderedReply, common_prefix_length, last_reply, omits_any_reply_part
+from calibrant._text.messages import Message
+from calibrant._text.rows import Completion, Conversation, Instruction, Row, leading_text
+from calibrant._text.templates import (
+    RenderedReply,
+    common_prefix_length,
+    last_reply,
+    omits_any_reply_part,
+    render_with_calls,
+)
 
 _LOSSY_TOKENIZER_NOTE = (
     "The tokens do not decode to the whole text. To compare tokenizers, take out of the data what one tokenizer lacks: "
@@ -26,7 +34,7 @@ _SHORTENED_REPLY_NOTE = (
 _NO_END_TOKEN_NOTE = "The chat template ends a reply with no token, so the model is not scored on knowing when to stop."
 _PLAIN_END_TOKEN_NOTE = (
     "The chat template ends a reply with {}, which is no control token of this model. It was scored as text that has "
-    "no bytes, which counts against the model in a comparison with one that has such a token."
+    "no bytes, so a model that has such a token gets no win over this one."
 )
 _NO_TOOLS_NOTE = "The chat template does not write the rows' tools, so the model did not see them."
 
@@ -38,7 +46,7 @@ class MaskedSequence:
     ids: Array
     scored: Array  # the indices in `ids` of the tokens that are scored
     pieces: list[str]  # the text of each scored token
-    nbytes: list[int]  # the bytes that each scored token counts for
+    nbytes: list[float]  # the bytes that each scored token counts for
     restart: bool  # whether its first token is to begin every window
     prompt: Array | None = None  # for an encoder
 
@@ -82,6 +90,7 @@ class RowTokenizer:
     _controls_in_text: set[int] = field(default_factory=set)
     _left_out: Counter[str] = field(default_factory=Counter)
     _lost_bytes: int = 0
+    _spells_end_token: bool = False
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -97,20 +106,35 @@ class RowTokenizer:
         if self._lost_bytes:
             notes.append(_LOSSY_TOKENIZER_NOTE)
         source = Provenance("language model", left_out=dict(self._left_out))
-        return Origin((*notes, *self._notes), source=source, lost_bytes=self._lost_bytes)
+        return Origin(
+            (*notes, *self._notes), source=source, lost_bytes=self._lost_bytes, spells_end_token=self._spells_end_token
+        )
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Return the tokens of plain texts, and record any lost bytes and control tokens for the warnings."""
+        """Return the tokens of plain texts, and record any lost bytes. Refuse a text that becomes a control token."""
         encoded = self.backend.encode(texts)
         self._validate_ids(encoded)
         for text, decoded in zip(texts, self.backend.decode([tokens.ids for tokens in encoded]) or texts, strict=True):
             self._lost_bytes += _count_lost_bytes(text, decoded)
-        self._record_controls(encoded)
+        for text, tokens in zip(texts, encoded, strict=True):
+            for token in self._vocabulary.controls.intersection(tokens.ids):
+                (spelling,) = self.backend.decode([[token]]) or [str(token)]
+                raise CalibrantError(
+                    f"the tokenizer of {self.backend.name or 'the model'} can read {quote(spelling)} only as a control "
+                    f"token, and it is in the text that begins {quote(text, 30)}; take it out of the data"
+                )
         return encoded
+
+    def adapt(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Return the rows as this model takes them. Without a chat template, an instruction is a plain prompt."""
+        if isinstance(self.backend, EncoderDecoder) or not (self.template or self.backend.chat_template()):
+            return [row.as_completion() if isinstance(row, Instruction) else row for row in rows]
+        return rows
 
     def tokenize(self, rows: Sequence[Row], documents: Array) -> Iterator[list[MaskedSequence]]:
         """Yield the sequences of each row: none if it has nothing to score. `documents` name the rows in errors."""
         name = self.backend.name or "the model"
+        rows = self.adapt(rows)
         if isinstance(self.backend, EncoderDecoder) and not all(isinstance(row, Completion) for row in rows):
             raise CalibrantError(
                 f"{name} is an encoder-decoder, which scores a completion given a prompt; "
@@ -206,7 +230,7 @@ class RowTokenizer:
 
         offsets = token_offsets(text, tokens)
         pieces = pieces_at(offsets)
-        nbytes = [len(encode_utf8(piece)) for piece in pieces_at(offsets.clip(*span))]
+        nbytes: list[float] = [len(encode_utf8(piece)) for piece in pieces_at(offsets.clip(*span))]
         if start is None:  # The text may spell out its own start token, which then begins every window.
             restart = self.start is not None and tokens.ids[:1] in ([self.start], [self._vocabulary.beginning])
             return MaskedSequence(np.array(tokens.ids, np.int64), scored, pieces, nbytes, restart=restart)
@@ -242,7 +266,7 @@ class RowTokenizer:
         """Return what the chat template writes for some messages, with a row's tools and other variables."""
         variables = row.variables | {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            return self.backend.render(self.template, variables)
+            return render_with_calls(partial(self.backend.render, self.template), variables)
         except TemplateSyntaxError as error:
             raise CalibrantError(
                 f"its chat template is not valid Jinja at line {error.lineno} ({first_line(error)}); "
@@ -264,15 +288,22 @@ class RowTokenizer:
         self._record_controls(self.backend.encode_with_controls([message["content"] for message in row.messages]))
         if row.variables.get("tools"):
             without_tools = replace(row, variables=row.variables | {"tools": None})
-            if self._render_whole(row) == self._render_whole(without_tools):
-                self._notes[_NO_TOOLS_NOTE] = None
+            with suppress(CalibrantError):  # A template that is only for tools fails without them.
+                if self._render_whole(row) == self._render_whole(without_tools):
+                    self._notes[_NO_TOOLS_NOTE] = None
         if self.scores_prompts:
             return [self._tokenize_whole_conversation(row)]
         if not row.replies:
             raise CalibrantError("it has no reply from the assistant; remove it, or pass --score all")
         sequences: list[MaskedSequence] = []
         for index in row.replies:
-            sequence = self._tokenize_reply(last_reply(partial(self._render, row), row.messages[: index + 1]))
+            following = next(iter(row.messages[index + 1 : index + 2]), None)
+            reply = last_reply(partial(self._render, row), row.messages[: index + 1], following)
+            if reply.own_bytes == 0 and reply.shortened:
+                self._notes[_SHORTENED_REPLY_NOTE] = None
+                self._left_out["replies that the template drops"] += 1
+                continue
+            sequence = self._tokenize_reply(reply)
             if not len(sequence.scored):
                 continue
             if sequences and sequence.extends(sequences[-1]):
@@ -313,8 +344,14 @@ class RowTokenizer:
                 break
         if not (scored and tokens.ids[scored[-1]] in end_tokens):
             closing = text[reply.end : turn_end]
+            self._spells_end_token |= bool(closing)
             self._notes[_PLAIN_END_TOKEN_NOTE.format(quote(closing, 30)) if closing else _NO_END_TOKEN_NOTE] = None
         if reply.shortened:
             self._notes[_SHORTENED_REPLY_NOTE] = None
             self._left_out["replies that the template shortens"] += 1
-        return self._build_sequence(text, tokens, np.array(scored, np.int64), span=(reply.start, reply.end), start=None)
+        span = reply.start, reply.end
+        sequence = self._build_sequence(text, tokens, np.array(scored, np.int64), span=span, start=None)
+        if reply.own_bytes is None or not (written := sum(sequence.nbytes)):
+            return sequence
+        # Markup differs between templates, so the reply's own bytes are shared out over all that was written for it.
+        return replace(sequence, nbytes=[size * reply.own_bytes / written for size in sequence.nbytes])

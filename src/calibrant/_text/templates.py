@@ -4,12 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeAlias
 
+from calibrant._base.arrays import encode_utf8
 from calibrant._base.errors import CalibrantError
-from calibrant._text.rows import REASONING_KEYS, Message
+from calibrant._text.messages import REASONING_KEYS, Message, get_reasoning, list_functions, with_arguments_as_text
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -50,6 +52,34 @@ def render_template(template: str, variables: Mapping[str, object]) -> str:
     return _compile(template).render({"tools": None, "documents": None, **variables})
 
 
+def render_with_calls(render: Callable[[Mapping[str, Any]], str], variables: Mapping[str, Any]) -> str:
+    """Render messages with their calls of tools in the form that the template takes.
+
+    Most templates take a call's arguments as a dictionary, and one that fails, or prints that as Python does, wants the
+    text of their JSON. A few write a call only if its message's content is None.
+    """
+    functions = [function for message in variables["messages"] for function in list_functions(message)]
+    if not functions:
+        return render(variables)
+
+    def render_arguments(messages: list[Message]) -> str:
+        with suppress(Exception):  # A template is a program, and may raise anything.
+            text = render({**variables, "messages": messages})
+            if not any(repr(function["arguments"]) in text for function in functions if function["arguments"]):
+                return text
+        return render({**variables, "messages": list(map(with_arguments_as_text, messages))})
+
+    texts = [render_arguments(variables["messages"])]
+    with suppress(Exception):
+        without_empty_content = [
+            message | {"content": message["content"] or None} if "tool_calls" in message else message
+            for message in variables["messages"]
+        ]
+        texts.append(render_arguments(without_empty_content))
+    names = {str(function["name"]) for function in functions}
+    return max(texts, key=lambda text: sum(map(text.count, names)))
+
+
 def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
@@ -63,11 +93,12 @@ class RenderedReply(NamedTuple):
     end: int
     generation_start: int  # where the model takes over, which is before any space that the template puts before `start`
     shortened: bool  # whether the template left out some of the reply, such as its reasoning
-    next_turn: str  # where nothing closes the turn: what the template would write if the user went on
+    next_turn: str  # where nothing closes the turn: what the template writes for the message that follows
+    own_bytes: int | None  # of its reasoning, content and calls, if the template sets those among its own markup
 
 
-def last_reply(render: Render, messages: list[Message]) -> RenderedReply:
-    """Render a conversation, and find its last message in the text.
+def last_reply(render: Render, messages: list[Message], following: Message | None) -> RenderedReply:
+    """Render a conversation, and find its last message in the text. `following` is the message after that, if any.
 
     The template's own text before and after that reply, `head` and `tail`, is found by rendering a placeholder in its
     place. The second argument of `render` says whether to add the next reply's header.
@@ -75,7 +106,12 @@ def last_reply(render: Render, messages: list[Message]) -> RenderedReply:
     *earlier, reply = messages
     text = render(messages, False)
     with_placeholder = [*earlier, {"role": "assistant", "content": _PLACEHOLDER}]
-    head, placeholder, tail = render(with_placeholder, False).rpartition(_PLACEHOLDER)
+    try:
+        stand_in = render(with_placeholder, False)
+    except CalibrantError:  # A few templates take no reply without a key for its reasoning.
+        with_placeholder[-1] |= dict.fromkeys(REASONING_KEYS, "")
+        stand_in = render(with_placeholder, False)
+    head, placeholder, tail = stand_in.rpartition(_PLACEHOLDER)
     if not placeholder:
         raise CalibrantError("its chat template does not write the assistant's replies")
     start = len(head) if text.startswith(head) else common_prefix_length(head, text)
@@ -85,11 +121,17 @@ def last_reply(render: Render, messages: list[Message]) -> RenderedReply:
         start = prompt_end
         if len(head) - start > _LONGEST_HEADER:
             raise CalibrantError("its chat template rewrites so much that the start of a reply cannot be found")
+    elif get_reasoning(reply):  # The prompt may open the reasoning for the model.
+        start = max(start, prompt_end)
     end = max(len(text) - len(tail) if text.endswith(tail) else len(text.rstrip()), start)
     next_turn = ""
     if not tail:
-        continued = render([*with_placeholder, {"role": "user", "content": "?"}], False)
-        _, _, next_turn = continued.rpartition(_PLACEHOLDER)
+        following = following or {"role": "tool" if "tool_calls" in reply else "user", "content": "?"}
+        if (continued := render([*messages, following], False)).startswith(text):
+            next_turn = continued[len(text) :]
+        else:  # The template writes a reply in another way once the conversation has gone on.
+            continued = render([*with_placeholder, {"role": "user", "content": "?"}], False)
+            _, _, next_turn = continued.rpartition(_PLACEHOLDER)
     return RenderedReply(
         text=text,
         start=start,
@@ -97,7 +139,24 @@ def last_reply(render: Render, messages: list[Message]) -> RenderedReply:
         generation_start=prompt_end if text[prompt_end:start].isspace() else start,
         shortened=_is_shortened(reply, text[start:end]),
         next_turn=next_turn,
+        own_bytes=_count_own_bytes(reply, text[start:end]),
     )
+
+
+def _count_own_bytes(reply: Message, written: str) -> int | None:
+    """Return the bytes that were written of a reply's reasoning, content and calls, or None if it has only content."""
+    reasoning, functions = get_reasoning(reply).strip(), list_functions(reply)
+    if not reasoning and not functions:
+        return None
+    texts = [
+        text for text in (reasoning, reply["content"].strip()) if _strip_formatting(text) in _strip_formatting(written)
+    ]
+    texts += [
+        call["name"] + json.dumps(call["arguments"], ensure_ascii=False)
+        for call in functions
+        if call["name"] in written
+    ]
+    return len(encode_utf8("".join(texts)))
 
 
 def omits_any_reply_part(messages: list[Message], written: str) -> bool:
@@ -118,14 +177,12 @@ def _is_shortened(reply: Message, written: str) -> bool:
 
 def _omits_a_tool_call(reply: Message, written: str) -> bool:
     """Return whether the name of any tool that the reply calls is missing from what was written."""
-    calls = (call.get("function", call) for call in reply.get("tool_calls", ()))
-    return any(str(call.get("name", "")) not in written for call in calls)
+    return any(str(function["name"]) not in written for function in list_functions(reply))
 
 
 def _reasoning_and_content(reply: Message) -> tuple[str, str]:
     """Return a reply's reasoning and its content, each without white space or `think` tags."""
-    reasoning = next((reply[key] for key in REASONING_KEYS if isinstance(reply.get(key), str)), "")
-    return _strip_formatting(reasoning), _strip_formatting(reply["content"])
+    return _strip_formatting(get_reasoning(reply)), _strip_formatting(reply["content"])
 
 
 def _strip_formatting(text: str) -> str:

@@ -126,6 +126,8 @@ def use_loss(
             if "labels" in batch:
                 labels = torch.where(_mask_counted_items(batch, per), 0, _IGNORED)
                 stand_ins.append({"labels": torch.nn.functional.pad(labels, (1, 0), value=_IGNORED)})
+        if trainer.args.n_gpu > 1 and not trainer.args.average_tokens_across_devices:
+            stand_ins *= trainer.args.n_gpu  # The Trainer divides the count by this number, and would round it.
         return original_count_items(stand_ins, device)
 
     def compute_local_loss(
@@ -145,6 +147,10 @@ def use_loss(
             log_share = max(1 - trainer.state.global_step / warmup_steps, 0.0)
         total = logprob_loss(logprob, loss, mask=mask, reduction="sum", per=per, log_share=log_share)
         count = torch.as_tensor(mask.sum() if num_items_in_batch is None else num_items_in_batch, device=total.device)
+        count = count.flatten()[0]  # DataParallel has a copy for each device.
+        if num_items_in_batch is not None and trainer.args.average_tokens_across_devices:
+            # There this is already the loss of all the devices' rows, and the Trainer multiplies it by their number.
+            count = count * max(trainer.args.n_gpu, 1)
         mean = total.to(torch.promote_types(logits.dtype, torch.float32)) / count.clamp_min(1)
         return mean + _compute_router_loss(outputs, config)
 
@@ -155,9 +161,11 @@ def use_loss(
 
 
 class AuditCallback(TrainerCallback):  # type: ignore[misc]
-    """A callback that logs losses and the audit, as `audit_*`: `trainer.add_callback(AuditCallback(trainer))`.
+    """A callback that logs losses and the audit, as `eval_audit_*`: `trainer.add_callback(AuditCallback(trainer))`.
 
     At each evaluation it makes its own pass over the evaluation data. `evaluation` holds the latest whole result.
+    The keys of losses end in `_loss`, as in `eval_audit_log_loss`, so the Trainer knows that lower is better. Each of
+    several evaluation sets has its own, as in `eval_news_audit_log_loss`.
 
     Args:
         trainer: The `Trainer` of a causal language model, to which the callback is added.
@@ -194,7 +202,13 @@ class AuditCallback(TrainerCallback):  # type: ignore[misc]
                 examples_done += len(targets) * args.world_size
                 metric.update(logits, targets)
         self.evaluation = metric.evaluation()
-        logs = {f"audit_{name}": float(value) for name, value in metric.compute().items()}
+        # The Trainer's own keys say which set this is, as in `eval_news_runtime`.
+        prefix = next((key.removesuffix("_runtime") for key in metrics or () if key.endswith("_runtime")), "eval")
+        losses = next(iter(self.evaluation.models.values())).losses
+        logs = {}
+        for name, value in metric.compute().items():
+            is_loss = name.removesuffix("_calibrated") in losses
+            logs[f"{prefix}_audit_{name}{'_loss' if is_loss else ''}"] = float(value)
         trainer.log(dict(logs))
         if metrics is not None:
-            metrics.update({f"eval_{name}": value for name, value in logs.items()})
+            metrics.update(logs)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from calibrant._analysis.compare.influence import documents_to_overturn, find_mo
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
+from calibrant._base.migrations import predates_fingerprint
 from calibrant._core.losses import Loss
 from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER, Reason
 from calibrant._core.results import Comparison, Estimate
@@ -125,10 +127,23 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
         excess_mass = summary.models[name].origin.excess_mass
         if excess_mass > 0 or (excess_mass and name == winner):
             return _withhold(comparison, Reason.NOT_NORMALISED, name)
+    if _differ_in_old_start_token(first.origin.settings, second.origin.settings):
+        return _withhold(Comparison(a, b, metric.name, "raw", None, None), Reason.OLD_START_TOKEN)
+    if first.origin.spells_end_token != second.origin.spells_end_token:
+        handicapped = a if first.origin.spells_end_token else b
+        if winner != handicapped:
+            return _withhold(comparison, Reason.SPELLS_END_TOKEN, handicapped)
     # The 0.5 rounds the effective size to the nearest whole number.
     if summary.effective_sample_size(a) < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
         return _withhold(comparison, Reason.FEW_UNITS)
     return comparison
+
+
+def _differ_in_old_start_token(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Return whether texts had different start tokens, of which only one was chosen by an earlier release's rule."""
+    if any("start_token" not in settings or "chat_template" in settings for settings in (first, second)):
+        return False
+    return first["start_token"] != second["start_token"] and predates_fingerprint(first) != predates_fingerprint(second)
 
 
 def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric, loss: Loss) -> Comparison:

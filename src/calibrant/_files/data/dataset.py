@@ -48,6 +48,7 @@ class Dataset:
     source: Provenance | None = None
     fields_checksum: str = ""
     cut_into_lines: bool = False  # whether its rows look like the lines of one running text
+    is_wrapped: bool = False  # whether those lines also break in the middle of sentences
     is_one_shard: bool = False
     options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have had an effect
 
@@ -99,7 +100,7 @@ def read_dataset(
     field_values: dict[str, set[str]] = {}
     characters = 0
     rows = 0
-    cut_into_lines = False
+    cut_into_lines = is_wrapped = False
     options_used: frozenset[str] = frozenset()
     checksum = hashlib.sha256()
     fields_checksum = hashlib.sha256()
@@ -109,6 +110,7 @@ def read_dataset(
             kinds |= {type(row): row for row in batch.outcomes}
             if characters == 0 and set(kinds) == {str}:  # The first batch decides.
                 cut_into_lines = _is_cut_into_lines(batch)
+                is_wrapped = cut_into_lines and _is_wrapped([row.rstrip("\n") for row in batch.outcomes if row.strip()])
         characters += int(batch.sizes().sum())
         rows += len(batch)
         options_used |= batch.options_used
@@ -138,6 +140,7 @@ def read_dataset(
         source=source,
         fields_checksum=fields_checksum.hexdigest()[:16],
         cut_into_lines=cut_into_lines,
+        is_wrapped=is_wrapped,
         options_used=options_used,
     )
 

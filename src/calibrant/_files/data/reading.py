@@ -36,7 +36,7 @@ from calibrant._files.tabular.numbers import NumberParser
 from calibrant._files.tabular.roles import DataUse, Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader, describe_unit
 from calibrant._models.table import table_of_model
-from calibrant._text.rows import MESSAGE_FIELDS
+from calibrant._text.layouts import MESSAGE_FIELDS, ROW_FIELDS, RowLayout
 
 BLANK_LINES = "blank lines"  # a key of `Provenance.left_out`
 _BATCH_CHARACTERS = 4 << 20
@@ -266,11 +266,10 @@ class _FileReader:
         table = self._open_table(file)
         if table is None:
             return _read_lines(file, self._use)
-        parts = conversations.find_conversation_columns(table) if self._use.is_prose else {}
-        is_plain = not parts or conversations.prefers_plain_text(table, parts)
+        layout = conversations.find_row_layout(table) if self._use.is_prose else None
         if starts_source or not self._roles.holds_for(table.head.columns):
             sample = SourceSample(table, later_files, self._open_table)
-            self._roles = choose_data_roles(sample, self._use, () if is_plain else parts.values())
+            self._roles = choose_data_roles(sample, self._use, layout.fields if layout else ())
         roles = self._roles
         is_new_counter = roles.counter not in self._counters
         self._counters.add(roles.counter)
@@ -280,11 +279,10 @@ class _FileReader:
             file_number,
             find_slice_columns(table.head, self._slice_request),
         )
-        fields = FieldReader(table, self._slice_request, roles.outcomes, taken={*roles.columns, *parts.values()})
-        if not is_plain:
-            return _read_conversations(rows, roles, parts, fields)
-        notes = conversations.note_unused_prompts(table, parts, roles.outcomes or "") if self._use.is_prose else ()
-        return _read_outcomes(table, rows, roles, fields, use=self._use, notes=notes)
+        fields = FieldReader(table, self._slice_request, roles.outcomes, taken=roles.columns)
+        if layout is not None:
+            return _read_conversations(rows, roles, layout, fields)
+        return _read_outcomes(table, rows, roles, fields, use=self._use)
 
     def _open_table(self, file: InputFile) -> TableFile | None:
         """Open a file as a table, or return None if each of its lines is one outcome."""
@@ -300,7 +298,7 @@ class _FileReader:
             file,
             needs_numbers=not must_be_table,
             row_names=must_be_table or not use.is_prose,
-            label_names=(*names.PROSE, *MESSAGE_FIELDS) if use.is_prose else names.PROSE,
+            label_names=(*names.PROSE, *ROW_FIELDS) if use.is_prose else names.PROSE,
         )
         if layout and not layout.skip and (len(layout.columns) == 1 or (use.is_prose and not must_be_table)):
             layout = None  # Lines that are each one number are outcomes, and a language model takes no counts.
@@ -371,15 +369,14 @@ def _treat_spaces(file: InputFile, outcomes: Array, use: DataUse, *, lists_types
     return outcomes
 
 
-def _read_conversations(rows: RowReader, roles: Roles, parts: dict[str, str], fields: FieldReader) -> Iterator[Data]:
-    """Yield batches of conversations, or of prompts with completions. `parts` gives the column of each part."""
-    if message_columns := [name for part, name in parts.items() if part in MESSAGE_FIELDS]:
-        named = {"messages": message_columns[0]}
-    else:
-        named = {"prompt": parts["prompt"], "completion": parts["completion"]}
+def _read_conversations(rows: RowReader, roles: Roles, layout: RowLayout, fields: FieldReader) -> Iterator[Data]:
+    """Yield batches of conversations, or of prompts with their replies."""
+    named = {"messages": layout.reply}
+    if layout.prompt is not None and layout.reply.lower() not in MESSAGE_FIELDS:
+        named = {"prompt": " and ".join((layout.prompt, *layout.details)), "completion": layout.reply}
     for frame in rows.frames():
         yield Data(
-            outcomes=conversations.parse_conversations(frame, parts),
+            outcomes=conversations.parse_conversations(frame, layout),
             documents=rows.read_documents(frame),
             ids=frame.labels(roles.ids) if roles.ids else None,
             notes=rows.note_unused_columns(),
@@ -390,7 +387,7 @@ def _read_conversations(rows: RowReader, roles: Roles, parts: dict[str, str], fi
 
 
 def _read_outcomes(
-    table: TableFile, rows: RowReader, roles: Roles, fields: FieldReader, *, use: DataUse, notes: tuple[str, ...]
+    table: TableFile, rows: RowReader, roles: Roles, fields: FieldReader, *, use: DataUse
 ) -> Iterator[Data]:
     """Yield batches from a table with one column of outcomes, and any weights as counts or probabilities."""
     name, are_counts = roles.weights, roles.kind in (None, "count")
@@ -417,7 +414,7 @@ def _read_outcomes(
             exact=not are_counts,
             documents=rows.read_documents(frame),
             ids=frame.labels(roles.ids) if roles.ids else None,
-            notes=(*notes, *rows.note_unused_columns(), *empty),
+            notes=rows.note_unused_columns() + empty,
             source=rows.take_provenance(describe_unit(roles.kind, roles.base) if name else None),
             fields=fields.read_present(frame),
             options_used=roles.options_used,

@@ -19,6 +19,7 @@ _MAGIC = b"_logits_"
 _HEADER_BYTES = len(_MAGIC) + 12
 _MAX_CODE = 65535
 _CLIPPED_AT = 16.0  # nats under the likeliest token
+_DEEPEST_CLIP = 64.0  # Forks of llama.cpp clip further down, as ik_llama.cpp does at 24.
 
 
 def open_reference(path: str, name: str) -> Reference | None:
@@ -94,7 +95,7 @@ class LlamaCppReference(Reference):
                 scale, minimum = np.frombuffer(raw, "<f4", count=2)
                 codes = np.frombuffer(raw, "<u2", count=self._vocabulary_size, offset=8)
                 span = scale * _MAX_CODE
-                if not (0 <= span <= _CLIPPED_AT + 1e-3 and -np.inf < minimum <= 0):
+                if not (0 <= span <= _DEEPEST_CLIP and -np.inf < minimum <= 0):
                     raise ValueError(f"position {number} has no distribution")
                 logprobs[row] = scale * codes + minimum
                 floor[row] = minimum

@@ -1,7 +1,6 @@
 """Reading back what `.save(path)` wrote."""
 
 import os
-import warnings
 from typing import Any
 
 from calibrant._backends.registry import open_language_model
@@ -73,13 +72,16 @@ def read_map(path: PathLike) -> LogitMap:
 def apply_fitted_options(header: storage.Header, options: ModelOptions) -> ModelOptions:
     """Return the options for a saved language model: those that are given, and otherwise those of its fit.
 
-    Its window, stride and start token go with the protocol that it was fitted under.
+    Its window, stride and start token go with the protocol that it was fitted under. A default window stays the
+    default, which for a prompt is the whole context.
     """
     header = upgrade_language_model_header(header)
     saved = {**header["settings"], "score": header["score"]}
     names = [*ModelOptions.names_that_change("scores"), "protocol", "score"]
     if options.protocol in (None, saved["protocol"]):
         names += ModelOptions.names_that_change("input")
+    if header["default_window"]:
+        names = [name for name in names if name not in ("window", "stride")]
     return options.with_defaults(ModelOptions(**{name: saved[name] for name in names if name in saved}))
 
 
@@ -98,19 +100,17 @@ def _restore_language_model(
 
 
 def _open_by_saved_name(header: storage.Header, options: ModelOptions) -> TokenModel:
-    """Open the language model that a map was fitted to, and warn if its weights have changed since."""
+    """Open the language model that a map was fitted to, and refuse it if its weights have changed since."""
     model = open_language_model(header["source"], apply_fitted_options(header, options))
     if model.template is None:
         model.template = header["chat_template"]
     weights = model.backend.weights()
     settings = header["settings"]
     if weights.dtype == settings["dtype"] and weights.checksum != settings["weights"]:
-        note = (
-            f"The map was fitted to other weights than {model.backend.name} has now. If you changed them in "
-            "memory, save them to a folder and calibrate that, or pass the model: load(path, model=...)."
+        raise CalibrantError(
+            f"its map was fitted to other weights than {model.backend.name} has now; calibrate again or, to apply it "
+            "to a model of your choice, pass that: load(path, model=...)"
         )
-        warnings.warn(note, stacklevel=5)
-        model.notes = (note,)
     return model
 
 

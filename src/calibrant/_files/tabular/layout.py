@@ -102,7 +102,9 @@ def detect_layout(
     if layout := _detect_pandas_defaults(head, options.column) or _detect_headerless(head):
         return layout
 
-    known_names = _NUMERIC_NAMES | normalise_flags(options.column, options.text_column, options.weight_column)
+    known_names = _NUMERIC_NAMES | normalise_flags(
+        options.column, options.text_column, options.completion_column, options.weight_column
+    )
     if not needs_numbers:
         known_names |= {*_LABEL_NAMES, *label_names}
     candidates = list(

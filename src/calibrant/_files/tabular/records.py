@@ -13,7 +13,6 @@ from calibrant._files import names
 from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.layout import INDEX, UNLABELLED, normalise_flags
 from calibrant._files.tabular.numbers import looks_numeric
-from calibrant._text.rows import ROW_FIELDS
 
 _BATCH_ROWS = 1 << 14
 _BATCH_SIZE = 4 << 20  # characters of text and items of lists
@@ -127,16 +126,22 @@ def _batch_columns(values: Iterator[object]) -> Iterator[dict[str, pa.Array]]:
             raise CalibrantError(
                 f"its objects have more than {_MAX_KEYS:,} different keys; give one object for each row"
             )
-        yield {key: _to_column([row.get(key) for row in rows], lists_as_json=key in ROW_FIELDS) for key in keys}
+        yield {
+            key: _to_column(
+                [row.get(key) for row in rows],
+            )
+            for key in keys
+        }
 
 
-def _to_column(cells: Sequence[object], *, lists_as_json: bool) -> pa.Array:
+def _to_column(cells: Sequence[object]) -> pa.Array:
     """Return the cells as an Arrow column. Objects, and cells of mixed types, are kept as JSON text.
 
-    Lists of messages need `lists_as_json`, as Arrow would give all their objects the same keys and types.
+    So are lists of objects, such as messages, as Arrow would give all of those the same keys and types.
     """
     types = set(map(type, cells)) - {type(None)}
-    needs_json = dict in types or (lists_as_json and list in types) or (bool in types and len(types) > 1)
+    has_objects = list in types and any(isinstance(cell, list) and cell and isinstance(cell[0], dict) for cell in cells)
+    needs_json = dict in types or has_objects or (bool in types and len(types) > 1)
     if not needs_json:
         with suppress(pa.ArrowException, UnicodeError, OverflowError):
             return pa.array(cells)

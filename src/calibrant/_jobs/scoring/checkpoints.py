@@ -8,7 +8,7 @@ from pathlib import Path
 
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError
-from calibrant._base.migrations import is_trusted_shard, upgrade_settings
+from calibrant._base.migrations import is_trusted_shard, predates_fingerprint, upgrade_settings
 from calibrant._base.outputs import hold_lock
 from calibrant._core import parquet
 from calibrant._core.losses import Loss, power_sum_exponents, resolve_losses
@@ -53,6 +53,8 @@ class Checkpoint:
         non_local = [loss.name for loss in losses if loss.power_sum_term]
         current = json.loads(json.dumps({"format": storage.FORMAT, **identity, "losses": non_local}))
         manifest = self.folder / _MANIFEST
+        if manifest.exists() and self._is_unverifiable(current):
+            self.clear()
         if not self._written_shards():
             storage.write_text(manifest, json.dumps(current, indent=1))
         with storage.report_read_errors(manifest):
@@ -68,6 +70,13 @@ class Checkpoint:
                 f"{self.folder} holds a different run ({changes}). Repeat that run's command, or delete the folder"
             )
         return saved_losses
+
+    def _is_unverifiable(self, current: dict[str, object]) -> bool:
+        """Return whether it is of the same weights and data, but from a release that recorded too little to be sure."""
+        with storage.report_read_errors(self.folder / _MANIFEST):
+            saved = json.loads((self.folder / _MANIFEST).read_bytes())
+            storage.check_format(saved)
+        return predates_fingerprint(saved) and all(saved.get(key) == current.get(key) for key in ("weights", "data"))
 
     def keep(self, index: int, batch: Scores) -> None:
         """Save one finished shard."""

@@ -17,9 +17,9 @@ from calibrant._jobs.runners import Runner
 from calibrant._jobs.scoring.jobs import TokenJob
 from calibrant._jobs.scoring.references import ModelReference, require_sketch_size
 from calibrant._jobs.scoring.worker import ModelLease
+from calibrant._text.layouts import extract_slice_fields, parse_rows
 from calibrant._text.model import TokenModel
 from calibrant._text.reference import Reference, ScoresReference
-from calibrant._text.rows import extract_slice_fields, parse_rows
 
 
 def score_texts(
@@ -53,13 +53,12 @@ def score_texts(
 
 
 def _dataset_of_rows(outcomes: Array, documents: Column | None, slices: SliceFields) -> Dataset:
-    """Return a language model's rows as a dataset, with any notes. Without `documents`, each row is a document."""
-    rows, notes = parse_rows(outcomes)
+    """Return a language model's rows as a dataset. Without `documents`, each row is a document."""
+    rows = parse_rows(outcomes)
     labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
     data = Data(
         np.fromiter(rows, object, len(rows)),
         documents=check_length(labels, "documents", len(rows)),
-        notes=notes,
         fields={**extract_slice_fields(outcomes), **slices.fields},
         slice_request=slices.slice_request,
     )

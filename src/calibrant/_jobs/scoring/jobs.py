@@ -93,6 +93,7 @@ class ScoringJob(ABC):
         return scores.with_origin(
             notes=join_notes(self.origin.notes, scores.origin.notes),
             settings={**self.origin.settings, **self.data.settings},
+            size=self.origin.size,
             source=replace(self.origin.source, left_out=left_out, data=self.data.source),
         )
 

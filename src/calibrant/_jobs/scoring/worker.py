@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 import uuid
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
+from calibrant._core.provenance import ModelSize
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.data.reading import Data
@@ -82,14 +84,17 @@ def _load_for_scoring(source: Source) -> TokenModel | OutcomeScorer:
 def describe_outcome_model(scorer: OutcomeScorer, source: Source) -> Origin:
     """Return the settings that identify a model of whole outcomes, and how it was read."""
     assert isinstance(scorer.model, BuiltInModel)
-    settings = scorer.model.origin().settings
+    origin = scorer.model.origin()
+    settings, size = origin.settings, origin.size
     if (state := scorer.model.state()) is not None:
         checksum = hashlib.sha256(json.dumps(state.header).encode())
         for array in state.arrays.values():
             checksum.update(array.tobytes())
         settings = {"model": source.where, "weights": checksum.hexdigest()[:16]}
-    settings |= source.model_options.for_source(source.kinds()).settings("scores")
-    return Origin(settings=settings, source=scorer.provenance)
+    size = ModelSize(os.path.getsize(source.where)) if os.path.isfile(source.where) else None
+    given = source.model_options.for_source(source.kinds()).settings("scores")
+    settings |= {name: value for name, value in given.items() if name not in settings}
+    return Origin(settings=settings, source=scorer.provenance, size=size)
 
 
 def score_outcomes(scorer: OutcomeScorer, data: Data, powers: Sequence[float]) -> Scores:

@@ -7,11 +7,9 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, compiled_helper
-from calibrant._core.reference import MIN_LOG_CHANCE, SKETCH_HEAD_SHARE, SKETCH_TAIL_POWER
+from calibrant._core.reference import MAX_SKETCH_RATE, MIN_LOG_CHANCE, SKETCH_HEAD_SHARE, SKETCH_TAIL_POWER
 from calibrant._logits.cpu.divergence_kernel import SPAN
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, read_row, use_widest_vectors
-
-_MAX_RATE = 1e30
 
 
 @compiled_helper
@@ -54,7 +52,7 @@ def _solve_rate(values: Array, size: float) -> float:
             uncapped_sum = uncapped_sum + span_sum
         if count <= previous_count or count >= size:
             return rate
-        rate = min((size - count) / uncapped_sum, _MAX_RATE)
+        rate = min((size - count) / uncapped_sum, MAX_SKETCH_RATE)
         previous_count = count
 
 

@@ -19,7 +19,7 @@ _SEARCHED_LOGITS = 1 << 22  # The top outcomes are sought in about this many log
 
 def to_device(values: Array, device: torch.device) -> Tensor:
     """Copy an array to a device without waiting for it."""
-    return torch.from_numpy(np.array(values)).to(device, non_blocking=True)
+    return torch.from_numpy(np.array(values)).to(device, non_blocking=device.type == "cuda")
 
 
 def _find_top_ids(logits: Tensor, count: int) -> Tensor:

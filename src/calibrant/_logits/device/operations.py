@@ -1,7 +1,7 @@
 """The implementation for tensors on a GPU or another accelerator, in torch's own operations.
 
 Elementwise work is in float32, unless the logits are float64. Spectra are summed as integers, which is exact in any
-order and needs no float64. The functions whose names start with `queue` never wait for the device.
+order. The functions whose names start with `queue` never wait for the device.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch import Tensor
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor
 from calibrant._core.lattice import AUDIT_EDGES, CELLS, EDGES, UNBOUNDED_CELL, cell_to_audit_bucket, logprob_to_cell
 from calibrant._logits.device.chunks import MAX_HEAD_OUTCOMES, Chunk, Chunks, to_device
+from calibrant._logits.device.sketch import sample_sketch as sample_sketch
 from calibrant._logits.device.slots import decode_slots, encode_words, exp_into, find_cells, load_tables
 from calibrant._logits.device.sums import MASS_UNITS, ClassSums, SlotHistogram, sum_by_bucket
 from calibrant._logits.records import GroupIndex, MapParameters, RowGroups, ScanResult
@@ -226,7 +227,7 @@ def apply_map(logits: Tensor, parameters: MapParameters) -> Tensor:
     if floor:
         surprisal = surprisal.clamp(max=-math.log(floor))
     knots, slopes, intercepts, biases = (
-        torch.tensor(array, dtype=surprisal.dtype).to(logits.device, non_blocking=True)
+        torch.tensor(array, dtype=surprisal.dtype).to(logits.device, non_blocking=logits.device.type == "cuda")
         for array in (parameters.knots, parameters.slopes, parameters.intercepts, parameters.biases)
     )
     piece = torch.bucketize(surprisal.contiguous(), knots[1:], out_int32=True)

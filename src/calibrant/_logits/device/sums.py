@@ -12,7 +12,6 @@ from calibrant._logits.device.slots import FIRST_SLOT, FRACTION_BITS, SLOTS, loa
 from calibrant._logits.records import GroupIndex
 
 MASS_UNITS = 2**24  # Masses are summed as integers, with this many units to the highest probability in their cell.
-WITHOUT_FLOAT64 = ("mps",)
 _MAX_COPIES = 32
 _MAX_TABLE_SLOTS = 1 << 24
 _COUNT_BIT = 36  # One int64 holds a slot's count from this bit up, and the sum of its outcomes' fractions below.
@@ -125,8 +124,7 @@ class ClassSums:
         n_copies = -(-chunks.chunk_rows // _FLOAT32_ROWS)
         self._bins = to_device(np.arange(len(pools.codes)) % n_copies * pools.n_groups + pools.codes, chunks.device)
         self._copies = torch.zeros((n_copies, pools.n_groups, chunks.width), dtype=chunks.dtype, device=chunks.device)
-        widest = torch.float32 if chunks.device.type in WITHOUT_FLOAT64 else torch.float64
-        self._totals = torch.zeros_like(self._copies[0], dtype=widest)
+        self._totals = torch.zeros_like(self._copies[0], dtype=torch.float64)
         self._pending_rows = 0
 
     def add(self, rows: slice, probabilities: Tensor) -> None:

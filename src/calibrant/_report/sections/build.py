@@ -128,6 +128,7 @@ class _SectionBuilder:
             # A check that was not judged names its flag already.
             names_flag = self.is_report and check.passed is not None
             rows.append((outcome, f"--{check.name}: {reason}" if names_flag else reason))
+        rows += verdict.describe_smallest(gate, self.result)
         return Section("gate", "Gate passed" if gate.passed else "Gate not passed", [Sentences(rows)])
 
     def build_ranking(self) -> Section:

@@ -210,7 +210,7 @@ def suggest_next_steps(result: Result) -> Iterator[tuple[str, str | None]]:
     if advice := _suggest_more_data(result):
         yield advice, None
     if ranking.get_ranking_metric(result) is KL and result.gate is None:
-        yield "Take the cheapest whose KL you can accept. --max-kl X sets a limit.", None
+        yield "Choose a KL that you can accept. --max-kl X names the smallest model within it.", None
     labels = shorten_names(result.models)
     for name in _find_models_to_repair(result):
         if command := result.repairs.get(name):

@@ -14,6 +14,7 @@ from calibrant._report.formatting import (
     format_difference,
     format_mean,
     format_ratio,
+    format_size,
     format_value,
     join_names,
     look_up_metric,
@@ -59,28 +60,35 @@ def make_title(result: Result) -> str:
 def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
     """Return the ranking without a title. The leader has its own perplexity, and the others their change from it.
 
-    Its narrower variants leave out the interval of the perplexity, and then that of the value too.
+    Its narrower variants leave out the interval of the perplexity, and then that of the value too. Beside sizes, which
+    are weighed against the value itself, it is the gap that loses its interval first.
     """
     metric = get_ranking_metric(result)
     leader, *others = result.ranking
     format_gap = format_difference if metric.format == "percent" else format_value
-    header = ("model", describe_criterion(result), "behind the best", "perplexity", "could be best")
+    has_sizes = len({model.size for model in result.models.values()} - {None}) > 1
+    header = ("model", "size", describe_criterion(result), "behind the best", "perplexity", "could be best")
 
-    def make_row(rank: Rank, *, value_interval: bool, perplexity_interval: bool) -> Row:
+    def make_row(rank: Rank, *, value_interval: bool, perplexity_interval: bool, gap_interval: bool = True) -> Row:
         value = format_value(metric, rank.value) if value_interval else format_mean(metric, rank.value)
         gap = perplexity = ""
         if rank is not leader:
-            gap = format_gap(metric, rank.behind_best)
+            gap = (format_gap if gap_interval else format_mean)(metric, rank.behind_best)
             perplexity = format_change(rank.perplexity_change, with_interval=perplexity_interval)
         elif any(other.perplexity_change for other in others):
             perplexity = format_ratio(result.models[rank.name].perplexity.mean)
         could_be_best = "yes" if rank.could_be_best else "no"
-        return sanitise(labels[rank.name]), value, gap, perplexity, "not known" if rank.reason else could_be_best
+        size = format_size(result.models[rank.name].size) if has_sizes else ""
+        return sanitise(labels[rank.name]), size, value, gap, perplexity, "not known" if rank.reason else could_be_best
 
     def make_variant(**intervals: bool) -> TextTable:
         return TextTable("", header, [make_row(rank, **intervals) for rank in result.ranking]).drop_empty_columns()
 
     narrow = make_variant(value_interval=False, perplexity_interval=False)
+    if has_sizes:
+        narrow = replace(
+            make_variant(value_interval=True, perplexity_interval=False, gap_interval=False), narrower=narrow
+        )
     medium = make_variant(value_interval=True, perplexity_interval=False)
     wide = make_variant(value_interval=True, perplexity_interval=True)
     return replace(wide, narrower=replace(medium, narrower=narrow))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from calibrant._analysis.metrics import KL
 from calibrant._core.provenance import Provenance
 from calibrant._core.reasons import Reason
-from calibrant._core.results import Check, Comparison, ReferenceResult, Result, negate_estimate
+from calibrant._core.results import Check, Comparison, Gate, ReferenceResult, Result, negate_estimate
 from calibrant._report.blocks import LabelledText
 from calibrant._report.formatting import (
     format_difference,
@@ -14,6 +14,7 @@ from calibrant._report.formatting import (
     format_ratio,
     format_ratio_interval,
     format_significant,
+    format_size,
     format_value,
     join_names,
     look_up_metric,
@@ -88,7 +89,8 @@ def _describe_kl(result: Result, *, details: bool) -> Iterator[LabelledText]:
     ranks = result.ranking if details or len(result.models) <= FEW_MODELS else result.ranking[:1]
     for rank in ranks:
         if reference := result.models[rank.name].reference:
-            yield KL.name, _describe_distance(rank.name, reference)
+            size = result.models[rank.name].size
+            yield KL.name, _describe_distance(f"{rank.name} ({format_size(size)})" if size else rank.name, reference)
 
 
 def _describe_distance(name: str, reference: ReferenceResult) -> str:
@@ -145,6 +147,13 @@ def describe_check(check: Check) -> LabelledText:
     """Return the outcome of a gate's check, with its reason."""
     outcome = {True: "passed", False: "failed", None: "not judged"}[check.passed]
     return outcome, sanitise(f"{check.reason}.")
+
+
+def describe_smallest(gate: Gate, result: Result) -> Iterator[LabelledText]:
+    """Yield a sentence that names the smallest of several models within the limit on KL, if there is one."""
+    if gate.smallest is not None and len(result.models) > 1:
+        size = format_size(result.models[gate.smallest].size)
+        yield "smallest", sanitise(f"{gate.smallest}, at {size}, is the smallest that is shown to be within --max-kl.")
 
 
 def describe_source(source: Provenance) -> str:

@@ -33,7 +33,7 @@ def choose_data_roles(sample: SourceSample, use: DataUse, conversation_columns: 
     used = {"format", "decimal", "total_row", "spaces"}
     if conversation_columns:
         roles = Roles(values=tuple(conversation_columns))
-        used |= {"text_column"}
+        used |= {"text_column", "prompt_column", "completion_column"}
     else:
         outcomes = _find_flagged(sample, options.text_column)
         weights = _find_flagged(sample, options.weight_column) or _find_weights(sample, use, outcomes)
@@ -88,7 +88,7 @@ def _choose_outcomes(sample: SourceSample, use: DataUse, weights: str | None) ->
     tiers.append([name for name in columns if has_header(name)] or columns)
     candidates = sorted(set(next(filter(None, tiers), sample.columns)))
     if len(candidates) > 1 or not columns:
-        pairs = " or, for a prompt and its reply, name the columns prompt and completion" if use.is_prose else ""
+        pairs = " or, for a prompt and its reply, --prompt-column and --completion-column" if use.is_prose else ""
         choices = list_choices(candidates)
         raise CalibrantError(f"it is not clear which column holds the outcomes; pass --text-column {choices}{pairs}")
     return candidates[0]
