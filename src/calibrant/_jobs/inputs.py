@@ -57,7 +57,7 @@ def read_data_for(
     read_options.refuse_unused(used)
     if data.is_wrapped and any(source.has_backend and source.model_options.protocol is None for source in sources):
         raise CalibrantError(
-            "the data is running text whose lines break in mid-sentence; pass --protocol joined to score it as one "
+            "the data looks like running text that was wrapped at a margin; pass --protocol joined to score it as one "
             "text, or --protocol documents if each line is a document"
         )
     if not all(isinstance(row, str) for row in data.kinds) and not all(map(Source.scores_tokens, sources)):

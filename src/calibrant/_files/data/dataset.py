@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -32,6 +34,7 @@ from calibrant._files.tabular.roles import DataUse
 from calibrant._text.rows import Row
 
 _MAX_BYTES_IN_MEMORY = 64 << 20  # Larger files are read again on each pass.
+_USUAL_MARGINS = (70, 72, 75, 76, 78, 79, 80)
 _HEADING = re.compile(r"\s*(=+ .* =+|#{1,6} .*)\s*")
 
 
@@ -178,8 +181,12 @@ def _is_cut_into_lines(data: Data) -> bool:
 
 
 def _is_wrapped(lines: list[str]) -> bool:
-    """Return whether most lines run to a common margin and break in the middle of a sentence."""
+    """Return whether the lines break just where a usual margin would break them, or mostly in mid-sentence near one."""
     width = max(map(len, lines))
+    margin = next((usual for usual in _USUAL_MARGINS if usual >= width), math.inf)
+    is_full = [len(line) + 1 + len(following.split()[0]) > margin for line, following in pairwise(lines)]
+    if len(lines) >= 20 and all(is_full) and all(" " in line for line in lines):
+        return True
     unfinished = sum(len(line) > 0.75 * width and line.rstrip()[-1] not in ".!?\"')" for line in lines)
     with_sentence_end = sum(bool(re.search(r"[.!?] ", line)) for line in lines)
     return 50 <= width <= 130 and unfinished > 0.6 * len(lines) and with_sentence_end > 0.2 * len(lines)
