@@ -66,3 +66,13 @@ def test_the_callback_logs_the_audit(tmp_path):
     metrics = trainer.evaluate()
     assert trainer.state.log_history[-1]["eval_audit_log_loss"] == pytest.approx(metrics["eval_loss"], abs=1e-5)
     assert only(callback.evaluation).observations == 12
+
+
+def test_each_evaluation_set_has_its_own_keys_and_the_lowest_loss_is_best(tmp_path):
+    trainer, rows = trainer_for("llama", tmp_path, 1)
+    trainer.eval_dataset = {"first": rows[:2], "second": rows[2:]}
+    trainer.add_callback(AuditCallback(trainer))
+    metrics = trainer.evaluate()
+    for name in trainer.eval_dataset:
+        assert metrics[f"eval_{name}_audit_log_loss"] == pytest.approx(metrics[f"eval_{name}_loss"], abs=1e-5)
+    assert not transformers.TrainingArguments(tmp_path, metric_for_best_model="audit_log_loss").greater_is_better
