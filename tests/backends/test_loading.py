@@ -16,6 +16,9 @@ import tiny
 from safetensors.torch import load_file, save_file
 
 import calibrant as cb
+from calibrant._backends.loading import StoredModel
+from calibrant._base.options import ModelOptions
+from calibrant._text.backend import get_lock
 from calibrant.hf import LanguageModel
 
 
@@ -87,3 +90,34 @@ def test_threads_may_share_a_model(chat_models, request, rng, kind):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda texts: cb.score(model, texts).logprob.tolist(), batches))
     assert found == [cb.score(model, texts).logprob.tolist() for texts in batches]
+
+
+def test_a_fit_that_fails_lets_go_of_the_model(rng):
+    (network := tiny.llama()).lm_head.weight.data[5] = torch.nan
+    model = LanguageModel(network, tiny.tokenizer())
+    with pytest.raises(cb.CalibrantError) as kept:
+        cb.calibrate(model, sentences(rng, 20))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(get_lock(network).acquire, blocking=False).result(), kept
+    assert torch.is_grad_enabled()
+
+
+def test_mistrals_wrong_pattern_is_mended_also_for_an_adapter(tmp_path):
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+
+    peft = pytest.importorskip("peft")
+    core = Tokenizer(
+        models.WordLevel({str(n): n for n in range(100_001)}, "0")
+    )  # transformers looks only at large ones
+    steps = pre_tokenizers.Split(Regex(r"\S+"), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)
+    core.pre_tokenizer = pre_tokenizers.Sequence(list(steps))
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    words.save_pretrained(base), words.save_pretrained(adapter)
+    (base / "config.json").write_text(json.dumps({"model_type": "mistral", "transformers_version": "4.50.0"}))
+    peft.LoraConfig(base_model_name_or_path=str(base)).save_pretrained(adapter)
+    for folder in (base, adapter):
+        split = StoredModel.find(
+            str(folder), None, ModelOptions()
+        ).tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str
+        assert [piece for piece, _ in split("iPhone12")] == ["i", "Phone", "1", "2"]

@@ -76,3 +76,16 @@ def test_each_evaluation_set_has_its_own_keys_and_the_lowest_loss_is_best(tmp_pa
     for name in trainer.eval_dataset:
         assert metrics[f"eval_{name}_audit_log_loss"] == pytest.approx(metrics[f"eval_{name}_loss"], abs=1e-5)
     assert not transformers.TrainingArguments(tmp_path, metric_for_best_model="audit_log_loss").greater_is_better
+
+
+@pytest.mark.parametrize("averages", [False, True])
+def test_the_loss_does_not_depend_on_the_number_of_devices(tmp_path, averages):
+    """Under DataParallel the outputs are gathered before the loss is taken, so one device can stand for two."""
+    found = []
+    for n_gpu in (1, 2):
+        trainer, rows = trainer_for("llama", tmp_path, 1)
+        trainer.args._n_gpu, trainer.args.average_tokens_across_devices = n_gpu, averages
+        batch = trainer.data_collator(rows)
+        count = use_loss(trainer, "shifted-loglog")._get_num_items_in_batch([batch], torch.device("cpu"))
+        found.append(trainer.compute_loss(trainer.model, batch, num_items_in_batch=count).item())
+    assert found[1] == pytest.approx(found[0])

@@ -41,6 +41,18 @@ def logprob(row, template=TURNS):
         ({"instruction": ASK, "input": "Be quick.", "output": SAY}, chat(f"{ASK}\nBe quick.", SAY)),
         ({"instruction": ASK, "context": "Eels swim.", "response": SAY}, chat(f"{ASK}\nEels swim.", SAY)),
         ({"instruction": ASK, "output": SAY, "text": f"### Instruction: {ASK} ### Response: {SAY}"}, PLAIN),
+        ({"instruction": ASK, "output": SAY, "prompt": f"### Instruction: {ASK} ### Response: {SAY}"}, PLAIN),
+        ({"question": ASK, "context": "Hi", "answers": {"text": [SAY], "answer_start": [0]}}, chat(f"{ASK}\nHi", SAY)),
+        ({"question": ASK, "answer": json.dumps([SAY, OTHER])}, PLAIN),
+        ({"conversation": json.dumps([{"input": ASK, "output": SAY}])}, PLAIN),
+        (
+            {"chosen": chat("Hi", "Yes", ASK, SAY), "rejected": chat("Hi", "Yes", ASK, OTHER)},
+            chat("Hi", "Yes", ASK, SAY),
+        ),
+        (
+            {key: f"\n\nHuman: {ASK}\n\nAssistant: {text}" for key, text in (("chosen", SAY), ("rejected", OTHER))},
+            PLAIN,
+        ),
         ({"Question": ASK, "Answer": SAY}, PLAIN),
         ({"system_prompt": "Hi", "question": ASK, "response": SAY}, [{"role": "system", "content": "Hi"}, *PLAIN]),
         ({"prompt": ASK, "chosen": SAY, "rejected": OTHER}, PLAIN),
@@ -100,6 +112,10 @@ def test_flags_name_the_columns_and_settle_what_is_refused(cli, chat_models):
     wanted = mean([{"messages": PLAIN}])
     assert mean([{"ask": ASK, "say": SAY}], "--prompt-column", "ask", "--completion-column", "say") == wanted
     assert mean([{"prompt": ASK, "chosen": OTHER, "rejected": SAY}], "--completion-column", "rejected") == wanted
+    assert mean([{"problem": ASK, "solution": SAY, "messages": PLAIN}], "--completion-column", "solution") == wanted
+    pairs = [{"prompt": prompt, "chosen": SAY, "rejected": OTHER} for prompt in (f"{ASK}\n", ASK)]
+    assert mean(pairs) == mean([{"messages": chat(row["prompt"], SAY)} for row in pairs])
+    assert len(cb.score(model(), pairs)) == 2 * len(logprob({"messages": PLAIN}))
     quiz = [{"question": ASK, "choices": [SAY, OTHER], "answer": SAY}]
     Path("quiz.json").write_text(json.dumps(quiz))
     assert "--completion-column answer" in cli("evaluate", f"hf:{chat_models[0]}", "--data", "quiz.json", status=2).err

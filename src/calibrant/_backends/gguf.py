@@ -80,7 +80,9 @@ class GgufBackend(Backend):
                 )
         lora = None if options.lora is None else os.path.abspath(os.path.expanduser(options.lora))
         if lora is not None and not os.path.isfile(lora):
-            raise CalibrantError(f"there is no adapter {quote(str(options.lora), 200)}; check the path")
+            raise CalibrantError(
+                f"there is no adapter file {quote(str(options.lora), 200)}; give one from convert_lora_to_gguf.py"
+            )
         return RuntimeSettings(keys, values, needs_flash_attention or bool(options.flash_attention), lora)
 
     @cached_property

@@ -27,8 +27,8 @@ _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 # Saved weights that scoring text has no use for: other senses and heads, drafting layers, and buffers of old releases.
 _SPARE_WEIGHTS = re.compile(
-    r"vision|visual|audio|image|video|speech|mm_|multi_?modal|projector|resampler|\bmtp|nextn|(v|value)_head|pooler"
-    r"|inv_freq|masked_bias|(attn|attention)\.(bias|causal_mask)$|position_ids"
+    r"vision|visual|audio|image|video|speech|mm_|multi_?modal|projector|resampler|\bmtp|nextn|pooler|inv_freq"
+    r"|(v|value|multiple_choice)_head|embed_positions\.weights$|masked_bias|(attn|attention)\.(bias|causal_mask)$|position_ids"
 )
 # What transformers warns of that is dealt with here, or that is only about generating.
 _SETTLED_WARNINGS = re.compile(r"LOAD REPORT|fix_mistral_regex|generation|newly initialized|is deprecated|HF_TOKEN")
@@ -36,7 +36,26 @@ _LOGGING_LOCK = threading.RLock()
 
 
 @contextmanager
-def silence_transformers() -> Iterator[list[str]]:
+def silence_this_thread() -> Iterator[None]:
+    """Keep what transformers logs in this thread, such as advice on faster kernels, off standard error."""
+    thread = threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    with _LOGGING_LOCK:
+        handlers = list(transformers.utils.logging.get_logger().handlers)
+    for handler in handlers:
+        handler.addFilter(is_from_another_thread)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_from_another_thread)
+
+
+@contextmanager
+def _collect_warnings() -> Iterator[list[str]]:
     """Turn off transformers' progress bars, and keep its warnings in a list in place of standard error."""
     library = transformers.utils.logging
     logger = library.get_logger()
@@ -51,7 +70,7 @@ def silence_transformers() -> Iterator[list[str]]:
         try:
             yield messages
         finally:
-            messages += [record.getMessage() for record in collector.buffer]
+            messages += [record.getMessage() for record in collector.buffer if record.thread == threading.get_ident()]
             logger.handlers = handlers
             logger.setLevel(level)
             if had_progress_bars:
@@ -144,7 +163,7 @@ class ModelLocation:
     def explain_errors(self) -> Iterator[None]:
         """Keep transformers' warnings, and report any error as a failure to load this model, with advice."""
         try:
-            with silence_transformers() as messages, _forbid_conversion():
+            with _collect_warnings() as messages, _forbid_conversion():
                 yield
             unsettled = (text for text in messages if not _SETTLED_WARNINGS.search(text))
             self.warnings.extend(f"transformers warns: {' '.join(text.split())[:400]}" for text in unsettled)
@@ -204,7 +223,7 @@ class StoredModel:
             location=location,
             base=base,
             config=config,
-            tokenizer=_load_tokenizer(location, base) if tokenizer is None else tokenizer,
+            tokenizer=_load_tokenizer(location, base, config) if tokenizer is None else tokenizer,
             adapter_config=adapter_config,
             options=options,
         )
@@ -224,6 +243,9 @@ class StoredModel:
         """Load the network onto its device, with any adapter applied."""
         device = self.options.device or ("cuda" if torch.cuda.is_available() else "cpu")
         keywords = {"dtype": getattr(torch, self.options.dtype or "float32"), "output_loading_info": True}
+        quantisation = getattr(self.config, "quantization_config", None) or {}
+        if self.options.dtype is None and quantisation.get("quant_method") == "torchao":
+            keywords["dtype"] = "auto"  # Its tensors work only with the type that they were made for.
         if device == "auto":
             keywords["device_map"] = "auto"
         if getattr(self.config.get_text_config(), "attn_logit_softcapping", None):
@@ -235,10 +257,11 @@ class StoredModel:
                 f"{quote(self.base.name, 200)} lacks weights such as {min(missing)}, which would be random; "
                 "give a complete causal language model"
             )
-        n_layers = getattr(self.config.get_text_config(), "num_hidden_layers", None)
-        has_draft_layer = getattr(self.config.get_text_config(), "num_nextn_predict_layers", 0)
+        text_config = self.config.get_text_config()
+        n_draft_layers = getattr(text_config, "num_nextn_predict_layers", None) or 0
+        draft_layers = [f"layers.{text_config.num_hidden_layers + index}." for index in range(n_draft_layers)]
         unused = [key for key in loading_info["unexpected_keys"] if not _SPARE_WEIGHTS.search(key)]
-        if unused := [key for key in unused if not (has_draft_layer and f"layers.{n_layers}." in key)]:
+        if unused := [key for key in unused if not any(layer in key for layer in draft_layers)]:
             raise CalibrantError(
                 f"{quote(self.base.name, 200)} has weights such as {min(unused)} that transformers would not use, as "
                 "with a quantisation that it does not know; install what the model needs, or give a plain copy"
@@ -289,7 +312,22 @@ class StoredModel:
         return adapted.get_base_model() if is_plain_lora else adapted
 
 
-def _load_tokenizer(location: ModelLocation, base: ModelLocation) -> PreTrainedTokenizerBase:
+def _mend_mistral_pattern(tokenizer: PreTrainedTokenizerBase, source: ModelLocation) -> None:
+    """Give a tokenizer the right pattern, if it has that of `source` and transformers calls that one wrong."""
+    original = (
+        tokenizer if tokenizer.name_or_path == source.name else source.from_pretrained(transformers.AutoTokenizer)
+    )
+    core, original_core = (getattr(each, "backend_tokenizer", None) for each in (tokenizer, original))
+    is_marked = any(getattr(each, "fix_mistral_regex", None) is False for each in (original, original_core))
+    # The cure would ruin a tokenizer that has no pattern.
+    if not is_marked or core is None or original_core is None or type(core.pre_tokenizer).__name__ != "Sequence":
+        return
+    if core.pre_tokenizer.__getstate__() == original_core.pre_tokenizer.__getstate__():
+        mended = source.from_pretrained(type(original), fix_mistral_regex=True)
+        core.pre_tokenizer = mended.backend_tokenizer.pre_tokenizer
+
+
+def _load_tokenizer(location: ModelLocation, base: ModelLocation, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
     """Load a model's tokenizer. An adapter that has none takes its base's, but keeps any chat template of its own."""
     uses_base = base is not location and all(map(location.lacks_file, _TOKENIZER_FILES))
     source = base if uses_base else location
@@ -297,10 +335,9 @@ def _load_tokenizer(location: ModelLocation, base: ModelLocation) -> PreTrainedT
         tokenizer = source.from_pretrained(transformers.AutoTokenizer)
         if type(tokenizer).__name__.startswith("MistralCommon") and source.find_file("tokenizer.json"):
             tokenizer = source.from_pretrained(transformers.TokenizersBackend)  # Mistral's own takes no template.
-        # transformers marks a Mistral tokenizer whose pattern is wrong. Its cure would ruin one that has no pattern.
-        is_marked = getattr(tokenizer, "fix_mistral_regex", None) is False
-        if is_marked and type(tokenizer.backend_tokenizer.pre_tokenizer).__name__ == "Sequence":
-            tokenizer = source.from_pretrained(type(tokenizer), fix_mistral_regex=True)
+        # An adapter has no configuration, by which transformers would know its tokenizer for one of Mistral's.
+        is_mistral = re.search("[sx]tral", config.model_type) and base.find_file("tokenizer.json")
+        _mend_mistral_pattern(tokenizer, base if is_mistral else source)
         if uses_base and (template_path := location.find_file("chat_template.jinja")):
             tokenizer.chat_template = Path(template_path).read_text("utf-8")
         if getattr(tokenizer, "chat_template", "") is None and (

@@ -114,6 +114,7 @@ class OutputLayer:
         """Return whether the output layer only multiplies by its weights, which are on this device."""
         return (
             type(self._head) is torch.nn.Linear
+            and type(self._head.weight) is torch.nn.Parameter  # and so is not quantised
             and self._head.bias is None
             and self._head.weight.device == device
             and not torch.is_autocast_enabled(device.type)

@@ -6,7 +6,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence_transformers
+from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence_this_thread
 from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, explain_failure, get_input_device
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
@@ -151,7 +151,9 @@ class TransformersBackend(Backend):
 
     def render(self, template: str | None, variables: Mapping[str, Any]) -> str:
         if self._is_mistral_tokenizer:
-            raise CalibrantError("Mistral's own tokenizers take no template; use one with a tokenizer.json")
+            raise CalibrantError(
+                "mistral-common's tokenizer takes no template; give a copy of the model that has a tokenizer.json"
+            )
         template = self.tokenizer.get_chat_template(template, variables.get("tools"))
         # transformers would give it today's date, so that scores changed daily, and would drop a content of None.
         if "strftime_now" in template or any(message["content"] is None for message in variables["messages"]):
@@ -194,10 +196,18 @@ class TransformersBackend(Backend):
         """The size of the weights as they are run, with any scales of a quantisation. Tied ones count once."""
         tensors = {id(tensor): tensor for tensor in self.network.state_dict(keep_vars=True).values()}
         size = sum(map(_count_bytes, tensors.values()))
-        if getattr(self.network.config, "quantization_config", None) is None:
+        is_packed = any(isinstance(tensor, tuple) for tensor in tensors.values())
+        if not is_packed and getattr(self.network.config, "quantization_config", None) is None:
             return ModelSize(size, 8 * size / self.network.num_parameters())
-        with torch.device("meta"), silence_transformers():  # Packed tensors do not say how many weights they hold.
-            return ModelSize(size, 8 * size / type(self.network)(copy.deepcopy(self.network.config)).num_parameters())
+        # Packed tensors do not say how many weights they hold, so those of an empty copy are counted.
+        inner = next(module for module in self.network.modules() if isinstance(module, PreTrainedModel))
+        with (
+            suppress(Exception),
+            torch.device("meta"),
+            silence_this_thread(),
+        ):  # Each architecture raises its own kinds.
+            return ModelSize(size, 8 * size / type(inner)(copy.deepcopy(inner.config)).num_parameters())
+        return ModelSize(size)
 
     def configuration(self) -> object:
         """Return the configurations of the network and of any adapter, and the tokenizer's steps."""
@@ -228,7 +238,7 @@ class TransformersBackend(Backend):
             modes = [(module, module.training) for module in self.network.modules()]
             self.network.eval()
             try:
-                with torch.no_grad(), silence_transformers():
+                with torch.no_grad(), silence_this_thread():
                     yield
             except torch.OutOfMemoryError as error:
                 raise CalibrantError("the device ran out of memory; lower the batch size or the window") from error

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -119,14 +120,15 @@ def calibrate(
             if class_groups is None
             else groups_by_class_index(model.class_names(), validate_class_groups(class_groups))
         )
-        mapping = LogitMap.fit(
-            model.labelled_logits(labels, document_labels),
-            temperature_only=method == "temperature",
-            rng=rng,
-            class_bias=class_bias,
-            class_groups=groups,
-            floor=floor,
-        )
+        with closing(model.labelled_logits(labels, document_labels)) as batches:
+            mapping = LogitMap.fit(
+                batches,
+                temperature_only=method == "temperature",
+                rng=rng,
+                class_bias=class_bias,
+                class_groups=groups,
+                floor=floor,
+            )
         return model.with_map(mapping)
     if not isinstance(model, Model):
         raise CalibrantError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload, runtime_checkable
@@ -245,7 +245,7 @@ def fit_map_with_trial(
 class TakesMap(Protocol):
     """A language model, as far as `calibrate` needs to know it to fit a map to its logits."""
 
-    def labelled_logits(self, texts: Array, documents: Array | None) -> Iterator[tuple[Logits, Array, Array]]: ...
+    def labelled_logits(self, texts: Array, documents: Array | None) -> Generator[tuple[Logits, Array, Array]]: ...
 
     def class_names(self) -> Array: ...
 

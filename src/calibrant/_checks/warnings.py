@@ -84,7 +84,8 @@ def _check_comparisons(summary: Summary) -> Iterator[str]:
     if len(summary.models) > 1 and not has_sums_for_each_document(summary) and not has_exact_target:
         yield f"How few documents would overturn a difference is not counted past {EXACT_DOCUMENTS:,} of them."
     for (a, first), (b, second) in combinations(summary.models.items(), 2):
-        start_tokens = {model.origin.settings.get("start_token") for model in (first, second)}
+        settings = first.origin.settings, second.origin.settings
+        start_tokens = {each.get("start_token") for each in settings if "chat_template" not in each}
         if len(start_tokens - {None}) > 1 and match_models(a, first, b, second) is Match.OUTCOMES:
             yield (
                 f"{a} and {b} were given different start tokens, which is part of any difference between them. "

@@ -12,13 +12,19 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import CLASS, factorise_field, fields_from_records, is_plain_category
 from calibrant._text.messages import Message, parse_json, parse_message
 from calibrant._text.rows import Completion, Conversation, Instruction, Row
+from calibrant._text.templates import common_prefix_length
 
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input", "inputs")
-_REPLIES = ("completion", "chosen", "response", "output", "solution", "answer", "targets", "target")
+_CONTINUATIONS = ("completion", "canonical_solution")  # These go on from a `prompt`, as in TRL and HumanEval.
+_ANSWERS = ("answer", "answers")  # These may list several that are right, as in SQuAD.
+_REPLIES = (*_CONTINUATIONS, "chosen", "response", "output", "solution", *_ANSWERS, "targets", "target")
+_RIVALS = {"chosen": "rejected", "rejected": "chosen"}
+_TURN_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"))  # of an exchange in one object
+_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # in Anthropic's transcripts
 _DETAILS = ("input", "context")  # These follow an instruction or a question, as in Alpaca and Dolly.
 _OTHER_FIELDS = ("system", "system_prompt", "history", "tools", "chat_template_kwargs", "image", "images")
-ROW_FIELDS = (*MESSAGE_FIELDS, *_PROMPTS, *_REPLIES, *_OTHER_FIELDS)
+ROW_FIELDS = (*MESSAGE_FIELDS, *_PROMPTS, *_REPLIES, "rejected", *_OTHER_FIELDS)
 _MAX_MESSAGES = 2000  # each reply is rendered with all that is before it
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[?\s*{\s*["'].*["']?(role|from)["']\s*:""", re.DOTALL)
 
@@ -29,7 +35,8 @@ class RowLayout(NamedTuple):
     prompt: str | None  # text, or the messages that come before the reply
     reply: str  # text, one message or several, which may be a whole conversation
     details: tuple[str, ...] = ()
-    others: Mapping[str, str] = {}  # by their names in `_OTHER_FIELDS`
+    others: Mapping[str, str] = {}  # by their names in `_OTHER_FIELDS`, and as "rival" the other reply of a pair
+    goes_on: bool = False  # whether a reply that is text goes on from its prompt, and is no turn of chat
 
     @property
     def fields(self) -> list[str]:
@@ -50,6 +57,10 @@ def _is_one_message(text: str) -> bool:
     return text.startswith("{") and text.endswith("}") and has_keys
 
 
+def _is_transcript(cell: object) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith("Human:") and "\n\nAssistant:" in cell
+
+
 def _awaits_reply(cell: object) -> bool:
     """Return whether a cell holds messages that end with another than the assistant's."""
     with suppress(CalibrantError, IndexError):  # A fault is reported when its row is read.
@@ -65,24 +76,31 @@ def choose_layout(row: Mapping[str, object], prompt: str | None = None, reply: s
     def find(usual: tuple[str, ...], excluded: str | None = None) -> str | None:
         return next((by_name[name] for name in usual if by_name.get(name, excluded) != excluded), None)
 
+    if prompt is not None and prompt == reply:
+        raise CalibrantError(f"{quote(prompt)} cannot be the reply to itself; name two columns")
     messages = find(MESSAGE_FIELDS, reply)
-    if (
-        messages is not None
-        and prompt is None
-        and (holds_messages(row[messages]) or not isinstance(row[messages], str | int))
-    ):
+    if messages is not None and prompt is None and _may_be_messages(row[messages]):
         reply = reply or (find(_REPLIES) if _awaits_reply(row[messages]) else None)
         return RowLayout(messages, reply, (), others) if reply else RowLayout(find(("prompt",)), messages, (), others)
     is_named = bool(prompt or reply)
     reply = reply or find(_REPLIES, prompt)
-    prompt = prompt or find(_PROMPTS, reply)
-    if reply is None or (prompt is None and not holds_messages(row[reply])):
+    if prompt is None:
+        prompt, instruction = find(_PROMPTS, reply), find(("instruction", "question"), reply)
+        if (
+            reply
+            and prompt
+            and instruction
+            and all(str(row[name]) in str(row[prompt]) for name in (instruction, reply))
+        ):
+            prompt = instruction  # The prompt is the whole example, as a trainer formatted it.
+    if reply is None or (prompt is None and not holds_messages(row[reply]) and not _is_transcript(row[reply])):
         if is_named:
             raise CalibrantError(
                 "a prompt goes with its reply; name both, with --prompt-column and --completion-column"
             )
         return None
-    if not is_named and not holds_messages(row[reply]) and reply != by_name.get("completion"):
+    prompt_name, reply_name = str(prompt).lower(), reply.lower()
+    if not is_named and not holds_messages(row[reply]) and reply_name not in _CONTINUATIONS:
         if not isinstance(row[reply], str | None) and "text" in by_name:
             return None  # It is a label.
         text = row.get(by_name.get("text", ""))
@@ -91,9 +109,21 @@ def choose_layout(row: Mapping[str, object], prompt: str | None = None, reply: s
                 f"{quote(reply)} may be the reply to {quote(prompt)} alone, or to more; pass --completion-column "
                 f"{reply} if it is, or --text-column for a column of plain text"
             )
-    is_plain_prompt = by_name.get("prompt") == prompt and by_name.get("completion") == reply
-    details = [by_name[name] for name in _DETAILS if name in by_name and by_name[name] not in (prompt, reply)]
-    return RowLayout(prompt, reply, () if is_plain_prompt else tuple(details), others)
+    if prompt_name == "prompt" and reply_name in _CONTINUATIONS:
+        return RowLayout(prompt, reply, (), others, goes_on=True)
+    details = tuple(by_name[name] for name in _DETAILS if name in by_name and by_name[name] not in (prompt, reply))
+    if reply_name not in _RIVALS:
+        return RowLayout(prompt, reply, details, others)
+    # As in TRL, a preferred text goes on from its prompt if a space joins the two.
+    is_joined = str(row.get(prompt or ""))[-1:].isspace() or str(row[reply])[:1].isspace()
+    goes_on = prompt_name == "prompt" and is_joined and not others.keys() & {"system", "system_prompt"}
+    rival = {"rival": by_name[_RIVALS[reply_name]]} if _RIVALS[reply_name] in by_name else {}
+    return RowLayout(prompt, reply, details, others | rival, goes_on)
+
+
+def _may_be_messages(cell: object) -> bool:
+    """Return whether a cell under the name of a conversation is neither plain text nor a label."""
+    return bool(re.match(r"\s*\[\s*{", cell)) if isinstance(cell, str) else not isinstance(cell, int)
 
 
 def parse_row(row: Mapping[str, object], layout: RowLayout) -> Completion | Conversation:
@@ -102,36 +132,53 @@ def parse_row(row: Mapping[str, object], layout: RowLayout) -> Completion | Conv
     if given.keys() & {"image", "images"}:
         raise CalibrantError("has images, which the model would not see; only text can be scored")
     prompt, reply = (_as_text(row.get(field or "")) for field in (layout.prompt, layout.reply))
-    is_conversation = holds_messages(reply) or layout.reply.lower() in MESSAGE_FIELDS or not isinstance(reply, str)
+    if layout.reply.lower() in _ANSWERS and reply is not None and not holds_messages(reply):
+        reply = _choose_answer(reply, layout.reply)
+    is_transcript = prompt is None and _is_transcript(reply)
+    is_conversation = is_transcript or holds_messages(reply) or not isinstance(reply, str)
+    is_conversation |= layout.reply.lower() in MESSAGE_FIELDS
     if reply is None or (prompt is None and not is_conversation):
         raise CalibrantError("has no `messages`, nor both a prompt and its reply; fill it in or remove it")
-    if isinstance(prompt, str) and not holds_messages(prompt):
+    is_text = (
+        isinstance(prompt, str) and not holds_messages(prompt) and str(layout.prompt).lower() not in MESSAGE_FIELDS
+    )
+    if is_text:
         details = (_as_text(row.get(field)) for field in layout.details)
-        prompt = "\n".join([prompt, *(str(text) for text in details if not _is_empty(text))])
+        prompt = "\n".join([str(prompt), *(str(text) for text in details if not _is_empty(text))])
 
-    turns = _parse_messages(reply if is_conversation else {"role": "assistant", "content": reply}, layout.reply)
-    are_texts = isinstance(prompt, str) and not holds_messages(prompt) and not is_conversation
-    # As in TRL, a completion goes on from its prompt, and so does a preferred text that a space joins to it.
-    goes_on = str(prompt)[-1:].isspace() or str(reply)[:1].isspace()
-    names = (str(layout.prompt).lower(), layout.reply.lower())
-    if (
-        are_texts
-        and names[0] == "prompt"
-        and (names[1] == "completion" or (goes_on and names[1] in ("chosen", "rejected")))
-    ):
+    are_texts = is_text and not is_conversation
+    if are_texts and layout.goes_on:
         if given.keys() & {"system", "system_prompt"}:
             raise CalibrantError(
                 "has a `system`, for which a plain prompt has no place; put it into the prompt, or give `messages`"
             )
         return Completion(str(prompt), str(reply))
 
+    turns = _parse_messages(reply if is_conversation else {"role": "assistant", "content": reply}, layout.reply)
+    if is_conversation and "rival" in given:  # What both sides of a pair share is their prompt.
+        shared = common_prefix_length(turns[:-1], _parse_messages(given["rival"], layout.others["rival"]))
+        turns = [(message, is_scored and index >= shared) for index, (message, is_scored) in enumerate(turns)]
     context: list[Message] = []
     # Messages that do not open with the assistant's reply are a whole conversation, which has its own question.
     if prompt is not None and turns and turns[0][0]["role"] == "assistant":
-        is_text = isinstance(prompt, str) and not holds_messages(prompt)
         earlier = _parse_messages({"role": "user", "content": prompt} if is_text else prompt, str(layout.prompt))
         context = [message for message, _ in earlier]
-    return _build_conversation(Instruction if are_texts else Conversation, context, turns, given)
+        if str(layout.prompt).lower() in MESSAGE_FIELDS and context and context[-1]["role"] == "assistant":
+            context.pop()  # The conversation has its own reply, in whose place this one comes.
+    return _build_conversation(Instruction if are_texts or is_transcript else Conversation, context, turns, given)
+
+
+def _choose_answer(cell: object, name: str) -> str:
+    """Return an answer or, of several that are right, the first, which is the one that trainers take."""
+    if isinstance(cell, str) and not re.match(r"""\s*(\[\s*["']|{\s*["'](text|answer_start)["'])""", cell):
+        return cell
+    answers = parse_json(cell, name, (list, dict))
+    answers = answers.get("text") if isinstance(answers, dict) else answers
+    first = next(iter(answers), None) if isinstance(answers, list) else answers
+    first = first.get("text") if isinstance(first, dict) else first
+    if not isinstance(first, str):
+        raise CalibrantError(f"has no text in its `{name}`; fill it in or remove the row")
+    return first
 
 
 def _is_empty(value: object) -> bool:
@@ -144,14 +191,26 @@ def _as_text(value: object) -> object:
     if isinstance(value, float) and np.isnan(value):
         return None
     if isinstance(value, bool | float):
-        raise CalibrantError("has a number as its prompt or completion; give it as text")
+        raise CalibrantError("has a number or a boolean as its prompt or completion; give it as text")
     return str(value) if isinstance(value, int) else value
 
 
 def _parse_messages(value: object, name: str) -> list[tuple[Message, bool]]:
     """Return one message or a list of them, or the JSON of either, each with whether it may be scored."""
+    if _is_transcript(value):
+        _, *parts = _SPEAKER.split(str(value))
+        value = [{"role": role, "content": text} for role, text in zip(parts[::2], parts[1::2], strict=True)]
     parsed = parse_json(value, name, (list, dict))
-    return list(map(parse_message, parsed if isinstance(parsed, list) else [parsed]))
+    entries = parsed if isinstance(parsed, list) else [parsed]
+    return [parse_message(message) for entry in entries for message in _split_exchange(entry)]
+
+
+def _split_exchange(entry: object) -> list[object]:
+    """Return the two messages of an object that holds a question and its answer, and any other entry as it is."""
+    for question, answer in _TURN_KEYS:
+        if isinstance(entry, dict) and entry.keys() == {question, answer}:
+            return [{"role": "user", "content": entry[question]}, {"role": "assistant", "content": entry[answer]}]
+    return [entry]
 
 
 def _build_conversation(
@@ -182,22 +241,29 @@ def _build_conversation(
 
 def parse_rows(outcomes: Array) -> list[Row]:
     """Return the rows that a user gives in Python."""
+    given = [{"messages": row} if isinstance(row, tuple) and holds_messages(row) else row for row in outcomes]
+    layouts: dict[int, RowLayout] = {}
     rows: list[Row] = []
-    for index, row in enumerate(outcomes):
-        if isinstance(row, tuple) and holds_messages(row):
-            row = {"messages": row}
-        if isinstance(row, Mapping):
-            try:
-                layout = choose_layout({name: cell for name, cell in row.items() if cell is not None})
-                row = row.get("text", row) if layout is None else parse_row(row, layout)
-            except CalibrantError as error:
-                raise CalibrantError(f"outcomes[{index}] {error}") from None
-        if not isinstance(row, Row):
-            raise CalibrantError(
-                f"outcomes[{index}] is {quote(row)}; a language model scores strings, or dictionaries with "
-                "`messages`, or with `prompt` and `completion`"
-            )
-        rows.append(row)
+    try:
+        for index, row in enumerate(given):
+            cells = {name: cell for name, cell in row.items() if cell is not None} if isinstance(row, Mapping) else {}
+            if cells and (layout := choose_layout(cells)):
+                layouts[index] = layout
+        pairs_go_on = all(layout.goes_on for layout in layouts.values() if layout.reply.lower() in _RIVALS)
+        for index, row in enumerate(given):
+            if layout := layouts.get(index):
+                row = parse_row(
+                    row, layout._replace(goes_on=pairs_go_on) if layout.reply.lower() in _RIVALS else layout
+                )
+            row = row.get("text", row) if isinstance(row, Mapping) else row
+            if not isinstance(row, Row):
+                raise CalibrantError(
+                    f"is {quote(row)}; a language model scores strings, or dictionaries with `messages`, or with "
+                    "`prompt` and `completion`"
+                )
+            rows.append(row)
+    except CalibrantError as error:
+        raise CalibrantError(f"outcomes[{index}] {error}") from None
     return rows
 
 

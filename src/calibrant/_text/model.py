@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Self
 from weakref import WeakKeyDictionary
@@ -329,8 +330,11 @@ class TokenModel:
             logits = mapping.apply(logits)
         return logits
 
-    def run_windows(self, windows: list[Window]) -> Iterator[tuple[Logits, Array, Array]]:
-        """Run the network, and yield chunks of logits with their targets and their row numbers."""
+    def run_windows(self, windows: list[Window]) -> closing[Generator[tuple[Logits, Array, Array]]]:
+        """Return a context that gives chunks of logits with their targets and row numbers, and holds the network."""
+        return closing(self._iterate_logits(windows))
+
+    def _iterate_logits(self, windows: list[Window]) -> Generator[tuple[Logits, Array, Array]]:
         if not windows:
             raise CalibrantError("the texts have no token to score; give texts that are not empty")
         backend = self.backend
@@ -350,7 +354,7 @@ class TokenModel:
                     done += len(logits)
                     yield self.adjust_logits(logits), batch.targets[part], batch.rows[part]
 
-    def labelled_logits(self, texts: Array, documents: Array | None) -> Iterator[tuple[Logits, Array, Array]]:
+    def labelled_logits(self, texts: Array, documents: Array | None) -> Generator[tuple[Logits, Array, Array]]:
         """Yield the logits, targets and documents that a map is fitted to. By default a text is its own label."""
         rows = parse_rows(texts)
         contents = hash_labels(np.array([str(row) for row in rows], object)).view(np.int64)
@@ -359,7 +363,9 @@ class TokenModel:
         shard = self.tokenize([rows[index] for index in order], order)
         labels = contents if documents is None else documents
         labels = labels[shard.documents] if self.protocol == DOCUMENTS else shard.documents
-        return ((logits, targets, labels[scored]) for logits, targets, scored in self.run_windows(shard.windows))
+        with self.run_windows(shard.windows) as chunks:
+            for logits, targets, scored in chunks:
+                yield logits, targets, labels[scored]
 
     def score_shard(
         self,
@@ -387,10 +393,10 @@ class TokenModel:
         sliced_by = [name for name in shard.slice_request.fields if name in shard.fields and name != POSITION]
         order: list[Array] = []
 
-        def score_chunks() -> Iterator[Scores]:
+        def score_chunks(chunks: Iterator[tuple[Logits, Array, Array]]) -> Iterator[Scores]:
             """Yield the scores of each chunk of logits, and record in `order` which rows they are."""
             done = 0
-            for logits, targets, rows in self.run_windows(shard.windows):
+            for logits, targets, rows in chunks:
                 order.append(rows)
                 slices = SliceFields({name: shard.fields[name][rows] for name in sliced_by}, shard.slice_request)
                 scores = score_logits(logits, targets, shard.documents[rows], powers, spectrum, slice_fields=slices)
@@ -411,7 +417,8 @@ class TokenModel:
                 if progress is not None:
                     progress(done / len(shard.numbers))
 
-        scores = Scores.concat(score_chunks())
+        with self.run_windows(shard.windows) as chunks:
+            scores = Scores.concat(score_chunks(chunks))
         return self._label_scores(scores, shard, np.concatenate(order))
 
     def _label_scores(self, scores: Scores, shard: TokenizedShard, rows: Array) -> Scores:
@@ -464,8 +471,9 @@ class FirstTokens(BuiltInModel):
         ]
         sequence_of_row = np.repeat(np.arange(len(sequences)), lengths)
         logprob = np.zeros(len(sequences))
-        for logits, targets, rows in self._model.run_windows(windows):
-            np.add.at(logprob, sequence_of_row[rows], from_logits(logits, targets, spectrum=False).logprob)
+        with self._model.run_windows(windows) as chunks:
+            for logits, targets, rows in chunks:
+                np.add.at(logprob, sequence_of_row[rows], from_logits(logits, targets, spectrum=False).logprob)
         return logprob
 
     def sample(self, n: int, rng: Seed = None) -> list[tuple[int, ...]]:

@@ -267,6 +267,8 @@ class RowTokenizer:
         variables = row.variables | {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
             return render_with_calls(partial(self.backend.render, self.template), variables)
+        except CalibrantError:
+            raise
         except TemplateSyntaxError as error:
             raise CalibrantError(
                 f"its chat template is not valid Jinja at line {error.lineno} ({first_line(error)}); "

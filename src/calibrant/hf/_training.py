@@ -148,11 +148,10 @@ def use_loss(
         total = logprob_loss(logprob, loss, mask=mask, reduction="sum", per=per, log_share=log_share)
         count = torch.as_tensor(mask.sum() if num_items_in_batch is None else num_items_in_batch, device=total.device)
         count = count.flatten()[0]  # DataParallel has a copy for each device.
-        if num_items_in_batch is not None and trainer.args.average_tokens_across_devices:
-            # There this is already the loss of all the devices' rows, and the Trainer multiplies it by their number.
-            count = count * max(trainer.args.n_gpu, 1)
         mean = total.to(torch.promote_types(logits.dtype, torch.float32)) / count.clamp_min(1)
-        return mean + _compute_router_loss(outputs, config)
+        # Under DataParallel this is the loss of all the devices' rows, and the Trainer may multiply it by their number.
+        is_multiplied = num_items_in_batch is not None and trainer.args.average_tokens_across_devices
+        return (mean + _compute_router_loss(outputs, config)) / (max(trainer.args.n_gpu, 1) if is_multiplied else 1)
 
     trainer.compute_loss = compute_loss_with_batch
     trainer.compute_loss_func = compute_local_loss

@@ -24,7 +24,15 @@ def find_row_layout(table: TableFile) -> RowLayout | None:
     )
     if text is not None and not holds_messages(example[text]):
         return None
-    return choose_layout(example, prompt, reply or text)
+    layout = choose_layout(example, prompt, reply or text)
+    if layout is not None and layout.goes_on and layout.prompt is not None:  # Every pair has to bear that out.
+        pairs = zip(cells[layout.prompt], cells[layout.reply], strict=True)
+        rows = (example | {layout.prompt: first, layout.reply: second} for first, second in pairs)
+        layouts = (choose_layout(row, layout.prompt, layout.reply) for row in rows)
+        layout = layout._replace(goes_on=all(each is None or each.goes_on for each in layouts))
+    if layout is not None and text is not None:  # All the replies in that column are scored.
+        layout = layout._replace(others={role: name for role, name in layout.others.items() if role != "rival"})
+    return layout
 
 
 def parse_conversations(frame: Frame, layout: RowLayout) -> Array:

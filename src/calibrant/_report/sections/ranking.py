@@ -84,7 +84,7 @@ def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
     def make_variant(**intervals: bool) -> TextTable:
         return TextTable("", header, [make_row(rank, **intervals) for rank in result.ranking]).drop_empty_columns()
 
-    narrow = make_variant(value_interval=False, perplexity_interval=False)
+    narrow = make_variant(value_interval=False, perplexity_interval=False, gap_interval=not has_sizes)
     if has_sizes:
         narrow = replace(
             make_variant(value_interval=True, perplexity_interval=False, gap_interval=False), narrower=narrow
