@@ -5,7 +5,8 @@ from calibrant._core.reference import ReferenceStats
 from calibrant._models.reference import divergence_from_table
 from calibrant._models.scoring import OutcomeScorer
 from calibrant._models.table import Table
-from calibrant._text.model import FirstTokens, TokenModel
+from calibrant._text.first_tokens import FirstTokens
+from calibrant._text.model import TokenModel
 
 
 def measure_against_table(scorer: OutcomeScorer, table: Table, name: str) -> ReferenceStats:

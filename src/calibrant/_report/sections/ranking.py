@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from calibrant._analysis.metrics import Metric
@@ -60,8 +60,8 @@ def make_title(result: Result) -> str:
 def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
     """Return the ranking without a title. The leader has its own perplexity, and the others their change from it.
 
-    Its narrower variants leave out the interval of the perplexity, and then that of the value too. Beside sizes, which
-    are weighed against the value itself, it is the gap that loses its interval first.
+    Its narrower variants leave out the interval of the perplexity, then the sizes, and then the interval of the value.
+    A distance from a reference is weighed against size, so there the gap goes in place of the sizes.
     """
     metric = get_ranking_metric(result)
     leader, *others = result.ranking
@@ -69,29 +69,25 @@ def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
     has_sizes = len({model.size for model in result.models.values()} - {None}) > 1
     header = ("model", "size", describe_criterion(result), "behind the best", "perplexity", "could be best")
 
-    def make_row(rank: Rank, *, value_interval: bool, perplexity_interval: bool, gap_interval: bool = True) -> Row:
-        value = format_value(metric, rank.value) if value_interval else format_mean(metric, rank.value)
+    def make_row(rank: Rank, left_out: Sequence[str]) -> Row:
+        size = format_size(result.models[rank.name].size) if has_sizes and "size" not in left_out else ""
+        value = (format_mean if "value interval" in left_out else format_value)(metric, rank.value)
         gap = perplexity = ""
         if rank is not leader:
-            gap = (format_gap if gap_interval else format_mean)(metric, rank.behind_best)
-            perplexity = format_change(rank.perplexity_change, with_interval=perplexity_interval)
+            gap = "" if "gap" in left_out else format_gap(metric, rank.behind_best)
+            perplexity = format_change(rank.perplexity_change, with_interval="perplexity interval" not in left_out)
         elif any(other.perplexity_change for other in others):
             perplexity = format_ratio(result.models[rank.name].perplexity.mean)
         could_be_best = "yes" if rank.could_be_best else "no"
-        size = format_size(result.models[rank.name].size) if has_sizes else ""
         return sanitise(labels[rank.name]), size, value, gap, perplexity, "not known" if rank.reason else could_be_best
 
-    def make_variant(**intervals: bool) -> TextTable:
-        return TextTable("", header, [make_row(rank, **intervals) for rank in result.ranking]).drop_empty_columns()
+    order = "perplexity interval", "gap" if has_sizes and metric.needs_reference else "size", "value interval"
 
-    narrow = make_variant(value_interval=False, perplexity_interval=False, gap_interval=not has_sizes)
-    if has_sizes:
-        narrow = replace(
-            make_variant(value_interval=True, perplexity_interval=False, gap_interval=False), narrower=narrow
-        )
-    medium = make_variant(value_interval=True, perplexity_interval=False)
-    wide = make_variant(value_interval=True, perplexity_interval=True)
-    return replace(wide, narrower=replace(medium, narrower=narrow))
+    def make_variant(count: int) -> TextTable:
+        table = TextTable("", header, [make_row(rank, order[:count]) for rank in result.ranking]).drop_empty_columns()
+        return replace(table, narrower=make_variant(count + 1)) if count < len(order) else table
+
+    return make_variant(0)
 
 
 def describe_leader(result: Result) -> str:
