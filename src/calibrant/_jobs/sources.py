@@ -117,19 +117,13 @@ class Source:
         return [replace(self, name=name, where=prefix + path) for name, path in zip(names, paths, strict=True)]
 
     def check(self) -> None:
-        """Refuse a model file that is not there or holds scores, before time goes into other models."""
+        """Refuse a model file that is not there, before time goes into other models."""
         if self.has_backend and not _is_source(self.where):
             raise CalibrantError(f"there is no file {quote(self.where, 200)}; check the path")
         if not _is_source(self.where) or os.path.isdir(self.where):
             raise CalibrantError(
                 f"there is no file {quote(self.where, 200)}; for a Hugging Face model write hf:{self.where}"
             )
-        if not self.has_backend and os.path.isfile(self.where):
-            with open_input(self.where, self.read_options) as file:
-                if saved_scores.recognises(file):
-                    raise CalibrantError(
-                        "it holds scores, not a model; evaluate it without --data, beside other saved scores"
-                    )
 
     @cached_property
     def saved_header(self) -> storage.Header:
@@ -184,6 +178,8 @@ class Source:
         self.check()
         if os.path.isfile(self.where):
             with open_input(self.where, self.read_options) as file:
+                if saved_scores.recognises(file):
+                    raise CalibrantError("it holds scores, not a model; evaluate it without --data")
                 if file.kind == "zip":
                     model = read_archive(file.path, self.model_options)
                     return LoadedModel(model, Provenance(f"saved {type(model).__name__}"))

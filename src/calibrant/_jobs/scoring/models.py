@@ -57,8 +57,8 @@ def open_jobs(
     """
     if len({source.scores_tokens() for source in sources}) > 1:
         raise CalibrantError(
-            "a language model is scored token by token, and cannot be paired with a model of whole strings; "
-            "evaluate them apart and compare bits per byte"
+            "a language model is scored token by token, and cannot be paired with a model of whole strings or with "
+            "saved scores; evaluate them apart and compare bits per byte, or save its scores too"
         )
     sketch = SketchSpec.of(options.sketch, options.seed)
     losses = resolve_losses(options.losses or ())
