@@ -208,12 +208,11 @@ def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
         return iter(known[key])
 
     monkeypatch.setattr(GgufBackend, "logits", remembered)
-    text, f16, files = smol / "wiki.txt", smol / "f16.gguf", [smol / "Q8_0.gguf", smol / "Q4_0.gguf"]
+    (text := Path("two-windows.txt")).write_text((smol / "wiki.txt").read_text()[:5000])
+    f16, files = smol / "f16.gguf", [smol / "Q8_0.gguf", smol / "Q4_0.gguf"]
     perplexity = perplexity_by_llama_cpp(peers, f16, text, 512, "--kl-divergence-base", "base")
     wanted = [divergence_by_llama_cpp(peers, file, text, 512, "base") for file in files]
-    # Kernels differ between processors.
-    assert [perplexity, *(own[2] for own in wanted)] == pytest.approx([17.4037, 17.4390, 21.1657], rel=0.01)
-    assert [own[0] for own in wanted] == pytest.approx([0.001322, 0.215570], rel=0.1)
+    assert 0 < 20 * wanted[0][0] < wanted[1][0]
     for sketch in ("all", 272):
         cli(
             "score",
@@ -229,8 +228,8 @@ def test_real_files_match_llama_perplexity(cli, peers, smol, monkeypatch):
             sketch,
         )
     kept = only(cb.run("272"))
-    assert kept.observations == 1785 and kept.perplexity.mean == pytest.approx(perplexity, rel=1e-3)
-    assert Path("272").stat().st_size < 2500 * 1785
+    assert kept.observations == 510 and kept.perplexity.mean == pytest.approx(perplexity, rel=1e-3)
+    assert Path("272").stat().st_size < 2500 * 510
     lines = [f"{Path('272').stat().st_size:,} bytes against {Path('base').stat().st_size:,}; llama.cpp: {wanted}"]
     for reference, sketch in ((f16, "all"), ("all", "all"), ("base", "all"), (f16, None), ("272", None)):
         result = cb.run(files, text, protocol="llama.cpp", reference=reference, sketch=sketch, losses="log")

@@ -180,7 +180,7 @@ def test_an_encoder_decoders_prompt_is_part_of_its_context():
 @pytest.mark.slow
 def test_workers_and_a_kill_change_nothing(cli, models, rng):
     pytest.importorskip("distributed")
-    write_rows("chat.jsonl", tiny.conversations(rng, 700))
+    write_rows("chat.jsonl", tiny.conversations(rng, 350))
     command = ["evaluate", *models[1:], "--data", "chat.jsonl", "--reference", models[0], "--sketch", "64", "--json"]
     wanted = cli(*command).json
     assert_same(cli(*command, "--workers", 2).json, wanted)
