@@ -24,7 +24,7 @@ lint: $(VENV)/.test
 
 bench: $(VENV)/.test
 	$(BIN)/pip install --quiet -e '.[bench]'
-	for name in kernel slices reference ngram calibrate training files streaming; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in kernel slices metrics reference ngram calibrate training files streaming; do $(BIN)/python benchmarks/$$name.py || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -33,9 +33,9 @@ from ._core.spectrum import Spectrum as Spectrum
 from ._core.totals import Certificate as Certificate
 from ._files.models.saved import load as load
 from ._jobs.evaluate import evaluate as evaluate
+from ._jobs.from_arrays import from_logits as from_logits, from_probabilities as from_probabilities
 from ._jobs.run import run as run
 from ._jobs.score import score as score
-from ._logits.scoring import from_logits as from_logits, from_probabilities as from_probabilities
 from ._models.fitting import FitReport as FitReport, fit as fit
 from ._models.ngram.model import NGram as NGram
 from ._models.protocols import Model as Model

@@ -9,7 +9,7 @@ from scipy.special import softmax
 from worlds import corpus, covers, table, zipf
 
 import calibrant as cb
-from calibrant._calibration import sample, slope_fit
+from calibrant._calibration.fitting import sample, slope_fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:the map")
 KINDS = ({}, {"temperature_only": True}, {"class_bias": True})

@@ -32,7 +32,13 @@ def task():
     return X[:3000], y[:3000], X[3000:], y[3000:]
 
 
-@parametrize_with_checks([CalibratedClassifier()])
+NOT_MORE_DATA = {
+    f"check_sample_weight_equivalence_on_{kind}_data": "a weight of 2 is not a second row, so the map is shrunk more"
+    for kind in ("dense", "sparse")
+}
+
+
+@parametrize_with_checks([CalibratedClassifier()], expected_failed_checks=lambda _: NOT_MORE_DATA)
 def test_the_estimator_checks(estimator, check):
     check(estimator)
 

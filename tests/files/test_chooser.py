@@ -537,7 +537,7 @@ def test_a_refusal_names_each_flag_and_each_gives_its_reading(cli, name):
             "'0.5' is not 0 or 1",
         ),
         (binary("away,chance,won", "{x},{p},{y}") + "0,.6,0.5\n", "p.csv --values positive", "won or away"),
-        ("p_a,p_a_came,p_b,p_b_came,p_c,p_c_came\n.5,1,.3,0,.2,0\n.2,0,.3,0,.5,1\n", "p.csv", "not one-hot"),
+        ("p_a,p_a_came,p_b,p_b_came,p_c,p_c_came\n.5,1,.3,0,.2,0\n.2,0,.3,0,.5,1\n", "p.csv", "--soft-labels"),
         ("user_id,logprob\n1,\n1,-1\n2,-1\n2,-1\n3,-1\n3,-1\n", "p.csv", "row 1"),
         (
             {"r.jsonl": lines(*({"y_true": 1, "labels": list(order), "scores": [0.6, 0.4]} for order in ("ab", "ba")))},
@@ -555,7 +555,7 @@ def test_a_refusal_names_each_flag_and_each_gives_its_reading(cli, name):
         ({"m.txt": "owl 6 n\nlate 1 ad\n", "d.txt": "owl\n"}, "m.txt --data d.txt", "add a header"),
         ("nll\n1\n2\n" + "\0" * 9, "p.csv", "damaged"),
         ({"p.parquet": pa.table([[1], [2]], ["nll", "nll"])}, "p.parquet", "two columns are named"),
-        ("nll\n1\n", "p.csv --targets missing.npy", "--targets 'missing.npy' applies to none"),
+        ("nll\n1\n", "p.csv --targets missing.npy", "cannot read missing.npy"),
         ("nll\n1\n", "p.csv --renormalise", "--renormalise applies to none"),
         ("nll\n1\n", "p.csv --no-shift", "--no-shift applies to none"),
         ("nll\n1\n", "p.csv --sheet A", "--sheet 'A' applies to none"),

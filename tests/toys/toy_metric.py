@@ -11,6 +11,6 @@ LIKELY = Metric(
     description="An outcome is likely if the model gave it a probability of at least a half.",
     higher_is_better=True,
     bounds=(0.0, 1.0),
-    is_proportion=True,
+    interval="proportion",
     format="percent",
 )

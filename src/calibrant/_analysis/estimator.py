@@ -12,14 +12,18 @@ import numpy as np
 
 from calibrant._analysis.calibration.regimes import RecalibratedLoss, Recalibration, select_regime
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.metrics import BYTES, KL, STANDARD_METRICS, WEIGHT, Metric, Quantity
+from calibrant._analysis.limits import widen_to_limits
+from calibrant._analysis.metrics import BYTES, STANDARD_METRICS, WEIGHT, Metric, Quantity
+from calibrant._analysis.summary.completing import complete
 from calibrant._analysis.summary.pairing import Match, check_same_reference, match_models
 from calibrant._analysis.summary.repeats import cluster_related_documents
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
 from calibrant._base.options import EvaluationOptions
+from calibrant._core.columns import FILE_COLUMN
 from calibrant._core.results import Estimate
+from calibrant._core.scores import NUMBERED_ROWS
 from calibrant._stats.intervals import Level, Mean
 from calibrant._stats.proportions import clopper_pearson, design_effect
 from calibrant._stats.skew import Skew
@@ -91,6 +95,7 @@ class Estimator:
     @classmethod
     def of(cls, summary: Summary, criteria: Criteria) -> Self:
         """Return an estimator for all of the data. Models that are not over the same data are refused."""
+        criteria = criteria.with_default_metrics(model.origin for model in summary.models.values())
         for name, model in summary.models.items():
             if not model.tallies.observations:
                 raise CalibrantError(f"{quote(name)} has no observations; check its weights")
@@ -102,7 +107,8 @@ class Estimator:
         for (a, first), (b, second) in combinations(summary.models.items(), 2):
             matches[a, b] = match_models(a, first, b, second)
             check_same_reference(a, first.reference, b, second.reference)
-        draws = [model.tallies.observations for model in summary.models.values() if not model.exact]
+        summary = complete(summary, criteria.metrics)
+        draws = [round(model.tallies.weight) for model in summary.models.values() if not model.exact]
         buckets = min([criteria.evaluation_options.buckets, *(max(count // DRAWS_PER_BUCKET, 2) for count in draws)])
         summary = cluster_related_documents(summary, in_random_order=criteria.anytime)
         return cls(summary, criteria, buckets, criteria.level.bonferroni(len(matches)), matches)
@@ -145,12 +151,17 @@ class Estimator:
     def _estimate_mean(self, metric: Metric, a: str, b: str | None) -> Mean:
         summary = self.summary
         mean = summary.mean(metric, a, b)
-        if summary.is_known_exactly(metric, a) or summary.models[a].exact or not math.isfinite(mean.value):
+        is_exact = summary.is_known_exactly(metric, a) or summary.models[a].exact
+        if is_exact or metric.interval == "none" or not math.isfinite(mean.value):
             return mean
         denominator = summary.total(a, metric.denominator) * metric.unit
         mean = mean.allow_jumps(self.skew(metric, a, b).jumps(), denominator)
-        if metric.is_proportion:  # A row can change by 1, whether or not any was seen to.
-            mean = mean.allow_jumps((1.0, 1.0), denominator)
+        # A row can go to either bound, whether or not any was seen to. In a pair, a loss has a closer allowance.
+        if metric.interval != "mean" and (b is None or metric.summed_loss is None):
+            least, most = metric.bounds
+            down, up = (mean.value - least, most - mean.value) if b is None else (most - least, most - least)
+            unit = summary.models[a].tallies.unit_weight
+            mean = mean.allow_jumps((down * unit, up * unit), denominator)
         if self.pool is not None:
             mean = mean.allow_jumps(self.pool.jumps(summary, metric, a, b), denominator)
         return mean
@@ -159,10 +170,12 @@ class Estimator:
         """Return a metric with its interval, for model a or, paired, for a minus b."""
         model = self.summary.models[a]
         mean = self.mean(metric, a, b)
-        if metric.is_proportion and b is None and not model.exact and not self.summary.is_known_exactly(metric, a):
-            return _proportion_interval(model, metric, mean.value, level)
-        estimate = level.interval(mean, metric.bounds_of(difference=b is not None))
-        return estimate if b is not None else _widen_to_bounds(estimate, model, metric)
+        is_exact = model.exact or self.summary.is_known_exactly(metric, a)
+        if metric.interval == "proportion" and b is None and not is_exact:
+            estimate = _proportion_interval(model, metric, mean.value, level)
+        else:
+            estimate = level.interval(mean, metric.bounds_of(difference=b is not None))
+        return estimate if b is not None else widen_to_limits(estimate, self.summary, a, metric)
 
     def calibrated_interval(
         self, level: Level, recalibrated: RecalibratedLoss, metric: Metric, a: str, b: str | None = None
@@ -172,7 +185,7 @@ class Estimator:
         Rare events are taken to be as large as before recalibration, which may have reversed their direction in a pair.
         """
         mean = recalibrated.mean
-        if not self.summary.models[a].has_documents:
+        if not self.summary.models[a].has_documents or NUMBERED_ROWS in self.summary.models[a].layout:
             raw = self.summary.mean(metric, a, b)
             mean = mean.add_variance(recalibrated.variance_hidden_by_order(raw.variance), raw.df)
         if recalibrated.residuals is not None and recalibrated.weights is not None:
@@ -206,7 +219,7 @@ class Estimator:
         ratios. It is weighted by the share of `required_observations` that is lacking.
         """
         model = self.summary.models[name]
-        shortfall = 1 - model.tallies.observations / self.required_observations
+        shortfall = 1 - model.tallies.weight / self.required_observations
         if model.exact or shortfall <= 0:
             return False
         flattened, rescaled = self.fit(name, self.buckets), self.fit(name, self.buckets, flatten=False)
@@ -237,27 +250,10 @@ class Estimator:
 
 
 def _drop_invalid_spectrum(model: ModelSummary) -> ModelSummary:
-    """Return a summary without what the audit needs, if its outcomes are no draws from the model's domain."""
-    if not model.origin.joined_sentences:
+    """Return a summary without what the audit needs, if its outcomes are no draws from a distribution that is known."""
+    if not model.origin.joined_sentences and not model.tallies.limited:
         return model
-    return replace(model, observed=None, totals=replace(model.totals, spectrum=None))
-
-
-def _widen_to_bounds(estimate: Estimate, model: ModelSummary, metric: Metric) -> Estimate:
-    """Return limits and no mean for a figure of which a part is not known (docs/methods.md#bounds)."""
-    least, most = metric.bounds
-    is_too_low = model.origin.lost_bytes if metric.denominator == BYTES else metric is KL and model.may_have_infinite_kl
-    if not model.tallies.censored and not is_too_low:
-        return estimate
-    if estimate.mean == math.inf:
-        return estimate
-    low, high = (least, most) if math.isnan(estimate.low) else (estimate.low, estimate.high)
-    unknown = model.tallies.censored / model.tallies.observations
-    if not unknown:
-        return Estimate(math.nan, low, most)
-    if metric.denominator == BYTES or unknown == 1:  # The censored tokens' share of the bytes is not known.
-        return Estimate(math.nan, least, most)
-    return Estimate(math.nan, (1 - unknown) * low + unknown * least, (1 - unknown) * high + unknown * most)
+    return replace(model, observed=None, class_hits=None, totals=replace(model.totals, spectrum=None))
 
 
 def _require_metrics(summary: Summary, name: str, criteria: Criteria) -> None:
@@ -267,6 +263,13 @@ def _require_metrics(summary: Summary, name: str, criteria: Criteria) -> None:
             advice = "leave it out"
             if metric.needs_reference:
                 advice = "score them against a --reference, or leave it out"
+            elif metric.needs_ranks:
+                advice = (
+                    f"that takes every outcome's probability, so score logits or a language model with --metric "
+                    f"{metric.name} (in Python, metrics=), or leave it out"
+                )
+            elif metric.name.startswith(FILE_COLUMN):
+                advice = "give a table of scores or predictions that has that column, or leave it out"
             elif metric.denominator == BYTES:
                 advice = "give each outcome's length in bytes as `nbytes`, or leave it out"
             raise CalibrantError(f"the scores of {quote(name)} have no {metric.label}; {advice}")
@@ -285,8 +288,10 @@ def _proportion_interval(model: ModelSummary, metric: Metric, share: float, leve
     """
     total = float(model.tallies.observations - model.tallies.censored)
     effect = 1.0
+    share = float(np.clip(share, 0, 1))
     if model.sums is not None:
-        ones, sizes = model.sums[metric.numerator], model.sums[WEIGHT]
+        ones, sizes = (model.sums[each] / model.tallies.unit_weight for each in (metric.numerator, metric.denominator))
+        total = float(sizes.sum())
         counts = np.column_stack((ones, sizes - ones))
         effect = design_effect(counts, np.outer(sizes, (1, 1)), np.full(2, total), level, block_sizes=sizes).min()
     if math.isnan(effect):

@@ -50,6 +50,8 @@ def _settings(estimator: Estimator) -> dict[str, object]:
         settings["by"] = criteria.slice_request.names()
     if criteria.metrics:
         settings["metrics"] = tuple(metric.name for metric in criteria.metrics)
+    if criteria.evaluation_options.recalibrate:
+        settings["recalibrate"] = True
     if criteria.rank_by is not None:
         settings["rank_by"] = criteria.rank_by.name
     return settings

@@ -11,6 +11,7 @@ from calibrant._analysis.calibration.reference_audit import audit_against_refere
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import (
     BITS_PER_BYTE,
+    ECE,
     KL,
     LOG_LOSS,
     NONNEGATIVE_KL,
@@ -19,13 +20,14 @@ from calibrant._analysis.metrics import (
     WEIGHT,
     Metric,
 )
-from calibrant._analysis.summary.summary import ModelSummary
+from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._core.provenance import Provenance
 from calibrant._core.reference import SKETCH_HEAD_SHARE, ReferenceStats
 from calibrant._core.results import Estimate, LossResult, ModelResult, ReferenceResult
 from calibrant._stats.guarantees import BoundSetting, TheoremNotApplicable
 from calibrant._stats.intervals import Level
 
+_MIN_DOCUMENTS_FOR_DESIGN_EFFECT = 20
 _KL_QUANTILES = ("0.5", "0.9", "0.99", "0.999", "1")
 
 
@@ -48,7 +50,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         observations=model.tallies.observations,
         documents=model.documents,
         zero_probability=model.tallies.zero_probability,
-        censored=model.tallies.censored,
+        censored=model.tallies.censored + model.tallies.limited,
         failed=model.origin.failed,
         perplexity=perplexity,
         bits_per_byte=estimator.interval(level, BITS_PER_BYTE, name) if summary.has(BITS_PER_BYTE, name) else None,
@@ -66,7 +68,20 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
             if summary.has(metric, name)
         },
         size=None if estimator.of_slice else model.origin.size,
+        ece_if_calibrated=_expect_calibration_error(estimator.summary, name),
     )
+
+
+def _expect_calibration_error(summary: Summary, name: str) -> float | None:
+    """Return the ECE of a calibrated model, allowing for how alike the rows of a document are seen to be."""
+    model = summary.models[name]
+    if (bins := model.confidence_bins) is None or not bins.weights.any():
+        return None
+    effect = 1.0
+    if _MIN_DOCUMENTS_FOR_DESIGN_EFFECT <= model.documents < model.tallies.rows and bins.variance_if_independent() > 0:
+        effect = summary.ratio(ECE.numerator, WEIGHT, name).variance / bins.variance_if_independent()
+    # The shares of a soft label vary less than separate rows do.
+    return bins.error_if_calibrated(max(effect, 1e-9 if "label_shares" in summary.models[name].layout else 1.0))
 
 
 def get_raw_estimate(model: ModelResult, metric: Metric) -> Estimate | None:

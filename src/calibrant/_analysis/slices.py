@@ -12,6 +12,7 @@ from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator, SlicePool
 from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
 from calibrant._analysis.models import analyse_model, get_raw_estimate
+from calibrant._analysis.summary.completing import scale_weights
 from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._analysis.summary.pairing import Match, match_models
 from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Summary
@@ -85,7 +86,9 @@ def make_slice_estimators(whole: Estimator, field: FieldSummary) -> dict[str, Es
         if not any(model.tallies.observations for model in part.summary.models.values()):
             continue
         models = {
-            name: replace(part.summary.models[name], totals=_totals_of_slice(pooled[name].totals))
+            name: replace(
+                part.summary.models[name], layout=pooled[name].layout, totals=_totals_of_slice(pooled[name].totals)
+            )
             for name in pooled
             if name in part.summary.models
         }
@@ -141,6 +144,7 @@ def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole:
         calibration = None
         if audited and name in bucket_counts and whole.summary.models[name].spectrum is not None:
             auditable = _with_spectrum(model, field.name, value, bucket_counts[name], whole.summary.models[name])
+            auditable = scale_weights(auditable, 1 / model.tallies.unit_weight)
             calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
         result = analyse_model(estimator, name, level)
         models[name] = replace(result, failed=0, calibration=calibration, settings={}, source=None)

@@ -23,6 +23,7 @@ def upgrade_scores_header(header: dict[str, Any]) -> dict[str, Any]:
     masses = re.search(r"probabilities add up to between (\S+) and (\S+),", notes)
     excess_mass = 0.0 if masses is None else float(masses[2] if float(masses[2]) > 1 else masses[1]) - 1
     origin = {"joined_sentences": False, "excess_mass": excess_mass, "size": None, **origin}
+    origin = {"task": None, "metrics": (), "has_arbitrary_scale": False, **origin}
     origin.setdefault("spells_end_token", "which is no control token of this model" in notes)
     return {"source": None, "lost_bytes": 0, "words": 0, **header, "origin": origin}
 

@@ -134,7 +134,23 @@ class ScoringOptions(OptionGroup):
     title = "Judging"
 
     losses: Annotated[
-        Any, Option("A loss; repeat for more. See `calibrant losses`.", "NAME", name="--loss", typed=list[str] | None)
+        Any,
+        Option(
+            "A loss from `calibrant losses`, or your own as FILE.py:NAME. Repeat for more.",
+            "NAME",
+            name="--loss",
+            typed=list[str] | None,
+        ),
+    ] = None
+    metrics: Annotated[
+        str | Iterable[str] | None,
+        Option(
+            "accuracy, top:K, mrr, ndcg:K, brier, ece, exact, column:NAME, bits-per-byte, kl, total-variation or "
+            "top1-agreement. Repeat for more.",
+            "NAME",
+            name="--metric",
+            typed=list[str] | None,
+        ),
     ] = None
     by: Annotated[
         str | Iterable[str] | None,
@@ -158,7 +174,12 @@ class ScoringOptions(OptionGroup):
         Option("A reference's entries for each token. By default 272; all is exact.", "N|all", panel=_REFERENCE),
     ] = None
     seed: Annotated[
-        int, Option("The seed of a sketch, and of the order under --until-settled.", panel=_LONG_RUNS, at_least=0)
+        int,
+        Option(
+            "The seed of a sketch, of --recalibrate's folds and of --until-settled's order.",
+            panel=_LONG_RUNS,
+            at_least=0,
+        ),
     ] = 0
 
     def __post_init__(self) -> None:
@@ -173,18 +194,10 @@ class EvaluationOptions(OptionGroup):
 
     title = ScoringOptions.title
 
-    metrics: Annotated[
-        str | Iterable[str] | None,
-        Option(
-            "Also compare this: bits-per-byte, kl, total-variation or top1-agreement. Repeat for more.",
-            "NAME",
-            name="--metric",
-            typed=list[str] | None,
-        ),
-    ] = None
     rank_by: Annotated[
         str | None, Option("The loss or metric that leads the ranking, and that the gates judge.", "NAME")
     ] = None
+    recalibrate: Annotated[bool, Option("Judge each model after a map that is cross-fitted by document.")] = False
     confidence: Annotated[float, Option("The level of the intervals.", above=0, below=1)] = 0.95
     # With more than 1,024, a bucket would be narrower than a cell of the spectrum.
     buckets: Annotated[int, Option("Buckets for calibrated losses.", at_least=2, at_most=1024)] = 32
@@ -470,8 +483,19 @@ class ReadOptions(OptionGroup):
         str | None, Option("The column that is 1 where a row counts, or not:NAME for 0.", "NAME|none")
     ] = None
     weight_column: Annotated[
-        str | None, Option("The column that weights the rows, or none to count each once.", "NAME|none")
+        str | None, Option("The column of counts of draws, or none to count each row once.", "NAME|none")
     ] = None
+    sample_weight: Annotated[
+        str | None, Option("A column of weights that change the means, and do not count as more data.", "COLUMN")
+    ] = None
+    soft_labels: Annotated[
+        str | None, Option("The start of the names of the columns that hold each class's share of the label.", "PREFIX")
+    ] = None
+    candidates: Annotated[
+        str | None,
+        Option("Rows that share this column are one choice among their items, each with a score.", "COLUMN"),
+    ] = None
+    item_column: Annotated[str | None, Option("With --candidates: the column of items.", "NAME|none")] = None
     sheet: Annotated[str | None, Option("The sheet of a workbook that has several.", "NAME")] = None
     decimal: Annotated[Literal[".", ","] | None, Option("The decimal mark.")] = None
     total_row: Annotated[
@@ -492,7 +516,13 @@ class ReadOptions(OptionGroup):
         int | None, Option("The max_tokens of requests that echo their prompts, if they have no usage.", at_least=0)
     ] = None
     encoding: Annotated[str | None, Option("The text encoding, if not UTF-8.")] = None
-    targets: Annotated[PathLike | None, Option("An .npy of targets, for an .npy of logits.")] = None
+    targets: Annotated[
+        PathLike | None, Option("The true labels: a table that is joined on id or custom_id, or an .npy.", "TABLE")
+    ] = None
+    choices: Annotated[
+        str | Iterable[str] | None,
+        Option("The classes among a response's top_logprobs. By default the labels that occur.", "A,B,C"),
+    ] = None
     map: Annotated[
         PathLike | None, Option("A saved map to apply to logits. For one source only, write FILE,map=MAP.")
     ] = None
@@ -502,7 +532,14 @@ class ReadOptions(OptionGroup):
         # From Python the base may come as a number.
         if self.log_base in (2, 10):  # type: ignore[comparison-overlap]
             object.__setattr__(self, "log_base", f"{self.log_base:g}")
+        if self.choices is not None and not isinstance(self.choices, str):
+            object.__setattr__(self, "choices", tuple(map(str, self.choices)))
         super().__post_init__()
+
+    def list_choices(self) -> list[str]:
+        """Return the classes that `choices` names, which may be none."""
+        choices = self.choices.split(",") if isinstance(self.choices, str) else self.choices or ()
+        return [choice.strip() for choice in choices]
 
     def refuse_unused(self, used: Collection[str]) -> None:
         """Refuse an option that was given, and that is not among those `used` in reading any of a run's files."""

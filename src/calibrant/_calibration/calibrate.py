@@ -15,7 +15,7 @@ from calibrant._calibration.logit_map import LogitMap, TakesMap
 from calibrant._calibration.model import CalibratedModel
 from calibrant._calibration.paper_method import calibrate_by_paper_method
 from calibrant._core.class_groups import groups_by_class_index, validate_class_groups
-from calibrant._core.scores import validate_weights
+from calibrant._core.scores import validate_sample_weights, validate_weights
 from calibrant._models.arpa import Arpa
 from calibrant._models.protocols import Model, Outcomes, log_probs
 from calibrant._models.table import table_of_model
@@ -47,6 +47,7 @@ def calibrate(
     outcomes: Column,
     *,
     documents: Column | None = ...,
+    sample_weight: Column | None = ...,
     method: Literal["default", "temperature"] = ...,
     rng: Seed = ...,
     class_bias: bool = ...,
@@ -60,6 +61,7 @@ def calibrate(
     counts: Column | None = None,
     probs: Column | None = None,
     documents: Column | None = None,
+    sample_weight: Column | None = None,
     buckets: int | None = None,
     alpha1: float | None = None,
     alpha2: float | None = None,
@@ -76,7 +78,7 @@ def calibrate(
     """Return a new model that gives each group of `model`'s outcomes the mass that held-out draws show it has.
 
     The result has `.certificate` and `.repair`. A language model gets a `LogitMap` instead, which has no certificate.
-    It takes only `documents`, `method`, `rng` and the last three arguments.
+    It takes only `documents`, `sample_weight`, `method`, `rng` and the last three arguments.
 
     Args:
         model: A `Table`, an `NGram`, a `LanguageModel`, or any object with `log_prob(outcomes)` and `sample(n, rng=)`.
@@ -84,6 +86,7 @@ def calibrate(
         counts: How many times each outcome was drawn.
         probs: The outcomes' true probabilities, for a target that is known exactly.
         documents: A label for each of a language model's texts. Texts with the same label are held out together.
+        sample_weight: How much each of a language model's texts matters.
         buckets: The number of groups of about equal mass. By default it grows with the data.
         alpha1: With `alpha2` and in place of `buckets`, the relative error in a group's mass that is to be certified.
         alpha2: The most mass that may lie in groups that have more than 1 + `alpha1` times their true mass.
@@ -120,7 +123,8 @@ def calibrate(
             if class_groups is None
             else groups_by_class_index(model.class_names(), validate_class_groups(class_groups))
         )
-        with closing(model.labelled_logits(labels, document_labels)) as batches:
+        text_weights = None if sample_weight is None else validate_sample_weights(sample_weight, len(labels))
+        with closing(model.labelled_logits(labels, document_labels, text_weights)) as batches:
             mapping = LogitMap.fit(
                 batches,
                 temperature_only=method == "temperature",
@@ -135,6 +139,8 @@ def calibrate(
             f"a {type(model).__name__} has no method log_prob(outcomes); for a classifier or any other conditional "
             "model, use LogitMap.fit(logits, targets)"
         )
+    if sample_weight is not None:
+        raise CalibrantError("a certificate needs draws from the target itself, so it takes no sample weights")
     if class_bias or class_groups is not None or floor is not None:
         raise CalibrantError("class biases and a floor are for logits and language models; leave them out")
     if isinstance(model, Arpa) and model.normalisation_error:

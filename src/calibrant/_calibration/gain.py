@@ -18,7 +18,7 @@ from calibrant._core.scores import Scores
 def estimate_gain(before: Array, after: Array, **columns: Array | None) -> Estimate:
     """Return the mean of the losses before less those after, with the 95% interval that `evaluate` would give.
 
-    `columns` are the rows' `counts`, `probs` or `documents`.
+    `columns` are the rows' `counts`, `probs`, `documents` or `sample_weights`.
     """
     criteria = Criteria.of(LOG_LOSS.name)
     scores = {

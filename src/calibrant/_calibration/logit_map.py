@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast, overload, runtime_checkable
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias, cast, overload, runtime_checkable
 
 import numpy as np
 
@@ -16,23 +17,28 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array, Column, Logits, Seed, as_array, is_tensor
 from calibrant._base.errors import CalibrantError, check_fraction, import_optional, quote
 from calibrant._base.options import PathLike
+from calibrant._calibration.fitting.positions import MapCoefficients, check_floor, piece_intercepts
+from calibrant._calibration.fitting.sample import PositionKeys, PositionSample
+from calibrant._calibration.fitting.scale import ScaleSample
+from calibrant._calibration.fitting.slope_fit import BIN_EDGES, fit_slopes
 from calibrant._calibration.gain import estimate_gain, gain_from_header, gain_to_header
-from calibrant._calibration.positions import MapCoefficients, check_floor, piece_intercepts
-from calibrant._calibration.sample import PositionKeys, PositionSample
-from calibrant._calibration.slope_fit import BIN_EDGES, fit_slopes
 from calibrant._core.class_groups import has_only_index_names, validate_class_groups
 from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
 from calibrant._core.results import Estimate
 from calibrant._logits.mapping import apply_map
 from calibrant._logits.records import MapParameters
+from calibrant._logits.rows import as_logits
+from calibrant._logits.sampling import apply_temperature
 from calibrant._logits.scoring import get_column_names, refuse_probabilities
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+LabelledLogits: TypeAlias = "tuple[Logits, Array, Array | None, Array | None]"  # with targets, documents and weights
 KNOTS = (0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 5.5, 7.0, 8.5, 10.0, 12.0, 14.0, 16.0, 20.0, 24.0, 32.0)
-# The kinds of saved file. The second has biases or a floor, which release 68b900e would have ignored.
-MAP_KINDS = ("logit-map", "class-map")
+# The kinds of saved file. The second may have biases or a floor, and the third a scale, so that a release which would
+# ignore those refuses the file.
+MAP_KINDS = ("logit-map", "class-map", "scaled-map")
 _SLOPE_MAP_FIELDS = ("knots", "slopes", "loss_before", "loss_after")  # what the first kind saves, with the gain
 
 
@@ -48,6 +54,7 @@ class LogitMap:
         slopes: A positive slope for each knot.
         biases: A number to add to each class's logit after the map.
         floor: The least probability of any outcome.
+        scale: A factor on the logits, before all else.
 
     >>> LogitMap((0.0,), (2.0,))(np.log([0.25, 0.75])).round(4).tolist()
     [-2.3026, -0.1054]
@@ -68,15 +75,19 @@ class LogitMap:
     floored: int = 0
     """The targets in the fit that were under the floor. Both losses have it."""
     classes: tuple[str, ...] | None = field(default=None, repr=False)
-    """The names that go with `biases`, if it was fitted to a table. Another's columns are matched by them."""
+    """The classes' names, if it was fitted to a table. Another's columns are matched to `biases` by them."""
     gain: Estimate | None = field(default=None, repr=False)
     """If it was fitted: `loss_before` less `loss_after`, with a paired 95% interval."""
+    scale: float = field(default=1.0, repr=False)
+    """What the logits are first multiplied by. A fit leaves it at 1 unless they are far too flat or too sharp."""
 
     def __post_init__(self) -> None:
         knots_rise = len(self.knots) > 0 and self.knots[0] == 0 and (np.diff(self.knots) > 0).all()
         slopes_fit = len(self.slopes) == len(self.knots) and all(0 < slope < np.inf for slope in self.slopes)
         if not (knots_rise and slopes_fit and np.isfinite(self.knots).all()):
             raise CalibrantError("a map needs knots that rise from 0, and a positive slope for each")
+        if not 0 < self.scale < np.inf:
+            raise CalibrantError("a map's scale must be a positive number")
         if self.floor is not None:
             check_fraction("floor", self.floor)
         if self.biases is not None and not (np.isfinite(self._biases).all() and self._biases.ndim == 1):
@@ -116,6 +127,7 @@ class LogitMap:
         knots = np.array(self.knots, float)
         slopes = np.array(self.slopes, float)
         intercepts = piece_intercepts(knots, slopes)
+        values = apply_temperature(as_logits(values, "logits"), 1 / self.scale)
         return apply_map(values, MapParameters(knots, slopes, intercepts, self._biases, self.floor or 0.0))
 
     def module(self) -> nn.Module:
@@ -123,7 +135,7 @@ class LogitMap:
         import_optional("torch", "torch")
         from calibrant._calibration.map_module import MapModule
 
-        return MapModule(self.knots, self.slopes, self._biases, self.floor or 0.0)
+        return MapModule(self.knots, self.slopes, self._biases, self.floor or 0.0, self.scale)
 
     @classmethod
     def fit(
@@ -132,6 +144,7 @@ class LogitMap:
         targets: Column | None = None,
         *,
         documents: Column | None = None,
+        sample_weight: Column | None = None,
         ignore_index: int | None = -100,
         temperature_only: bool = False,
         below: float | None = None,
@@ -143,11 +156,12 @@ class LogitMap:
         """Fit a map by log loss. Memory is bounded: beyond 32,768 positions, a random sample of that many is used.
 
         Args:
-            logits: Logits as `from_logits` takes them or, without `targets`, an iterable of (logits, targets) or of
-                (logits, targets, documents).
-            targets: The true class at each position.
+            logits: Logits as `from_logits` takes them or, without `targets`, an iterable of (logits, targets), each of
+                which may go on with documents and then sample weights.
+            targets: The true class at each position, or soft labels that are shaped like `logits`.
             documents: A label for each position or sequence. Those with one label are held out together. By default
                 each sequence is a document, and each row of two-dimensional logits is independent.
+            sample_weight: How much each position or sequence matters. Weights do not count as more data.
             ignore_index: The target that marks a position to leave out.
             temperature_only: Whether to fit a single slope, which is temperature scaling.
             below: A probability above about which the slope stays 1, so that only the tail is recalibrated.
@@ -158,9 +172,11 @@ class LogitMap:
                 default has the classes of like expected frequency.
             floor: The least probability of any outcome. Without one, a target of probability 0 is refused.
         """
-        if targets is None and documents is not None:
-            raise CalibrantError("documents go with targets; in an iterable, give (logits, targets, documents)")
-        batches = cast(Iterable[object], logits) if targets is None else [(logits, targets, documents)]
+        if targets is None and (documents is not None or sample_weight is not None):
+            raise CalibrantError(
+                "documents go with targets, as weights do; in an iterable, give (logits, targets, documents, weights)"
+            )
+        batches = cast(Iterable[object], logits) if targets is None else [(logits, targets, documents, sample_weight)]
         fit = fit_map_with_trial(
             batches,
             PositionKeys(rng, ignore_index),
@@ -200,13 +216,16 @@ def fit_map_with_trial(
     class_groups: Mapping[Any, object] | None,
     floor: float | None,
 ) -> MapWithTrial:
-    """Do what `LogitMap.fit` does, for batches of (logits, targets) or of (logits, targets, documents)."""
+    """Do what `LogitMap.fit` does, for an iterable of batches."""
     for name, share in (("below", below), ("floor", floor)):
         if share is not None:
             check_fraction(name, share)
     if class_groups is not None and not class_bias:
         raise CalibrantError("class groups are for class biases; give --class-bias, or class_bias=True, too")
-    sample = PositionSample(batches, keys, floor)
+    entries = keys.iterate_entries(batches)
+    first = list(islice(entries, 1))
+    scale = ScaleSample(first).choose_scale() if below is None else 1.0
+    sample = PositionSample(chain(first, entries), floor, scale)
     knots = np.array(KNOTS[:1] if temperature_only else KNOTS)
     fixed = 0  # the number of pieces, from the first, whose slope stays 1
     if below is not None:
@@ -214,20 +233,24 @@ def fit_map_with_trial(
         knots = np.concatenate(([0, first_free_knot], knots[knots > first_free_knot]))
         fixed = 1
     if class_bias:
-        from calibrant._calibration.class_fit import fit_slopes_and_biases
+        from calibrant._calibration.fitting.class_fit import fit_slopes_and_biases
 
         groups = None if class_groups is None else validate_class_groups(class_groups)
         fit = fit_slopes_and_biases(sample, knots, fixed=fixed, floor=floor or 0.0, groups=groups)
     else:
         fit = fit_slopes(sample, knots, fixed=fixed, floor=floor or 0.0)
 
+    if sample.total > sample.size:
+        warnings.warn(f"the map is fitted to a random {sample.size:,} of the {sample.total:,} positions", stacklevel=3)
+
     split = sample.split()
-    losses = sample.losses[split.judged]
-    before, after = float(losses.mean()), float((losses - fit.gains).mean())
+    weights = sample.weights[split.judged]
+    losses = sample.losses[split.judged], sample.scaled_losses[split.judged] - fit.gains
+    before, after = (float(np.average(each, weights=weights)) for each in losses)
     gain = Estimate(before - after)
     documents = sample.document_keys[split.judged].view(np.int64)
     if len(np.unique(documents)) >= MIN_SAMPLE_SIZE_FOR_WINNER:
-        gain = estimate_gain(losses, losses - fit.gains, documents=documents)
+        gain = estimate_gain(*losses, documents=documents, sample_weights=weights if np.ptp(weights) else None)
     if after > before + 1e-3:
         warnings.warn(
             f"the map raised the held-out log loss from {before:.4f} to {after:.4f}; use more data", stacklevel=3
@@ -235,7 +258,9 @@ def fit_map_with_trial(
 
     def make_map(coefficients: MapCoefficients) -> LogitMap:
         slopes, biases = (None if values is None else tuple(values.tolist()) for values in coefficients)
-        return LogitMap(tuple(knots.tolist()), slopes or (), biases=biases, floor=floor, floored=sample.floored)
+        return LogitMap(
+            tuple(knots.tolist()), slopes or (), biases=biases, floor=floor, floored=sample.floored, scale=scale
+        )
 
     final = replace(make_map(fit.final), loss_before=before, loss_after=after, gain=gain)
     return MapWithTrial(final, make_map(fit.trial), split.last_document)
@@ -245,16 +270,18 @@ def fit_map_with_trial(
 class TakesMap(Protocol):
     """A language model, as far as `calibrate` needs to know it to fit a map to its logits."""
 
-    def labelled_logits(self, texts: Array, documents: Array | None) -> Generator[tuple[Logits, Array, Array]]: ...
+    def labelled_logits(
+        self, texts: Array, documents: Array | None, weights: Array | None
+    ) -> Generator[LabelledLogits]: ...
 
     def class_names(self) -> Array: ...
 
     def with_map(self, mapping: LogitMap) -> Self: ...
 
 
-def has_only_slopes(mapping: LogitMap) -> bool:
-    """Return whether a map has neither biases nor a floor, and so is saved as the first of `MAP_KINDS`."""
-    return mapping.biases is None and mapping.floor is None
+def find_map_kind(mapping: LogitMap) -> int:
+    """Return the index of the first of `MAP_KINDS` that can hold a map."""
+    return 2 if mapping.scale != 1 else int(mapping.biases is not None or mapping.floor is not None)
 
 
 def map_header(mapping: LogitMap) -> storage.Header:
@@ -264,10 +291,11 @@ def map_header(mapping: LogitMap) -> storage.Header:
 
 def _header_without_gain(mapping: LogitMap) -> storage.Header:
     """Return what a map's checksum is taken of, which must stay the same for the maps of earlier releases."""
-    if has_only_slopes(mapping):
-        return {"kind": MAP_KINDS[0], **{name: getattr(mapping, name) for name in _SLOPE_MAP_FIELDS}}
-    names = [entry.name for entry in fields(mapping) if entry.name != "gain"]
-    return {"kind": MAP_KINDS[1], **{name: getattr(mapping, name) for name in names}}
+    kind = find_map_kind(mapping)
+    names = [entry.name for entry in fields(mapping) if entry.name != "gain" and (entry.name != "scale" or kind == 2)]
+    if not kind:
+        names = [*_SLOPE_MAP_FIELDS, *(["classes"] if mapping.classes else [])]
+    return {"kind": MAP_KINDS[kind], **{name: getattr(mapping, name) for name in names}}
 
 
 def restore_map(header: storage.Header) -> LogitMap:
@@ -282,7 +310,7 @@ def restore_map(header: storage.Header) -> LogitMap:
 
 def map_fingerprint(mapping: LogitMap) -> object:
     """Return what stands for a map in a model's settings: its slopes, or a checksum if it has more than those."""
-    if has_only_slopes(mapping):
+    if not find_map_kind(mapping):
         return mapping.slopes
     return hashlib.sha256(json.dumps(_header_without_gain(mapping)).encode()).hexdigest()[:16]
 

@@ -17,8 +17,11 @@ class MapModule(nn.Module):
     slopes: Tensor
     biases: Tensor
 
-    def __init__(self, knots: Sequence[float], slopes: Sequence[float], biases: Array, floor: float) -> None:
+    def __init__(
+        self, knots: Sequence[float], slopes: Sequence[float], biases: Array, floor: float, scale: float
+    ) -> None:
         super().__init__()
+        self.scale = float(scale)
         self.pieces = len(knots)
         self.floor = float(floor)
         self.log_floor = math.log(floor) if floor else -math.inf
@@ -27,7 +30,7 @@ class MapModule(nn.Module):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32))
 
     def forward(self, logits: Tensor) -> Tensor:
-        logprob = torch.log_softmax(logits if logits.dtype == torch.float64 else logits.float(), -1)
+        logprob = torch.log_softmax(self.scale * (logits if logits.dtype == torch.float64 else logits.float()), -1)
         surprisal = -(logprob.clamp(min=self.log_floor) if self.floor > 0 else logprob)
         mapped = torch.zeros_like(surprisal) + self.biases
         for piece in range(self.pieces):

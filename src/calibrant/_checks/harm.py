@@ -74,9 +74,10 @@ class Harm:
 
     def _cost_of_unseen_event(self, margin: float, level: Level, *, within: bool) -> float:
         """Return what one rare event that the data lacks could add to the evidence against the claim."""
-        if self.metric.is_proportion:
-            return 1.0
         loss, summary = self.metric.summed_loss, self.estimator.summary
+        if loss is None and self.metric.interval != "mean":
+            least, most = self.metric.bounds
+            return (most - least) * summary.models[self.model].tallies.unit_weight
         if loss is None or self.baseline is None or not (likely := summary.models[self.baseline].tallies.likely):
             return 0.0
         baseline = summary.models[self.baseline]

@@ -65,12 +65,14 @@ def _predicts_tokens(model: ModelSummary) -> bool:
 
 def is_classifier(model: ModelSummary) -> bool:
     """Return whether the scores are known to be a classifier's: of named classes, or of few and with no sequences."""
+    if model.origin.task in ("classifier", "recommender"):
+        return True
     if model.spectrum is None or not model.spectrum.conditional or _predicts_tokens(model):
         return False
     classes = model.totals.breakdown.classes
     if classes is not None and classes.names is not None:
         return True
-    outcomes = np.exp(model.spectrum.grid.values[COUNT]).sum() / model.tallies.observations
+    outcomes = np.exp(model.spectrum.grid.values[COUNT]).sum() / model.tallies.weight
     return not model.has_documents and outcomes <= _MAX_CLASSES
 
 

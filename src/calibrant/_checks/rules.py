@@ -361,8 +361,11 @@ class FailIfWorse(_PairRule):
 
 def _allow_percentage(margin: Margin, scope: Scope) -> Allowance:
     """Return what a percentage allows, unless it is a share of a loss that is not finite."""
-    if scope.estimator.of_slice and scope.estimator.whole_summary.models[scope.baseline].origin.words:
-        raise CannotJudge("the words of a slice are not counted; give the margin in nats for each sentence")
+    whole = scope.estimator.whole_summary.models[scope.baseline]
+    if whole.origin.words and (scope.estimator.of_slice or whole.tallies.is_weighted):
+        raise CannotJudge(
+            "the words of a slice or of weighted rows are not counted; give the margin in nats for each sentence"
+        )
     allowance = allow_relative(margin, scope.estimator, scope.baseline)
     if not math.isfinite(allowance.amount.high):
         raise CannotJudge(f"the log loss of {scope.baseline} has no finite interval to take {margin} of; give a number")

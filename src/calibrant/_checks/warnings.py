@@ -10,7 +10,7 @@ from calibrant._analysis.calibration.classes import audit_classes, class_names, 
 from calibrant._analysis.compare.influence import has_sums_for_each_document
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator
-from calibrant._analysis.metrics import BYTES, KL, LOG_LOSS, SKETCH_VARIANCE, WEIGHT
+from calibrant._analysis.metrics import BYTES, KL, LOG_LOSS, OUTSIDE_CHOICES, SKETCH_VARIANCE, WEIGHT
 from calibrant._analysis.slices import follows_from_outcome, holds_whole_documents
 from calibrant._analysis.summary.pairing import Match, match_models
 from calibrant._analysis.summary.summary import FieldSummary, ModelSummary, Summary
@@ -53,7 +53,15 @@ def _check_model(name: str, result: ModelResult, estimator: Estimator) -> Iterat
     summary = estimator.summary
     model = summary.models[name]
     yield from model.origin.notes
-    if model.origin.words:
+    if model.origin.has_arbitrary_scale:
+        yield (
+            "The scores have no stated scale, so the losses and the audit are of an arbitrary softmax, and name no "
+            "winner. Pass --recalibrate to judge them after a map, or --values logits if they are logits."
+        )
+    if summary.has(OUTSIDE_CHOICES, name) and OUTSIDE_CHOICES not in estimator.criteria.metrics:
+        outside = summary.mean(OUTSIDE_CHOICES, name).value
+        yield f"On average {outside:.2%} of the first token's probability is outside the choices."
+    if model.origin.words and not model.tallies.is_weighted:
         yield _describe_word_perplexity(model, summary.mean(LOG_LOSS, name).value, model.origin.words)
     if model.origin.lost_bytes and result.bits_per_byte:
         yield _describe_lost_bytes(model, may_have_stopped_early=estimator.criteria.anytime)
@@ -132,6 +140,11 @@ def _check_data(model: ModelSummary, effective_size: float) -> Iterator[str]:
         yield f"{model.origin.failed} line(s) failed and hold no scores; the figures leave them out."
     if tallies.censored:
         yield f"{tallies.censored} value(s) are censored: the server did not give them, so the losses have only limits."
+    if tallies.limited:
+        yield (
+            f"{tallies.limited:,} response(s) are censored: a choice is not among their top_logprobs. So the losses "
+            "have only limits, and there is no audit. Accuracy goes by the choices that are listed."
+        )
     if tallies.zero_probability:
         yield (
             f"{tallies.zero_probability} observation(s) have probability 0, such as {', '.join(model.zeros)}. "
@@ -168,7 +181,8 @@ def _check_spectrum(name: str, result: ModelResult, estimator: Estimator) -> Ite
 
     To flatten a bucket is to make its outcomes equally likely. To rescale it is to multiply them all by one factor.
     """
-    if result.calibration is None and estimator.summary.models[name].origin.joined_sentences:
+    model = estimator.summary.models[name]
+    if result.calibration is None and (model.origin.joined_sentences or model.tallies.limited):
         return
     if result.calibration is None:
         yield "No audit or calibrated loss: that needs the model's whole distribution, not only the outcomes' scores."

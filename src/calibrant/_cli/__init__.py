@@ -20,7 +20,7 @@ from calibrant._cli.output import guard_streams, print_status
 app = typer.Typer(cls=GroupedCommands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 _COMMANDS_BY_TITLE: dict[str, list[Callable[..., None]]] = {
     "Compare and audit": [evaluating.evaluate, evaluating.score, planning.plan],
-    "Repair, fit and sample": [modelling.calibrate, modelling.fit, modelling.sample],
+    "Repair, fit and sample": [modelling.calibrate, modelling.apply, modelling.fit, modelling.sample],
     "Try it, and the paper": [demo.example, demo.demo, planning.losses],
 }
 for _title, _commands in _COMMANDS_BY_TITLE.items():

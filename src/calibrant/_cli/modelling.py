@@ -43,6 +43,7 @@ def fit(
     from calibrant._base.outputs import claim_output
     from calibrant._files.data.reading import TrainingData
     from calibrant._jobs.inputs import list_inputs
+    from calibrant._jobs.user_losses import load_user_losses
     from calibrant._models.ngram.model import NGram
 
     with claim_output(output, list_inputs([], [file]), force=force):
@@ -54,7 +55,7 @@ def fit(
             unit=unit,
             smoothing=smoothing,
             alpha=alpha,
-            loss=loss,
+            loss=load_user_losses(loss)[0],
             iterations=iterations,
             recalibrated=recalibrated,
         )
@@ -147,7 +148,7 @@ def calibrate(
     from calibrant._calibration.calibrate import DEFAULT_SAMPLES
     from calibrant._files.tabular.class_groups import read_class_groups
     from calibrant._jobs.inputs import list_inputs
-    from calibrant._jobs.mapping import fit_map_to_file
+    from calibrant._jobs.repairs.fitting import fit_map_to_file
     from calibrant._jobs.sources import parse_one_source
 
     source = parse_one_source(model, model_options, read_options)
@@ -194,6 +195,30 @@ def calibrate(
     print_status("saved", output)
 
 
+def apply(
+    map_file: Annotated[str, typer.Argument(metavar="MAP", help="A map that `calibrant calibrate` saved.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Predictions, logits, responses or candidates.")],
+    *,
+    output: Output,
+    force: Force = False,
+    read_options: ReadOptions,
+) -> None:
+    """Write a file again with repaired probabilities. It needs no labels.
+
+    Classes are matched by name, and the other columns are kept. The ending of the output sets its format: .csv, .tsv,
+    .jsonl or .parquet, or for arrays .npz or .npy.
+    """
+    from calibrant._base.outputs import claim_output
+    from calibrant._files.models.saved import read_map
+    from calibrant._jobs.inputs import list_inputs
+    from calibrant._jobs.repairs.applying import apply_to_file
+
+    with claim_output(output, list_inputs([], [map_file, file]), force=force):
+        origin = apply_to_file(read_map(map_file), file, output, read_options)
+    print_source(file, origin.source, origin.notes)
+    print_status("saved", output)
+
+
 def _calibrate_model(
     source: Source, data_files: list[str], read_options: ReadOptions, **options: Any
 ) -> CalibratedModel | TokenModel:
@@ -208,6 +233,7 @@ def _calibrate_model(
     # Which overload applies is known only now, and the function itself refuses options that do not suit the model.
     calibrate_any = cast("Callable[..., CalibratedModel | TokenModel]", calibrate_in_python)
     columns = {"counts": held_out.counts, "probs": held_out.probs, "documents": held_out.documents}
+    columns["sample_weight"] = held_out.sample_weights
     return calibrate_any(model, held_out.outcomes_for(model), **columns, **options)
 
 
@@ -268,6 +294,8 @@ def _show_map(logit_map: LogitMap) -> None:
         print(f"Every outcome gets at least {logit_map.floor:g}; {logit_map.floored:,} target(s) had less.")
         print("Both losses have that floor, so the gain leaves out what it mends, which may be an infinite loss.")
     _show_gain(logit_map)
+    if logit_map.scale != 1:
+        print(f"The scores are first multiplied by {logit_map.scale:.4g}")
     print(f"Slopes from {min(logit_map.slopes):.3f} to {max(logit_map.slopes):.3f} (1 is no change)")
     if logit_map.biases is None:
         print("The map keeps each position's order. It has no certificate; audit it on new data.")

@@ -17,6 +17,7 @@ from calibrant._cli.output import print_json, print_source, print_warnings
 
 if TYPE_CHECKING:
     from calibrant._analysis.compare.planning import SampleSize
+    from calibrant._core.losses import Loss
     from calibrant._core.results import Comparison
     from calibrant.theory import Bound
 
@@ -97,10 +98,12 @@ def plan(
     """Say how many samples are needed: by the theory's guarantees, or going by a pilot."""
     from calibrant import theory
     from calibrant._core.losses import DEFAULT_LOSSES, resolve_losses
+    from calibrant._jobs.user_losses import load_user_losses
 
-    names = tuple(loss.name for loss in resolve_losses(loss_names or DEFAULT_LOSSES))
+    chosen = resolve_losses(load_user_losses(loss_names or DEFAULT_LOSSES) if pilot else loss_names or DEFAULT_LOSSES)
+    names = tuple(loss.name for loss in chosen)
     if pilot and not (domain_size or precision or distance):
-        _plan_from_pilot(pilot, names, read_options, delta=delta, power=power, difference=difference, as_json=as_json)
+        _plan_from_pilot(pilot, chosen, read_options, delta=delta, power=power, difference=difference, as_json=as_json)
         return
     if pilot or domain_size is None or (precision is None) == (distance is None):
         raise CalibrantError("give either a pilot's files, or --domain-size with one of --precision and --distance")
@@ -134,7 +137,7 @@ def plan(
 
 def _plan_from_pilot(
     files: list[str],
-    loss_names: tuple[str, ...],
+    losses: list[Loss],
     read_options: ReadOptions,
     *,
     delta: float,
@@ -154,7 +157,7 @@ def _plan_from_pilot(
     check_fraction("--delta", delta)
     if len(files) < 2 or not (difference is None or difference > 0):
         raise CalibrantError("a pilot needs the scores of at least two models, and --difference must be positive")
-    criteria = Criteria.of(loss_names, EvaluationOptions(confidence=1 - delta))
+    criteria = Criteria.of(losses, EvaluationOptions(confidence=1 - delta), metric_names=())
     summary = summarise_files(parse_sources(files, ModelOptions(), read_options), criteria, Runner())
     pilot = build_result(summary, criteria)
     for name, model in pilot.models.items():

@@ -11,7 +11,7 @@ from calibrant._base.arrays import Array, log
 from calibrant._base.merging import Mergeable, keep_first, merge
 from calibrant._base.storage import Header, State, labels_from_array, labels_to_array
 from calibrant._core.fields import check_slice_count
-from calibrant._core.grid import BLOCKS, Grid
+from calibrant._core.grid import BLOCKS, Grid, are_row_numbers
 from calibrant._core.lattice import AUDIT_STARTS
 from calibrant._core.spectrum import Spectrum
 
@@ -20,10 +20,17 @@ _MANY_CLASSES = 1 << 14
 _POOLS_FOR_MANY_CLASSES = 32
 
 
-def assign_pools(keys: Array, classes: int) -> Array:
-    """Return the pool of each document's hash or block's key. A pool is documents whose class masses are summed."""
+def assign_pools(keys: Array, classes: int, documents: Array | None) -> Array:
+    """Return the pool of each document's hash or block's key. A pool is documents whose class masses are summed.
+
+    The pools of `documents` that are row numbers are always their blocks, so that a later batch's can be rotated.
+    """
+    if documents is None:
+        return np.zeros_like(keys)
     pools = keys % np.uint64(BLOCKS)
-    return pools if classes <= _MANY_CLASSES else pools % np.uint64(_POOLS_FOR_MANY_CLASSES)
+    return (
+        pools if classes <= _MANY_CLASSES or are_row_numbers(documents) else pools % np.uint64(_POOLS_FOR_MANY_CLASSES)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +71,19 @@ class Breakdown(Mergeable):
         if self.classes is None or other.classes is None or not self.classes.has_same_classes(other.classes):
             return Breakdown(spectra)
         return Breakdown(spectra, self.classes.merge(other.classes))
+
+    def rotate_pools(self, offset: int) -> Breakdown:
+        """Return a copy for rows that are their own documents, and that come after `offset` others."""
+        if self.classes is None:
+            return self
+        return replace(self, classes=replace(self.classes, grid=self.classes.grid.fold(offset)))
+
+    def scale(self, factor: float) -> Breakdown:
+        """Return the sums for weights that are all multiplied by a factor."""
+        spectra = {
+            name: {value: grid.scale(factor) for value, grid in grids.items()} for name, grids in self.spectra.items()
+        }
+        return Breakdown(spectra, self.classes and replace(self.classes, grid=self.classes.grid.scale(factor)))
 
     def named(self, names: Array) -> Breakdown:
         """Return a copy in which the classes have these names."""

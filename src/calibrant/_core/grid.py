@@ -43,6 +43,10 @@ class Grid(Mergeable):
         values = self._add.reduceat(self.values[:, order], starts, axis=1)
         return replace(self, keys=keys[order][starts], values=values, folded=True)
 
+    def scale(self, factor: float) -> Self:
+        """Return the grid with every sum multiplied by a positive factor."""
+        return replace(self, values=self.values + np.log(factor) if self.logs else self.values * factor)
+
     def expand(self, keys: Array, cells: Array) -> Array:
         """Return the values on a larger set of keys and cells, both sorted, with empty sums in the new places."""
         out = np.full((len(self.values), len(keys), len(cells)), -np.inf if self.logs else 0.0)
@@ -89,6 +93,22 @@ def union(a: Array, b: Array) -> Array:
     return both[find_runs(both)[0]] if len(both) else both
 
 
+def number_rows(count: int) -> Array:
+    """Return documents for rows that are each their own. Their type tells them from labels, which are never uint64."""
+    return np.arange(count, dtype=np.uint64)
+
+
+def are_row_numbers(documents: Array | None) -> bool:
+    """Return whether documents came from `number_rows`, and so are numbered on from one batch to the next."""
+    return documents is not None and documents.dtype == np.uint64
+
+
+def hash_documents(documents: Array) -> Array:
+    """Return each document's key. That of a row's number lies in the block that the row would go to without one."""
+    keys = hash_labels(documents)
+    return keys - keys % np.uint64(BLOCKS) + documents % np.uint64(BLOCKS) if are_row_numbers(documents) else keys
+
+
 def assign_blocks(documents: Array | None, length: int) -> tuple[Array, Array, bool]:
     """Assign rows to blocks, and return the blocks' keys, each row's index among them, and whether they are folded.
 
@@ -100,8 +120,8 @@ def assign_blocks(documents: Array | None, length: int) -> tuple[Array, Array, b
     if not length:
         return np.empty(0, np.uint64), np.empty(0, np.int64), False
     starts, lengths = find_runs(documents)
-    keys, index = np.unique(hash_labels(documents[starts]), return_inverse=True)
-    folded = len(keys) > BLOCKS
+    keys, index = np.unique(hash_documents(documents[starts]), return_inverse=True)
+    folded = len(keys) > BLOCKS or are_row_numbers(documents)
     if folded:
         keys, folded_index = np.unique(keys % np.uint64(BLOCKS), return_inverse=True)
         index = folded_index[index]

@@ -134,6 +134,9 @@ def _restore_totals(state: storage.State, rows: int) -> Totals:
         excess_mass=saved["excess_mass"],
         spells_end_token=saved["spells_end_token"],
         size=ModelSize(**saved["size"]) if saved["size"] else None,
+        task=saved["task"],
+        metrics=tuple(saved["metrics"]),
+        has_arbitrary_scale=saved["has_arbitrary_scale"],
     )
     spectrum = Spectrum.restore(storage.State(header["spectrum"], state.arrays)) if header["spectrum"] else None
     reference = ReferenceStats.restore(storage.nested_state(state, _REFERENCE)) if _REFERENCE in header else None

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, TypeAlias
+
+Task: TypeAlias = Literal["language model", "classifier", "recommender", "strings", "scores"]
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,9 @@ class Reason(Enum):
     OLD_START_TOKEN = "an earlier release scored one of them after another start token; score it again"
     SPELLS_END_TOKEN = "{model} has to spell out the token that ends a reply; give prompt and completion as text"
     NOT_NORMALISED = "the probabilities of {model} do not add up to 1"
+    NO_SCALE = "the scores of {model} have no stated scale; pass --recalibrate, or --values logits if they are logits"
+    BIASED = "{loss} is biased upward, and more so for some models than for others"
+    NO_DIRECTION = "it is not known whether more is better; give --metric {loss}:higher or --metric {loss}:lower"
     SLICE_NOT_RECALIBRATED = "raw {loss} rewards overconfidence, and a slice is not recalibrated on its own"
     # More data would, but the pilot has no difference to plan from.
     COARSE_BUCKETS = "there are too few observations to recalibrate {model}"

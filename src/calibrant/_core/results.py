@@ -75,7 +75,7 @@ class Bucket:
     log10_high: float
     """`high` as a power of ten."""
     count: float
-    """The observations in it, or NaN for a target known exactly."""
+    """The observations in it, with sample weights scaled to a mean of 1. NaN for a target known exactly."""
     observed: float
     """The share of the data that fell in it."""
     expected: float
@@ -184,7 +184,7 @@ class ClassRow:
     name: str
     """The class's label, number or token, or the group's name."""
     count: float
-    """The observations of it."""
+    """The observations of it, with sample weights scaled to a mean of 1."""
     observed: float
     """Their share of the data."""
     expected: float
@@ -220,7 +220,7 @@ class ModelResult:
     zero_probability: int
     """The observations to which the model gave probability 0."""
     censored: int
-    """The observations for which a server gave no score. The losses leave them out."""
+    """The observations for which a server gave no score, or only a limit. The losses then have only limits."""
     failed: int
     """The requests in a file that hold an error in place of scores."""
     perplexity: Estimate
@@ -242,9 +242,11 @@ class ModelResult:
     classes: ClassAudit | None = None
     """The audit by class, if it was asked for."""
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
-    """Each metric that was asked for, by its name."""
+    """Each metric that was asked for, or that is usual for such scores, by its name. "ece" has no interval."""
     size: ModelSize | None = None
     """How large the model is. None for scores that another tool made, and in a slice."""
+    ece_if_calibrated: float | None = None
+    """With the metric "ece": what a calibrated model of the same confidence would show on this much data."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,12 @@ from calibrant._base.options import PathLike
 from calibrant._base.ownership import refuse_to_lose
 from calibrant._core.columns import CHUNK_ROWS, SENTINELS, Columns
 from calibrant._core.fields import fill_missing_fields, validate_slices
+from calibrant._core.grid import are_row_numbers, number_rows
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
+
+NUMBERED_ROWS = "weights but no documents"  # in `Scores.layout`
+MAX_SAMPLE_WEIGHT = 1e100  # Their squares are summed too.
 
 
 class Scores:
@@ -24,6 +28,7 @@ class Scores:
         counts: How many times each outcome was drawn.
         probs: In place of `counts`, the outcomes' true probabilities, for a target that is known exactly. Intervals
             then have zero width.
+        sample_weight: In place of either, how much each outcome matters to the means. It is still one observation.
         documents: A label for each outcome. Outcomes with the same label may be correlated. Without it every
             observation counts as independent.
         ids: A label for each row, which pairs rows across models whatever their order.
@@ -44,6 +49,7 @@ class Scores:
         *,
         counts: Column | None = None,
         probs: Column | None = None,
+        sample_weight: Column | None = None,
         documents: Column | None = None,
         ids: Column | None = None,
         nbytes: Column | None = None,
@@ -66,6 +72,8 @@ class Scores:
             nbytes=None if nbytes is None else _validate_nbytes(nbytes, len(values)),
             fields=validate_slices(slices, len(values)),
         )
+        if sample_weight is not None:
+            self.columns = weight_rows(self.columns, validate_sample_weights(sample_weight, len(values)))
         self.totals = Totals(len(values))
 
     @classmethod
@@ -99,6 +107,8 @@ class Scores:
     def layout(self) -> frozenset[str]:
         """The names of what the scores hold, which must be the same in all of one model's batches."""
         names = self.columns.required_names
+        if are_row_numbers(self.columns.documents):
+            names = names - {"documents"} | {NUMBERED_ROWS}
         if self.columns.distribution is not None:
             model = [self.origin.settings.get(key) for key in ("weights", "dtype", "temperature", "maps")]
             names.add(f"{self.columns.distribution.values.shape[1]:,} entries of the distribution of {model}")
@@ -164,6 +174,7 @@ class ScoreStream:
 
     def rows(self) -> Iterator[Columns]:
         """Yield each batch's rows. Refuse a batch whose `layout` differs from the first's."""
+        first_number = next_number = 0  # for rows that are their own documents
         for index, batch in enumerate(self._batches):
             if not isinstance(batch, Scores):
                 raise CalibrantError(f"expected Scores, not {type(batch).__name__}; wrap log-probabilities in Scores()")
@@ -175,6 +186,13 @@ class ScoreStream:
                     )
             # Rows without documents go to blocks by row number, so the merge needs the number of earlier rows.
             offset = self.totals.rows if batch.columns.documents is None else 0
+            if len(batch) and are_row_numbers(batch.columns.documents):
+                # A piece that carries no totals is numbered on from the piece that does.
+                offset = first_number = next_number if batch.totals.rows else first_number
+                numbers = np.asarray(batch.columns.documents) + np.uint64(offset)
+                next_number = max(next_number, int(numbers.max()) + 1)
+                batch = batch.with_columns(documents=numbers)
+                batch = batch.with_totals(breakdown=batch.totals.breakdown.rotate_pools(offset))
             self.totals = self.totals.merge(batch.totals, offset)
             yield batch.columns
 
@@ -232,6 +250,27 @@ def _validate_nbytes(nbytes: Column, length: int) -> Array:
     sizes = check_length(as_floats(nbytes, "nbytes"), "nbytes", length).copy()
     refuse_where(~np.isfinite(sizes) | (sizes < 0), sizes, "nbytes", "it must be finite and not negative")
     return sizes
+
+
+def validate_sample_weights(sample_weight: Column, length: int) -> Array:
+    """Return a copy of sample weights, which must be finite and not negative. One batch's may all be 0."""
+    weights = check_length(as_floats(sample_weight, "sample_weight"), "sample_weight", length).copy()
+    is_valid = (weights >= 0) & (weights <= MAX_SAMPLE_WEIGHT)
+    refuse_where(~is_valid, weights, "sample_weight", f"it must be a number from 0 to {MAX_SAMPLE_WEIGHT:g}")
+    return weights
+
+
+def weight_rows(columns: Columns, weights: Array) -> Columns:
+    """Return the rows with sample weights. Any that have no documents become their own, by their ids or numbers."""
+    if columns.weights is not None:
+        raise CalibrantError(
+            "sample weights do not go with counts of draws or a known target; give one row for each draw, or leave "
+            "one of the two out (--weight-column none)"
+        )
+    documents = columns.ids if columns.documents is None else columns.documents
+    return replace(
+        columns, sample_weights=weights, documents=number_rows(len(columns)) if documents is None else documents
+    )
 
 
 def validate_weights(length: int, counts: Column | None, probs: Column | None) -> tuple[Array | None, Array | None]:

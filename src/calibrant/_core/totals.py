@@ -8,7 +8,7 @@ from typing import Any
 
 from calibrant._base.merging import Mergeable, keep_first
 from calibrant._core.breakdown import Breakdown
-from calibrant._core.provenance import ModelSize, Provenance, merge_provenance
+from calibrant._core.provenance import ModelSize, Provenance, Task, merge_provenance
 from calibrant._core.reference import ReferenceStats
 from calibrant._core.spectrum import Spectrum
 
@@ -55,6 +55,9 @@ class Origin(Mergeable):
     excess_mass: float = 0.0  # the most by which the model's probabilities add up to over 1 or, if negative, to under 1
     spells_end_token: bool = False  # whether it was scored on spelling out what ends a reply, as it has no such token
     size: ModelSize | None = None
+    task: Task | None = None  # where the scores themselves do not show it
+    metrics: tuple[str, ...] = ()  # the names of those that are evaluated unless others are asked for
+    has_arbitrary_scale: bool = False  # whether it is a softmax of scores that were only meant to order the outcomes
     # These two say how a file was read in this run, and are not saved.
     options_used: frozenset[str] = frozenset()  # the fields of `ReadOptions` that would have had an effect
     from_server: bool = False
@@ -64,6 +67,9 @@ class Origin(Mergeable):
         "joined_sentences": operator.or_,
         "spells_end_token": operator.or_,
         "size": lambda first, second: first or second,
+        "task": lambda first, second: first or second,
+        "metrics": lambda first, second: first or second,
+        "has_arbitrary_scale": operator.or_,
         "excess_mass": lambda first, second: first or second,
         "options_used": operator.or_,
         "from_server": operator.or_,
@@ -97,4 +103,6 @@ class Totals(Mergeable):
         # The other's rows follow these, so its worst positions are numbered on from here.
         if other.reference is not None:
             other = replace(other, reference=other.reference.renumber_rows(self.rows))
-        return super().merge(other, offset)
+        merged = super().merge(other, offset)
+        shared = tuple(name for name in self.origin.metrics if name in other.origin.metrics)
+        return replace(merged, origin=replace(merged.origin, metrics=shared))

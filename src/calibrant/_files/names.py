@@ -65,6 +65,7 @@ NEGATIVE = _combine(("p", "prob", "proba", "probability"), ("0", "neg", "negativ
 CONFIDENCE = ("proba", "yscore", "score", "confidence", *_combine(("pred", "prediction"), ("prob", "proba", "score")))
 LOGITS = ("logits", "logit")
 MODEL_OUTPUT = (*LOGITS, "logprobs", "logprob", *PROB, "proba", "yprob", "yproba", "predprobs", "predictions")
+ITEM = _combine(("item", "candidate", "movie", "product", "track", "song", "book", "doc", "passage"), ("", "id"))
 LISTED_ITEMS = ("items", "itemids", "indices", "topkids", "topkindices", "topids")  # beside only their probabilities
 CHOICES = ("choices", "options", "candidates", "labels", "classes", *LISTED_ITEMS)
 BOOKKEEPING = (*DOCUMENT, *GROUP, *ID, *COUNT, *MASK, "index", "fold", "split", "resample", "epoch", "seed", "correct")

@@ -32,8 +32,8 @@ def evaluate(
         scores: One model's Scores, or a mapping from names to Scores. An iterable of batches may stand for any of
             them; it is read once, in bounded memory.
         losses: The losses, by name or as `Loss` objects.
-        metrics: Other figures to compare: "bits-per-byte", or against a reference "kl", "total-variation" and
-            "top1-agreement".
+        metrics: Other figures to compare, as `--metric` names them: "accuracy", "top:5", "kl" and so on. By default
+            they are those that the scores were made with.
         rank_by: The name of the loss or the metric that leads the ranking.
         confidence: The level of the intervals.
         buckets: The number of buckets for calibrated losses.
@@ -46,11 +46,9 @@ def evaluate(
     >>> evaluate(Scores([-1.0, -1.0, -1.0, -5.0])).models["model"].losses["log"].raw.mean
     2.0
     """
-    evaluation_options = EvaluationOptions(
-        metrics=metrics, rank_by=rank_by, confidence=confidence, buckets=buckets, tolerance=tolerance
-    )
+    evaluation_options = EvaluationOptions(rank_by=rank_by, confidence=confidence, buckets=buckets, tolerance=tolerance)
     groups = None if class_groups is None else validate_class_groups(class_groups)
-    criteria = Criteria.of(losses, evaluation_options, by, groups)
+    criteria = Criteria.of(losses, evaluation_options, by, groups, metrics)
     named = scores if isinstance(scores, Mapping) else {"model": scores}
     if not named:
         raise CalibrantError("there is no model to evaluate; give Scores, or a mapping from names to Scores")

@@ -61,6 +61,12 @@ class Plan:
             raise CalibrantError("--until-settled scores models, so it needs --data")
         if self.stopping.checkpoint is not None and (self.stopping.until_settled or not self.data):
             raise CalibrantError("--checkpoint needs --data, and does not go with --until-settled")
+        if self.evaluation.recalibrate and (self.stopping.until_settled or self.stopping.checkpoint is not None):
+            raise CalibrantError(
+                "--recalibrate fits to all the data first, so it takes no --until-settled or --checkpoint"
+            )
+        if self.read.choices is not None and self.read.targets is None:
+            raise CalibrantError("--choices are judged against true labels; give those with --targets TABLE")
         if not self.evaluation.report and (self.evaluation.excerpts is not None or self.evaluation.force):
             raise CalibrantError("--excerpts, --no-excerpts and --force are for reports; give one with --report FILE")
         if self.scoring.sketch is not None and self.scoring.reference is None:

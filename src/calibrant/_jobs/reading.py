@@ -15,15 +15,19 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
 from calibrant._core.fields import FILE
 from calibrant._core.reference import ReferenceId
-from calibrant._core.scores import Scores
+from calibrant._core.scores import NUMBERED_ROWS, Scores
 from calibrant._files.open.paths import expand_input
 from calibrant._files.open.streams import make_rereadable
 from calibrant._files.scores.arrays import count_sequences
-from calibrant._files.scores.reader import ReadRequest, ReferenceFile, choose_source_roles, read_scores
+from calibrant._files.scores.reader import Batch, ReadRequest, ReferenceFile, choose_source_roles
+from calibrant._files.scores.source import SourceFile, read_source
+from calibrant._files.tabular.targets import forget_targets, load_targets
+from calibrant._jobs.recalibrating import recalibrate
 from calibrant._jobs.runners import Runner, Task, in_order
 from calibrant._jobs.scoring.references import open_reference_file
 from calibrant._jobs.servers import keep_shared_text
 from calibrant._jobs.sources import Source
+from calibrant._logits.predictions import Predictions
 
 Files: TypeAlias = dict[int, str]  # some of one source's files, by their numbers among all of them
 Requests: TypeAlias = Mapping[tuple[str, int], ReadRequest]  # by the source's name and the file's number
@@ -38,8 +42,23 @@ def _join_if_paired_by_id(batches: Iterator[Scores]) -> Scores | Iterable[Scores
     return Scores.concat(chain([first], batches)) if by_id else chain([first], batches)
 
 
-def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Requests) -> Summary:
-    """Summarise some files of each source. `requests` say what to read.
+def open_source_files(source: Source, stack: ExitStack) -> list[SourceFile]:
+    """Return the files of one source, to be read for a map's fit any number of times until `stack` closes."""
+    stack.callback(forget_targets)
+    files = dict(enumerate(expand_input(source.where)))
+    requests = _plan_requests({source: files}, Criteria.of("log"), None)
+    return [
+        SourceFile(
+            name,
+            stack.enter_context(make_rereadable(name)),
+            requests[source.name, number]._replace(will_be_copied=True),
+        )
+        for number, name in files.items()
+    ]
+
+
+def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Requests, seed: int = 0) -> Summary:
+    """Summarise some files of each source. `requests` say what to read, and `seed` is that of `--recalibrate`.
 
     Several sources are streamed side by side. If they are servers' replies that cannot be paired as they stand, all are
     read again, whole, and only what all of them scored is kept.
@@ -48,12 +67,22 @@ def _summarise(files: dict[Source, Files], criteria: Criteria, requests: Request
         names = dict.fromkeys(name for numbered in files.values() for name in numbered.values())
         paths = {name: stack.enter_context(make_rereadable(name)) for name in names}
 
-        def read(source: Source) -> Iterator[Scores]:
+        def read_batches(source: Source) -> Iterator[Batch]:
             makers: dict[object, tuple[str, dict[str, object]]] = {}
-            for number, name in files[source].items():
-                for batch in read_scores(name, source.read_options, requests[source.name, number], paths[name]):
-                    _refuse_several_models(source, name, batch.origin.settings, makers)
-                    yield batch.with_origin(settings=batch.origin.settings or {"file": source.where})
+            opened = [
+                SourceFile(name, paths[name], requests[source.name, number]) for number, name in files[source].items()
+            ]
+            for name, batch in read_source(opened, source.read_options):
+                _refuse_several_models(source, name, batch.origin.settings, makers)
+                yield batch
+
+        def read(source: Source) -> Iterator[Scores]:
+            batches: Iterator[Batch] = read_batches(source)
+            if criteria.evaluation_options.recalibrate:
+                batches = recalibrate(source.name, partial(read_batches, source), seed)
+            for batch in batches:
+                scores = batch.score(criteria.needs) if isinstance(batch, Predictions) else batch
+                yield scores.with_origin(settings=scores.origin.settings or {"file": source.where})
 
         if len(files) == 1:
             return summarise_all({source.name: read(source) for source in files}, criteria)
@@ -111,7 +140,8 @@ def _plan_requests(files: dict[Source, Files], criteria: Criteria, reference: So
             file_number=number,
             roles=roles[source],
             first_sequence=starts.get((source.name, number), 0),
-            powers=criteria.powers,
+            needs=criteria.needs,
+            will_be_copied=criteria.evaluation_options.recalibrate,
             reference=references.get(number),
             slice_request=criteria.slice_request,
             file=labels[number],
@@ -155,6 +185,7 @@ def summarise_files(
     criteria: Criteria,
     runner: Runner,
     reference: Source | None = None,
+    seed: int = 0,
 ) -> Summary:
     """Summarise files of scores. On a cluster, those that are not cut alike are read in this process."""
     for source in [*sources, *filter(None, [reference])]:
@@ -162,14 +193,20 @@ def summarise_files(
             raise CalibrantError(f"{source.name} is a model; give the held-out text with --data FILE")
     files = {source: dict(enumerate(expand_input(source.where))) for source in sources}
     if (saved := open_reference_file(reference)) is not None:
-        finished = summarise_files(sources, criteria, runner)
+        finished = summarise_files(sources, criteria, runner, seed=seed)
         _require_reference(finished, saved.id)
         return finished
-    requests = _plan_requests(files, criteria, reference)
-    summary = None if runner.local else _summarise_on_cluster(files, criteria, requests, runner)
-    summary = summary or _summarise(files, criteria, requests)
+    options = sources[0].read_options
+    try:
+        requests = _plan_requests(files, criteria, reference)
+        # Each of these needs all the files of a source at once.
+        needs_whole = options.candidates or load_targets(options) or criteria.evaluation_options.recalibrate
+        summary = None if runner.local or needs_whole else _summarise_on_cluster(files, criteria, requests, runner)
+        summary = summary or _summarise(files, criteria, requests, seed)
+    finally:
+        forget_targets()
     used = frozenset().union(*(model.origin.options_used for model in summary.models.values()))
-    sources[0].read_options.refuse_unused(used | {"map"})  # A reader refuses a map by itself.
+    options.refuse_unused(used | {"map"})  # A map that cannot apply was refused already.
     return summary
 
 
@@ -191,5 +228,6 @@ def _summarise_on_cluster(
 
     with suppress(DifferentDataError):
         summary = reduce(merge, in_order(runner.run(map(task, range(shards)))))
-        return summary if _can_be_paired(summary) else None
+        are_numbered = any(NUMBERED_ROWS in model.layout for model in summary.models.values())  # in each shard from 0
+        return summary if _can_be_paired(summary) and not are_numbered else None
     return None

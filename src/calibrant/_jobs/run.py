@@ -30,13 +30,14 @@ from calibrant._files.tabular.class_groups import read_class_groups
 from calibrant._jobs.inputs import list_inputs, read_data_for
 from calibrant._jobs.plan import Plan, Sources
 from calibrant._jobs.reading import summarise_files
-from calibrant._jobs.repair import suggest_repairs
+from calibrant._jobs.repairs.suggesting import suggest_repairs
 from calibrant._jobs.runners import open_runner
 from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.models import open_jobs, summarise_jobs
 from calibrant._jobs.scoring.references import open_reference_file, parse_reference
 from calibrant._jobs.scoring.sequential import score_until_settled
 from calibrant._jobs.sources import Source, parse_sources
+from calibrant._jobs.user_losses import load_user_losses
 from calibrant._report.evaluation import Evaluation
 from calibrant._report.views import export
 
@@ -53,6 +54,7 @@ def run(
     seed: int = ScoringOptions.seed,
     metrics: str | Iterable[str] | None = None,
     rank_by: str | None = None,
+    recalibrate: bool = False,
     confidence: float = EvaluationOptions.confidence,
     buckets: int = EvaluationOptions.buckets,
     tolerance: float = EvaluationOptions.tolerance,
@@ -99,6 +101,10 @@ def run(
     document_column: str | None = None,
     mask_column: str | None = None,
     weight_column: str | None = None,
+    sample_weight: str | None = None,
+    soft_labels: str | None = None,
+    candidates: str | None = None,
+    item_column: str | None = None,
     sheet: str | None = None,
     decimal: Literal[".", ","] | None = None,
     total_row: Literal["drop", "keep"] | None = None,
@@ -109,6 +115,7 @@ def run(
     max_tokens: int | None = None,
     encoding: str | None = None,
     targets: PathLike | None = None,
+    choices: str | Iterable[str] | None = None,
     map: PathLike | None = None,
     renormalise: bool = False,
     workers: int | None = None,
@@ -139,10 +146,10 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
 
     Reports, which name the `command`, are saved before the result is shown, and it is shown even if that fails.
     """
-    if plan.scoring.losses is None:
-        plan = replace(plan, scoring=replace(plan.scoring, losses=DEFAULT_LOSSES))
+    losses = DEFAULT_LOSSES if plan.scoring.losses is None else load_user_losses(plan.scoring.losses)
     class_groups = read_class_groups(plan.evaluation.class_groups, plan.read)
-    criteria = Criteria.of(plan.scoring.losses, plan.evaluation, plan.scoring.by, class_groups)
+    criteria = Criteria.of(losses, plan.evaluation, plan.scoring.by, class_groups, plan.scoring.metrics)
+    plan = replace(plan, scoring=replace(plan.scoring, losses=losses, metrics=[each.name for each in criteria.metrics]))
     criteria = replace(criteria, gates=plan.gates)
     validate_gates(criteria)
     for metric in criteria.metrics:
@@ -163,7 +170,7 @@ def run_plan(plan: Plan, command: str | None = None, show: Callable[[Evaluation]
             result = _evaluate_models(plan, sources, reference, criteria, stack)
         else:
             with open_runner(plan.cluster) as runner:
-                summary = summarise_files(sources, criteria, runner, reference)
+                summary = summarise_files(sources, criteria, runner, reference, plan.scoring.seed)
             result = build_result(summary, criteria)
         evaluation = Evaluation.of(replace(result, repairs=suggest_repairs(result.models, sources, plan)))
         if show is not None:
@@ -209,6 +216,8 @@ def _evaluate_models(
         reference_checkpoint = None if reference is None else hold_checkpoint("reference")
     data = read_data_for(sources, plan.data, plan.read, reference, criteria.slice_request)
     sequential = plan.stopping.until_settled
+    if plan.evaluation.recalibrate:  # The maps would only undo a temperature, and less than exactly.
+        sources = [replace(each, model_options=replace(each.model_options, temperature=None)) for each in sources]
     with (
         open_runner(plan.cluster) as runner,
         open_jobs(
@@ -217,6 +226,7 @@ def _evaluate_models(
             runner,
             plan.scoring,
             reference=reference,
+            recalibrate=plan.evaluation.recalibrate,
             side_by_side=sequential,
             reference_checkpoint=reference_checkpoint,
         ) as jobs,

@@ -5,10 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from calibrant._analysis.metrics import find_needs, resolve_metrics
 from calibrant._base.arrays import Column, Seed, as_labels
 from calibrant._base.errors import CalibrantError
 from calibrant._core.fields import SliceFields, SliceRequest, validate_slices
-from calibrant._core.losses import LossLike, power_sum_exponents, resolve_losses
+from calibrant._core.losses import LossLike, resolve_losses
 from calibrant._core.reference import SketchSpec
 from calibrant._core.scores import Scores
 from calibrant._jobs.scoring.table_reference import measure_against_table
@@ -25,11 +26,13 @@ def score(
     *,
     counts: Column | None = None,
     probs: Column | None = None,
+    sample_weight: Column | None = None,
     documents: Column | None = None,
     spectrum: bool = True,
     samples: int | None = None,
     rng: Seed = 0,
     losses: LossLike | Iterable[LossLike] = (),
+    metrics: str | Iterable[str] = (),
     reference: Model | TokenModel | Scores | None = None,
     keep_distribution: bool = False,
     sketch: int | Literal["all"] | None = None,
@@ -45,12 +48,14 @@ def score(
             slices, if they are plain categories.
         counts: How many times each outcome was drawn.
         probs: The outcomes' true probabilities, for a target that is known exactly.
+        sample_weight: How much each outcome or text matters to the means. Weights do not count as more data.
         documents: A label for each outcome. Outcomes with the same label may be correlated.
         spectrum: Whether to find the spectrum, which the audit and the calibrated losses need.
         samples: The number of the model's own draws to estimate the spectrum from. A model that has `sample` but no
             `spectrum` gets such an estimate anyway.
         rng: The seed of those draws, and of a sketch.
         losses: Any non-local loss that you will evaluate on a language model, or on a table's saved scores.
+        metrics: Any metric that you will evaluate on a language model or a table, such as "accuracy" or "top:5".
         reference: What to measure the KL from. For a language model it is another, or the Scores that another gave
             for the same outcomes with `keep_distribution`. For a model of whole outcomes it is a `Table`.
         keep_distribution: Whether a language model's scores keep what makes them a `reference`.
@@ -75,6 +80,7 @@ def score(
     labels = as_labels(outcomes, "outcomes")
     if not len(labels):
         raise CalibrantError("there are no outcomes to score; give at least one")
+    asked = resolve_metrics(metrics)
     fields = validate_slices(slices, len(labels))
     slice_fields = SliceFields(fields, SliceRequest(tuple(fields), by_class))
 
@@ -93,7 +99,9 @@ def score(
             labels,
             documents,
             slice_fields,
+            sample_weight=sample_weight,
             losses=resolve_losses(losses),
+            metrics=asked,
             spectrum=spectrum,
             reference=reference,
             sketch=spec,
@@ -108,6 +116,13 @@ def score(
         if (table := table_of_model(reference)) is None:
             raise CalibrantError(NOT_A_TABLE)
         divergence = measure_against_table(scorer, table, "reference")
-    powers = power_sum_exponents(resolve_losses(losses))
-    scores = scorer.score(outcomes, counts=counts, probs=probs, documents=documents, powers=powers, slices=slice_fields)
-    return scores.with_totals(reference=divergence)
+    scores = scorer.score(
+        outcomes,
+        counts=counts,
+        probs=probs,
+        sample_weight=sample_weight,
+        documents=documents,
+        needs=find_needs(resolve_losses(losses), asked),
+        slices=slice_fields,
+    )
+    return scores.with_origin(metrics=tuple(metric.name for metric in asked)).with_totals(reference=divergence)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from calibrant._base.errors import CalibrantError
@@ -18,6 +19,7 @@ from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.models import open_jobs
 from calibrant._jobs.scoring.references import open_reference_file, parse_reference
 from calibrant._jobs.sources import parse_one_source
+from calibrant._jobs.user_losses import load_user_losses
 from calibrant._report.views.terminal import progress_bar
 
 
@@ -36,6 +38,7 @@ def score_to_file(
 ) -> tuple[str, Origin]:
     """Write one model's scores by way of a checkpoint beside the output. Return the model's name and their origin."""
     SketchSpec.of(scoring.sketch, scoring.seed)  # which refuses a bad size before the data is read
+    scoring = replace(scoring, losses=load_user_losses(scoring.losses or ()))
     reference = parse_reference(scoring.reference, model_options, read)
     if keep_distribution and reference is not None:
         raise CalibrantError(

@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from calibrant._base.arrays import Array, encode_utf8, find_runs, hash_labels
+from calibrant._core.breakdown import Breakdown
 from calibrant._core.provenance import Provenance
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
@@ -42,6 +43,8 @@ def _keep_answered_by_all(models: dict[str, Scores]) -> dict[str, Scores]:
         left_out = answered[name] - shared
         notes = (f"{left_out} document(s) are left out because they failed in another run.",) if left_out else ()
         is_shared = reduce(np.logical_and, (np.isin(keys[name], labels) for labels in keys.values()))
+        if left_out:  # What the model expected was summed over the rows that go, too.
+            scores = scores.with_totals(spectrum=None, breakdown=Breakdown())
         kept[name] = scores.take(is_shared).merge_origin(Origin(notes, failed=failures[name] - scores.origin.failed))
     return kept
 

@@ -48,25 +48,35 @@ def _find_bins(xp: ModuleType, edges: Any, surprisal: Any) -> Any:
     return xp.searchsorted(edges, xp.ravel(surprisal), side="right").reshape(surprisal.shape) - 1
 
 
-def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
+def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups, *, ranks: bool = False) -> ScanResult:
     """Return the log-probability of each row's target, and the sums over all outcomes for each group of rows."""
     xp, placement = _choose_namespace(logits)
     cell_edges = xp.asarray(EDGES, **placement)
     bucket_edges = xp.asarray(AUDIT_EDGES, **placement)
     target_ids = xp.asarray(targets, **placement)
-    block, stratum, pool = (xp.asarray(index.codes, **placement)[:, None] for index in groups)
+    block, stratum, pool = (xp.asarray(index.codes, **placement)[:, None] for index in groups.indices)
+    weights = xp.asarray(np.ones(len(rows)) if groups.weights is None else groups.weights, **placement)[:, None]
+    statistics = xp.zeros((len(rows), 4), dtype=xp.float64, **placement)
     logprob = xp.zeros(len(rows), dtype=xp.float64, **placement)
     spectra = xp.zeros((groups.blocks.n_groups, CELLS, 2), dtype=xp.float64, **placement)
     bucket_sums = xp.zeros((groups.strata.n_groups, 3, len(AUDIT_EDGES)), dtype=xp.float64, **placement)
     class_sums = xp.zeros((groups.pools.n_groups, logits.shape[-1]), dtype=xp.float64, **placement)
 
     def add(table: Any, group: Any, column: Any, terms: Any) -> None:
-        """Add each term to `table[group, column]`, in place."""
+        """Add each term of the current chunk, times its row's weight, to `table[group, column]`, in place."""
+        terms = terms * weights[chunk]
         bins = xp.ravel(group * table.shape[1] + column)
         table += xp.bincount(bins, xp.ravel(terms), minlength=len(table) * table.shape[1]).reshape(table.shape)
 
     for chunk, surprisal in iterate_surprisals(logits, rows):
         logprob[chunk] = 0.0 - surprisal[xp.arange(len(surprisal), **placement), target_ids[chunk]]
+        if ranks:
+            own, q = 0.0 - logprob[chunk, None], xp.exp(-surprisal)
+            statistics[chunk, 0] = (surprisal < own).sum(axis=1)
+            statistics[chunk, 1] = (surprisal == own).sum(axis=1)
+            statistics[chunk, 2] = xp.amax(q, axis=1)
+            q[xp.arange(len(q), **placement), target_ids[chunk]] -= 1
+            statistics[chunk, 3] = (q * q).sum(axis=1)
         if len(spectra):
             cell = _find_bins(xp, cell_edges, surprisal)
             add(spectra[..., 0], block[chunk], cell, xp.ones_like(surprisal))
@@ -78,7 +88,8 @@ def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> Scan
                 add(bucket_sums[:, layer], stratum[chunk], bucket, terms)
         if len(class_sums):
             add(class_sums, pool[chunk], xp.arange(class_sums.shape[1], **placement), xp.exp(-surprisal))
-    return ScanResult(*map(as_array, (logprob, spectra, bucket_sums, class_sums)))
+    result = ScanResult(*map(as_array, (logprob, spectra, bucket_sums, class_sums)))
+    return result._replace(ranks=as_array(statistics)) if ranks else result
 
 
 def measure_divergence(

@@ -25,6 +25,11 @@ class RowGroups(NamedTuple):
     blocks: GroupIndex  # Each has a spectrum.
     strata: GroupIndex  # The rows of a stratum share their block and the value of every field that is sliced by.
     pools: GroupIndex  # Each has a sum of probabilities for every class.
+    weights: Array | None = None  # what each row counts for in all those sums
+
+    @property
+    def indices(self) -> tuple[GroupIndex, GroupIndex, GroupIndex]:
+        return self.blocks, self.strata, self.pools
 
 
 class ScanResult(NamedTuple):
@@ -34,6 +39,7 @@ class ScanResult(NamedTuple):
     spectra: Array  # (blocks, cells, 2): the count, and the mass in units of the cell's highest probability
     bucket_sums: Array  # (strata, 3, audit buckets): the count, the mass, and the mass times the surprisal
     class_sums: Array  # (pools, classes): the mass
+    ranks: Array | None = None  # if they were asked for, (rows, 4): the statistics in `RANK_STATISTICS`
 
 
 class MapParameters(NamedTuple):

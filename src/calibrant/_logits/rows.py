@@ -8,7 +8,7 @@ import numpy as np
 from calibrant._base.arrays import Array, Column, Logits, as_array, find_runs, is_tensor, log
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._core.breakdown import Breakdown, assign_pools, make_bucket_grid, make_class_masses
-from calibrant._core.columns import Columns
+from calibrant._core.columns import BRIER, RANK_STATISTICS, Columns
 from calibrant._core.fields import CodedField
 from calibrant._core.grid import Grid, assign_blocks
 from calibrant._core.lattice import EDGES
@@ -56,6 +56,8 @@ def score_rows(
     targets: Array,
     *,
     documents: Array | None = None,
+    weights: Array | None = None,
+    ranks: bool = False,
     spectrum: bool = False,
     slices: Mapping[str, CodedField] | None = None,
     by_class: bool = False,
@@ -63,6 +65,7 @@ def score_rows(
 ) -> Scores:
     """Return the scores of one target in each of the rows. Their `text` column holds the targets' ids.
 
+    Rows with sample `weights` must have documents. With `ranks` they get the statistics that metrics are found from.
     With `spectrum`, each of the slices gets a spectrum too. `name` is what an error calls the logits.
     """
     block_keys, block_codes, folded = assign_blocks(documents, len(rows))
@@ -72,12 +75,12 @@ def score_rows(
     strata = _stratify(blocks, slices) if slices and len(rows) else ungrouped
     pools = ungrouped
     if by_class:
-        pool_of_block = np.zeros_like(block_keys) if documents is None else assign_pools(block_keys, logits.shape[-1])
+        pool_of_block = assign_pools(block_keys, logits.shape[-1], documents)
         pool_keys, pool_codes = np.unique(pool_of_block, return_inverse=True)
         pools = GroupIndex(pool_codes[block_codes], len(pool_keys))
-    groups = RowGroups(blocks, strata, pools)
+    groups = RowGroups(blocks, strata, pools, weights if spectrum or by_class else None)
 
-    result = choose_implementation(rows, logits).scan(logits, rows, targets, groups)
+    result = choose_implementation(rows, logits).scan(logits, rows, targets, groups, ranks=ranks)
     refuse_bad_rows(np.isnan(result.logprob), rows, logits, name)
 
     slice_spectra = {
@@ -85,9 +88,22 @@ def score_rows(
         for field_name, field in slices.items()
     }
     breakdown = Breakdown(slice_spectra, make_class_masses(pool_keys, result.class_sums) if by_class else None)
-    columns = Columns(result.logprob, text=targets, documents=documents, class_ids=targets if by_class else None)
+    columns = Columns(
+        result.logprob,
+        text=targets,
+        documents=documents,
+        sample_weights=weights,
+        statistics={} if result.ranks is None else name_rank_statistics(result.ranks, logits.shape[-1]),
+        class_ids=targets if by_class else None,
+    )
     scores = Scores.of(columns, _build_spectrum(result.spectra, block_keys, folded) if spectrum else None)
     return scores.with_totals(breakdown=breakdown)
+
+
+def name_rank_statistics(ranks: Array, outcomes: int) -> dict[str, Array]:
+    """Return the columns of `ScanResult.ranks` by name. As in scikit-learn, two classes have half the Brier score."""
+    statistics = dict(zip(RANK_STATISTICS, np.ascontiguousarray(ranks.T), strict=True))
+    return statistics | {BRIER: statistics[BRIER] / 2} if outcomes == 2 else statistics
 
 
 def _stratify(blocks: GroupIndex, slices: Mapping[str, CodedField]) -> GroupIndex:

@@ -1,21 +1,23 @@
 """Scores from a conditional model's whole output, given as logits or as probabilities."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from calibrant._base.arrays import Array, Column, Logits, as_array, as_labels, find_runs, log, splitmix64
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core import fields
-from calibrant._core.fields import NO_SLICE_FIELDS, CodedField, SliceFields, SliceRequest
-from calibrant._core.losses import LossLike, power_sum_exponents, resolve_losses
+from calibrant._core.columns import NO_NEEDS, RowNeeds
+from calibrant._core.fields import NO_SLICE_FIELDS, CodedField, SliceFields
+from calibrant._core.grid import number_rows
 from calibrant._core.reference import ReferenceId
-from calibrant._core.scores import Scores
+from calibrant._core.scores import Scores, validate_sample_weights
 from calibrant._core.totals import Origin
 from calibrant._logits.divergence import add_divergences
 from calibrant._logits.rows import as_logits, choose_implementation, format_index, score_rows, take_row
+from calibrant._logits.soft_labels import are_soft_labels, spread_over_labels, validate_soft_labels
 
+NO_WEIGHTS_FOR_KL = "the KL from a reference is not measured under sample weights or soft labels; leave one of them out"
 _PROBED_ROWS = 8  # This many rows are examined to tell whether logits are really probabilities.
 _MAX_ROUNDING_ERROR = 0.25  # A row's sum that is further from 1 is never put down to rounding.
 _ROUNDING_NOTE = (
@@ -24,106 +26,13 @@ _ROUNDING_NOTE = (
 )
 
 
-def from_logits(
-    logits: Column,
-    targets: Column,
-    *,
-    documents: Column | None = None,
-    ignore_index: int | None = -100,
-    spectrum: bool = True,
-    losses: LossLike | Iterable[LossLike] = (),
-    reference: Column | None = None,
-    slices: Mapping[str, Column] | None = None,
-    by_class: bool = False,
-) -> Scores:
-    """Score `targets` under the softmax of `logits`, and count the whole vocabulary into a spectrum.
-
-    The number of threads follows `torch.set_num_threads` for tensors and `NUMBA_NUM_THREADS` for arrays.
-
-    Args:
-        logits: A NumPy array or a torch tensor of shape `(..., outcomes)`. It is not copied.
-        targets: The index of the true outcome at each position, shaped like `logits` without its last axis. For a
-            causal language model pass `logits[:, :-1]` and `tokens[:, 1:]`.
-        documents: A label for each position, or one for each sequence. Positions with the same label may be correlated.
-            By default each sequence of logits with three axes is a document.
-        ignore_index: The target that marks a position to leave out, such as padding.
-        spectrum: Whether to count the spectrum, which the audit and the calibrated losses need.
-        losses: Any non-local loss that you will evaluate. Those take another pass over the logits.
-        reference: Another model's logits for the same positions. The scores then hold the exact KL from it.
-        slices: For each field, its values, shaped as `documents` may be. Each slice gets a spectrum, for
-            `evaluate(by=...)`.
-        by_class: Whether to sum each class's probabilities, for `evaluate(by="class")`.
-
-    >>> from_logits(np.zeros((2, 4)), [0, 3]).logprob.round(4).tolist()
-    [-1.3863, -1.3863]
-    """
-    powers = power_sum_exponents(resolve_losses(losses))
-    slice_values = fields.slices_as_arrays(slices)
-    scores = score_logits(
-        logits,
-        targets,
-        documents=documents,
-        powers=powers,
-        spectrum=spectrum,
-        ignore_index=ignore_index,
-        reference=reference,
-        slice_fields=SliceFields(slice_values, SliceRequest(tuple(slice_values), by_class)),
-    )
-    refuse_probabilities(as_logits(logits, "logits"), scores.logprob)
-    if reference is not None:
-        refuse_probabilities(as_logits(reference, "reference"), name="the reference's logits")
-    return scores
-
-
-def from_probabilities(
-    probabilities: Column,
-    targets: Column,
-    *,
-    classes: Column | None = None,
-    documents: Column | None = None,
-    losses: LossLike | Iterable[LossLike] = (),
-    slices: Mapping[str, Column] | None = None,
-) -> Scores:
-    """Score `targets` under rows of probabilities, such as scikit-learn's `predict_proba` returns.
-
-    Each class's probabilities are always summed, for `evaluate(by="class")`.
-
-    Args:
-        probabilities: A row for each observation, and a column for each class. Rows whose sum misses 1 only because
-            they were rounded, to 2 decimals or more or to bfloat16, are renormalised, with a warning in the result.
-        targets: The true class of each row: its label if `classes` is given, and otherwise the number of its column.
-        classes: The label of each column, such as the estimator's `classes_`. A data frame's columns that are named by
-            these labels may be in any order.
-        documents: A label for each row. Rows with the same label may be correlated.
-        losses: Any non-local loss that you will evaluate.
-        slices: For each field, a value for each row. Each slice gets a spectrum, for `evaluate(by=...)`.
-
-    >>> from_probabilities([[0.2, 0.8]], ["cat"], classes=["dog", "cat"]).logprob.round(4).tolist()
-    [-0.2231]
-    """
-    powers = power_sum_exponents(resolve_losses(losses))
-    slice_values = fields.slices_as_arrays(slices)
-    slice_fields = SliceFields(slice_values, SliceRequest(tuple(slice_values), classes=True))
-    logits, origin = probabilities_to_logits(probabilities)
-    names = get_column_names(probabilities)
-    if classes is not None and names and set(names) == set(map(str, as_labels(classes, "classes").tolist())):
-        by_name = {str(label): label for label in as_labels(classes, "classes").tolist()}
-        classes = [by_name[name] for name in names]
-    if classes is not None:
-        column_of_class = _number_classes(classes, logits.shape[-1])
-        labels = as_labels(targets, "targets")
-        targets = _encode_labels(labels, column_of_class)
-    scores = score_logits(logits, targets, documents, powers=powers, slice_fields=slice_fields).merge_origin(origin)
-    if classes is None:
-        return scores
-    return attach_class_names(scores, np.fromiter(map(str, column_of_class), object), labels)
-
-
 def score_logits(
     values: Column,
     targets: Column,
     documents: Column | None = None,
-    powers: Sequence[float] = (),
+    *,
+    weights: Column | None = None,
+    needs: RowNeeds = NO_NEEDS,
     spectrum: bool = True,
     ignore_index: int | None = -100,
     reference: Column | None = None,
@@ -131,14 +40,17 @@ def score_logits(
 ) -> Scores:
     """Return what `from_logits` does, for options that are already resolved.
 
-    `powers` are the exponents k for which each row's sum of q ** k is needed. All of `slice_fields` are kept as
-    columns, and those that its request names get spectra.
+    All of `slice_fields` are kept as columns, and those that its request names get spectra.
     """
-    logits, rows, target_ids = validate_logits_and_targets(values, targets, ignore_index)
+    logits, rows, target_ids, soft_labels = validate_logits_and_targets(values, targets, ignore_index)
     shape = tuple(logits.shape[:-1])
     row_documents = None if documents is None else expand_documents(documents, shape, rows)
     if documents is None and math.prod(shape[1:]) > 1:
         row_documents = _label_sequences(rows // math.prod(shape[1:]), target_ids)
+    if weights is not None or soft_labels is not None:
+        if reference is not None:
+            raise CalibrantError(NO_WEIGHTS_FOR_KL)
+        row_documents = number_rows(len(rows)) if row_documents is None else row_documents
     coded = {name: _expand_field(labels, name, shape, rows) for name, labels in slice_fields.fields.items()}
     reference_logits = None if reference is None else _validate_reference(reference, logits)
     request = slice_fields.slice_request
@@ -147,12 +59,22 @@ def score_logits(
         fields.check_slice_count(name, len(field.values))
 
     scores = score_rows(
-        logits, rows, target_ids, documents=row_documents, spectrum=spectrum, slices=sliced, by_class=request.classes
+        logits,
+        rows,
+        target_ids,
+        documents=row_documents,
+        weights=None if weights is None else expand_weights(weights, shape, rows),
+        ranks=needs.ranks,
+        spectrum=spectrum,
+        slices=sliced,
+        by_class=request.classes,
     )
     scores = scores.with_columns(
-        powers=choose_implementation(rows, logits).power_sums(logits, rows, powers),
+        powers=choose_implementation(rows, logits).power_sums(logits, rows, needs.powers),
         fields={name: field.column() for name, field in coded.items()},
     )
+    if soft_labels is not None:
+        return spread_over_labels(scores, logits, soft_labels)
     if reference_logits is None:
         return scores
     return add_divergences(scores, logits, rows, reference_logits, ReferenceId("reference", ""))
@@ -182,13 +104,19 @@ def get_column_names(table: object) -> tuple[str, ...] | None:
 
 def validate_logits_and_targets(
     values: Column, targets: Column, ignore_index: int | None
-) -> tuple[Logits, Array, Array]:
-    """Return the validated logits, the flat indices of the rows that are not ignored, and those rows' targets."""
+) -> tuple[Logits, Array, Array, Array | None]:
+    """Return the validated logits, the flat indices of the rows that are not ignored, their targets, and soft labels.
+
+    The last is None unless the targets are soft labels. Each row's target is then the outcome with the largest share.
+    """
     logits = as_logits(values, "logits")
     labels = as_array(targets)
     shape = tuple(logits.shape)
     if not shape or 0 in shape:
         raise CalibrantError(f"logits has shape {shape}; give at least one position and one outcome")
+    if are_soft_labels(labels, logits):
+        soft_labels = validate_soft_labels(labels)
+        return logits, np.arange(len(soft_labels)), soft_labels.argmax(axis=1), soft_labels
     if labels.shape != shape[:-1]:
         raise CalibrantError(
             f"logits has shape {shape}, so targets must have shape {shape[:-1]}, not {labels.shape}; "
@@ -211,7 +139,7 @@ def validate_logits_and_targets(
                 f"targets[{format_index(rows[first], shape)}] is {target_ids[first]}, but ids run from 0 to "
                 f"{shape[-1] - 1}; use this model's own tokenizer or labels, and ignore_index for padding"
             )
-    return logits, rows, target_ids
+    return logits, rows, target_ids, None
 
 
 def _validate_reference(reference: Column, logits: Logits) -> Logits:
@@ -229,7 +157,7 @@ def _validate_reference(reference: Column, logits: Logits) -> Logits:
 def _index_labels(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> Array:
     """Return each row's flat index into labels that are given for each position or for each sequence."""
     if labels.shape != shape[: labels.ndim] and labels.shape != (*shape[:-1], 1):
-        raise CalibrantError(f"{name} has shape {labels.shape}; give one label per position, {shape}, or per sequence")
+        raise CalibrantError(f"{name} has shape {labels.shape}; give one per position, {shape}, or per sequence")
     rows_per_label = math.prod(shape) // labels.size
     return rows if rows_per_label == 1 else rows // rows_per_label
 
@@ -238,6 +166,13 @@ def expand_documents(documents: Column, shape: tuple[int, ...], rows: Array) -> 
     """Return the document of each of the rows."""
     labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
     return np.asarray(as_labels(labels.reshape(-1), "documents")[_index_labels(labels, "documents", shape, rows)])
+
+
+def expand_weights(weights: Column, shape: tuple[int, ...], rows: Array) -> Array:
+    """Return the sample weight of each of the rows."""
+    values = as_array(weights)
+    index = _index_labels(values, "sample_weight", shape, rows)
+    return np.asarray(validate_sample_weights(values.reshape(-1), values.size)[index])
 
 
 def _expand_field(labels: Array, name: str, shape: tuple[int, ...], rows: Array) -> CodedField:
@@ -297,28 +232,7 @@ def _is_explained_by_rounding(rows: Array, sum_error: Array) -> Array:
     return np.asarray(np.abs(sum_error) <= np.minimum(allowed, _MAX_ROUNDING_ERROR))
 
 
-def _number_classes(classes: Column, n_columns: int) -> dict[object, int]:
-    """Return the column of each class's label."""
-    column_of_class = {label: index for index, label in enumerate(as_labels(classes, "classes").tolist())}
-    if len(column_of_class) != n_columns:
-        raise CalibrantError(
-            f"classes has {len(column_of_class)} distinct labels for {n_columns} columns; give one each"
-        )
-    return column_of_class
-
-
-def _encode_labels(labels: Array, column_of_class: Mapping[object, int]) -> list[int]:
-    """Return the column of each label, and refuse a label that has none."""
-    columns = [column_of_class.get(label, -1) for label in labels.tolist()]
-    if -1 in columns:
-        row = columns.index(-1)
-        raise CalibrantError(
-            f"targets[{row}] is {quote(labels[row])}, which is not among classes, so its probability is 0; "
-            "add a column for it, with zeros or with the share that you allow for unseen classes"
-        )
-    return columns
-
-
-def attach_class_names(scores: Scores, classes: Array, outcomes: Array) -> Scores:
-    """Return the scores with names in place of ids: `classes` names each class, and `outcomes` each row's target."""
+def attach_class_names(scores: Scores, classes: Array, outcomes: Array | None = None) -> Scores:
+    """Return the scores with names in place of ids. `classes` names each class, and any `outcomes` each row's."""
+    outcomes = classes[scores.columns.text] if outcomes is None else outcomes
     return scores.with_columns(text=outcomes).with_totals(breakdown=scores.totals.breakdown.named(classes))

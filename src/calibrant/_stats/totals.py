@@ -12,9 +12,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from calibrant._base.arrays import Array, find_runs, hash_labels
+from calibrant._base.arrays import Array, find_runs
 from calibrant._base.merging import Mergeable
-from calibrant._core.grid import Grid, union
+from calibrant._core.grid import Grid, hash_documents, union
 from calibrant._stats.intervals import Mean, clustered_mean
 from calibrant._stats.skew import Skew
 
@@ -96,7 +96,7 @@ class DocumentSums(Mergeable, Generic[K]):
         """Return the sums of some columns by document. A column that is constant may be given as a number."""
         starts, lengths = find_runs(documents)
         keys, first_run, document_of_run = np.unique(
-            hash_labels(documents[starts]), return_index=True, return_inverse=True
+            hash_documents(documents[starts]), return_index=True, return_inverse=True
         )
         sums = []
         for column in columns.values():
@@ -121,6 +121,12 @@ class DocumentSums(Mergeable, Generic[K]):
         """Return the label of the document with this key, or None if it is not known."""
         matches = np.flatnonzero(self.grid.keys == key)
         return self.labels[matches[0]] if self.labels is not None and len(matches) else None
+
+    def with_column(self, name: K, totals: Array) -> DocumentSums[K]:
+        """Return a copy in which one column has other totals."""
+        values = self.grid.values.copy()
+        values[self.names.index(name), :, 0] = totals
+        return replace(self, grid=replace(self.grid, values=values))
 
     def __getitem__(self, name: K) -> Array:
         return self.grid.values[self.names.index(name), :, 0]

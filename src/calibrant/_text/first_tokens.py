@@ -24,7 +24,7 @@ from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin
 from calibrant._logits import sampling
 from calibrant._logits.sampling import apply_temperature
-from calibrant._logits.scoring import from_logits
+from calibrant._logits.scoring import score_logits
 from calibrant._models.protocols import BuiltInModel
 from calibrant._models.sampled import REPLICATES, spectrum_from_draws
 from calibrant._text.backend import Backend, Tokens
@@ -93,7 +93,7 @@ class FirstTokens(BuiltInModel):
         logprob = np.zeros(len(sequences))
         with self._model.run_windows(windows) as chunks:
             for logits, targets, rows in chunks:
-                np.add.at(logprob, sequence_of_row[rows], from_logits(logits, targets, spectrum=False).logprob)
+                np.add.at(logprob, sequence_of_row[rows], score_logits(logits, targets, spectrum=False).logprob)
         return logprob
 
     def sample(self, n: int, rng: Seed = None) -> list[tuple[int, ...]]:
@@ -173,7 +173,7 @@ class FirstTokens(BuiltInModel):
                     logits = sampling.to_host(model.adjust_logits(next_logits(last)))
                     last = sampling.draw_outcomes(apply_temperature(logits, drawn_at), rng)
                     for totals, temperature in zip(logprob, scored_at, strict=True):
-                        scores = from_logits(apply_temperature(logits, temperature), last, spectrum=False)
+                        scores = score_logits(apply_temperature(logits, temperature), last, spectrum=False)
                         totals[rows[unfinished]] += scores.logprob[unfinished]
                     tokens[rows[unfinished], step] = last[unfinished]
                     unfinished &= last != self._end

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Self
@@ -23,7 +23,16 @@ from calibrant._base.arrays import (
 )
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import DOCUMENTS, ModelOptions, PathLike
-from calibrant._calibration.logit_map import LogitMap, floor_notes, has_only_slopes, map_fingerprint, map_header
+from calibrant._calibration.cross_fitting import CrossFittedMap
+from calibrant._calibration.logit_map import (
+    LabelledLogits,
+    LogitMap,
+    find_map_kind,
+    floor_notes,
+    map_fingerprint,
+    map_header,
+)
+from calibrant._core.columns import RowNeeds
 from calibrant._core.fields import NO_SLICE_FIELDS, POSITION, SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._core.reference import ReferenceDistribution, ReferenceId, SketchSpec
@@ -53,8 +62,9 @@ from calibrant._text.rows import Completion, Conversation, Row
 from calibrant._text.windows import TokenizedShard, Window, batch_windows, cut_into_windows
 
 SHARD_CHARACTERS = 1 << 14  # on a CPU
-# The kinds of saved file. The second has class biases or a floor, which release 68b900e would have ignored.
-MODEL_KINDS = ("language-model", "language-model-with-class-map")
+# The kinds of saved file, one for each of `MAP_KINDS`.
+MODEL_KINDS = ("language-model", "language-model-with-class-map", "language-model-with-scaled-map")
+NO_WEIGHTS_FOR_JOINED = "texts that are joined into one cannot be weighted; leave out --protocol or --sample-weight"
 _RUN_ALONE = (
     "The network's scores depend on what else is in a batch, as under dynamic quantisation or LongRoPE, so each "
     "window was run alone. They may still depend on the later tokens of a window, or on its length."
@@ -146,7 +156,7 @@ class TokenModel:
             force: Whether to replace a file that Calibrant did not write.
         """
         header = {
-            "kind": MODEL_KINDS[0] if all(map(has_only_slopes, self.maps)) else MODEL_KINDS[1],
+            "kind": MODEL_KINDS[max(map(find_map_kind, self.maps), default=0)],
             "source": self.backend.source,
             "settings": self.settings(),
             "score": "all" if self.scores_prompts else None,
@@ -248,9 +258,13 @@ class TokenModel:
             slices=slices,
         )
 
-    def tokenize(self, rows: Sequence[Row], documents: Array, slices: SliceFields = NO_SLICE_FIELDS) -> TokenizedShard:
+    def tokenize(
+        self, rows: Sequence[Row], documents: Array, slices: SliceFields = NO_SLICE_FIELDS, weights: Array | None = None
+    ) -> TokenizedShard:
         """Cut rows into windows of tokens. This needs no weights, and refuses any row that cannot be scored."""
         if self.protocol != DOCUMENTS:
+            if weights is not None:
+                raise CalibrantError(NO_WEIGHTS_FOR_JOINED)
             joined = self.join_texts(rows, documents, slices)
             return joined.take(np.arange(len(joined)), joined.origin)
         tokenizer = self.row_tokenizer()
@@ -292,6 +306,7 @@ class TokenModel:
             numbers=np.arange(len(pieces)),
             fields={name: np.repeat(column, lengths) for name, column in slices.fields.items()},
             slice_request=slices.slice_request,
+            weights=None if weights is None else np.repeat(weights, lengths),
         )
 
     def _exceeds_window(self, sequence: MaskedSequence) -> bool:
@@ -344,25 +359,40 @@ class TokenModel:
                     done += len(logits)
                     yield self.adjust_logits(logits), batch.targets[part], batch.rows[part]
 
-    def labelled_logits(self, texts: Array, documents: Array | None) -> Generator[tuple[Logits, Array, Array]]:
-        """Yield the logits, targets and documents that a map is fitted to. By default a text is its own label."""
+    def labelled_logits(
+        self, texts: Array, documents: Array | None, weights: Array | None = None
+    ) -> Generator[LabelledLogits]:
+        """Yield the batches that a map is fitted to. By default a text is its own document's label."""
         rows = parse_rows(texts)
         contents = hash_labels(np.array([str(row) for row in rows], object)).view(np.int64)
         # Texts that are scored apart go in one order, so that their batches, and so their rounding, are always alike.
         order = np.argsort(contents, kind="stable") if self.protocol == DOCUMENTS else np.arange(len(rows))
-        shard = self.tokenize([rows[index] for index in order], order)
+        shard = self.tokenize(
+            [rows[index] for index in order], order, weights=None if weights is None else weights[order]
+        )
         labels = contents if documents is None else documents
-        labels = labels[shard.documents] if self.protocol == DOCUMENTS else shard.documents
+        yield from self._label_logits(
+            replace(shard, documents=labels[shard.documents]) if self.protocol == DOCUMENTS else shard
+        )
+
+    def _label_logits(self, shard: TokenizedShard) -> Generator[LabelledLogits]:
         with self.run_windows(shard.windows) as chunks:
-            for logits, targets, scored in chunks:
-                yield logits, targets, labels[scored]
+            for logits, targets, rows in chunks:
+                yield logits, targets, shard.documents[rows], None if shard.weights is None else shard.weights[rows]
+
+    def cross_fit_map(self, shards: Iterable[TokenizedShard], seed: int) -> CrossFittedMap:
+        """Return maps that are cross-fitted to the shards, which are run once."""
+        batches = (batch for shard in shards for batch in self._label_logits(shard))
+        with closing(batches):
+            return CrossFittedMap.fit(lambda: batches, seed, fit_scale=False)
 
     def score_shard(
         self,
         shard: TokenizedShard,
         *,
         spectrum: bool,
-        powers: Sequence[float],
+        needs: RowNeeds,
+        recalibration: CrossFittedMap | None = None,
         keep: SketchSpec | None = None,
         reference: tuple[ReferenceId, ReferenceDistribution] | None = None,
         progress: Progress | None = None,
@@ -372,7 +402,8 @@ class TokenModel:
         Args:
             shard: The windows to run.
             spectrum: Whether to count the whole vocabulary at each position.
-            powers: The k for which a non-local loss needs each position's sum of q ** k.
+            needs: What the losses and the metrics need of each position.
+            recalibration: Maps to apply first.
             keep: How much of each position's distribution to keep, so that the scores can be a reference.
             reference: A reference, with its distributions at the shard's rows.
             progress: Called with the share of the shard that is done.
@@ -389,7 +420,12 @@ class TokenModel:
             for logits, targets, rows in chunks:
                 order.append(rows)
                 slices = SliceFields({name: shard.fields[name][rows] for name in sliced_by}, shard.slice_request)
-                scores = score_logits(logits, targets, shard.documents[rows], powers, spectrum, slice_fields=slices)
+                documents = shard.documents[rows]
+                logits = logits if recalibration is None else recalibration.apply(logits, documents)
+                weights = None if shard.weights is None else shard.weights[rows]
+                scores = score_logits(
+                    logits, targets, documents, weights=weights, needs=needs, spectrum=spectrum, slice_fields=slices
+                )
                 if reference:
                     reference_id = adjust_to_distribution(*reference)
                     scores = add_divergences(

@@ -63,6 +63,7 @@ class TokenizedShard:
     numbers: Array  # each row's index among those of all the data
     fields: Mapping[str, Array]
     slice_request: SliceRequest
+    weights: Array | None = None  # sample weights
 
     def contexts(self) -> Array:
         """Return, for each row, a checksum of its token and its context."""
@@ -87,6 +88,7 @@ class TokenizedShard:
             digests={kind: column[rows] for kind, column in self.digests.items()},
             origin=origin,
             numbers=self.numbers[rows],
+            weights=None if self.weights is None else self.weights[rows],
             fields={name: column[rows] for name, column in self.fields.items()},
         )
 

@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from sklearn.utils.multiclass import unique_labels
 
-from calibrant._base.arrays import as_weights
 from calibrant._base.errors import CalibrantError
 from calibrant._core.losses import LossLike, loss as find_loss
-from calibrant._core.scores import Scores
 from calibrant._jobs.evaluate import evaluate
-from calibrant._logits.scoring import from_logits
+from calibrant._jobs.from_arrays import from_logits
 from calibrant.sklearn._outputs import predict_logits
 
 
@@ -38,13 +36,6 @@ def scorer(loss: LossLike = "log", *, calibrated: bool | None = None) -> Callabl
     return _Scorer(loss, bool(calibrated))
 
 
-def _weight_rows(scores: Scores, sample_weight: Any, *, calibrated: bool) -> Scores:
-    """Return the scores with weights that change their means."""
-    if calibrated:
-        raise CalibrantError("a calibrated loss takes no sample_weight; use a proper loss such as log, or no weights")
-    return scores.with_columns(probs=as_weights(sample_weight, "sample_weight", len(scores)))
-
-
 @dataclass(frozen=True)
 class _Scorer:
     """What `scorer` returns. Unlike a closure, it can be pickled with a search."""
@@ -64,9 +55,7 @@ class _Scorer:
         classes = unique_labels(estimator.classes_, y)
         logits = predict_logits(estimator, X, classes)
         targets = np.searchsorted(classes, np.ravel(y))
-        scores = from_logits(logits, targets, spectrum=self.calibrated, losses=self.loss)
-        if sample_weight is not None:
-            scores = _weight_rows(scores, sample_weight, calibrated=self.calibrated)
+        scores = from_logits(logits, targets, sample_weight=sample_weight, spectrum=self.calibrated, losses=self.loss)
         (result,) = evaluate(scores, losses=self.loss).models["model"].losses.values()
         estimate = result.calibrated if self.calibrated else result.raw
         if estimate is None:

@@ -94,7 +94,7 @@ class AuditMetric(Metric):
             logits,
             targets,
             documents,
-            powers=self._criteria.powers,
+            needs=self._criteria.needs,
             ignore_index=self.ignore_index,
             reference=reference,
         )

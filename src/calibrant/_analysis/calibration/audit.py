@@ -104,7 +104,8 @@ def audit_model(
     counts, log_spectrum = counts[:, used], log_spectrum[..., used]
     observed = counts.sum(axis=0) / total
     # A position can fall in a bucket only if one of its outcomes lies there.
-    trials = np.exp(log_spectrum[COUNT]).sum(axis=0).round() if spectrum.conditional else np.full(len(used), total)
+    trials = np.exp(log_spectrum[COUNT]).sum(axis=0) if spectrum.conditional else np.full(len(used), total)
+    trials = trials if model.tallies.is_weighted else trials.round()
     table = _BucketTable(counts, np.exp(log_spectrum[MASS]), trials, counts.sum(axis=1))
     expected, expected_counts = table.expect(spectrum)
     ratios, lows, highs = table.estimate_ratios(model, spectrum, level.bonferroni(len(used)))
@@ -118,7 +119,9 @@ def audit_model(
         ratio = Estimate(float(ratios[column]), float(lows[column]), float(highs[column]))
         bucket = make_bucket(
             AUDIT_LOG10[bounds[index : index + 2]],
-            count=math.nan if model.exact else float(counts[:, column].sum()),
+            count=math.nan
+            if model.exact
+            else float(counts[:, column].sum() * (model.tallies.observations / model.tallies.weight)),
             observed=observed[column],
             expected=expected[column],
             ratio=ratio,

@@ -11,6 +11,7 @@ from calibrant._analysis.calibration.audit import MASS_FOR_CALIBRATED, judge_cal
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.summary.class_hits import MIN_DOCUMENTS
 from calibrant._analysis.summary.summary import ModelSummary
+from calibrant._analysis.summary.terms import Tallies
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.breakdown import ClassMasses
@@ -33,6 +34,11 @@ def class_names(masses: ClassMasses) -> Array:
 def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAudit:
     """Return a model's audit by class. The groups share half of the error rate, and the classes the other half."""
     masses, class_hits = model.totals.breakdown.classes, model.class_hits
+    if model.tallies.limited:
+        raise CalibrantError(
+            f"some responses of {quote(name)} do not list every choice, so its classes cannot be audited; ask for more "
+            "top_logprobs, or leave out --by class"
+        )
     if masses is None or class_hits is None:
         raise CalibrantError(
             f"the scores of {quote(name)} do not hold each class's probabilities over all of their rows. Those need a "
@@ -56,7 +62,7 @@ def audit_classes(name: str, model: ModelSummary, criteria: Criteria) -> ClassAu
         figures = np.column_stack((observed.sum(axis=0), expected.sum(axis=0), low, high)).tolist()
         tolerance = criteria.evaluation_options.tolerance
         return [
-            _make_row(label, row, judged=is_judged, total=model.tallies.observations, tolerance=tolerance)
+            _make_row(label, row, judged=is_judged, tallies=model.tallies, tolerance=tolerance)
             for label, row, is_judged in zip(labels, figures, judged, strict=True)
         ]
 
@@ -103,7 +109,8 @@ def estimate_rare_classes(model: ModelSummary, level: Level) -> Estimate | None:
 
 
 def _has_independent_rows(model: ModelSummary) -> bool:
-    return model.documents >= model.tallies.observations
+    """Return whether the rows are independent and of equal weight, so that their counts are binomial."""
+    return model.documents >= model.tallies.observations and not model.tallies.is_weighted
 
 
 def _counts_by_pool(model: ModelSummary) -> tuple[Array, Array]:
@@ -135,7 +142,7 @@ def _mass_inside(group_rows: list[ClassRow], class_rows: list[ClassRow], model: 
 
 def underrepresented_classes(rows: Iterable[ClassRow], model: ModelSummary) -> list[ClassRow]:
     """Return the classes that were observed too seldom to be judged, though they were often expected."""
-    total = model.tallies.observations
+    total = model.tallies.weight
     sparse = (row for row in rows if row.status == "sparse")
     return [row for row in sparse if row.expected * total >= max(_MIN_EXPECTED, _MIN_SHORTFALL * row.count)]
 
@@ -153,7 +160,7 @@ def _count_limits(
     return low * total, high * total
 
 
-def _make_row(name: str, figures: list[float], *, judged: bool, total: int, tolerance: float) -> ClassRow:
+def _make_row(name: str, figures: list[float], *, judged: bool, tallies: Tallies, tolerance: float) -> ClassRow:
     """Return the row of a class or a group, from its observed count, its expected count and the limits on the first."""
     count, expected, low, high = figures
     if expected > 0:
@@ -164,9 +171,9 @@ def _make_row(name: str, figures: list[float], *, judged: bool, total: int, tole
     assert status != "unsampled"
     return ClassRow(
         name=name[:200],
-        count=count,
-        observed=count / total,
-        expected=expected / total,
+        count=count * (tallies.observations / tallies.weight),
+        observed=count / tallies.weight,
+        expected=expected / tallies.weight,
         ratio=ratio,
         status=status if judged else "sparse",
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from calibrant._analysis.compare.influence import documents_to_overturn, find_most_different
 from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.limits import is_limited
 from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
 from calibrant._base.migrations import predates_fingerprint
@@ -18,6 +19,7 @@ from calibrant._stats.intervals import TIE_TOLERANCE, required_sample_size
 
 # These withhold a winner, but leave a difference that means what it should.
 _ONLY_UNSETTLED = (Reason.FEW_UNITS, Reason.NOT_ROBUST, Reason.WORSE_RAW)
+_FIT_TOLERANCE = 1e-4  # Under --recalibrate, a difference below this share of a figure may come from the maps' fit.
 
 
 def has_valid_difference(comparison: Comparison) -> bool:
@@ -87,12 +89,12 @@ def _withhold(comparison: Comparison, reason: Reason, model: str = "") -> Compar
     return replace(comparison, winner=None, withheld=reason, reason=reason.explain(model, comparison.loss))
 
 
-def _favoured(harm: Estimate, a: str, b: str, scale: float) -> str | None:
+def _favoured(harm: Estimate, a: str, b: str, scale: float, tolerance: float = TIE_TOLERANCE) -> str | None:
     """Return the model that is clearly better, if either is, given an interval on how much worse a is than b.
 
     `scale` is the size of the values compared. A difference that is tiny beside it counts as rounding error.
     """
-    tie = TIE_TOLERANCE * abs(scale) if math.isfinite(scale) else 0.0
+    tie = tolerance * abs(scale) if math.isfinite(scale) else 0.0
     if harm.high < -tie:
         return a
     return b if harm.low > tie else None
@@ -103,7 +105,7 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
     summary = estimator.summary
     first, second = summary.models[a], summary.models[b]
     uses_data = not summary.is_known_exactly(metric, a)
-    if uses_data and (first.tallies.censored or second.tallies.censored):
+    if uses_data and (is_limited(summary, a, metric) or is_limited(summary, b, metric)):
         return _withhold(Comparison(a, b, metric.name, "raw", None, None), Reason.CENSORED)
 
     for name in (a, b):
@@ -112,8 +114,14 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
 
     difference = estimator.interval(estimator.level, metric, a, b)
     value = summary.mean(metric, a).value
-    winner = _favoured(metric.harm(difference), a, b, value if uses_data else 1.0)
+    tolerance = _FIT_TOLERANCE if estimator.criteria.evaluation_options.recalibrate else TIE_TOLERANCE
+    winner = _favoured(metric.harm(difference), a, b, value if uses_data else 1.0, tolerance)
     comparison = Comparison(a, b, metric.name, "raw", difference, difference, winner)
+    for name in (a, b):
+        if metric.basis == "probabilities" and summary.models[name].origin.has_arbitrary_scale:
+            return _withhold(Comparison(a, b, metric.name, "raw", None, None), Reason.NO_SCALE, name)
+    if metric.interval == "none" or not metric.has_direction:
+        return _withhold(comparison, Reason.BIASED if metric.has_direction else Reason.NO_DIRECTION)
     if math.isnan(difference.mean):
         return _withhold(comparison, Reason.UNDEFINED if math.isfinite(metric.bounds[1]) else Reason.BOTH_INFINITE)
     if not uses_data:
@@ -201,7 +209,7 @@ def _add_influence(estimator: Estimator, comparison: Comparison, metric: Metric)
     """Add the documents that differ most, how few would reverse the difference, and how many would establish it."""
     summary, a, b = estimator.summary, comparison.a, comparison.b
     difference, raw = comparison.difference, comparison.raw_difference
-    if difference is None or raw is None or summary.is_known_exactly(metric, a):
+    if difference is None or raw is None or metric.interval == "none" or summary.is_known_exactly(metric, a):
         return comparison
     comparison = replace(comparison, documents_to_overturn=documents_to_overturn(summary, a, b, metric))
     if math.isfinite(raw.mean):

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 
 from calibrant._analysis.compare.comparisons import compare, perplexity_change
 from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.limits import is_limited
 from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metric
 from calibrant._analysis.summary.pairing import Match
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.errors import CalibrantError
+from calibrant._core.reasons import Reason
 from calibrant._core.results import UNDEFINED, Estimate, ModelResult, Rank
 
 _ZERO = Estimate(0.0, 0.0, 0.0)
@@ -27,7 +29,7 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
     def sort_key(name: str) -> tuple[bool, float]:
         harm = metric.harm(values[name])
         badness = harm.low if math.isnan(harm.mean) else harm.mean
-        return _has_losses_too_low(estimator.summary, name), math.inf if math.isnan(badness) else badness
+        return _is_flattered(estimator.summary, name, metric), math.inf if math.isnan(badness) else badness
 
     best, *others = sorted(models, key=sort_key)
     one_sided = copy.copy(estimator)
@@ -52,11 +54,17 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
 
 
 def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> Metric:
-    """Return the user's choice, or else KL, or else bits per byte if tokens differ, or else the first sound loss."""
+    """Return the user's choice, or else KL, or else bits per byte if tokens differ, or else the first sound loss.
+
+    Where no loss can have a winner, as of censored or unscaled scores, it is the first metric of ranks that can.
+    """
     summary, chosen = estimator.summary, estimator.criteria.rank_by
     tokens_differ = any(match is not Match.OUTCOMES for match in estimator.matches.values())
     needs_bytes = tokens_differ and all(summary.has(BITS_PER_BYTE, name) for name in models)
+    unscaled = [name for name, model in summary.models.items() if model.origin.has_arbitrary_scale]
     if chosen is not None:
+        if unscaled and chosen.basis == "probabilities":
+            raise CalibrantError(f"no ranking by {chosen.label} holds, as {Reason.NO_SCALE.explain(unscaled[0])}")
         if needs_bytes and chosen.denominator != BYTES:
             raise CalibrantError(
                 f"these models cannot be ranked by {chosen.label}, as they cut the text into different tokens; "
@@ -72,6 +80,10 @@ def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> 
         return KL
     if needs_bytes:
         return BITS_PER_BYTE
+    if unscaled or any(is_limited(summary, name, LOG_LOSS) for name in models):
+        for metric in estimator.criteria.metrics:
+            if metric.basis in ("order", "top") and not any(is_limited(summary, name, metric) for name in models):
+                return metric
     return next((loss for loss in estimator.criteria.losses if _can_rank_by(summary, loss, models)), LOG_LOSS)
 
 
@@ -93,9 +105,9 @@ def _ranked_value(estimator: Estimator, metric: Metric, name: str, model: ModelR
     return estimator.interval(estimator.criteria.level, metric, name)
 
 
-def _has_losses_too_low(summary: Summary, name: str) -> bool:
-    """Return whether a model's losses are known to be too low, so that it cannot lead."""
+def _is_flattered(summary: Summary, name: str, metric: Metric) -> bool:
+    """Return whether a model's figure may be better than the truth, so that it cannot lead."""
     model = summary.models[name]
     least_lost = min(other.origin.lost_bytes for other in summary.models.values())
     is_flattered = model.origin.generated or model.origin.excess_mass > 0 or model.origin.lost_bytes > least_lost
-    return bool(model.tallies.censored or is_flattered)
+    return bool(is_limited(summary, name, metric) or is_flattered)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrant._base.arrays import Array, find_runs, hash_labels
+from calibrant._base.arrays import Array, find_runs
 from calibrant._base.merging import Mergeable, merge
 from calibrant._core.breakdown import assign_pools
 from calibrant._core.columns import Columns
-from calibrant._core.grid import Grid
+from calibrant._core.grid import Grid, hash_documents
 
 MIN_DOCUMENTS = 10  # a class that is in fewer gets no interval
 
@@ -36,13 +36,13 @@ class ClassHits(Mergeable):
             occurrences = np.empty((2, 0), np.uint64)
         else:
             starts, lengths = find_runs(columns.documents)
-            keys = hash_labels(columns.documents[starts])
+            keys = hash_documents(columns.documents[starts])
             occurrences = np.stack((columns.class_ids.astype(np.uint64), np.repeat(keys, lengths)))
-            if columns.counts is not None:
-                occurrences = occurrences[:, columns.counts > 0]
-        pools, pool_of_run = np.unique(assign_pools(keys, classes), return_inverse=True)
+            if columns.weights is not None:
+                occurrences = occurrences[:, columns.weights > 0]
+        pools, pool_of_run = np.unique(assign_pools(keys, classes, columns.documents), return_inverse=True)
         flat_index = np.repeat(pool_of_run, lengths) * len(observed_classes) + class_index
-        counts = np.bincount(flat_index, columns.counts, minlength=len(pools) * len(observed_classes))
+        counts = np.bincount(flat_index, columns.weights, minlength=len(pools) * len(observed_classes))
         grid = Grid(pools, observed_classes, counts.reshape(1, len(pools), -1).astype(np.float64), folded=True)
         return cls(grid, _limit_per_class(occurrences))
 

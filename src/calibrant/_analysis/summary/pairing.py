@@ -38,6 +38,8 @@ def check_chunk(chunk: Mapping[str, Columns], names: list[str], first_row: int) 
     """Refuse models whose rows in a chunk cannot be paired. `names` are all the models, including any that ended."""
     (a, first), *rest = chunk.items()
     for b, other in rest:
+        if (first.sample_weights is None) != (other.sample_weights is None):
+            raise _different_data_error(a, b, "only one of them has sample weights or soft labels")
         if (first.documents is None) != (other.documents is None):
             raise _different_data_error(a, b, "only one of them has documents")
         if (first.probs is None) != (other.probs is None):
@@ -166,6 +168,8 @@ def match_models(a: str, first: ModelSummary, b: str, second: ModelSummary) -> M
     document = find_mismatch(QuantityKind.OUTCOMES)
     if document is None and not censored:
         document = find_mismatch(QuantityKind.WEIGHT)
+    if document is not None and first.tallies.is_weighted and BYTES not in sums_a.names:
+        raise _different_data_error(a, b, f"the outcomes or the weights of {document} differ")
     if document is None:
         return Match.OUTCOMES
 

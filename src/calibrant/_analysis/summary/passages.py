@@ -11,11 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.metrics import KL, NATS, Quantity
+from calibrant._analysis.metrics import DOCUMENTS, KL, NATS, Quantity
 from calibrant._analysis.summary.terms import Terms
-from calibrant._base.arrays import Array, find_runs, hash_labels
+from calibrant._base.arrays import Array, find_runs
 from calibrant._base.merging import Mergeable
 from calibrant._core.columns import Columns
+from calibrant._core.grid import hash_documents
 from calibrant._stats.totals import DocumentSums
 
 PASSAGES_SHOWN = 5  # in favour of each model
@@ -78,7 +79,7 @@ class ModelChunk:
     def _document_keys(self) -> Array:
         assert self.columns.documents is not None
         starts, lengths = find_runs(self.columns.documents)
-        return np.repeat(hash_labels(self.columns.documents[starts]), lengths)
+        return np.repeat(hash_documents(self.columns.documents[starts]), lengths)
 
     @property
     def has_text(self) -> bool:
@@ -96,7 +97,11 @@ def find_passages(chunks: Mapping[str, ModelChunk], names: Sequence[str], criter
     """Return the most different passages of one chunk. `names` are all the models, some of which may have ended."""
     by_pair = {}
     losses = [metric.numerator for metric in criteria.losses]
-    optional = [metric.numerator for metric in (KL, *criteria.metrics)]
+    optional = [
+        metric.numerator
+        for metric in (KL, *criteria.metrics)
+        if metric.denominator != DOCUMENTS and metric.interval != "none"
+    ]
     for a, b in combinations([name for name in names if name in chunks], 2):
         first, second = chunks[a], chunks[b]
         shared = [quantity for quantity in optional if quantity in first.terms and quantity in second.terms]

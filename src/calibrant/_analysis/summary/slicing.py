@@ -63,7 +63,7 @@ def summarise_field(chunk: Mapping[str, Scores], field: str, criteria: Criteria,
     for name, (values, codes) in factorised.items():
         check_slice_count(field, len(values))
         order = np.argsort(codes.astype(np.uint16), kind="stable")
-        rows = _columns_for_slices(chunk[name], criteria.powers)[order]
+        rows = _columns_for_slices(chunk[name], criteria.needs.powers)[order]
         for value, start, size in zip(values, *find_runs(codes[order]), strict=True):
             by_value.setdefault(value, {})[name] = Scores.of(rows[start : start + size])
     auditable = [name for name, batch in chunk.items() if _has_slice_spectra(batch, field)]
@@ -131,7 +131,8 @@ def _count_repeats(columns: Columns, slice_codes: Array) -> OutcomeRepeats:
     if columns.text is None:  # the outcomes are unknown, so the field is never taken to follow from them
         return OutcomeRepeats(crossings=math.inf, expected_crossings=0.0, is_one_to_one=False)
     outcomes, outcome_codes = factorise(columns.text)
-    weights = np.ones(len(slice_codes)) if columns.weights is None else columns.weights
+    is_counted = columns.weights is not None and columns.sample_weights is None
+    weights = np.asarray(columns.weights) if is_counted else np.ones(len(slice_codes))
     first_slice = np.empty(len(outcomes), np.int64)
     first_slice[outcome_codes[::-1]] = slice_codes[::-1]  # the last assignment wins
     crossings = float(weights @ (slice_codes != first_slice[outcome_codes]))

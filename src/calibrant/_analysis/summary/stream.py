@@ -47,6 +47,7 @@ def summarise_all(sources: Mapping[str, Scores | Iterable[Scores]], criteria: Cr
             }
             if index == 0 and len(chunk) < len(names):  # a model has no rows at all
                 break
+            criteria = criteria.with_default_metrics(stream.totals.origin for stream in streams.values())
             pairing.check_chunk({name: part.columns for name, part in chunk.items()}, names, index * CHUNK_ROWS)
             pending.append(pool.submit(_summarise_with_slices, chunk, criteria, names))
             if len(pending) > _THREADS:

@@ -11,8 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from calibrant._analysis.criteria import Criteria
-from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
+from calibrant._analysis.metrics import ECE, WEIGHT, ZEROS, Metric, Quantity
 from calibrant._analysis.summary.class_hits import ClassHits
+from calibrant._analysis.summary.confidence import ConfidenceBins
 from calibrant._analysis.summary.observed import ObservedMass
 from calibrant._analysis.summary.passages import ModelChunk, Passages, find_passages
 from calibrant._analysis.summary.rare_events import (
@@ -34,7 +35,7 @@ from calibrant._core.fields import check_slice_count
 from calibrant._core.grid import Grid
 from calibrant._core.lattice import ZERO_CELL
 from calibrant._core.reference import ReferenceStats
-from calibrant._core.scores import Scores
+from calibrant._core.scores import NUMBERED_ROWS, Scores
 from calibrant._core.spectrum import Spectrum
 from calibrant._core.totals import Origin, Totals
 from calibrant._stats.intervals import Level, Mean, kish_sample_size
@@ -71,6 +72,7 @@ class ModelSummary(Mergeable):
     observed: ObservedMass | None  # None without a spectrum
     kl_histogram: Histogram | None = None  # of the positions' KL from the reference
     class_hits: ClassHits | None = None
+    confidence_bins: ConfidenceBins | None = None
     # These two are set once all the rows are in, where `sums` has had the copies of a text summed as one document.
     repeated_documents: int = 0
     repetition: float = 1.0  # the design effect of those copies, for what is summed by block
@@ -78,7 +80,7 @@ class ModelSummary(Mergeable):
     merge_rules = {
         "layout": _require_same_layout,
         "exact": keep_first,
-        "metrics": keep_first,
+        "metrics": _require_same_layout,
         "top_logprob": max,
         "repetition": keep_first,
         "zeros": lambda first, second: (first + second)[:_MAX_EXAMPLES],
@@ -90,8 +92,12 @@ class ModelSummary(Mergeable):
 
     @property
     def documents(self) -> int:
-        """The number of documents, where without any each observation is one."""
-        return self.tallies.observations if self.sums is None else self.sums.count - self.repeated_documents
+        """The number of documents, where without any each observation is one. One of no weight is none."""
+        if self.sums is None or NUMBERED_ROWS in self.layout:
+            return self.tallies.observations
+        if self.tallies.is_weighted and self.sums.labels is not None:
+            return int(np.count_nonzero(self.sums[WEIGHT]))
+        return self.sums.count - self.repeated_documents
 
     def level_for_blocks(self, level: Level) -> Level:
         """Return the level for intervals from blocks, in which copies of a text still count as independent."""
@@ -111,7 +117,10 @@ class ModelSummary(Mergeable):
     @cached_property
     def burst_share(self) -> float:
         """The share of rare events that are taken to fill a whole document."""
-        return 0.0 if self.sums is None else burst_share(self.sums)
+        if self.sums is None:
+            return 0.0
+        is_one_row_each = self.tallies.is_weighted and self.documents == self.tallies.observations
+        return 1.0 if is_one_row_each else burst_share(self.sums)
 
     def burst_size(self, share: float | None = None) -> float:
         """Return how many rare events come together, if this share of them, or else its own, fill a whole document."""
@@ -217,6 +226,9 @@ class Summary(Mergeable):
         if (exact := metric.exact_value(self.models[a].totals)) is not None:
             subtracted = None if b is None else metric.exact_value(self.models[b].totals)
             return Mean(exact if subtracted is None else exact - subtracted)
+        if metric is ECE:
+            errors = [bins.error for name in (a, b) if name is not None and (bins := self.models[name].confidence_bins)]
+            return Mean(errors[0] - sum(errors[1:]), math.nan)
         ratio = self.ratio(metric.numerator, metric.denominator, a, b)
         return Mean(ratio.value / metric.unit, ratio.variance / metric.unit**2, ratio.df)
 
@@ -353,6 +365,7 @@ def summarise(
             sums=sums,
             observed=None if spectrum is None else ObservedMass.of(columns, spectrum, round_robin=round_robin),
             kl_histogram=_kl_histogram(columns),
+            confidence_bins=ConfidenceBins.of(columns, values[ECE]) if ECE in values else None,
             class_hits=None if classes is None or columns.class_ids is None else ClassHits.of(columns, len(classes)),
         )
     passages = Passages() if of_slice else find_passages(model_chunks, names, criteria)

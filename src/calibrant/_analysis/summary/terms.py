@@ -12,18 +12,22 @@ import numpy as np
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.metrics import (
     BYTES,
+    DOCUMENTS,
     LOG_LOSS,
     NATS,
     NONNEGATIVE_KL,
     SKETCH_VARIANCE,
+    SLACK,
     STANDARD_METRICS,
+    UNLISTED,
+    UNRANKED,
     WEIGHT,
     Metric,
     Quantity,
     QuantityKind,
 )
 from calibrant._analysis.summary.rare_events import Risks
-from calibrant._base.arrays import Array, hash_labels
+from calibrant._base.arrays import Array, hash_labels, log
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import Mergeable
 from calibrant._core.columns import Columns
@@ -48,6 +52,7 @@ class RowTerms(Mergeable):
         return cls(columns, np.broadcast_to(1.0, rows) if counts is None else counts)
 
 
+_LOG_OF_ZERO = -1e4  # in a sum of logs, which must stay finite
 Terms: TypeAlias = dict[Quantity, Array | float]  # for each row, or one number for all
 
 
@@ -57,13 +62,29 @@ class Tallies(Mergeable):
 
     rows: int
     observations: int
-    censored: int
+    censored: int  # those with no score
+    limited: int  # those whose score is only an upper limit
+    weight: float  # of all the observations
+    # With sample weights only: the sum of the observations' squared weights, and their number, which is not whole
+    # until all the shares of each soft label are in.
+    squared_weights: float
+    label_shares: float
     target_mass: float  # of a target that is known exactly
     likely: float  # the observations whose outcome had a probability over 1/2
     risk: float  # their total probability of any other outcome
     # For each quantity, the observations at which it is infinite. They are left out of its sum.
     plus_infinity: Counter[Quantity] = field(default_factory=Counter)
     minus_infinity: Counter[Quantity] = field(default_factory=Counter)
+
+    @property
+    def is_weighted(self) -> bool:
+        """Whether any row has a sample weight above 0, or a soft label."""
+        return self.label_shares > 0
+
+    @property
+    def unit_weight(self) -> float:
+        """The weight that is worth one observation: the total over Kish's effective sample size."""
+        return self.squared_weights / self.weight if self.squared_weights else 1.0
 
     @property
     def zero_probability(self) -> int:
@@ -93,15 +114,22 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], risks: Risks) 
     """Return the counts, and each row's terms of the sums. Infinite and censored terms are counted, and stand as 0."""
     columns = batch.columns
     censored = np.isnan(columns.logprob) if np.isnan(columns.logprob.min()) else None
-    draws = columns.counts if columns.probs is None else columns.probs > 0
+    draws = columns.weights if columns.weights is columns.counts else np.asarray(columns.weights) > 0
 
     def count(mask: Array) -> int:
         return int(mask.sum() if draws is None else draws[mask].sum())
 
-    likely_draws = None if columns.counts is None else columns.counts[risks.rows]
+    likely_draws = None if columns.weights is None else columns.weights[risks.rows]
+    observations = len(batch) if draws is None else int(draws.sum())
+    weights = np.empty(0) if columns.sample_weights is None else columns.sample_weights
+    shares = np.ones(len(weights)) if columns.label_shares is None else columns.label_shares
     tallies = Tallies(
         rows=len(batch),
-        observations=len(batch) if draws is None else int(draws.sum()),
+        observations=observations,
+        limited=count(columns.statistics[SLACK.name] > 0) if SLACK.name in columns.statistics else 0,
+        weight=float(observations if columns.sample_weights is None else weights.sum()),
+        squared_weights=float(np.einsum("i,i", weights, weights / shares)),
+        label_shares=float(shares[weights > 0].sum()),
         censored=0 if censored is None else count(censored),
         target_mass=0.0 if columns.probs is None else float(columns.probs.sum()),
         likely=float(len(risks.rows) if likely_draws is None else likely_draws.sum()),
@@ -121,18 +149,39 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], risks: Risks) 
             tallies.minus_infinity[quantity] = count(values == -np.inf)
             values = np.where(np.isfinite(values), values, 0.0)
         terms[quantity] = values
+    if columns.documents is None and any(metric.denominator == DOCUMENTS for metric in metrics):
+        terms[DOCUMENTS] = terms[WEIGHT]
     return tallies, terms
 
 
 def _quantity_values(columns: Columns, metrics: Mapping[Metric, Array]) -> dict[Quantity, Array]:
     """Return each row's value of everything that is summed."""
     values = {metric.numerator: column for metric, column in metrics.items()}
+    if columns.documents is not None:
+        values |= _terms_of_whole_documents(columns, metrics)
+    if SLACK.name in columns.statistics:
+        slack = columns.statistics[SLACK.name]
+        values |= {SLACK: slack, UNLISTED: columns.statistics[UNLISTED.name], UNRANKED: np.isinf(slack) * 1.0}
     if columns.nbytes is not None:
         values[BYTES] = columns.nbytes
     divergences = columns.divergences
     if divergences is not None and divergences.steady_kl is not None and divergences.noise is not None:
         values |= {NONNEGATIVE_KL: divergences.steady_kl, SKETCH_VARIANCE: divergences.noise}
     return values
+
+
+def _terms_of_whole_documents(columns: Columns, metrics: Mapping[Metric, Array]) -> dict[Quantity, Array]:
+    """Return terms whose weighted sums are each document's number of rows, and the logs of its products of values."""
+    terms = {}
+    for metric, values in metrics.items():
+        if metric.denominator != DOCUMENTS:
+            continue
+        if columns.label_shares is not None:
+            raise CalibrantError(f"soft labels have no {metric.label}; ask for accuracy")
+        weights = np.ones(len(columns)) if columns.weights is None else columns.weights
+        terms[DOCUMENTS] = np.divide(1, weights, out=np.zeros(len(columns)), where=weights > 0)
+        terms[metric.numerator] = np.maximum(log(values), _LOG_OF_ZERO) * terms[DOCUMENTS]
+    return terms
 
 
 def checksum_terms(columns: Columns, *, of_outcomes: bool) -> dict[Quantity, Array]:

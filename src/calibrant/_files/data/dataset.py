@@ -121,6 +121,8 @@ def read_dataset(
         # Checkpoints keep these checksums, so what goes into them never changes.
         content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
         checksum.update(encode_utf8(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
+        if batch.sample_weights is not None:
+            checksum.update(batch.sample_weights.tobytes())
         sliced_by = [batch.fields.get(name, np.empty(0)).tolist() for name in wanted.fields]
         fields_checksum.update(encode_utf8(json.dumps(sliced_by)))
 

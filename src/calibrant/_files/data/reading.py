@@ -52,6 +52,7 @@ class Data:
     outcomes: Array  # text or, for a language model, any `Row`
     weights: Array | None = None
     exact: bool = False  # whether the weights are the probabilities of a known target, and not counts of draws
+    sample_weights: Array | None = None
     documents: Array | None = None
     ids: Array | None = None  # what names each row, if a model treats rows as documents
     notes: tuple[str, ...] = ()
@@ -103,7 +104,15 @@ class Data:
     def concat(cls, batches: Iterable[Self]) -> Self:
         """Join batches in memory. Where there are weights and no documents, repeated outcomes are merged."""
         parts = list(batches)
-        if len({(part.weights is None, part.exact, part.documents is None) for part in parts}) > 1:
+        if (
+            len(
+                {
+                    (part.weights is None, part.exact, part.sample_weights is None, part.documents is None)
+                    for part in parts
+                }
+            )
+            > 1
+        ):
             raise CalibrantError("the files of the data have different columns; give them all the same ones")
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts]) for name in cls._arrays(parts[0])
@@ -118,7 +127,8 @@ class Data:
             options_used=frozenset().union(*(part.options_used for part in parts)),
             **columns,
         )
-        return joined if joined.weights is None or joined.documents is not None else joined.merge_repeats()
+        are_draws = joined.weights is not None and joined.documents is None and joined.sample_weights is None
+        return joined if not are_draws else joined.merge_repeats()
 
     def merge_repeats(self) -> Self:
         """Return one row for each outcome in each requested slice, with the sum of its weights.
@@ -377,6 +387,7 @@ def _read_conversations(rows: RowReader, roles: Roles, layout: RowLayout, fields
     for frame in rows.frames():
         yield Data(
             outcomes=conversations.parse_conversations(frame, layout),
+            sample_weights=rows.read_sample_weights(frame),
             documents=rows.read_documents(frame),
             ids=frame.labels(roles.ids) if roles.ids else None,
             notes=rows.note_unused_columns(),
@@ -412,6 +423,7 @@ def _read_outcomes(
             _treat_spaces(table.file, outcomes, use, lists_types=weights is not None),
             weights=weights,
             exact=not are_counts,
+            sample_weights=rows.read_sample_weights(frame),
             documents=rows.read_documents(frame),
             ids=frame.labels(roles.ids) if roles.ids else None,
             notes=rows.note_unused_columns() + empty,

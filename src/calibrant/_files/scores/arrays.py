@@ -1,4 +1,4 @@
-"""Scoring NumPy and safetensors files that hold logits or probabilities with their targets."""
+"""Reading NumPy and safetensors files that hold logits or probabilities with their targets."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from calibrant._base.arrays import Array, log
+from calibrant._base.arrays import Array, refuse_where
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ReadOptions
-from calibrant._calibration.logit_map import floor_notes
+from calibrant._core.columns import FILE_COLUMN
 from calibrant._core.fields import SliceRequest, sliced_by_outcome_error
 from calibrant._core.provenance import Provenance
-from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files import names
-from calibrant._files.models.saved import read_map
 from calibrant._files.open.streams import InputFile, open_input
 from calibrant._files.scores import tables
-from calibrant._files.scores.reader import NO_LOGITS_FOR_KL, ReadRequest, ReferenceFile
+from calibrant._files.scores.classes import CLASSIFIER
+from calibrant._files.scores.reader import NO_LOGITS_FOR_KL, Batch, ReadRequest, ReferenceFile
 from calibrant._files.tabular.arrays import ARRAY_FORMATS, open_columns, read_arrays, read_targets
 from calibrant._files.tabular.chooser.arrays import choose_output, choose_shift, compare_with_next_targets
 from calibrant._files.tabular.chooser.common import choose_documents
@@ -28,7 +27,10 @@ from calibrant._files.tabular.fields import match_field, read_array_fields
 from calibrant._files.tabular.frames import TableFile
 from calibrant._files.tabular.roles import Roles
 from calibrant._files.tabular.rows import RowReader
-from calibrant._logits.scoring import probabilities_to_logits, score_logits
+from calibrant._files.tabular.targets import load_targets
+from calibrant._logits.predictions import Predictions
+from calibrant._logits.scoring import probabilities_to_logits
+from calibrant._logits.soft_labels import validate_soft_labels
 
 _MAX_CLASSES_ALWAYS_SUMMED = 1000  # A classifier with this few has its classes checked, as one in a table does.
 _IGNORED_TARGET = -100
@@ -44,12 +46,12 @@ def choose_roles(file: InputFile, later_files: Sequence[str]) -> Roles:
     return _choose_output_roles(file, read_arrays(file), later_files) or tables.choose_roles(file, later_files)
 
 
-def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
-    """Return batches of scores, from the file's logits or probabilities if it has any, and otherwise from columns."""
+def read(file: InputFile, request: ReadRequest) -> Iterator[Batch]:
+    """Return batches from the file's logits or probabilities if it has any, and otherwise from columns."""
     arrays = read_arrays(file)
     model_output = find_model_output(file, arrays, request)
     if model_output is not None:
-        return _score_output(file, arrays, model_output, request)
+        return _cut_output(file, arrays, model_output, request)
     if request.reference:
         raise CalibrantError(NO_LOGITS_FOR_KL)
     return tables.read(file, request)
@@ -68,10 +70,15 @@ def _choose_output_roles(
 ) -> Roles | None:
     """Return the roles of the arrays in a source of logits, or None if its arrays are the columns of a table."""
     options = file.read_options
-    if (roles := choose_output(arrays, options)) is None:
+    if load_targets(options) or (roles := choose_output(arrays, options)) is None:
         return None
+    usual = () if options.weight_column else ("sampleweight", "sampleweights")
+    weights = names.find_column(arrays, usual, options.sample_weight)
+    roles = replace(roles, sample_weights=weights, options_used=roles.options_used | {"sample_weight"})
     (name,) = roles.values
     targets = _read_scored_targets(arrays, roles, options, default_targets)
+    if targets.shape == arrays[name].shape:
+        targets = targets.argmax(axis=-1)
     signs = compare_with_next_targets(arrays[name], targets)
     for later in filter(os.path.isfile, later_files):
         if len(signs) < _ENOUGH_POSITIONS:
@@ -107,13 +114,15 @@ def _open_row_arrays(file: InputFile, arrays: Mapping[str, Array], output_name: 
 def _read_scored_targets(
     arrays: Mapping[str, Array], roles: Roles, options: ReadOptions, default: Array | None = None
 ) -> Array:
-    """Return the targets as they were saved, with -100 wherever a mask is 0. They must fit the output."""
+    """Return the targets as they were saved, with -100 wherever a mask is 0, or else soft labels."""
     output = arrays[roles.values[0]]
     targets = read_targets(options).get("targets", arrays[roles.outcomes] if roles.outcomes else default)
     if targets is None:
         raise CalibrantError(
             f"it holds an array of shape {output.shape} but no targets; add them, or pass --targets FILE.npy"
         )
+    if targets.shape == output.shape and output.ndim == 2 and output.shape[1] > 1 and not roles.masks:
+        return validate_soft_labels(targets)
     if targets.shape == (*output.shape[:-1], 1):
         targets = targets[..., 0]
     if targets.dtype.kind == "f" and (targets == np.round(targets)).all():
@@ -143,10 +152,6 @@ class OutputArrays(NamedTuple):
     documents: Array | None  # if the file has an array of them
     roles: Roles
     origin: Origin
-
-    def logits(self, rows: slice) -> Array:
-        """Return these rows as logits, without checking that probabilities add up to 1."""
-        return log(self.output[rows]) if self.roles.kind == "prob" else self.output[rows]
 
     def validated_logits(self, rows: slice) -> tuple[Array, Origin]:
         """Return these rows as logits, with any note on the rounding of probabilities. Those must add up to 1."""
@@ -185,7 +190,10 @@ def find_model_output(
         rows = RowReader(table, roles, request.file_number)
         documents = np.concatenate([np.asarray(rows.read_documents(frame)) for frame in table.frames()])
 
-    used = {*roles.columns, *(match_field(field, arrays) for field in request.slice_request.fields)}
+    used = {
+        *roles.columns,
+        *(match_field(field, arrays) for field in (*request.slice_request.fields, *request.needs.columns)),
+    }
     unused = [other for other in arrays if other not in used]
     columns = {"scores": name, "outcomes": os.fspath(options.targets or roles.outcomes or "")}
     columns["documents"] = " and ".join(roles.documents) or ("(first axis)" if output.ndim > 2 else "")
@@ -196,6 +204,7 @@ def find_model_output(
         file.described(ARRAY_FORMATS[file.kind]),
         {role: column for role, column in columns.items() if column},
         unit=f"{unit}, each for the next position's target" if roles.is_shifted else unit,
+        weights=roles.sample_weights,
         left_out={"padded or masked positions": ignored} if ignored else {},
     )
     notes = (f"Arrays not used: {names.listing(unused)}.",) if unused else ()
@@ -210,10 +219,10 @@ def slice_into_chunks(output: Array, *, small: bool) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(output), step)]
 
 
-def _score_output(
+def _cut_output(
     file: InputFile, arrays: dict[str, Array], model: OutputArrays, request: ReadRequest
-) -> Iterator[Scores]:
-    """Yield a batch of scores for each chunk of the output.
+) -> Iterator[Predictions]:
+    """Yield each chunk of the output that has a target.
 
     Each sequence of three-dimensional logits is a document, unless the file has an array of documents.
     """
@@ -222,34 +231,59 @@ def _score_output(
         prefix = "" if request.first_sequence else request.prefix
         documents = np.char.add(prefix, (request.first_sequence + np.arange(len(model.output))).astype(str))
     fields = _find_fields(arrays, model, request.slice_request)
+    task = Origin()
     if model.output.ndim == 2 and model.output.shape[-1] <= _MAX_CLASSES_ALWAYS_SUMMED:
         request = request._replace(slice_request=request.slice_request._replace(classes=True))
-    logit_map = read_map(file.read_options.map) if file.read_options.map else None
-    origin = model.origin.merge(Origin(floor_notes(logit_map) if logit_map else ()))
+        task = CLASSIFIER if documents is None else replace(CLASSIFIER, task=None)  # They may be a text's tokens.
+    origin = model.origin.merge(task)
     reference = _read_reference(request.reference, model) if request.reference else None
+    shape = model.output.shape[:-1]
+    weights = (
+        None
+        if model.roles.sample_weights is None
+        else _read_numbers(arrays, model.roles.sample_weights, shape, least=0)
+    )
+    statistics = {FILE_COLUMN + name: _read_numbers(arrays, name, shape) for name in request.needs.columns}
 
-    is_copied = bool(model.roles.kind == "prob" or logit_map or (reference and reference.roles.kind == "prob"))
-    for rows in slice_into_chunks(model.output, small=is_copied):
+    is_copied = request.will_be_copied or any(each and each.roles.kind == "prob" for each in (model, reference))
+    for rows in slice_into_chunks(model.output, small=is_copied or model.targets.shape != shape):
         targets = model.targets[rows]
-        chunk_fields = {name: column[rows] for name, column in fields.items()}
+        if (targets == _IGNORED_TARGET).all():
+            continue
+        where = f"counting from row {rows.start}, " if rows.start else ""
         try:
             logits, rounding = model.validated_logits(rows)
-            batch = score_logits(
-                logit_map.apply(logits) if logit_map else logits,
-                targets,
-                documents=None if documents is None else documents[rows],
-                powers=request.powers,
-                reference=reference.validated_logits(rows)[0] if reference else None,
-                slice_fields=request.slice_fields(chunk_fields, targets.shape[:1]),
-            ).merge_origin(rounding)
+            reference_logits = reference and reference.validated_logits(rows)[0]
         except CalibrantError as error:
-            raise CalibrantError(f"counting from row {rows.start}, {error}" if rows.start else str(error)) from None
-        if batch.totals.reference and request.reference:
-            reference_id = replace(batch.totals.reference.reference_id, name=request.reference.name)
-            batch = batch.with_totals(reference=replace(batch.totals.reference, reference_id=reference_id))
-        if len(batch):
-            yield batch.merge_origin(origin)
-            origin = Origin()  # The first batch carries it for the whole file.
+            raise CalibrantError(f"{where}{error}") from None
+        yield Predictions(
+            logits=logits,
+            targets=targets,
+            documents=None if documents is None else documents[rows],
+            weights=None if weights is None else weights[rows],
+            statistics={name: values[rows] for name, values in statistics.items()},
+            reference=(request.reference.name, reference_logits)
+            if request.reference and reference_logits is not None
+            else None,
+            slice_fields=request.slice_fields(
+                {name: column[rows] for name, column in fields.items()}, targets.shape[:1]
+            ),
+            origin=rounding.merge(origin),
+            where=where,
+            is_cheap_to_read=True,
+        )
+        origin = task  # The first batch carries the rest for the whole file.
+
+
+def _read_numbers(arrays: dict[str, Array], name: str, shape: tuple[int, ...], least: float = -np.inf) -> Array:
+    """Return the finite numbers that an array gives for each position or each sequence, in the shape of the former."""
+    values = arrays[names.find_columns(arrays, (), name)[0]]
+    if values.dtype.kind not in "fiub" or not values.ndim or values.shape != shape[: values.ndim]:
+        raise CalibrantError(f"its {quote(name)} must have a number for each of the targets, which have shape {shape}")
+    values = values.astype(np.float64)
+    advice = "it must be finite" + " and not negative" * (least == 0)
+    refuse_where(~(np.isfinite(values) & (values >= least)).ravel(), values.ravel(), name, advice)
+    return np.broadcast_to(values.reshape(values.shape + (1,) * (len(shape) - values.ndim)), shape)
 
 
 def _find_fields(arrays: dict[str, Array], model: OutputArrays, slice_request: SliceRequest) -> dict[str, Array]:

@@ -1,20 +1,15 @@
-"""Scoring a table of a classifier's predictions: the true label, beside its output for every class or for one."""
+"""Reading a table of a classifier's predictions: the true label, beside its output for every class or for one."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow.compute as pc
 
+from calibrant._analysis.metrics import CLASSIFIER_METRICS
 from calibrant._base.arrays import Array, factorise
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._calibration.logit_map import align_to_classes, floor_notes
-from calibrant._core.class_groups import has_only_index_names
-from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files import names
-from calibrant._files.models.saved import read_map
 from calibrant._files.scores.reader import ReadRequest
 from calibrant._files.tabular.chooser.sample import normalise_label
 from calibrant._files.tabular.fields import FieldReader, find_slice_columns
@@ -22,8 +17,11 @@ from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._files.tabular.numbers import NumberParser, is_list
 from calibrant._files.tabular.roles import Roles
 from calibrant._files.tabular.rows import RowReader
-from calibrant._logits.scoring import attach_class_names, probabilities_to_logits, score_logits
+from calibrant._logits.predictions import Predictions
+from calibrant._logits.scoring import probabilities_to_logits
+from calibrant._logits.soft_labels import MAX_SUM_ERROR
 
+CLASSIFIER = Origin(task="classifier", metrics=CLASSIFIER_METRICS)
 _UNITS = {
     "prob": "each class's probability",
     "logits": "each class's logit",
@@ -32,64 +30,74 @@ _UNITS = {
 }
 
 
-class PredictionBatch(NamedTuple):
-    """One frame of a table, with its predictions as logits and its true labels as the classes' indices."""
-
-    frame: Frame
-    logits: Array
-    targets: Array
-    documents: Array | None
-    origin: Origin
-
-
-def read(table: TableFile, roles: Roles, request: ReadRequest) -> Iterator[Scores]:
-    """Yield batches of scores, with a spectrum and each class's total probability."""
+def read(table: TableFile, roles: Roles, request: ReadRequest) -> Iterator[Predictions]:
+    """Yield the predictions frame by frame."""
     fields = FieldReader(table, request.slice_request, roles.outcomes, roles.values)
     field_columns = find_slice_columns(table.head, request.slice_request)
-    class_names = np.array(roles.classes, object)
+    rows = RowReader(table, roles, request.file_number, field_columns, request.needs.columns)
     request = request._replace(slice_request=request.slice_request._replace(classes=True))
-
-    logit_map = None
-    map_notes: tuple[str, ...] = ()
-    if map_path := table.file.read_options.map:
-        logit_map, order_notes = align_to_classes(read_map(map_path), roles.classes)
-        map_notes = (*order_notes, *floor_notes(logit_map))
-
-    for frame, logits, targets, documents, origin in read_predictions(table, roles, request.file_number, field_columns):
-        frame_fields = fields.read_required(frame)
-        with _explain_row_numbers(frame):
-            scores = score_logits(
-                logit_map.apply(logits) if logit_map else logits,
-                targets,
-                documents=documents,
-                powers=request.powers,
-                slice_fields=request.slice_fields(frame_fields, targets.shape),
-            )
-        if not has_only_index_names(roles.classes):
-            scores = attach_class_names(scores, class_names, class_names[targets])
-        yield scores.merge_origin(origin.merge(Origin(map_notes)))
-
-
-def read_predictions(
-    table: TableFile, roles: Roles, file_number: int = 0, field_columns: Collection[str] = ()
-) -> Iterator[PredictionBatch]:
-    """Yield the predictions frame by frame. `field_columns` are not reported as unused."""
-    rows = RowReader(table, roles, file_number, field_columns)
     notes = rows.note_unused_columns()
-    unit = _UNITS[roles.kind or ""]
-    if roles.kind == "positive" and roles.classes[1] != "1":
-        unit = f"the probability of {quote(roles.classes[1])}"
-    elif roles.first_label is not None:
-        unit += f", with the label {roles.first_label} for {quote(roles.classes[0])}"
+    unit = describe_output(roles)
     scores = " to ".join(dict.fromkeys((roles.values[0], roles.values[-1])))
     parser = NumberParser(table.file.read_options.decimal, table.decimal)
     for frame in rows.frames():
-        output = _read_output(frame, roles, parser)
-        targets = _read_classes(frame, roles.outcomes or "", roles)
-        with _explain_row_numbers(frame):
-            logits, rounding = (output, Origin()) if roles.kind == "logits" else probabilities_to_logits(output)
+        logits, rounding = read_logits(frame, roles, parser)
         origin = Origin(notes, source=rows.take_provenance(unit, scores=scores), options_used=roles.options_used)
-        yield PredictionBatch(frame, logits, targets, rows.read_documents(frame), rounding.merge(origin))
+        yield Predictions(
+            logits=logits,
+            targets=_read_soft_labels(frame, roles, parser)
+            if roles.soft_labels
+            else _read_classes(frame, roles.outcomes or "", roles),
+            documents=rows.read_documents(frame),
+            weights=rows.read_sample_weights(frame),
+            classes=roles.classes,
+            statistics=rows.read_statistics(frame),
+            slice_fields=request.slice_fields(fields.read_required(frame), (len(frame),)),
+            origin=rounding.merge(origin).merge(CLASSIFIER),
+            where=describe_start(frame),
+        )
+
+
+def describe_output(roles: Roles) -> str:
+    """Return in words what the columns of predictions hold."""
+    if roles.kind == "positive" and roles.classes[1] != "1":
+        return f"the probability of {quote(roles.classes[1])}"
+    unit = _UNITS[roles.kind or ""]
+    return (
+        unit
+        if roles.first_label is None
+        else f"{unit}, with the label {roles.first_label} for {quote(roles.classes[0])}"
+    )
+
+
+def describe_start(frame: Frame) -> str:
+    """Return the start of a message whose row numbers count from the start of the frame."""
+    return f"counting its row {frame.start + 1} as row 0, "
+
+
+def read_logits(frame: Frame, roles: Roles, parser: NumberParser) -> tuple[Array, Origin]:
+    """Return the frame's predictions as logits, with a note if they are probabilities that were rounded."""
+    output = _read_output(frame, roles, parser)
+    try:
+        return (output, Origin()) if roles.kind == "logits" else probabilities_to_logits(output)
+    except CalibrantError as error:
+        raise CalibrantError(f"{describe_start(frame)}{error}") from None
+
+
+def _read_soft_labels(frame: Frame, roles: Roles, parser: NumberParser) -> Array:
+    """Return each class's share of each row's label."""
+    shares = _read_output(frame, Roles(values=roles.soft_labels, classes=roles.classes), parser)
+    if (
+        len(roles.soft_labels) == 1
+        and not is_list(frame.columns[roles.soft_labels[0]])
+        and roles.class_index.get("1") == 0
+    ):
+        shares = shares[:, ::-1]
+    is_valid = (np.abs(shares.sum(axis=1) - 1) <= MAX_SUM_ERROR) & (shares.min(axis=1) >= 0)
+    frame.refuse(
+        roles.soft_labels[0], ~is_valid, "starts a soft label that is no distribution; divide votes by their total"
+    )
+    return shares
 
 
 def _read_output(frame: Frame, roles: Roles, parser: NumberParser) -> Array:
@@ -127,12 +135,3 @@ def _read_classes(frame: Frame, name: str, roles: Roles) -> Array:
         why = f"is none of the classes {names.listing(roles.classes)}; add a column for it, or see --text-column"
     frame.refuse(name, indices < 0, why)
     return np.asarray(indices)
-
-
-@contextmanager
-def _explain_row_numbers(frame: Frame) -> Iterator[None]:
-    """Add to any error that its row numbers count from the start of the frame."""
-    try:
-        yield
-    except CalibrantError as error:
-        raise CalibrantError(f"counting its row {frame.start + 1} as row 0, {error}") from None

@@ -14,7 +14,7 @@ class ReaderEntry(NamedTuple):
 
 READERS = [
     ReaderEntry("calibrant._files.scores.saved_scores"),
-    ReaderEntry("calibrant._files.scores.arrays", options=("map",), takes_reference=True),
+    ReaderEntry("calibrant._files.scores.arrays", takes_reference=True),
     ReaderEntry("calibrant._files.scores.lm_eval", ("lm-eval",), options=("renormalise",)),
     ReaderEntry(
         "calibrant._files.scores.servers.responses",
@@ -23,7 +23,7 @@ READERS = [
     ),
     ReaderEntry("calibrant._files.scores.kenlm", ("kenlm",)),
     # This one takes any file, so it comes last.
-    ReaderEntry("calibrant._files.scores.tables", ("table", "lines", "classes"), options=("map",)),
+    ReaderEntry("calibrant._files.scores.tables", ("table", "lines", "classes")),
 ]
 
 

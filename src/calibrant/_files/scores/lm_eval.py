@@ -9,16 +9,17 @@ import numpy as np
 
 from calibrant._base.arrays import Array, short_checksum
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._core.columns import FILE_COLUMN
 from calibrant._core.provenance import Provenance
-from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.names import listing
 from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record, parse_logprob
+from calibrant._files.scores.classes import CLASSIFIER
 from calibrant._files.scores.events import holds_events
-from calibrant._files.scores.reader import ReadRequest
+from calibrant._files.scores.reader import Batch, ReadRequest
 from calibrant._files.tabular.fields import read_record_fields
-from calibrant._logits.scoring import score_logits
+from calibrant._logits.predictions import Predictions
 
 _ROLLING_KEYS = {"bits_per_byte", "byte_perplexity", "word_perplexity"}  # the metrics of a loglikelihood_rolling task
 _SEVERAL_ANSWERS = (
@@ -45,6 +46,7 @@ class _Question:
     checksum: list[float]  # of `doc`: one value, or none if the sample has no `doc_hash`
     doc_answer: int | None  # the right choice according to `doc`, where the layout of that is known
     doc: dict[str, Any]  # the row of the task's dataset
+    metrics: dict[str, float]  # those that lm-eval logged as one number
 
     @property
     def has_shared_ending(self) -> bool:
@@ -71,7 +73,7 @@ def recognises(file: InputFile) -> bool:
     return not holds_events(file) and {"doc_id", "filtered_resps"} <= file.first_record.keys()
 
 
-def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
+def read(file: InputFile, request: ReadRequest) -> Iterator[Batch]:
     """Yield the right choices' scores as one batch, renormalised over each question's choices if that is asked for."""
     renormalise = file.read_options.renormalise
     questions, filters, n_skipped = _read_questions(file, request.prefix)
@@ -95,19 +97,28 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     source = _describe_reading(questions, n_skipped, renormalise=renormalise)
     scores = builder.take(Origin((*notes, _NOT_PER_TOKEN), source=source))
     fields = read_record_fields([question.doc for question in questions], request.slice_request)
+    statistics = {FILE_COLUMN + name: _collect_metric(questions, name) for name in request.needs.columns}
     if not renormalise:
-        yield scores.with_columns(fields=fields)
+        yield scores.with_columns(fields=fields, statistics=statistics)
         return
-    renormalised = score_logits(
-        _stack_choices(questions),
-        golds,
+    yield Predictions(
+        logits=_stack_choices(questions),
+        targets=np.array(golds),
         documents=scores.columns.documents,
-        powers=request.powers,
+        digests=scores.columns.digests,
+        statistics=statistics,
+        is_padded=len({len(question.logprobs) for question in questions}) > 1,
         slice_fields=request.slice_fields(fields, (len(golds),)),
+        origin=Origin(tuple(notes), source=source).merge(CLASSIFIER),
     )
-    yield renormalised.with_columns(digests=scores.columns.digests).with_totals(
-        origin=Origin(tuple(notes), source=source)
-    )
+
+
+def _collect_metric(questions: list[_Question], name: str) -> Array:
+    """Return each question's value of a metric that lm-eval logged."""
+    for question in questions:
+        if not np.isfinite(question.metrics.get(name, np.nan)):
+            raise CalibrantError(f"{question.where} has no number {quote(name)}; it has {listing(question.metrics)}")
+    return np.array([question.metrics[name] for question in questions], np.float64)
 
 
 def _stack_choices(questions: list[_Question]) -> Array:
@@ -175,6 +186,9 @@ def _parse_question(where: str, record: dict[str, Any], prefix: str) -> _Questio
         checksum=[short_checksum(str(record["doc_hash"]))] if "doc_hash" in record else [],
         doc_answer=_find_winogrande_answer(doc, [str(request[0]) for request in requests]),
         doc=doc,
+        metrics={
+            key: value for key, value in record.items() if key not in _SAMPLE_KEYS and isinstance(value, int | float)
+        },
     )
 
 

@@ -3,22 +3,26 @@
 import importlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import ReadOptions
+from calibrant._core.columns import NO_NEEDS, RowNeeds
 from calibrant._core.fields import FILE, NO_SLICES, SliceFields, SliceRequest
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
 from calibrant._files.open.streams import InputFile, open_input
 from calibrant._files.scores.formats import READERS, ReaderEntry
 from calibrant._files.tabular.roles import Roles
+from calibrant._files.tabular.targets import Checklist
+from calibrant._logits.predictions import Predictions
 
-NO_LOGITS_FOR_MAP = "it holds no logits, so --map cannot apply to it"
+Batch: TypeAlias = Scores | Predictions  # the latter from a file that has every outcome's probability
 NO_LOGITS_FOR_KL = (
     "it holds no logits, so there is no KL from the reference's; save an .npz of logits or probabilities with targets"
 )
@@ -38,7 +42,9 @@ class ReadRequest(NamedTuple):
     file_number: int = 0  # among the files of its source
     first_sequence: int = 0  # for files of logits: how many sequences the earlier files have
     roles: Roles | None = None  # of the columns, if they were chosen for a source of several files
-    powers: Sequence[float] = ()  # the k for which the sum of q ** k is wanted, where the file has all of q
+    needs: RowNeeds = NO_NEEDS
+    checklist: Checklist | None = None  # if a table of targets is to be joined to it
+    will_be_copied: bool = False  # whether its logits will be, as by a map, so that batches must be small
     reference: ReferenceFile | None = None
     slice_request: SliceRequest = NO_SLICES  # a reader that has no such fields or classes may ignore it
     file: str = ""  # the value of the built-in field `file`
@@ -63,14 +69,14 @@ class Reader(Protocol):
     def recognises(self, file: InputFile) -> bool:
         """Return whether the file is of this format, going by how it starts. The file may be of any kind."""
 
-    def read(self, file: InputFile, request: ReadRequest) -> Iterator[Scores]:
-        """Yield batches of scores. Their origin says how the file was read, and has notes on what was assumed."""
+    def read(self, file: InputFile, request: ReadRequest) -> Iterator[Batch]:
+        """Yield batches. Their origin says how the file was read, and has notes on what was assumed."""
 
 
 def choose_source_roles(names: Sequence[str], read_options: ReadOptions) -> Roles | None:
     """Return the roles of the columns in a source of several files, or None if its format has no columns to choose."""
     first, *later = names
-    if not later or not os.path.isfile(first):
+    if not later or not os.path.isfile(first) or read_options.candidates:
         return None
     with open_input(first, read_options) as file:
         _, reader = _choose_reader(file)
@@ -79,22 +85,23 @@ def choose_source_roles(names: Sequence[str], read_options: ReadOptions) -> Role
 
 def read_scores(
     name: str, read_options: ReadOptions, request: ReadRequest | None = None, copy: Path | None = None
-) -> Iterator[Scores]:
-    """Yield one file's batches of scores. For a pipe that has been read already, `copy` holds what came through it.
+) -> Iterator[Batch]:
+    """Yield one file's batches. For a pipe that has been read already, `copy` holds what came through it.
 
     A batch without rows only adds to the counts of what failed or was left out.
     """
     request = request or ReadRequest()
     with open_input(name, read_options, copy) as file:
         entry, reader = _choose_reader(file)
-        if file.read_options.map and "map" not in entry.options:
-            raise CalibrantError(NO_LOGITS_FOR_MAP)
         if request.reference and not entry.takes_reference:
             raise CalibrantError(NO_LOGITS_FOR_KL)
         used = Origin(options_used=file.options_used | {"format", *entry.options})
         has_content = bool(request.roles and request.roles.masks)  # A mask may leave out the whole of one shard.
         for batch in reader.read(file, request):
             has_content |= bool(len(batch) or batch.origin.failed)
+            if isinstance(batch, Predictions):
+                yield replace(batch, origin=batch.origin.merge(used), where=f"{file.name}: {batch.where}")
+                continue
             fields = request.slice_fields(batch.columns.fields, (len(batch),)).fields
             yield batch.with_columns(fields=fields).merge_origin(used)
         if not has_content:

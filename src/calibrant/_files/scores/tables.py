@@ -12,13 +12,13 @@ from calibrant._base.arrays import Array, find_runs
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.columns import SENTINELS, Columns
 from calibrant._core.parquet import to_numpy
-from calibrant._core.scores import Scores
+from calibrant._core.scores import Scores, weight_rows
 from calibrant._core.totals import Origin
 from calibrant._files import names
 from calibrant._files.models import arpa
 from calibrant._files.open.streams import InputFile
 from calibrant._files.scores import classes
-from calibrant._files.scores.reader import NO_LOGITS_FOR_MAP, ReadRequest
+from calibrant._files.scores.reader import Batch, ReadRequest
 from calibrant._files.tabular.arrays import ARRAY_FORMATS, open_columns, read_arrays, read_targets
 from calibrant._files.tabular.chooser.sample import SourceSample
 from calibrant._files.tabular.chooser.scores import choose_score_roles
@@ -31,10 +31,11 @@ from calibrant._files.tabular.frames import (
     open_table,
     validate_weight_column,
 )
-from calibrant._files.tabular.layout import UNLABELLED, detect_layout
+from calibrant._files.tabular.layout import UNLABELLED, detect_layout, normalise_flags
 from calibrant._files.tabular.numbers import NumberParser, is_list, is_text, parse_lists
 from calibrant._files.tabular.roles import Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader, describe_unit
+from calibrant._files.tabular.targets import TARGET_ROW, Checklist, load_targets
 
 _FIRST_TOKENS = "first tokens with no score"
 _BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
@@ -52,19 +53,38 @@ def recognises(file: InputFile) -> bool:
 
 
 def choose_roles(file: InputFile, later_files: Sequence[str]) -> Roles:
-    return choose_score_roles(SourceSample(open_score_table(file), later_files, open_score_table))
+    return choose_score_roles(SourceSample(_open_with_targets(file), later_files, _open_with_targets))
 
 
-def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
-    table, roles = open_with_roles(file, request.roles)
+def read(file: InputFile, request: ReadRequest) -> Iterator[Batch]:
+    table, roles = _open_with_roles(file, request.roles)
+    if request.checklist is not None:
+        table = _tick_off_targets(table, request.checklist)
     return classes.read(table, roles, request) if roles.classes else _read_scores(table, roles, request)
 
 
-def open_with_roles(file: InputFile, roles: Roles | None = None) -> tuple[TableFile, Roles]:
+def _tick_off_targets(table: TableFile, checklist: Checklist) -> TableFile:
+    """Return the table with frames that record, as they are read, which targets they have predictions for."""
+    assert table.joined is not None
+    _, ids = checklist.targets.choose_ids([name for name in table.head.columns if name not in table.joined.added])
+
+    def tick(frame: Frame) -> Frame:
+        checklist.tick(frame.columns[TARGET_ROW].to_numpy(), ids)
+        return frame
+
+    return table._replace(head=tick(table.head), rest=map(tick, table.rest))
+
+
+def _open_with_targets(file: InputFile) -> TableFile:
+    targets = load_targets(file.read_options)
+    return open_score_table(file) if targets is None else targets.join(open_score_table(file))
+
+
+def _open_with_roles(file: InputFile, roles: Roles | None = None) -> tuple[TableFile, Roles]:
     """Open a table of scores. It has the `roles` of its source if it has their columns, and otherwise its own."""
-    table = open_score_table(file)
+    table = _open_with_targets(file)
     if roles is None or not roles.holds_for(table.head.columns):
-        roles = choose_score_roles(SourceSample(table, (), open_score_table))
+        roles = choose_score_roles(SourceSample(table, (), _open_with_targets))
     if file.kind == "npy" and roles.classes:
         roles = replace(roles, options_used=roles.options_used | {"targets"})
     return table, roles
@@ -79,7 +99,9 @@ def open_score_table(file: InputFile) -> TableFile:
         raise CalibrantError("it is an ARPA model; give the held-out sentences with --data FILE")
     layout = None
     if not is_structured(file):
-        layout = detect_layout(file, needs_numbers=False, label_names=names.TRUE_LABEL)
+        options = file.read_options
+        flagged = normalise_flags(options.candidates, *(targets.columns if (targets := load_targets(options)) else ()))
+        layout = detect_layout(file, needs_numbers=False, label_names=(*names.TRUE_LABEL, *flagged))
         if layout is None:
             raise CalibrantError(
                 f"it starts with {quote(file.first_nonblank_line())}, and has no header; add one such as logprob, with "
@@ -107,10 +129,9 @@ def _expand_single_row(frame: Frame) -> Frame:
 def _read_scores(table: TableFile, roles: Roles, request: ReadRequest) -> Iterator[Scores]:
     """Yield a batch for each frame of a table that has one column of scores."""
     options = table.file.read_options
-    if options.map:
-        raise CalibrantError(NO_LOGITS_FOR_MAP)
     (name,) = roles.values
-    rows = RowReader(table, roles, request.file_number, find_slice_columns(table.head, request.slice_request))
+    field_columns = find_slice_columns(table.head, request.slice_request)
+    rows = RowReader(table, roles, request.file_number, field_columns, request.needs.columns)
     fields = FieldReader(table, request.slice_request, roles.outcomes, roles.columns)
     is_exact = names.normalise(roles.weights or "") in names.TARGET_PROB
     parsers = {
@@ -155,8 +176,11 @@ def _read_scores(table: TableFile, roles: Roles, request: ReadRequest) -> Iterat
             counts=None if is_exact else weights,
             probs=weights if is_exact else None,
             nbytes=_parse_byte_counts(frame, roles.nbytes, parsers[roles.nbytes]) if roles.nbytes else None,
+            statistics=rows.read_statistics(frame),
             fields=fields.read_required(frame),
         )
+        if (sample_weights := rows.read_sample_weights(frame)) is not None:
+            columns = weight_rows(columns, sample_weights)
         yield Scores.of(columns, origin=take_origin())
     if +rows.left_out:
         yield Scores.of(Columns(np.empty(0)), origin=take_origin())

@@ -20,6 +20,7 @@ from calibrant._files import names
 from calibrant._files.open.streams import InputFile, open_input
 from calibrant._files.tabular.frames import TableFile, iterate_frames
 from calibrant._files.tabular.layout import UNLABELLED
+from calibrant._files.tabular.targets import load_targets
 
 ARRAY_FORMATS = {"npy": "npy", "zip": "npz", "safetensors": "safetensors"}  # by the kind of file, its name in results
 _TENSOR_TYPES = ("BOOL", "BF16", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
@@ -36,12 +37,10 @@ def read_arrays(file: InputFile) -> dict[str, Array]:
 
 
 def read_targets(options: ReadOptions) -> dict[str, Array]:
-    """Return the array in the file that `--targets` names, under the name `targets`, or {} without that flag."""
-    if not options.targets:
+    """Return the array in the file that `--targets` names, under the name `targets`, or {} if it names none."""
+    if not options.targets or load_targets(options):
         return {}
     with open_input(os.fspath(options.targets), options) as file:
-        if file.kind != "npy":
-            raise CalibrantError("--targets takes an .npy file of integers")
         return {"targets": np.array(read_arrays(file)[UNLABELLED])}
 
 

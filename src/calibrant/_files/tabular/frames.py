@@ -105,6 +105,15 @@ class Frame:
         return to_numpy(column)
 
 
+class JoinedColumns(NamedTuple):
+    """The columns that `--targets` added to a table."""
+
+    ids: str  # the table's own column that they were joined on
+    added: tuple[str, ...]
+    labels: str | None  # the one that holds the true labels
+    shares: str | None  # or else the start of the names of those that hold soft labels
+
+
 class TableFile(NamedTuple):
     """A table that is being read. Its first frame has been read already, so that its columns can be chosen."""
 
@@ -113,6 +122,8 @@ class TableFile(NamedTuple):
     head: Frame
     rest: Iterator[Frame]
     decimal: str = "."  # the usual decimal mark in this kind of file
+    delimiter: str | None = None  # of delimited text
+    joined: JoinedColumns | None = None
 
     def frames(self) -> Iterator[Frame]:
         """Return an iterator over all the frames. This can be done only once."""
@@ -139,8 +150,8 @@ def open_table(file: InputFile, layout: Layout | None, *, scores: bool) -> Table
         format = _FORMAT_NAMES[layout.delimiter] if len(layout.columns) > 1 else "one column"
         batches = _read_delimited(file, layout)
     frames = iterate_frames(batches)
-    decimal = layout.decimal if layout else "."
-    return TableFile(file, format=file.described(format), head=next(frames), rest=frames, decimal=decimal)
+    table = TableFile(file, format=file.described(format), head=next(frames), rest=frames)
+    return table if layout is None else table._replace(decimal=layout.decimal, delimiter=layout.delimiter)
 
 
 def iterate_frames(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:

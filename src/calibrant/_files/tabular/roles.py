@@ -47,6 +47,7 @@ class Roles:
     documents: tuple[str, ...] = ()  # Rows that agree in all of these are one document.
     ids: str | None = None
     weights: str | None = None
+    sample_weights: str | None = None
     nbytes: str | None = None
     masks: tuple[str, ...] = ()  # Rows count only if all of these are 1 or, for a column of labels, not -100.
     is_mask_inverted: bool = False  # whether they count where it is 0
@@ -63,13 +64,27 @@ class Roles:
     class_index: Mapping[str, int] = field(default_factory=dict)  # by normalised label
     first_label: int | None = None  # the label of the first class, if the labels are the classes' positions
     predicted: str | None = None  # the predicted labels, if the output is the confidence in them
+    soft_labels: tuple[str, ...] = ()  # in place of `outcomes`: a column for each class, or one laid out as the output
     is_shifted: bool = False  # whether each target belongs to the logits one position before it
+
+    # These are for a table of candidates.
+    sets: str | None = None  # Rows that agree in it are one choice.
+    items: str | None = None
 
     @property
     def columns(self) -> set[str]:
         """The columns that have a role."""
-        single = (self.outcomes, self.ids, self.weights, self.nbytes, self.predicted)
-        return {*self.values, *self.documents, *self.masks, *filter(None, single)}
+        single = (
+            self.outcomes,
+            self.ids,
+            self.weights,
+            self.sample_weights,
+            self.nbytes,
+            self.predicted,
+            self.sets,
+            self.items,
+        )
+        return {*self.values, *self.soft_labels, *self.documents, *self.masks, *filter(None, single)}
 
     def find_new_column(self, columns: Collection[str]) -> str | None:
         """Return a column that would have a role by its name, and that the source's first rows did not have."""

@@ -1,6 +1,6 @@
 """Reading a table's rows by the roles of its columns: which rows count, and the document of each."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 
 from calibrant._base.arrays import Array, hash_labels
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._core.columns import FILE_COLUMN
 from calibrant._core.fields import FILE
 from calibrant._core.provenance import Provenance
+from calibrant._core.scores import MAX_SAMPLE_WEIGHT
 from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile, validate_weight_column
 from calibrant._files.tabular.layout import has_header
@@ -36,13 +38,24 @@ def describe_unit(kind: str | None, base: str | None) -> str:
 class RowReader:
     """A reader of one file's rows, which counts those that it leaves out."""
 
-    def __init__(self, table: TableFile, roles: Roles, file_number: int = 0, fields: Collection[str] = ()) -> None:
-        """Take the file's number within its source, and the columns that are needed as `fields` for slices."""
+    def __init__(
+        self,
+        table: TableFile,
+        roles: Roles,
+        file_number: int = 0,
+        fields: Collection[str] = (),
+        metrics: Collection[str] = (),
+    ) -> None:
+        """Take the file's number within its source, and the columns that are needed as `fields` and as `metrics`."""
         self.left_out = Counter[str]()
         self._table = table
         self._roles = roles
         self._prefix = f"{file_number}:" if file_number else ""
-        self._needed = {*roles.columns, *fields}
+        self._metric_columns = {name: names.find_columns(table.head.columns, (), name)[0] for name in metrics}
+        self._needed = {*roles.columns, *fields, *self._metric_columns.values()}
+        self._parsers = defaultdict[str, NumberParser](
+            lambda: NumberParser(table.file.read_options.decimal, table.decimal)
+        )
         numbered = next(iter(roles.documents), roles.ids)
         if (
             file_number
@@ -64,7 +77,7 @@ class RowReader:
             frame = self._flatten_lists(frame)
         for name in self._roles.masks:
             if len(frame):
-                is_kept = _parse_mask(frame, name) != self._roles.is_mask_inverted
+                is_kept = parse_mask(frame, name) != self._roles.is_mask_inverted
                 self.left_out["masked rows"] += int(np.count_nonzero(~is_kept))
                 frame = frame.where(is_kept)
         return frame
@@ -87,16 +100,36 @@ class RowReader:
             return np.asarray(hash_labels(parts[0]) >> np.uint64(16), np.int64)
         return parts[0] if parts else None
 
+    def read_sample_weights(self, frame: Frame) -> Array | None:
+        """Return each row's sample weight, if the table has those."""
+        if (name := self._roles.sample_weights) is None:
+            return None
+        weights = frame.numbers(name, self._parsers[name])
+        is_valid = (weights >= 0) & (weights <= MAX_SAMPLE_WEIGHT)
+        frame.refuse(name, ~is_valid, f"is no sample weight; give a number from 0 to {MAX_SAMPLE_WEIGHT:g}")
+        return weights
+
+    def read_statistics(self, frame: Frame) -> dict[str, Array]:
+        """Return the columns that are metrics, by their keys in `Columns.statistics`. True and false are 1 and 0."""
+        statistics = {}
+        for name, column in self._metric_columns.items():
+            is_boolean = str(frame.columns[column][0]).strip().lower() in ("true", "false")
+            values = parse_mask(frame, column) * 1.0 if is_boolean else frame.numbers(column, self._parsers[column])
+            frame.refuse(column, ~np.isfinite(values), "is not a finite number; fill it in, or remove the row")
+            statistics[FILE_COLUMN + name] = values
+        return statistics
+
     def take_provenance(self, unit: str | None, **columns: str | None) -> Provenance:
         """Return how the file is read, with what was left out since the last call. `columns` are more roles."""
         roles = self._roles
         documents = " and ".join(roles.documents) or (roles.ids or _ROW if roles.is_nested else None)
         columns |= {"outcomes": roles.outcomes, "documents": documents, "ids": None if roles.is_nested else roles.ids}
         columns |= {"bytes": roles.nbytes, "mask": " and ".join(roles.masks), "predicted labels": roles.predicted}
+        columns |= {"soft labels": " to ".join(dict.fromkeys(roles.soft_labels[:1] + roles.soft_labels[-1:]))}
         left_out = dict(+self.left_out)
         self.left_out.clear()
         named = {role: name for role, name in columns.items() if name}
-        return Provenance(self._table.format, named, unit, roles.weights, left_out)
+        return Provenance(self._table.format, named, unit, roles.weights or roles.sample_weights, left_out)
 
     def note_unused_columns(self) -> tuple[str, ...]:
         """Return a note that lists the columns without a role, if there are any."""
@@ -134,7 +167,7 @@ class RowReader:
         return replace(frame, columns=columns, places=parent_rows)
 
 
-def _parse_mask(frame: Frame, name: str) -> Array:
+def parse_mask(frame: Frame, name: str) -> Array:
     """Return a column of ones and zeros, of true and false, or of labels with -100 for padding, as a mask."""
     if is_list(frame.columns[name]):
         raise frame.refusal(name, 0, "is a list, beside one score in each row; pass --mask-column none")

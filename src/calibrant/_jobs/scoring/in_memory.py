@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from calibrant._analysis.metrics import Metric
 from calibrant._base.arrays import Array, Column, as_labels, check_length
 from calibrant._base.errors import CalibrantError
 from calibrant._core.fields import SliceFields
 from calibrant._core.losses import Loss
 from calibrant._core.reference import SketchSpec
-from calibrant._core.scores import Scores
+from calibrant._core.scores import Scores, validate_sample_weights
 from calibrant._files.data.dataset import Dataset
 from calibrant._files.data.reading import Data
 from calibrant._jobs.runners import Runner
@@ -28,7 +29,9 @@ def score_texts(
     documents: Column | None,
     slices: SliceFields,
     *,
+    sample_weight: Column | None,
     losses: Sequence[Loss],
+    metrics: Sequence[Metric],
     spectrum: bool,
     reference: object,
     sketch: SketchSpec | None,
@@ -39,8 +42,8 @@ def score_texts(
     `sketch` says how much of each distribution to keep: the reference's if there is one, and otherwise the model's own.
     With `sketch_size_given`, a reference that was kept as a sketch of another size is refused.
     """
-    data = _dataset_of_rows(rows, documents, slices)
-    job = _job_in_memory(model, data, losses=losses, spectrum=spectrum)
+    data = _dataset_of_rows(rows, documents, slices, sample_weight)
+    job = _job_in_memory(model, data, losses=losses, metrics=metrics, spectrum=spectrum)
     if reference is None:
         job.keep = sketch
     else:
@@ -52,13 +55,14 @@ def score_texts(
     return Scores.concat(job.scores())
 
 
-def _dataset_of_rows(outcomes: Array, documents: Column | None, slices: SliceFields) -> Dataset:
+def _dataset_of_rows(outcomes: Array, documents: Column | None, slices: SliceFields, weights: Column | None) -> Dataset:
     """Return a language model's rows as a dataset. Without `documents`, each row is a document."""
     rows = parse_rows(outcomes)
     labels = np.arange(len(rows)) if documents is None else as_labels(documents, "documents")
     data = Data(
         np.fromiter(rows, object, len(rows)),
         documents=check_length(labels, "documents", len(rows)),
+        sample_weights=None if weights is None else validate_sample_weights(weights, len(rows)),
         fields={**extract_slice_fields(outcomes), **slices.fields},
         slice_request=slices.slice_request,
     )

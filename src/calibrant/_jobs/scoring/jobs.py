@@ -8,10 +8,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from calibrant._analysis.metrics import Metric, find_needs
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError
 from calibrant._base.options import DOCUMENTS
-from calibrant._core.losses import Loss, power_sum_exponents
+from calibrant._calibration.cross_fitting import CrossFittedMap
+from calibrant._core.columns import RowNeeds
+from calibrant._core.losses import Loss
 from calibrant._core.reference import ReferenceStats, SketchSpec
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin, join_notes
@@ -23,11 +26,12 @@ from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.spool import Spool
 from calibrant._jobs.scoring.table_reference import measure_against_table
 from calibrant._jobs.scoring.worker import ModelLease
+from calibrant._logits.scoring import NO_WEIGHTS_FOR_KL
 from calibrant._models.protocols import Progress
 from calibrant._models.table import Table
 from calibrant._text.fingerprints import InputFingerprint, require_same_input
 from calibrant._text.joined_text import JoinedText
-from calibrant._text.model import TokenModel
+from calibrant._text.model import NO_WEIGHTS_FOR_JOINED, TokenModel
 from calibrant._text.reference import Reference
 from calibrant._text.windows import TokenizedShard
 
@@ -52,6 +56,11 @@ class ScoringJob(ABC):
     data: Dataset
     runner: Runner
     losses: Sequence[Loss] = ()
+    metrics: Sequence[Metric] = ()
+
+    @property
+    def needs(self) -> RowNeeds:
+        return find_needs(self.losses, self.metrics)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function with the model as its first argument, wherever the model lives."""
@@ -84,7 +93,7 @@ class ScoringJob(ABC):
         identity = {**self.origin.settings, "data": self.data.settings["data_checksum"], "shard": self.shard_characters}
         if names := self.data.slice_request.names():
             identity |= {"by": sorted(names), "fields": self.data.fields_checksum}
-        return identity
+        return identity | {"ranks for --metric": True} if self.needs.ranks else identity
 
     def record_origin(self, scores: Scores) -> Scores:
         """Return a shard's scores with the model's notes, and the settings and provenance of the model and the data."""
@@ -94,6 +103,7 @@ class ScoringJob(ABC):
             notes=join_notes(self.origin.notes, scores.origin.notes),
             settings={**self.origin.settings, **self.data.settings},
             size=self.origin.size,
+            metrics=tuple(metric.name for metric in self.metrics),
             source=replace(self.origin.source, left_out=left_out, data=self.data.source),
         )
 
@@ -159,7 +169,7 @@ class OutcomeJob(ScoringJob):
         return None if self.reference is None else self.call(measure_against_table, *self.reference)
 
     def task(self, shard: Shard, progress: Progress | None = None) -> Task[Scores]:
-        return partial(self.lease.apply, worker.score_outcomes, shard, power_sum_exponents(self.losses))
+        return partial(self.lease.apply, worker.score_outcomes, shard, self.needs)
 
     def record_origin(self, scores: Scores) -> Scores:
         return super().record_origin(scores).with_totals(reference=self._divergence)
@@ -172,6 +182,17 @@ class TokenJob(ScoringJob):
     spectrum: bool = True
     keep: SketchSpec | None = None  # how much of each distribution to keep, if the scores are to be a reference
     reference: Reference | None = None
+    recalibration_seed: int | None = None  # if it is to be scored after cross-fitted maps
+
+    @cached_property
+    def recalibration(self) -> CrossFittedMap | None:
+        """Those maps, which take a run over all the data."""
+        if self.recalibration_seed is None:
+            return None
+        shards = (shard for shard, _ in self.tokenized())
+        return self.call(
+            TokenModel.cross_fit_map, shards if self.runner.local else list(shards), self.recalibration_seed
+        )
 
     @cached_property
     def origin(self) -> Origin:
@@ -196,6 +217,8 @@ class TokenJob(ScoringJob):
         if self.input_settings["protocol"] == DOCUMENTS:
             return None
         whole = _require_unweighted(Data.concat(self.data))
+        if whole.sample_weights is not None:
+            raise CalibrantError(NO_WEIGHTS_FOR_JOINED)
         documents = np.zeros(len(whole), np.int64) if self.data.cut_into_lines else whole.labels
         joined = self.call(TokenModel.join_texts, list(whole.outcomes), documents, whole.slice_fields)
         joined = joined.first(self.reference.windows if self.reference else None)
@@ -240,7 +263,8 @@ class TokenJob(ScoringJob):
         A reference's rows are matched by their numbers, and a prompt that cannot be scored should show at once.
         """
         has_prompts = not all(isinstance(row, str) for row in self.data.kinds)
-        return has_prompts or self.keep is not None or self.reference is not None or self.joined is not None
+        others = self.keep, self.reference, self.joined, self.recalibration_seed
+        return has_prompts or any(other is not None for other in others)
 
     def fingerprint(self) -> InputFingerprint:
         """Return a checksum of all the tokens that the network will see, with the settings that decide them."""
@@ -249,6 +273,8 @@ class TokenJob(ScoringJob):
 
     def validate(self) -> None:
         """Refuse a model that cannot be opened, cannot read the data or does not fit its reference. No weights load."""
+        if (self.reference or self.keep) and next(iter(self.data)).sample_weights is not None:
+            raise CalibrantError(NO_WEIGHTS_FOR_KL)
         if self.reference is not None:
             fingerprint = self.fingerprint()
             require_same_input(self.reference.fingerprint(self.input_settings["start_token"]), fingerprint)
@@ -289,7 +315,8 @@ class TokenJob(ScoringJob):
             worker.score_tokens,
             shard,
             spectrum=self.spectrum,
-            powers=power_sum_exponents(self.losses),
+            needs=self.needs,
+            recalibration=self.recalibration,
             keep=self.keep,
             reference=reference,
             progress=progress,
@@ -316,6 +343,7 @@ def _require_unweighted(data: Data) -> Data:
     """Return the data, and refuse it if it has counts or probabilities."""
     if data.weights is not None:
         raise CalibrantError(
-            "a language model scores documents token by token, without counts or probs; pass --weight-column none"
+            "a language model scores documents token by token, without counts or probs; pass --weight-column none, or "
+            "give the column as --sample-weight"
         )
     return data

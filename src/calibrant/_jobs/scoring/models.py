@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant._analysis.criteria import Criteria
+from calibrant._analysis.metrics import find_needs, resolve_metrics
 from calibrant._analysis.summary.stream import summarise_all
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.errors import CalibrantError, quote
@@ -39,6 +40,7 @@ def open_jobs(
     *,
     reference: Source | None,
     keep_distribution: bool = False,
+    recalibrate: bool = False,
     side_by_side: bool = False,
     reference_checkpoint: Checkpoint | None = None,
 ) -> Iterator[Sequence[ScoringJob]]:
@@ -48,9 +50,10 @@ def open_jobs(
         sources: The models.
         data: The held-out data.
         runner: Where the tasks run.
-        options: The losses, and the size and the seed of a sketch.
+        options: The losses, the metrics, the size of a sketch, and the seed.
         reference: What the models are scored against, if anything.
         keep_distribution: Whether the scores are to be a reference themselves.
+        recalibrate: Whether each language model is scored after cross-fitted maps.
         side_by_side: Whether the language models, and the reference, are all to stay in memory. Otherwise a reference
             that is a model is scored ahead into a temporary file, and the caller frees each model after scoring it.
         reference_checkpoint: Where the shards of that reference are kept.
@@ -62,7 +65,15 @@ def open_jobs(
         )
     sketch = SketchSpec.of(options.sketch, options.seed)
     losses = resolve_losses(options.losses or ())
+    metrics = resolve_metrics(options.metrics)
+    if find_needs((), metrics).columns:
+        raise CalibrantError("a column of the data is the same for every model; column:NAME is for files of scores")
     by_token = sources[0].scores_tokens()
+    if recalibrate and not by_token:
+        raise CalibrantError(
+            "--recalibrate is for logits. A model of whole outcomes has its calibrated losses in every result, and "
+            "`calibrant calibrate` repairs it"
+        )
     group = new_group()
 
     with ExitStack() as stack:
@@ -90,12 +101,22 @@ def open_jobs(
                     "scored on whole outcomes; give a table as its reference, or leave out --first-tokens"
                 )
         if not by_token:
-            yield [OutcomeJob(**job_fields(source), losses=losses, reference=table) for source in sources]
+            yield [
+                OutcomeJob(**job_fields(source), losses=losses, metrics=metrics, reference=table) for source in sources
+            ]
             return
 
         keep = sketch if keep_distribution else None
         jobs = [
-            TokenJob(**job_fields(source), losses=losses, keep=keep, reference=token_reference) for source in sources
+            TokenJob(
+                **job_fields(source),
+                losses=losses,
+                metrics=metrics,
+                keep=keep,
+                reference=token_reference,
+                recalibration_seed=options.seed if recalibrate else None,
+            )
+            for source in sources
         ]
         for job in jobs:
             job.validate()

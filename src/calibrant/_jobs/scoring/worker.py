@@ -5,12 +5,13 @@ import json
 import os
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from calibrant._base.errors import CalibrantError
 from calibrant._calibration.logit_map import LogitMap
+from calibrant._core.columns import RowNeeds
 from calibrant._core.provenance import ModelSize
 from calibrant._core.scores import Scores
 from calibrant._core.totals import Origin
@@ -97,14 +98,15 @@ def describe_outcome_model(scorer: OutcomeScorer, source: Source) -> Origin:
     return Origin(settings=settings, source=scorer.provenance, size=size)
 
 
-def score_outcomes(scorer: OutcomeScorer, data: Data, powers: Sequence[float]) -> Scores:
-    """Score one shard with a model of whole outcomes. `powers` are the k of non-local losses' sums of q ** k."""
+def score_outcomes(scorer: OutcomeScorer, data: Data, needs: RowNeeds) -> Scores:
+    """Score one shard with a model of whole outcomes."""
     scores = scorer.score(
         data.outcomes_for(scorer.model),
         counts=data.counts,
         probs=data.probs,
         documents=data.documents,
-        powers=powers,
+        sample_weight=data.sample_weights,
+        needs=needs,
         slices=data.slice_fields,
     )
     return scores.merge_origin(Origin(scorer.notes + data.notes))
@@ -112,7 +114,7 @@ def score_outcomes(scorer: OutcomeScorer, data: Data, powers: Sequence[float]) -
 
 def tokenize(model: TokenModel, data: Data) -> TokenizedShard:
     """Cut one shard into windows. Each of its records is a document, unless the data has documents of its own."""
-    shard = model.tokenize(list(data.outcomes), data.labels, data.slice_fields)
+    shard = model.tokenize(list(data.outcomes), data.labels, data.slice_fields, data.sample_weights)
     return replace(shard, origin=shard.origin.merge(Origin(data.notes)))
 
 

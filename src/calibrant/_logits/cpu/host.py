@@ -10,8 +10,17 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from calibrant._base.arrays import Array, Logits, is_tensor
+from calibrant._core.columns import RANK_STATISTICS
 from calibrant._core.lattice import AUDIT_EDGES, CELLS
-from calibrant._logits.cpu import divergence_kernel, map_kernel, narrow_kernel, sketch_kernel, wide_kernel
+from calibrant._logits.cpu import (
+    divergence_kernel,
+    map_kernel,
+    narrow_kernel,
+    rank_kernel,
+    sketch_kernel,
+    weighted_kernel,
+    wide_kernel,
+)
 from calibrant._logits.numpy_twin import power_sums as power_sums
 from calibrant._logits.records import GroupIndex, MapParameters, RowGroups, ScanResult
 
@@ -90,26 +99,33 @@ def _allocate_tables(groups: RowGroups, width: int, spare_groups: int = 0) -> li
     shapes = (CELLS, 2), (3, len(AUDIT_EDGES)), (width,)
     return [
         np.zeros((index.n_groups + spare_groups if index.n_groups else 0, *shape))
-        for index, shape in zip(groups, shapes, strict=True)
+        for index, shape in zip(groups.indices, shapes, strict=True)
     ]
 
 
-def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
+def scan(logits: Logits, rows: Array, targets: Array, groups: RowGroups, *, ranks: bool = False) -> ScanResult:
     """Return what `numpy_twin.scan` does, from the kernel that suits the width of the rows."""
-    if logits.shape[-1] <= narrow_kernel.MAX_WIDTH:
-        return _scan_narrow(logits, rows, targets, groups)
-    return _scan_wide(logits, rows, targets, groups)
+    statistics = np.empty((len(rows) if ranks else 0, len(RANK_STATISTICS)))
+    is_wide = logits.shape[-1] > narrow_kernel.MAX_WIDTH and groups.weights is None
+    result = (_scan_wide if is_wide else _scan_in_order)(logits, rows, targets, groups, statistics)
+    return result._replace(ranks=statistics) if ranks else result
 
 
-def _scan_narrow(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
-    """Scan with each thread taking consecutive rows, into tables of its own."""
+def _scan_in_order(logits: Logits, rows: Array, targets: Array, groups: RowGroups, ranks: Array) -> ScanResult:
+    """Scan narrow or weighted rows, with each thread taking consecutive ones, into tables of its own."""
     layout = _lay_out(logits, rows)
     logprob = np.empty(len(rows))
 
     def work(share: slice) -> list[Array]:
-        tables = _allocate_tables(groups, logits.shape[-1])
+        tables = spectra, bucket_sums, class_sums = _allocate_tables(groups, logits.shape[-1])
         codes = groups.blocks.codes[share], groups.strata.codes[share], groups.pools.codes[share]
-        narrow_kernel.scan(_select_rows(layout, share), targets[share], codes, logprob[share], *tables)
+        arguments = _select_rows(layout, share), targets[share], codes, logprob[share], spectra, bucket_sums, class_sums
+        if groups.weights is None:
+            narrow_kernel.scan(*arguments)
+        else:
+            weighted_kernel.scan(*arguments, groups.weights[share])
+        if len(ranks):
+            rank_kernel.measure(_select_rows(layout, share), targets[share], ranks[share])
         return tables
 
     totals, *others = _map_in_threads(work, _split_among_threads(len(rows), logits))
@@ -119,7 +135,7 @@ def _scan_narrow(logits: Logits, rows: Array, targets: Array, groups: RowGroups)
     return ScanResult(logprob, *totals)
 
 
-def _scan_wide(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
+def _scan_wide(logits: Logits, rows: Array, targets: Array, groups: RowGroups, ranks: Array) -> ScanResult:
     """Scan the rows in the order of their groups, with all threads adding to the same tables.
 
     A thread's first group may be the previous thread's last. So each thread but the first counts its first group
@@ -136,21 +152,23 @@ def _scan_wide(logits: Logits, rows: Array, targets: Array, groups: RowGroups) -
     def work(thread: int) -> None:
         share = shares[thread]
         codes = groups.blocks.codes[share], groups.strata.codes[share], groups.pools.codes[share]
-        for share_codes, index in zip(codes, groups, strict=True):
+        for share_codes, index in zip(codes, groups.indices, strict=True):
             if thread and index.n_groups:
                 share_codes[share_codes == share_codes[0]] = index.n_groups + thread - 1
         share_logprob = np.empty(len(share))
         scratch = wide_kernel.allocate_scratch(width, layout[0].dtype, by_class=len(class_sums) > 0)
-        wide_kernel.scan(
-            _select_rows(layout, share), targets[share], codes, share_logprob, spectra, bucket_sums, class_sums, scratch
-        )
+        share_ranks = np.empty_like(ranks[: len(share)])
+        outputs = share_logprob, spectra, bucket_sums, class_sums, share_ranks
+        wide_kernel.scan(_select_rows(layout, share), targets[share], codes, *outputs, scratch)
         logprob[share] = share_logprob
+        if len(ranks):
+            ranks[share] = share_ranks
 
     _map_in_threads(work, range(len(shares)))
-    for table, index in zip(tables, groups, strict=True):
+    for table, index in zip(tables, groups.indices, strict=True):
         for spare, share in zip(table[index.n_groups :], shares[1:], strict=False):
             table[index.codes[share[0]]] += spare
-    return ScanResult(logprob, *(table[: index.n_groups] for table, index in zip(tables, groups, strict=True)))
+    return ScanResult(logprob, *(table[: index.n_groups] for table, index in zip(tables, groups.indices, strict=True)))
 
 
 def measure_divergence(

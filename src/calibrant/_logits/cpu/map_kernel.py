@@ -100,7 +100,7 @@ def apply(layout: tuple[Array, Array, int, Array], pieces: Array, biases: Array,
     for r in range(len(row_starts)):
         values = out[r]
         _decode_row(read_row(flat, row_starts[r], stride, buffer), values)
-        anchor, offset = find_normaliser(values, 0, spans[0], spans[1], surprisals[:0])
+        anchor, offset = find_normaliser(values, 0, spans[0], spans[1], surprisals[:0], spans[0, :0])
         if math.isnan(offset):
             values[:] = math.nan
             continue
@@ -109,7 +109,7 @@ def apply(layout: tuple[Array, Array, int, Array], pieces: Array, biases: Array,
                 values[start : start + _CHUNK], dtype(anchor), dtype(offset), max_surprisal, pieces, surprisals
             )
         _add_biases(biases, values)
-        anchor, offset = find_normaliser(values, 0, spans[0], spans[1], surprisals[:0])
+        anchor, offset = find_normaliser(values, 0, spans[0], spans[1], surprisals[:0], spans[0, :0])
         _subtract_normaliser(values, dtype(anchor), dtype(offset))
         if floor:
             _apply_floor(values, floor)

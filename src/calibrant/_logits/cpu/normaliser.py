@@ -16,13 +16,47 @@ from calibrant._base.compiling import compiled_helper
 from calibrant._logits.cpu.simd import add_in_any_order, decode, exp, larger, use_widest_vectors
 
 SPAN = 2048
+MEASURES = 5  # for each span
+_LEAST_SQUARED_TERM = 1e-18  # The square of a smaller one would be subnormal in float32, and so slow.
 _MIN_OTHER_MASS = 1e-16  # `exp` clamps, so a row with less mass than this outside its top outcome takes the slow route
 
 
 @compiled_helper
-def _sum_exp(span: Array, shift: Any, terms: Array) -> float:
-    """Return the sum of exp(logit - shift). Unless `terms` is empty, store each term there."""
+def sum_and_measure(span: Array, shift: Any, own: Any, measures: Array) -> float:
+    """Return the sum of exp(logit - shift), and fill `measures` with what the metrics of ranks need of a span.
+
+    Those are the numbers of logits that are over `own` and that equal it, the top logit, the sum of the squared terms
+    of those that do not equal it, and the shift.
+    """
     use_widest_vectors()
+    zero = higher = tied = total = squares = decode(span.dtype.type(0))
+    one, least = type(zero)(1), type(zero)(_LEAST_SQUARED_TERM)
+    top = decode(span[0])
+    for i in range(np.uint64(len(span))):
+        logit = decode(span[i])
+        term = exp(logit - shift)
+        total = add_in_any_order(total, term)
+        higher = add_in_any_order(higher, one if logit > own else zero)
+        tied = add_in_any_order(tied, one if logit == own else zero)
+        top = larger(top, logit)
+        other = zero if logit == own else larger(term, least)
+        squares = add_in_any_order(squares, other * other)
+    measures[0] = higher
+    measures[1] = tied
+    measures[2] = top
+    measures[3] = squares
+    measures[4] = shift
+    return float(np.float64(total))
+
+
+@compiled_helper
+def _sum_exp(span: Array, shift: Any, terms: Array, own: Any, measures: Array) -> float:
+    """Return the sum of exp(logit - shift). Store each term in `terms`, and fill `measures`, unless they are empty."""
+    use_widest_vectors()
+    if len(measures):
+        measured_total = sum_and_measure(span, shift, own, measures)
+        if not len(terms):
+            return measured_total
     total = decode(span.dtype.type(0))
     if not len(terms):
         for i in range(np.uint64(len(span))):
@@ -36,7 +70,7 @@ def _sum_exp(span: Array, shift: Any, terms: Array) -> float:
 
 
 @compiled_helper
-def _max_logit(span: Array) -> Any:
+def max_logit(span: Array) -> Any:
     use_widest_vectors()
     top = decode(span[0])
     for i in range(np.uint64(len(span))):
@@ -69,7 +103,9 @@ def find_normaliser_exactly(row: Array) -> tuple[float, float]:
 
 
 @compiled_helper
-def find_normaliser(row: Array, guess: int, span_sums: Array, shifts: Array, terms: Array) -> tuple[float, float]:
+def find_normaliser(
+    row: Array, guess: int, span_sums: Array, shifts: Array, terms: Array, measures: Array
+) -> tuple[float, float]:
     """Return a row's (anchor, offset). The anchor is the top logit of the span with the most mass.
 
     If the result is not finite, or one outcome has all but 1e-16 of the mass, `find_normaliser_exactly` takes over.
@@ -80,6 +116,7 @@ def find_normaliser(row: Array, guess: int, span_sums: Array, shifts: Array, ter
         span_sums: Working memory, with one entry for each span.
         shifts: Receives the shift of each span.
         terms: Unless it is empty, receives exp(logit - its span's shift) for each outcome.
+        measures: Unless it is empty, receives what `sum_and_measure` finds of each span, for the outcome `guess`.
     """
     shift = max(decode(row[guess]), decode(row[0]))
     total = 0.0
@@ -87,22 +124,23 @@ def find_normaliser(row: Array, guess: int, span_sums: Array, shifts: Array, ter
     for index in range(len(span_sums)):
         span = row[index * SPAN : index * SPAN + SPAN]
         span_terms = terms[index * SPAN : index * SPAN + SPAN]
-        span_sum = _sum_exp(span, shift, span_terms)
+        span_measures = measures[index * MEASURES : index * MEASURES + MEASURES]
+        span_sum = _sum_exp(span, shift, span_terms, decode(row[guess]), span_measures)
         if span_sum > 1e6:  # The shift is far too low, so raise it and sum this span again.
-            new_shift = _max_logit(span)
+            new_shift = max_logit(span)
             rescale = math.exp(np.float64(shift) - new_shift)
             for earlier in range(index):
                 span_sums[earlier] *= rescale
             shift = new_shift
             total = total * rescale
-            span_sum = _sum_exp(span, new_shift, span_terms)
+            span_sum = _sum_exp(span, new_shift, span_terms, decode(row[guess]), span_measures)
         span_sums[index] = span_sum
         shifts[index] = shift
         total = total + span_sum
         if span_sum > span_sums[heaviest]:
             heaviest = index
     span = row[heaviest * SPAN : heaviest * SPAN + SPAN]
-    top = _max_logit(span)
+    top = max_logit(span)
     top_above_shift = np.float64(top) - shift
     offset = math.log(total) - top_above_shift
     if offset < 0.3:

@@ -49,17 +49,17 @@ def find_cell(surprisal: float) -> int:
 
 
 @compiled_helper
-def count_outcome(surprisal: float, spectrum: Array, bucket_sums: Array) -> None:
+def count_outcome(surprisal: float, spectrum: Array, bucket_sums: Array, weight: float = 1.0) -> None:
     """Add one outcome to a block's row of `ScanResult.spectra` and a stratum's row of `ScanResult.bucket_sums`.
 
     `bucket_sums` may be empty, and is then skipped.
     """
     cell = find_cell(surprisal)
-    relative_mass = 0.0 if cell == ZERO_CELL else math.exp(EDGES[cell] - surprisal)
-    spectrum[cell, COUNT] += 1
+    relative_mass = 0.0 if cell == ZERO_CELL else weight * math.exp(EDGES[cell] - surprisal)
+    spectrum[cell, COUNT] += weight
     spectrum[cell, MASS] += relative_mass
     if len(bucket_sums):
-        bucket_sums[COUNT, BUCKET_OF_CELL[cell]] += 1
+        bucket_sums[COUNT, BUCKET_OF_CELL[cell]] += weight
         bucket_sums[MASS, BUCKET_OF_CELL[cell]] += relative_mass * CELL_TOP_PROBABILITY[cell]
         bucket_sums[MASS_TIMES_SURPRISAL, BUCKET_OF_CELL[cell]] += (
             relative_mass * CELL_TOP_PROBABILITY[cell] * min(surprisal, 1e300)

@@ -17,8 +17,9 @@ from calibrant._base.arrays import Array
 from calibrant._base.compiling import compiled, compiled_helper
 from calibrant._core.lattice import BODY_CELLS, EDGES, FIRST_BODY_CELL, WIDTH
 from calibrant._core.spectrum import COUNT, MASS, MASS_TIMES_SURPRISAL
-from calibrant._logits.cpu.normaliser import SPAN, find_normaliser
+from calibrant._logits.cpu.normaliser import MEASURES, SPAN, find_normaliser
 from calibrant._logits.cpu.placing import BUCKET_OF_CELL, CELL_TOP_PROBABILITY, count_outcome, find_cell
+from calibrant._logits.cpu.rank_kernel import combine_spans
 from calibrant._logits.cpu.simd import (
     add_in_any_order,
     clamp,
@@ -240,9 +241,10 @@ def scan(
     spectra: Array,
     bucket_sums: Array,
     class_sums: Array,
+    ranks: Array,
     scratch: tuple[Array, Array, Array, Array, Array],
 ) -> None:
-    """Fill `logprob`, and add to each of the three tables of `ScanResult` that is not empty.
+    """Fill `logprob`, and each of the other arrays of `ScanResult` that is not empty. The three tables are added to.
 
     `layout` is a `host.RowLayout`. `groups` has each row's block, stratum and pool, and rows that share one of those
     must be adjacent. `scratch` comes from `allocate_scratch`.
@@ -255,15 +257,18 @@ def scan(
     pending_class_sums = terms[1]
     blocks, strata, pools = groups
     width = len(buffer)
+    measures = np.empty(len(shifts) * MEASURES if len(ranks) else 0)
     pending_adds = 0
     no_stratum = unpacked[:0]
     for r in range(len(row_starts)):
         row = read_row(flat, row_starts[r], stride, buffer)
         next_r = min(r + 1, len(row_starts) - 1)
-        anchor, offset = find_normaliser(row, targets[r], span_sums, shifts, row_terms)
+        anchor, offset = find_normaliser(row, targets[r], span_sums, shifts, row_terms, measures)
         target_logit = decode(row[targets[r]])
         surprisal = (anchor - target_logit) + offset
         logprob[r] = 0.0 - surprisal
+        if len(ranks):
+            combine_spans(measures, surprisal, anchor, offset, ranks[r])
         if len(class_sums):
             _add_probabilities(row, anchor, offset, shifts, row_terms, pending_class_sums)
             if next_r == r or pools[next_r] != pools[r] or next_r % _FLOAT32_ROWS == 0:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from calibrant._base.arrays import Array, Logits, as_array, is_tensor
 from calibrant._core.lattice import AUDIT_EDGES, CELLS, EDGES, UNBOUNDED_CELL, cell_to_audit_bucket, logprob_to_cell
+from calibrant._logits import numpy_twin
 from calibrant._logits.device.chunks import MAX_HEAD_OUTCOMES, Chunk, Chunks, to_device
 from calibrant._logits.device.sketch import sample_sketch as sample_sketch
 from calibrant._logits.device.slots import decode_slots, encode_words, exp_into, find_cells, load_tables
@@ -35,8 +36,10 @@ class QueuedScan(NamedTuple):
     class_sums: Tensor  # (pools, classes)
 
 
-def scan(logits: Tensor, rows: Array, targets: Array, groups: RowGroups) -> ScanResult:
-    """Return what `numpy_twin.scan` does."""
+def scan(logits: Tensor, rows: Array, targets: Array, groups: RowGroups, *, ranks: bool = False) -> ScanResult:
+    """Return what `numpy_twin.scan` does. Weighted sums are not integers, so that does them, on the device too."""
+    if groups.weights is not None:
+        return numpy_twin.scan(logits, rows, targets, groups, ranks=ranks)
     queued = queue_scan(logits, rows, targets, groups)
     target_logit, top, others, target_cell = as_array(queued.row_values)
     with np.errstate(invalid="ignore"):
@@ -48,10 +51,26 @@ def scan(logits: Tensor, rows: Array, targets: Array, groups: RowGroups) -> Scan
         spectra=np.stack((count, mass_units / MASS_UNITS), axis=-1),
         bucket_sums=np.stack((as_array(queued.bucket_counts), *bucket_masses), axis=1),
         class_sums=as_array(queued.class_sums),
+        ranks=as_array(queue_ranks(logits, rows, targets)) if ranks else None,
     )
     if groups.blocks.n_groups and not np.isnan(logprob).any():
         _move_misplaced_targets(result, target_cell.astype(np.int64), groups)
     return result
+
+
+def queue_ranks(logits: Tensor, rows: Array, targets: Array) -> Tensor:
+    """Queue the work for `ScanResult.ranks`."""
+    chunks = Chunks(logits, rows, n_top=1)
+    target_ids = to_device(targets[:, None], chunks.device)
+    parts = []
+    for chunk in chunks:
+        ids = target_ids[chunk.rows]
+        own = chunk.logits.gather(1, ids)
+        q = exp_into(chunk.surprisal, chunk.scratch, -1)
+        errors = q.scatter_(1, ids, chunk.surprisal.gather(1, ids).neg().expm1())
+        columns = (chunk.logits > own).sum(1), (chunk.logits == own).sum(1), 1 / (1 + chunk.others[:, 0])
+        parts.append(torch.stack([column.to(chunks.dtype) for column in (*columns, errors.square_().sum(1))], 1))
+    return torch.cat(parts)
 
 
 def queue_scan(logits: Tensor, rows: Array, targets: Array, groups: RowGroups) -> QueuedScan:

@@ -47,6 +47,7 @@ class Reply:
     slot: int | None = None  # its index among requests that were sent together
     usage: Record = field(default_factory=dict)
     custom_id: str | None = None
+    id: str | None = None  # the server's own, or one that the user saved in its place
     failed: bool = False
 
     @property
@@ -190,7 +191,9 @@ def _parse_openai_choice(choice: Record, record: Record) -> Choice:
     elif logprobs.get("content"):
         parsed.tokens = parse_objects("logprobs.content", logprobs["content"])
     elif logprobs.get("token_logprobs"):
-        parsed.tokens = parse_arrays("logprobs.token_logprobs", logprobs["token_logprobs"], logprobs["tokens"])
+        top = (logprobs.get("top_logprobs") or [None])[0]
+        listed = top.items() if isinstance(top, dict) else ()
+        parsed.tokens = parse_arrays("logprobs.token_logprobs", logprobs["token_logprobs"], logprobs["tokens"], listed)
     return parsed
 
 
@@ -227,7 +230,11 @@ def _parse_sglang(record: Record, *, in_event_stream: bool) -> Reply:
     meta_info = record["meta_info"]
     finish_reason = meta_info.get("finish_reason")
     choice = Choice(
-        tokens=parse_triples("meta_info.output_token_logprobs", meta_info.get("output_token_logprobs")),
+        tokens=parse_triples(
+            "meta_info.output_token_logprobs",
+            meta_info.get("output_token_logprobs"),
+            meta_info.get("output_top_logprobs"),
+        ),
         prompt=parse_triples("meta_info.input_token_logprobs", meta_info.get("input_token_logprobs")),
         finish_reason=finish_reason["type"] if isinstance(finish_reason, dict) else finish_reason,
         n_generated=_optional_int(meta_info.get("completion_tokens")),

@@ -12,7 +12,8 @@ from calibrant._core.totals import Origin
 from calibrant._files.open.streams import InputFile
 from calibrant._files.scores.batch_builder import NATURAL_LOGS, BatchBuilder, explain_bad_record
 from calibrant._files.scores.events import holds_events, read_json_values
-from calibrant._files.scores.reader import ReadRequest
+from calibrant._files.scores.reader import Batch, ReadRequest
+from calibrant._files.scores.servers.choices import read_choices
 from calibrant._files.scores.servers.chunks import ChunkJoiner
 from calibrant._files.scores.servers.replies import (
     CHAT,
@@ -55,15 +56,30 @@ def recognises(file: InputFile) -> bool:
     if not record and file.is_json and file.first_nonblank_line().startswith("[{"):  # Each line is a list of replies.
         _, first = next(read_json_values(file), ("", None))
         return isinstance(first, dict) and is_reply(first)
-    return is_reply(record) or is_event(record) or is_error(record) or {"custom_id", "response"} <= record.keys()
+    return is_reply(record) or is_event(record) or is_error(record) or _is_wrapped(record)
 
 
-def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
+def _is_wrapped(record: Record) -> bool:
+    """Return whether a record holds a reply beside the id of its request, as a line of a batch does."""
+    response = record.get("response")
+    if "custom_id" in record:
+        return not is_reply(record) and bool({"response", "error"} & record.keys())
+    return "id" in record and isinstance(response, dict) and is_reply(response)
+
+
+def read(file: InputFile, request: ReadRequest) -> Iterator[Batch]:
+    """Return the scores of the replies' tokens or, with a table of targets, their predictions among the choices."""
+    if request.checklist is not None:
+        return read_choices(file, (reply for _, reply in read_replies(file)), request)
+    return _read_tokens(file, request)
+
+
+def _read_tokens(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     """Yield batches of scores. Each request, or each of its prompts, is a document, named by `custom_id` or number."""
     collector = _ReplyCollector(file.read_options.format, file.read_options.max_tokens)
     # One batch is held back, so that failed requests at the very end have one to be counted with.
     held_back: Scores | None = None
-    for number, reply in _read_replies(file):
+    for number, reply in read_replies(file):
         collector.add(f"{request.prefix}{number}" if reply.custom_id is None else reply.custom_id, reply)
         if collector.builder.is_full:
             if held_back is not None:
@@ -78,7 +94,7 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Scores]:
     yield held_back.merge_origin(collector.take_origin().merge(Origin(notes)))
 
 
-def _read_replies(file: InputFile) -> Iterator[tuple[int, Reply]]:
+def read_replies(file: InputFile) -> Iterator[tuple[int, Reply]]:
     """Yield (the request's number in the file, its whole reply) pairs."""
     chunks = ChunkJoiner()
     events = EventJoiner()
@@ -86,10 +102,12 @@ def _read_replies(file: InputFile) -> Iterator[tuple[int, Reply]]:
     in_event_stream = holds_events(file)
     for where, record in read_json_values(file):
         with explain_bad_record(where, file.read_options.format or "OpenAI, vLLM, llama.cpp, Ollama or SGLang"):
-            if "custom_id" in record:
+            if "custom_id" in record or _is_wrapped(record):
                 chunks.add(_parse_batch_line(record, answered_ids))
             elif not events.accepts(record):
-                chunks.add(parse_reply(record, in_event_stream=in_event_stream))
+                parsed = parse_reply(record, in_event_stream=in_event_stream)
+                parsed.id = None if record.get("id") is None else str(record["id"])
+                chunks.add(parsed)
             elif reply := events.add(record):
                 chunks.add(reply)
         yield from chunks.flush()
@@ -99,15 +117,15 @@ def _read_replies(file: InputFile) -> Iterator[tuple[int, Reply]]:
 
 
 def _parse_batch_line(record: Record, answered_ids: set[str]) -> Reply:
-    """Parse a line of the Batch API's output. Unless it failed, its `custom_id` is added to `answered_ids`."""
-    custom_id = str(record["custom_id"])
-    response = record.get("response")
+    """Parse a reply that was saved with its request's id, which is added to `answered_ids` unless it failed."""
+    custom_id = str(record["custom_id" if "custom_id" in record else "id"])
+    response = record if is_reply(record) else record.get("response")
     if record.get("error") or not response or int(response.get("status_code", 200)) != 200:
         return Reply("", custom_id=custom_id, failed=True)
     if custom_id in answered_ids:
         raise CalibrantError(f"custom_id {quote(custom_id)} is answered twice; keep one answer")
     answered_ids.add(custom_id)
-    reply = parse_reply(response["body"])
+    reply = parse_reply(response.get("body") or response)
     reply.custom_id = custom_id
     reply.stream_key = None
     return reply

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -24,6 +25,7 @@ class TokenList:
     unscored_first: str | None = None  # the token before them, if they are a prompt's
     after_sampling: bool = False  # whether the probabilities are the sampler's and not the model's
     has_alternatives: list[bool] = field(default_factory=list)  # for each token, where a server can list its rivals
+    first_alternatives: list[tuple[str, float]] = field(default_factory=list)  # the likeliest at the first token
 
     def __post_init__(self) -> None:
         if len(self.logprobs) != len(self.text):
@@ -39,6 +41,7 @@ class TokenList:
         if not len(self):
             self.key = more.key
             self.unscored_first = more.unscored_first
+            self.first_alternatives = more.first_alternatives
         self.logprobs += more.logprobs
         self.text += more.text
         self.nbytes += more.nbytes
@@ -86,11 +89,21 @@ def parse_objects(key: str, tokens: list[Record] | None) -> TokenList:
         nbytes=[len(token["bytes"]) for token in tokens if token.get("bytes") is not None],
         after_sampling=any("logprob" not in token for token in tokens),
         has_alternatives=[bool(token.get("top_logprobs") or token.get("top_probs")) for token in tokens],
+        first_alternatives=[
+            (str(other["token"]), _parse_token_logprob(_get_logprob(other)))
+            for token in tokens[:1]
+            for other in token.get("top_logprobs") or token.get("top_probs") or ()
+        ],
     )
 
 
-def parse_arrays(key: str, logprobs: list[Any], text: list[Any]) -> TokenList:
-    """Parse parallel arrays, as in OpenAI's completions. Only the first score may be null, as in a prompt."""
+def parse_arrays(
+    key: str, logprobs: list[Any], text: list[Any], first_top: Iterable[tuple[Any, Any]] = ()
+) -> TokenList:
+    """Parse parallel arrays, as in OpenAI's completions. Only the first score may be null, as in a prompt.
+
+    `first_top` has the text and the score of the likeliest tokens at the first position.
+    """
     start = 1 if logprobs and logprobs[0] is None else 0
     if None in logprobs[start:]:
         raise CalibrantError(f"{key} has a null after the first token, so that score is unknown; score it again")
@@ -99,14 +112,17 @@ def parse_arrays(key: str, logprobs: list[Any], text: list[Any]) -> TokenList:
         logprobs=list(map(_parse_token_logprob, logprobs[start:])),
         text=list(map(str, text[start:])),
         unscored_first=str(text[0]) if start else None,
+        first_alternatives=[(str(token), _parse_token_logprob(logprob)) for token, logprob in first_top],
     )
 
 
-def parse_triples(key: str, triples: list[list[Any]] | None) -> TokenList:
+def parse_triples(key: str, triples: list[list[Any]] | None, top: list[list[list[Any]]] | None = None) -> TokenList:
     """Parse SGLang's `[logprob, id, text]`. The text is null unless it was asked for, and the id then stands in."""
     triples = triples or []
     text = [triple[2] if len(triple) > 2 and triple[2] is not None else triple[1] for triple in triples]
-    return parse_arrays(key, [triple[0] for triple in triples], text)
+    return parse_arrays(
+        key, [triple[0] for triple in triples], text, [(triple[-1], triple[0]) for triple in (top or [[]])[0] or ()]
+    )
 
 
 def parse_prompt_logprobs(entries: list[Record], ids: list[int] | None) -> TokenList:

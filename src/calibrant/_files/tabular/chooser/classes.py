@@ -2,7 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +15,12 @@ from calibrant._files.tabular.chooser.labels import (
     PREFIX_END,
     choose_labels,
     list_label_columns,
+    match_names,
     read_probabilities,
 )
 from calibrant._files.tabular.chooser.meaning import choose_meaning
 from calibrant._files.tabular.chooser.sample import SourceSample, normalise_label
+from calibrant._files.tabular.chooser.soft_labels import find_soft_labels, match_soft_labels
 from calibrant._files.tabular.layout import has_header
 from calibrant._files.tabular.numbers import looks_numeric
 from calibrant._files.tabular.roles import NATS_PER_UNIT, Roles, to_logprob
@@ -34,6 +37,10 @@ def choose_predictions(sample: SourceSample, score_columns: list[str]) -> Roles 
     is_flagged = options.format == "classes" or options.values in ("positive", "confidence", "logits")
     if options.values in ("nll", "count") or (options.format == "table" and score_columns and not is_flagged):
         return None
+    if soft_labels := find_soft_labels(sample):
+        outputs = list_outputs(sample.without(soft_labels))
+        if outputs or options.soft_labels:
+            return match_soft_labels(sample, choose_one_output(sample, outputs), soft_labels)
     others = [*_find_lists(sample), *_find_groups(sample)]
     output = others.pop(0) if others else _find_one_column(sample, score_columns)
     roles = output and choose_labels(sample, output)
@@ -48,8 +55,8 @@ def choose_predictions(sample: SourceSample, score_columns: list[str]) -> Roles 
         )
     if output and roles is None and not rivals:
         raise CalibrantError(
-            f"{names.listing(output.values)} look like a classifier's output, and no column holds the true label; add "
-            "one column of labels (not one-hot), or name it with --text-column"
+            f"{names.listing(output.values)} look like a classifier's output, and no column holds the true label; name "
+            "it with --text-column, join a table of labels with --targets, or name shares with --soft-labels"
         )
     if roles is None:
         return None
@@ -79,6 +86,62 @@ def choose_predictions(sample: SourceSample, score_columns: list[str]) -> Roles 
                     f"classes to read those, or --column {shlex.quote(name)} to read it"
                 )
     return roles
+
+
+def list_outputs(sample: SourceSample) -> list[Roles]:
+    """Return each way to read a classifier's output, where there are no single labels to tell it by."""
+    if outputs := [*_find_lists(sample), *_find_groups(sample)]:
+        return outputs
+    options, columns = sample.options, sample.scalar_columns()
+    if options.values == "confidence":
+        raise CalibrantError("the confidence in a predicted class cannot be used here; save the probability of class 1")
+    fractions = [name for name in columns if could_be_probabilities(sample.numbers(name))]
+    logits = names.find_columns(columns, names.LOGITS)
+    candidates = (names.find_columns(columns, (), options.column) if options.column else []) or (
+        (logits if options.values == "logits" else [])
+        or names.find_columns(fractions, (*names.POSITIVE, *names.NEGATIVE))[:1]
+        or names.find_columns(fractions, (*names.PROB, *names.CONFIDENCE))
+        or logits
+        or (fractions if options.values or len(columns) <= 2 else [])
+    )
+    return [
+        Roles(
+            values=(name,),
+            kind="logits" if options.values == "logits" or name in logits else "positive",
+            classes=("1", "0") if names.normalise(name) in names.NEGATIVE else ("0", "1"),
+        )
+        for name in candidates
+    ]
+
+
+def choose_unlabelled_output(sample: SourceSample, classes: Sequence[str]) -> Roles:
+    """Return the roles of a classifier's output alone. `classes` are those that it is likely to have, if any."""
+    outputs = []
+    columns = [name for name in sample.columns if name in classes and sample.numbers(name) is not None]
+    if len(columns) == len(classes) > 1 and not sample.options.column:
+        kind = infer_output_kind(
+            "", np.column_stack([np.asarray(sample.numbers(name)) for name in columns]), sample.options.values
+        )
+        outputs = [Roles(values=tuple(columns), kind=kind)] if kind else []
+    outputs = outputs or list_outputs(sample.without(find_soft_labels(sample))) or list_outputs(sample)
+    output = choose_one_output(sample, outputs)
+    found, _ = match_names(output, set(map(normalise_label, classes)), read_probabilities(sample, output).shape[1])
+    return replace(output, classes=tuple(found))
+
+
+def choose_one_output(sample: SourceSample, outputs: list[Roles]) -> Roles:
+    """Return the only reading of a classifier's output, and refuse none or several."""
+    if not outputs:
+        raise CalibrantError(
+            f"none of {names.listing(sample.columns)} looks like a classifier's output; give the start of their names "
+            "with --column, with --values logits for logits or --values positive for the probability of class 1"
+        )
+    if len(outputs) > 1:
+        choices = names.listing(output.values[0] for output in outputs)
+        raise CalibrantError(
+            f"the predictions could start at any of {choices}; give the start of their names with --column"
+        )
+    return outputs[0]
 
 
 def _measure_misfit(rows: Array) -> float:
@@ -153,7 +216,7 @@ def _find_groups(sample: SourceSample) -> Iterator[Roles]:
     if not options.column:
         groups["(numbers)"] = list(filter(looks_numeric, plausible))
         if options.values != "logits" or len(mentioned) == len(plausible):
-            fractions = [name for name in plausible if name in mentioned or _could_be_probabilities(numbers[name])]
+            fractions = [name for name in plausible if name in mentioned or could_be_probabilities(numbers[name])]
             groups["(fractions)"] = fractions
             groups["(not scores)"] = [
                 name for name in fractions if name in mentioned or names.normalise(name) not in names.SCORES
@@ -182,7 +245,7 @@ def _find_groups(sample: SourceSample) -> Iterator[Roles]:
             yield Roles(values=tuple(group), kind=kind)
 
 
-def _could_be_probabilities(values: Array | None) -> bool:
+def could_be_probabilities(values: Array | None) -> bool:
     """Return whether most values lie in [0, 1], and not all are 0, 1/2 or 1, as labels and hard predictions are."""
     if values is None:
         return False
@@ -198,7 +261,7 @@ def _find_one_column(sample: SourceSample, score_columns: list[str]) -> Roles | 
     elif options.values == "logits":
         candidates = names.find_columns(columns, (*names.LOGITS, "predictions", "unlabelled"))
     else:
-        fractions = [name for name in columns if _could_be_probabilities(sample.numbers(name))]
+        fractions = [name for name in columns if could_be_probabilities(sample.numbers(name))]
         named = names.find_columns(columns, names.PROB if options.values else [*map(names.normalise, score_columns)])
         candidates = (
             names.find_columns(columns, names.POSITIVE)

@@ -15,9 +15,17 @@ from calibrant._files.tabular.roles import Roles, find_counter, restarting_error
 def unclear_weights_error(*columns: str) -> CalibrantError:
     """Return the error for columns that may weight the rows, and may as well describe them."""
     return CalibrantError(
-        f"its {names.listing(columns[:4])} may say how often each row was drawn, or may only describe it; pass "
-        f"--weight-column {list_choices(columns)} for the first, or --weight-column none to count each row once"
+        f"its {names.listing(columns[:4])} may weight the rows; pass --weight-column {list_choices(columns)} for "
+        f"counts of draws, --sample-weight {shlex.quote(columns[0])} for importance, or --weight-column none to count "
+        "each row once"
     )
+
+
+def find_sample_weights(sample: SourceSample) -> str | None:
+    """Return the column of sample weights: the one that the flag names, or else one that is called just that."""
+    options = sample.options
+    usual = () if options.weight_column else ("sampleweight", "sampleweights")
+    return names.find_column(sample.columns, usual, options.sample_weight)
 
 
 def list_choices(columns: Iterable[str]) -> str:

@@ -10,6 +10,7 @@ from calibrant._files import names
 from calibrant._files.tabular.chooser.common import (
     choose_documents,
     choose_masks,
+    find_sample_weights,
     find_weights,
     list_choices,
     unclear_base_error,
@@ -31,6 +32,10 @@ def choose_data_roles(sample: SourceSample, use: DataUse, conversation_columns: 
     if options.values in ("positive", "confidence", "logits"):
         raise CalibrantError(f"--values {options.values} is for a classifier's predictions, which take no --data")
     used = {"format", "decimal", "total_row", "spaces"}
+    sample_weights = find_sample_weights(sample) if use.is_held_out else None
+    sample = sample.without(
+        [sample_weights], **{"weight_column": options.weight_column or "none"} if sample_weights else {}
+    )
     if conversation_columns:
         roles = Roles(values=tuple(conversation_columns))
         used |= {"text_column", "prompt_column", "completion_column"}
@@ -48,11 +53,13 @@ def choose_data_roles(sample: SourceSample, use: DataUse, conversation_columns: 
         roles = choose_masks(roles, sample.columns, options.mask_column or "none")
     if use.is_held_out:
         roles = choose_documents(sample, roles)
-        used |= {"document_column"}
+        used |= {"document_column", "sample_weight"}
     # Rows are numbered in place of ids that might not be unique across files, or that merging would lose.
     has_ids = not roles.weights and options.document_column != "none"
     roles = roles if has_ids else replace(roles, ids=None, counter=roles.counter if roles.documents else None)
-    return replace(roles, header=frozenset(sample.columns), options_used=frozenset(used))
+    return replace(
+        roles, sample_weights=sample_weights, header=frozenset(sample.first.head.columns), options_used=frozenset(used)
+    )
 
 
 def _find_flagged(sample: SourceSample, flag: str | None) -> str | None:

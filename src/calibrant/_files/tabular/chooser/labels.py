@@ -49,7 +49,7 @@ def choose_labels(sample: SourceSample, output: Roles) -> Roles | None:
     fitting = {}  # each row's class, or -1, by the columns whose labels could be the classes
     for name in candidates:
         labels = sample.labels(name)[: len(rows)]
-        _, index = _match_names(output, set(labels), rows.shape[1])
+        _, index = match_names(output, set(labels), rows.shape[1])
         if (
             set(labels) in ({str(at + first) for at in range(rows.shape[1])} for first in (0, 1))
             and not set(labels) <= index.keys()
@@ -93,7 +93,7 @@ def read_probabilities(sample: SourceSample, output: Roles) -> Array:
         return np.exp(rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)) if output.kind == "logits" else rows
 
 
-def _match_names(output: Roles, labels: set[str], count: int) -> tuple[list[str], dict[str, int]]:
+def match_names(output: Roles, labels: set[str], count: int) -> tuple[list[str], dict[str, int]]:
     """Return the names of the `count` classes, and the index of each by every label that could name it.
 
     A class that has a column is named as that is, less what all those columns share and the `labels` do not have.
@@ -118,7 +118,7 @@ def _match_labels(sample: SourceSample, output: Roles, name: str) -> Roles:
     """Return the roles with this column as the true labels, which are the classes' names or else their positions."""
     count = read_probabilities(sample, output).shape[1]
     labels = set(sample.labels(name)) - {"-100"}
-    classes, index = _match_names(output, labels, count)
+    classes, index = match_names(output, labels, count)
     roles = replace(output, outcomes=name, classes=tuple(classes), class_index=index)
     if len(output.values) == 1 and not sample.is_list(output.values[0]):
         return roles if labels & index.keys() else _name_two_classes(sample.spread, roles, name)

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -75,6 +76,14 @@ class SourceSample:
             kept = [(rows.where(keys <= limit), keys[keys <= limit]) for rows, keys in kept if keys.min() <= limit]
         sample = copy(self)
         sample._hold([rows for rows, _ in kept])  # noqa: SLF001 (it is of this class)
+        return sample
+
+    def without(self, hidden: Collection[str | None], **options: Any) -> "SourceSample":
+        """Return a view in which some columns cannot be chosen, and these options are set."""
+        sample = copy(self)
+        sample.columns = [name for name in self.columns if name not in hidden]
+        sample.options = replace(self.options, **options)
+        vars(sample).pop("spread", None)
         return sample
 
     def _read_later_files(self) -> Iterator[Frame]:

@@ -1,5 +1,6 @@
 """Choosing the columns of a table of scores, or of a classifier's predictions."""
 
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -11,24 +12,39 @@ from calibrant._files.tabular.chooser import classes
 from calibrant._files.tabular.chooser.common import (
     choose_documents,
     choose_masks,
+    find_sample_weights,
     find_weights,
     unclear_base_error,
     unclear_weights_error,
 )
 from calibrant._files.tabular.chooser.sample import SourceSample
+from calibrant._files.tabular.layout import has_header
 from calibrant._files.tabular.roles import NATS_PER_UNIT, Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader
 
-_OPTIONS = {"format", "column", "values", "text_column", "document_column", "weight_column", "mask_column", "decimal"}
+_OPTIONS = {
+    "format",
+    "column",
+    "values",
+    "text_column",
+    "document_column",
+    "weight_column",
+    "mask_column",
+    "decimal",
+    "sample_weight",
+}
 
 
 def choose_score_roles(sample: SourceSample) -> Roles:
     """Return the roles of the columns in a source that is read without `--data`."""
-    options = sample.options
-    score_columns = _list_score_columns(sample)
-    if len(score_columns) == 1 and not options.values:
-        _refuse_model(sample, score_columns[0])
-    roles = classes.choose_predictions(sample, score_columns) or _choose_scores(sample)
+    options, joined = sample.options, sample.first.joined
+    sample_weights = find_sample_weights(sample)
+    visible = _view_own_columns(sample).without([sample_weights])
+    score_columns = _list_score_columns(visible)
+    if len(score_columns) == 1 and not options.values and not sample_weights and not joined:
+        _refuse_model(visible, score_columns[0])
+    roles = classes.choose_predictions(visible, score_columns) or _choose_scores(visible)
+    roles = replace(roles, sample_weights=sample_weights)
     free = [name for name in sample.columns if name not in roles.columns]
     roles = choose_masks(replace(roles, header=frozenset(sample.columns)), free, options.mask_column)
     for name in names.find_columns(sample.columns, names.TRUE_LABEL) if options.mask_column is None else ():
@@ -36,11 +52,14 @@ def choose_score_roles(sample: SourceSample) -> Roles:
             roles = replace(roles, masks=(*roles.masks, name))
     weights = find_weights(free, {*names.COUNT, *names.TARGET_PROB} - {"n"}, options.weight_column)
     if roles.classes:
-        if weights:
-            why = "repeat them, or pass --weight-column none"
-            raise CalibrantError(f"a classifier's rows cannot be weighted by {quote(weights)}; {why}")
-        numbering = {"labels_from"} if roles.first_label is not None else set()
-        return choose_documents(sample, replace(roles, options_used=frozenset({*_OPTIONS, *numbering, "map"})))
+        if weights and (options.weight_column or not sample_weights):
+            raise CalibrantError(
+                f"a classifier's rows are one draw each, and {quote(weights)} may weight them; pass --sample-weight "
+                f"{shlex.quote(weights)} for importance, or --weight-column none to count each once"
+            )
+        used = {*_OPTIONS, "soft_labels", *(["labels_from"] * (roles.first_label is not None))}
+        roles = choose_documents(sample, replace(roles, options_used=frozenset(used | {"targets"} if joined else used)))
+        return replace(roles, ids=joined.ids, counter=None) if joined and joined.ids not in roles.documents else roles
 
     if weights and not options.weight_column and names.normalise(weights) not in (*names.DRAWS, *names.TARGET_PROB):
         raise unclear_weights_error(weights)
@@ -55,6 +74,25 @@ def choose_score_roles(sample: SourceSample) -> Roles:
     if options.text_column:
         roles = replace(roles, outcomes=names.find_column(free, (), options.text_column))
     return _choose_first_tokens(sample, choose_documents(sample, roles))
+
+
+def _view_own_columns(sample: SourceSample) -> SourceSample:
+    """Return the sample with the labels that `--targets` joined to it, and without the other columns of that table."""
+    if (joined := sample.first.joined) is None:
+        return sample
+    labels = [name for name in joined.added if name == joined.labels or name.startswith(joined.shares or "\0")]
+    sample = sample.without(
+        {*joined.added, joined.ids} - {*labels}, text_column=joined.labels, soft_labels=joined.shares
+    )
+    own = [name for name in sample.columns if name not in labels and has_header(name)]
+    if len(own) != 1 or sample.is_list(own[0]) or sample.options.values:
+        return sample
+    # One probability that was given without knowing the label cannot be that of the true class.
+    if classes.could_be_probabilities(sample.numbers(own[0])) and names.normalise(own[0]) not in names.NEGATIVE:
+        return sample.without((), values="positive", column=own[0])
+    if sample.numbers(own[0]) is None:
+        raise CalibrantError(f"its {quote(own[0])} holds predicted labels and no probabilities; save each class's")
+    return sample
 
 
 def _list_score_columns(sample: SourceSample) -> list[str]:
@@ -73,6 +111,8 @@ def _choose_scores(sample: SourceSample) -> Roles:
         advice = "name one with --column or, if this file is a model, give the held-out data with --data"
         if "inst#" in sample.columns:
             advice = "in Weka's output, give each class a heading such as p_NAME, and remove the stars"
+        elif names.find_column(sample.columns, names.ITEM) and (sets := names.find_column(sample.columns, names.GROUP)):
+            advice = f"if each row is an item to choose from, pass --candidates {shlex.quote(sets)}"
         elif names.find_column(sample.columns, names.TRUE_LABEL):
             advice = "for the probability of class 1 pass --values positive, and for logits --values logits"
         raise CalibrantError(f"none of {names.listing(sample.columns)} is named like scores (logprob, nll); {advice}")

@@ -39,7 +39,7 @@ def _can_be_repaired(source: Source, model: ModelResult, plan: Plan) -> bool:
     It does not take one that is repaired already, is renormalised or scored by its first tokens, or holds only saved
     scores. Standard input cannot be read again, and a model of whole outcomes must rule out none of the data.
     """
-    repaired = source.read_options.map or "maps" in model.settings
+    repaired = source.read_options.map or "maps" in model.settings or plan.evaluation.recalibrate
     if repaired or source.model_options.first_tokens or source.read_options.renormalise or "-" in plan.data:
         return False
     if plan.data:
@@ -64,7 +64,7 @@ def _build_command(source: Source, model: ModelResult, plan: Plan) -> Iterator[s
         yield "--class-bias"
         for path in plan.evaluation.class_group_files():
             yield from ("--class-groups", os.fspath(path))
-    if model.zero_probability:
+    if model.zero_probability and not source.read_options.candidates:
         yield from ("--floor", _FLOOR)
     name = re.sub(r"[^\w.]+", "-", source.name.rpartition("/")[2]).strip("-.") or "model"
     yield from ("-o", f"{name}-calibrated" if plan.data else f"{name}-map")
@@ -76,4 +76,4 @@ def _as_flags(group: OptionGroup) -> Iterator[str]:
         flag, *opposite = str(group.declared()[name].name).split("/")
         yield opposite[0] if value is False else flag
         if not isinstance(value, bool):
-            yield "none" if value is None else str(value)
+            yield "none" if value is None else ",".join(value) if isinstance(value, tuple) else str(value)

@@ -14,7 +14,7 @@ from scipy.optimize import Bounds, minimize
 from calibrant._base.arrays import Array, log
 from calibrant._base.compiling import compiled
 from calibrant._base.errors import CalibrantError
-from calibrant._calibration.positions import (
+from calibrant._calibration.fitting.positions import (
     MapCoefficients,
     MapFit,
     piece_intercepts,
@@ -23,7 +23,7 @@ from calibrant._calibration.positions import (
     slopes_from_logs,
     surprisal_with_floor,
 )
-from calibrant._calibration.sample import PositionSample
+from calibrant._calibration.fitting.sample import PositionSample
 from calibrant._core.class_groups import group_as_given, group_by_frequency
 from calibrant._logits.cpu.host import sample_sketch
 from calibrant._logits.cpu.simd import add_in_any_order, exp, larger
@@ -78,6 +78,7 @@ class _SketchedPositions:
 
     entries: _Entries
     rows: Array  # the rows of `entries` that are in use, in order
+    weights: Array  # of those rows
     knots: Array
     classes: int
 
@@ -85,7 +86,7 @@ class _SketchedPositions:
         return len(self.rows)
 
     def __getitem__(self, rows: slice | Array) -> _SketchedPositions:
-        return replace(self, rows=self.rows[rows])
+        return replace(self, rows=self.rows[rows], weights=self.weights[rows])
 
     @property
     def targets(self) -> Array:
@@ -109,7 +110,7 @@ class _SketchedPositions:
             for table, block in zip(entries, (ids, pieces, values, log_weights), strict=True):
                 table[slots] = block
         assert entries is not None
-        return cls(entries, np.arange(sample.size), knots, classes)
+        return cls(entries, np.arange(sample.size), sample.weights, knots, classes)
 
     def mapped_sums(self, slopes: Array, biases: Array) -> _MappedSums:
         """Return what the model expects over these positions once it is mapped with these slopes and biases."""
@@ -117,7 +118,7 @@ class _SketchedPositions:
         log_normalisers = np.empty(len(self))
         by_piece = np.zeros((_LANES, len(slopes), 2))
         by_class = np.zeros((self.classes, 2))
-        _add_mapped_sums(self.entries, self.rows, lines, biases, log_normalisers, by_piece, by_class)
+        _add_mapped_sums(self.entries, self.rows, self.weights, lines, biases, log_normalisers, by_piece, by_class)
         mass, moment = by_piece.sum(axis=0).T
         lengths = mass @ piece_lengths(moment / np.maximum(mass, 1e-300), self.knots)
         return _MappedSums(log_normalisers, lengths, *by_class.T)
@@ -172,6 +173,7 @@ def _sketch_positions(surprisal: Array, targets: Array, uniform: Array) -> tuple
 def _add_mapped_sums(
     entries: _Entries,
     rows: Array,
+    weights: Array,
     lines: Array,
     biases: Array,
     log_normalisers: Array,
@@ -199,10 +201,11 @@ def _add_mapped_sums(
         scale = 1 / total
         for i in range(len(terms)):
             share = terms[i] * scale
-            by_piece[i % _LANES, piece[i], 0] += share
-            by_piece[i % _LANES, piece[i], 1] += share * surprisal[i]
-            by_class[label[i], 0] += share
-            by_class[label[i], 1] += share * (1 - share)
+            mass = share * weights[index]
+            by_piece[i % _LANES, piece[i], 0] += mass
+            by_piece[i % _LANES, piece[i], 1] += mass * surprisal[i]
+            by_class[label[i], 0] += mass
+            by_class[label[i], 1] += mass * (1 - share)
 
 
 class _BiasParameters(NamedTuple):
@@ -216,11 +219,13 @@ class _BiasFitter:
 
     def __init__(self, positions: _SketchedPositions, fixed: int, groups: Mapping[str, str] | None) -> None:
         self._fixed = fixed
-        self._size = len(positions)
+        self._size = positions.weights.sum()
         self._classes = positions.classes
-        self._folds = [positions[part] for part in np.array_split(np.arange(self._size), _FOLDS)]
-        self._observed_counts = np.array([np.bincount(fold.targets, minlength=self._classes) for fold in self._folds])
-        self._observed_lengths = positions.target_lengths().sum(axis=0)
+        self._folds = [positions[part] for part in np.array_split(np.arange(len(positions)), _FOLDS)]
+        self._observed_counts = np.array(
+            [np.bincount(fold.targets, fold.weights, self._classes) for fold in self._folds]
+        )
+        self._observed_lengths = positions.weights @ positions.target_lengths()
         if groups is None:
             identity = np.ones(len(positions.knots)), np.zeros(self._classes)
             self._groups = group_by_frequency(np.array([fold.mapped_sums(*identity).counts for fold in self._folds]))
@@ -247,7 +252,7 @@ class _BiasFitter:
         losses, lengths, counts, variances = [], [], [], []
         for fold, observed, biases in zip(self._folds, self._observed_counts, biases_by_fold, strict=True):
             sums = fold.mapped_sums(slopes, biases)
-            losses.append(sums.log_normalisers.sum() - observed @ biases)
+            losses.append(fold.weights @ sums.log_normalisers - observed @ biases)
             lengths.append(sums.lengths)
             counts.append(sums.counts)
             variances.append(sums.variances)

@@ -4,8 +4,8 @@ Every kind of map is judged on the same held-out positions (docs/methods.md#judg
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,16 +22,23 @@ from calibrant._base.arrays import (
     splitmix64,
 )
 from calibrant._base.errors import CalibrantError
-from calibrant._calibration.positions import check_floor, surprisal_with_floor
+from calibrant._calibration.fitting.positions import check_floor, rescale_surprisals, surprisal_with_floor
 from calibrant._logits import numpy_twin
 from calibrant._logits.rows import gather_logits, refuse_bad_rows
-from calibrant._logits.scoring import expand_documents, refuse_probabilities, validate_logits_and_targets
+from calibrant._logits.scoring import (
+    expand_documents,
+    expand_weights,
+    refuse_probabilities,
+    validate_logits_and_targets,
+)
+from calibrant._logits.soft_labels import draw_from_labels
 
 MIN_POSITIONS = 50
 COMMON_POSITIONS = 1 << 15  # the fewest that any fit has room for. The held-out positions are among these.
 _HELD_OUT_PARTS = 3  # One in this many documents is held out.
 _MIN_DOCUMENTS = 6  # With fewer, positions are held out in place of documents.
 _HASHED_OUTCOMES = 64  # the most logits of a position that go into its key, besides the target's
+_MAX_SHARES = 16  # of a soft label. One that has more is stood for by so many draws.
 _HASHED_ROWS = 1 << 13  # at a time
 _MAX_DISTINCT_ROWS = 1 << 19  # that are remembered, to tell identical ones apart
 
@@ -44,6 +51,27 @@ class KeyedPositions(NamedTuple):
     targets: Array
     keys: Array  # a hash for each position
     document_keys: Array  # the same hashes, where there are no documents
+    weights: Array
+    soft_labels: Array | None = None
+
+    def take(self, chosen: Array) -> "KeyedPositions":
+        columns = (self.rows, self.targets, self.keys, self.document_keys, self.weights)
+        rows, targets, keys, document_keys, weights = (column[chosen] for column in columns)
+        return KeyedPositions(self.logits, rows, targets, keys, document_keys, weights)
+
+    def as_entries(self) -> "KeyedPositions":
+        """Return what a fit sees: a position for each share of a soft label, and none that has no weight."""
+        entries = self
+        if self.soft_labels is not None:
+            positions, outcomes, shares = draw_from_labels(self.soft_labels, _to_uniform(self.keys), _MAX_SHARES)
+            entries = self.take(positions)
+            keys = splitmix64(entries.keys + outcomes.astype(np.uint64))
+            entries = entries._replace(targets=outcomes, keys=keys, weights=entries.weights * shares)
+        return entries if entries.weights.all() else entries.take(entries.weights > 0)
+
+
+def _to_uniform(keys: Array) -> Array:
+    return np.asarray((splitmix64(keys) >> np.uint64(11)) / 2**53)
 
 
 class PositionKeys:
@@ -55,25 +83,44 @@ class PositionKeys:
         self._occurrences: dict[int, int] = {}
         self._positions = 0
 
-    def assign(self, values: Column, labels: Column, documents: Column | None = None) -> KeyedPositions:
+    def iterate_entries(self, batches: Iterable[object]) -> Iterator[KeyedPositions]:
+        """Yield what a fit sees of each batch, which holds the arguments of `assign`."""
+        for batch in batches:
+            if not isinstance(batch, tuple | list) or len(batch) not in (2, 3, 4):
+                raise CalibrantError(
+                    "give logits and targets, or an iterable of (logits, targets), of (logits, targets, documents) or "
+                    "of (logits, targets, documents, sample_weight)"
+                )
+            yield self.assign(*batch).as_entries()
+
+    def assign(
+        self, values: Column, labels: Column, documents: Column | None = None, weights: Column | None = None
+    ) -> KeyedPositions:
         """Return the next batch with its keys. Without `documents`, each sequence of the logits is a document."""
-        logits, rows, targets = validate_logits_and_targets(values, labels, self._ignore_index)
+        logits, rows, targets, soft_labels = validate_logits_and_targets(values, labels, self._ignore_index)
         shape = tuple(logits.shape[:-1])
-        contents = np.full(len(rows), self._salt)
-        for start in range(0, len(rows), _HASHED_ROWS):
-            part = slice(start, start + _HASHED_ROWS)
-            contents[part] ^= _hash_positions(logits, rows[part], targets[part])
+        contents = self._salt ^ self._hash_contents(logits, rows, targets)
         document_keys = None
         if documents is not None:
-            document_keys = hash_labels(expand_documents(documents, shape, rows))
+            document_keys = self.hash_documents(expand_documents(documents, shape, rows))
         elif len(shape) > 1 and len(rows):
             starts, lengths = find_runs(rows // math.prod(shape[1:]))
-            document_keys = np.repeat(self._tell_apart(np.add.reduceat(contents, starts)), lengths)
-        if document_keys is None:
-            keys = self._tell_apart(contents)
-            return KeyedPositions(logits, rows, targets, keys, keys)
-        document_keys = splitmix64(document_keys ^ self._salt)
-        return KeyedPositions(logits, rows, targets, self._tell_apart(contents + document_keys), document_keys)
+            sequence_keys = self._tell_apart(np.add.reduceat(contents, starts))
+            document_keys = np.repeat(splitmix64(sequence_keys ^ self._salt), lengths)
+        keys = self._tell_apart(contents if document_keys is None else contents + document_keys)
+        row_weights = np.ones(len(rows)) if weights is None else expand_weights(weights, shape, rows)
+        document_keys = keys if document_keys is None else document_keys
+        return KeyedPositions(logits, rows, targets, keys, document_keys, row_weights, soft_labels)
+
+    def hash_documents(self, documents: Array) -> Array:
+        return splitmix64(hash_labels(documents) ^ self._salt)
+
+    def _hash_contents(self, logits: Logits, rows: Array, targets: Array) -> Array:
+        contents = np.empty(len(rows), np.uint64)
+        for start in range(0, len(rows), _HASHED_ROWS):
+            part = slice(start, start + _HASHED_ROWS)
+            contents[part] = _hash_positions(logits, rows[part], targets[part])
+        return contents
 
     def _tell_apart(self, contents: Array) -> Array:
         """Return a different key for each repeat of a position, as identical draws are still independent."""
@@ -88,6 +135,13 @@ class PositionKeys:
         numbers[np.argsort(index, kind="stable")] = np.arange(len(contents))
         numbers += (earlier - np.cumsum(counts) + counts)[index]
         return splitmix64(splitmix64(contents) + numbers.astype(np.uint64))
+
+
+class DataKeys(PositionKeys):
+    """Keys that follow from the documents and the targets alone, and so are the same for every model."""
+
+    def _hash_contents(self, logits: Logits, rows: Array, targets: Array) -> Array:
+        return splitmix64(targets)
 
 
 def _hash_positions(logits: Logits, rows: Array, targets: Array) -> Array:
@@ -114,11 +168,19 @@ class Split(NamedTuple):
 class PositionSample:
     """The positions with the lowest keys, taken in one pass. It gives each a slot in the caller's own arrays."""
 
-    def __init__(self, batches: Iterable[object], keys: PositionKeys, floor: float | None) -> None:
+    def __init__(self, batches: Iterable[KeyedPositions], floor: float | None, scale: float) -> None:
+        """Take the batches, the least probability that the map gives, and the factor on the logits before it."""
         self._batches = batches
-        self._position_keys = keys
         self._floor = floor
+        self._scale = scale
         self.size = 0  # the slots in use
+        self.total = 0  # the positions that they were sampled from
+
+    @cached_property
+    def weights(self) -> Array:
+        """Each slot's weight, once all the chunks have been read. They add up to the effective sample size."""
+        weights = self._weights[: self.size] / self._weights[: self.size].max()
+        return np.asarray(weights * weights.sum() / (weights @ weights))
 
     @property
     def floored(self) -> int:
@@ -130,39 +192,36 @@ class PositionSample:
 
         The surprisals are shaped (positions, outcomes). `capacity_for(outcomes)` is the number of slots.
         """
-        total = 0
-        for batch in self._batches:
-            if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
-                raise CalibrantError(
-                    "give logits and targets, or an iterable of (logits, targets) or of (logits, targets, documents)"
-                )
-            logits, rows, targets, keys, document_keys = self._position_keys.assign(*batch)
+        for positions in self._batches:
+            logits = positions.logits
             check_floor(self._floor, logits.shape[-1])
-            if not total:
+            if not self.total:
                 capacity = capacity_for(logits.shape[-1])
                 self._keys, self.document_keys, self._numbers = np.empty((3, capacity), np.uint64)
                 self._is_floored = np.zeros(capacity, bool)
-                self.losses = np.empty(capacity)  # the targets' surprisals, under any floor
-            sampled, slots = self._admit(keys)
-            self.document_keys[slots] = document_keys[sampled]
-            self._numbers[slots] = total + sampled
-            total += len(rows)
-            rows, targets = rows[sampled], targets[sampled]
-            uniform = (splitmix64(keys[sampled]) >> np.uint64(11)) / 2**53
+                # The targets' surprisals under any floor: as they came, and once the logits are scaled.
+                self.losses, self.scaled_losses, self._weights = np.empty((3, capacity))
+            sampled, slots = self._admit(positions.keys)
+            self._numbers[slots] = self.total + sampled
+            self.total += len(positions.rows)
+            _, rows, targets, keys, self.document_keys[slots], self._weights[slots], _ = positions.take(sampled)
+            uniform = _to_uniform(keys)
             for part, surprisal in numpy_twin.iterate_surprisals(logits, rows):
                 surprisal = as_array(surprisal)
-                target_surprisal = surprisal[np.arange(len(surprisal)), targets[part]]
-                refuse_bad_rows(np.isnan(target_surprisal), rows[part], logits)
+                own = np.arange(len(surprisal)), targets[part]
+                refuse_bad_rows(np.isnan(surprisal[own]), rows[part], logits)
                 if not part.start:
-                    refuse_probabilities(logits, -target_surprisal)
+                    refuse_probabilities(logits, -surprisal[own])
+                capped, self.losses[slots[part]] = self._apply_floor(surprisal, surprisal[own])
+                self.scaled_losses[slots[part]] = self.losses[slots[part]]
+                if self._scale != 1:
+                    surprisal = rescale_surprisals(surprisal, self._scale)
+                    capped, self.scaled_losses[slots[part]] = self._apply_floor(surprisal, surprisal[own])
                 if self._floor is not None:
-                    self._is_floored[slots[part]] = target_surprisal > -math.log(self._floor)
-                surprisal, self.losses[slots[part]] = self._apply_floor(surprisal, target_surprisal)
-                yield slots[part], uniform[part], surprisal, targets[part]
-        if total < MIN_POSITIONS:
-            raise CalibrantError(f"{total} position(s) are too few to fit a map; give at least {MIN_POSITIONS}")
-        if total > self.size:
-            warnings.warn(f"the map is fitted to a random {self.size:,} of the {total:,} positions", stacklevel=6)
+                    self._is_floored[slots[part]] = surprisal[own] > -math.log(self._floor)
+                yield slots[part], uniform[part], capped, targets[part]
+        if self.total < MIN_POSITIONS:
+            raise CalibrantError(f"{self.total} position(s) are too few to fit a map; give at least {MIN_POSITIONS}")
 
     def _admit(self, keys: Array) -> tuple[Array, Array]:
         """Return which of these positions join the sample, and the slots that they take."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from calibrant._base.arrays import Array, log
-from calibrant._calibration.positions import (
+from calibrant._calibration.fitting.positions import (
     MapCoefficients,
     MapFit,
     piece_intercepts,
@@ -16,9 +16,9 @@ from calibrant._calibration.positions import (
     slopes_from_logs,
     surprisal_with_floor,
 )
-from calibrant._calibration.sample import COMMON_POSITIONS, PositionSample
+from calibrant._calibration.fitting.sample import COMMON_POSITIONS, PositionSample
 
-_CHUNK_POSITIONS = 256
+_CHUNK_POSITIONS = 4096
 # The lower edges of the histogram's bins, in nats. Every knot is one of them.
 BIN_EDGES = np.concatenate((np.arange(0, 16, 1 / 8), np.arange(16, 32, 1 / 4), 32 * 1.03 ** np.arange(64)))
 # The bin of each eighth of a nat, and then one for probability 0.
@@ -29,7 +29,7 @@ _BIN_OF_EIGHTH = np.append(
 
 def fit_slopes(sample: PositionSample, knots: Array, *, fixed: int, floor: float) -> MapFit:
     """Fit the slope from each knot on by penalised log loss. The first `fixed` slopes stay 1."""
-    positions = _BinnedPositions.collect(sample)
+    positions = BinnedPositions.collect(sample)
     split = sample.split()
     identity = np.ones(len(knots))
     trial = positions[split.slots[split.held_out :]].fit(knots, fixed, start=identity)
@@ -42,48 +42,73 @@ def fit_slopes(sample: PositionSample, knots: Array, *, fixed: int, floor: float
 
 
 @dataclass(frozen=True, eq=False)
-class _BinnedPositions:
-    """Positions, each as its target's surprisal and a histogram of all its outcomes' surprisals."""
+class BinnedPositions:
+    """Positions, each as its target's surprisal and the occupied bins of a histogram of its outcomes' surprisals."""
 
     target_surprisal: Array
-    log_count: Array  # shaped (positions, bins)
-    mean_surprisal: Array  # likewise
+    weights: Array
+    outcomes: Array  # how many each position has
+    starts: Array  # shaped (positions, 2): where each position's entries start and end
+    bins: Array  # for each entry, as the next two are
+    log_count: Array
+    mean_surprisal: Array
 
     def __len__(self) -> int:
         return len(self.target_surprisal)
 
-    def __getitem__(self, rows: slice | Array) -> _BinnedPositions:
-        return _BinnedPositions(self.target_surprisal[rows], self.log_count[rows], self.mean_surprisal[rows])
+    def __getitem__(self, rows: slice | Array) -> BinnedPositions:
+        return replace(
+            self,
+            target_surprisal=self.target_surprisal[rows],
+            weights=self.weights[rows],
+            outcomes=self.outcomes[rows],
+            starts=self.starts[rows],
+        )
 
     @classmethod
-    def collect(cls, sample: PositionSample) -> _BinnedPositions:
+    def collect(cls, sample: PositionSample) -> BinnedPositions:
         """Read the sample's positions, and return their histograms by slot."""
-        positions = cls(np.empty(COMMON_POSITIONS), *np.empty((2, COMMON_POSITIONS, len(BIN_EDGES)), np.float32))
+        target_surprisal, outcomes = np.empty((2, COMMON_POSITIONS))
+        log_count, mean_surprisal = np.empty((2, COMMON_POSITIONS, len(BIN_EDGES)), np.float32)
         for slots, _, surprisal, targets in sample.chunks(capacity_for=lambda _: COMMON_POSITIONS):
-            positions.target_surprisal[slots] = surprisal[np.arange(len(surprisal)), targets]
-            positions.log_count[slots], positions.mean_surprisal[slots] = _histograms(surprisal)
-        return positions[: sample.size]
+            target_surprisal[slots] = surprisal[np.arange(len(surprisal)), targets]
+            outcomes[slots] = surprisal.shape[1]
+            for start in range(0, len(slots), _CHUNK_POSITIONS):
+                part = slice(start, start + _CHUNK_POSITIONS)
+                log_count[slots[part]], mean_surprisal[slots[part]] = _histograms(surprisal[part])
+        used = slice(sample.size)
+        is_occupied = log_count[used] > -np.inf
+        sizes = is_occupied.sum(axis=1)
+        return cls(
+            target_surprisal[used],
+            weights=sample.weights,
+            outcomes=outcomes[used],
+            starts=np.column_stack((np.cumsum(sizes) - sizes, np.cumsum(sizes))),
+            bins=np.broadcast_to(np.arange(len(BIN_EDGES), dtype=np.uint16), is_occupied.shape)[is_occupied],
+            log_count=log_count[used][is_occupied],
+            mean_surprisal=mean_surprisal[used][is_occupied],
+        )
 
     def losses(self, knots: Array, slopes: Array, floor: float) -> Array:
         """Return each position's log loss under a map, after giving every outcome at least `floor`, which may be 0."""
         log_normalisers, _, _ = self._mapped_sums(knots, slopes)
         surprisal = piece_lengths(self.target_surprisal, knots) @ slopes + log_normalisers
-        outcomes = float(np.exp(self.log_count[0].astype(float)).sum())
-        return surprisal_with_floor(surprisal, floor, outcomes)
+        return surprisal_with_floor(surprisal, floor, self.outcomes)
 
     def fit(self, knots: Array, fixed: int, *, start: Array) -> Array:
         """Return the slopes of least penalised loss, which is convex in them."""
         from scipy.optimize import minimize
 
-        observed_lengths = piece_lengths(self.target_surprisal, knots).sum(axis=0)
+        observed_lengths = self.weights @ piece_lengths(self.target_surprisal, knots)
+        size = self.weights.sum()
 
         def objective(log_slopes: Array) -> tuple[float, Array]:
             slopes = slopes_from_logs(log_slopes, fixed)
             log_normalisers, mass, moment = self._mapped_sums(knots, slopes)
-            loss = float(log_normalisers.sum() + observed_lengths @ slopes)
-            gradient = observed_lengths - mass @ piece_lengths(moment / mass, knots)
+            loss = float(self.weights @ log_normalisers + observed_lengths @ slopes)
+            gradient = observed_lengths - mass @ piece_lengths(moment / np.maximum(mass, 1e-300), knots)
             penalty, penalty_gradient = roughness_penalty(log_slopes)
-            return (loss + penalty) / len(self), ((gradient * slopes)[fixed:] + penalty_gradient) / len(self)
+            return (loss + penalty) / size, ((gradient * slopes)[fixed:] + penalty_gradient) / size
 
         bounds = [(-6, 6)] * (len(knots) - fixed)
         result = minimize(objective, np.log(start[fixed:]), jac=True, method="L-BFGS-B", bounds=bounds)
@@ -91,23 +116,15 @@ class _BinnedPositions:
 
     def _mapped_sums(self, knots: Array, slopes: Array) -> tuple[Array, Array, Array]:
         """Return each position's log normaliser under a map, and each bin's total mass and mass times surprisal."""
+        from calibrant._calibration.fitting.slope_kernel import add_mapped_bins  # Numba is slow to import.
+
         piece = np.searchsorted(knots, BIN_EDGES, side="right") - 1
-        intercepts = piece_intercepts(knots, slopes)
+        lines = np.column_stack((piece_intercepts(knots, slopes), slopes))[piece]
         log_normalisers = np.empty(len(self))
-        mass = np.zeros(len(BIN_EDGES))
-        moment = np.zeros(len(BIN_EDGES))
-        for first in range(0, len(self), _CHUNK_POSITIONS):
-            rows = slice(first, first + _CHUNK_POSITIONS)
-            surprisal = self.mean_surprisal[rows]
-            terms = self.log_count[rows] - (intercepts[piece] + slopes[piece] * surprisal)
-            top = terms.max(axis=1, keepdims=True)
-            shares = np.exp(np.maximum(terms - top, -200))
-            sums = shares.sum(axis=1, keepdims=True)
-            log_normalisers[rows] = (top + np.log(sums))[:, 0]
-            shares /= sums
-            mass += shares.sum(axis=0)
-            moment += np.einsum("ij,ij->j", shares, surprisal)
-        return log_normalisers, mass, moment
+        by_bin = np.zeros((len(BIN_EDGES), 2))
+        entries = self.bins, self.log_count, self.mean_surprisal
+        add_mapped_bins(entries, self.starts, self.weights, lines, log_normalisers, by_bin)
+        return log_normalisers, by_bin[:, 0], by_bin[:, 1]
 
 
 def _histograms(surprisal: Array) -> tuple[Array, Array]:

@@ -1,6 +1,5 @@
 """What both fits of a `LogitMap` share: the floor, and the map's linear pieces."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -33,9 +32,15 @@ def check_floor(floor: float | None, outcomes: int) -> None:
         )
 
 
-def surprisal_with_floor(surprisals: Array, floor: float, outcomes: float) -> Array:
+def surprisal_with_floor(surprisals: Array, floor: float, outcomes: Array | float) -> Array:
     """Return the targets' surprisals once every outcome has been given the floor, which may be 0."""
-    return np.asarray(-np.logaddexp(math.log1p(-floor * outcomes) - surprisals, log(floor)))
+    return np.asarray(-np.logaddexp(np.log1p(-floor * outcomes) - surprisals, log(floor)))
+
+
+def rescale_surprisals(surprisal: Array, scale: float) -> Array:
+    """Return the surprisals, shaped (positions, outcomes), that the logits would give if multiplied by `scale`."""
+    gaps = (surprisal - surprisal.min(axis=1, keepdims=True)) * scale
+    return np.asarray(gaps + np.log(np.exp(-gaps).sum(axis=1, keepdims=True)))
 
 
 def piece_intercepts(knots: Array, slopes: Array) -> Array:

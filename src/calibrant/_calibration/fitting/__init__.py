@@ -1,0 +1,1 @@
+"""Fitting the scale, the slopes and the class biases of a `LogitMap`."""

@@ -1,0 +1,1 @@
+"""Fitting maps to files, applying them, and suggesting them."""
