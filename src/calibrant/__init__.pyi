@@ -10,6 +10,7 @@ from ._core.provenance import ModelSize as ModelSize, Provenance as Provenance
 from ._core.results import (
     Audit as Audit,
     Bucket as Bucket,
+    Caveat as Caveat,
     Check as Check,
     ClassAudit as ClassAudit,
     ClassRow as ClassRow,
@@ -31,9 +32,9 @@ from ._core.results import (
 from ._core.scores import Scores as Scores
 from ._core.spectrum import Spectrum as Spectrum
 from ._core.totals import Certificate as Certificate
-from ._files.models.saved import load as load
 from ._jobs.evaluate import evaluate as evaluate
 from ._jobs.from_arrays import from_logits as from_logits, from_probabilities as from_probabilities
+from ._jobs.loading import load as load
 from ._jobs.run import run as run
 from ._jobs.score import score as score
 from ._models.fitting import FitReport as FitReport, fit as fit

@@ -156,12 +156,13 @@ class Estimator:
             return mean
         denominator = summary.total(a, metric.denominator) * metric.unit
         mean = mean.allow_jumps(self.skew(metric, a, b).jumps(), denominator)
-        # A row can go to either bound, whether or not any was seen to. In a pair, a loss has a closer allowance.
-        if metric.interval != "mean" and (b is None or metric.summed_loss is None):
+        # A row can go to either bound, whether or not any was seen to. In a pair, a loss has a closer allowance, which
+        # is too close if a rare event may fall on a heavy row.
+        tallies = summary.models[a].tallies
+        if metric.interval != "mean" and (b is None or metric.summed_loss is None or tallies.is_weighted):
             least, most = metric.bounds
             down, up = (mean.value - least, most - mean.value) if b is None else (most - least, most - least)
-            unit = summary.models[a].tallies.unit_weight
-            mean = mean.allow_jumps((down * unit, up * unit), denominator)
+            mean = mean.allow_jumps((down * tallies.unit_weight, up * tallies.unit_weight), denominator)
         if self.pool is not None:
             mean = mean.allow_jumps(self.pool.jumps(summary, metric, a, b), denominator)
         return mean
@@ -251,7 +252,7 @@ class Estimator:
 
 def _drop_invalid_spectrum(model: ModelSummary) -> ModelSummary:
     """Return a summary without what the audit needs, if its outcomes are no draws from a distribution that is known."""
-    if not model.origin.joined_sentences and not model.tallies.limited:
+    if not (model.origin.joined_sentences or model.origin.has_arbitrary_scale or model.tallies.limited):
         return model
     return replace(model, observed=None, class_hits=None, totals=replace(model.totals, spectrum=None))
 

@@ -19,9 +19,11 @@ def analyse(estimator: Estimator) -> Result:
     for (a, b), match in estimator.matches.items():
         comparisons += compare_pair(estimator, a, b, match)
     models = {name: analyse_model(estimator, name, criteria.level) for name in summary.models}
-    if criteria.slice_request.classes:
-        for name, model in summary.models.items():
-            models[name] = replace(models[name], classes=audit_classes(name, model, criteria))
+    for name, model in summary.models.items():
+        if criteria.slice_request.classes or model.has_classes:
+            audit = audit_classes(name, model, criteria)
+            if criteria.slice_request.classes or audit.verdict == "miscalibrated":
+                models[name] = replace(models[name], classes=audit)
     slices, slice_means = analyse_slices(estimator, models, comparisons)
     return Result(
         confidence=criteria.evaluation_options.confidence,
@@ -31,7 +33,7 @@ def analyse(estimator: Estimator) -> Result:
         settings=_settings(estimator),
         slices=tuple(slices),
         slice_means=tuple(slice_means),
-        ranking=rank_models(estimator, models),
+        ranking=rank_models(estimator, models, slices),
     )
 
 

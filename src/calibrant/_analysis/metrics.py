@@ -34,6 +34,7 @@ class QuantityKind(Enum):
     DOCUMENTS = auto()  # in which each document has the mean weight of its rows
     CENSORING = auto()  # what limits the figures of rows in which some choices were not listed
     ZEROS = auto()  # the rows of probability 0
+    POSSIBLE = auto()  # the others
     LIKELY = auto()  # the rows whose outcome had a probability over 1/2
     RISK = auto()  # over those rows, the probability of any other outcome
     LOSS = auto()
@@ -58,6 +59,7 @@ SLACK = Quantity(QuantityKind.CENSORING, columns.SLACK)
 UNLISTED = Quantity(QuantityKind.CENSORING, columns.UNLISTED)
 UNRANKED = Quantity(QuantityKind.CENSORING, "the rows whose outcome was not listed")
 ZEROS = Quantity(QuantityKind.ZEROS)
+POSSIBLE = Quantity(QuantityKind.POSSIBLE)
 LIKELY = Quantity(QuantityKind.LIKELY)
 RISK = Quantity(QuantityKind.RISK)
 NONNEGATIVE_KL = Quantity(QuantityKind.SKETCH, "the estimate of KL that is never negative")
@@ -157,6 +159,14 @@ def _divergence_values(name: str, scores: Scores) -> Array | None:
     return None if divergences is None else np.asarray(getattr(divergences, name), np.float64)
 
 
+def _loss_changes(scores: Scores) -> Array | None:
+    """Return each row's log loss less the reference's, or None if that is not known. Two infinite ones tie."""
+    divergences = scores.columns.divergences
+    if divergences is None or (theirs := divergences.reference_logprob) is None:
+        return None
+    return np.asarray(np.subtract(theirs, scores.logprob, out=np.zeros(len(scores)), where=theirs != scores.logprob))
+
+
 def _exact_divergence(name: str, totals: Totals) -> float | None:
     """Return the named divergence from the reference if it is known without data, as that from a table is."""
     return None if totals.reference is None or totals.reference.exact is None else getattr(totals.reference.exact, name)
@@ -184,6 +194,13 @@ KL = Metric(
     better_than="nearer to the reference than",
     needs_reference=True,
     exact_value=partial(_exact_divergence, "kl"),
+)
+LOSS_CHANGE = Metric(
+    name="loss-change",
+    label="change in log loss",
+    values=_loss_changes,
+    description="The change in log loss is a model's less the reference's, on the same data.",
+    needs_reference=True,
 )
 TOTAL_VARIATION = Metric(
     name="total-variation",
@@ -301,7 +318,7 @@ OUTSIDE_CHOICES = Metric(
 METRICS = [ACCURACY, MRR, BRIER, ECE, EXACT, BITS_PER_BYTE, KL, TOTAL_VARIATION, TOP1_AGREEMENT, OUTSIDE_CHOICES]
 _FAMILIES = {"top": _top, "ndcg": _ndcg}
 # Those that every result has fields or notes for, and that are therefore summed wherever the scores allow.
-STANDARD_METRICS = (LOG_LOSS, BITS_PER_BYTE, KL, TOTAL_VARIATION, TOP1_AGREEMENT, OUTSIDE_CHOICES)
+STANDARD_METRICS = (LOG_LOSS, BITS_PER_BYTE, KL, TOTAL_VARIATION, TOP1_AGREEMENT, LOSS_CHANGE, OUTSIDE_CHOICES)
 CLASSIFIER_METRICS = (ACCURACY.name, BRIER.name, ECE.name)
 RECOMMENDER_METRICS = ("ndcg:10", "top:10", MRR.name)
 

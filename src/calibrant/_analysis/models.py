@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import replace
-
-import numpy as np
+from typing import Literal
 
 from calibrant._analysis.calibration.audit import audit_model
 from calibrant._analysis.calibration.classes import estimate_rare_classes
@@ -11,21 +10,27 @@ from calibrant._analysis.calibration.reference_audit import audit_against_refere
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import (
     BITS_PER_BYTE,
+    BYTES,
     ECE,
     KL,
     LOG_LOSS,
+    LOSS_CHANGE,
+    NATS,
     NONNEGATIVE_KL,
+    POSSIBLE,
     TOP1_AGREEMENT,
     TOTAL_VARIATION,
     WEIGHT,
     Metric,
 )
 from calibrant._analysis.summary.summary import ModelSummary, Summary
+from calibrant._analysis.tasks import find_task
 from calibrant._core.provenance import Provenance
+from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
 from calibrant._core.reference import SKETCH_HEAD_SHARE, ReferenceStats
-from calibrant._core.results import Estimate, LossResult, ModelResult, ReferenceResult
+from calibrant._core.results import Estimate, LossResult, ModelResult, ReferenceResult, exponentiate
 from calibrant._stats.guarantees import BoundSetting, TheoremNotApplicable
-from calibrant._stats.intervals import Level
+from calibrant._stats.intervals import TIE_TOLERANCE, Level
 
 _MIN_DOCUMENTS_FOR_DESIGN_EFFECT = 20
 _KL_QUANTILES = ("0.5", "0.9", "0.99", "0.999", "1")
@@ -43,8 +48,6 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         certified = None if estimator.of_slice else _certified_interval(model, metric, raw, level)
         losses[metric.name] = LossResult(raw, calibrated, certified)
     nats = estimator.interval(level, LOG_LOSS, name)
-    with np.errstate(over="ignore"):
-        perplexity = Estimate(*np.exp([nats.mean, nats.low, nats.high]).tolist())
     fit = estimator.fit(name, estimator.buckets)
     return ModelResult(
         observations=model.tallies.observations,
@@ -52,7 +55,7 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         zero_probability=model.tallies.zero_probability,
         censored=model.tallies.censored + model.tallies.limited,
         failed=model.origin.failed,
-        perplexity=perplexity,
+        perplexity=exponentiate(nats),
         bits_per_byte=estimator.interval(level, BITS_PER_BYTE, name) if summary.has(BITS_PER_BYTE, name) else None,
         losses=losses,
         calibration=audit_model(
@@ -69,13 +72,40 @@ def analyse_model(estimator: Estimator, name: str, level: Level) -> ModelResult:
         },
         size=None if estimator.of_slice else model.origin.size,
         ece_if_calibrated=_expect_calibration_error(estimator.summary, name),
+        task=find_task(estimator.whole_summary.models[name]),
+        arbitrary_scale=model.origin.has_arbitrary_scale,
+        loss_without_zeros=_estimate_loss_without_zeros(estimator, name, level),
+        word_perplexity=None if estimator.of_slice else _estimate_word_perplexity(estimator, name, level),
     )
+
+
+def _estimate_loss_without_zeros(estimator: Estimator, name: str, level: Level) -> Estimate | None:
+    """Return the log loss of the observations whose probability is not 0, if some are 0 and some are not."""
+    summary = estimator.summary
+    tallies = summary.models[name].tallies
+    if not tallies.zero_probability or tallies.censored or tallies.limited or not summary.total(name, POSSIBLE):
+        return None
+    mean = summary.ratio_of_finite_terms(NATS, POSSIBLE, name)
+    if not summary.models[name].exact:
+        mean = mean.allow_jumps(estimator.skew(LOG_LOSS, name).jumps(), summary.total(name, POSSIBLE))
+    return level.interval(mean, LOG_LOSS.bounds)
+
+
+def _estimate_word_perplexity(estimator: Estimator, name: str, level: Level) -> Estimate | None:
+    """Return the perplexity of a word, for a model of sentences. Its interval takes a word's mean length as known."""
+    summary = estimator.summary
+    model = summary.models[name]
+    if not model.origin.words or model.tallies.is_weighted or not summary.has(BITS_PER_BYTE, name):
+        return None
+    bits = level.interval(estimator.mean(BITS_PER_BYTE, name), BITS_PER_BYTE.bounds)
+    nats_per_bit = math.log(2) * summary.total(name, BYTES) / model.origin.words
+    return exponentiate(Estimate(*(nats_per_bit * value for value in (bits.mean, bits.low, bits.high))))
 
 
 def _expect_calibration_error(summary: Summary, name: str) -> float | None:
     """Return the ECE of a calibrated model, allowing for how alike the rows of a document are seen to be."""
     model = summary.models[name]
-    if (bins := model.confidence_bins) is None or not bins.weights.any():
+    if (bins := model.confidence_bins) is None or not bins.weights.any() or model.tallies.limited:
         return None
     effect = 1.0
     if _MIN_DOCUMENTS_FOR_DESIGN_EFFECT <= model.documents < model.tallies.rows and bins.variance_if_independent() > 0:
@@ -88,7 +118,9 @@ def get_raw_estimate(model: ModelResult, metric: Metric) -> Estimate | None:
     """Return a model's raw value of a loss or a metric, from whichever of its fields holds that."""
     if metric.loss is not None:
         return model.losses[metric.name].raw if metric.name in model.losses else None
-    standard = {BITS_PER_BYTE: model.bits_per_byte, KL: model.reference.kl if model.reference else None}
+    standard = {BITS_PER_BYTE: model.bits_per_byte}
+    if reference := model.reference:
+        standard |= {KL: reference.kl, TOP1_AGREEMENT: reference.top1_agreement, LOSS_CHANGE: reference.loss_change}
     return model.metrics.get(metric.name) or standard.get(metric)
 
 
@@ -136,6 +168,7 @@ def _analyse_reference(estimator: Estimator, name: str, level: Level) -> Referen
         quantiles = dict.fromkeys(_KL_QUANTILES, math.nan)
     else:
         quantiles = {share: model.kl_histogram.quantile(float(share)) for share in _KL_QUANTILES}
+    loss_change = estimator.interval(level, LOSS_CHANGE, name) if estimator.summary.has(LOSS_CHANGE, name) else None
     return ReferenceResult(
         name=reference.reference_id.name,
         kl=kl,
@@ -145,7 +178,15 @@ def _analyse_reference(estimator: Estimator, name: str, level: Level) -> Referen
         calibration=audit_against_reference(model, reference, level, estimator.criteria.evaluation_options.tolerance),
         method=_describe_reference_method(reference),
         divergences=reference.worst,
+        loss_change=loss_change,
+        loss_verdict=_judge_loss_change(loss_change, estimator.summary.effective_sample_size(name)),
     )
+
+
+def _judge_loss_change(change: Estimate | None, effective_size: float) -> Literal["better", "worse"] | None:
+    if change is None or effective_size < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
+        return None
+    return "better" if change.high < -TIE_TOLERANCE else "worse" if change.low > TIE_TOLERANCE else None
 
 
 def _misses_much_of_kl(estimator: Estimator, name: str, kl: Estimate) -> bool:

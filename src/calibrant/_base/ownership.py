@@ -13,6 +13,7 @@ MAX_METADATA = 2**31 - 1  # bytes. Arrow's usual limit is less than the masses o
 PARQUET_MAGIC = b"PAR1"
 ZIP_MAGIC = b"PK\x03\x04"
 PICTURE_SOFTWARE = "Calibrant"
+MARKDOWN_MARK = "[//]: # (Written by Calibrant)"  # a comment, which stands under a report's title
 
 # How each kind of report starts, in earlier releases too, and what the picture of `demo` holds near its start.
 _OWN_STARTS = re.compile(
@@ -20,6 +21,7 @@ _OWN_STARTS = re.compile(
         (
             rb"\s*<!doctype html>.{0,300}img-src data:; style-src 'unsafe-inline'.>\s*<link rel=.icon. href=.data:,.>",
             rb"## [^\n]*\n\n- \*\*Data\*\*: [^\n]*, with [\d,]+ ",
+            rb"## [^\n]*\n\n" + re.escape(MARKDOWN_MARK).encode(),
             rb"% Lower losses are better\. Intervals are ",
             rb'"model","minus","loss","basis","mean","low","high","winner"',
             rb'\{\s*"format": \d+,\s*"confidence": [\d.e-]+,\s*"warnings": \[',

@@ -8,12 +8,9 @@ import numpy as np
 
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import BYTES, LOG_LOSS, WEIGHT
-from calibrant._analysis.summary.summary import ModelSummary
+from calibrant._analysis.tasks import is_classifier, predicts_tokens
 from calibrant._base.options import Margin
 from calibrant._core.results import Estimate
-from calibrant._core.spectrum import COUNT
-
-_MAX_CLASSES = 10_000  # Logits of more outcomes, from an unknown model, may well be a language model's.
 
 
 class Allowance(NamedTuple):
@@ -53,27 +50,9 @@ def allow_relative(margin: Margin, estimator: Estimator, baseline: str) -> Allow
         return Allowance(amount, "perplexity per word", lambda change: _format_growth(change / words))
     loss = estimator.interval(estimator.level, LOG_LOSS, baseline)
     # Where it is not known what the model is, the stricter of the two readings is taken.
-    if is_classifier(whole) or (not _predicts_tokens(whole) and margin.value * loss.mean < nats):
+    if is_classifier(whole) or (not predicts_tokens(whole) and margin.value * loss.mean < nats):
         return Allowance(_scale(loss, margin.value), "log loss", lambda change: _format_share(change, loss.mean))
     return allow_of_perplexity(margin)
-
-
-def _predicts_tokens(model: ModelSummary) -> bool:
-    """Return whether the scores are known to be of tokens: a language model's own, or documents of so many bytes."""
-    return "protocol" in model.origin.settings or (model.spectrum is None and {"nbytes", "documents"} <= model.layout)
-
-
-def is_classifier(model: ModelSummary) -> bool:
-    """Return whether the scores are known to be a classifier's: of named classes, or of few and with no sequences."""
-    if model.origin.task in ("classifier", "recommender"):
-        return True
-    if model.spectrum is None or not model.spectrum.conditional or _predicts_tokens(model):
-        return False
-    classes = model.totals.breakdown.classes
-    if classes is not None and classes.names is not None:
-        return True
-    outcomes = np.exp(model.spectrum.grid.values[COUNT]).sum() / model.tallies.weight
-    return not model.has_documents and outcomes <= _MAX_CLASSES
 
 
 def _scale(estimate: Estimate, factor: float) -> Estimate:

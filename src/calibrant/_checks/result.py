@@ -15,4 +15,7 @@ def build_result(summary: Summary, criteria: Criteria) -> Result:
     """Return the figures of a summary, with their warnings and the outcome of any gates."""
     estimator = Estimator.of(summary, criteria)
     result = analyse(estimator)
-    return replace(result, warnings=collect_warnings(result, estimator), gate=check_gates(result, estimator))
+    warnings = collect_warnings(result, estimator)
+    return replace(
+        result, warnings=tuple(warnings), caveats=tuple(warnings.values()), gate=check_gates(result, estimator)
+    )

@@ -16,9 +16,10 @@ from calibrant._analysis.compare.comparisons import has_valid_difference
 from calibrant._analysis.compare.planning import outweighs_unseen_document
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import KL, LOG_LOSS, Metric
+from calibrant._analysis.tasks import is_classifier
 from calibrant._base.options import Margin
 from calibrant._checks.harm import Harm
-from calibrant._checks.margins import Allowance, allow_absolute, allow_of_perplexity, allow_relative, is_classifier
+from calibrant._checks.margins import Allowance, allow_absolute, allow_of_perplexity, allow_relative
 from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER, Reason
 from calibrant._core.results import Comparison, ModelResult
 from calibrant._stats.intervals import Level

@@ -42,7 +42,7 @@ def evaluate(
     read_options: ReadOptions,
     cluster: ClusterOptions,
     details: Annotated[
-        bool, typer.Option("--details", help="Print every table, below the ranking.", rich_help_panel=SHOWING)
+        bool, typer.Option("--details", help="Also print every table and warning.", rich_help_panel=SHOWING)
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -58,28 +58,29 @@ def evaluate(
     command_line = shlex.join(["calibrant", *sys.argv[1:]])
     result = run_plan(plan, command_line, partial(_show_result, details=details, as_json=as_json))
     if result.gate is not None:
-        _enforce_gate(result.gate, result)
+        _enforce_gate(result.gate)
 
 
 def _show_result(result: Result, *, details: bool, as_json: bool) -> None:
-    from calibrant._report.sections.verdict import describe_sources
+    from calibrant._report.sections.sources import describe_sources
     from calibrant._report.views import terminal
 
-    for name, line in describe_sources(result):
-        print_status("read", f"{name}: {line}")
-    print_warnings(result.warnings)
+    for line in describe_sources(result):
+        print_status("read", line)
+    if details or as_json:  # The first screen has its own notes.
+        print_warnings(result.warnings)
     if as_json:
         print_json(result.to_dict())
     else:
         terminal.show_result(terminal.make_console(), result, details=details)
 
 
-def _enforce_gate(gate: Gate, result: Result) -> None:
+def _enforce_gate(gate: Gate) -> None:
     """Print the checks, the failures last, and exit with status 1 if one failed.
 
     A check that could not be judged raises an error instead.
     """
-    from calibrant._report.sections.verdict import describe_check, describe_smallest
+    from calibrant._report.sections.verdict import describe_check
 
     for check in gate.checks:
         if check.passed is None:
@@ -87,8 +88,6 @@ def _enforce_gate(gate: Gate, result: Result) -> None:
     sys.stdout.flush()  # so that in a log the outcome comes last
     # Two gates that fail for one reason share a line.
     for line in dict.fromkeys(map(describe_check, sorted(gate.checks, key=lambda check: not check.passed))):
-        print_status(*line)
-    for line in describe_smallest(gate, result):
         print_status(*line)
     if not gate.passed:
         raise typer.Exit(1)

@@ -30,7 +30,7 @@ def print_warnings(messages: Iterable[str]) -> None:
 
 def print_source(name: str, source: Provenance | None, warnings: Iterable[str] = ()) -> None:
     """Print the line that says how a file was read, and then the warnings about it."""
-    from calibrant._report.sections.verdict import describe_source
+    from calibrant._report.sections.sources import describe_source
 
     if source is not None:
         print_status("read", f"{name}: {describe_source(source)}")

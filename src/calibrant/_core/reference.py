@@ -55,6 +55,7 @@ class ReferenceDistribution(NamedTuple):
     # [row, 2]: a and b, where an outcome had the chance min(1, a p + b p ** SKETCH_TAIL_POWER) of being in the sketch
     rates: Array | None = None
     floor: Array | None = None  # if given, a log-probability of -inf is only known to be under this
+    logprob: Array | None = None  # of the outcome that came. It is saved as the reference's own scores.
 
     def rows(self, rows: Array | slice) -> ReferenceDistribution:
         """Return the distributions at some of the positions."""
@@ -69,6 +70,7 @@ class PositionDivergences(NamedTuple):
     agrees: Array  # whether the two have the same likeliest outcome
     steady_kl: Array | None = None  # from a sketch, the estimate of KL that is never negative
     noise: Array | None = None  # the variance that the sketch adds to `kl`
+    reference_logprob: Array | None = None  # of the outcome that came, where the reference gives it exactly
 
 
 @dataclass(frozen=True)

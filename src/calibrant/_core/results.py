@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from calibrant._core.provenance import ModelSize, Provenance
+import numpy as np
+
+from calibrant._core.provenance import ModelSize, Provenance, Task
 from calibrant._core.reasons import Reason
 
 Direction: TypeAlias = Literal["overconfident", "underconfident", "thin tail", "thick tail", "uneven"]
@@ -32,6 +34,12 @@ def negate_estimate(estimate: Estimate) -> Estimate:
     return Estimate(0.0 - estimate.mean, 0.0 - estimate.high, 0.0 - estimate.low)
 
 
+def exponentiate(estimate: Estimate) -> Estimate:
+    """Return the estimate of the exponential, as a perplexity is of a log loss."""
+    with np.errstate(over="ignore"):
+        return Estimate(*np.exp([estimate.mean, estimate.low, estimate.high]).tolist())
+
+
 @dataclass(frozen=True)
 class Excerpt:
     """A stretch of a document around a token that fell in some bucket."""
@@ -44,6 +52,8 @@ class Excerpt:
     """Each token's surprisal, in nats."""
     in_bucket: tuple[bool, ...]
     """Whether each token fell in the bucket."""
+    prompt: str | None = None
+    """If the document is a conversation or a completion that `run` scored: the start of its prompt."""
 
 
 class OutcomeShare(TypedDict):
@@ -175,6 +185,10 @@ class ReferenceResult:
     """Whether it is exact or from a sketch, in words, and what it can then miss."""
     divergences: tuple[Divergence, ...]
     """The positions with the most KL, from the worst down."""
+    loss_change: Estimate | None = None
+    """The model's log loss less the reference's, paired. None for a table, and for llama.cpp's clipped base file."""
+    loss_verdict: Literal["better", "worse"] | None = None
+    """Whether that shows the model to predict the data "better" or "worse" than the reference does."""
 
 
 @dataclass(frozen=True)
@@ -240,13 +254,21 @@ class ModelResult:
     reference: ReferenceResult | None = None
     """How far it is from the reference, if it was scored against one."""
     classes: ClassAudit | None = None
-    """The audit by class, if it was asked for."""
+    """The audit by class, if it was asked for or if it shows a fault."""
     metrics: Mapping[str, Estimate] = field(default_factory=dict)
     """Each metric that was asked for, or that is usual for such scores, by its name. "ece" has no interval."""
     size: ModelSize | None = None
     """How large the model is. None for scores that another tool made, and in a slice."""
     ece_if_calibrated: float | None = None
     """With the metric "ece": what a calibrated model of the same confidence would show on this much data."""
+    task: Task = "scores"
+    """What it is known to be: "language model", "classifier", "recommender", a model of "strings", or else "scores"."""
+    arbitrary_scale: bool = False
+    """Whether its scores have no stated scale. Its losses then mean nothing, and only its ranks are compared."""
+    loss_without_zeros: Estimate | None = None
+    """If some observations have probability 0: the log loss of the others."""
+    word_perplexity: Estimate | None = None
+    """For an ARPA model: the perplexity of each word, counting the ends of sentences as KenLM does."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +283,8 @@ class DocumentDifference:
     """Where the scores have text: the stretch of it that adds most."""
     differences: tuple[float, ...] = ()
     """For each of those tokens, a - b in the loss."""
+    prompt: str | None = None
+    """If the document is a conversation or a completion that `run` scored: the start of its prompt."""
 
 
 @dataclass(frozen=True)
@@ -307,7 +331,7 @@ class Rank:
     name: str
     """The model's name."""
     loss: str
-    """What all are ranked by: `rank_by`, else "kl", else "bits-per-byte" across tokenizers, else the first loss."""
+    """What all are ranked by: `rank_by`, else "kl" for copies, "bits-per-byte" across tokenizers, or the first loss."""
     value: Estimate
     """Its own figure, which under an improper loss is the calibrated one."""
     behind_best: Estimate
@@ -384,6 +408,16 @@ class Gate:
 
 
 @dataclass(frozen=True)
+class Caveat:
+    """A warning in brief, with how much it should change a decision."""
+
+    summary: str
+    """One sentence."""
+    importance: Literal["high", "medium", "low"]
+    """A "high" one makes a figure untrustworthy, and is always on the first screen. A "low" one never is."""
+
+
+@dataclass(frozen=True)
 class Result:
     """What `evaluate` found."""
 
@@ -405,6 +439,8 @@ class Result:
     """For each field, each raw figure and difference, pooled and unweighted."""
     ranking: tuple[Rank, ...] = ()
     """One row for each model, the best first."""
+    caveats: tuple[Caveat, ...] = ()
+    """Each of the `warnings` in brief, in the same order."""
     repairs: Mapping[str, str] = field(default_factory=dict, compare=False)
     """From `run`: for each model that would gain, the command that repairs it. It is not in the JSON."""
 

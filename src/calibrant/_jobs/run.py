@@ -34,6 +34,7 @@ from calibrant._jobs.repairs.suggesting import suggest_repairs
 from calibrant._jobs.runners import open_runner
 from calibrant._jobs.scoring.checkpoints import Checkpoint
 from calibrant._jobs.scoring.models import open_jobs, summarise_jobs
+from calibrant._jobs.scoring.prompts import add_prompts
 from calibrant._jobs.scoring.references import open_reference_file, parse_reference
 from calibrant._jobs.scoring.sequential import score_until_settled
 from calibrant._jobs.sources import Source, parse_sources
@@ -232,6 +233,7 @@ def _evaluate_models(
         ) as jobs,
     ):
         if sequential:
-            return score_until_settled(jobs, criteria, margin=plan.stopping.margin, seed=plan.scoring.seed)
-        summary = summarise_jobs(jobs, criteria, checkpoints)
-    return build_result(summary, criteria)
+            result = score_until_settled(jobs, criteria, margin=plan.stopping.margin, seed=plan.scoring.seed)
+        else:
+            result = build_result(summarise_jobs(jobs, criteria, checkpoints), criteria)
+    return result if all(isinstance(row, str) for row in data.kinds) else add_prompts(result, data)

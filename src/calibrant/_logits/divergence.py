@@ -67,11 +67,13 @@ def add_divergences(
     if isinstance(reference, ReferenceDistribution):
         reference_width = int(reference.width[0])
         checksum = 0
+        reference_logprob = reference.logprob
         if reference.ids is None:
             reference = _restore_logits(reference, logits, normalisers)
     else:
         reference_width = reference.shape[-1]
         checksum = _compute_checksum(reference, rows, _target_ids(scores))
+        reference_logprob = _score_reference(reference, rows, _target_ids(scores))
 
     if isinstance(reference, ReferenceDistribution):
         divergences, observed, reference_padding = compare_with_sketch(reference, logits, normalisers, blocks)
@@ -105,7 +107,14 @@ def add_divergences(
     grid = Grid(block_keys, AUDIT_STARTS[: masses.shape[2]], masses, folded)
     stats = ReferenceStats(reference_id, grid, worst, checksum)
     origin = Origin(_describe_padding(width, reference_width, padding_mass))
+    divergences = divergences._replace(reference_logprob=reference_logprob)
     return scores.with_columns(divergences=divergences).with_totals(reference=stats).merge_origin(origin)
+
+
+def _score_reference(reference: Logits, rows: Array, targets: Array) -> Array:
+    """Return the reference's log-probability of each target, which is -inf for one past its outcomes."""
+    is_known = targets < reference.shape[-1]
+    return np.where(is_known, score_rows(reference, rows, targets * is_known, name="reference").logprob, -np.inf)
 
 
 def _target_ids(scores: Scores) -> Array:

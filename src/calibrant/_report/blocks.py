@@ -39,6 +39,14 @@ class TextTable:
         """The number of characters in each column's longest cell."""
         return [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
 
+    @property
+    def least_width(self) -> int:
+        """The characters that a row takes if each cell may break between its words, with one between cells."""
+        columns = zip(self.header, *self.rows, strict=True)
+        return sum(
+            1 + max(len(word) for cell in column for word in cell.replace("± ", "±_").split(" ")) for column in columns
+        )
+
     def truncate(self, max_rows: int) -> Self:
         """Return the table with at most `max_rows` rows besides its totals.
 
@@ -52,7 +60,7 @@ class TextTable:
         return replace(
             self,
             rows=[*self.rows[:gap_start], gap, *self.rows[gap_end:]],
-            flagged=[*self.flagged[:gap_start], False, *self.flagged[gap_end:]],
+            flagged=[*self.flagged[:gap_start], False, *self.flagged[gap_end:]] if self.flagged else (),
         )
 
     def drop_empty_columns(self) -> Self:
@@ -95,6 +103,19 @@ class Quotation(NamedTuple):
     # Each span has its text, its shade from -1 (blue) to 1 (red), whether it is underlined, and its tooltip.
     spans: Sequence[tuple[str, float, bool, str]]
     details: Sequence[LabelledText] = ()
+    prompt: str = ""  # that the passage is a reply to
+
+
+class Screen(NamedTuple):
+    """What every view opens with."""
+
+    answer: str
+    tables: Sequence[TextTable]
+    notes: Sequence[str]
+    more_notes: int  # how many others there are
+    next_step: Note | None
+    sample: str  # how much data there is, and the level of the intervals
+    plot: Plot | None
 
 
 @dataclass(frozen=True)
@@ -104,7 +125,7 @@ class Section:
     key: str  # which topic it is, for a view to style; empty for a section inside another
     title: str
     blocks: Sequence[Block]
-    folded: bool = False  # whether it is detail, which a view may fold away
+    folded: bool = False  # for a section inside another: whether it is folded away. Every topic but the gate is.
     # For a section of quotations, the tables that take their place in a view that cannot shade text.
     fallback_tables: Sequence[TextTable] | None = None
 

@@ -32,10 +32,10 @@ class Evaluation(Result):
         return self.to_text()
 
     def to_text(self, *, details: bool = False) -> str:
-        """Return the ranking and the verdict as the terminal shows them, followed by any gates and warnings.
+        """Return the first screen as the terminal shows it, followed by any gates.
 
         Args:
-            details: Whether to include every table, as `--details` does.
+            details: Whether to include every table and warning, as `--details` does.
         """
         from calibrant._report.views.terminal import render_text
 

@@ -21,6 +21,7 @@ def without_excerpts(result: Result) -> Result:
     return replace(
         result,
         warnings=tuple(map(_strip_warning, result.warnings)),
+        caveats=tuple(replace(caveat, summary=_strip_warning(caveat.summary)) for caveat in result.caveats),
         models={name: _strip_model(model) for name, model in result.models.items()},
         comparisons=tuple(map(_strip_comparison, result.comparisons)),
         slices=slices,
@@ -34,7 +35,7 @@ def _strip_warning(warning: str) -> str:
 
 
 def _strip_comparison(pair: Comparison) -> Comparison:
-    documents = tuple(replace(document, tokens=(), differences=()) for document in pair.most_different)
+    documents = tuple(replace(document, tokens=(), differences=(), prompt=None) for document in pair.most_different)
     return replace(pair, most_different=documents)
 
 

@@ -10,7 +10,7 @@ from calibrant._core.provenance import ModelSize
 from calibrant._core.results import Estimate, Result
 
 MISSING = "n/a"
-_MAX_SYMMETRIC_RATIO = 1.1  # of an interval's longer side to its shorter, for it to be written with ±
+MAX_SYMMETRIC_RATIO = 1.1  # of an interval's longer side to its shorter, for it to be written with ±
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")  # control, format, surrogate, and line or paragraph separator
 
 
@@ -86,7 +86,7 @@ def format_ratio(value: float) -> str:
     return f"{value:.1e}".replace("+0", "").replace("+", "").replace("-0", "-")  # 1.2e+05 becomes 1.2e5
 
 
-def _format_limits(estimate: Estimate, format_one: Callable[[float], str]) -> str:
+def format_limits(estimate: Estimate, format_one: Callable[[float], str]) -> str:
     """Return a figure that has no mean, as in "at least 1.04"."""
     if not math.isfinite(estimate.low):
         return f"at most {format_one(estimate.high)}" if math.isfinite(estimate.high) else MISSING
@@ -97,7 +97,7 @@ def _format_limits(estimate: Estimate, format_one: Callable[[float], str]) -> st
 def format_ratio_interval(estimate: Estimate) -> str:
     """Return a ratio or a perplexity with the ends of its interval, as in "1.04 (0.89 to 1.21)"."""
     if math.isnan(estimate.mean):
-        return _format_limits(estimate, format_ratio)
+        return format_limits(estimate, format_ratio)
     if math.isnan(estimate.low) or estimate.low == estimate.high:
         return format_ratio(estimate.mean)
     return f"{format_ratio(estimate.mean)} ({format_ratio(estimate.low)} to {format_ratio(estimate.high)})"
@@ -112,12 +112,12 @@ def format_estimate(estimate: Estimate | None) -> str:
     if estimate is None:
         return MISSING
     if math.isnan(estimate.mean):
-        return _format_limits(estimate, format_number)
+        return format_limits(estimate, format_number)
     shorter, longer = sorted((estimate.mean - estimate.low, estimate.high - estimate.mean))
     if not longer > 0:
         return format_number(estimate.mean)
     for_two_significant_figures = 1 - math.floor(math.log10(min(longer, 1)))
-    if longer <= _MAX_SYMMETRIC_RATIO * shorter:
+    if longer <= MAX_SYMMETRIC_RATIO * shorter:
         decimals = min(max(for_two_significant_figures, 4), 7)
         return f"{format_number(estimate.mean, decimals)} ± {format_number(longer, decimals)}"
     decimals = min(max(for_two_significant_figures, 3), 7)
@@ -138,7 +138,7 @@ def format_significant(estimate: Estimate, *, as_percent: bool = False) -> str:
         return f"{value:#.3g}".removesuffix(".") if value else "0"
 
     if math.isnan(estimate.mean):
-        return _format_limits(estimate, format_one)
+        return format_limits(estimate, format_one)
     if estimate.low == estimate.mean == 0 < estimate.high:
         return f"under {format_one(estimate.high)}"
     ends = f" ({format_one(estimate.low)} to {format_one(estimate.high)})" if estimate.low < estimate.high else ""

@@ -51,7 +51,7 @@ class ScoresReference(Reference):
             raise CalibrantError(
                 "the reference's scores hold no distribution; make them with score(..., keep_distribution=True)"
             )
-        self._distribution = scores.columns.distribution
+        self._distribution = scores.columns.distribution._replace(logprob=scores.logprob)
         self._settings = scores.origin.settings
 
     @property

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from calibrant._analysis.compare.comparisons import compare, perplexity_change
 from calibrant._analysis.estimator import Estimator
@@ -12,18 +12,22 @@ from calibrant._analysis.summary.pairing import Match
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.errors import CalibrantError
 from calibrant._core.reasons import Reason
-from calibrant._core.results import UNDEFINED, Estimate, ModelResult, Rank
+from calibrant._core.results import UNDEFINED, Estimate, ModelResult, Rank, Slice
 
 _ZERO = Estimate(0.0, 0.0, 0.0)
+_CLEAR_GAIN = 0.01  # nats, or 1% of perplexity
 
 
-def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tuple[Rank, ...]:
+def rank_models(estimator: Estimator, models: Mapping[str, ModelResult], slices: Sequence[Slice]) -> tuple[Rank, ...]:
     """Return the models from the best down.
 
     Each is tested against the leader, one-sided at alpha / (K - 1). Two models keep the level of their comparison. The
     leader was chosen by the data, so the intervals of the gaps are those that hold for all pairs.
     """
-    metric = _ranking_metric(estimator, models)
+    is_tuned = estimator.criteria.gates.max_kl is None and any(
+        _beats_reference(model) for part in (models, *(part.models for part in slices)) for model in part.values()
+    )
+    metric = _ranking_metric(estimator, models, are_copies=not is_tuned)
     values = {name: _ranked_value(estimator, metric, name, model) for name, model in models.items()}
 
     def sort_key(name: str) -> tuple[bool, float]:
@@ -53,8 +57,15 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult]) -> tupl
     return tuple(ranks)
 
 
-def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> Metric:
-    """Return the user's choice, or else KL, or else bits per byte if tokens differ, or else the first sound loss.
+def _beats_reference(model: ModelResult) -> bool:
+    """Return whether a model predicts the data so much better than its reference that it is no copy of that."""
+    if model.reference is None or model.reference.loss_change is None:
+        return False
+    return model.reference.loss_verdict == "better" and model.reference.loss_change.high < -_CLEAR_GAIN
+
+
+def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult], *, are_copies: bool) -> Metric:
+    """Return the user's choice, or else KL for copies, or bits per byte if tokens differ, or the first sound loss.
 
     Where no loss can have a winner, as of censored or unscaled scores, it is the first metric of ranks that can.
     """
@@ -76,7 +87,7 @@ def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult]) -> 
                 "after recalibration here; leave out --rank-by"
             )
         return chosen
-    if all(summary.has(KL, name) for name in models):
+    if are_copies and all(summary.has(KL, name) for name in models):
         return KL
     if needs_bytes:
         return BITS_PER_BYTE

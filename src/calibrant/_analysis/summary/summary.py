@@ -243,7 +243,12 @@ class Summary(Mergeable):
                 infinities.append(-sign * math.inf)
         if infinities:
             return Mean(sum(infinities))  # NaN if their signs differ
+        return self.ratio_of_finite_terms(numerator, denominator, a, b)
+
+    def ratio_of_finite_terms(self, numerator: Quantity, denominator: Quantity, a: str, b: str | None = None) -> Mean:
+        """Return what `ratio` does, with infinite terms standing as 0."""
         if self.joint is not None:
+            signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
             mean = self.joint.ratio({(name, numerator): sign for name, sign in signs.items()}, (a, denominator))
         else:
             mean = document_ratio(*self._paired_totals(numerator, denominator, a, b))

@@ -16,6 +16,7 @@ from calibrant._analysis.metrics import (
     LOG_LOSS,
     NATS,
     NONNEGATIVE_KL,
+    POSSIBLE,
     SKETCH_VARIANCE,
     SLACK,
     STANDARD_METRICS,
@@ -149,6 +150,7 @@ def compute_terms(batch: Scores, metrics: Mapping[Metric, Array], risks: Risks) 
             tallies.minus_infinity[quantity] = count(values == -np.inf)
             values = np.where(np.isfinite(values), values, 0.0)
         terms[quantity] = values
+    terms[POSSIBLE] = (columns.logprob > -np.inf) * 1.0 if tallies.zero_probability else terms[WEIGHT]
     if columns.documents is None and any(metric.denominator == DOCUMENTS for metric in metrics):
         terms[DOCUMENTS] = terms[WEIGHT]
     return tallies, terms

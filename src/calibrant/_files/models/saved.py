@@ -1,50 +1,17 @@
 """Reading back what `.save(path)` wrote."""
 
-import os
-from typing import Any
-
 from calibrant._backends.registry import open_language_model
-from calibrant._base import ownership, storage
+from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.migrations import upgrade_language_model_header
-from calibrant._base.options import ModelOptions, PathLike, ReadOptions
+from calibrant._base.options import ModelOptions, PathLike
 from calibrant._calibration.logit_map import MAP_KINDS, LogitMap, restore_map
 from calibrant._calibration.model import CalibratedModel
-from calibrant._core import parquet
-from calibrant._core.scores import Scores, read_saved_scores
-from calibrant._files.models import arpa
-from calibrant._files.open.streams import open_input
 from calibrant._models.arpa import Arpa
 from calibrant._models.ngram.model import NGram
 from calibrant._models.protocols import Model
 from calibrant._models.table import Table
 from calibrant._text.model import MODEL_KINDS, TokenModel
-
-
-def load(path: PathLike, *, model: Model | TokenModel | None = None) -> Any:
-    """Return the Scores, model or map that `.save(path)` wrote, or the model in an ARPA file.
-
-    No file can make this run code. An ARPA model scores and samples sentences.
-
-    Args:
-        path: The file.
-        model: The model that a saved calibration applies to. A calibration of a model of your own is saved without
-            that model, and so needs this. A calibrated language model is saved by name, and is loaded by that name
-            unless you pass it here.
-    """
-    with storage.report_read_errors(path):
-        with open(path, "rb") as stream:
-            magic = stream.read(4)
-        if magic == ownership.PARQUET_MAGIC and parquet.is_saved_scores(path):
-            return Scores.concat(read_saved_scores(path))
-        if magic != ownership.ZIP_MAGIC:
-            with open_input(os.fspath(path), ReadOptions()) as file:
-                if arpa.recognises(file):
-                    return arpa.read(file)
-            raise CalibrantError(
-                "it is damaged, or Calibrant did not save it; `calibrant evaluate` reads other tools' files"
-            )
-    return read_archive(path, ModelOptions(), model)
 
 
 def read_archive(

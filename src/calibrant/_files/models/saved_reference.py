@@ -33,6 +33,7 @@ class SavedReference(Reference):
                 raise CalibrantError(
                     "it holds scores but no distribution; make it with `calibrant score --keep-distribution`"
                 )
+            self._columns.append("logprob")
             self.settings: dict[str, object] = parquet.read_scores_header(file)["origin"]["settings"]
             group_sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             self._group_ends = np.cumsum(group_sizes)

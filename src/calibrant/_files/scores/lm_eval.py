@@ -95,7 +95,7 @@ def read(file: InputFile, request: ReadRequest) -> Iterator[Batch]:
             "These are the gold choices' own probabilities. Pass --renormalise to score and audit among the choices."
         )
     source = _describe_reading(questions, n_skipped, renormalise=renormalise)
-    scores = builder.take(Origin((*notes, _NOT_PER_TOKEN), source=source))
+    scores = builder.take(Origin((*notes, _NOT_PER_TOKEN), source=source, task="strings"))
     fields = read_record_fields([question.doc for question in questions], request.slice_request)
     statistics = {FILE_COLUMN + name: _collect_metric(questions, name) for name in request.needs.columns}
     if not renormalise:

@@ -96,7 +96,7 @@ class ModelReference(Reference):
         if self._saved is not None:
             return self._saved.take(shard)
         if self._latest is None or self._latest[0] != shard.numbers.tobytes():
-            distribution = self._job.runner.call(self._job.task(shard)).columns.distribution
-            assert distribution is not None
-            self._latest = shard.numbers.tobytes(), distribution
+            columns = self._job.runner.call(self._job.task(shard)).columns
+            assert columns.distribution is not None
+            self._latest = shard.numbers.tobytes(), columns.distribution._replace(logprob=columns.logprob)
         return self._latest[1]

@@ -18,7 +18,7 @@ from calibrant._base.arrays import Array, factorise, hash_labels, independent_rn
 from calibrant._base.errors import CalibrantError
 from calibrant._checks.gates import are_gates_settled
 from calibrant._checks.result import build_result
-from calibrant._core.results import Result
+from calibrant._core.results import Caveat, Result
 from calibrant._core.totals import Origin
 from calibrant._files.data.reading import Data
 from calibrant._jobs.runners import in_order
@@ -156,4 +156,9 @@ def score_until_settled(jobs: Sequence[ScoringJob], criteria: Criteria, *, margi
         f"{count:,} {unit}, {share:.1%} of the text."
     )
     stopping = {"settled": settled, "margin": margin, "seed": seed, "rows_scored": rows, "rows": count}
-    return replace(result, warnings=(note, *result.warnings), settings={**result.settings, "stopping": stopping})
+    return replace(
+        result,
+        warnings=(note, *result.warnings),
+        caveats=(Caveat(note, "high"), *result.caveats),
+        settings={**result.settings, "stopping": stopping},
+    )

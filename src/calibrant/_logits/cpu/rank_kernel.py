@@ -12,7 +12,7 @@ from calibrant._logits.cpu.simd import decode, read_row
 
 @compiled_helper
 def combine_spans(measures: Array, surprisal: float, anchor: float, offset: float, out: Array) -> None:
-    """Fill `out` with a row's `RANK_STATISTICS`, from its spans' measures, its target's surprisal and its normaliser."""
+    """Fill `out` with a row's `RANK_STATISTICS`, from its spans' measures, target's surprisal and normaliser."""
     higher = tied = squares = 0.0
     top = anchor
     for start in range(0, len(measures), MEASURES):

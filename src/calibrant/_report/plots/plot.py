@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias, cast, get_args
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
@@ -30,10 +30,12 @@ from calibrant._report.plots.drawing import (
     select_models,
 )
 from calibrant._report.plots.slice_plots import draw_classes, draw_slices, validate_field
+from calibrant._report.screen.subjects import Subjects
 from calibrant._report.sections import ranking
 
 PlotKind: TypeAlias = Literal[
     "ranking",
+    "size",
     "checkpoints",
     "reliability",
     "surprisal",
@@ -62,11 +64,12 @@ def plot(
     """Draw one plot, and return its Matplotlib figure.
 
     Args:
-        kind: What to draw. "ranking" is each model's gap to the leader, and "checkpoints" is the loss against the
-            number in the models' names. "reliability" is observed over expected mass against probability, and
-            "surprisal" is the share of outcomes beyond each surprisal. "losses" is the raw and the calibrated loss,
-            and "differences" is the paired differences. "slices" and "classes" show the results of `by`. "cumulative"
-            is each model's mass on the target's likeliest outcomes, and "curves" is each loss against probability.
+        kind: What to draw. "ranking" is each model's gap to the leader. "size" is its KL, or its loss, against its
+            size, and "checkpoints" is the loss against the number in its name. "reliability" is observed over
+            predicted frequency against probability, and "surprisal" is the share of outcomes beyond each surprisal.
+            "losses" is the raw and the calibrated loss, and "differences" is the paired differences. "slices" and
+            "classes" show the results of `by`. "cumulative" is each model's probability on the target's likeliest
+            outcomes, and "curves" is each loss against probability.
         source: An `Evaluation`. For "cumulative" it is `{name: Scores}` with counts or probs, and for "curves" it is
             one or more losses.
         ax: The axes to draw on. By default a new figure is made.
@@ -107,6 +110,8 @@ def _draw_result(
     match kind:
         case "ranking":
             _draw_ranking(ax, result)
+        case "size":
+            _draw_size(ax, result)
         case "checkpoints":
             _draw_checkpoints(ax, result)
         case "reliability":
@@ -136,6 +141,37 @@ def _draw_ranking(ax: Axes, result: Result) -> None:
     ax.axvline(0, color=GREY, lw=0.8)
     draw_intervals(ax, [escape_label(labels[rank.name], 24) for rank in result.ranking], series, dodge=False)
     ax.set_xlabel(f"{escape_label(ranking.describe_criterion(result))} behind the best")
+
+
+def _draw_size(ax: Axes, result: Result) -> None:
+    """Draw what the models are ranked by against their sizes, with each name beside its mark."""
+    subjects = Subjects(result)
+    sizes = {name: model.size.bytes for name, model in result.models.items() if model.size}
+    points = [
+        (rank, sizes[rank.name]) for rank in subjects.ranks if rank.name in sizes and math.isfinite(rank.value.mean)
+    ]
+    if not points:
+        draw_placeholder(ax, "No model has a size and a finite figure")
+        return
+    unit, unit_name = (1e9, "GB") if max(size for _, size in points) >= 1e9 else (1e6, "MB")
+    for rank, size in points:
+        ax.plot([size / unit] * 2, [rank.value.low, rank.value.high], color=BLUE, lw=1.5)
+        ax.plot(size / unit, rank.value.mean, color=BLUE, marker="o", ms=5)
+        label = escape_label(subjects.labels[rank.name], 20)
+        ax.annotate(label, (size / unit, rank.value.mean), xytext=(6, 2), textcoords="offset points", fontsize=9)
+    if subjects.are_copies and all(rank.value.mean > 0 for rank, _ in points):
+        ax.set_yscale("log")
+        ax.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
+        ax.yaxis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(1, 0.4)))
+    left, right = ax.get_xlim()
+    ax.set_xlim(left, right + 0.2 * (right - left))  # room for the name of the largest
+    criterion = escape_label(ranking.describe_criterion(result))
+    reference = (
+        f" from {escape_label(subjects.labels[subjects.reference])}"
+        if subjects.reference and subjects.are_copies
+        else ""
+    )
+    ax.set(xlabel=f"size, {unit_name}", ylabel=criterion + reference)
 
 
 def _draw_checkpoints(ax: Axes, result: Result) -> None:
@@ -250,7 +286,7 @@ def _draw_reliability(ax: Axes, audits: Mapping[str, Audit], tolerance: float) -
             _draw_counts(ax, x, buckets)
 
     lowest, highest = max(min(in_view), 0.01), max(in_view)
-    ax.set(yscale="log", ylim=(lowest / 2.2, highest * 1.6), ylabel="observed / expected mass")
+    ax.set(yscale="log", ylim=(lowest / 2.2, highest * 1.6), ylabel="observed / predicted")
     has_counts = bool(ax.texts)
     ax.set_xlabel("probability given (filled marks are flagged" + ("; figures are counts)" if has_counts else ")"))
     ax.xaxis.set_major_locator(MaxNLocator(7, integer=True))

@@ -3,10 +3,11 @@
 import numpy as np
 from matplotlib.axes import Axes
 
+from calibrant._analysis.metrics import Metric
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import POSITION
 from calibrant._core.results import ClassAudit, ClassRow, Estimate, Result, Slice, negate_estimate
-from calibrant._report.formatting import list_metric_names, look_up_metric, shorten_names
+from calibrant._report.formatting import list_metric_names, look_up_metric
 from calibrant._report.plots.drawing import (
     BLUE,
     GREY,
@@ -21,6 +22,7 @@ from calibrant._report.plots.drawing import (
     select_loss,
     select_models,
 )
+from calibrant._report.screen.subjects import Subjects
 from calibrant._report.sections import slice_text
 
 _MAX_SLICES = 20
@@ -35,12 +37,6 @@ def validate_field(result: Result, by: str) -> None:
         raise CalibrantError(f"the result has no slices by {quote(by)}; evaluate with by={quote(by)}")
 
 
-def _parse_first_position(part: Slice) -> float:
-    """Return the start of a slice's range of positions, as 16 of "16-31", or infinity if it has none."""
-    start = (part.value or "").partition("-")[0]
-    return float(start) if start.isdecimal() else np.inf
-
-
 def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None, by: str | None) -> None:
     """Draw each model's difference from the baseline in each slice or, if none is compared, its own value."""
     if not result.slices:
@@ -49,32 +45,41 @@ def draw_slices(ax: Axes, result: Result, *, model: str | None, loss: str | None
     field = next(field for field in slice_text.group_by_field(result) if by in (None, field.name))
     parts = field.slices[:_MAX_SLICES]
     if field.name == POSITION:
-        parts.sort(key=_parse_first_position)
+        parts.sort(key=slice_text.parse_first_position)
     names = select_models(result, model)
     compared = {name: metric for name, metric in field.choose_comparison_metrics().items() if name in names}
-    preferred = [metric.name for metric in (*compared.values(), field.choose_metric(names[0]))]
+    subjects = Subjects(result)
+    preferred = [metric.name for metric in (subjects.slice_metric, *compared.values(), field.choose_metric(names[0]))]
     metric = look_up_metric(result, select_loss(loss, list(dict.fromkeys([*preferred, *list_metric_names(result)]))))
 
-    labels = shorten_names(result.models)
+    labels = subjects.labels
     series: dict[str, list[Estimate | None]] = {}
-    if compared:
-        for name in list(compared)[:_MAX_SERIES]:
-            pairs = field.find_comparisons(name, metric)
-            differences = {  # A comparison holds the baseline minus the model, hence the negation.
-                part.value: negate_estimate(pair.raw_difference) for part, pair in pairs if pair.raw_difference
-            }
-            series[escape_label(labels[name])] = [differences.get(part.value) for part in parts]
+    baseline = subjects.pair[1] if subjects.pair else field.baseline
+    if (compared or subjects.pair) and not metric.needs_reference:
+        for name in [name for name in names if name != baseline][:_MAX_SERIES]:
+            series[escape_label(labels[name])] = [
+                _find_change(subjects, part, name, baseline, metric) for part in parts
+            ]
         ax.axvline(0, color=GREY, lw=0.8)
         side = "below" if metric.higher_is_better else "above"
-        meaning = f"minus that of {escape_label(labels[field.baseline], 20)} ({side} 0 is worse)"
+        meaning = f"minus that of {escape_label(labels[baseline], 20)} ({side} 0 is worse)"
     else:
         for name in names[:_MAX_SERIES]:
             series[escape_label(labels[name])] = [slice_text.get_slice_estimate(part, name, metric) for part in parts]
-        meaning = f"({'higher' if metric.higher_is_better else 'lower'} is better)"
+        side = "higher" if metric.higher_is_better else "lower"
+        meaning = f"({side} is {'nearer' if metric.needs_reference else 'better'})"
     draw_intervals(ax, [escape_label(slice_text.label_slice(part), 22) for part in parts], series)
     if len(field.slices) > _MAX_SLICES:
         meaning += f"\nthe worst {_MAX_SLICES} of {len(field.slices)} slices"
     ax.set(xlabel=f"{escape_label(metric.label)} {meaning}", ylabel=escape_label(field.name))
+
+
+def _find_change(subjects: Subjects, part: Slice, name: str, baseline: str, metric: Metric) -> Estimate | None:
+    """Return a model's raw figure minus the baseline's in a slice."""
+    for pair in part.comparisons:
+        if pair.loss == metric.name and {pair.a, pair.b} == {name, baseline} and pair.raw_difference:
+            return pair.raw_difference if pair.a == name else negate_estimate(pair.raw_difference)
+    return subjects.contrast(part, name, baseline, metric).change
 
 
 def _choose_class_rows(audit: ClassAudit) -> tuple[list[ClassRow], list[ClassRow]]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 from calibrant._analysis.calibration.audit import MASS_FOR_CALIBRATED
-from calibrant._analysis.calibration.cost import find_examples, is_miscalibrated_by_class, least_cost_to_repair
-from calibrant._core.results import Audit, Bucket, ModelResult, Result
+from calibrant._analysis.calibration.cost import find_direction, find_examples, least_cost_to_repair
+from calibrant._core.results import Audit, Bucket, ClassAudit, ClassRow, ModelResult, Result
 from calibrant._report.blocks import LabelledText
 from calibrant._report.formatting import (
     format_percent,
@@ -14,16 +14,16 @@ from calibrant._report.formatting import (
     join_names,
     sanitise,
     shorten,
-    shorten_names,
 )
+from calibrant._report.nouns import NOUNS
 from calibrant._report.sections import slice_text
 
 _FLAW_BY_DIRECTION = {
-    "overconfident": "it is overconfident",
-    "underconfident": "it is underconfident",
-    "thin tail": "its tail is too thin",
-    "thick tail": "its tail is too thick",
-    "uneven": "it is off in places",
+    "overconfident": "is overconfident",
+    "underconfident": "is underconfident",
+    "thin tail": "gives rare {outcomes} too little probability",
+    "thick tail": "gives rare {outcomes} too much probability",
+    "uneven": "is miscalibrated in some ranges of probability",
 }
 
 
@@ -56,111 +56,149 @@ def list_bucket_contents(bucket: Bucket) -> str:
     return sanitise("; ".join(parts))
 
 
-def find_miscalibrated_fields(name: str, result: Result) -> list[str]:
-    """Return the fields that have a slice in which this model is miscalibrated."""
-    return [field.name for field in slice_text.group_by_field(result) if field.find_miscalibrated(name)]
+def _list_possible_buckets(audit: Audit | None) -> Sequence[Bucket]:
+    """Return the buckets but that of probability 0."""
+    return [bucket for bucket in audit.buckets if bucket.log10_high > -math.inf] if audit else []
+
+
+def _find_worst_class(audit: ClassAudit | None) -> ClassRow | None:
+    """Return the flagged class with the most misplaced mass or, if only groups are flagged, such a group."""
+    if audit is None:
+        return None
+    return next(
+        iter(slice_text.find_flagged_classes(audit.items) or slice_text.find_flagged_classes(audit.groups)), None
+    )
+
+
+def name_flaw(model: ModelResult) -> str:
+    """Return the way in which a model is miscalibrated apart from probabilities of 0, or "".
+
+    A classifier that gives its unlikely classes too little is what its field calls overconfident.
+    """
+    direction = find_direction(_list_possible_buckets(model.calibration)) or ""
+    of_classifier = {"thin tail": "overconfident", "thick tail": "underconfident"}
+    return of_classifier.get(direction, direction) if model.task == "classifier" else direction
+
+
+def describe_flaw(model: ModelResult) -> str | None:
+    """Return a phrase such as "is overconfident", if the audit shows a fault apart from probabilities of 0."""
+    if flaw := name_flaw(model):
+        return _FLAW_BY_DIRECTION[flaw].format(outcomes=NOUNS[model.task].outcomes)
+    return "is miscalibrated by class" if _find_worst_class(model.classes) else None
+
+
+def locate_miscalibration(name: str, result: Result) -> str | None:
+    """Return a phrase such as "where domain is code", if a model is miscalibrated in some slice."""
+    for field in slice_text.group_by_field(result):
+        if values := field.find_miscalibrated(name):
+            return f"where {field.name} is {join_names(values).replace(' and ', ' or ')}"
+    return None
+
+
+def describe_calibration(label: str, model: ModelResult, tolerance: float, where: str | None = None) -> str:
+    """Return the verdict of a model's audits, and what a repair should gain. `where` is any slice that is off."""
+    audit = model.calibration
+    assert audit is not None
+    if model.zero_probability:
+        flaw = describe_flaw(model)
+        return f"{label} gives probability 0 to some of the data{f', and {flaw} on the rest' if flaw else ''}."
+    if audit.verdict == "miscalibrated":
+        return f"{label} {describe_flaw(model)}{_describe_gain(model, audit)}"
+    if flaw := describe_flaw(model):
+        return f"{label} {flaw}, though no range of probability is clearly off."
+    if where:
+        return f"{label} is miscalibrated {where}, though not clearly so over all the data."
+    if audit.verdict == "calibrated":
+        return f"{label} is calibrated: its probabilities hold to within {tolerance:.0%}."
+    return f"{label} is not shown to be miscalibrated, but there is too little data to confirm that it is calibrated."
+
+
+def _describe_gain(model: ModelResult, audit: Audit) -> str:
+    """Return the end of a sentence on a flaw, with the share of the loss or the perplexity that it accounts for."""
+    loss = math.log(model.perplexity.mean)
+    if not (0 < loss < math.inf and 0 < audit.cost.mean < loss):
+        return "."
+    figure, share = (
+        ("perplexity", -math.expm1(-audit.cost.mean))
+        if model.task == "language model"
+        else ("log loss", audit.cost.mean / loss)
+    )
+    if audit.cost.high < least_cost_to_repair(model):
+        return f", though the gaps that show it account for under 1% of its {figure}."
+    return f". Recalibrating should lower its {figure} by about {max(share, 0.01):.0%}."
+
+
+def _describe_frequency(ratio: float, *, plural: bool) -> str:
+    """Return a phrase such as "occur 2.3 times as often as predicted"."""
+    verb = "occur" if plural else "occurs"
+    if ratio == 0:
+        return f"never {verb}"
+    if ratio < 2:
+        return f"{verb} {abs(ratio - 1):.0%} {'more' if ratio > 1 else 'less'} often than predicted"
+    return f"{verb} {ratio:{'.1f' if ratio < 10 else ',.0f'}} times as often as predicted"
+
+
+def _describe_probabilities(bucket: Bucket) -> str:
+    """Return a bucket's range as a sentence gives it: in percentages, unless they would be tiny."""
+    if -math.inf < bucket.log10_low < -4 or bucket.log10_high < -3:
+        return f"a probability of {format_range(bucket)}"
+    return f"{100 * bucket.low:.8g}% to {100 * bucket.high:.8g}%"
+
+
+def describe_example(model: ModelResult) -> str | None:
+    """Return a sentence on the range of probability that best shows a model's flaw, or else on its worst class.
+
+    For a flaw of the tail, a range of probabilities up to 0.1 is preferred.
+    """
+    buckets = _list_possible_buckets(model.calibration)
+    if direction := find_direction(buckets):
+        is_of_tail = direction in ("thin tail", "thick tail")
+        bucket = max(
+            find_examples(buckets, direction),
+            key=lambda bucket: (is_of_tail and bucket.high <= 0.1, abs(bucket.observed - bucket.expected)),
+        )
+        if not math.isfinite(bucket.ratio.mean):
+            return None
+        frequency = _describe_frequency(bucket.ratio.mean, plural=True)
+        return f"{NOUNS[model.task].outcomes.capitalize()} given {_describe_probabilities(bucket)} {frequency}."
+    return _describe_worst_class(model.classes)
+
+
+def _describe_worst_class(audit: ClassAudit | None) -> str | None:
+    if audit is None or (row := _find_worst_class(audit)) is None or not math.isfinite(row.ratio.mean):
+        return None
+    kind = "class" if row in audit.items else "group"
+    return f"The {kind} {shorten(row.name, 40)!r} {_describe_frequency(row.ratio.mean, plural=False)}."
 
 
 def describe_audits(
-    name: str, model: ModelResult, tolerance: float, miscalibrated_fields: Sequence[str] = (), *, brief: bool = False
+    label: str, model: ModelResult, tolerance: float, where: str | None = None
 ) -> Iterator[LabelledText]:
-    """Yield a sentence on a model's audit by probability, and one on its audit by class if it has that."""
-    yield "audit", sanitise(_describe_pooled_audit(name, model, tolerance, miscalibrated_fields, brief=brief))
-    if model.classes:
-        yield "classes", sanitise(slice_text.describe_class_audit(name, model.classes, tolerance))
-
-
-def _describe_pooled_audit(
-    name: str, model: ModelResult, tolerance: float, miscalibrated_fields: Sequence[str], *, brief: bool
-) -> str:
-    """Return a sentence on a model's audit over all the data."""
-    audit = model.calibration
-    if audit is None:
-        return f"{name} could not be audited."
+    """Yield sentences on a model's audit by probability, with their figures, and on its audit by class."""
+    if (audit := model.calibration) is None:
+        yield "audit", sanitise(f"{label} could not be audited.")
+        return
+    sentences = [describe_calibration(label, model, tolerance, where)]
     if audit.verdict == "miscalibrated":
-        return _describe_miscalibration(name, model, audit, brief=brief)
-    fields = ["class", *miscalibrated_fields] if is_miscalibrated_by_class(model) else miscalibrated_fields
-    if fields:
-        return f"{name} is miscalibrated by {' and by '.join(fields)}, though no pooled bucket is clearly off."
-    if audit.verdict == "calibrated":
-        return f"{name} is calibrated: within {tolerance:.0%} on {format_percent(audit.mass_inside)} of the mass."
-    if brief:
-        return f"{name} is inconclusive: no bucket is clearly off."
-    if audit.mass_inside >= MASS_FOR_CALIBRATED and audit.rare_ratio is not None:
-        return (
-            f"{name} is inconclusive: it is within {tolerance:.0%} on {format_percent(audit.mass_inside)} of the mass, "
-            f"but its rare outcomes come {format_ratio_interval(audit.rare_ratio)} times as often as it predicts."
+        sentences += filter(None, [describe_example(model)])
+    elif audit.verdict == "calibrated":
+        sentences.append(f"That is shown for {format_percent(audit.mass_inside)} of its probability.")
+    elif audit.mass_inside >= MASS_FOR_CALIBRATED and audit.rare_ratio is not None:
+        sentences.append(
+            f"Its rare outcomes occur {format_ratio_interval(audit.rare_ratio)} times as often as predicted."
         )
-    cost = f" The gaps cost under {audit.cost.high:.2g} nats." if 0 < audit.cost.high < math.inf else ""
-    return (
-        f"{name} is inconclusive: no bucket is clearly off, but too few are known to be within {tolerance:.0%}.{cost}"
-    )
+    if audit.verdict != "calibrated" and 0 < audit.cost.high < math.inf:
+        sentences.append(f"The cost of the gaps, in nats, is {format_significant(audit.cost)}.")
+    yield "audit", sanitise(" ".join(sentences))
+    if model.classes:
+        yield "classes", sanitise(_describe_class_audit(label, model.classes, tolerance))
 
 
-def _describe_miscalibration(name: str, model: ModelResult, audit: Audit, *, brief: bool) -> str:
-    """Return a sentence on how a model errs and what that costs, and unless `brief`, one on an example bucket.
-
-    If the model gives probability 0 to some of the data, it says only that.
-    """
-    assert audit.direction is not None
-    rarest = audit.buckets[-1]
-    if rarest.log10_high == -math.inf and rarest.observed:
-        return f"{name} is miscalibrated: it gives probability 0 to {format_percent(rarest.observed)} of the data."
-    flaw = _FLAW_BY_DIRECTION[audit.direction]
-    text = f"{name} is miscalibrated: {flaw}, at a cost of {format_significant(audit.cost)} nats"
-    loss = math.log(model.perplexity.mean)
-    if 0 < loss < 1:  # A number of nats is then no guide to how much that is.
-        text += f", which is {audit.cost.mean / loss:.1%} of its log loss"
-    is_trivial = audit.cost.high < least_cost_to_repair(model)
-    text += ". That is only the part of its error that the buckets show." if is_trivial else "."
-    if brief:
-        return text
-    bucket = _choose_example_bucket(audit)
-    return (
-        f"{text} Outcomes that it gives {format_range(bucket)} make up {format_percent(bucket.observed)} of the data, "
-        f"and it expects {format_percent(bucket.expected)}."
-    )
-
-
-def _choose_example_bucket(audit: Audit) -> Bucket:
-    """Return, of the flagged buckets that show the audit's direction, the one with the most misplaced mass.
-
-    If the flaw is a thin or a thick tail, one of probabilities up to 0.1 is preferred.
-    """
-    assert audit.direction is not None
-    examples = find_examples(audit.buckets, audit.direction)
-    is_of_tail = audit.direction in ("thin tail", "thick tail")
-    return max(examples, key=lambda bucket: (is_of_tail and bucket.high <= 0.1, abs(bucket.observed - bucket.expected)))
-
-
-def describe_other_audits(names: list[str], result: Result) -> str:
-    """Return one sentence on the audits of the models that get no sentence of their own."""
-    labels = shorten_names(result.models)
-    audits = {name: result.models[name].calibration for name in names}
-    costs = {name: audit.cost.mean for name, audit in audits.items() if audit and audit.verdict == "miscalibrated"}
-    parts = []
-    if costs:
-        worst = max(costs, key=costs.__getitem__)
-        cost = f"{costs[worst]:.3g} nats ({labels[worst]})"
-        if len(costs) == 1:
-            parts.append(f"1 is miscalibrated, costing {cost}")
-        elif len(costs) < len(names):
-            parts.append(f"{len(costs)} are miscalibrated, costing up to {cost}")
-        else:
-            parts.append(f"{'both' if len(names) == 2 else 'all'} are miscalibrated, costing up to {cost}")
-    flagged_classes = {
-        labels[name]: len(slice_text.find_flagged_classes(classes.items))
-        for name in names
-        if (classes := result.models[name].classes) and classes.verdict == "miscalibrated"
-    }
-    if flagged_classes:
-        most_first = sorted(flagged_classes.items(), key=lambda label_and_count: -label_and_count[1])
-        listed = [f"{label} ({count:,} flagged)" if count else label for label, count in most_first]
-        parts.append(f"classes are off in {join_names(listed)}")
-    if off_in_slice := [
-        labels[name] for name in names if name not in costs and find_miscalibrated_fields(name, result)
-    ]:
-        parts.append(f"a slice is off in {join_names(off_in_slice)}")
-    if unaudited := sum(audit is None for audit in audits.values()):
-        parts.append(f"{unaudited} could not be audited")
-    return f"Of the other {len(names)}, {'; '.join(parts) or 'none is shown to be miscalibrated'}."
+def _describe_class_audit(label: str, audit: ClassAudit, tolerance: float) -> str:
+    if audit.verdict == "calibrated":
+        return f"{label} is calibrated by class: none is clearly off, and most hold to within {tolerance:.0%}."
+    if audit.verdict == "inconclusive":
+        return f"{label} is inconclusive by class: none is clearly off, but too few are surely within {tolerance:.0%}."
+    groups, classes = (len(slice_text.find_flagged_classes(rows)) for rows in (audit.groups, audit.items))
+    counts = f"{classes:,} class(es) and {groups} group(s) are flagged"
+    return f"{label} is miscalibrated by class: {counts}. {_describe_worst_class(audit) or ''}".rstrip()

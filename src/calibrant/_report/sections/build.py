@@ -1,7 +1,7 @@
-"""The choice of what a result shows, and in which order. Every view renders the sections that are built here."""
+"""The choice of what follows a result's first screen, and in which order."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -10,17 +10,17 @@ from calibrant._core.results import Bucket, Comparison, Divergence, Gate, Result
 from calibrant._report.blocks import Block, Note, Plot, Quotation, Section, Sentences, TextTable
 from calibrant._report.formatting import format_number, format_percent, look_up_metric, sanitise, shorten_names
 from calibrant._report.sections import audit_text, guide, ranking, slice_text, tables, verdict
+from calibrant._report.sections.sources import describe_sources
 
-# "answer" is the terminal's first screen, and "details" adds every table. "paper" has those tables at greater length
-# and with the models' full names. "report" also explains, plots and quotes.
-Depth: TypeAlias = Literal["answer", "details", "paper", "report"]
+# "details" is every table, for a terminal. "paper" has those tables at greater length and with the models' full names.
+# "report" also explains, plots and quotes.
+Depth: TypeAlias = Literal["details", "paper", "report"]
 DIAGNOSTICS = ("gate", "warnings", "sources")  # the keys of the sections that the command writes to standard error
 
-_MAX_ROWS = {"answer": 12, "details": 12, "paper": 60, "report": 40}  # of slices or classes
-_MAX_BUCKETS = {"answer": 18, "details": 18, "paper": 1000, "report": 40}
+_MAX_ROWS = {"details": 12, "paper": 60, "report": 40}  # of slices or classes
+_MAX_BUCKETS = {"details": 18, "paper": 1000, "report": 40}
 _MAX_PLOTTED_MODELS = 4
 _MAX_TABULATED_MODELS = 10  # so that a report fits in a comment on a pull request
-_MAX_UNFOLDED_ROWS = 30
 _MAX_SLICE_AUDITS = 6
 _MAX_QUOTED_BUCKETS = 6
 _MAX_QUOTED_PAIRS = 3
@@ -86,50 +86,30 @@ class _SectionBuilder:
         """Return one plot for a report, and nothing at other depths. `result` replaces the builder's own."""
         return [Plot(sanitise(caption), result or self.result, {"kind": kind, **arguments})] if self.is_report else []
 
-    def is_bulky(self, blocks: Sequence[Block]) -> bool:
-        """Return whether these blocks would bury the answer if they were not folded away."""
-        rows = sum(len(block.rows) for block in blocks if isinstance(block, TextTable))
-        return rows > _MAX_UNFOLDED_ROWS or len(self.result.models) > verdict.FEW_MODELS
-
     def build_all(self) -> Iterator[Section]:
         """Yield the sections that belong at this depth, in order. Some may be empty."""
         result = self.result
-        if self.is_report:
-            yield Section("about", "", [Sentences(list(guide.describe_setup(result)))])
         if result.gate is not None:
-            yield self.build_gate(result.gate)
+            yield build_gate(result.gate, names_flags=self.is_report)
+        yield Section("warnings", "All the notes", [Sentences([("", sanitise(text)) for text in result.warnings])])
+        names = self.tabulated_models if self.is_report else list(result.models)
+        yield Section("verdict", "Findings", [Sentences(verdict.describe_result(result, names))])
         if len(result.models) > 1:
             yield self.build_ranking()
-        yield Section(
-            "verdict", "Verdict", [Sentences(verdict.describe_result(result, details=self.depth == "details"))]
-        )
-        yield Section("warnings", "Warnings", [Sentences([("", sanitise(text)) for text in result.warnings])])
-        yield Section("terms", "What the terms mean", self.make_notes(*guide.explain_terms(result)), folded=True)
-        yield self.build_next_steps()
-
-        if self.depth != "answer" or len(result.models) <= verdict.FEW_MODELS:
-            yield from map(self.build_slices, slice_text.group_by_field(result))
-            yield self.build_classes()
-        if self.depth != "answer":
-            yield self.build_losses()
+        yield from map(self.build_slices, slice_text.group_by_field(result))
+        yield self.build_classes()
+        yield self.build_losses()
         if self.is_report:
             yield self.build_most_different()
-        if self.depth != "answer" or (len(result.models) == 1 and "by" not in result.settings):
-            yield self.build_divergences()
-            yield self.build_audits(against_reference=True)
-            yield self.build_audits(against_reference=False)
-            yield self.build_flagged_buckets()
-        yield Section("sources", "Sources", [Sentences(verdict.describe_sources(result))])
-
-    def build_gate(self, gate: Gate) -> Section:
-        rows = []
-        for check in gate.checks:
-            outcome, reason = verdict.describe_check(check)
-            # A check that was not judged names its flag already.
-            names_flag = self.is_report and check.passed is not None
-            rows.append((outcome, f"--{check.name}: {reason}" if names_flag else reason))
-        rows += verdict.describe_smallest(gate, self.result)
-        return Section("gate", "Gate passed" if gate.passed else "Gate not passed", [Sentences(rows)])
+        yield self.build_divergences()
+        yield self.build_audits(against_reference=True)
+        yield self.build_audits(against_reference=False)
+        yield self.build_flagged_buckets()
+        yield Section("terms", "What the terms mean", self.make_notes(*guide.explain_terms(result)))
+        setup = guide.describe_setup(result) if self.is_report else ()
+        yield Section(
+            "sources", "Sources", [Sentences([*setup, *(("read", line) for line in describe_sources(result))])]
+        )
 
     def build_ranking(self) -> Section:
         result = self.result
@@ -139,17 +119,6 @@ class _SectionBuilder:
         if len(result.models) > 2:
             blocks += self.make_plot("How far each model is behind the best", "ranking")
         return Section("ranking", ranking.make_title(result), blocks)
-
-    def build_next_steps(self) -> Section:
-        steps = list(guide.suggest_next_steps(self.result))
-        if not steps and self.is_report:
-            steps = [(guide.suggest_default_step(self.result), None)]
-        blocks: list[Block] = []
-        for text, command in steps:
-            blocks.append(Sentences([("" if self.is_report else "next", sanitise(text))]))
-            if command:
-                blocks.append(Note(sanitise(command), is_command=True))
-        return Section("next", "Next" if self.is_report else "", blocks)
 
     def build_slices(self, field: slice_text.FieldSlices) -> Section:
         """Return one field's tables of slices and, in a report, their plot and the audits of miscalibrated slices."""
@@ -174,7 +143,7 @@ class _SectionBuilder:
             Section("", f"More tables by {by}", slice_tables[3:], folded=True),
             Section("", "The audits of miscalibrated slices", audit_tables[:_MAX_SLICE_AUDITS], folded=True),
         ]
-        return Section("slices", f"By {by}", blocks, folded=self.is_bulky(blocks))
+        return Section("slices", f"By {by}", blocks)
 
     def build_classes(self) -> Section:
         """Return the featured models' audits by class. A report adds plots, and folds away the other models' tables."""
@@ -191,7 +160,7 @@ class _SectionBuilder:
         if not blocks or not self.is_report:
             return Section("classes", "", blocks)
         blocks = [Note(guide.CLASSES), *blocks, Section("", "The other models", other_tables, folded=True)]
-        return Section("classes", "Classes", blocks, folded=self.is_bulky(blocks))
+        return Section("classes", "Classes", blocks)
 
     def build_losses(self) -> Section:
         """Return the tables of losses and differences and, in a report, their plots."""
@@ -214,7 +183,7 @@ class _SectionBuilder:
             blocks += self.make_plot(f"Raw and calibrated {loss} loss", "losses", loss=loss)
         if has_many_models:
             blocks = [Section("", "The tables for all the models", blocks, folded=True)]
-        return Section("losses", "Losses and differences", [Note(guide.explain_tables(result)), *blocks], folded=True)
+        return Section("losses", "Losses and differences", [Note(guide.explain_tables(result)), *blocks])
 
     def build_most_different(self) -> Section:
         """Return the documents on which the other models differ most from the baseline."""
@@ -275,8 +244,8 @@ class _SectionBuilder:
         blocks.append(Section("", "The other models", other_tables, folded=True))
         if against_reference:
             blocks = [Note(guide.REFERENCE_AUDIT), *blocks]
-            return Section("reference-audit", "Audit against the reference", blocks, folded=True)
-        return Section("audit", "Audit", [Note(guide.AUDIT), *blocks], folded=True)
+            return Section("reference-audit", "Audit against the reference", blocks)
+        return Section("audit", "Audit", [Note(guide.AUDIT), *blocks])
 
     def build_flagged_buckets(self) -> Section:
         """Return the outcomes and documents behind each featured model's worst buckets. A report adds excerpts."""
@@ -293,7 +262,16 @@ class _SectionBuilder:
         if not blocks or not self.is_report:
             return Section("buckets", "", blocks)
         blocks = [Note(guide.FLAGGED), *blocks]
-        return Section("buckets", "Behind the flagged buckets", blocks, folded=True, fallback_tables=[])
+        return Section("buckets", "Behind the flagged buckets", blocks, fallback_tables=[])
+
+
+def build_gate(gate: Gate, *, names_flags: bool = False) -> Section:
+    """Return the outcome of each check. One that was not judged names its flag in any case."""
+    rows = []
+    for check in gate.checks:
+        outcome, reason = verdict.describe_check(check)
+        rows.append((outcome, f"--{check.name}: {reason}" if names_flags and check.passed is not None else reason))
+    return Section("gate", "Gate passed" if gate.passed else "Gate not passed", [Sentences(rows)])
 
 
 def _choose_most_different_pairs(result: Result) -> list[Comparison]:
@@ -326,7 +304,7 @@ def _quote_documents(pair: Comparison, metric: Metric) -> Section:
         caption = f"{document.difference:+.3g} from document {document.document}"
         if abs(document.difference) > 0:
             caption += f", in favour of {pair.a if sign * document.difference > 0 else pair.b}"
-        quotations.append(Quotation(sanitise(caption), spans))
+        quotations.append(Quotation(sanitise(caption), spans, prompt=sanitise(document.prompt or "")))
     return Section("", sanitise(f"{pair.a} minus {pair.b} in {pair.loss}"), quotations)
 
 
@@ -371,6 +349,8 @@ def _quote_bucket(name: str, bucket: Bucket) -> Section:
             (sanitise(token), min(nats / _DARKEST_SURPRISAL, 1), is_in_bucket, f"{format_number(nats, 2)} nats")
             for token, nats, is_in_bucket in zip(excerpt.tokens, excerpt.surprisals, excerpt.in_bucket, strict=True)
         ]
-        quotations.append(Quotation(sanitise(f"document {excerpt.document}"), spans))
+        quotations.append(
+            Quotation(sanitise(f"document {excerpt.document}"), spans, prompt=sanitise(excerpt.prompt or ""))
+        )
     shares = f"{format_percent(bucket.observed)} observed, {format_percent(bucket.expected)} expected"
     return Section("", sanitise(f"{name}, probability {audit_text.format_range(bucket)}: {shares}"), quotations)

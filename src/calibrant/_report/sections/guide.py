@@ -1,20 +1,19 @@
-"""The text that lets a report stand alone: its title, its data, its terms and what to do next."""
+"""The text that lets a report stand alone: its title, its data and its terms."""
 
 import os
 from collections.abc import Iterator
 
-from calibrant._analysis.calibration.cost import is_worth_repair
-from calibrant._analysis.metrics import KL, TOP1_AGREEMENT, TOTAL_VARIATION
+from calibrant._analysis.metrics import TOP1_AGREEMENT, TOTAL_VARIATION
 from calibrant._core.results import Result
 from calibrant._report.blocks import LabelledText
 from calibrant._report.formatting import (
-    format_count,
     join_names,
     list_metric_names,
     look_up_metric,
     sanitise,
     shorten_names,
 )
+from calibrant._report.nouns import describe_sample
 from calibrant._report.sections import ranking, verdict
 
 _PROTOCOLS = {
@@ -103,14 +102,7 @@ def _describe_data(result: Result) -> str:
     else:
         origin = "scores made in Python"
 
-    counts = [model.observations for model in result.models.values()]
-    size = " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
-    is_by_token = _collect_setting(result, "protocol") and not _collect_setting(result, "first_tokens")
-    size += " tokens" if is_by_token else " observations"
-    baseline = next(iter(result.models.values()))
-    if baseline.documents != baseline.observations:
-        size += f" in {format_count(baseline.documents, 'document')}"
-    return f"{origin}, with {size}"
+    return f"{origin}, with {describe_sample(result)}"
 
 
 def describe_setup(result: Result) -> Iterator[LabelledText]:
@@ -169,60 +161,3 @@ def explain_terms(result: Result) -> list[str]:
         )
     paragraphs.append(f"A ± or a bracketed range is an interval. {verdict.explain_intervals(result)}")
     return paragraphs
-
-
-def _find_models_to_repair(result: Result) -> list[str]:
-    """Return the models for which recalibration is worth suggesting.
-
-    The baseline counts only if it leads. None does in a ranking against a reference, where the models are taken for
-    copies of it, whose flaws are mostly the original's.
-    """
-    if ranking.get_ranking_metric(result).needs_reference:
-        return []
-    baseline = next(iter(result.models))
-    leader = result.ranking[0].name
-    return [
-        name
-        for name in verdict.choose_featured_models(result)
-        if (name == leader or name != baseline) and is_worth_repair(result.models[name])
-    ]
-
-
-def _suggest_more_data(result: Result) -> str | None:
-    """Return advice on how to separate the two leading models, if either could be the best."""
-    pair = ranking.find_leading_pair(result)
-    if not (pair and result.ranking[1].could_be_best and pair.documents_to_separate):
-        return None
-    labels = shorten_names(result.models)
-    names = f"{labels[pair.a]} and {labels[pair.b]}"
-    documents = result.models[pair.a].documents
-    extra = pair.documents_to_separate - documents
-    if extra > 100 * documents:
-        return f"Choose between {names} on other grounds; a hundred times the data may not part them."
-    if extra > 0:
-        size = format_count(extra, f"more {ranking.get_sampling_unit(result)}")
-        return f"If the gap holds, about {size} would part {names}."
-    return None
-
-
-def suggest_next_steps(result: Result) -> Iterator[tuple[str, str | None]]:
-    """Yield what to do next, each step with the command for it if there is one."""
-    if advice := _suggest_more_data(result):
-        yield advice, None
-    if ranking.get_ranking_metric(result) is KL and result.gate is None:
-        yield "Choose a KL that you can accept. --max-kl X names the smallest model within it.", None
-    labels = shorten_names(result.models)
-    for name in _find_models_to_repair(result):
-        if command := result.repairs.get(name):
-            yield f"Try to repair {labels[name]}, and keep that if it lowers the held-out loss:", command
-        else:
-            yield f"Try to repair {labels[name]} with calibrate or, for logits, LogitMap.fit.", None
-
-
-def suggest_default_step(result: Result) -> str:
-    """Return the next step for a result that calls for no other."""
-    if result.gate is not None and not result.gate.passed:
-        return "Add the data that the gate asks for or, if a model is worse, read the documents that differ most."
-    if result.slices:
-        return "Read the worst slices and the documents that differ most, to see whether they matter to your use."
-    return "A mean can hide harm to part of the data. Run again with --by FIELD, --by position or --by class."

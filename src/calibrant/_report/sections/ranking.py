@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from calibrant._analysis.metrics import Metric
+from calibrant._core.reasons import Reason
 from calibrant._core.results import Comparison, Rank, Result
 from calibrant._report.blocks import LabelledText, Row, TextTable
 from calibrant._report.formatting import (
@@ -16,11 +17,11 @@ from calibrant._report.formatting import (
     format_ratio,
     format_size,
     format_value,
-    join_names,
     look_up_metric,
     sanitise,
     shorten_names,
 )
+from calibrant._report.nouns import get_sampling_unit
 
 _MIN_CHECKPOINTS = 3
 _STEP_NUMBER = re.compile(r"(?<![\d.])(?<!\b[A-Za-z])\d{1,15}(?:\.\d{1,15})?(?!\d)")  # not as in Q4 or f16
@@ -29,12 +30,6 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 def get_ranking_metric(result: Result) -> Metric:
     return look_up_metric(result, result.ranking[0].loss)
-
-
-def get_sampling_unit(result: Result) -> str:
-    """Return the word for what the intervals take to be independent: "observation" or "document"."""
-    model = next(iter(result.models.values()))
-    return "observation" if model.documents == model.observations else "document"
 
 
 def describe_criterion(result: Result) -> str:
@@ -51,6 +46,8 @@ def make_title(result: Result) -> str:
     reference = result.models[result.ranking[0].name].reference
     if reference and metric.needs_reference:
         title += f" from {sanitise(reference.name)}"
+    if all(rank.reason for rank in result.ranking[1:]):
+        return title.replace("Ranking by", "Models, with no order shown in")
     # A model whose losses are known to be too low, as when it has censored rows, is ranked last whatever its value.
     is_sorted = sorted(result.ranking, key=lambda rank: metric.harm(rank.value).mean) == list(result.ranking)
     is_sorted &= not any(math.isnan(rank.value.mean) and not math.isnan(rank.value.low) for rank in result.ranking)
@@ -88,25 +85,6 @@ def make_table(result: Result, labels: Mapping[str, str]) -> TextTable:
         return replace(table, narrower=make_variant(count + 1)) if count < len(order) else table
 
     return make_variant(0)
-
-
-def describe_leader(result: Result) -> str:
-    """Return sentences on which model leads, which others could be the best, and which cannot be judged against it."""
-    labels = shorten_names(result.models)
-    leader, *others = result.ranking
-    rivals = [labels[rank.name] for rank in others if rank.could_be_best and not rank.reason]
-    unjudged = [rank for rank in others if rank.reason]
-    if len(unjudged) == len(others):
-        return f"No model is shown to be the best: {unjudged[0].reason}."
-    if not rivals and not unjudged:
-        return f"{labels[leader.name]} is the best of the {len(result.ranking)} by {describe_criterion(result)}."
-    text = f"{labels[leader.name]} leads by {describe_criterion(result)}"
-    text += f", but {join_names(rivals)} could also be the best." if rivals else "."
-    if unjudged:
-        reason = unjudged[0].reason
-        names = [labels[rank.name] for rank in unjudged if rank.reason == reason]
-        text += f" It has no win over {join_names(names)}: {reason}."
-    return text
 
 
 def find_checkpoints(result: Result) -> list[tuple[float, Rank]]:
@@ -159,15 +137,15 @@ def describe_evidence(result: Result) -> Iterator[LabelledText]:
     labels = shorten_names(result.models)
     # Among many models, a lead that the ranking already doubts needs no caution, unless one document would reverse it.
     skip_fragility = len(result.models) > 3 and result.ranking[1].could_be_best and pair.documents_to_overturn != 1
-    if not skip_fragility and (text := _describe_fragility(result, pair, labels)):
+    if not skip_fragility and (text := describe_fragility(result, pair, labels)):
         yield "caution", text
-    if text := _describe_disagreement(result, labels):
+    if text := describe_disagreement(result, labels):
         yield "caution", text
     if text := _describe_data_needed(result, pair, labels):
         yield "data", text
 
 
-def _describe_fragility(result: Result, pair: Comparison, labels: Mapping[str, str]) -> str | None:
+def describe_fragility(result: Result, pair: Comparison, labels: Mapping[str, str]) -> str | None:
     """Return a sentence if leaving out a few documents would reverse the pair's order."""
     count = pair.documents_to_overturn
     documents = result.models[pair.a].documents
@@ -178,7 +156,7 @@ def _describe_fragility(result: Result, pair: Comparison, labels: Mapping[str, s
     ahead, behind = (pair.a, pair.b) if harm.mean < 0 else (pair.b, pair.a)
     return (
         f"Leaving out {count:,} of the {format_count(documents, get_sampling_unit(result))} would put "
-        f"{labels[behind]} ahead of {labels[ahead]} under {pair.loss}."
+        f"{labels[behind]} ahead{f' of {labels[ahead]}' if len(result.models) > 2 else ''}."
     )
 
 
@@ -187,26 +165,28 @@ def _is_clearly_better(result: Result, pair: Comparison, name: str) -> bool:
     if pair.basis == "calibrated":
         return pair.better_after_recalibration == name
     assert pair.difference is not None
+    if pair.withheld in (Reason.BIASED, Reason.NO_DIRECTION):
+        return False
     harm = look_up_metric(result, pair.loss).harm(pair.difference)
     return harm.high < 0 if pair.a == name else harm.low > 0
 
 
-def _describe_disagreement(result: Result, labels: Mapping[str, str]) -> str | None:
-    """Return a sentence if some other loss clearly favours a rival over the leader."""
+def describe_disagreement(result: Result, labels: Mapping[str, str], leave_out: Collection[str] = ()) -> str | None:
+    """Return a sentence if some other loss or metric clearly favours a rival over the leader."""
     leader, *others = result.ranking
     for rival in others:
-        pairs = _find_comparisons(result, leader.name, rival.name)
+        pairs = [pair for pair in _find_comparisons(result, leader.name, rival.name) if pair.loss not in leave_out]
+        # A drift from the reference is no merit where the models are not copies of it.
+        pairs = [pair for pair in pairs if not look_up_metric(result, pair.loss).needs_reference]
         dissenting = [pair for pair in pairs if _is_clearly_better(result, pair, rival.name)]
         if rival.reason or not dissenting:
             continue
         pair = min(dissenting, key=lambda pair: pair.reason is not None)  # one with a verdict, if there is one
-        opening = f"The losses disagree: {leader.loss} has {labels[leader.name]} ahead, and"
-        if rival.value.mean == leader.value.mean:
-            opening = f"{labels[leader.name]} and {labels[rival.name]} tie under {leader.loss}, but"
-        dissent = f"{pair.loss} clearly favours {labels[rival.name]}."
+        text = f"{labels[rival.name]} is ahead of {labels[leader.name]} in"
+        label = look_up_metric(result, pair.loss).label
         if pair.basis == "raw" and pair.reason:
-            return f"{opening} raw {dissent} Overconfidence can cause that, and so can a few outliers."
-        return f"{opening} {dissent}"
+            return f"{text} raw {label}. Overconfidence can cause that, and so can a few outliers."
+        return f"{text} {'calibrated ' if pair.basis == 'calibrated' else ''}{label}."
     return None
 
 

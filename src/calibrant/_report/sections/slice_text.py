@@ -90,6 +90,12 @@ def label_slice(part: Slice) -> str:
     return "(missing)" if part.value is None else sanitise(shorten(part.value, 40))
 
 
+def parse_first_position(part: Slice) -> float:
+    """Return the start of a slice's range of positions, as 16 of "16-31", or infinity if it has none."""
+    start = (part.value or "").partition("-")[0]
+    return float(start) if start.isdecimal() else math.inf
+
+
 def get_slice_estimate(part: Slice, model: str, metric: Metric) -> Estimate | None:
     """Return a model's value of a metric in one slice, or None if it has none there."""
     return get_raw_estimate(part.models[model], metric) if model in part.models else None
@@ -131,15 +137,16 @@ def _describe_comparison(field: FieldSlices, model: str, metric: Metric) -> str:
         return f"under {metric.name}, no slice has a winner between {baseline} and {model}{why}."
 
     clauses = []
+    worse_than, better_than = ("further than", "nearer") if metric.needs_reference else ("worse than", "better")
     if worse:
         worst_label, worst_harm = worse[0]
         where = _join_slices([label for label, _ in worse], len(pairs))
         if len(worse) > 1:
             where += f", most in {worst_label}"
-        clauses.append(f"worse than {baseline} in {where}, by {format_difference(metric, worst_harm)}")
+        clauses.append(f"{worse_than} {baseline} in {where}, by {format_difference(metric, worst_harm)}")
     if better:
         than = "" if worse else f" than {baseline}"
-        clauses.append(f"better{than} in {_join_slices(better, len(pairs))}")
+        clauses.append(f"{better_than}{than} in {_join_slices(better, len(pairs))}")
     text = f"under {metric.name}, {model} is {', and '.join(clauses)}."
     if undecided := len(pairs) - len(worse) - len(better):
         text += f" The other {undecided} show{'s' if undecided == 1 else ''} no clear difference."
@@ -198,7 +205,8 @@ def _make_difference_table(field: FieldSlices, model: str, metric: Metric, label
         values = (format_mean(metric, get_slice_estimate(part, name, metric)) for name in (baseline, model))
         # A comparison holds the baseline minus the model, and the table shows the reverse.
         difference = negate_estimate(pair.raw_difference) if pair.raw_difference else None
-        mark = {baseline: "worse", model: "better"}.get(pair.winner or "", "")
+        marks = ("further", "nearer") if metric.needs_reference else ("worse", "better")
+        mark = dict(zip((baseline, model), marks, strict=True)).get(pair.winner or "", "")
         rows.append((label_slice(part), f"{count:,}", *values, format_difference(metric, difference), mark))
 
     means = zip(
@@ -221,7 +229,7 @@ def _make_difference_table(field: FieldSlices, model: str, metric: Metric, label
     ]
     names = (sanitise(shorten(labels[name], 14)) for name in (baseline, model))
     return TextTable(
-        sanitise(f"By {field.name}: {labels[model]} minus {labels[baseline]} in {metric.name}, worst first"),
+        sanitise(f"By {field.name}: {labels[model]} minus {labels[baseline]} in {metric.name}"),
         ("slice", "count", *names, "difference", ""),
         [*rows, *totals],
         total_rows=len(totals),
@@ -248,7 +256,7 @@ def _make_model_table(
     means = zip(_KINDS_OF_MEAN, *(field.find_means(metric, model) for metric in metrics), strict=False)
     totals = [(kind, "", *map(format_value, metrics, estimates), "") for kind, *estimates in means]
     return TextTable(
-        sanitise(f"By {field.name}: {labels[model]}, worst first"),
+        sanitise(f"By {field.name}: {labels[model]}"),
         ("slice", "count", *(sanitise(metric.name) for metric in metrics), "audit"),
         [*rows, *totals],
         total_rows=len(totals),
@@ -260,33 +268,18 @@ def find_flagged_classes(rows: Sequence[ClassRow]) -> list[ClassRow]:
     return sorted((row for row in rows if row.status == "outside"), key=lambda row: -abs(row.observed - row.expected))
 
 
-def describe_class_audit(model: str, audit: ClassAudit, tolerance: float) -> str:
-    """Return the verdict of an audit by class, with the worst group and the worst class."""
-    if audit.verdict == "calibrated":
-        return f"{model} is calibrated by class: none is clearly off, and most of the mass is within {tolerance:.0%}."
-    if audit.verdict == "inconclusive":
-        return f"{model} is inconclusive by class: none is clearly off, but too few are surely within {tolerance:.0%}."
-    groups = find_flagged_classes(audit.groups)
-    classes = find_flagged_classes(audit.items)
-    examples = [
-        f"the {kind} {shorten(rows[0].name, 40)!r} makes up {format_percent(rows[0].observed)} of the data, and it "
-        f"expects {format_percent(rows[0].expected)}"
-        for kind, rows in (("group", groups), ("class", classes))
-        if rows
-    ]
-    counts = f"{len(groups)} group(s) and {len(classes):,} class(es) are flagged"
-    return f"{model} is miscalibrated by class: {'; '.join(examples)}. {counts}."
+def name_status(row: ClassRow | Bucket) -> str:
+    """Return the word for what the audit shows of a class or a bucket, or "" if it shows nothing."""
+    if row.status == "outside":
+        return "underpredicted" if row.observed > row.expected else "overpredicted"
+    return {"inside": "ok", "unsampled": "no samples"}.get(row.status, "")
 
 
 def make_audit_row(label: str, row: ClassRow | Bucket) -> Row:
     """Return the cells of a class or a bucket: its label, count, observed and expected shares, ratio and status."""
-    if row.status == "outside":
-        status = "too common" if row.observed > row.expected else "too rare"
-    else:
-        status = {"inside": "ok", "unsampled": "no samples"}.get(row.status, "")
     count = "" if math.isnan(row.count) else f"{row.count:,.0f}"
     shares = format_percent(row.observed), format_percent(row.expected)
-    return sanitise(label), count, *shares, format_ratio_interval(row.ratio), status
+    return sanitise(label), count, *shares, format_ratio_interval(row.ratio), name_status(row)
 
 
 def make_class_tables(model: str, audit: ClassAudit, max_rows: int) -> list[TextTable]:

@@ -1,11 +1,13 @@
-"""A report for a pull request or a model card: the answer first, and the other tables folded away."""
+"""A report for a pull request or a model card: the first screen, and then the rest folded away."""
 
 import html
 import re
 from collections.abc import Iterator
 
+from calibrant._base.ownership import MARKDOWN_MARK
 from calibrant._core.results import Result
-from calibrant._report.blocks import Block, Note, Section, Sentences, TextTable
+from calibrant._report.blocks import Block, Note, Screen, Section, Sentences, TextTable
+from calibrant._report.screen.compose import compose_screen
 from calibrant._report.sections import guide
 from calibrant._report.sections.build import build_sections
 
@@ -40,20 +42,31 @@ def _render_block(block: Block) -> Iterator[str]:
 
 
 def _render_section(section: Section) -> list[str]:
-    """Return a section's paragraphs. Its quotations of the data give way to tables, which are always folded away."""
-    quotes_data = section.fallback_tables is not None
+    """Return a section's paragraphs. Its quotations of the data give way to tables."""
     blocks = section.blocks if section.fallback_tables is None else section.fallback_tables
     paragraphs = [paragraph for block in blocks for paragraph in _render_block(block)]
     if not paragraphs or not section.title:
         return paragraphs
-    if section.folded or quotes_data:
+    if section.folded or section.key not in ("", "gate"):
         # Markdown's escapes do not apply inside HTML, and its mentions still do.
         title = _break_links(html.escape(section.title))
         return [f"<details><summary>{title}</summary>", *paragraphs, "</details>"]
     return [f"### {_escape(section.title)}", *paragraphs]
 
 
+def _render_screen(screen: Screen) -> Iterator[str]:
+    yield f"**{_escape(screen.answer)}**"
+    for table in screen.tables:
+        yield from _render_block(table)
+    for note in screen.notes:
+        yield f"Note: {_escape(note)}"
+    if step := screen.next_step:
+        yield from ("Next:", *_render_block(step)) if step.is_command else [f"Next: {_escape(step.text)}"]
+    yield _escape(screen.sample)
+
+
 def render_markdown(result: Result) -> str:
     """Return the report as GitHub's Markdown."""
-    paragraphs = [paragraph for section in build_sections(result, "report") for paragraph in _render_section(section)]
-    return "\n\n".join([f"## {_escape(guide.make_title(result))}", *paragraphs]) + "\n"
+    details = [paragraph for section in build_sections(result, "report") for paragraph in _render_section(section)]
+    title = f"## {_escape(guide.make_title(result))}"
+    return "\n\n".join([title, MARKDOWN_MARK, *_render_screen(compose_screen(result)), *details]) + "\n"

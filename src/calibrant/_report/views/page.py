@@ -14,6 +14,7 @@ import jinja2
 from calibrant._core.results import Result
 from calibrant._report.blocks import Plot, Section, Sentences
 from calibrant._report.formatting import sanitise
+from calibrant._report.screen.compose import compose_screen
 from calibrant._report.sections import guide
 from calibrant._report.sections.build import build_sections
 
@@ -62,17 +63,24 @@ def _build_settings(result: Result) -> Section:
         *(_list_settings(name, model.settings) for name, model in result.models.items() if model.settings),
         _list_settings("Installed where this page was written", versions),
     ]
-    return Section("settings", "All that is needed to run it again", blocks, folded=True)
+    return Section("settings", "Settings and versions", blocks)
 
 
 def render_page(result: Result) -> str:
     """Return the report as one page that needs no other file."""
     sections = [*build_sections(result, "report"), _build_settings(result)]
-    title = guide.make_title(result)
-    return _load_template("page.html").render(title=title, sections=sections, gate=result.gate, in_notebook=False)
+    return _load_template("page.html").render(
+        title=guide.make_title(result),
+        screen=compose_screen(result),
+        sections=sections,
+        gate=result.gate,
+        in_notebook=False,
+    )
 
 
 def render_fragment(result: Result) -> str:
     """Return the report without its plots and quotations, for Jupyter."""
     sections = [section for section in build_sections(result, "report") if section.fallback_tables is None]
-    return _load_template("fragment.html").render(sections=sections, gate=result.gate, in_notebook=True)
+    return _load_template("fragment.html").render(
+        screen=compose_screen(result), sections=sections, gate=result.gate, in_notebook=True
+    )

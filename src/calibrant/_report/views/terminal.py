@@ -1,4 +1,4 @@
-"""The terminal view: the ranking and the verdict in words and, on request, every table."""
+"""The terminal view: the first screen and, on request, every table."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,14 +10,15 @@ from rich.table import Table
 from rich.text import Text
 
 from calibrant._core.results import Result
-from calibrant._report.blocks import LabelledText, Note, Section, Sentences, TextTable
-from calibrant._report.formatting import sanitise
-from calibrant._report.sections import verdict
-from calibrant._report.sections.build import DIAGNOSTICS, build_sections
+from calibrant._report.blocks import LabelledText, Note, Screen, Section, Sentences, TextTable
+from calibrant._report.formatting import format_count, sanitise
+from calibrant._report.screen.compose import compose_screen
+from calibrant._report.sections.build import DIAGNOSTICS, build_gate, build_sections
 
 _MAX_LABEL_WIDTH = 24
 _MIN_LABEL_COLUMN_WIDTH = 10
 _COLUMN_GAP = 2
+_REPORT_HINT = ", --report r.html"
 
 
 def make_console(*, stderr: bool = False) -> Console:
@@ -45,7 +46,7 @@ def show_table(console: Console, table: TextTable) -> None:
     """
     if table.title:
         console.print(Text("\n" + table.title, "bold"))
-    while table.narrower is not None and sum(table.widths) + _COLUMN_GAP * len(table.header) > console.width:
+    while table.narrower is not None and sum(table.widths) + _COLUMN_GAP * len(table.header) - 1 > console.width:
         table = table.narrower
 
     grid = Table(box=None, pad_edge=False, header_style="dim")
@@ -76,7 +77,7 @@ def _show_sections(console: Console, sections: Sequence[Section]) -> None:
     label_width = None  # Sentences that have no title line up with those before them.
     for section in sections:
         if section.title:
-            console.print(Text(section.title if section is sections[0] else "\n" + section.title, "bold"))
+            console.print(Text("\n" + section.title, "bold"))
         for block in section.blocks:
             if isinstance(block, TextTable):
                 show_table(console, block)
@@ -92,22 +93,38 @@ def _show_sections(console: Console, sections: Sequence[Section]) -> None:
                 console.print(Text("\n" + block.text, "dim"))
 
 
-def show_result(console: Console, result: Result, *, details: bool = False, diagnostics: bool = False) -> None:
-    """Print a result. With `diagnostics`, its gates, warnings and sources follow it."""
-    sections = build_sections(result, "details" if details else "answer")
-    shown = [section for section in sections if section.key not in DIAGNOSTICS]
-    if diagnostics:
-        shown += [section for section in sections if section.key in DIAGNOSTICS]
-    _show_sections(console, shown)
-    if not details:
-        gap = "\n" if len(result.models) <= verdict.FEW_MODELS else ""  # A long ranking leaves no line to spare.
-        level = f"Intervals are {100 * result.confidence:g}%."
-        console.print(Text(f"{gap}{level} --details shows every table; --report FILE.html draws them.", "dim"))
+def _show_screen(console: Console, screen: Screen, *, has_details: bool) -> None:
+    console.print(Text(screen.answer, "bold"))
+    for table in screen.tables:
+        console.print()
+        show_table(console, table)
+    console.print()
+    for note in screen.notes:
+        console.print(Text.assemble(("Note: ", "yellow"), note))
+    if step := screen.next_step:
+        # A command stays in one line, so that it can be copied.
+        console.print(Text.assemble(("Next: ", "cyan"), step.text), soft_wrap=step.is_command)
+    more = f"{format_count(screen.more_notes, 'more note')}: --details" if screen.more_notes else "More: --details"
+    footer = screen.sample if has_details else f"{screen.sample} {more}"
+    if not has_details and len(f"{footer}{_REPORT_HINT}") <= console.width:
+        footer += _REPORT_HINT
+    console.print(Text(footer, "dim"))
+
+
+def show_result(console: Console, result: Result, *, details: bool = False) -> None:
+    """Print the first screen and, with `details`, all else but what the command writes to standard error."""
+    _show_screen(console, compose_screen(result), has_details=details)
+    if details:
+        _show_sections(console, [each for each in build_sections(result, "details") if each.key not in DIAGNOSTICS])
 
 
 def render_text(result: Result, *, details: bool) -> str:
-    """Return the terminal view as plain text in 80 columns, with the gates, the warnings and the sources."""
+    """Return the terminal view in 80 columns, with any gates and, in the details, every warning and source."""
     buffer = io.StringIO()
     console = Console(file=buffer, width=80, color_system=None, force_jupyter=False)
-    show_result(console, result, details=details, diagnostics=True)
+    show_result(console, result, details=details)
+    if details:
+        _show_sections(console, [each for each in build_sections(result, "details") if each.key in DIAGNOSTICS])
+    elif result.gate is not None:
+        _show_sections(console, [build_gate(result.gate)])
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
