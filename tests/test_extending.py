@@ -142,8 +142,8 @@ def test_a_new_metric_is_compared_sliced_gated_and_shown(extended, rng):
     for gate in ("--require-no-worse 0.01", "--fail-if-worse 0.01"):
         extended(f"evaluate base.parquet bold.parquet --rank-by likely {gate}")
         shown = extended(f"evaluate bold.parquet base.parquet --rank-by likely --by topic {gate}", status=1)
-    assert "Ranking by share of likely outcomes" in shown and f"{share['mean']:.2%}" in shown
-    assert "base is worse than bold in odd" in shown
+    assert "base is worse than bold in share of likely outcomes, but better in log loss" in shown
+    assert "It loses most on odd" in shown and f"{share['mean']:.1%}" in shown
     for ending in ("md", "html", "tex"):
         assert "share of likely outcomes" in Path(f"r.{ending}").read_text("utf-8")
     rows = [row for row in csv.DictReader(Path("r.csv").read_text().splitlines()) if row["loss"] == "likely"]

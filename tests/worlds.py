@@ -83,7 +83,7 @@ def flat(value, path=()):
     """The leaves of a JSON result by path, for comparison within a tolerance."""
     if isinstance(value, dict | list):
         items = value.items() if isinstance(value, dict) else enumerate(value)
-        skipped = ("settings", "source", "outcomes", "excerpts", "warnings")
+        skipped = ("settings", "source", "outcomes", "excerpts", "warnings", "caveats")
         kept = (
             (key, item)
             for key, item in items

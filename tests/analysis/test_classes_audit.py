@@ -32,7 +32,7 @@ def test_even_predictions_against_labels_of_a_tenth_are_miscalibrated():
     exact = stats.binomtest(100, 1000).proportion_ci(1 - 0.05 / 4)
     assert (found.items[1].ratio.low, found.items[1].ratio.high) == pytest.approx((2 * exact.low, 2 * exact.high))
     assert "is calibrated" not in repr(result) and "miscalibrated by class" in repr(result)
-    assert only(unasked := cb.evaluate(scores)).classes is None and "--by class" in unasked.warnings[-1]
+    assert repr(cb.evaluate(scores)).startswith("model is miscalibrated by class")
 
 
 @pytest.mark.parametrize("width", [7, 5000, 20_000])

@@ -101,7 +101,7 @@ def test_a_reference_ranks_by_kl_and_other_tokens_by_the_byte(rng):
 def test_too_few_documents_rule_nobody_out():
     found = of_losses([1, 1, 1], [2, 2, 2.01], [3, 3, 3.01])
     assert all(item.could_be_best for item in found.ranking) and "at least 6" in found.ranking[1].reason
-    assert "not known" in repr(found)
+    assert repr(found).startswith("No model is shown to be the best") and "not known" in found.to_text(details=True)
 
 
 def by_trying_all(gaps):
@@ -138,9 +138,9 @@ def test_a_lead_that_rests_on_one_outlier_is_said_to(rng, documents, outlier, mo
         {"steady": cb.Scores(-first, documents=documents), "spiky": cb.Scores(-second, documents=documents)}
     )
     assert found.comparisons[0].documents_to_overturn == 1
-    text = " ".join(repr(found).split())
-    assert "Leaving out 1 of the" in text and "would put spiky ahead of steady under log" in text
-    assert "The losses disagree: log has steady ahead, and raw" in text
+    text = " ".join(found.to_text(details=True).split())
+    assert "Leaving out 1 of the" in text and "would put spiky ahead" in text
+    assert "Note: spiky is ahead of steady in raw" in text
 
 
 def test_past_the_limit_it_says_that_they_are_not_counted(monkeypatch):
@@ -159,5 +159,5 @@ def test_the_loss_that_needs_least_data_is_named(rng):
     )
     needs = {item.loss: item.documents_to_separate for item in found.comparisons}
     assert needs["kl"] < needs["log"] and "as measured, kl separates them with the least" in " ".join(
-        repr(found).split()
+        found.to_text(details=True).split()
     )

@@ -83,8 +83,8 @@ def test_calibrated_takes_evidence_on_the_rare_outcomes(rng):
     few, many = np.arange(5000) < 18, np.arange(500_000) < 2500
     half, true = np.full((5000, 2), [0.9975, 0.0025]), np.full((500_000, 2), [0.995, 0.005])
     assert verdicts(half, few) == {"inconclusive"} and verdicts(true, many) == {"calibrated"}
-    said = " ".join(repr(cb.evaluate(cb.from_probabilities(half, few))).split())
-    assert "its rare outcomes come 1.44 (0.85 to 2.27) times as often as it predicts" in said
+    said = " ".join(cb.evaluate(cb.from_probabilities(half, few)).to_text(details=True).split())
+    assert "Its rare outcomes occur 1.44 (0.85 to 2.27) times as often as predicted" in said
     labels = np.repeat([0, 1, 2], [3000, 1982, 18])
     assert verdicts(np.full((5000, 3), [0.6, 0.3975, 0.0025]), labels) == {"inconclusive"}
 

@@ -86,7 +86,7 @@ def test_one_harmed_slice_among_eight_is_found_and_comes_first(rng):
     found = sum((run.slices[0].value, run.slices[0].comparisons[0].winner) == ("c", "a") for run in runs)
     print(f"found in {found} of 100 runs")
     assert found >= 85
-    assert "b is worse than a in c, by" in " ".join(repr(runs[0]).split())
+    assert "It loses most on domain c, and no domain is shown to be better" in " ".join(repr(runs[0]).split())
 
 
 @pytest.mark.slow

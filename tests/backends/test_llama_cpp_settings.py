@@ -92,7 +92,7 @@ def test_max_kl_names_the_smallest_model_that_is_within_it(cli, wide):
     sizes = {name: model["size"] for name, model in found["models"].items()}
     assert sizes["half"] == {"bytes": 2 * wide.num_parameters(), "bits_per_weight": 16}
     assert found["gate"]["smallest"] == "half" and sizes["other"]["bytes"] < sizes["half"]["bytes"]
-    assert "other, at" in cli(*command, 100).err
+    assert cli(*command, 100).out.startswith("other is the smallest model that is shown to be within --max-kl.")
 
 
 @pytest.mark.parametrize("pre_tokenizer", ["tekken", "gpt-4o"])

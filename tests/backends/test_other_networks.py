@@ -84,7 +84,7 @@ def test_lost_text_is_told_on_every_route(cli):
         first = cli(
             "evaluate", "hf:model", "--data", "d.txt", "--first-tokens", 3, "--samples", 128, "--report", "model/r.json"
         )
-    assert "loses 6 byte" in " ".join(first.err.split())
+    assert "vocabulary loses (6)" in first.err and "tokenizer loses some of the text" in first.out
     assert (
         "also an input" in cli("evaluate", "hf:model", "--data", "d.txt", "--report", "model/config.json", status=2).err
     )

@@ -41,8 +41,8 @@ def test_the_terminal_view(cli, runs):
     assert "Losses" not in cli("evaluate", "full.parquet", "hot=sharp.parquet").out
     out = cli("evaluate", "full.parquet", "hot=sharp.parquet", "--details").out
     assert (
-        out.index("Ranking")
-        < out.index("full is better than hot")
+        out.index("hot is worse than full")
+        < out.index("Ranking")
         < out.index("Losses")
         < out.index("Audit of hot: miscalibrated")
     )
@@ -59,8 +59,9 @@ def test_ten_checkpoints_fit_on_one_screen(cli, rng):
     ran = cli("evaluate", *(f"step-{step}.parquet" for step in steps))
     lines = ran.out.splitlines()
     assert len(lines) + len(ran.err.splitlines()) <= 24 and max(map(len, lines)) <= 80
-    assert lines[2].split()[0] == "step-3000" and lines[11].startswith(" step-500 ")
-    (curve,) = (line.split()[1] for line in lines if line.startswith(" curve"))
+    assert lines[0].startswith("step-3000 is the best of the 10") and lines[12].startswith(" step-500 ")
+    details = cli("evaluate", *(f"step-{step}.parquet" for step in steps), "--details").out.splitlines()
+    (curve,) = (line.split()[1] for line in details if line.startswith(" curve"))
     assert (len(curve), curve[0], curve[5]) == (10, "█", "▁")
 
 
@@ -70,8 +71,8 @@ def test_the_repair_that_it_prints_runs_and_helps(cli, rng):
     np.savez("true.npz", logits=logits, targets=targets, documents=documents)
     assert "calibrate" not in cli("evaluate", "true.npz").out.replace("calibrated", "")
     out = cli("evaluate", "it's sharp.npz", "--column", "scores", "--values", "logits").out
-    assert "it is overconfident, at a cost of" in " ".join(out.split())
-    (command,) = (shlex.split(line)[1:] for line in out.splitlines() if "calibrant calibrate" in line)
+    assert "is overconfident. Recalibrating should lower its log loss by about" in " ".join(out.split())
+    (command,) = (shlex.split(line)[2:] for line in out.splitlines() if "calibrant calibrate" in line)
     cli(*command)
     mended = cli("evaluate", "it's sharp.npz", *command[2:-2], "--map", command[-1], "--json").json
     assert mended["models"]["it's sharp"]["calibration"]["cost"]["high"] < 0.01
@@ -179,7 +180,7 @@ def test_completion_and_no_color(cli, runs):
     terminal = {name: value for name, value in os.environ.items() if name != "NO_COLOR"}
     plain, coloured = (
         subprocess.check_output(
-            [*program, "evaluate", "sharp.parquet"],
+            [*program, "evaluate", "sharp.parquet", "--details"],
             env=terminal | {"FORCE_COLOR": "1", "TERM": "xterm"} | wish,
             text=True,
         )

@@ -223,7 +223,7 @@ def test_placeholders_of_drafted_tokens_are_censored(cli):
     log, linear = (model["losses"][name]["raw"] for name in ("log", "linear"))
     assert (model["censored"], log["mean"], log["high"]) == (24, None, "inf") and 0 < log["low"] <= 1.5 / 4
     assert linear["mean"] is None and -1 < linear["low"] < linear["high"] < 0
-    assert "has a loss of at least 0." in cli("evaluate", "r.jsonl").out
+    assert "The perplexity of r is at least 1." in cli("evaluate", "r.jsonl").out
 
 
 def prompt_of(tokens, values):

@@ -72,7 +72,7 @@ def test_a_tie_is_not_called_a_lead(rng):
     logits, targets, documents = corpus(rng)
     scores = {str(k): cb.from_logits(k * logits, targets, documents=documents, reference=logits) for k in (2, 1.1)}
     text = " ".join(cb.evaluate(scores, losses="log", rank_by="top1-agreement").to_text().split())
-    assert " tie under top1-agreement" in text and "ahead" not in text and "Each loss separates" not in text
+    assert "cannot tell which of 2 and 1.1 is closest" in text and "ahead" not in text
 
 
 def test_a_metric_that_was_asked_for_is_shown_among_many_models_and_in_slices(rng):
@@ -80,7 +80,8 @@ def test_a_metric_that_was_asked_for_is_shown_among_many_models_and_in_slices(rn
     options = {"documents": documents, "reference": logits, "slices": {"half": documents % 2}}
     scores = {f"x{k}": cb.from_logits(k * logits, targets, **options) for k in (2, 1.1, 1.5)}
     result = cb.evaluate(scores, losses="log", metrics="total-variation", by="half")
-    text = " ".join(result.to_text().split())
+    assert f"{result.models['x1.1'].metrics['total-variation'].mean:.1%}" in repr(result)
+    text = " ".join(result.to_text(details=True).split())
     assert f"x1.1 {result.models['x1.1'].metrics['total-variation'].mean:.2%}" in text
     assert "x1.1 minus x2 in total-variation" in text
 

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 import calibrant as cb
 from calibrant._core.lattice import AUDIT_EDGES, CELLS, FIRST_FAR_CELL, logprob_to_cell
 from calibrant._logits import divergence, numpy_twin, rows as rows_module, scoring
+from calibrant._logits.cpu import operations as host
 from calibrant._logits.device import chunks as device_chunks, operations as device, sums as device_sums
 from calibrant._logits.records import GroupIndex, MapParameters, RowGroups
 
@@ -92,9 +93,12 @@ def test_kl_reaches_where_float32_underflows_and_is_infinite_at_a_mask():
 def on_the_device_path(monkeypatch):
     """With chunks, rounds and carries so small that each comes several times."""
 
+    def choose(logits, *_):
+        return host if isinstance(logits, np.ndarray) else device
+
     def switch():
         for module in (rows_module, divergence, scoring):
-            monkeypatch.setattr(module, "choose_implementation", lambda *_: device)
+            monkeypatch.setattr(module, "choose_implementation", choose)
         monkeypatch.setitem(device_chunks.CHUNK_LOGITS, "cpu", 5000)
         monkeypatch.setattr(device, "_GROUPS_PER_ROUND", 25)
         monkeypatch.setattr(device_sums, "_MAX_ADDS", 2000)

@@ -147,7 +147,8 @@ def test_a_models_padding_counts_and_a_references_is_left_out(rng, monkeypatch):
         monkeypatch.setattr(divergence, "choose_implementation", lambda *_, path=path: path)
         for sides, true in (((wide_q, p), expected), ((q, wide_p), result(q, p))):
             actual = cb.evaluate(against(*sides))
-            assert_same(to_json_value(only(actual).reference), to_json_value(true))
+            # The reference's own loss is as it stands, with its padding.
+            assert_same(*(to_json_value(each) | {"loss_change": None} for each in (only(actual).reference, true)))
             assert "padding" in actual.warnings[0]
     with pytest.raises(cb.CalibrantError, match="too likely to be padding"):
         against(q, p[:, :8])

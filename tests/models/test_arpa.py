@@ -149,7 +149,10 @@ def test_it_is_compared_calibrated_saved_and_sampled(cli, rng):
     assert pair["winner"] is None and "few loses some of the text" in pair["reason"]
     cli("calibrate", "two.arpa", "--data", "d.txt", "--samples", 20_000, "-o", "mended")
     Path("two.arpa").rename("gone.arpa")
-    assert "For each word" in cli("evaluate", "gone.arpa", "mended", "--data", "d.txt", "--checkpoint", "kept").err
+    assert (
+        "For each word"
+        in cli("evaluate", "gone.arpa", "mended", "--data", "d.txt", "--checkpoint", "kept", "--details").err
+    )
     cli("score", "gone.arpa", "--data", "d.txt", "-o", "s.parquet")
     assert "For each word" in cli("evaluate", "s.parquet").err
     assert cli("sample", "gone.arpa", "-n", 3, "--seed", 1, "--json").json == cb.load("gone.arpa").sample(3, rng=1)

@@ -59,6 +59,7 @@ def in_a_browser(path):
         page.goto(path.as_uri())
         page.evaluate("document.querySelectorAll('details').forEach(item => item.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 390 and page.locator("script, b").count() == 0
+        assert page.evaluate("[...document.querySelectorAll('.scroll')].every(e => e.scrollWidth <= e.clientWidth + 1)")
         yield page
     assert problems == [] and [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
 
@@ -66,11 +67,11 @@ def in_a_browser(path):
 def test_the_page_in_a_browser(hostile, tmp_path):
     hostile.report(tmp_path / "report.html")
     with in_a_browser(tmp_path / "report.html") as page:
-        assert f"{NAMES[0]} is the best of the 8" in page.inner_text(".verdict")
-        assert page.inner_text("h1") == "8 models compared" and "in 40 documents" in page.inner_text(".about")
+        assert f"{NAMES[0]} is the best of the 8" in page.inner_text(".answer")
+        assert page.inner_text("h1") == "8 models compared" and "in 40 documents" in page.inner_text(".answer")
         assert page.locator(".ranking td:first-child").all_inner_texts()[:4] == NAMES[:4]
         drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
-        assert drawn == 1 + 4 + 2 * 4 and page.locator(".excerpt span[title]").count() > 0
+        assert drawn == page.locator("img").count() > 12 and page.locator(".excerpt span[title]").count() > 0
         assert all(name.replace("\x1b", "\\x1b") in page.inner_text("body") for name in NAMES)
 
 
@@ -104,7 +105,7 @@ def test_gates_curves_slices_classes_and_repairs_in_a_browser(cli, rng):
     with in_a_browser(Path("r.html").resolve()) as page:
         assert "<b>step2 <script> is worse than <b>step1 <script>" in page.inner_text(".gate")
         assert page.locator(".gate.failed dd").first.inner_text().startswith("--require-no-worse")
-        assert "calibrant calibrate '<b>step2 <script>.csv' --class-bias" in page.inner_text(".next")
+        assert page.locator(".answer img").count() == 1
         assert page.locator(".ranking img").count() == 2 and page.evaluate(
             "[...document.images].every(i => i.naturalWidth)"
         )
@@ -129,17 +130,16 @@ def test_rows_are_flagged_by_their_status_even_in_a_table_that_is_cut(rng):
     logprobs = {"a": baseline, "b": baseline + shift + noise}
     models = {name: cb.Scores(logprob, slices={"topic": topics}) for name, logprob in logprobs.items()}
     page = cb.evaluate(models, losses="log", by="topic")._repr_html_()
-    flagged = re.findall(r'<tr class="flagged"><td[^>]*>(\w+)', page)
+    flagged = re.findall(r'<tr class="flagged"><td[^>]*><span>(\w+)', page)
     assert sorted(flagged) == list("01234") and "21 more" in page
 
 
 def test_markdown_folds_long_tables_and_quotes_no_excerpt_of_a_bucket(hostile, rng):
     excerpts = [bucket.excerpts for model in hostile.models.values() for bucket in model.calibration.buckets]
     assert any(excerpts) and "flagged buckets" not in hostile.to_markdown()
-    for count, is_folded in ((3, False), (60, True)):
-        scores = cb.Scores(-rng.random(3000), slices={"topic": np.arange(3000) % count})
-        markdown = cb.evaluate(scores, by="topic").to_markdown()
-        assert ("<summary>By topic</summary>" in markdown) == is_folded
+    scores = cb.Scores(-rng.random(3000), slices={"topic": np.arange(3000) % 60})
+    unfolded, _, folded = cb.evaluate(scores, by="topic").to_markdown().partition("<details>")
+    assert "| 55 more |" in unfolded and len(unfolded.splitlines()) < 24 and "<summary>By topic</summary>" in folded
 
 
 def test_latex_has_every_model_and_no_sentence_in_a_cell(rng):

@@ -140,7 +140,7 @@ def test_running_text_in_lines_gets_a_hint(cli, chat_models, rng):
     lines = [text.capitalize() + "." for text in sentences(rng, 60)]
 
     def hinted(name, *flags):
-        return "cut into lines" in cli("evaluate", f"hf:{chat_models[0]}", "--data", name, *flags).err
+        return "cut into lines" in cli("evaluate", f"hf:{chat_models[0]}", "--data", name, *flags, "--details").err
 
     for text, wanted in (
         ("\n".join(lines), False),

@@ -31,4 +31,6 @@ def test_first_tokens_are_a_distribution_audited_by_its_samples(tiny_models):
     assert own.calibration.verdict != "miscalibrated"
     assert own.calibration.expected_surprisal.mean == pytest.approx(own.losses["log"].raw.mean, abs=0.15)
     text = cb.evaluate(cb.score(model, sentences(np.random.default_rng(0), 300)))
-    assert only(text).calibration.verdict == "miscalibrated" and "its own samples" in " ".join(repr(text).split())
+    assert only(text).calibration.verdict == "miscalibrated" and "its own samples" in " ".join(
+        text.to_text(details=True).split()
+    )

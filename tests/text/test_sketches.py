@@ -169,5 +169,7 @@ def test_the_saved_forms_open():
     texts, true = ["abc", "cab", "b"], -0.3 * np.abs(np.arange(120) - np.array([[97], [98], [99]]))
     again = cb.score(lookup(0.8 * true), texts, reference=cb.load(FIXTURES / "saved/1-kept.parquet"))
     found = cb.evaluate({"saved": cb.load(FIXTURES / "saved/1-against.parquet"), "again": again}).to_dict()["models"]
-    assert_same(found["saved"]["reference"], found["again"]["reference"], 1e-4)
+    assert_same(
+        found["saved"]["reference"], found["again"]["reference"] | {"loss_change": None, "loss_verdict": None}, 1e-4
+    )
     assert found["saved"]["reference"]["kl"]["mean"] > 0.01 and len(found["saved"]["reference"]["divergences"]) == 5

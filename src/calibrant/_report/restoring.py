@@ -11,9 +11,10 @@ from typing import Any, Union, get_args, get_origin, get_type_hints, is_typeddic
 from calibrant._base import storage
 from calibrant._checks.caveats import rate
 from calibrant._core.reasons import Reason
-from calibrant._core.results import UNDEFINED, Comparison, Estimate, ModelResult, Rank, Result, negate_estimate
+from calibrant._core.results import UNDEFINED, Caveat, Comparison, Estimate, ModelResult, Rank, Result, negate_estimate
 from calibrant._report.evaluation import Evaluation
 
+_MINOR_WARNINGS = ("Calibrated losses use", "No audit or calibrated loss", "No calibrated loss", "The last bucket")
 _find_hints = cache(get_type_hints)
 
 
@@ -30,7 +31,7 @@ def restore_evaluation(saved: dict[str, Any]) -> Evaluation:
         replace(
             result,
             ranking=result.ranking or _rank_by_log_loss(result),
-            caveats=result.caveats or tuple(rate(warning)[1] for warning in result.warnings),
+            caveats=result.caveats or tuple(map(_rate_old_warning, result.warnings)),
         )
     )
 
@@ -63,6 +64,13 @@ def _find_reason(text: str | None) -> Reason | None:
         return None
     patterns = {reason: re.sub(r"\\\{\w+\\\}", ".*", re.escape(reason.value)) for reason in Reason}
     return next((reason for reason, pattern in patterns.items() if re.fullmatch(pattern, text)), Reason.UNDEFINED)
+
+
+def _rate_old_warning(warning: str) -> Caveat:
+    """Return a warning of a release that did not rate them. Unless it is known to be minor, it is always shown."""
+    _, caveat = rate(warning)
+    is_minor = caveat.importance == "low" or any(start in warning for start in _MINOR_WARNINGS)
+    return replace(caveat, importance="low" if is_minor else "high")
 
 
 def _infer_task(model: ModelResult) -> ModelResult:

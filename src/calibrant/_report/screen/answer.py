@@ -87,14 +87,14 @@ def _describe_only_copy(subjects: Subjects, name: str, reference: str) -> Iterat
     assert model.reference is not None
     contrast = contrast_with_reference(model)
     figure = "perplexity" if subjects.task == "language model" else "log loss"
-    if model.reference.kl.mean == 0:
+    if headline := find_headline(subjects):
+        yield f"Against {reference}, the {headline.label} of {label} is {headline.write(model, with_interval=True)}."
+    elif model.reference.kl.mean == 0:
         yield f"{label} gives the same probabilities as {reference} on this data."
     elif contrast.sign:
         yield f"{label} differs from {reference} enough to {'lower' if contrast.sign > 0 else 'raise'} its {figure}."
-    elif contrast.change:
-        yield f"{label} differs from {reference}, but the data shows no change in its {figure}."
     else:
-        yield f"{label} differs from {reference}."
+        yield f"{label} differs from {reference}, but the data shows no change in its {figure}."
 
 
 def _describe_saving(subjects: Subjects, leader: Rank, others: Sequence[Rank]) -> Iterator[str]:

@@ -100,8 +100,10 @@ def list_statistics(subjects: Subjects) -> list[Statistic]:
 
 
 def find_headline(subjects: Subjects) -> Statistic | None:
-    """Return the figure that is the answer for a model that is alone and has no audit. The table leaves it out."""
+    """Return the figure that is the answer where a lone model has no verdict. The table leaves it out."""
     model, *others = subjects.result.models.values()
+    if subjects.are_copies and not others and model.reference and not model.reference.loss_change:
+        return list_statistics(subjects)[0]
     if others or subjects.pair or subjects.are_copies or model.calibration:
         return None
     if model.zero_probability and not model.arbitrary_scale:
@@ -135,7 +137,7 @@ def _make_change_from_reference(subjects: Subjects) -> Statistic:
 
     against = "" if subjects.are_copies else f" vs {subjects.labels[subjects.reference or '']}"
     if subjects.task != "language model":
-        return Statistic(f"log loss{against}", read_nats, signed=True)
+        return Statistic(f"log loss{against}" if against else "change in log loss", read_nats, signed=True)
     return Statistic(
         f"perplexity{against}", lambda model: (nats := read_nats(model)) and as_perplexity_change(nats), None, "%", True
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from calibrant._analysis.calibration.cost import is_worth_repair
 from calibrant._analysis.metrics import KL, LOG_LOSS
+from calibrant._core.fields import CLASS
 from calibrant._core.results import Caveat
 from calibrant._report.blocks import Note
 from calibrant._report.formatting import format_count, join_names, sanitise
@@ -49,7 +50,10 @@ def _list_findings(subjects: Subjects) -> Iterator[str]:
     if subjects.are_copies:
         return
     if len(result.models) == 1 and not subjects.pair:
-        yield from filter(None, [audit_text.describe_example(result.models[subjects.ranks[0].name])])
+        (model,) = result.models.values()
+        has_table_of_classes = CLASS in result.settings.get("by", ())
+        worst_class = None if has_table_of_classes else audit_text.describe_worst_class(model.classes)
+        yield from filter(None, [audit_text.describe_example(model), worst_class])
         return
     in_answer = [metric.name for metric in list_asked_metrics(subjects)] if subjects.pair else []
     yield from filter(None, [ranking.describe_disagreement(result, labels, leave_out=in_answer)])

@@ -86,7 +86,7 @@ def _list_models(subjects: Subjects) -> TextTable:
             return subjects.labels[rank.name], size, value, write_gap(rank), *cells, doubt
 
         label = first.label
-        if subjects.metric is KL:
+        if first.metric is KL and subjects.are_copies:
             label += f" from {shorten(subjects.labels[subjects.reference or ''], 2 * _MAX_HEADING)}"
         header = ("model", "size", label, "behind the first", *(each.label for each in shown[1:]), "could be best")
         return TextTable("", header, list(map(make_row, ranks))).truncate(_MAX_MODELS)

@@ -102,6 +102,8 @@ def describe_calibration(label: str, model: ModelResult, tolerance: float, where
     if model.zero_probability:
         flaw = describe_flaw(model)
         return f"{label} gives probability 0 to some of the data{f', and {flaw} on the rest' if flaw else ''}."
+    if audit.verdict == "miscalibrated" and _find_worst_class(model.classes):  # The cost leaves out the classes' part.
+        return f"{label} {describe_flaw(model)}, and is also miscalibrated by class."
     if audit.verdict == "miscalibrated":
         return f"{label} {describe_flaw(model)}{_describe_gain(model, audit)}"
     if flaw := describe_flaw(model):
@@ -146,7 +148,7 @@ def _describe_probabilities(bucket: Bucket) -> str:
 
 
 def describe_example(model: ModelResult) -> str | None:
-    """Return a sentence on the range of probability that best shows a model's flaw, or else on its worst class.
+    """Return a sentence on the range of probability that best shows a model's flaw, if it has one.
 
     For a flaw of the tail, a range of probabilities up to 0.1 is preferred.
     """
@@ -161,10 +163,11 @@ def describe_example(model: ModelResult) -> str | None:
             return None
         frequency = _describe_frequency(bucket.ratio.mean, plural=True)
         return f"{NOUNS[model.task].outcomes.capitalize()} given {_describe_probabilities(bucket)} {frequency}."
-    return _describe_worst_class(model.classes)
+    return None
 
 
-def _describe_worst_class(audit: ClassAudit | None) -> str | None:
+def describe_worst_class(audit: ClassAudit | None) -> str | None:
+    """Return a sentence on the flagged class, or group of classes, that is most off."""
     if audit is None or (row := _find_worst_class(audit)) is None or not math.isfinite(row.ratio.mean):
         return None
     kind = "class" if row in audit.items else "group"
@@ -201,4 +204,4 @@ def _describe_class_audit(label: str, audit: ClassAudit, tolerance: float) -> st
         return f"{label} is inconclusive by class: none is clearly off, but too few are surely within {tolerance:.0%}."
     groups, classes = (len(slice_text.find_flagged_classes(rows)) for rows in (audit.groups, audit.items))
     counts = f"{classes:,} class(es) and {groups} group(s) are flagged"
-    return f"{label} is miscalibrated by class: {counts}. {_describe_worst_class(audit) or ''}".rstrip()
+    return f"{label} is miscalibrated by class: {counts}. {describe_worst_class(audit) or ''}".rstrip()
