@@ -13,7 +13,7 @@ from calibrant._jobs.plan import Plan
 MODULES = ("calibrant", "calibrant.theory", "calibrant.torch", "calibrant.hf", "calibrant.gguf", "calibrant.sklearn")
 RECORDS = (
     *("Evaluation", "ModelResult", "LossResult", "Estimate", "Audit", "Bucket", "OutcomeShare", "DocumentShare"),
-    *("Excerpt", "Rank", "Comparison", "Gate", "Check", "ReferenceResult", "Divergence"),
+    *("Excerpt", "Rank", "Comparison", "Gate", "Check", "Caveat", "ReferenceResult", "Divergence"),
     *("Slice", "SliceMean", "DocumentDifference", "ClassAudit", "ClassRow"),
     *("Provenance", "ModelSize", "CalibratedModel", "Certificate", "Repair", "FitReport"),
 )
@@ -53,6 +53,8 @@ def own_classes(kind):
 def members(kind):
     public = dict.fromkeys(name for base in own_classes(kind) for name in vars(base) if not name.startswith("_"))
     for name in SHOWN_MEMBERS.get(kind.__name__, public):
+        if re.fullmatch(r"set_\w+_request", name):  # scikit-learn adds these, and documents them itself.
+            continue
         member = getattr(kind, name, None)
         if isinstance(member, property) or inspect.isroutine(member):
             call = "" if isinstance(member, property) else signature(member)

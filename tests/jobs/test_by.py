@@ -207,7 +207,7 @@ def test_a_classifier_is_audited_and_repaired_from_its_table(cli, rng, groups):
     assert re.search(r"\n rare .* underpredicted", cli("evaluate", "test.csv", *by, status=1).out)
     said = cli("calibrate", "valid.csv", "--class-bias", "--class-groups", groups, "--floor", "1e-7", "-o", "map").out
     assert "at least 1e-07" in said and "for 12 classes" in said
-    assert "at least 1e-07" in cli("evaluate", "test.csv,map=map", *by).err
+    assert "at least 1e-07" in cli("evaluate", "test.csv,map=map", *by, "--details").err
 
 
 @pytest.mark.parametrize(
@@ -233,4 +233,4 @@ def test_biases_from_a_positive_column_follow_their_classes(cli, rng):
     cli("calibrate", "one.csv", "--class-bias", "-o", "map")
     found = cli("evaluate", "one.csv", "turned.csv", "--map", "map", "--json").json
     assert found["comparisons"][0]["difference"]["mean"] == pytest.approx(0, abs=1e-9)
-    assert "by position, with '0' as 'yes'" in cli("evaluate", "named.csv,map=map").out
+    assert "by position, with '0' as 'yes'" in " ".join(cli("evaluate", "named.csv,map=map").out.split())

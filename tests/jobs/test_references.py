@@ -1,6 +1,7 @@
 """References on the command line."""
 
 import gc
+import re
 import subprocess
 import sys
 import time
@@ -74,8 +75,8 @@ def test_live_saved_and_sharded_runs_agree(cli, models, monkeypatch, how):
             for side in (own, theirs):  # positions with the same context tie
                 side["divergences"] = [item["kl"] for item in side["divergences"]]
             assert_same(own, theirs, 1e-2)
-    beside = cli("evaluate", "ref.parquet", "far.parquet", "near.parquet")
-    assert "kl near is nearer to" in " ".join(beside.out.split())
+    beside = cli("evaluate", "ref.parquet", "far.parquet", "near.parquet", "--details")
+    assert re.search(r"\n kl +far - near +near ", beside.out)
 
 
 def test_only_one_model_is_in_memory(cli, models, monkeypatch):

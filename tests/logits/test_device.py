@@ -10,7 +10,7 @@ torch = pytest.importorskip("torch")
 import calibrant as cb
 from calibrant._core.lattice import AUDIT_EDGES, CELLS, FIRST_FAR_CELL, logprob_to_cell
 from calibrant._logits import divergence, numpy_twin, rows as rows_module, scoring
-from calibrant._logits.cpu import operations as host
+from calibrant._logits.cpu import host
 from calibrant._logits.device import chunks as device_chunks, operations as device, sums as device_sums
 from calibrant._logits.records import GroupIndex, MapParameters, RowGroups
 

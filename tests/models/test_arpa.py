@@ -154,7 +154,7 @@ def test_it_is_compared_calibrated_saved_and_sampled(cli, rng):
         in cli("evaluate", "gone.arpa", "mended", "--data", "d.txt", "--checkpoint", "kept", "--details").err
     )
     cli("score", "gone.arpa", "--data", "d.txt", "-o", "s.parquet")
-    assert "For each word" in cli("evaluate", "s.parquet").err
+    assert "perplexity per word" in cli("evaluate", "s.parquet").out
     assert cli("sample", "gone.arpa", "-n", 3, "--seed", 1, "--json").json == cb.load("gone.arpa").sample(3, rng=1)
     assert "give the held-out sentences" in cli("evaluate", "gone.arpa", status=2).err
     refused = cli("evaluate", "gone.arpa", "--data", "d.txt", "--protocol", "joined", status=2)

@@ -68,7 +68,7 @@ def test_the_page_in_a_browser(hostile, tmp_path):
     hostile.report(tmp_path / "report.html")
     with in_a_browser(tmp_path / "report.html") as page:
         assert f"{NAMES[0]} is the best of the 8" in page.inner_text(".answer")
-        assert page.inner_text("h1") == "8 models compared" and "in 40 documents" in page.inner_text(".answer")
+        assert page.inner_text("h1") == "8 models compared" and "rows in 40 groups" in page.inner_text(".answer")
         assert page.locator(".ranking td:first-child").all_inner_texts()[:4] == NAMES[:4]
         drawn = page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length")
         assert drawn == page.locator("img").count() > 12 and page.locator(".excerpt span[title]").count() > 0

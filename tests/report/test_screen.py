@@ -130,8 +130,8 @@ def test_a_few_zeros_do_not_hide_the_other_rows(rng):
     q[:3] = np.eye(5)[(labels[:3] + 1) % 5]
     result = cb.evaluate(cb.from_probabilities(q, labels))
     assert (
-        answer(result)
-        == "model gives probability 0 to 3 of 3,000 rows, so its log loss is infinite. On the others it is overconfident."
+        answer(result) == "model gives probability 0 to 3 of 3,000 rows, so its log loss is infinite. "
+        "On the others it is overconfident."
     )
     rest = only(result).loss_without_zeros
     assert rest.mean == pytest.approx(-np.log(q[np.arange(3000), labels][3:]).mean()) and write_estimate(rest) in repr(

@@ -66,9 +66,9 @@ def _check_model(name: str, result: ModelResult, estimator: Estimator) -> _Warni
         )
     if model.origin.excess_mass:
         yield major("The probabilities do not add up to 1, so the losses are not those of a distribution.")
-    if summary.has(OUTSIDE_CHOICES, name) and OUTSIDE_CHOICES not in estimator.criteria.metrics:
+    if summary.has(OUTSIDE_CHOICES, name):
         outside = summary.mean(OUTSIDE_CHOICES, name).value
-        yield f"On average {outside:.2%} of the first token's probability is outside the choices."
+        yield f"On average {outside:.1%} of the probability is outside the choices."
     if model.origin.words and not model.tallies.is_weighted:
         yield minor(_describe_word_perplexity(model, summary.mean(LOG_LOSS, name).value, model.origin.words))
     if model.origin.lost_bytes and result.bits_per_byte:

@@ -1,6 +1,7 @@
 """The sentences that answer the user's question."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from calibrant._analysis.metrics import KL, Metric
@@ -119,7 +120,9 @@ def _name_slices(field: FieldSlices, parts: Sequence[Slice]) -> str:
     if len(parts) == len(field.slices) > 1:
         return f"on every {sanitise(field.name)}"
     labels = [shorten(label_slice(part), _MAX_SLICE_LABEL) for part in parts]
-    are_words = all(label[:2].isalpha() and label.lower() not in ("true", "false", "yes", "no") for label in labels)
+    are_words = all(
+        re.match(r"[^\W\d]{3}", label) and label.lower() not in ("true", "false", "yes") for label in labels
+    )
     values = join_names(labels, max_names=3 if len(labels) == 3 else 2)
     return f"on {values}" if are_words else f"on {sanitise(field.name)} {values}"
 

@@ -85,7 +85,7 @@ def list_statistics(subjects: Subjects) -> list[Statistic]:
     """Return the figures of the main table, of which the first is what the models are ranked by."""
     first, *others = (make_statistic(metric, subjects) for metric in list_asked_metrics(subjects))
     usual = _list_distances(subjects) if subjects.are_copies else _list_perplexities(subjects)
-    statistics = [first, *usual, *others]
+    statistics = [first, *others, *usual] if subjects.are_copies else [first, *usual, *others]
     if (ece := next((each for each in statistics if each.metric is ECE), None)) is not None:
         statistics.insert(statistics.index(ece) + 1, Statistic(IF_CALIBRATED, _read_ece_if_calibrated))
     if subjects.reference and not subjects.are_copies:
