@@ -233,4 +233,5 @@ def test_biases_from_a_positive_column_follow_their_classes(cli, rng):
     cli("calibrate", "one.csv", "--class-bias", "-o", "map")
     found = cli("evaluate", "one.csv", "turned.csv", "--map", "map", "--json").json
     assert found["comparisons"][0]["difference"]["mean"] == pytest.approx(0, abs=1e-9)
-    assert "by position, with '0' as 'yes'" in " ".join(cli("evaluate", "named.csv,map=map").out.split())
+    named = cli("evaluate", "named.csv,map=map", "--json").json["models"]["named+map"]
+    assert named["losses"]["log"]["raw"]["mean"] == pytest.approx(found["ranking"][0]["value"]["mean"])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import log_softmax, softmax
-from worlds import sentences, write_rows
+from worlds import only, sentences, write_rows
 
 import calibrant as cb
 
@@ -343,3 +343,30 @@ def test_choices_that_a_first_token_cannot_tell_are_refused(world, cli):
         "'eel' is none of the choices"
         in cli("evaluate", "a.jsonl", "--targets", "labels.csv", "--choices", "cat,dog", status=2).err
     )
+
+
+def test_one_column_gets_the_bias_of_the_class_that_it_names(cli, rng):
+    logits = rng.normal(size=3000)
+    q, is_fraud = 1 / (1 + np.exp(-logits)), logits - 1.5 > rng.logistic(size=3000)
+    pd.DataFrame({"fraud": q, "ok": 1 - q, "label": np.where(is_fraud, "fraud", "ok")}).to_csv("v.csv", index=False)
+    cli("calibrate", "v.csv", "--class-bias", "-o", "map")
+    for column, values, rate in (("p_fraud", q, is_fraud.mean()), ("ok", 1 - q, 1 - is_fraud.mean())):
+        pd.DataFrame({column: values}).to_csv("new.csv", index_label="id")
+        cli("apply", "map", "new.csv", "--values", "positive", "-o", "out.csv", "--force")
+        assert pd.read_csv("out.csv")[column].mean() == pytest.approx(rate, abs=0.01)
+    pd.DataFrame({"y_prob": q}).to_csv("new.csv", index=False)
+    assert "rename the column after its class" in cli("apply", "map", "new.csv", "-o", "o.csv", status=2).err
+
+
+def test_an_item_that_was_not_ranked_is_a_miss_and_distances_and_brier_are_refused(cli):
+    rows = [(user, item, 1.5 - item, int(item == 0 and user < 30)) for user in range(40) for item in range(3)]
+    table = pd.DataFrame(rows, columns=["user", "item", "score", "label"])
+    table.to_csv("top.csv", index=False)
+    assert "with the score -inf" in cli("evaluate", "top.csv", "--candidates", "user", status=2).err
+    missed = pd.DataFrame({"user": range(30, 40), "item": 9, "score": -np.inf, "label": 1})
+    pd.concat([table, missed]).to_csv("top.csv", index=False)
+    metrics = only(cb.run("top.csv", candidates="user")).metrics
+    assert [metrics[name].mean for name in ("top:10", "ndcg:10", "mrr")] == pytest.approx([0.75] * 3)
+    assert "no stated scale" in cli("evaluate", "top.csv", "--candidates", "user", "--metric", "brier", status=2).err
+    table.rename(columns={"score": "distance"}).to_csv("far.csv", index=False)
+    assert "write its negative" in cli("evaluate", "far.csv", "--candidates", "user", status=2).err

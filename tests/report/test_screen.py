@@ -67,7 +67,8 @@ def test_copies_are_weighed_by_size_and_are_further_never_worse(world):
     times = result.ranking[1].value.mean / result.ranking[0].value.mean
     assert (
         answer(result)
-        == f"Some-Model-7B-Q8 is closest to reference. Some-Model-7B-Q4 is 27% smaller, at {times:.0f} times the KL."
+        == f"Some-Model-7B-Q8 is closest to reference. Some-Model-7B-Q4 is 27% smaller than Some-Model-7B-Q8, "
+        f"at {times:.0f} times the KL."
     )
     assert fits(repr(result)) and "worse" not in repr(result) and "--max-kl" in repr(result)
     assert not re.search(r"under kl, [^.]*worse", " ".join(result.to_text(details=True).split()))
@@ -90,7 +91,7 @@ def test_a_model_that_beats_its_reference_is_judged_by_its_loss(world, base_is_a
     assert list(map(float, row)) == pytest.approx(
         [-score(base).logprob.mean(), -score(tuned).logprob.mean()], abs=0.006
     )
-    assert fits(repr(result)) and "drift (KL)" in repr(result)
+    assert fits(repr(result)) and "KL from reference" in repr(result)
 
 
 def test_a_trade_off_between_slices_is_the_answer(world):
@@ -228,3 +229,38 @@ def test_a_written_interval_is_within_a_fifth_of_its_width_of_the_true_one(mean,
     first, *rest = (float(number.replace(",", "")) for number in re.findall(r"[-+]?\d(?:[\d.e+-]|,\d)*", text))
     ends = (first - rest[0], first + rest[0]) if "±" in text else rest
     assert ends == pytest.approx([low, high], abs=(high - low) / 5)
+
+
+def test_long_names_are_shortened_and_no_figure_is_cut(world):
+    blur, score = world
+    names = [f"bert_base_uncased_lr{n}e-5_ep3_seed0" for n in range(1, 5)]
+    for count in (2, 4):
+        result = cb.evaluate({name: score(blur(n / 2)) for n, name in enumerate(names[:count])}, by="topic")
+        text = repr(result)
+        assert (
+            fits(text)
+            and "…lr2e…" in text
+            and names[1] in result.to_markdown().partition("<details>")[0].replace("\\", "")
+        )
+        for part in result.slices:
+            (row,) = re.findall(rf"^ {part.value} +800 +(.*)", text, re.MULTILINE)
+            assert float(row.split()[0]) == pytest.approx(part.models[names[0]].losses["log"].raw.mean, abs=0.006)
+
+
+def test_a_finite_loss_keeps_its_digits_beside_an_infinite_one(rng):
+    losses = rng.uniform(0.5, 1.2, 50)
+    text = repr(cb.evaluate({"a": cb.Scores(-losses), "b": cb.Scores(-np.append(losses[1:], np.inf))}))
+    assert re.search(rf"log loss +{losses.mean():.3f} +inf", text)
+
+
+def test_rounding_to_float32_wins_nothing(rng):
+    q, labels = classifier(rng)
+    result = cb.evaluate({"a": cb.from_probabilities(q, labels), "b": cb.from_probabilities(q.astype("f4"), labels)})
+    assert not any(pair.winner or pair.documents_to_separate for pair in result.comparisons if pair.basis == "raw")
+
+
+def test_a_model_that_some_other_beats_could_not_be_best(rng):
+    base = rng.uniform(2, 4, 40)
+    losses = {"old": base, "steady": base - 0.1 + rng.normal(0, 0.01, 40), "wild": base - 0.12 + np.tile([1, -1], 20)}
+    result = cb.evaluate({name: cb.Scores(-values) for name, values in losses.items()})
+    assert answer(result) == "The data cannot tell which of wild and steady is best in log loss."

@@ -33,7 +33,7 @@ def analyse(estimator: Estimator) -> Result:
         settings=_settings(estimator),
         slices=tuple(slices),
         slice_means=tuple(slice_means),
-        ranking=rank_models(estimator, models, slices),
+        ranking=rank_models(estimator, models, comparisons, slices),
     )
 
 

@@ -2,7 +2,18 @@
 
 import math
 
-from calibrant._analysis.metrics import BRIER, BYTES, ECE, KL, SLACK, UNLISTED, UNRANKED, WEIGHT, Metric
+from calibrant._analysis.metrics import (
+    BRIER,
+    BYTES,
+    ECE,
+    KL,
+    OUTSIDE_CHOICES,
+    SLACK,
+    UNLISTED,
+    UNRANKED,
+    WEIGHT,
+    Metric,
+)
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._core.results import UNDEFINED, Estimate
 
@@ -15,8 +26,8 @@ def is_limited(summary: Summary, name: str, metric: Metric) -> bool:
     model = summary.models[name]
     if model.tallies.censored or not model.tallies.limited:
         return bool(model.tallies.censored)
-    if metric is ECE:
-        return summary.ratio(UNLISTED, WEIGHT, name).value > _NEGLIGIBLE_FOR_ECE
+    if metric in (ECE, OUTSIDE_CHOICES):
+        return summary.ratio(UNLISTED, WEIGHT, name).value > (_NEGLIGIBLE_FOR_ECE if metric is ECE else 0)
     return metric.basis == "probabilities" or (metric.basis == "order" and summary.total(name, UNRANKED) > 0)
 
 
@@ -51,6 +62,8 @@ def _measure_unlisted(summary: Summary, name: str, metric: Metric) -> tuple[floa
     """Return how much lower, and how much higher, a metric would be if every choice had been listed."""
     unlisted, unranked = (summary.ratio(quantity, WEIGHT, name).value for quantity in (UNLISTED, UNRANKED))
     loss = metric.loss
+    if metric is OUTSIDE_CHOICES:
+        return unlisted, 0.0
     if metric.basis == "order":
         return unranked, unranked
     if metric is BRIER or (loss and loss.power_sum_term and loss.power_sum_term.exponent == 2):

@@ -22,7 +22,7 @@ from calibrant._calibration.fitting.sample import PositionKeys, PositionSample
 from calibrant._calibration.fitting.scale import ScaleSample
 from calibrant._calibration.fitting.slope_fit import BIN_EDGES, fit_slopes
 from calibrant._calibration.gain import estimate_gain, gain_from_header, gain_to_header
-from calibrant._core.class_groups import has_only_index_names, validate_class_groups
+from calibrant._core.class_groups import has_only_index_names, read_binary_classes, validate_class_groups
 from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
 from calibrant._core.results import Estimate
 from calibrant._logits.mapping import apply_map
@@ -327,6 +327,8 @@ def align_to_classes(mapping: LogitMap, classes: Sequence[str]) -> tuple[LogitMa
     if mapping.biases is None:
         return mapping, ()
     names = mapping.classes or tuple(map(str, range(len(mapping.biases))))
+    if set(names) != set(classes) and (own := read_binary_classes(names)) and (theirs := read_binary_classes(classes)):
+        names = tuple(classes[theirs.index(sign)] for sign in own)
     if set(names) != set(classes) and (has_only_index_names(names) or has_only_index_names(classes)):
         example = f"{quote(names[0])} as {quote(classes[0])}"
         return mapping, (f"The map's biases were matched to the classes by position, with {example}.",)

@@ -68,7 +68,8 @@ def _check_model(name: str, result: ModelResult, estimator: Estimator) -> _Warni
         yield major("The probabilities do not add up to 1, so the losses are not those of a distribution.")
     if summary.has(OUTSIDE_CHOICES, name):
         outside = summary.mean(OUTSIDE_CHOICES, name).value
-        yield f"On average {outside:.1%} of the probability is outside the choices."
+        at_most = "at most " if model.tallies.limited else ""
+        yield f"On average {at_most}{outside:.1%} of the probability is outside the choices."
     if model.origin.words and not model.tallies.is_weighted:
         yield minor(_describe_word_perplexity(model, summary.mean(LOG_LOSS, name).value, model.origin.words))
     if model.origin.lost_bytes and result.bits_per_byte:

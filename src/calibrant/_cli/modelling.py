@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
@@ -150,6 +151,7 @@ def calibrate(
     from calibrant._jobs.inputs import list_inputs
     from calibrant._jobs.repairs.fitting import fit_map_to_file
     from calibrant._jobs.sources import parse_one_source
+    from calibrant._report.formatting import sanitise
 
     source = parse_one_source(model, model_options, read_options)
     if model_options.first_tokens:
@@ -189,9 +191,11 @@ def calibrate(
                 floor=floor,
             )
         repaired.save(output, force=force)
+    _show_repair(repaired, as_json=as_json)
     if audits is not None:
         _show_audits(source.name, *audits)
-    _show_repair(repaired, as_json=as_json)
+    if data is None and not as_json:
+        print(f"\nNext: calibrant apply {shlex.quote(sanitise(output))} NEW_FILE -o REPAIRED_FILE")
     print_status("saved", output)
 
 
@@ -282,11 +286,10 @@ def _show_audits(name: str, before: ModelResult, after: ModelResult) -> None:
     from calibrant._report.views import terminal
 
     console = terminal.make_console()
-    console.print(f"As it stands, on {before.observations:,} held-out rows", style="bold")
+    console.print(f"\nAs it stands, on {before.observations:,} held-out rows", style="bold")
     terminal.show_sentences(console, describe_audits(name, before, EvaluationOptions.tolerance))
     console.print("\nRepaired by a trial fit that did not see them", style="bold")
     terminal.show_sentences(console, describe_audits(name, after, EvaluationOptions.tolerance))
-    console.print()
 
 
 def _show_map(logit_map: LogitMap) -> None:
@@ -298,10 +301,9 @@ def _show_map(logit_map: LogitMap) -> None:
         print(f"The scores are first multiplied by {logit_map.scale:.4g}")
     print(f"Slopes from {min(logit_map.slopes):.3f} to {max(logit_map.slopes):.3f} (1 is no change)")
     if logit_map.biases is None:
-        print("The map keeps each position's order. It has no certificate; audit it on new data.")
+        print("The map does not change the order of the outcomes.")
     else:
         biases = logit_map.biases
         print(f"Biases from {min(biases):.3f} to {max(biases):.3f} for {len(biases):,} classes")
-        print(
-            "Biases can change the likeliest class. The map has no certificate; audit it on new data with --by class."
-        )
+        print("Biases can change the likeliest class.")
+    print("The saved map is fitted to the held-out part too, so judge it on other data.")

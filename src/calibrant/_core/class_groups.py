@@ -10,6 +10,8 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import field_text
 
 OTHERS = "(no group)"
+BINARY_LABELS = dict.fromkeys(("0", "-1", "false", "no", "neg", "negative", "f", "n"), 0)
+BINARY_LABELS |= dict.fromkeys(("1", "true", "yes", "pos", "positive", "t", "y"), 1)
 FREQUENCY_GROUP_PREFIX = "classes at "  # how the name of such a group starts
 _MIN_EXPECTED = 50  # observations in a group by frequency
 _RANGE_EDGES = np.array([float(f"{step}e{power}") for power in range(-12, 0) for step in (1, 2, 5)])
@@ -110,6 +112,12 @@ def groups_by_class_index(names: Array, given: Mapping[str, str]) -> dict[int, s
     """Return the name of each class's group, by the class's index."""
     groups = group_as_given(names, given)
     return {index: groups.names[member] for index, member in enumerate(groups.members.tolist())}
+
+
+def read_binary_classes(classes: Sequence[str]) -> tuple[str, ...] | None:
+    """Return two classes such as no and yes as "0" and "1", in their own order, or None if they are not such."""
+    signs = tuple(str(BINARY_LABELS.get(name.strip().lower())) for name in classes)
+    return signs if sorted(signs) == ["0", "1"] else None
 
 
 def has_only_index_names(classes: Sequence[str]) -> bool:

@@ -337,7 +337,7 @@ class Rank:
     behind_best: Estimate
     """How much worse that is than the leader's, paired. Undefined if they cannot be compared."""
     could_be_best: bool
-    """False only if the leader is shown to beat it."""
+    """False only if some other model is shown to beat it."""
     perplexity_change: Estimate | None
     """Its perplexity over the leader's, minus 1. None unless they have the same tokens."""
     reason: str | None

@@ -49,6 +49,11 @@ def recalibrate(name: str, read: Callable[[], Iterable[Batch]], seed: int) -> It
         """Yield each batch with its documents or, if it has none, the numbers of its rows."""
         rows = 0
         for batch in predictions():
+            if batch.limits is not None and np.isinf(batch.limits.slack).any():
+                raise CalibrantError(
+                    "some responses do not list the true choice, so no map can judge them; ask for more top_logprobs, "
+                    "or leave out --recalibrate"
+                )
             yield batch, rows + np.arange(len(batch)) if batch.documents is None else batch.documents
             rows += len(batch)
 

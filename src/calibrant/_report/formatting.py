@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 
 from calibrant._analysis.metrics import Metric, describe_metric
 from calibrant._core.provenance import ModelSize
@@ -37,6 +38,23 @@ def shorten_names(names: Iterable[str]) -> dict[str, str]:
     """Map each model's name to the part after its last slash, or to itself if two of those parts are the same."""
     labels = {name: re.sub(r"^[\w.~/-]*/(?=.)", "", name) for name in names}
     return labels if len(set(labels.values())) == len(labels) else {name: name for name in labels}
+
+
+def abbreviate_names(names: Sequence[str], max_length: int) -> list[str]:
+    """Return distinct names of at most this length. Long ones first lose the words that all start or end with."""
+    words = [re.findall(r"[\W_]*[^\W_]+|[\W_]+$", name) for name in names]
+    start, end = (
+        len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))
+        for rows in (words, [each[::-1] for each in words])
+    )
+    short = []
+    for name, each in zip(names, words, strict=True):
+        middle = "".join(each[start : len(each) - end])[1 if start else 0 :]
+        marked = f"{'…' if start else ''}{middle}{'…' if end else ''}" if middle else name
+        short.append(name if len(name) <= max_length else shorten(marked, max_length))
+    if len(set(short)) < len(short):
+        return [f"{number}:{shorten(name, max_length - 2)}" for number, name in enumerate(short, 1)]
+    return short
 
 
 def join_names(names: Sequence[str], max_names: int = 3) -> str:

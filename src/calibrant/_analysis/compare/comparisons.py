@@ -215,7 +215,12 @@ def _add_influence(estimator: Estimator, comparison: Comparison, metric: Metric)
     if math.isfinite(raw.mean):
         comparison = replace(comparison, most_different=find_most_different(summary, a, b, metric))
     # No sample size follows from an interval of no width, or from a difference that is next to nothing beside it.
-    if has_valid_difference(comparison) and 0 < difference.high - difference.low < 1e9 * abs(difference.mean):
+    is_tie = abs(difference.mean) <= TIE_TOLERANCE * abs(summary.mean(metric, a).value)
+    if (
+        has_valid_difference(comparison)
+        and not is_tie
+        and 0 < difference.high - difference.low < 1e9 * abs(difference.mean)
+    ):
         needed = required_sample_size(difference, summary.models[a].documents, abs(difference.mean), estimator.level)
         comparison = replace(comparison, documents_to_separate=needed)
     return comparison

@@ -12,13 +12,15 @@ from calibrant._analysis.summary.pairing import Match
 from calibrant._analysis.summary.summary import Summary
 from calibrant._base.errors import CalibrantError
 from calibrant._core.reasons import Reason
-from calibrant._core.results import UNDEFINED, Estimate, ModelResult, Rank, Slice
+from calibrant._core.results import UNDEFINED, Comparison, Estimate, ModelResult, Rank, Slice
 
 _ZERO = Estimate(0.0, 0.0, 0.0)
 _CLEAR_GAIN = 0.01  # nats, or 1% of perplexity
 
 
-def rank_models(estimator: Estimator, models: Mapping[str, ModelResult], slices: Sequence[Slice]) -> tuple[Rank, ...]:
+def rank_models(
+    estimator: Estimator, models: Mapping[str, ModelResult], comparisons: Sequence[Comparison], slices: Sequence[Slice]
+) -> tuple[Rank, ...]:
     """Return the models from the best down.
 
     Each is tested against the leader, one-sided at alpha / (K - 1). Two models keep the level of their comparison. The
@@ -40,6 +42,10 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult], slices:
     # Levels are two-sided, so halving the number of tests puts alpha / (K - 1) on the one side that counts.
     one_sided.level = estimator.criteria.level.bonferroni(max(len(others), 2) / 2)
     ranks = [Rank(best, metric.name, values[best], _ZERO, could_be_best=True, perplexity_change=_ZERO, reason=None)]
+    # The tests of all pairs are stricter, so a loss in one of those would be one in a one-sided test too.
+    beaten = {
+        pair.a if pair.winner == pair.b else pair.b for pair in comparisons if pair.winner and pair.loss == metric.name
+    }
     for name in others:
         match = estimator.matches.get((name, best)) or estimator.matches[best, name]
         comparison = compare(one_sided, name, best, match, metric)
@@ -49,7 +55,7 @@ def rank_models(estimator: Estimator, models: Mapping[str, ModelResult], slices:
             loss=metric.name,
             value=values[name],
             behind_best=metric.harm(gap or UNDEFINED),
-            could_be_best=comparison.winner != best,
+            could_be_best=comparison.winner != best and name not in beaten,
             perplexity_change=perplexity_change(estimator, name, best, match),
             reason=comparison.reason,
         )
@@ -73,6 +79,9 @@ def _ranking_metric(estimator: Estimator, models: Mapping[str, ModelResult], *, 
     tokens_differ = any(match is not Match.OUTCOMES for match in estimator.matches.values())
     needs_bytes = tokens_differ and all(summary.has(BITS_PER_BYTE, name) for name in models)
     unscaled = [name for name, model in summary.models.items() if model.origin.has_arbitrary_scale]
+    for metric in estimator.criteria.metrics:
+        if unscaled and metric.basis == "probabilities":
+            raise CalibrantError(f"there is no {metric.label}, as {Reason.NO_SCALE.explain(unscaled[0])}")
     if chosen is not None:
         if unscaled and chosen.basis == "probabilities":
             raise CalibrantError(f"no ranking by {chosen.label} holds, as {Reason.NO_SCALE.explain(unscaled[0])}")

@@ -12,13 +12,13 @@ from calibrant._analysis.metrics import RECOMMENDER_METRICS
 from calibrant._base.arrays import Array, factorise, find_runs, hash_labels, log, splitmix64
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
+from calibrant._core.class_groups import BINARY_LABELS
 from calibrant._core.fields import SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
 from calibrant._files.scores.reader import ReadRequest
 from calibrant._files.scores.tables import open_score_table
 from calibrant._files.tabular.chooser.candidates import choose_candidate_roles
-from calibrant._files.tabular.chooser.labels import BINARY_LABELS
 from calibrant._files.tabular.chooser.sample import SourceSample, normalise_label
 from calibrant._files.tabular.fields import FieldReader, find_slice_columns
 from calibrant._files.tabular.frames import Frame, TableFile
@@ -177,7 +177,9 @@ def to_predictions(sets: CandidateSets, request: ReadRequest) -> Iterator[Predic
     rows = sets.rows
     columns = rows.columns
     positives = np.add.reduceat(columns["labels"][sets.order].astype(np.int64), sets.starts)
-    sets.refuse(positives == 0, "has no item that came; list that item with its score, or remove the set")
+    sets.refuse(
+        positives == 0, "has no item that came; add that item, with the score -inf if the model did not rank it"
+    )
     sets.refuse(
         positives > 1,
         "has several items that came; make a set for each of them, and name the user with --document-column",

@@ -13,6 +13,7 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import ReadOptions
 from calibrant._calibration.logit_map import LogitMap, align_to_classes, floor_notes
+from calibrant._core.class_groups import read_binary_classes
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
 from calibrant._files import names, writing
@@ -70,6 +71,8 @@ def _apply_to_table(mapping: LogitMap, file: InputFile, output: Path) -> Origin:
     options.refuse_unused(_TABLE_OPTIONS | file.options_used)
     table = open_score_table(file)
     roles = choose_unlabelled_output(SourceSample(table, (), open_score_table), mapping.classes or ())
+    if len(roles.values) == 1 and not is_list(table.head.columns[roles.values[0]]):
+        roles = _name_positive_class(roles, mapping)
     mapping, notes = align_to_classes(mapping, roles.classes)
     renamed = {name: _name_probabilities(name) if roles.kind == "logits" else name for name in roles.values}
     if taken := [new for name, new in renamed.items() if new != name and new in table.head.columns]:
@@ -94,6 +97,26 @@ def _apply_to_table(mapping: LogitMap, file: InputFile, output: Path) -> Origin:
     if stale := names.find_columns(table.head.columns.keys() - renamed.keys(), (*names.PREDICTED, *names.CONFIDENCE)):
         notes += (f"{names.listing(stale)} is copied as it was, and may no longer agree with the probabilities.",)
     return Origin(notes, source=_describe(table, roles))
+
+
+def _name_positive_class(roles: Roles, mapping: LogitMap) -> Roles:
+    """Return the roles of a binary classifier's one column with the map's classes, of which its name must give one."""
+    known, (column,) = mapping.classes or (), roles.values
+    if (
+        mapping.biases is None
+        or len(known) != 2
+        or read_binary_classes(known)
+        or not read_binary_classes(roles.classes)
+    ):
+        return roles
+    named = [name for name in known if re.search(rf"(^|[\W_]){re.escape(name)}$", column, re.IGNORECASE)]
+    if not named:
+        raise CalibrantError(
+            f"it is not clear whether {quote(column)} is of {quote(known[0])} or of {quote(known[1])}; rename the "
+            "column after its class, and pass --values positive"
+        )
+    positive = max(named, key=len)  # as "not_spam" ends with "spam" too
+    return replace(roles, classes=(known[known[0] == positive], positive))
 
 
 def _describe(table: TableFile, roles: Roles) -> Provenance:

@@ -89,7 +89,7 @@ def _describe_only_copy(subjects: Subjects, name: str, reference: str) -> Iterat
     contrast = contrast_with_reference(model)
     figure = "perplexity" if subjects.task == "language model" else "log loss"
     if headline := find_headline(subjects):
-        yield f"Against {reference}, the {headline.label} of {label} is {headline.write(model, with_interval=True)}."
+        yield f"For {label}, the {headline.label} is {headline.write(model, with_interval=True)}."
     elif model.reference.kl.mean == 0:
         yield f"{label} gives the same probabilities as {reference} on this data."
     elif contrast.sign:
@@ -109,7 +109,7 @@ def _describe_saving(subjects: Subjects, leader: Rank, others: Sequence[Rank]) -
     if smaller is None:
         yield f"None is smaller than {subjects.labels[leader.name]}."
         return
-    text = f"{subjects.labels[smaller.name]} is {saving:.0%} smaller"
+    text = f"{subjects.labels[smaller.name]} is {saving:.0%} smaller than {subjects.labels[leader.name]}"
     if subjects.metric is KL and 0 < leader.value.mean <= smaller.value.mean < math.inf:
         text += f", at {write_roughly(smaller.value.mean / leader.value.mean)} times the KL"
     yield f"{text}."
@@ -146,6 +146,10 @@ def _describe_pair(subjects: Subjects, name: str, baseline: str) -> Iterator[str
     for field, better, worse in fields:
         if better and worse:
             gains, losses = _name_slices(field, better), _name_slices(field, worse)
+            harm = subjects.contrast(worse[0], name, baseline, subjects.slice_metric).change
+            if harm and math.isfinite(harm.mean) and speaks_of_perplexity(subjects, subjects.slice_metric):
+                most = "up to " if len(worse) > 1 else ""
+                losses += f", by {most}{write_roughly(as_perplexity_change(harm).mean)}% in perplexity"
             yield f"There is a trade-off: {label} is better than {other} {gains}, and worse {losses}."
             yield f"Over all the data, {_describe_difference(subjects, name, baseline, 'it', '')}"
             return

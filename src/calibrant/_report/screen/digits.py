@@ -21,13 +21,12 @@ def choose_decimals(estimate: Estimate) -> int:
 
 
 def choose_decimals_of_change(change: Estimate) -> int:
-    """Return the same, but one fewer for a half-width that starts with 4 or more, unless an end would then be 0."""
+    """Return the same, but one fewer for a half-width that starts with 4 or more, and more where an end would be 0."""
     decimals = choose_decimals(change)
-    is_wide = (change.high - change.low) / 2 * 10**decimals >= 40
-    return (
-        decimals - 1
-        if decimals and is_wide and all(round(end, decimals - 1) for end in (change.low, change.high))
-        else decimals
+    fewest = decimals - 1 if decimals and (change.high - change.low) / 2 * 10**decimals >= 40 else decimals
+    ends = [end for end in (change.low, change.high) if end and math.isfinite(end)]
+    return next(
+        (count for count in range(fewest, decimals + 2) if all(round(end, count) for end in ends)), decimals + 2
     )
 
 

@@ -5,7 +5,16 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from calibrant._analysis.metrics import BITS_PER_BYTE, ECE, KL, LOG_LOSS, TOP1_AGREEMENT, Metric
+from calibrant._analysis.metrics import (
+    BITS_PER_BYTE,
+    CLASSIFIER_METRICS,
+    ECE,
+    KL,
+    LOG_LOSS,
+    OUTSIDE_CHOICES,
+    TOP1_AGREEMENT,
+    Metric,
+)
 from calibrant._analysis.models import get_raw_estimate
 from calibrant._core.losses import DEFAULT_LOSSES
 from calibrant._core.results import Estimate, ModelResult, exponentiate
@@ -20,7 +29,7 @@ from calibrant._report.screen.digits import (
 )
 from calibrant._report.screen.subjects import Subjects
 
-IF_CALIBRATED = "if calibrated"
+_ECE_BY_CHANCE = "ECE by chance"  # what a calibrated model would show
 
 
 class Statistic(NamedTuple):
@@ -36,7 +45,7 @@ class Statistic(NamedTuple):
         """Return a model's cell in a table, which is empty if it has no such figure."""
         if model is None or (estimate := self.read(model)) is None:
             return ""
-        if self.metric is ECE or self.label == IF_CALIBRATED:
+        if self.metric is ECE or self.label == _ECE_BY_CHANCE:
             return write_number(estimate.mean, 3) if math.isfinite(estimate.mean) else ""
         if self.metric and math.isnan(estimate.mean) and (estimate.low, estimate.high) == self.metric.bounds:
             return ""  # Limits that every model has say nothing.
@@ -50,7 +59,13 @@ class Statistic(NamedTuple):
 
     def write_change(self, change: Estimate | None) -> str:
         """Return a difference with its interval. One of percentages is in percentage points."""
-        return "" if change is None else write_estimate(scale(change, 100 if self.unit else 1), signed=True)
+        if change is None:
+            return ""
+        return (
+            write_estimate(scale(change, 100), " points", signed=True)
+            if self.unit
+            else write_estimate(change, signed=True)
+        )
 
 
 def make_statistic(metric: Metric, subjects: Subjects, *, of_slice: bool = False) -> Statistic:
@@ -60,7 +75,7 @@ def make_statistic(metric: Metric, subjects: Subjects, *, of_slice: bool = False
             sanitise(f"calibrated {metric.name}"), lambda model: model.losses[metric.name].calibrated, metric
         )
     labels = {
-        KL: "KL" if subjects.are_copies else "drift (KL)",
+        KL: f"KL from {subjects.labels[subjects.reference]}" if subjects.reference else "KL",
         TOP1_AGREEMENT: f"same top {subjects.nouns.outcome}",
     }
     label = labels.get(metric, sanitise(metric.label.removesuffix(" score")))
@@ -76,6 +91,9 @@ def list_asked_metrics(subjects: Subjects) -> list[Metric]:
     usual = [] if subjects.are_copies or subjects.metric is BITS_PER_BYTE else result.settings["losses"][:1]
     names = dict.fromkeys((subjects.metric.name, *usual, *losses, *result.settings.get("metrics", ())))
     metrics = [look_up_metric(result, name) for name in names]
+    metrics = [
+        metric for metric in metrics if metric is not OUTSIDE_CHOICES or metric is subjects.metric
+    ]  # A note has it.
     if any(model.arbitrary_scale for model in result.models.values()):
         return [metric for metric in metrics if metric.basis != "probabilities"] or metrics[:1]
     return metrics
@@ -85,9 +103,13 @@ def list_statistics(subjects: Subjects) -> list[Statistic]:
     """Return the figures of the main table, of which the first is what the models are ranked by."""
     first, *others = (make_statistic(metric, subjects) for metric in list_asked_metrics(subjects))
     usual = _list_distances(subjects) if subjects.are_copies else _list_perplexities(subjects)
-    statistics = [first, *others, *usual] if subjects.are_copies else [first, *usual, *others]
+    # The last figures are the first to go from a table that is too wide.
+    asked = [
+        each for each in others if subjects.are_copies and each.metric and each.metric.name not in CLASSIFIER_METRICS
+    ]
+    statistics = [first, *asked, *usual, *(each for each in others if each not in asked)]
     if (ece := next((each for each in statistics if each.metric is ECE), None)) is not None:
-        statistics.insert(statistics.index(ece) + 1, Statistic(IF_CALIBRATED, _read_ece_if_calibrated))
+        statistics.insert(statistics.index(ece) + 1, Statistic(_ECE_BY_CHANCE, _read_ece_if_calibrated))
     if subjects.reference and not subjects.are_copies:
         if subjects.reference not in subjects.result.models and len(subjects.result.models) > 1:
             statistics.append(_make_change_from_reference(subjects))
@@ -135,7 +157,8 @@ def _make_change_from_reference(subjects: Subjects) -> Statistic:
     def read_nats(model: ModelResult) -> Estimate | None:
         return model.reference.loss_change if model.reference else None
 
-    against = "" if subjects.are_copies else f" vs {subjects.labels[subjects.reference or '']}"
+    # Where the table is short of room, the column of the KL has named the reference.
+    against = "" if subjects.max_name and subjects.are_copies else f" vs {subjects.labels[subjects.reference or '']}"
     if subjects.task != "language model":
         return Statistic(f"log loss{against}" if against else "change in log loss", read_nats, signed=True)
     return Statistic(

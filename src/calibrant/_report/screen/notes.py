@@ -14,6 +14,10 @@ from calibrant._report.screen.figures import list_asked_metrics
 from calibrant._report.screen.subjects import Subjects
 from calibrant._report.sections import audit_text, ranking
 
+_CHOOSING_A_LIMIT = (
+    "--max-kl LIMIT names the smallest model within a KL that you accept. An exact copy has 0, and each 0.01 costs "
+    "about 1% in perplexity."
+)
 _IMPORTANCE = ("high", "medium", "low")
 _MAX_MORE_DATA = 100  # times the data at hand; a need for more is not worth stating
 
@@ -60,13 +64,17 @@ def _list_findings(subjects: Subjects) -> Iterator[str]:
     if (pair := ranking.find_leading_pair(result)) and pair.winner:
         yield from filter(None, [ranking.describe_fragility(result, pair, labels)])
     flawed = _find_miscalibrated(subjects)
-    flaws = {audit_text.describe_flaw(result.models[name]) for name in flawed}
+    flaws = {labels[name]: audit_text.name_flaw(result.models[name]) for name in flawed}
     if len(flawed) == 1:
         yield audit_text.describe_calibration(labels[flawed[0]], result.models[flawed[0]], result.settings["tolerance"])
     elif flawed:
-        flaw = (flaws.pop() or "") if len(flaws) == 1 else ""
-        names = join_names([labels[name] for name in flawed])
-        yield f"{names} are {flaw.removeprefix('is ') if flaw.endswith('confident') else 'miscalibrated'}."
+        names_by_flaw: dict[str, list[str]] = {}
+        for label, flaw in flaws.items():
+            names_by_flaw.setdefault(flaw if flaw.endswith("confident") else "miscalibrated", []).append(label)
+        clauses = (
+            f"{join_names(names)} {'are' if names[1:] else 'is'} {flaw}" for flaw, names in names_by_flaw.items()
+        )
+        yield f"{'; '.join(clauses)}."
 
 
 def _find_miscalibrated(subjects: Subjects) -> list[str]:
@@ -87,14 +95,19 @@ def suggest_next_step(subjects: Subjects) -> Note | None:
     if subjects.are_copies:
         has_sizes = all(result.models[rank.name].size for rank in subjects.ranks)
         if subjects.metric is KL and result.gate is None and has_sizes and len(subjects.ranks) > 1:
-            return Note("--max-kl LIMIT names the smallest model within a KL that you accept.")
+            return Note(_CHOOSING_A_LIMIT)
         return None
     if _may_change_order(subjects):
         return Note("--recalibrate compares the models after a repair, which may reorder them.")
-    if advice := _suggest_more_data(subjects):
+    if result.gate is None and (advice := _suggest_more_data(subjects)):  # A gate says how much it needs itself.
         return Note(advice)
     leader = subjects.ranks[0].name
-    if result.settings.get("recalibrate") or not is_worth_repair(result.models[leader]):
+    is_chosen = not any(rank.could_be_best for rank in subjects.ranks[1:]) and not any(
+        pair.winner not in (None, leader) and leader in (pair.a, pair.b) and pair.loss == subjects.slice_metric.name
+        for part in result.slices
+        for pair in part.comparisons
+    )
+    if result.settings.get("recalibrate") or not is_chosen or not is_worth_repair(result.models[leader]):
         return None
     if command := result.repairs.get(leader):
         return Note(sanitise(command), is_command=True)

@@ -12,7 +12,7 @@ from calibrant._analysis.metrics import LOG_LOSS, Metric
 from calibrant._core.provenance import Task
 from calibrant._core.reasons import Reason
 from calibrant._core.results import Estimate, ModelResult, Rank, Result, Slice, negate_estimate
-from calibrant._report.formatting import look_up_metric, sanitise, shorten_names
+from calibrant._report.formatting import abbreviate_names, look_up_metric, sanitise, shorten_names
 from calibrant._report.nouns import Nouns, choose_nouns, find_common_task
 
 _MAX_PLAIN_NAME = 16  # characters
@@ -31,6 +31,7 @@ class Subjects:
     """A result, read as the answer to a question about its models."""
 
     result: Result
+    max_name: int | None = None  # characters, for a table that has no room for the models' whole names
 
     @cached_property
     def task(self) -> Task:
@@ -98,7 +99,8 @@ class Subjects:
         are_long = max(map(len, labels.values())) > _MAX_PLAIN_NAME
         if self.are_copies and are_long and all(end[:1].isalpha() for end in ends.values()):
             labels = ends
-        return {name: sanitise(label) for name, label in labels.items()}
+        texts = list(map(sanitise, labels.values()))
+        return dict(zip(labels, abbreviate_names(texts, self.max_name) if self.max_name else texts, strict=True))
 
     def is_recalibrated(self, metric: Metric) -> bool:
         """Return whether the models are compared by their calibrated values of this loss."""

@@ -30,39 +30,49 @@ from calibrant._report.sections.slice_text import (
 _MAX_MODELS = 20  # as rows
 _MAX_MODEL_COLUMNS = 4
 _MAX_SLICES = 6
-_MAX_HEADING = 12  # characters of a model's name over a column
+_MAX_NAME = 11  # characters of a model's name, where the whole ones do not fit
 _MAX_SLICE_LABEL = 20
 
 
 def make_tables(subjects: Subjects) -> list[TextTable]:
-    """Return the main table, and then one for each field that the data was sliced by."""
+    """Return the main table, and then one for each field that the data was sliced by.
+
+    Each has narrower forms. Names are shortened before a column is given up.
+    """
+    tables = []
+    for whole, short in zip(_list_forms(subjects), _list_forms(replace(subjects, max_name=_MAX_NAME)), strict=True):
+        if whole and whole[0].rows and len(whole[0].header) > 1:
+            tables.append(_chain([*(form for form in whole if len(form.header) == len(whole[0].header)), *short]))
+    return tables
+
+
+def _list_forms(subjects: Subjects) -> Iterator[list[TextTable]]:
+    """Yield the forms of each table, from the widest down."""
     tables = [_compare_pair(subjects, *subjects.pair) if subjects.pair else _list_models(subjects)]
     tables += [_tabulate_slices(subjects, field) for field in group_by_field(subjects.result)]
     if CLASS in subjects.result.settings.get("by", ()):
         tables.append(_tabulate_classes(subjects))
-    return [table for table in tables if table.rows and len(table.header) > 1]
+    return ([form.drop_empty_columns() for form in forms] for forms in tables)
 
 
-def _chain(variants: Sequence[TextTable]) -> TextTable:
+def _chain(forms: Sequence[TextTable]) -> TextTable:
     """Return the first table, with each later one as the narrower form of the one before."""
-    first, *rest = (table.drop_empty_columns() for table in variants)
+    first, *rest = forms
     return replace(first, narrower=_chain(rest)) if rest else first
 
 
-def _make_headings(subjects: Subjects, names: Sequence[str]) -> list[str]:
-    """Return the models' names as they stand over columns, shortened where that keeps them apart."""
-    labels = [subjects.labels[name] for name in names]
-    short = [shorten(label, _MAX_HEADING) for label in labels]
-    return short if len(set(short)) == len(short) else labels
+def _blank_columns(table: TextTable, *columns: int) -> TextTable:
+    rows = [tuple("" if index in columns else cell for index, cell in enumerate(row)) for row in table.rows]
+    return replace(table, rows=rows)
 
 
-def _list_models(subjects: Subjects) -> TextTable:
+def _list_models(subjects: Subjects) -> list[TextTable]:
     """Return a row for each model. They are in the order given unless their ranking means something."""
     result, statistics = subjects.result, list_statistics(subjects)
     if headline := find_headline(subjects):
         statistics = [each for each in statistics if each.label != headline.label]
         if not statistics:
-            return TextTable("", (), [])
+            return []
     leader, *others = ranks = subjects.ranks
     if not subjects.is_ranked:
         ranks = sorted(ranks, key=lambda rank: list(result.models).index(rank.name))
@@ -85,10 +95,8 @@ def _list_models(subjects: Subjects) -> TextTable:
             doubt = ("not known" if rank.reason else "yes" if rank.could_be_best else "no") if shows_doubt else ""
             return subjects.labels[rank.name], size, value, write_gap(rank), *cells, doubt
 
-        label = first.label
-        if first.metric is KL and subjects.are_copies:
-            label += f" from {shorten(subjects.labels[subjects.reference or ''], 2 * _MAX_HEADING)}"
-        header = ("model", "size", label, "behind the first", *(each.label for each in shown[1:]), "could be best")
+        labels = [each.label for each in shown]
+        header = ("model", "size", labels[0], "gap to leader", *labels[1:], "could be best")
         return TextTable("", header, list(map(make_row, ranks))).truncate(_MAX_MODELS)
 
     # A table that is too wide loses intervals, then any sizes that are not the point, and then its last figures.
@@ -97,7 +105,7 @@ def _list_models(subjects: Subjects) -> TextTable:
     for end in range(len(statistics), 0, -1):
         if end == 1 or statistics[end - 1].metric is not ECE:  # which needs the figure that follows it
             variants.append(make_variant(counts[-1], statistics[:end], with_sizes=subjects.are_copies))
-    return _chain(variants)
+    return variants
 
 
 def _judge(contrast: Contrast, statistic: Statistic) -> str:
@@ -116,10 +124,10 @@ def _write_pair(
     statistic: Statistic, model: ModelResult | None, baseline: ModelResult | None, contrast: Contrast
 ) -> Row:
     """Return the cells of a baseline, a candidate and their difference, with the same decimals."""
-    value = statistic.read(model) if model else None
+    values = [value.mean for each in (baseline, model) if each and (value := statistic.read(each))]
     decimals = None
-    if contrast.change and value and not statistic.unit:
-        decimals = max(choose_decimals_of_change(contrast.change), count_decimals(value.mean, 3))
+    if contrast.change and math.isfinite(contrast.change.mean) and not statistic.unit:
+        decimals = max([choose_decimals_of_change(contrast.change), *(count_decimals(value, 3) for value in values)])
     cells = [statistic.write(each, decimals=decimals) for each in (baseline, model)]
     return *cells, statistic.write_change(contrast.change), _judge(contrast, statistic)
 
@@ -131,10 +139,22 @@ def _stand_in_for_reference(model: ModelResult | None) -> ModelResult | None:
     loss = model.losses[LOG_LOSS.name]
     mean = Estimate(loss.raw.mean - change.mean)
     losses = {LOG_LOSS.name: replace(loss, raw=mean)}
-    return replace(model, losses=losses, perplexity=exponentiate(mean), bits_per_byte=None, metrics={}, reference=None)
+    return ModelResult(
+        observations=model.observations,
+        documents=model.documents,
+        zero_probability=0,
+        censored=0,
+        failed=0,
+        perplexity=exponentiate(mean),
+        bits_per_byte=None,
+        losses=losses,
+        calibration=None,
+        outside_guarantee=0.0,
+        settings={},
+    )
 
 
-def _compare_pair(subjects: Subjects, name: str, baseline: str) -> TextTable:
+def _compare_pair(subjects: Subjects, name: str, baseline: str) -> list[TextTable]:
     """Return a row for each figure, with the candidate's change from the baseline."""
     result = subjects.result
     model = result.models[name]
@@ -151,11 +171,11 @@ def _compare_pair(subjects: Subjects, name: str, baseline: str) -> TextTable:
         rows.append((statistic.label, *_write_pair(statistic, model, other, contrast)))
     if other and model.size and other.size and model.size != other.size:
         rows.append(("size", format_size(other.size), format_size(model.size), "", ""))
-    header = ("", *_make_headings(subjects, (baseline, name)), "change", "")
-    return _chain([TextTable("", header, [row for row in rows if any(row[1:])])])
+    header = ("", subjects.labels[baseline], subjects.labels[name], "change", "")
+    return [TextTable("", header, [row for row in rows if any(row[1:])])]
 
 
-def _tabulate_slices(subjects: Subjects, field: FieldSlices) -> TextTable:
+def _tabulate_slices(subjects: Subjects, field: FieldSlices) -> list[TextTable]:
     """Return a field's slices from the worst down. Of many, it has the worst and the best."""
     statistic = make_statistic(subjects.slice_metric, subjects, of_slice=True)
     slices = field.slices
@@ -179,10 +199,11 @@ def _tabulate_slices(subjects: Subjects, field: FieldSlices) -> TextTable:
     ]
     title = sanitise(shorten(field.name, _MAX_SLICE_LABEL))
     if len(subjects.ranks) > 1 and not subjects.pair:
-        title = f"{statistic.label} by {title}"
+        title = f"{'KL' if statistic.metric is KL else statistic.label} by {title}"
     table = TextTable("", (title, f"{subjects.nouns.observation}s", *header), rows).truncate(_MAX_SLICES)
-    uncounted = replace(table, rows=[(row[0], "", *row[2:]) for row in table.rows])
-    return _chain([table, uncounted])
+    # It can do without the counts, and then without a pair's own figures or the last column.
+    narrowest = _blank_columns(table, 1, 2, 3) if subjects.pair else _blank_columns(table, 1, len(table.header) - 1)
+    return [table, _blank_columns(table, 1), narrowest]
 
 
 def _measure_gain(subjects: Subjects, part: Slice) -> float:
@@ -203,7 +224,13 @@ def _lay_out_pair(subjects: Subjects, statistic: Statistic, name: str, baseline:
         contrast = subjects.contrast(part, name, baseline, subjects.slice_metric)
         return *_write_pair(statistic, model, other, contrast), drift.write(model)
 
-    return (*_make_headings(subjects, (baseline, name)), f"change in {statistic.label}", "", drift.label), make_cells
+    return (
+        subjects.labels[baseline],
+        subjects.labels[name],
+        f"change in {statistic.label}",
+        "",
+        drift.label,
+    ), make_cells
 
 
 def _lay_out_one_model(subjects: Subjects, first: Statistic) -> _Layout:
@@ -229,16 +256,16 @@ def _lay_out_models(subjects: Subjects, statistic: Statistic) -> _Layout:
             if all(
                 subjects.contrast(part, name, other, subjects.slice_metric).sign > 0 for other in names if other != name
             ):
-                yield shorten(subjects.labels[name], _MAX_HEADING)
+                yield subjects.labels[name]
 
     def make_cells(part: Slice) -> Row:
-        best = next(find_best(part), "unclear") if subjects.is_ranked and not subjects.are_copies else ""
+        best = next(find_best(part), "none") if subjects.is_ranked and not subjects.are_copies else ""
         return *(statistic.write(part.models.get(name)) for name in shown), best
 
-    return (*_make_headings(subjects, shown), "best"), make_cells
+    return (*(subjects.labels[name] for name in shown), "clear winner"), make_cells
 
 
-def _tabulate_classes(subjects: Subjects) -> TextTable:
+def _tabulate_classes(subjects: Subjects) -> list[TextTable]:
     """Return the classes and groups of classes that are most off, the flagged ones first."""
     models = subjects.result.models
     entries = [
@@ -270,4 +297,4 @@ def _tabulate_classes(subjects: Subjects) -> TextTable:
     header = ("class", "model", f"{subjects.nouns.observation}s", "observed / predicted", "")
     if len(rows) > _MAX_SLICES:
         rows[_MAX_SLICES - 1 :] = [(f"{len(rows) - _MAX_SLICES + 1:,} more", "", "", "", "")]
-    return _chain([TextTable("", header, rows)])
+    return [TextTable("", header, rows)]

@@ -130,20 +130,17 @@ def _describe_gain(model: ModelResult, audit: Audit) -> str:
     return f". Recalibrating should lower its {figure} by about {max(share, 0.01):.0%}."
 
 
-def _describe_frequency(ratio: float, *, plural: bool) -> str:
-    """Return a phrase such as "occur 2.3 times as often as predicted"."""
-    verb = "occur" if plural else "occurs"
-    if ratio == 0:
-        return f"never {verb}"
+def _describe_frequency(ratio: float, expected: str) -> str:
+    """Return a phrase such as "2.3 times as often as predicted", which ends with `expected`."""
     if ratio < 2:
-        return f"{verb} {abs(ratio - 1):.0%} {'more' if ratio > 1 else 'less'} often than predicted"
-    return f"{verb} {ratio:{'.1f' if ratio < 10 else ',.0f'}} times as often as predicted"
+        return f"{abs(ratio - 1):.0%} {'more' if ratio > 1 else 'less'} often than {expected}"
+    return f"{ratio:{'.1f' if ratio < 10 else ',.0f'}} times as often as {expected}"
 
 
 def _describe_probabilities(bucket: Bucket) -> str:
     """Return a bucket's range as a sentence gives it: in percentages, unless they would be tiny."""
     if -math.inf < bucket.log10_low < -4 or bucket.log10_high < -3:
-        return f"a probability of {format_range(bucket)}"
+        return format_range(bucket)
     return f"{100 * bucket.low:.8g}% to {100 * bucket.high:.8g}%"
 
 
@@ -161,8 +158,12 @@ def describe_example(model: ModelResult) -> str | None:
         )
         if not math.isfinite(bucket.ratio.mean):
             return None
-        frequency = _describe_frequency(bucket.ratio.mean, plural=True)
-        return f"{NOUNS[model.task].outcomes.capitalize()} given {_describe_probabilities(bucket)} {frequency}."
+        outcome = (
+            f"come true {_describe_frequency(bucket.ratio.mean, 'they should')}"
+            if bucket.ratio.mean
+            else "never come true"
+        )
+        return f"Predictions of {_describe_probabilities(bucket)} {outcome}."
     return None
 
 
@@ -171,7 +172,8 @@ def describe_worst_class(audit: ClassAudit | None) -> str | None:
     if audit is None or (row := _find_worst_class(audit)) is None or not math.isfinite(row.ratio.mean):
         return None
     kind = "class" if row in audit.items else "group"
-    return f"The {kind} {shorten(row.name, 40)!r} {_describe_frequency(row.ratio.mean, plural=False)}."
+    frequency = f"occurs {_describe_frequency(row.ratio.mean, 'predicted')}" if row.ratio.mean else "never occurs"
+    return f"The {kind} {shorten(row.name, 40)!r} {frequency}."
 
 
 def describe_audits(
@@ -191,7 +193,7 @@ def describe_audits(
             f"Its rare outcomes occur {format_ratio_interval(audit.rare_ratio)} times as often as predicted."
         )
     if audit.verdict != "calibrated" and 0 < audit.cost.high < math.inf:
-        sentences.append(f"The cost of the gaps, in nats, is {format_significant(audit.cost)}.")
+        sentences.append(f"Miscalibration accounts for {format_significant(audit.cost)} nats of its log loss.")
     yield "audit", sanitise(" ".join(sentences))
     if model.classes:
         yield "classes", sanitise(_describe_class_audit(label, model.classes, tolerance))

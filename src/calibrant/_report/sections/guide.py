@@ -59,7 +59,7 @@ CALIBRATED_LOSS = (
 )
 _RANKING = (
     "Behind the best is the gap to the leader on the same documents, so it is much surer than either figure alone. A "
-    "model could be best unless the leader is shown to beat it."
+    "model could be best unless another is shown to beat it."
 )
 _ONE_SIDED = "That test allows only for the leader's pairs, so it can part two models whose own pair has no winner."
 _PERPLEXITY = "Perplexity is the exponential of log loss, so 0.01 nats is about 1% of it."

@@ -54,7 +54,8 @@ def _render_section(section: Section) -> list[str]:
     return [f"### {_escape(section.title)}", *paragraphs]
 
 
-def _render_screen(screen: Screen) -> Iterator[str]:
+def _render_screen(screen: Screen, gate: list[str]) -> Iterator[str]:
+    yield from gate
     yield f"**{_escape(screen.answer)}**"
     for table in screen.tables:
         yield from _render_block(table)
@@ -67,6 +68,8 @@ def _render_screen(screen: Screen) -> Iterator[str]:
 
 def render_markdown(result: Result) -> str:
     """Return the report as GitHub's Markdown."""
-    details = [paragraph for section in build_sections(result, "report") for paragraph in _render_section(section)]
+    sections = build_sections(result, "report")
+    gate = [paragraph for section in sections if section.key == "gate" for paragraph in _render_section(section)]
+    details = [paragraph for section in sections if section.key != "gate" for paragraph in _render_section(section)]
     title = f"## {_escape(guide.make_title(result))}"
-    return "\n\n".join([title, MARKDOWN_MARK, *_render_screen(compose_screen(result)), *details]) + "\n"
+    return "\n\n".join([title, MARKDOWN_MARK, *_render_screen(compose_screen(result), gate), *details]) + "\n"

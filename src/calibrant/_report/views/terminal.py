@@ -52,7 +52,7 @@ def show_table(console: Console, table: TextTable) -> None:
     grid = Table(box=None, pad_edge=False, header_style="dim")
     for index, name in enumerate(table.header):
         grid.add_column(name, justify="left" if index < table.label_columns or not name else "right", overflow="fold")
-    figure_columns = list(zip(*table.rows, strict=True))[table.label_columns :]
+    figure_columns = list(zip(table.header, *table.rows, strict=True))[table.label_columns :]
     figures_width = sum(max(map(len, column)) + _COLUMN_GAP for column in figure_columns)
     for column in grid.columns[table.label_columns :]:
         column.no_wrap = figures_width + _MIN_LABEL_COLUMN_WIDTH * table.label_columns < console.width

@@ -1,10 +1,11 @@
 """Choosing the columns of a long table of candidates: for each set, its items, their scores and the one that came."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 
-from calibrant._base.errors import CalibrantError
+from calibrant._base.errors import CalibrantError, quote
 from calibrant._files import names
 from calibrant._files.tabular.chooser.common import choose_documents, choose_masks, find_sample_weights, list_choices
 from calibrant._files.tabular.chooser.sample import SourceSample
@@ -22,6 +23,7 @@ _SCORES = (
     "est",
     "similarity",
 )
+_LOWER_IS_BETTER = r"distance|^dist$|^l[12]$|^(rank|position|cost|error)s?$"
 _LABELS = (*names.TRUE_LABEL, "relevant", "relevance", "click", "clicked", "positive", "ispositive", "chosen")
 
 
@@ -55,6 +57,11 @@ def choose_candidate_roles(sample: SourceSample, *, labelled: bool) -> Roles:
     numbers = {name: values for name in sample.scalar_columns() if (values := sample.numbers(name)) is not None}
     fractional = [name for name, values in numbers.items() if (values[np.isfinite(values)] % 1 != 0).any()]
     scores = choose("the scores", "--column", options.column, _SCORES, fractional)
+    if re.search(_LOWER_IS_BETTER, names.normalise(scores)):
+        raise CalibrantError(
+            f"a higher score must mean a likelier item, and {quote(scores)} seems to mean the opposite; write its "
+            "negative in a column named score"
+        )
     stated = "logits" if "logit" in names.normalise(scores) else names.infer_kind(scores)
     roles = replace(roles, values=(scores,), kind=options.values or (None if stated == "count" else stated))
     if labelled:

@@ -10,6 +10,7 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._core.class_groups import BINARY_LABELS
 from calibrant._files import names
 from calibrant._files.open.paths import natural_sort_key
 from calibrant._files.tabular.chooser.common import list_choices
@@ -17,8 +18,6 @@ from calibrant._files.tabular.chooser.sample import SourceSample, normalise_labe
 from calibrant._files.tabular.layout import has_header
 from calibrant._files.tabular.roles import Roles
 
-BINARY_LABELS = dict.fromkeys(("0", "-1", "false", "no", "neg", "negative", "f", "n"), 0)
-BINARY_LABELS |= dict.fromkeys(("1", "true", "yes", "pos", "positive", "t", "y"), 1)
 # The places in a column's name where a prefix may end and a class's name start: prob_cat, p0, probCat, prob_<=50K.
 PREFIX_END = re.compile(r"[\W_]|(?<=[^\d-])(?=\d+$)|(?<=[a-z])(?=[A-Z])")
 _FEW_CLASSES = _FEW_ROWS = 20

@@ -6,8 +6,9 @@ import numpy as np
 
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
+from calibrant._core.class_groups import BINARY_LABELS
 from calibrant._files import names
-from calibrant._files.tabular.chooser.labels import BINARY_LABELS, has_two_labels, list_label_columns
+from calibrant._files.tabular.chooser.labels import has_two_labels, list_label_columns
 from calibrant._files.tabular.chooser.sample import SourceSample
 from calibrant._files.tabular.roles import Roles
 
