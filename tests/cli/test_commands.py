@@ -115,7 +115,7 @@ def test_fit_calibrate_sample_score_and_evaluate(cli, rng):
 
 
 def test_a_map_is_fitted_to_and_applied_on_a_file_of_logits(cli, runs):
-    assert "no certificate" in cli("calibrate", "sharp.npz", "-o", "cool").out
+    assert "judge it on other data" in cli("calibrate", "sharp.npz", "-o", "cool").out
     found = cli("evaluate", "sharp.npz", "sharp.npz,map=cool", "--json").json
     assert found["comparisons"][0]["winner"] == "sharp+cool"
 

@@ -370,3 +370,9 @@ def test_an_item_that_was_not_ranked_is_a_miss_and_distances_and_brier_are_refus
     assert "no stated scale" in cli("evaluate", "top.csv", "--candidates", "user", "--metric", "brier", status=2).err
     table.rename(columns={"score": "distance"}).to_csv("far.csv", index=False)
     assert "write its negative" in cli("evaluate", "far.csv", "--candidates", "user", status=2).err
+
+
+def test_outcomes_beside_each_prediction_are_the_labels(cli):
+    header = "prob_home,prob_home_outcome,prob_tie,prob_tie_outcome,prob_away,prob_away_outcome"
+    Path("games.csv").write_text(f"{header}\n0.5,1,0.3,0,0.2,0\n0.2,0,0.3,0,0.5,1\n0.4,0,0.35,1,0.25,0\n")
+    assert only(cb.run("games.csv")).losses["log"].raw.mean == pytest.approx(-np.log([0.5, 0.5, 0.35]).mean())

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Literal
@@ -209,8 +209,20 @@ class GgufBackend(Backend):
     def batch_tokens(self) -> int:
         return 1  # which puts each window in a batch of its own
 
+    def shares_prefixes(self) -> bool:
+        return not load_library().llama_model_is_recurrent(self._network.handle)
+
+    def run_prefix(self, prefix: Array) -> Callable[[Array, Array], Iterator[Array]]:
+        assert self._llama_context is not None
+        shared = len(prefix) - len(prefix) % MIN_STEP_TOKENS  # so that its last step is not too short either
+        list(self._llama_context.logits(prefix[:shared], np.zeros(shared, bool), self._llama_context.rewind(0)))
+        return partial(self._run_sequences, shared)
+
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
-        """Yield the logits of one sequence after another.
+        return self._run_sequences(0, tokens, wanted)
+
+    def _run_sequences(self, shared: int, tokens: Array, wanted: Array) -> Iterator[Array]:
+        """Yield the logits of one sequence after another, whose first `shared` tokens are in the cache already.
 
         Each is cut after its last wanted position. It is then padded, within the window, to a multiple of
         `_TILE_TOKENS` for speed, or to `MIN_STEP_TOKENS` in its last step for precision, whichever needs more.
@@ -218,11 +230,12 @@ class GgufBackend(Backend):
         assert self._llama_context is not None
         for sequence, mask in zip(tokens, wanted, strict=True):
             length = np.flatnonzero(mask)[-1] + 1
-            last_step = length % STEP_TOKENS or STEP_TOKENS
+            kept = self._llama_context.rewind(shared)
+            last_step = (length - kept) % STEP_TOKENS or STEP_TOKENS
             needed = max(-length % _TILE_TOKENS, MIN_STEP_TOKENS - last_step)
             padding = (0, min(needed, self._llama_context.window - length))
             padded_tokens = np.pad(sequence[:length], padding, "edge")
-            yield from self._llama_context.logits(padded_tokens, np.pad(mask[:length], padding))
+            yield from self._llama_context.logits(padded_tokens, np.pad(mask[:length], padding), kept)
 
 
 def _checksum_files(paths: list[str]) -> str:

@@ -253,11 +253,26 @@ class LlamaContext:
         if has_failed:
             raise CalibrantError(f"llama.cpp cannot apply the adapter ({_find_error(log)}); merge it into the model")
 
-    def logits(self, tokens: Array, mask: Array) -> Iterator[Array]:
-        """Yield a new sequence's logits where `mask` is true, in llama.cpp's own buffer, which each step overwrites."""
+    def rewind(self, length: int) -> int:
+        """Forget all but the first `length` tokens, and return how many are kept. A recurrent state keeps none."""
         llama = load_library()
-        llama.llama_memory_clear(llama.llama_get_memory(self._handle), False)  # Forget the last sequence.
-        for start in range(0, len(tokens), STEP_TOKENS):
+        memory = llama.llama_get_memory(self._handle)
+        is_kept = length and llama.llama_memory_seq_rm(memory, 0, length, -1)
+        if is_kept and (llama.llama_memory_seq_pos_min(memory, 0), llama.llama_memory_seq_pos_max(memory, 0)) == (
+            0,
+            length - 1,
+        ):
+            return length
+        llama.llama_memory_clear(memory, False)
+        return 0
+
+    def logits(self, tokens: Array, mask: Array, kept: int) -> Iterator[Array]:
+        """Yield a sequence's logits where `mask` is true, in llama.cpp's own buffer, which each step overwrites.
+
+        `kept` is what `rewind` has just returned.
+        """
+        llama = load_library()
+        for start in range(kept, len(tokens), STEP_TOKENS):
             is_wanted = mask[start : start + STEP_TOKENS]
             is_computed = _pad_mask(is_wanted)
             self._decode(tokens[start : start + STEP_TOKENS], start, is_computed)

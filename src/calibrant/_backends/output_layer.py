@@ -40,6 +40,10 @@ def explain_failure(name: str) -> Iterator[None]:
         ) from error
 
 
+def _cache_arguments(cache: object) -> dict[str, object]:
+    return {"use_cache": False} if cache is None else {"use_cache": True, "past_key_values": cache}
+
+
 class OutputLayer:
     """A network's logits at chosen positions.
 
@@ -79,24 +83,27 @@ class OutputLayer:
         except (AttributeError, TypeError, RuntimeError):
             return False
 
-    def _run_whole(self, tokens: torch.Tensor) -> torch.Tensor:
+    def _run_whole(self, tokens: torch.Tensor, cache: object = None) -> torch.Tensor:
         """Return the logits at every position of the tokens, and at none of a learnt prompt."""
         mask = {"attention_mask": torch.ones_like(tokens)} if count_virtual_tokens(self._network) else {}
-        logits: torch.Tensor = self._network(input_ids=tokens, use_cache=False, **mask).logits
+        logits: torch.Tensor = self._network(input_ids=tokens, **_cache_arguments(cache), **mask).logits
         return logits[:, -tokens.shape[1] :]
 
-    def _run_to_hidden(self, tokens: torch.Tensor) -> torch.Tensor:
-        hidden: torch.Tensor = self._network.base_model(input_ids=tokens, use_cache=False).last_hidden_state
+    def _run_to_hidden(self, tokens: torch.Tensor, cache: object = None) -> torch.Tensor:
+        hidden: torch.Tensor = self._network.base_model(input_ids=tokens, **_cache_arguments(cache)).last_hidden_state
         return hidden
 
-    def __call__(self, tokens: torch.Tensor, mask: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Yield the logits where `mask` is true in right-padded `tokens`, in order. A chunk may overwrite the last."""
+    def __call__(self, tokens: torch.Tensor, mask: torch.Tensor, cache: object = None) -> Iterator[torch.Tensor]:
+        """Yield the logits where `mask` is true in right-padded `tokens`, in order. A chunk may overwrite the last.
+
+        `cache` has the keys and values of what came before the tokens, and is added to.
+        """
         tokens = tokens.to(get_input_device(self._network))
         if not self.is_chunked:
-            for logits, row_mask in zip(self._run_whole(tokens), mask, strict=True):
+            for logits, row_mask in zip(self._run_whole(tokens, cache), mask, strict=True):
                 yield logits[row_mask.to(logits.device)]
             return
-        hidden = self._run_to_hidden(tokens)
+        hidden = self._run_to_hidden(tokens, cache)
         hidden = hidden[mask.to(hidden.device)]
         chunk_logits = _CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else _DEVICE_CHUNK_LOGITS
         max_rows = max(chunk_logits // self._vocabulary_size, 1)

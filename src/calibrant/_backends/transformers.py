@@ -16,6 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence_this_thread
 from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, explain_failure, get_input_device
+from calibrant._backends.prefix_cache import PrefixRunner
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
 from calibrant._core.provenance import ModelSize
@@ -267,6 +268,22 @@ class TransformersBackend(Backend):
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
         with explain_failure(self.name):
             yield from self._output_layer(torch.from_numpy(tokens), torch.from_numpy(wanted))
+
+    @cached_property
+    def _prefix_runner(self) -> PrefixRunner:
+        return PrefixRunner(self.network, self._output_layer)
+
+    def shares_prefixes(self) -> bool:
+        return not is_encoder_decoder(self.config) and self._prefix_runner.works
+
+    def run_prefix(self, prefix: Array) -> Callable[[Array, Array], Iterator[Logits]]:
+        run = self._prefix_runner.run(torch.from_numpy(prefix))
+
+        def compute_logits(tokens: Array, wanted: Array) -> Iterator[Logits]:
+            with explain_failure(self.name):
+                yield from run(torch.from_numpy(tokens), torch.from_numpy(wanted))
+
+        return compute_logits
 
     def decoder(self) -> Callable[[Array], Logits]:
         return self._make_cached_decoder() if self._has_cache else super().decoder()

@@ -95,6 +95,17 @@ class Backend(ABC):
         the last. The logits at a position predict the token after it.
         """
 
+    def shares_prefixes(self) -> bool:
+        """Return whether `run_prefix` may save any work."""
+        return False
+
+    def run_prefix(self, prefix: Array) -> Callable[[Array, Array], Iterator[Logits]]:
+        """Return a function like `logits`, for sequences that start with these tokens and want none of their logits.
+
+        It is valid until the network next runs anything else.
+        """
+        return self.logits
+
     @abstractmethod
     def weights(self) -> WeightsFingerprint:
         """Return the fingerprint of the weights, which a resumed run and a saved map check."""
@@ -139,7 +150,7 @@ class Backend(ABC):
         return 1024
 
     def running(self, window: int) -> AbstractContextManager[object]:
-        """Return a context to enter around every use of `batch_matters`, `batch_tokens`, `logits` and `decoder`.
+        """Return a context to enter around every use of `batch_matters`, `batch_tokens` and the network.
 
         It keeps other threads out. `window` is the length of the longest sequence that will be run.
         """

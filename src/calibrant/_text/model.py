@@ -56,6 +56,7 @@ from calibrant._text.fingerprints import json_checksum, vocabulary_checksum
 from calibrant._text.first_tokens import FirstTokens
 from calibrant._text.joined_text import JoinedText
 from calibrant._text.layouts import parse_rows
+from calibrant._text.prefixes import MIN_PREFIX, PrefixGroup, group_by_prefix
 from calibrant._text.reference import adjust_to_distribution, decode_divergences
 from calibrant._text.row_tokenizer import MaskedSequence, RowTokenizer
 from calibrant._text.rows import Completion, Conversation, Row
@@ -347,17 +348,26 @@ class TokenModel:
         with backend.running(longest):
             if self.start is not None and self.start >= backend.vocabulary().size:  # known only once it is loaded
                 raise missing_start_token_error(backend, self.start)
-            batch_size = 1 if backend.batch_matters(longest) else self.options.batch_size
-            for batch in batch_windows(windows, batch_size, backend.batch_tokens()):
-                if isinstance(backend, EncoderDecoder):
-                    chunks = backend.logits_given(batch.prompts, batch.tokens, batch.mask)
-                else:
-                    chunks = backend.logits(batch.tokens, batch.mask)
-                done = 0
-                for logits in chunks:
-                    part = slice(done, done + len(logits))
-                    done += len(logits)
-                    yield self.adjust_logits(logits), batch.targets[part], batch.rows[part]
+            runs_alone = backend.batch_matters(longest)
+            groups = [PrefixGroup(0, windows)]
+            if not runs_alone and backend.shares_prefixes():
+                groups = group_by_prefix(windows, overhead=max(backend.batch_tokens() // 16, MIN_PREFIX))
+            for group in groups:
+                yield from self._run_group(group, 1 if runs_alone else self.options.batch_size)
+
+    def _run_group(self, group: PrefixGroup, batch_size: int | None) -> Iterator[tuple[Logits, Array, Array]]:
+        backend = self.backend
+        run = backend.run_prefix(group.windows[0].tokens[: group.shared]) if group.shared else backend.logits
+        for batch in batch_windows(group.windows, batch_size, backend.batch_tokens(), group.shared):
+            if isinstance(backend, EncoderDecoder):
+                chunks = backend.logits_given(batch.prompts, batch.tokens, batch.mask)
+            else:
+                chunks = run(batch.tokens, batch.mask)
+            done = 0
+            for logits in chunks:
+                part = slice(done, done + len(logits))
+                done += len(logits)
+                yield self.adjust_logits(logits), batch.targets[part], batch.rows[part]
 
     def labelled_logits(
         self, texts: Array, documents: Array | None, weights: Array | None = None

@@ -1,10 +1,12 @@
 """Tokenising rows, and building the loss mask that says which of their tokens are scored."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 from jinja2 import TemplateSyntaxError
@@ -36,6 +38,7 @@ _PLAIN_END_TOKEN_NOTE = (
     "The chat template ends a reply with {}, which is no control token of this model. It was scored as text that has "
     "no bytes, so a model that has such a token gets no win over this one."
 )
+_FEW_REPLIES = 6  # With no more, writing the conversation again for each costs little.
 _NO_TOOLS_NOTE = "The chat template does not write the rows' tools, so the model did not see them."
 
 
@@ -78,6 +81,17 @@ def _count_lost_bytes(text: str, decoded: str) -> int:
     return sum(len(encode_utf8(character)) * count for character, count in (Counter(text) - Counter(decoded)).items())
 
 
+@dataclass
+class _Counts:
+    """What a tokenizer has found in all the rows so far."""
+
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
+    controls_in_text: set[int] = field(default_factory=set)
+    left_out: Counter[str] = field(default_factory=Counter)
+    lost_bytes: int = 0
+    spells_end_token: bool = False
+
+
 @dataclass(eq=False)
 class RowTokenizer:
     """A tokenizer of rows, which collects warnings about all the rows that it has been given."""
@@ -86,11 +100,7 @@ class RowTokenizer:
     start: int | None  # the token that is put before each text
     scores_prompts: bool = False
     template: str | None = None  # in place of the model's own
-    _notes: dict[str, None] = field(default_factory=dict)  # an ordered set
-    _controls_in_text: set[int] = field(default_factory=set)
-    _left_out: Counter[str] = field(default_factory=Counter)
-    _lost_bytes: int = 0
-    _spells_end_token: bool = False
+    _counts: _Counts = field(default_factory=_Counts)
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -98,16 +108,19 @@ class RowTokenizer:
 
     def origin(self) -> Origin:
         """Return the warnings so far, and the counts of what was left out or lost."""
-        controls = sorted(self._controls_in_text)[:3]
+        controls = sorted(self._counts.controls_in_text)[:3]
         notes = [
             f"The tokenizer reads {quote(token)} in the text as a control token, and it was scored as one."
             for token in self.backend.decode([[token] for token in controls]) or controls
         ]
-        if self._lost_bytes:
+        if self._counts.lost_bytes:
             notes.append(_LOSSY_TOKENIZER_NOTE)
-        source = Provenance("language model", left_out=dict(self._left_out))
+        source = Provenance("language model", left_out=dict(self._counts.left_out))
         return Origin(
-            (*notes, *self._notes), source=source, lost_bytes=self._lost_bytes, spells_end_token=self._spells_end_token
+            (*notes, *self._counts.notes),
+            source=source,
+            lost_bytes=self._counts.lost_bytes,
+            spells_end_token=self._counts.spells_end_token,
         )
 
     def encode(self, texts: list[str]) -> list[Tokens]:
@@ -115,7 +128,7 @@ class RowTokenizer:
         encoded = self.backend.encode(texts)
         self._validate_ids(encoded)
         for text, decoded in zip(texts, self.backend.decode([tokens.ids for tokens in encoded]) or texts, strict=True):
-            self._lost_bytes += _count_lost_bytes(text, decoded)
+            self._counts.lost_bytes += _count_lost_bytes(text, decoded)
         for text, tokens in zip(texts, encoded, strict=True):
             for token in self._vocabulary.controls.intersection(tokens.ids):
                 (spelling,) = self.backend.decode([[token]]) or [str(token)]
@@ -160,8 +173,8 @@ class RowTokenizer:
                 raise CalibrantError(f"{name} cannot score {where}: {error}") from error
             sequences = [sequence for sequence in sequences if len(sequence.scored)]
             if not sequences:
-                self._notes["Some texts have no token to score, and are left out."] = None
-                self._left_out["texts with no token"] += 1
+                self._counts.notes["Some texts have no token to score, and are left out."] = None
+                self._counts.left_out["texts with no token"] += 1
             yield sequences
 
     def _validate_ids(self, encoded: list[Tokens]) -> None:
@@ -176,13 +189,13 @@ class RowTokenizer:
     def _record_controls(self, encoded: list[Tokens]) -> None:
         """Record the control tokens in what should be plain text."""
         for tokens in encoded:
-            self._controls_in_text |= self._vocabulary.controls.intersection(tokens.ids)
+            self._counts.controls_in_text |= self._vocabulary.controls.intersection(tokens.ids)
 
     def _record_lost_bytes(self, text: str, ids: list[int]) -> None:
         """Record what these tokens lose of a text, apart from the space around it."""
         text = text.strip()
         (decoded,) = self.backend.decode([ids]) or [text]
-        self._lost_bytes += _count_lost_bytes(text, decoded)
+        self._counts.lost_bytes += _count_lost_bytes(text, decoded)
 
     def _encode_with_controls(self, text: str, boundaries: tuple[int, ...] = ()) -> Tokens:
         """Return the tokens of a text that may spell out control tokens, with the character at which each ends.
@@ -223,7 +236,7 @@ class RowTokenizer:
         """
         if start is None and len(scored) and scored[0] == 0:
             scored = scored[1:]
-            self._left_out["first tokens with no context"] += 1
+            self._counts.left_out["first tokens with no context"] += 1
 
         def pieces_at(offsets: Array) -> list[str]:
             return [text[a:b] for a, b in zip(offsets[scored].tolist(), offsets[scored + 1].tolist(), strict=True)]
@@ -292,18 +305,19 @@ class RowTokenizer:
             without_tools = replace(row, variables=row.variables | {"tools": None})
             with suppress(CalibrantError):  # A template that is only for tools fails without them.
                 if self._render_whole(row) == self._render_whole(without_tools):
-                    self._notes[_NO_TOOLS_NOTE] = None
+                    self._counts.notes[_NO_TOOLS_NOTE] = None
         if self.scores_prompts:
             return [self._tokenize_whole_conversation(row)]
         if not row.replies:
             raise CalibrantError("it has no reply from the assistant; remove it, or pass --score all")
+        if len(row.replies) > _FEW_REPLIES and (whole := self._tokenize_turn_by_turn(row)) is not None:
+            return [whole]
         sequences: list[MaskedSequence] = []
         for index in row.replies:
-            following = next(iter(row.messages[index + 1 : index + 2]), None)
-            reply = last_reply(partial(self._render, row), row.messages[: index + 1], following)
+            reply = self._render_reply(row, row.messages[:index], index)
             if reply.own_bytes == 0 and reply.shortened:
-                self._notes[_SHORTENED_REPLY_NOTE] = None
-                self._left_out["replies that the template drops"] += 1
+                self._counts.notes[_SHORTENED_REPLY_NOTE] = None
+                self._counts.left_out["replies that the template drops"] += 1
                 continue
             sequence = self._tokenize_reply(reply)
             if not len(sequence.scored):
@@ -314,11 +328,47 @@ class RowTokenizer:
                 sequences.append(sequence)
         return sequences
 
+    def _render_reply(self, row: Conversation, earlier: list[Message], index: int) -> RenderedReply:
+        """Render one of a conversation's replies after these messages."""
+        following = next(iter(row.messages[index + 1 : index + 2]), None)
+        return last_reply(partial(self._render, row), [*earlier, row.messages[index]], following)
+
+    def _tokenize_turn_by_turn(self, row: Conversation) -> MaskedSequence | None:
+        """Return one sequence for all the replies in linear time, or None if a turn's tokens depend on its place.
+
+        Each later turn is written after the first alone. Joined, they must have the tokens of the whole conversation.
+        """
+        trial, check = (replace(self, _counts=copy.deepcopy(self._counts)) for _ in range(2))
+        opening, last = row.messages[: row.replies[0] + 1], row.replies[-1]
+        contexts = [opening[:-1], *(opening + row.messages[a + 1 : b] for a, b in pairwise(row.replies))]
+        turns: list[MaskedSequence] = []
+        try:
+            for earlier, index in zip(contexts, row.replies, strict=True):
+                reply = self._render_reply(row, earlier, index)
+                turn = trial._tokenize_reply(reply)  # noqa: SLF001 (a copy of this one)
+                if reply.own_bytes == 0 or not len(turn.scored) or (turns and not turn.extends(turns[0])):
+                    return None
+                turns.append(turn)
+            whole = check._tokenize_reply(self._render_reply(row, row.messages[:last], last))  # noqa: SLF001 (a copy of this one)
+        except CalibrantError:  # A template may refuse turns that are out of their order.
+            return None
+
+        starts = [0, *[turns[0].scored[-1] + 1] * (len(turns) - 1)]
+        parts = [turn.ids[start : turn.scored[-1] + 1] for turn, start in zip(turns, starts, strict=True)]
+        shifts = np.cumsum([0, *map(len, parts[:-1])]) - starts
+        scored = np.concatenate([turn.scored + shift for turn, shift in zip(turns, shifts, strict=True)])
+        has_same_end = np.array_equal(whole.scored, turns[-1].scored + shifts[-1])
+        if not has_same_end or not np.array_equal(np.concatenate(parts), whole.ids[: scored[-1] + 1]):
+            return None
+        self._counts = trial._counts  # noqa: SLF001 (a copy of this one)
+        pieces = [piece for turn in turns for piece in turn.pieces]
+        return replace(whole, scored=scored, pieces=pieces, nbytes=[size for turn in turns for size in turn.nbytes])
+
     def _tokenize_whole_conversation(self, row: Conversation) -> MaskedSequence:
         """Return the sequence that scores all that the template writes. Control tokens count for no bytes."""
         text = self._render_whole(row)
         if omits_any_reply_part(row.messages, text):
-            self._notes[_SHORTENED_REPLY_NOTE] = None
+            self._counts.notes[_SHORTENED_REPLY_NOTE] = None
         tokens = self._encode_with_controls(text)
         span = 0, len(text)
         sequence = self._build_sequence(text, tokens, self._select_span(text, tokens, span), span=span, start=None)
@@ -346,11 +396,13 @@ class RowTokenizer:
                 break
         if not (scored and tokens.ids[scored[-1]] in end_tokens):
             closing = text[reply.end : turn_end]
-            self._spells_end_token |= bool(closing)
-            self._notes[_PLAIN_END_TOKEN_NOTE.format(quote(closing, 30)) if closing else _NO_END_TOKEN_NOTE] = None
+            self._counts.spells_end_token |= bool(closing)
+            self._counts.notes[_PLAIN_END_TOKEN_NOTE.format(quote(closing, 30)) if closing else _NO_END_TOKEN_NOTE] = (
+                None
+            )
         if reply.shortened:
-            self._notes[_SHORTENED_REPLY_NOTE] = None
-            self._left_out["replies that the template shortens"] += 1
+            self._counts.notes[_SHORTENED_REPLY_NOTE] = None
+            self._counts.left_out["replies that the template shortens"] += 1
         span = reply.start, reply.end
         sequence = self._build_sequence(text, tokens, np.array(scored, np.int64), span=span, start=None)
         if reply.own_bytes is None or not (written := sum(sequence.nbytes)):

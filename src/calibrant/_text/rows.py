@@ -1,10 +1,13 @@
 """What a language model is given: a text, a prompt with its completion, or a conversation."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from calibrant._text.messages import Message
+from calibrant._text.templates import common_prefix_length
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,17 @@ class Instruction(Conversation):
 
 
 Row: TypeAlias = str | Completion | Conversation
+
+
+def count_repeated_context(rows: Sequence[object]) -> list[int]:
+    """Return the characters at the start of each row's prompt that the row before it has too."""
+
+    def get_context(row: object) -> str:
+        if isinstance(row, Conversation) and row.replies:
+            return "\n".join(message["content"] for message in row.messages[: row.replies[0]])
+        return row.prompt if isinstance(row, Completion) else ""
+
+    return [common_prefix_length(before, context) for before, context in pairwise(["", *map(get_context, rows)])]
 
 
 def leading_text(row: Row) -> str:

@@ -10,6 +10,8 @@ from calibrant._base.arrays import Array, splitmix64
 from calibrant._core.fields import POSITION, SliceRequest, position_ranges
 from calibrant._core.totals import Origin
 
+_SHARED_TOKENS_PER_TOKEN = 8  # that count as one towards the size of a batch
+
 
 @dataclass(frozen=True, eq=False)
 class Window:
@@ -149,11 +151,14 @@ class PaddedBatch(NamedTuple):
         )
 
 
-def batch_windows(windows: list[Window], batch_size: int | None, max_tokens: int) -> Iterator[PaddedBatch]:
+def batch_windows(
+    windows: list[Window], batch_size: int | None, max_tokens: int, shared: int = 0
+) -> Iterator[PaddedBatch]:
     """Yield batches with the longest windows first, so that too large a batch fails early.
 
     Without a `batch_size`, a batch holds at most `max_tokens` tokens, or one window. To keep padding small, none of its
-    windows is shorter than the longest by more than a tenth and 4 tokens.
+    windows is shorter than the longest by more than a tenth and 4 tokens. The first `shared` tokens of each are not run
+    again, and count only for the memory that their keys and values take.
     """
     windows = sorted(windows, key=lambda window: -window.size)
     done = 0
@@ -161,8 +166,8 @@ def batch_windows(windows: list[Window], batch_size: int | None, max_tokens: int
         if batch_size:
             batch = windows[done : done + batch_size]
         else:
-            longest = windows[done].size
-            candidates = windows[done : done + max(max_tokens // longest, 1)]
-            batch = [window for window in candidates if window.size >= 0.9 * longest - 4]
+            longest = windows[done].size - shared
+            candidates = windows[done : done + max(max_tokens // (longest + shared // _SHARED_TOKENS_PER_TOKEN), 1)]
+            batch = [window for window in candidates if window.size - shared >= 0.9 * longest - 4]
         yield PaddedBatch.of(batch)
         done += len(batch)

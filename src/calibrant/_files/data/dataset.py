@@ -31,7 +31,7 @@ from calibrant._core.provenance import Provenance, merge_provenance
 from calibrant._files.data.reading import BLANK_LINES, Data, read_data
 from calibrant._files.open.paths import list_data_files
 from calibrant._files.tabular.roles import DataUse
-from calibrant._text.rows import Row
+from calibrant._text.rows import Row, count_repeated_context
 
 _MAX_BYTES_IN_MEMORY = 64 << 20  # Larger files are read again on each pass.
 _USUAL_MARGINS = (70, 72, 75, 76, 78, 79, 80)
@@ -79,10 +79,16 @@ class Dataset:
         )
 
     def shards(self, characters: int) -> Iterator[tuple[Data, float]]:
-        """Yield runs of rows with about this many characters, each with its share of the dataset's characters."""
+        """Yield runs of rows with about this many characters, each with its share of the dataset's characters.
+
+        A prompt's start that repeats the row before counts for an eighth, as a shard runs it only once.
+        """
         for batch in self:
             sizes = batch.sizes()
-            shard_indices = np.zeros_like(sizes) if self.is_one_shard else (np.cumsum(sizes) - sizes) // characters
+            work = sizes
+            if not all(isinstance(row, str) for row in self.kinds):
+                work = sizes - np.array(count_repeated_context(list(batch.outcomes)), np.int64) * 7 // 8
+            shard_indices = np.zeros_like(sizes) if self.is_one_shard else (np.cumsum(work) - work) // characters
             for start, length in zip(*find_runs(shard_indices), strict=True):
                 rows = slice(start, start + length)
                 yield batch[rows], sizes[rows].sum() / self.characters

@@ -37,6 +37,7 @@ def find_soft_labels(sample: SourceSample) -> dict[str, str]:
         ends = [cut.end() for cut in PREFIX_END.finditer(name) if names.normalise(name[: cut.end()]) in _USUAL_NAMES]
         if ends and sample.numbers(name) is not None:
             groups.setdefault(name[: ends[-1]], {})[name] = name[ends[-1] :]
+    groups |= {} if options.text_column else {"": _find_columns_beside_predictions(sample)}
     totals = {
         prefix: np.sum([np.asarray(sample.numbers(name)) for name in group], axis=0) for prefix, group in groups.items()
     }
@@ -46,6 +47,17 @@ def find_soft_labels(sample: SourceSample) -> dict[str, str]:
         if len(groups[prefix]) > 1 and abs(np.median(total) - 1) < 0.02
     ]
     return whole[0] if len(whole) == 1 else {}
+
+
+def _find_columns_beside_predictions(sample: SourceSample) -> dict[str, str]:
+    """Return the columns that are named after a prediction's, as `prob_home_outcome` is, each with its class."""
+    stems = {}
+    for name in sample.scalar_columns():
+        stem, _, end = name.rpartition("_")
+        if stem in sample.columns and end.lower() in ("outcome", *_USUAL_NAMES) and sample.numbers(name) is not None:
+            stems[name] = stem
+    prefixes = {stem.partition("_")[0] for stem in stems.values()}
+    return {name: stem.split("_", 1)[-1] if len(prefixes) == 1 else stem for name, stem in stems.items()}
 
 
 def _adds_up_to_one(cell: list[object]) -> bool:

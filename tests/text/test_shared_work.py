@@ -1,0 +1,143 @@
+"""A shared prefix is run once, and a long conversation is written once. Neither changes the scores."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, strategies as st
+from worlds import sentences
+
+torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+
+import tiny
+
+import calibrant as cb
+from calibrant._text import row_tokenizer
+from calibrant._text.prefixes import MIN_PREFIX, group_by_prefix
+from calibrant._text.rows import Conversation
+from calibrant._text.windows import Window
+
+SMALL = {"vocab_size": tiny.SIZE, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+ATTENDING = SMALL | {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture(scope="module")
+def words():
+    return tiny.tokenizer()
+
+
+@pytest.fixture
+def questions(rng):
+    """Twelve completions after one long context, six after another, and two with none."""
+    first, second = (" ".join(sentences(rng, 30))[:size] for size in (500, 330))
+    texts = zip([first] * 12 + [second] * 6 + [""] * 2, sentences(rng, 20), sentences(rng, 20), strict=True)
+    rows = [
+        {"prompt": f"{context} {question[:20]}", "completion": f" {answer[:20]}"} for context, question, answer in texts
+    ]
+    return [rows[index] for index in rng.permutation(20)]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "shares"),
+    [
+        ("llama", ATTENDING, True),
+        ("gpt2", {"vocab_size": tiny.SIZE, "n_embd": 32, "n_layer": 2, "n_head": 2, "initializer_range": 0.2}, True),
+        ("gemma2", ATTENDING | {"head_dim": 16, "sliding_window": 24}, True),
+        ("bloom", SMALL | {"n_head": 2}, True),
+        ("mamba", SMALL | {"state_size": 4}, False),
+    ],
+)
+def test_a_prefix_is_run_once_where_the_network_allows_and_scores_as_a_plain_loop(
+    words, questions, family, options, shares
+):
+    torch.manual_seed(0)
+    network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **options)).eval()
+    model, run = cb.hf.LanguageModel(network, words, start_token=0), []
+    wanted = tiny.completions_plainly(network, words, questions, 0)
+    network.get_input_embeddings().register_forward_hook(lambda _, given, __: run.append(given[0].numel()))
+    assert cb.score(model, questions).logprob == pytest.approx(wanted, abs=1e-4)
+    total = sum(len(words(row["prompt"] + row["completion"]).input_ids) for row in questions)
+    assert (sum(run) < 0.45 * total) == shares
+
+
+def test_llama_cpp_runs_a_prefix_once(peers, chat_models, questions, tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    from calibrant._backends.llama_cpp import LlamaContext
+
+    model, run, decode = (
+        cb.gguf.LanguageModel(tiny.as_gguf(chat_models[0], tmp_path / "m.gguf")),
+        [],
+        LlamaContext._decode,
+    )
+    monkeypatch.setattr(
+        LlamaContext, "_decode", lambda own, tokens, *rest: run.append(len(tokens)) or decode(own, tokens, *rest)
+    )
+    alone = np.concatenate([cb.score(model, [row]).logprob for row in questions])
+    total = sum(run)
+    assert cb.score(model, questions).logprob == pytest.approx(alone, abs=5e-3)
+    assert sum(run) - total < 0.45 * total and min(run) >= 32
+
+
+@given(st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=1, max_size=9), st.integers(0, 100))
+def test_groups_share_what_they_claim_and_save_the_most(paths, overhead):
+    contexts = [np.repeat([2, *path], MIN_PREFIX) for path in paths]
+    windows = [Window(np.append(each, 5), np.array([len(each)]), np.array([5]), at) for at, each in enumerate(contexts)]
+    groups = group_by_prefix(windows, overhead)
+    assert sorted(window.first for group in groups for window in group.windows) == list(range(len(paths)))
+    for shared, members in groups:
+        assert len({tuple(window.tokens[:shared]) for window in members}) == 1
+        assert all(window.positions[0] >= shared for window in members)
+
+    def find_most(start):
+        count = sum(path[: len(start)] == start for path in paths)
+        if count < 2:
+            return 0
+        return max(
+            (count - 1) * MIN_PREFIX * (len(start) + 1) - overhead, find_most([*start, 0]) + find_most([*start, 1])
+        )
+
+    assert sum((len(members) - 1) * shared - overhead for shared, members in groups if shared) == find_most([])
+
+
+def tokenize(model, messages):
+    """What is scored of a conversation, with its contexts and notes, or the refusal."""
+    row = Conversation(messages, [at for at, message in enumerate(messages) if message["role"] == "assistant"])
+    try:
+        shard = model.tokenize([row], np.arange(1))
+    except cb.CalibrantError as error:
+        return str(error)
+    return shard.text.tolist(), shard.nbytes.tolist(), shard.contexts().tolist(), shard.origin
+
+
+NUMBERED = tiny.TURNS.replace("<|im_start|>", "<|im_start|>{{ loop.index }}", 1)
+
+
+@pytest.mark.parametrize(("template", "is_linear"), [(tiny.TURNS, True), (NUMBERED, False)])
+def test_a_long_conversation_is_written_once_if_its_turns_do_not_depend_on_their_place(
+    rng, monkeypatch, template, is_linear
+):
+    model, written = cb.hf.LanguageModel(tiny.llama(), tiny.tokenizer(template)), []
+    messages, render = tiny.chat(*(text[:12] for text in sentences(rng, 80))), model.backend.render
+    monkeypatch.setattr(
+        model.backend, "render", lambda own, given: written.append(len(given["messages"])) or render(own, given)
+    )
+    found = tokenize(model, messages)
+    assert (sum(written) < 12 * len(messages)) == is_linear
+    monkeypatch.setattr(row_tokenizer, "_FEW_REPLIES", 1000)
+    assert found == tokenize(model, messages) and not isinstance(found, str)
+
+
+@pytest.mark.slow
+def test_every_real_template_gives_the_same_tokens_turn_by_turn(peers, monkeypatch):
+    from test_real_templates import MARKUP, ROWS
+
+    network = tiny.llama(vocab_size=512, max_position_embeddings=16384, num_hidden_layers=1)
+    messages = [*ROWS["system"]["messages"], *ROWS["reasoning"]["messages"], *ROWS["tools"]["messages"]]
+    for path in sorted((peers / "llama-source/models/templates").glob("*.jinja")):
+        words = tiny.tokenizer(template := re.sub(r"strftime_now\([^)]*\)", "'2025-01-01'", path.read_text("utf-8")))
+        words.add_special_tokens({"bos_token": "<s>", "extra_special_tokens": sorted(set(MARKUP.findall(template)))})
+        model, found = cb.hf.LanguageModel(network, words), []
+        for few in (1, 1000):
+            monkeypatch.setattr(row_tokenizer, "_FEW_REPLIES", few)
+            found.append([tokenize(model, each) for each in (messages, messages[:5] + messages[1:5])])
+        assert found[0] == found[1], path.name
