@@ -6,6 +6,7 @@ from calibrant._analysis.calibration.classes import audit_classes
 from calibrant._analysis.compare.comparisons import compare_pair
 from calibrant._analysis.compare.ranking import rank_models
 from calibrant._analysis.estimator import Estimator
+from calibrant._analysis.metrics import KL
 from calibrant._analysis.models import analyse_model
 from calibrant._analysis.slices import analyse_slices
 from calibrant._base import VERSION
@@ -24,7 +25,12 @@ def analyse(estimator: Estimator) -> Result:
             audit = audit_classes(name, model, criteria)
             if criteria.slice_request.classes or audit.verdict == "miscalibrated":
                 models[name] = replace(models[name], classes=audit)
-    slices, slice_means = analyse_slices(estimator, models, comparisons)
+    ranking = rank_models(estimator, models, comparisons, ())
+    slices, slice_means = analyse_slices(estimator, models, comparisons, ranking[0])
+    if slices and ranking[0].loss == KL.name:  # A slice may show that the models are no copies of their reference.
+        first_leader, ranking = ranking[0], rank_models(estimator, models, comparisons, slices)
+        if ranking[0].name != first_leader.name:
+            slices, slice_means = analyse_slices(estimator, models, comparisons, ranking[0])
     return Result(
         confidence=criteria.evaluation_options.confidence,
         warnings=(),
@@ -33,7 +39,7 @@ def analyse(estimator: Estimator) -> Result:
         settings=_settings(estimator),
         slices=tuple(slices),
         slice_means=tuple(slice_means),
-        ranking=rank_models(estimator, models, comparisons, slices),
+        ranking=ranking,
     )
 
 

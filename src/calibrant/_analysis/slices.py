@@ -10,7 +10,7 @@ from calibrant._analysis.calibration.audit import audit_model
 from calibrant._analysis.compare.comparisons import compare_pair
 from calibrant._analysis.criteria import Criteria
 from calibrant._analysis.estimator import Estimator, SlicePool
-from calibrant._analysis.metrics import BITS_PER_BYTE, KL, Metric
+from calibrant._analysis.metrics import BITS_PER_BYTE, KL, LOG_LOSS, Metric
 from calibrant._analysis.models import analyse_model, get_raw_estimate
 from calibrant._analysis.summary.completing import scale_weights
 from calibrant._analysis.summary.observed import ObservedMass
@@ -20,7 +20,7 @@ from calibrant._base.errors import CalibrantError, quote
 from calibrant._core.fields import FILE, POSITION, sliced_by_outcome_error
 from calibrant._core.grid import Grid
 from calibrant._core.lattice import EDGES
-from calibrant._core.results import Comparison, Estimate, ModelResult, Slice, SliceMean
+from calibrant._core.results import Comparison, Estimate, ModelResult, Rank, Slice, SliceMean
 from calibrant._core.spectrum import COUNT
 from calibrant._core.totals import Totals
 from calibrant._stats.intervals import Level, Mean
@@ -30,11 +30,12 @@ from calibrant._stats.totals import COUNTED_DOCUMENTS
 # is taken to follow from the outcome.
 _MIN_EXPECTED_CROSSINGS = 20
 _MIN_LIKELY_OUTCOMES = 10
+_MAX_MODELS_FOR_ALL_PAIRS = 10
 _NAMES_OF_CORRECTNESS = ("correct", "is_correct", "incorrect", "wrong", "is_wrong", "misclassified")
 
 
 def analyse_slices(
-    whole: Estimator, models: Mapping[str, ModelResult], comparisons: list[Comparison]
+    whole: Estimator, models: Mapping[str, ModelResult], comparisons: list[Comparison], leader: Rank
 ) -> tuple[list[Slice], list[SliceMean]]:
     """Return each field's slices from the worst down, and their means. `models` and `comparisons` are the pooled ones.
 
@@ -59,7 +60,9 @@ def analyse_slices(
         independent = holds_whole_documents(whole.summary, field)
         audited = independent and not follows_from_outcome(field)
         estimators = make_slice_estimators(whole, field)
-        slices = [_analyse_slice(field, value, part, whole, audited=audited) for value, part in estimators.items()]
+        slices = [
+            _analyse_slice(field, value, part, whole, leader, audited=audited) for value, part in estimators.items()
+        ]
         slices.sort(
             key=lambda slice_result: (
                 -_slice_harm(slice_result, whole.criteria, baseline, comparisons),
@@ -93,7 +96,7 @@ def make_slice_estimators(whole: Estimator, field: FieldSummary) -> dict[str, Es
             if name in part.summary.models
         }
         summary = replace(part.summary, models=models)
-        matches = {(a, b): _match_in_slice(field.name, value, a, b, summary, pooled) for a, b in whole.matches}
+        matches = {(a, b): _match_in_slice(field.name, value, a, b, summary, whole) for a, b in whole.matches}
         estimators[value] = Estimator(summary, whole.criteria, whole.buckets, level, matches, pool)
     pool.slices += estimators.values()
     return estimators
@@ -134,7 +137,9 @@ def _says_whether_right(field: FieldSummary, name: str, pooled: ModelSummary) ->
     return bool(min(shares) == 0 and max(shares) > 0.999)
 
 
-def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole: Estimator, *, audited: bool) -> Slice:
+def _analyse_slice(
+    field: FieldSummary, value: str, estimator: Estimator, whole: Estimator, leader: Rank, *, audited: bool
+) -> Slice:
     """Return one slice's results, with intervals that hold for all slices at once."""
     criteria = whole.criteria
     level = criteria.level.bonferroni(count_slices(whole.summary))
@@ -148,8 +153,28 @@ def _analyse_slice(field: FieldSummary, value: str, estimator: Estimator, whole:
             calibration = audit_model(auditable, level, criteria.evaluation_options.tolerance, of_slice=True)
         result = analyse_model(estimator, name, level)
         models[name] = replace(result, failed=0, calibration=calibration, settings={}, source=None)
-    comparisons = [pair for (a, b), match in estimator.matches.items() for pair in compare_pair(estimator, a, b, match)]
+    compared = _choose_compared_models(whole, models, leader)
+    matches = ((a, b, match) for (a, b), match in estimator.matches.items() if a in compared or b in compared)
+    comparisons = [pair for a, b, match in matches for pair in compare_pair(estimator, a, b, match)]
     return Slice(field.name, value or None, models, tuple(comparisons))
+
+
+def _choose_compared_models(whole: Estimator, in_slice: Mapping[str, ModelResult], leader: Rank) -> set[str]:
+    """Return the models that a slice sets against all the others. Of many, those are the first and the two leaders.
+
+    The level is still that for all pairs, so it allows for the leaders' being chosen by the data.
+    """
+    names = list(whole.summary.models)
+    if len(names) <= _MAX_MODELS_FOR_ALL_PAIRS:
+        return set(names)
+    compared = {names[0], leader.name}
+    for metric in (whole.criteria.metric_named(leader.loss), LOG_LOSS):
+        values = {name: get_raw_estimate(model, metric) for name, model in in_slice.items()}
+        harms = {
+            name: metric.harm(value).mean for name, value in values.items() if value and not math.isnan(value.mean)
+        }
+        compared.add(min(harms, key=harms.__getitem__, default=leader.name))
+    return compared
 
 
 def _totals_of_slice(pooled: Totals) -> Totals:
@@ -180,13 +205,13 @@ def _with_spectrum(model: ModelSummary, by: str, value: str, bucket_counts: Grid
     )
 
 
-def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, pooled: Mapping[str, ModelSummary]) -> Match:
+def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, whole: Estimator) -> Match:
     """Return how two models can be compared within a slice.
 
     Models whose slices hold different data are refused. They are only left uncompared if the field is `position`, as
     the same tokens may have contexts of different lengths, or if their texts were joined into one before scoring.
     """
-    overall = match_models(a, pooled[a], b, pooled[b])
+    overall = whole.matches[a, b]
     if overall is Match.NOTHING or (by == POSITION and overall is Match.TEXT):
         return Match.NOTHING
     try:
@@ -194,7 +219,7 @@ def _match_in_slice(by: str, value: str, a: str, b: str, summary: Summary, poole
             raise CalibrantError(f"only one of {quote(a)} and {quote(b)} has any rows; give both the same values")
         in_slice = match_models(a, summary.models[a], b, summary.models[b])
     except CalibrantError as error:
-        if by == POSITION or "text_checksum" in pooled[a].origin.settings:
+        if by == POSITION or "text_checksum" in whole.summary.models[a].origin.settings:
             return Match.NOTHING
         raise CalibrantError(f"where {by} is {quote(value)}, {error}") from None
     # A slice can have only the comparisons that the whole has, so it takes the whole's match or none.

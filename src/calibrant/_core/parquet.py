@@ -99,11 +99,19 @@ def is_saved_scores(path: PathLike) -> bool:
 
 
 @contextmanager
-def open_parquet(path: PathLike, metadata: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
+def open_parquet(
+    path: PathLike, metadata: pq.FileMetaData | None = None, *, read_dictionary: list[str] | None = None
+) -> Iterator[pq.ParquetFile]:
     """Open a Parquet file through Arrow's own file object, as a Python one can abort the process at its exit."""
     with storage.report_read_errors(path), pa.OSFile(os.fsencode(path)) as stream:
         yield pq.ParquetFile(
-            stream, metadata=metadata, page_checksum_verification=True, thrift_string_size_limit=MAX_METADATA
+            stream,
+            metadata=metadata,
+            read_dictionary=read_dictionary,
+            buffer_size=1 << 20,  # Without these two, a column of a whole group of rows is read at once.
+            pre_buffer=False,
+            page_checksum_verification=True,
+            thrift_string_size_limit=MAX_METADATA,
         )
 
 

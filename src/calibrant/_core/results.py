@@ -355,7 +355,7 @@ class Slice:
     models: Mapping[str, ModelResult]
     """Each model's result on those rows. Losses are raw, as a slice is not recalibrated on its own."""
     comparisons: tuple[Comparison, ...]
-    """Each pair of models under each loss."""
+    """Each pair under each loss. Of over ten models, the pairs of the first, the leader and the slice's own leader."""
 
 
 @dataclass(frozen=True)

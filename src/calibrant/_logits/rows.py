@@ -1,6 +1,7 @@
 """Scoring and reading chosen rows of logits, on whichever device they lie."""
 
 from collections.abc import Mapping
+from itertools import islice
 from types import ModuleType
 
 import numpy as np
@@ -18,6 +19,7 @@ from calibrant._logits import numpy_twin
 from calibrant._logits.records import GroupIndex, RowGroups
 
 _FLOAT_TYPES = ("float16", "bfloat16", "float32", "float64")
+_MAX_JOINT_STRATA = 1 << 14  # each of which takes about 1.5 kB
 _MAX_ANCHOR_SURPRISAL = 30  # A target of more nats than this is too poor an anchor for its row.
 
 
@@ -73,6 +75,10 @@ def score_rows(
     ungrouped = GroupIndex.empty(len(rows))
     blocks = GroupIndex(block_codes, len(block_keys)) if spectrum else ungrouped
     strata = _stratify(blocks, slices) if slices and len(rows) else ungrouped
+    # The fields' combinations can be as many as the rows. Each field then has a pass of its own.
+    is_field_by_field = len(slices) > 1 and strata.n_groups > _MAX_JOINT_STRATA
+    if is_field_by_field:
+        strata = _stratify(blocks, dict(islice(slices.items(), 1)))
     pools = ungrouped
     if by_class:
         pool_of_block = assign_pools(block_keys, logits.shape[-1], documents)
@@ -83,10 +89,17 @@ def score_rows(
     result = choose_implementation(rows, logits).scan(logits, rows, targets, groups, ranks=ranks)
     refuse_bad_rows(np.isnan(result.logprob), rows, logits, name)
 
-    slice_spectra = {
-        field_name: _sum_strata_by_slice(field, groups, result.bucket_sums, block_keys, folded) if len(rows) else {}
-        for field_name, field in slices.items()
-    }
+    slice_spectra: dict[str, dict[str, Grid]] = {}
+    bucket_sums = result.bucket_sums
+    for field_name, field in slices.items():
+        if is_field_by_field and slice_spectra:
+            groups = groups._replace(strata=_stratify(blocks, {field_name: field}), pools=ungrouped)
+            bucket_sums = (
+                choose_implementation(rows, logits).scan(logits, rows, targets, groups, ranks=False).bucket_sums
+            )
+        slice_spectra[field_name] = (
+            _sum_strata_by_slice(field, groups, bucket_sums, block_keys, folded) if len(rows) else {}
+        )
     breakdown = Breakdown(slice_spectra, make_class_masses(pool_keys, result.class_sums) if by_class else None)
     columns = Columns(
         result.logprob,

@@ -347,12 +347,22 @@ def _read_lines(file: InputFile, use: DataUse) -> Iterator[Data]:
 
     lines = skip_blank_lines()
     for line in lines:
-        # The length of its first line sets the size of a batch.
+        # Its first line sets the size of a batch, unless the others are far longer. Checkpoints rest on these cuts.
         more_lines = max(_BATCH_CHARACTERS // max(len(line), 32), 16)
-        outcomes = _treat_spaces(file, np.array([line, *islice(lines, more_lines)], object), use)
+        outcomes = _treat_spaces(file, np.array([line, *_take_lines(islice(lines, more_lines))], object), use)
         source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank_lines} if blank_lines else {})
         blank_lines = 0
         yield Data(outcomes, source=source, options_used=frozenset({"format", "spaces"}))
+
+
+def _take_lines(lines: Iterable[str]) -> Iterator[str]:
+    """Yield lines until they hold four times the characters of a usual batch."""
+    characters = 0
+    for line in lines:
+        yield line
+        characters += len(line)
+        if characters > 4 * _BATCH_CHARACTERS:
+            return
 
 
 def _treat_spaces(file: InputFile, outcomes: Array, use: DataUse, *, lists_types: bool = False) -> Array:

@@ -16,9 +16,9 @@ import pyarrow.csv as pa_csv
 from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote
-from calibrant._core.columns import CHUNK_ROWS
-from calibrant._core.parquet import open_parquet, to_numpy
-from calibrant._files.open.containers import read_arrow, refuse_repeated_names, to_plain_type
+from calibrant._core.parquet import to_numpy
+from calibrant._files.open.columnar import read_parquet
+from calibrant._files.open.containers import read_arrow
 from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.layout import QUOTED, SPACES, Layout, is_blank, split_fields
 from calibrant._files.tabular.numbers import BadCellError, NumberParser, is_text, looks_numeric
@@ -174,13 +174,7 @@ def iterate_frames(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:
 def _read_columnar(file: InputFile) -> Iterator[dict[str, pa.Array]]:
     """Yield batches of columns from a Parquet or Arrow file."""
     with storage.report_read_errors(file.name):
-        if file.kind == "arrow":
-            yield from read_arrow(file.path)
-            return
-        with open_parquet(file.path) as parquet:
-            refuse_repeated_names(parquet.schema_arrow.names)
-            for batch in parquet.iter_batches(CHUNK_ROWS, use_threads=False):
-                yield dict(zip(batch.schema.names, map(to_plain_type, batch.columns), strict=True))
+        yield from read_arrow(file.path) if file.kind == "arrow" else read_parquet(file.path)
 
 
 def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array]]:

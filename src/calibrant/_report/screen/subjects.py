@@ -112,7 +112,7 @@ class Subjects:
             is_known = name in part.models and metric.name == LOG_LOSS.name
             return contrast_with_reference(part.models[name]) if is_known else Contrast(None)
         for pair in part.comparisons:
-            if pair.loss == metric.name and {pair.a, pair.b} == {name, other}:
+            if pair.loss == metric.name and (pair.a, pair.b) in ((name, other), (other, name)):
                 change = pair.difference if has_valid_difference(pair) or pair.withheld is Reason.NO_DIRECTION else None
                 if change is not None and pair.a == other:
                     change = negate_estimate(change)
