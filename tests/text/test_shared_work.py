@@ -60,6 +60,15 @@ def test_a_prefix_is_run_once_where_the_network_allows_and_scores_as_a_plain_loo
     assert (sum(run) < 0.45 * total) == shares
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_an_adapter_shares_a_prefix_too(words, questions):
+    peft = pytest.importorskip("peft")
+    network = peft.get_peft_model(tiny.llama(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    model = cb.hf.LanguageModel(network, words, start_token=0)
+    wanted = tiny.completions_plainly(network, words, questions, 0)
+    assert cb.score(model, questions).logprob == pytest.approx(wanted, abs=1e-4) and model.backend.shares_prefixes()
+
+
 def test_llama_cpp_runs_a_prefix_once(peers, chat_models, questions, tmp_path, monkeypatch):
     pytest.importorskip("llama_cpp")
     from calibrant._backends.llama_cpp import LlamaContext

@@ -1,5 +1,6 @@
 """Computing a transformers network's logits, a chunk of positions at a time."""
 
+import inspect
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,8 +41,10 @@ def explain_failure(name: str) -> Iterator[None]:
         ) from error
 
 
-def _cache_arguments(cache: object) -> dict[str, object]:
-    return {"use_cache": False} if cache is None else {"use_cache": True, "past_key_values": cache}
+def find_cache_name(network: PreTrainedModel) -> str:
+    """Return what this release of transformers calls the network's cache, as an argument and in its output."""
+    inner = next(module for module in network.modules() if isinstance(module, PreTrainedModel))
+    return "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
 
 
 class OutputLayer:
@@ -83,14 +86,17 @@ class OutputLayer:
         except (AttributeError, TypeError, RuntimeError):
             return False
 
+    def _pass_cache(self, cache: object) -> dict[str, object]:
+        return {"use_cache": False} if cache is None else {"use_cache": True, find_cache_name(self._network): cache}
+
     def _run_whole(self, tokens: torch.Tensor, cache: object = None) -> torch.Tensor:
         """Return the logits at every position of the tokens, and at none of a learnt prompt."""
         mask = {"attention_mask": torch.ones_like(tokens)} if count_virtual_tokens(self._network) else {}
-        logits: torch.Tensor = self._network(input_ids=tokens, **_cache_arguments(cache), **mask).logits
+        logits: torch.Tensor = self._network(input_ids=tokens, **self._pass_cache(cache), **mask).logits
         return logits[:, -tokens.shape[1] :]
 
     def _run_to_hidden(self, tokens: torch.Tensor, cache: object = None) -> torch.Tensor:
-        hidden: torch.Tensor = self._network.base_model(input_ids=tokens, **_cache_arguments(cache)).last_hidden_state
+        hidden: torch.Tensor = self._network.base_model(input_ids=tokens, **self._pass_cache(cache)).last_hidden_state
         return hidden
 
     def __call__(self, tokens: torch.Tensor, mask: torch.Tensor, cache: object = None) -> Iterator[torch.Tensor]:

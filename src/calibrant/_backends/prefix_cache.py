@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, get_input_device
+from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, find_cache_name, get_input_device
 
 # These layers of a cache hold keys and values alone. Others hold a recurrent state, or an index for sparse attention.
 _PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer")
@@ -42,7 +42,7 @@ class PrefixRunner:
         """Return the prefix's keys and values, or None if the network keeps anything else."""
         tokens = prefix[None].to(get_input_device(self._network))
         body = self._network.base_model if self._output_layer.is_chunked else self._network
-        cache = body(input_ids=tokens, use_cache=True).past_key_values
+        cache = body(input_ids=tokens, use_cache=True)[find_cache_name(self._network)]
         is_plain = type(cache) is DynamicCache and all(type(layer).__name__ in _PLAIN_LAYERS for layer in cache.layers)
         return cache if is_plain else None
 

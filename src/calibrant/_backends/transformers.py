@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import inspect
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +14,13 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from calibrant._backends.loading import StoredModel, is_encoder_decoder, silence_this_thread
-from calibrant._backends.output_layer import OutputLayer, count_virtual_tokens, explain_failure, get_input_device
+from calibrant._backends.output_layer import (
+    OutputLayer,
+    count_virtual_tokens,
+    explain_failure,
+    find_cache_name,
+    get_input_device,
+)
 from calibrant._backends.prefix_cache import PrefixRunner
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
@@ -301,7 +306,7 @@ class TransformersBackend(Backend):
 
     def _make_cached_decoder(self) -> Callable[[Array], Logits]:
         """Return a function as `decoder` does, which keeps the network's cache and so runs only the new tokens."""
-        cache_key = "cache" if "cache" in inspect.signature(self.network.forward).parameters else "past_key_values"
+        cache_key = find_cache_name(self.network)
         cache = None
 
         def step(last_tokens: Array) -> Logits:
