@@ -264,3 +264,14 @@ def test_a_model_that_some_other_beats_could_not_be_best(rng):
     losses = {"old": base, "steady": base - 0.1 + rng.normal(0, 0.01, 40), "wild": base - 0.12 + np.tile([1, -1], 20)}
     result = cb.evaluate({name: cb.Scores(-values) for name, values in losses.items()})
     assert answer(result) == "The data cannot tell which of wild and steady is best in log loss."
+
+
+@pytest.mark.parametrize(("smallest", "passed"), [("mid", (True, True, False)), (None, (False,) * 3)])
+def test_the_smallest_within_a_limit_is_named_though_others_fail(world, smallest, passed):
+    blur, score = world
+    amounts = {"fine": 0.05, "mid": 0.2, "coarse": 0.6}
+    result = cb.evaluate({name: score(blur(amount), reference=blur()) for name, amount in amounts.items()})
+    checks = tuple(cb.Check("max-kl", name, outcome, "why") for name, outcome in zip(amounts, passed, strict=True))
+    gated = replace(with_sizes(result, 3, 2, 1), gate=cb.Gate(False, checks, smallest))
+    assert answer(gated).startswith("mid is the smallest model" if smallest else "No model is shown to be within")
+    assert gated.to_markdown().index("Gate not passed") < gated.to_markdown().index("shown to be within")

@@ -60,11 +60,12 @@ def _describe_copies(subjects: Subjects) -> Iterator[str]:
     result, labels = subjects.result, subjects.labels
     leader, *others = subjects.ranks
     reference = labels[subjects.reference or ""]
-    within_limit = [check for check in (result.gate.checks if result.gate else ()) if check.name == "max-kl"]
+    checks = () if result.gate is None else result.gate.checks  # A gate that failed is false.
+    within_limit = [check for check in checks if check.name == "max-kl"]
     if not others:
         yield from _describe_only_copy(subjects, leader.name, reference)
         return
-    if result.gate and result.gate.smallest:
+    if result.gate is not None and result.gate.smallest:
         yield f"{labels[result.gate.smallest]} is the smallest model that is shown to be within --max-kl."
     elif within_limit and not any(check.passed for check in within_limit if check.by is None):
         yield "No model is shown to be within --max-kl."
@@ -149,7 +150,7 @@ def _describe_pair(subjects: Subjects, name: str, baseline: str) -> Iterator[str
             harm = subjects.contrast(worse[0], name, baseline, subjects.slice_metric).change
             if harm and math.isfinite(harm.mean) and speaks_of_perplexity(subjects, subjects.slice_metric):
                 most = "up to " if len(worse) > 1 else ""
-                losses += f", by {most}{write_roughly(as_perplexity_change(harm).mean)}% in perplexity"
+                losses += f", where its perplexity is {most}{write_roughly(as_perplexity_change(harm).mean)}% higher"
             yield f"There is a trade-off: {label} is better than {other} {gains}, and worse {losses}."
             yield f"Over all the data, {_describe_difference(subjects, name, baseline, 'it', '')}"
             return

@@ -102,6 +102,8 @@ def _list_models(subjects: Subjects) -> list[TextTable]:
     # A table that is too wide loses intervals, then any sizes that are not the point, and then its last figures.
     counts = (len(statistics), 2, 1) if len(ranks) == 1 else (1, 0) if shows_gaps else (1,)
     variants = [make_variant(count, statistics) for count in counts]
+    if subjects.are_copies and len(ranks) > 1:
+        variants.insert(0, make_variant(len(statistics), statistics))
     for end in range(len(statistics), 0, -1):
         if end == 1 or statistics[end - 1].metric is not ECE:  # which needs the figure that follows it
             variants.append(make_variant(counts[-1], statistics[:end], with_sizes=subjects.are_copies))

@@ -81,7 +81,10 @@ def _collect_data_names(result: Result) -> list[str]:
 
 def make_title(result: Result) -> str:
     labels = list(shorten_names(result.models).values())
-    if len(labels) == 1:
+    reference = result.models[result.ranking[0].name].reference
+    if reference and ranking.get_ranking_metric(result).needs_reference:
+        title = f"{join_names(labels)} against {reference.name}"
+    elif len(labels) == 1:
         title = f"Evaluation of {labels[0]}"
     elif len(labels) == 2:
         title = f"{labels[1]} against {labels[0]}"

@@ -69,6 +69,8 @@ def _describe_distance(name: str, reference: ReferenceResult) -> str:
 
 def _describe_calibration(result: Result, names: Sequence[str]) -> Iterator[LabelledText]:
     """Yield sentences on the audits of these models."""
+    if ranking.get_ranking_metric(result).needs_reference:
+        yield "audit", "These audits are against the data. A copy inherits most such faults from its reference."
     for name in names:
         model = result.models[name]
         where = audit_text.locate_miscalibration(name, result)
