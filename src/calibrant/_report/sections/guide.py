@@ -83,7 +83,7 @@ def make_title(result: Result) -> str:
     labels = list(shorten_names(result.models).values())
     reference = result.models[result.ranking[0].name].reference
     if reference and ranking.get_ranking_metric(result).needs_reference:
-        title = f"{join_names(labels)} against {reference.name}"
+        title = f"{labels[0] if len(labels) == 1 else f'{len(labels)} models'} against {reference.name}"
     elif len(labels) == 1:
         title = f"Evaluation of {labels[0]}"
     elif len(labels) == 2:
