@@ -83,7 +83,7 @@ def test_the_command_gives_the_same_answer_for_a_table_in_any_order(cli, rng):
     for rows in (frame, frame.sort_values("label")):
         rows.to_csv("p.csv", index=False)
         said.append(cli("calibrate", "p.csv", "--class-bias", "-o", "map").out)
-    audits, gains = zip(*(text.split("Held-out log loss") for text in said), strict=True)
+    gains, audits = zip(*(text.split("As it stands") for text in said), strict=True)
     verdicts = [re.findall(r"p is (\w+)", text) for text in audits]
     assert verdicts[0] == verdicts[1] and len(verdicts[0]) == 4
     assert gains[0] == gains[1] and "The repair helps: the gain is" in gains[0]

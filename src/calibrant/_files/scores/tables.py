@@ -101,7 +101,7 @@ def open_score_table(file: InputFile) -> TableFile:
     if not is_structured(file):
         options = file.read_options
         flagged = normalise_flags(options.candidates, *(targets.columns if (targets := load_targets(options)) else ()))
-        layout = detect_layout(file, needs_numbers=False, label_names=(*names.TRUE_LABEL, *flagged))
+        layout = detect_layout(file, needs_numbers=False, label_names=(*names.TRUE_LABEL, *names.POSITIVE, *flagged))
         if layout is None:
             raise CalibrantError(
                 f"it starts with {quote(file.first_nonblank_line())}, and has no header; add one such as logprob, with "
