@@ -26,7 +26,7 @@ from calibrant._analysis.metrics import (
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._analysis.tasks import find_task
 from calibrant._core.provenance import Provenance
-from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER
+from calibrant._core.reasons import is_enough_for_winner
 from calibrant._core.reference import SKETCH_HEAD_SHARE, ReferenceStats
 from calibrant._core.results import Estimate, LossResult, ModelResult, ReferenceResult, exponentiate
 from calibrant._stats.guarantees import BoundSetting, TheoremNotApplicable
@@ -184,7 +184,7 @@ def _analyse_reference(estimator: Estimator, name: str, level: Level) -> Referen
 
 
 def _judge_loss_change(change: Estimate | None, effective_size: float) -> Literal["better", "worse"] | None:
-    if change is None or effective_size < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
+    if change is None or not is_enough_for_winner(effective_size):
         return None
     return "better" if change.high < -TIE_TOLERANCE else "worse" if change.low > TIE_TOLERANCE else None
 

@@ -257,12 +257,10 @@ class LlamaContext:
         """Forget all but the first `length` tokens, and return how many are kept. A recurrent state keeps none."""
         llama = load_library()
         memory = llama.llama_get_memory(self._handle)
-        is_kept = length and llama.llama_memory_seq_rm(memory, 0, length, -1)
-        if is_kept and (llama.llama_memory_seq_pos_min(memory, 0), llama.llama_memory_seq_pos_max(memory, 0)) == (
-            0,
-            length - 1,
-        ):
-            return length
+        if length and llama.llama_memory_seq_rm(memory, 0, length, -1):
+            first, last = llama.llama_memory_seq_pos_min(memory, 0), llama.llama_memory_seq_pos_max(memory, 0)
+            if (first, last) == (0, length - 1):
+                return length
         llama.llama_memory_clear(memory, False)
         return 0
 

@@ -41,10 +41,14 @@ def explain_failure(name: str) -> Iterator[None]:
         ) from error
 
 
+def unwrap_network(network: PreTrainedModel) -> PreTrainedModel:
+    """Return the network of transformers itself, from inside any wrapper such as peft's."""
+    return next(module for module in network.modules() if isinstance(module, PreTrainedModel))
+
+
 def find_cache_name(network: PreTrainedModel) -> str:
     """Return what this release of transformers calls the network's cache, as an argument and in its output."""
-    inner = next(module for module in network.modules() if isinstance(module, PreTrainedModel))
-    return "cache" if "cache" in inspect.signature(inner.forward).parameters else "past_key_values"
+    return "cache" if "cache" in inspect.signature(unwrap_network(network).forward).parameters else "past_key_values"
 
 
 class OutputLayer:

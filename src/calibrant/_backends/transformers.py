@@ -20,6 +20,7 @@ from calibrant._backends.output_layer import (
     explain_failure,
     find_cache_name,
     get_input_device,
+    unwrap_network,
 )
 from calibrant._backends.prefix_cache import PrefixRunner
 from calibrant._base.arrays import Array, Logits
@@ -206,7 +207,7 @@ class TransformersBackend(Backend):
         if not is_packed and getattr(self.network.config, "quantization_config", None) is None:
             return ModelSize(size, 8 * size / self.network.num_parameters())
         # Packed tensors do not say how many weights they hold, so those of an empty copy are counted.
-        inner = next(module for module in self.network.modules() if isinstance(module, PreTrainedModel))
+        inner = unwrap_network(self.network)
         with (
             suppress(Exception),
             torch.device("meta"),

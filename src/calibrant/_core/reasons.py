@@ -6,6 +6,11 @@ from enum import Enum
 MIN_SAMPLE_SIZE_FOR_WINNER = 6
 
 
+def is_enough_for_winner(effective_size: float) -> bool:
+    """Return whether an effective sample size, rounded to the nearest whole number, can show a winner."""
+    return not effective_size < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5
+
+
 class Reason(Enum):
     """Code tests for the member. Its value is the sentence that users see, with blanks for a model and a loss."""
 

@@ -13,7 +13,7 @@ from calibrant._analysis.metrics import BITS_PER_BYTE, BYTES, KL, LOG_LOSS, Metr
 from calibrant._analysis.summary.pairing import Match
 from calibrant._base.migrations import predates_fingerprint
 from calibrant._core.losses import Loss
-from calibrant._core.reasons import MIN_SAMPLE_SIZE_FOR_WINNER, Reason
+from calibrant._core.reasons import Reason, is_enough_for_winner
 from calibrant._core.results import Comparison, Estimate
 from calibrant._stats.intervals import TIE_TOLERANCE, required_sample_size
 
@@ -141,8 +141,7 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
         handicapped = a if first.origin.spells_end_token else b
         if winner != handicapped:
             return _withhold(comparison, Reason.SPELLS_END_TOKEN, handicapped)
-    # The 0.5 rounds the effective size to the nearest whole number.
-    if summary.effective_sample_size(a) < MIN_SAMPLE_SIZE_FOR_WINNER - 0.5:
+    if not is_enough_for_winner(summary.effective_sample_size(a)):
         return _withhold(comparison, Reason.FEW_UNITS)
     return comparison
 

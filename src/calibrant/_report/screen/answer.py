@@ -9,12 +9,11 @@ from calibrant._core.results import Rank, Slice
 from calibrant._report.formatting import format_count, join_names, sanitise, shorten
 from calibrant._report.screen.digits import as_perplexity_change, describe_percentage_change, write_roughly
 from calibrant._report.screen.figures import find_headline, list_asked_metrics, speaks_of_perplexity
-from calibrant._report.screen.subjects import Subjects, contrast_with_reference
+from calibrant._report.screen.subjects import MAX_SLICE_LABEL, Subjects, contrast_with_reference
 from calibrant._report.sections import audit_text
 from calibrant._report.sections.slice_text import FieldSlices, group_by_field, label_slice
 
 _VERDICTS = {1: "better", -1: "worse"}
-_MAX_SLICE_LABEL = 20
 _MIN_SAVING = 0.01  # of a model's size, for another to be called smaller
 
 
@@ -120,7 +119,7 @@ def _name_slices(field: FieldSlices, parts: Sequence[Slice]) -> str:
     """Return a phrase such as "on code and prose". Values that are no words follow their field's name."""
     if len(parts) == len(field.slices) > 1:
         return f"on every {sanitise(field.name)}"
-    labels = [shorten(label_slice(part), _MAX_SLICE_LABEL) for part in parts]
+    labels = [shorten(label_slice(part), MAX_SLICE_LABEL) for part in parts]
     are_words = all(
         re.match(r"[^\W\d]{3}", label) and label.lower() not in ("true", "false", "yes") for label in labels
     )

@@ -15,6 +15,7 @@ from calibrant._core.results import Estimate, ModelResult, Rank, Result, Slice, 
 from calibrant._report.formatting import abbreviate_names, look_up_metric, sanitise, shorten_names
 from calibrant._report.nouns import Nouns, choose_nouns, find_common_task
 
+MAX_SLICE_LABEL = 20  # characters, in the answer and in the tables alike
 _MAX_PLAIN_NAME = 16  # characters
 
 
@@ -67,7 +68,7 @@ class Subjects:
         others = [rank for rank in self.result.ranking if rank.name != self.reference]
         return others if self.are_copies and others else list(self.result.ranking)
 
-    @property
+    @cached_property
     def is_ranked(self) -> bool:
         """Whether the leader's gap to some other model means anything."""
         leader, *others = self.ranks

@@ -17,7 +17,7 @@ from calibrant._report.screen.digits import (
     write_number,
 )
 from calibrant._report.screen.figures import Statistic, find_headline, list_statistics, make_statistic
-from calibrant._report.screen.subjects import Contrast, Subjects, contrast_with_reference
+from calibrant._report.screen.subjects import MAX_SLICE_LABEL, Contrast, Subjects, contrast_with_reference
 from calibrant._report.sections.audit_text import name_flaw
 from calibrant._report.sections.slice_text import (
     FieldSlices,
@@ -31,7 +31,6 @@ _MAX_MODELS = 20  # as rows
 _MAX_MODEL_COLUMNS = 4
 _MAX_SLICES = 6
 _MAX_NAME = 11  # characters of a model's name, where the whole ones do not fit
-_MAX_SLICE_LABEL = 20
 
 
 def make_tables(subjects: Subjects) -> list[TextTable]:
@@ -164,11 +163,9 @@ def _compare_pair(subjects: Subjects, name: str, baseline: str) -> list[TextTabl
     rows = []
     for statistic in list_statistics(subjects):
         # A drift from the reference is no merit, so it gets no verdict.
-        is_judged = statistic.metric is not None and statistic.metric is not KL
+        metric = statistic.metric
         contrast = (
-            subjects.contrast(result, name, baseline, statistic.metric)
-            if statistic.metric and is_judged
-            else Contrast(None)
+            Contrast(None) if metric is None or metric is KL else subjects.contrast(result, name, baseline, metric)
         )
         rows.append((statistic.label, *_write_pair(statistic, model, other, contrast)))
     if other and model.size and other.size and model.size != other.size:
@@ -193,13 +190,13 @@ def _tabulate_slices(subjects: Subjects, field: FieldSlices) -> list[TextTable]:
 
     rows = [
         (
-            shorten(label_slice(part), _MAX_SLICE_LABEL),
+            shorten(label_slice(part), MAX_SLICE_LABEL),
             f"{max(model.observations for model in part.models.values()):,}",
             *make_cells(part),
         )
         for part in slices
     ]
-    title = sanitise(shorten(field.name, _MAX_SLICE_LABEL))
+    title = sanitise(shorten(field.name, MAX_SLICE_LABEL))
     if len(subjects.ranks) > 1 and not subjects.pair:
         title = f"{'KL' if statistic.metric is KL else statistic.label} by {title}"
     table = TextTable("", (title, f"{subjects.nouns.observation}s", *header), rows).truncate(_MAX_SLICES)
@@ -288,7 +285,7 @@ def _tabulate_classes(subjects: Subjects) -> list[TextTable]:
     others = [(name, row) for name, row in entries if row.name not in groups]
     rows = [
         (
-            sanitise(shorten(row.name, 2 * _MAX_SLICE_LABEL)),
+            sanitise(shorten(row.name, 2 * MAX_SLICE_LABEL)),
             subjects.labels[name] if len(models) > 1 else "",
             "" if math.isnan(row.count) else write_number(row.count, 0),
             write_estimate(row.ratio, with_ends=True),
