@@ -376,3 +376,14 @@ def test_outcomes_beside_each_prediction_are_the_labels(cli):
     header = "prob_home,prob_home_outcome,prob_tie,prob_tie_outcome,prob_away,prob_away_outcome"
     Path("games.csv").write_text(f"{header}\n0.5,1,0.3,0,0.2,0\n0.2,0,0.3,0,0.5,1\n0.4,0,0.35,1,0.25,0\n")
     assert only(cb.run("games.csv")).losses["log"].raw.mean == pytest.approx(-np.log([0.5, 0.5, 0.35]).mean())
+
+
+@pytest.mark.parametrize(("biases", "predicted"), [((), "y_pred"), (("--class-bias",), "y_pred_before_repair")])
+def test_columns_that_a_repair_outdates_are_named_so(cli, rng, biases, predicted):
+    q, classes = rng.dirichlet(np.ones(3), 300), np.array(["ant", "bee", "cow"])
+    table = pd.DataFrame(q, columns=classes).add_prefix("prob_")
+    table.assign(label=classes[rng.integers(3, size=300)]).to_csv("v.csv", index=False)
+    table.assign(y_pred=classes[q.argmax(axis=1)], confidence=q.max(axis=1)).to_csv("new.csv", index=False)
+    cli("calibrate", "v.csv", *biases, "-o", "map")
+    cli("apply", "map", "new.csv", "-o", "out.csv")
+    assert list(pd.read_csv("out.csv")) == [*table, predicted, "confidence_before_repair"]

@@ -36,6 +36,7 @@ from calibrant._logits.rows import refuse_bad_rows
 from calibrant._logits.scoring import probabilities_to_logits
 
 _TABLE_OPTIONS = {"column", "values", "decimal"}
+_BEFORE_REPAIR = "_before_repair"
 _NAME_OF_LOGS = re.compile(r"^(logit|log_?prob|logp|score)(s?)(?![a-z])", re.IGNORECASE)
 
 
@@ -75,6 +76,11 @@ def _apply_to_table(mapping: LogitMap, file: InputFile, output: Path) -> Origin:
         roles = _name_positive_class(roles, mapping)
     mapping, notes = align_to_classes(mapping, roles.classes)
     renamed = {name: _name_probabilities(name) if roles.kind == "logits" else name for name in roles.values}
+    # A map changes the top probability, and with biases the predicted class too.
+    derived = names.CONFIDENCE if mapping.biases is None else (*names.PREDICTED, *names.CONFIDENCE)
+    if stale := names.find_columns([name for name in table.head.columns if name not in renamed], derived):
+        renamed |= {name: name + _BEFORE_REPAIR for name in stale}
+        notes += (f"{names.listing(stale)} is of the unrepaired model, so its name ends with {_BEFORE_REPAIR}.",)
     if taken := [new for name, new in renamed.items() if new != name and new in table.head.columns]:
         raise CalibrantError(
             f"it has a column {quote(taken[0])} already; remove that, or name the predictions with --column"
@@ -94,8 +100,6 @@ def _apply_to_table(mapping: LogitMap, file: InputFile, output: Path) -> Origin:
         return {roles.values[0]: pa.array(probabilities[:, 1])}
 
     _rewrite(table, output, repair, renamed)
-    if stale := names.find_columns(table.head.columns.keys() - renamed.keys(), (*names.PREDICTED, *names.CONFIDENCE)):
-        notes += (f"{names.listing(stale)} is copied as it was, and may no longer agree with the probabilities.",)
     return Origin(notes, source=_describe(table, roles))
 
 
