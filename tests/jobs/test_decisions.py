@@ -387,3 +387,10 @@ def test_columns_that_a_repair_outdates_are_named_so(cli, rng, biases, predicted
     cli("calibrate", "v.csv", *biases, "-o", "map")
     cli("apply", "map", "new.csv", "-o", "out.csv")
     assert list(pd.read_csv("out.csv")) == [*table, predicted, "confidence_before_repair"]
+
+
+def test_separate_forecasts_with_their_outcomes_are_no_classes(cli):
+    Path("w.csv").write_text("rain,rain_outcome,snow,snow_outcome\n0.4,1,0.2,0\n0.4,0,0.9,1\n0.4,1,0.3,0\n")
+    result = cb.run("w.csv", column="snow", values="positive", text_column="snow_outcome")
+    assert only(result).losses["log"].raw.mean == pytest.approx(-np.log([0.8, 0.9, 0.7]).mean())
+    assert "soft labels" not in cli("evaluate", "w.csv", status=2).err

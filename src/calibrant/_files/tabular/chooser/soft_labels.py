@@ -56,6 +56,13 @@ def _find_columns_beside_predictions(sample: SourceSample) -> dict[str, str]:
         stem, _, end = name.rpartition("_")
         if stem in sample.columns and end.lower() in ("outcome", *_USUAL_NAMES) and sample.numbers(name) is not None:
             stems[name] = stem
+    predictions = [sample.numbers(stem) for stem in stems.values()]
+    if (
+        not stems
+        or any(column is None for column in predictions)
+        or np.abs(np.sum(np.array(predictions), axis=0) - 1).max() > 0.03
+    ):
+        return {}  # They are separate forecasts, and not the classes of one.
     prefixes = {stem.partition("_")[0] for stem in stems.values()}
     return {name: stem.split("_", 1)[-1] if len(prefixes) == 1 else stem for name, stem in stems.items()}
 
