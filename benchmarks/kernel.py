@@ -16,6 +16,7 @@ import calibrant as cb
 
 SHAPES = [(2048, 50_257, "float32"), (2048, 50_257, "bfloat16"), (400, 256_000, "float32")]
 SHAPES += [(102_400, 1000, "float32"), (200_000, 100, "float32"), (2_000_000, 10, "float32")]
+SHAPES += [(4_000_000, 2, "float32")]
 
 
 def first_call():
@@ -69,6 +70,7 @@ def compare(rows, vocabulary, dtype, place):
     sizes = {max(2**power // vocabulary, 2) for power in range(17, 28 if logits.device.type != "cpu" else 23)}
     times = best(
         3 if place == "cpu" else 9,
+        settling=audit,  # torch's idle threads spin for some milliseconds, which would slow whatever came next.
         audit=audit,
         rows=partial(audit, documents=None),
         bare=partial(audit, spectrum=False),
@@ -79,7 +81,7 @@ def compare(rows, vocabulary, dtype, place):
     )
     chunks = min(value for name, value in times.items() if name.startswith("chunks"))
     cells = [f"{times['audit'] * 1e3:.0f} ms", f"{times['audit'] * 1e9 / logits.numel():.2f} ns"]
-    cells += [f"{times[name] / chunks:.2f}x" for name in ("audit", "rows", "bare")]
+    cells += [f"{times[name] / chunks:.2f}x" for name in ("audit", "settling", "rows", "bare")]
     if place is None:
         exact = torch.cat(
             [
@@ -101,9 +103,8 @@ def main(place):
         from calibrant._logits.device import operations as device
 
         rows.choose_implementation = lambda *_: device
-    print(
-        "logits | time | for each logit | over cross_entropy's best chunks | without documents | without the spectrum |"
-    )
+    print("logits | time | for each logit | over cross_entropy's best chunks | right after torch |")
+    print("without documents | without the spectrum |")
     print("a map over log_softmax, but for --device cpu | extra memory, without --device | error")
     for shape in SHAPES:
         compare(*shape, place)

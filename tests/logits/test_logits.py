@@ -7,8 +7,9 @@ from scipy.special import log_softmax
 from worlds import only
 
 import calibrant as cb
+from calibrant._core.lattice import AUDIT_STARTS, CELLS, EDGES, logprob_to_cell
 from calibrant._logits import numpy_twin
-from calibrant._logits.cpu import host
+from calibrant._logits.cpu import host, narrow_kernel
 from calibrant._logits.records import GroupIndex, RowGroups
 
 
@@ -73,19 +74,21 @@ def test_the_twin_matches_scipy_and_a_direct_count(rng):
         lambda x: np.broadcast_to(x[:1], x.shape),
     ],
 )
-def test_any_layout(view, rng):
-    logits = view(rng.normal(size=(3, 5, 200)).astype(np.float32) * 4)
+@pytest.mark.parametrize("size", [20, 300])
+def test_any_layout(view, size, rng):
+    logits = view(rng.normal(size=(3, 5, size)).astype(np.float32) * 4)
     targets = rng.integers(logits.shape[-1], size=logits.shape[:-1])
     expected = np.take_along_axis(log_softmax(logits.astype(float), axis=-1), targets[..., None], -1).ravel()
     np.testing.assert_allclose(cb.from_logits(logits, targets).logprob, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-def test_tensors_on_both_paths(dtype, rng):
+@pytest.mark.parametrize("size", [15, 1500])
+def test_tensors_on_both_paths(dtype, size, rng):
     torch = pytest.importorskip("torch")
-    logits = (torch.tensor(rng.normal(size=(4, 6, 1500))) * 3).to(getattr(torch, dtype))
+    logits = (torch.tensor(rng.normal(size=(4, 6, size))) * 3).to(getattr(torch, dtype))
     logits[..., 3], logits[..., 4] = -torch.inf, 1e-6
-    assert_twins(logits.requires_grad_()[:, 1:], rng.integers(1500, size=(4, 5)))
+    assert_twins(logits.requires_grad_()[:, 1:], rng.integers(size, size=(4, 5)))
 
 
 def test_threads_share_large_inputs_without_copying_them(rng):
@@ -146,8 +149,31 @@ def test_predict_proba():
         cb.from_probabilities(table * 2, iris.target)
 
 
-@pytest.mark.parametrize(("rows", "size"), [(1, 3_000_001), (70_000, 19)])
+@pytest.mark.parametrize(("rows", "size"), [(1, 3_000_001), (400_000, 19)])
 def test_a_cell_that_takes_millions_of_outcomes_does_not_overflow(rows, size):
     spectrum = cb.from_logits(np.zeros((rows, size), np.float32), [0] * rows, documents=[0] * rows).spectrum
     assert np.exp(spectrum.log_count).round().tolist() == [rows * size]
     assert spectrum.mass.sum() == pytest.approx(rows, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("size", [2, 8, 13, narrow_kernel.MAX_WIDTH])
+def test_narrow_rows_in_whole_and_partial_tiles(size, dtype, rng):
+    logits = (rng.normal(size=(1003, size)) * rng.choice([0.1, 2, 30], (1003, 1))).astype(dtype)
+    targets = rng.integers(size, size=1003)
+    assert_twins(logits, targets, 1e-12 if dtype == np.float64 else 1e-5)
+    if dtype == np.float64:
+        actual, expected = both(logits, targets)
+        np.testing.assert_allclose(actual.spectra, expected.spectra, rtol=1e-8)
+        np.testing.assert_allclose(actual.bucket_sums, expected.bucket_sums, rtol=1e-12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_outcome_beside_any_edge_is_counted_in_the_cell_where_it_is_observed(dtype):
+    nudges = np.outer([-1, 1], [1e-9, 1e-7, 1e-6, 1e-5, 3e-5, 5e-5, 1e-4]).ravel()
+    surprisals = (EDGES[(EDGES > 0.01) & (EDGES < 100), None] + nudges).ravel()
+    logits = np.column_stack((-surprisals, np.log(-np.expm1(-surprisals)))).astype(dtype)
+    first, second = (both(logits, np.full(len(logits), target))[0] for target in (0, 1))
+    observed = np.bincount(logprob_to_cell(np.concatenate((first.logprob, second.logprob))), minlength=CELLS)
+    assert first.spectra[..., 0].sum(axis=0).tolist() == observed.tolist()
+    assert first.bucket_sums[:, 0].sum(axis=0).tolist() == np.add.reduceat(observed, AUDIT_STARTS).tolist()

@@ -20,13 +20,16 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
             super().save_overload(sig, data)
 
 
-def compiled(function: F) -> F:
-    """Compile a function that Python calls. It releases the GIL, and is cached on disk for later processes."""
+def compiled(function: F, *, allocates: bool = True) -> F:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk for later processes.
+
+    One that allocates no arrays needs no reference counts, which are slow where a loop passes many arrays around.
+    """
     if numba.config.DISABLE_JIT:
         raise CalibrantError(
             "the kernels are written for Numba's compiler, which is turned off; unset NUMBA_DISABLE_JIT"
         )
-    kernel = numba.njit(nogil=True, error_model="numpy")(function)
+    kernel = numba.njit(nogil=True, error_model="numpy", _nrt=allocates)(function)
     with suppress(RuntimeError):  # If no folder for the cache can be written, each process compiles it again.
         kernel._cache = _OptionalCache(function)  # noqa: SLF001 (Numba has no public way to give a cache)
     return cast(F, kernel)

@@ -20,9 +20,8 @@ FAR_RATE = 128  # cells for each factor e of surprisal
 _NUDGE = 2e-5
 _MARKS = (0.99, 0.9, 0.75, 0.5, 0.25)  # the probabilities above 0.1 at which the audit's buckets are cut
 _mark_edges = -np.log(_MARKS) + _NUDGE
-_head = np.sort(
-    np.concatenate(([0.0], np.exp2(np.arange(-320, -20) / 8), (np.arange(10, 128) + 0.37) * WIDTH / 2, _mark_edges))
-)
+EVEN_HEAD_EDGES = (np.arange(10, 128) + 0.37) * WIDTH / 2  # from q = 0.83 on, apart from the marks
+_head = np.sort(np.concatenate(([0.0], np.exp2(np.arange(-320, -20) / 8), EVEN_HEAD_EDGES, _mark_edges)))
 _body = DECADE + _NUDGE + WIDTH * np.arange(BODY_CELLS)
 _far = (40 * DECADE + _NUDGE) * np.exp(np.arange(9 * FAR_RATE) / FAR_RATE)
 

@@ -165,7 +165,9 @@ def _index_labels(labels: Array, name: str, shape: tuple[int, ...], rows: Array)
 def expand_documents(documents: Column, shape: tuple[int, ...], rows: Array) -> Array:
     """Return the document of each of the rows."""
     labels = as_array(documents) if hasattr(documents, "__array__") else np.array(documents, object)
-    return np.asarray(as_labels(labels.reshape(-1), "documents")[_index_labels(labels, "documents", shape, rows)])
+    index = _index_labels(labels, "documents", shape, rows)
+    labels = as_labels(labels.reshape(-1), "documents")
+    return labels.copy() if len(labels) == len(rows) == math.prod(shape) else np.asarray(labels[index])
 
 
 def expand_weights(weights: Column, shape: tuple[int, ...], rows: Array) -> Array:

@@ -58,7 +58,8 @@ def _lay_out(logits: Logits, rows: Array) -> RowLayout:
         row_starts = rows * strides[-2]
     else:
         row_starts = strides[:-1] @ np.array(np.unravel_index(rows, array.shape[:-1]))
-    row_starts -= extents[extents < 0].sum()
+    if (extents < 0).any():
+        row_starts -= extents[extents < 0].sum()
     return flat, row_starts, int(strides[-1]), np.empty(array.shape[-1], flat.dtype)
 
 
@@ -121,7 +122,11 @@ def _scan_in_order(logits: Logits, rows: Array, targets: Array, groups: RowGroup
         codes = groups.blocks.codes[share], groups.strata.codes[share], groups.pools.codes[share]
         arguments = _select_rows(layout, share), targets[share], codes, logprob[share], spectra, bucket_sums, class_sums
         if groups.weights is None:
-            narrow_kernel.scan(*arguments)
+            with_probabilities = len(bucket_sums) > 0 or len(class_sums) > 0
+            tile = narrow_kernel.allocate_tile(
+                logits.shape[-1], layout[0].dtype, len(spectra), with_probabilities=with_probabilities
+            )
+            narrow_kernel.scan(*arguments, tile)
         else:
             weighted_kernel.scan(*arguments, groups.weights[share])
         if len(ranks):

@@ -63,6 +63,12 @@ def multiply_add(_context: Typing, factor: types.Type, other: types.Type, term: 
     return term(term, term, term), generate
 
 
+@intrinsic
+def select(_context: Typing, condition: types.Type, chosen: types.Type, other: types.Type) -> Emitted:
+    """Return `chosen if condition else other` without a branch. Several branches in a row vectorise badly."""
+    return chosen(types.boolean, chosen, chosen), lambda _ctx, builder, _, args: builder.select(*args)
+
+
 def _make_min_or_max(name: str) -> Any:
     """Return an intrinsic that calls LLVM's minimum or maximum of this name."""
 
