@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from itertools import combinations
 from typing import Self, TypeAlias
 
@@ -19,7 +18,6 @@ from calibrant._analysis.summary.pairing import Match, check_same_reference, mat
 from calibrant._analysis.summary.repeats import cluster_related_documents
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.errors import CalibrantError, quote
-from calibrant._base.merging import merge
 from calibrant._base.options import EvaluationOptions
 from calibrant._core.columns import FILE_COLUMN
 from calibrant._core.results import Estimate
@@ -49,7 +47,7 @@ class SlicePool:
         key = (metric.numerator, metric.denominator, a, b)
         if key not in self._skews:
             skews = (part.skew(metric, a, b) for part in self.slices if part.can_estimate(a, b))
-            self._skews[key] = reduce(merge, skews, Skew())
+            self._skews[key] = Skew.add_up(skews)
         return self._skews[key]
 
     def jumps(self, part: Summary, metric: Metric, a: str, b: str | None) -> tuple[float, float]:
@@ -61,10 +59,9 @@ class SlicePool:
         skew = self.skew(metric, a, b)
         share = part.total(a, WEIGHT) / self.whole.total(a, WEIGHT)
         squares = skew.squares + skew.expected_squares
+        relative_size = self.relative_size(part, a)
         down, up = (
-            min(jump * self.relative_size(part, a), share * (squares / jump / _USUAL_UNSEEN_EVENTS + 2 * jump))
-            if jump
-            else 0.0
+            min(jump * relative_size, share * (squares / jump / _USUAL_UNSEEN_EVENTS + 2 * jump)) if jump else 0.0
             for jump in skew.jumps()
         )
         return down, up

@@ -6,6 +6,7 @@ A jump is what such an event adds to a total. See docs/methods.md#intervals.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,9 +46,8 @@ class CentralMoments(Mergeable):
         with np.errstate(all="ignore"):
             mean = float((values.sum() if counts is None else np.einsum("i,i", values, counts)) / count)
             deviations = values - mean
-            weighted = deviations if counts is None else deviations * counts
-            squares = float(np.einsum("i,i", weighted, deviations))
-            return cls(count, mean, squares, float(np.einsum("i,i,i", weighted, deviations, deviations)))
+            squares = deviations * (deviations if counts is None else deviations * counts)
+            return cls(count, mean, float(squares.sum()), float(np.einsum("i,i", squares, deviations)))
 
     def merge(self, other: CentralMoments, offset: int = 0) -> CentralMoments:
         """Return the moments of both samples, by Pébay's formulas."""
@@ -103,6 +103,11 @@ class Skew(Mergeable):
                 expected_cubes_down=-float(np.einsum("i,i", variances, np.minimum(jumps, 0))),
                 expected_cubes_up=float(np.einsum("i,i", variances, np.maximum(jumps, 0))),
             )
+
+    @classmethod
+    def add_up(cls, parts: Iterable[Skew]) -> Skew:
+        """Return the sums over all the parts' units. On many parts it is far faster than `merge`."""
+        return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def negate(self) -> Skew:
         """Return the sums for the negative of the total."""

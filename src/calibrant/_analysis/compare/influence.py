@@ -1,5 +1,8 @@
 """The documents that a difference rests on, and how few of them would reverse it (docs/methods.md#overturning)."""
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
 from calibrant._analysis.metrics import WEIGHT, ZEROS, Metric, Quantity
@@ -8,6 +11,9 @@ from calibrant._analysis.summary.summary import Summary
 from calibrant._base.arrays import Array
 from calibrant._core.results import DocumentDifference
 from calibrant._stats.intervals import TIE_TOLERANCE
+
+_PROBED_VALUES = 4096
+_FIRST_SHARE_SORTED = 1 / 64
 
 
 def find_most_different(summary: Summary, a: str, b: str, metric: Metric) -> tuple[DocumentDifference, ...]:
@@ -84,6 +90,17 @@ def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> i
     return None if more is None else int(counts[~finite].sum()) + more
 
 
+def _sort_more_and_more(values: Array) -> Iterator[Array]:
+    """Yield the indices of the highest positive values in order: a few at first, which often suffice, and last all."""
+    threshold, share = math.inf, _FIRST_SHARE_SORTED if len(values) > _PROBED_VALUES else 1.0
+    probes = values[:: max(len(values) // _PROBED_VALUES, 1)]
+    while threshold > 0:
+        threshold = max(np.quantile(probes, 1 - share, method="lower"), 0.0) if share < 1 else 0.0
+        indices = np.flatnonzero(values > threshold)
+        yield indices[np.argsort(-values[indices])]
+        share *= 8
+
+
 def _fewest_to_reverse(sums: Array, counts: Array) -> int | None:
     """Return how many documents must be removed for the higher of two ratios to become the lower.
 
@@ -104,11 +121,14 @@ def _fewest_to_reverse(sums: Array, counts: Array) -> int | None:
 
     if is_reversed(totals):
         return 0
-    order = np.flatnonzero(contributions > 0)
-    order = order[np.argsort(-contributions[order])]
-    remaining = totals[:, None] - np.cumsum(sums[:, order] * counts[order], axis=1)
-    reverses = is_reversed(remaining)
-    if abs(contributions @ counts) <= tie or not reverses.any():
+    if abs(contributions @ counts) <= tie:
+        return None
+    for order in _sort_more_and_more(contributions):
+        remaining = totals[:, None] - np.cumsum(sums.take(order, axis=1) * counts[order], axis=1)
+        reverses = is_reversed(remaining)
+        if reverses.any():
+            break
+    else:
         return None
     last = int(np.argmax(reverses))
     # The last row may stand for more draws than need to go, so their number is found by bisection.

@@ -148,16 +148,16 @@ def match_models(a: str, first: ModelSummary, b: str, second: ModelSummary) -> M
     def find_mismatch(kind: QuantityKind) -> str | None:
         """Return, in words, the first document in which the two models' sums of this kind differ."""
         for quantity in sums_a.names:
-            if quantity.kind is kind and quantity in sums_b.names:
+            if quantity.kind is kind and quantity in sums_b.names and (sums_a[quantity] != sums_b[quantity]).any():
                 unequal = ~np.isclose(sums_a[quantity], sums_b[quantity], rtol=1e-12, atol=0)
                 if unequal.any():
                     return describe_document(sums_a.grid.keys[np.argmax(unequal)])
         return None
 
-    unmatched = np.setxor1d(sums_a.grid.keys, sums_b.grid.keys)
-    if len(unmatched):
+    if not np.array_equal(sums_a.grid.keys, sums_b.grid.keys):
         if are_joined_texts:
             return Match.NOTHING
+        unmatched = np.setxor1d(sums_a.grid.keys, sums_b.grid.keys)
         counts = f"{sums_a.count} and {sums_b.count}"
         raise _different_data_error(
             a, b, f"they have {counts} documents, and {describe_document(unmatched[0])} is in only one"
