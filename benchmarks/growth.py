@@ -1,4 +1,4 @@
-"""How time and memory grow with models, slices, rows and fields, and on wide Parquet: python benchmarks/growth.py"""
+"""How time and memory grow with models, slices, rows and fields, and on wide files: python benchmarks/growth.py"""
 
 import sys
 import tempfile
@@ -8,27 +8,32 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import feather
 from timing import apart, best, peak_megabytes
 
 import calibrant as cb
+from calibrant._base.options import ReadOptions
+from calibrant._files.data.dataset import read_dataset
+from calibrant._files.tabular.roles import DataUse
 
 rng = np.random.default_rng(0)
 
 
-def prepare(models=3, slices=10, rows=20_000):
+def prepare(with_documents, models=3, slices=10, rows=20_000):
     logits, targets = rng.normal(size=(rows, 10)), rng.integers(10, size=rows)
     documents = np.arange(rows) // 10
-    options = {"documents": documents, "slices": {"topic": documents % slices}}
+    options = {"documents": documents if with_documents else None, "slices": {"topic": documents % slices}}
     scores = {
         f"m{n}": cb.from_logits(logits + rng.normal(size=logits.shape), targets, **options) for n in range(models)
     }
     return partial(cb.evaluate, scores, by="topic")
 
 
-def time_growth():
-    times = best(1, usual=prepare(), models=prepare(models=30), slices=prepare(slices=100), rows=prepare(rows=200_000))
-    for name in ("models", "slices", "rows"):
-        print(f"Ten times the {name}: {times[name] / times['usual']:.1f}x the time of {times['usual']:.2f} s")
+def time_growth(with_documents):
+    jobs = {"usual": {}, "models": {"models": 30}, "slices": {"slices": 100}, "rows": {"rows": 200_000}}
+    times = best(3, **{name: prepare(with_documents, **sizes) for name, sizes in jobs.items()})
+    grown = ", ".join(f"the {name} {times[name] / times['usual']:.1f}x" for name in ("models", "slices", "rows"))
+    print(f"With{'' if with_documents else 'out'} documents, {times['usual']:.2f} s. Ten times {grown}")
 
 
 def measure_memory(folder):
@@ -44,14 +49,21 @@ def measure_memory(folder):
     probabilities = pa.FixedSizeListArray.from_arrays(rng.dirichlet(np.ones(1000), 50_000).ravel(), 1000)
     table = pa.table({"probs": probabilities, "label": rng.integers(1000, size=50_000)})
     pq.write_table(table, folder / "lists.parquet", store_schema=False)
-    for name in ("text", "lists"):
-        print(f"Parquet with {name}: {apart(__file__, folder / f'{name}.parquet')[0]:.0f} MB")
+    feather.write_feather(table, folder / "lists.arrow", chunksize=10_000)
+    with (folder / "lines.txt").open("w") as file:
+        file.writelines(["Title\n", *["word " * 2079 + "end.\n"] * 40_000])
+    for name in ("text.parquet", "lists.parquet", "lists.arrow", "lines.txt"):
+        print(f"{name}: {apart(__file__, folder / name)[0]:.0f} MB")
 
 
 if sys.argv[1:]:
-    cb.run(sys.argv[1], by=sys.argv[2:], losses="log")
+    if sys.argv[1].endswith(".txt"):
+        read_dataset([sys.argv[1]], ReadOptions(format="lines"), DataUse.PROSE)
+    else:
+        cb.run(sys.argv[1], by=sys.argv[2:], losses="log")
     print(peak_megabytes())
 else:
-    time_growth()
+    time_growth(with_documents=True)
+    time_growth(with_documents=False)
     with tempfile.TemporaryDirectory() as folder:
         measure_memory(Path(folder))

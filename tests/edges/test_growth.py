@@ -4,11 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from worlds import assert_same
+from pyarrow import csv, feather
+from worlds import assert_same, only
 
 import calibrant as cb
 from calibrant._base.options import ReadOptions
-from calibrant._files.data import reading
+from calibrant._core.fields import SliceRequest
+from calibrant._files.data import dataset, reading
 from calibrant._files.open import columnar
 from calibrant._files.tabular.roles import DataUse
 from calibrant._logits import rows
@@ -60,3 +62,95 @@ def test_of_many_models_a_slice_compares_the_first_and_the_leaders(rng):
     assert {part.value: len(part.comparisons) for part in result.slices} == {"code": 11 + 10 + 9, "prose": 11 + 10}
     rows = {line.split()[0]: line.split()[-1] for line in repr(result).splitlines() if line.strip()}
     assert (rows["code"], rows["prose"]) == ("coder", "leader")
+
+
+WRITERS = {"parquet": pq.write_table, "arrow": feather.write_feather}
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Make batches of 1,024 rows, and return the columns of each one that is read."""
+    read, convert = [], columnar._to_plain_columns
+    monkeypatch.setattr(columnar, "_BATCH_BYTES", 4000)
+    monkeypatch.setattr(columnar, "_to_plain_columns", lambda batch: read.append(batch.schema.names) or convert(batch))
+    return read
+
+
+def make_table(layout, rng, rows=6000):
+    labels, topics = rng.integers(3, size=rows), rng.choice(["news", "code"], rows)
+    probabilities = 0.5 * np.eye(3)[labels] + 0.5 * rng.dirichlet(np.ones(3), rows)
+    columns = {
+        "scores": {"logprob": -rng.random(rows), "document": np.arange(rows) // 7, "loss_mask": rng.random(rows) < 0.9},
+        "lists": {"logprobs": (-rng.random((rows, 3))).tolist()},
+        "classes": {"label": labels, **{f"p_{name}": probabilities[:, n] for n, name in enumerate("abc")}},
+        "joined": {"id": np.arange(rows), "probs": probabilities.tolist()},
+    }[layout]
+    unused = {"embedding": rng.normal(size=(rows, 4)).tolist(), "notes": [f"note {n}" for n in range(rows)]}
+    return pa.table(columns | {"topic": topics} | unused), pa.table({"id": np.arange(rows), "label": labels})
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+@pytest.mark.parametrize("layout", ["scores", "lists", "classes", "joined"])
+def test_unused_columns_are_read_only_at_the_start(layout, suffix, rng, tmp_path, request):
+    table, targets = make_table(layout, rng)
+    WRITERS[suffix](table, path := tmp_path / f"t.{suffix}")
+    csv.write_csv(targets, tmp_path / "targets.csv")
+    options = {"by": "topic", "losses": "log", "targets": tmp_path / "targets.csv" if layout == "joined" else None}
+    wanted = cb.run(path, **options).to_dict()
+    read = request.getfixturevalue("small_batches")
+    assert_same(cb.run(path, **options).to_dict(), wanted, rel=1e-6)
+    assert "embedding" in read[0] and "topic" in read[-1] and "embedding" not in read[-1]
+
+
+@pytest.mark.parametrize("suffix", WRITERS)
+def test_a_total_row_is_found_by_a_label_in_a_column_that_was_skipped(suffix, rng, tmp_path, small_batches):
+    values = -rng.random(5000)
+    table = pa.table({"logprob": [*values, values.mean()], "remark": [*(f"r{n}" for n in range(5000)), "Mean"]})
+    WRITERS[suffix](table, path := tmp_path / f"t.{suffix}")
+    with pytest.raises(cb.CalibrantError, match=r"row 5001.*--total-row drop"):
+        cb.run(path, document_column="none")
+    assert ["logprob"] in small_batches
+
+
+def test_data_has_the_same_checksum_whichever_fields_are_asked_for(rng, tmp_path, small_batches, monkeypatch):
+    monkeypatch.setattr(dataset, "_MAX_BYTES_IN_MEMORY", 0)
+    table = make_table("lists", rng)[0].select(["notes", "topic", "embedding"]).rename_columns({"notes": "text"})
+    pq.write_table(table, tmp_path / "d.parquet")
+    plain, sliced = (
+        dataset.read_dataset([tmp_path / "d.parquet"], ReadOptions(), DataUse.PROSE, request)
+        for request in (SliceRequest(), SliceRequest.of("topic"))
+    )
+    assert plain.settings == sliced.settings and small_batches[-1] == ["text", "topic"]
+    assert np.concatenate([batch.fields["topic"] for batch in sliced]).tolist() == table["topic"].to_pylist()
+
+
+@pytest.mark.parametrize("rows_before", [0, 100, 300_000])
+def test_the_limit_on_a_row_holds_wherever_it_lies(rows_before, tmp_path):
+    def read(size):
+        (tmp_path / "t.csv").write_text("logprob,notes\n" + "-1.5,a\n" * rows_before + f"-1,{'x' * size}\n-2,b\n-3,c\n")
+        return cb.run(tmp_path / "t.csv", document_column="none", losses="log")
+
+    assert only(read((4 << 20) - 3)).observations == rows_before + 3
+    with pytest.raises(cb.CalibrantError, match="past the limit of 4 MiB"):
+        read((4 << 20) - 2)
+
+
+@pytest.mark.parametrize(("end", "encoding"), [("\n", None), ("\r\n", "utf-16"), ("\r", None)])
+def test_the_limit_on_blank_lines_holds_late_in_a_table(end, encoding, tmp_path):
+    def read(blank_lines):
+        text = "logprob\n" + "-1.5\n" * 100 + "\n" * blank_lines + "-1\n" + "\n" * 1000 + "-2\n"
+        (tmp_path / "t.csv").write_text(text, encoding, newline=end)
+        return cb.run(tmp_path / "t.csv", encoding=encoding, losses="log")
+
+    assert only(read(2_000_000)).observations == 102
+    with pytest.raises(cb.CalibrantError, match="limit of 2,000,000 blank lines"):
+        read(2_000_001)
+
+
+@pytest.mark.parametrize("lead", [0.001, 0.05, 1.0])
+def test_the_rows_to_overturn_are_those_that_a_whole_sort_finds(lead, rng):
+    gaps = rng.normal(size=50_000)
+    gaps += lead - gaps.mean()
+    models = {"a": cb.Scores(-10 - gaps), "b": cb.Scores(np.full(len(gaps), -10.0))}
+    wanted = 1 + np.argmax(gaps.sum() - np.cumsum(np.sort(gaps)[::-1]) < 0)
+    assert cb.evaluate(models, losses="log").comparisons[0].documents_to_overturn == wanted

@@ -19,14 +19,13 @@ from calibrant._core.provenance import Provenance, merge_provenance
 from calibrant._files import names
 from calibrant._files.data import conversations
 from calibrant._files.open.paths import DataPath, list_data_files
-from calibrant._files.open.streams import InputFile, open_input
+from calibrant._files.open.streams import InputFile, open_input, take_lines
 from calibrant._files.tabular.chooser.data import choose_data_roles
 from calibrant._files.tabular.chooser.sample import SourceSample
 from calibrant._files.tabular.count_lists import detect_count_list
 from calibrant._files.tabular.fields import FieldReader, find_slice_columns
 from calibrant._files.tabular.frames import (
     TableFile,
-    TotalRowCheck,
     is_structured,
     open_table,
     validate_weight_column,
@@ -35,6 +34,7 @@ from calibrant._files.tabular.layout import UNLABELLED, detect_layout
 from calibrant._files.tabular.numbers import NumberParser
 from calibrant._files.tabular.roles import DataUse, Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader, describe_unit
+from calibrant._files.tabular.total_row import TotalRowCheck
 from calibrant._models.table import table_of_model
 from calibrant._text.layouts import MESSAGE_FIELDS, ROW_FIELDS, RowLayout
 
@@ -349,20 +349,11 @@ def _read_lines(file: InputFile, use: DataUse) -> Iterator[Data]:
     for line in lines:
         # Its first line sets the size of a batch, unless the others are far longer. Checkpoints rest on these cuts.
         more_lines = max(_BATCH_CHARACTERS // max(len(line), 32), 16)
-        outcomes = _treat_spaces(file, np.array([line, *_take_lines(islice(lines, more_lines))], object), use)
+        later_lines = take_lines(islice(lines, more_lines), 4 * _BATCH_CHARACTERS)
+        outcomes = _treat_spaces(file, np.array([line, *later_lines], object), use)
         source = Provenance(file.described("lines"), left_out={BLANK_LINES: blank_lines} if blank_lines else {})
         blank_lines = 0
         yield Data(outcomes, source=source, options_used=frozenset({"format", "spaces"}))
-
-
-def _take_lines(lines: Iterable[str]) -> Iterator[str]:
-    """Yield lines until they hold four times the characters of a usual batch."""
-    characters = 0
-    for line in lines:
-        yield line
-        characters += len(line)
-        if characters > 4 * _BATCH_CHARACTERS:
-            return
 
 
 def _treat_spaces(file: InputFile, outcomes: Array, use: DataUse, *, lists_types: bool = False) -> Array:
@@ -394,7 +385,7 @@ def _read_conversations(rows: RowReader, roles: Roles, layout: RowLayout, fields
     named = {"messages": layout.reply}
     if layout.prompt is not None and layout.reply.lower() not in MESSAGE_FIELDS:
         named = {"prompt": " and ".join((layout.prompt, *layout.details)), "completion": layout.reply}
-    for frame in rows.frames():
+    for frame in rows.frames(fields.list_possible_columns()):
         yield Data(
             outcomes=conversations.parse_conversations(frame, layout),
             sample_weights=rows.read_sample_weights(frame),
@@ -414,8 +405,8 @@ def _read_outcomes(
     name, are_counts = roles.weights, roles.kind in (None, "count")
     # In a count, 1.234 is as likely to have a thousands separator as a decimal mark.
     parser = NumberParser(table.file.read_options.decimal, usual=None if are_counts else table.decimal)
-    total_row = TotalRowCheck(table.file, rows.left_out)
-    for frame in rows.frames():
+    total_row = TotalRowCheck(table, rows.left_out)
+    for frame in rows.frames(fields.list_possible_columns()):
         weights = None
         if name:
             frame, weights = total_row.drop_total_row(frame, name, frame.numbers(name, parser))

@@ -1,27 +1,21 @@
-"""Recognising binary formats, and unpacking compressed and Arrow files within limits."""
+"""Recognising binary formats, and unpacking compressed files within limits."""
 
 import bz2
 import gzip
 import io
 import lzma
-import os
 import re
 import zipfile
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from xopen import xopen
 
 from calibrant._base import storage
-from calibrant._base.arrays import Array
-from calibrant._base.errors import CalibrantError, first_line, quote
-from calibrant._core.columns import CHUNK_ROWS
+from calibrant._base.errors import CalibrantError, first_line
 
 # A file may unpack to this many bytes, plus this many times its own size.
 UNPACKED_ALLOWANCE = 128 << 20
@@ -51,8 +45,6 @@ _REFUSALS = {
 }
 _COMPRESSION_NAMES = {gzip.GzipFile: "gzip", bz2.BZ2File: "bzip2", lzma.LZMAFile: "xz"}
 _ZSTD_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")  # pzstd starts with one, which xopen does not know
-_ZSTD_FRAME_MAGIC = 0xFD2FB528
-_LZ4_FRAME_MAGIC = 0x184D2204
 
 
 def strip_compression_suffix(name: str) -> str:
@@ -145,79 +137,3 @@ def unpack(path: Path, target: Path) -> None:
     """Write what a compressed file holds to `target`."""
     with target.open("wb") as copy:
         copy.writelines(_read_unpacked_pieces(path))
-
-
-def _find_declared_buffer_sizes(path: Path) -> Array:
-    """Return the unpacked sizes that an Arrow file declares for its compressed buffers, in bytes.
-
-    Each is in the 8 bytes before its buffer. Arrow's reader allocates whatever is declared, and cannot be asked first.
-    """
-    words = np.memmap(path, dtype="<i8", mode="r", shape=path.stat().st_size // 8)
-    sizes = []
-    for start in range(0, len(words), 1 << 20):
-        part = words[start : start + (1 << 20) + 1]
-        next_four_bytes = part[1:] & 0xFFFFFFFF
-        precedes_frame = (next_four_bytes == _ZSTD_FRAME_MAGIC) | (next_four_bytes == _LZ4_FRAME_MAGIC)
-        sizes.append(part[:-1][precedes_frame])
-    declared = np.concatenate(sizes)
-    # A frame's magic number can also occur by chance, so sizes that no buffer could have are dropped.
-    return np.asarray(declared[(declared > 0) & (declared < 1 << 48)])
-
-
-def _check_text_size(size: int) -> None:
-    if size > MAX_UNPACKED_IN_MEMORY:
-        raise CalibrantError(
-            f"a batch of its text unpacks past the limit of {MAX_UNPACKED_IN_MEMORY >> 20} MiB; use Parquet"
-        )
-
-
-def to_plain_type(column: pa.Array) -> pa.Array:
-    """Return a column with any dictionary or string views written out, and refuse one whose text is too large.
-
-    In those encodings many rows can stand for one long text.
-    """
-    if pa.types.is_string_view(column.type):
-        # A view is four 32-bit words, of which the first is the length of its text.
-        lengths = np.frombuffer(column.buffers()[1], "<u4")[4 * column.offset :: 4][: len(column)]
-        _check_text_size(int(lengths.sum()))
-        return column.cast(pa.large_string())
-    if pa.types.is_dictionary(column.type):
-        column = pa.DictionaryArray.from_arrays(column.indices, to_plain_type(column.dictionary))
-        if column.type.value_type in (pa.string(), pa.large_string()):
-            lengths = pc.binary_length(column.dictionary).take(column.indices)
-            _check_text_size(pc.sum(lengths).as_py() or 0)
-        return column.dictionary_decode()
-    if isinstance(column.type, pa.BaseExtensionType) and not column.type.storage_type.num_fields:  # as UUIDs are
-        return pa.array([None if cell is None else str(cell) for cell in column.to_pylist()], pa.large_string())
-    return column
-
-
-def refuse_repeated_names(columns: list[str]) -> None:
-    """Refuse a table in which two columns have one name."""
-    for name, count in Counter(columns).most_common(1):
-        if count > 1:
-            raise CalibrantError(f"two columns are named {quote(name)}; rename one")
-
-
-def read_arrow(path: Path) -> Iterator[dict[str, pa.Array]]:
-    """Yield batches of columns from an Arrow file, which Feather is, or from an Arrow stream."""
-    sizes = _find_declared_buffer_sizes(path)
-    advice = "write it uncompressed, or in smaller batches"
-    check_unpacked_size(sum(sizes.tolist()), path, advice)
-    if sizes.max(initial=0) > MAX_UNPACKED_IN_MEMORY:
-        raise CalibrantError(
-            f"a column of one batch unpacks past the limit of {MAX_UNPACKED_IN_MEMORY >> 20} MiB; {advice}"
-        )
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    with pa.memory_map(os.fsencode(path)) as source:
-        if source.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(source, options=options)
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            batches = pa.ipc.open_stream(source, options=options)
-        for batch in batches:
-            batch.validate(full=True)
-            refuse_repeated_names(batch.schema.names)
-            for start in range(0, len(batch), CHUNK_ROWS):
-                columns = map(to_plain_type, batch.slice(start, CHUNK_ROWS).columns)
-                yield dict(zip(batch.schema.names, columns, strict=True))

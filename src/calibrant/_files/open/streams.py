@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -21,9 +22,34 @@ from calibrant._files.open import containers
 MAX_LINE = 64 << 20  # characters
 _MAX_JSON = 512 << 20  # characters of a JSON value that spans lines
 _MAX_BLANK_LINES = 2_000_000  # in a row; a spreadsheet has fewer rows than this
+_TOO_MANY_BLANK_LINES = f"it has more than the limit of {_MAX_BLANK_LINES:,} blank lines in a row; remove them"
+_BLANK_BYTES = b" \t\r\n\0"  # In UTF-16 and UTF-32, NUL bytes are part of the others.
 
 # An integer that is longer than any count stays text, as converting it takes quadratic time.
 _decode_json = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 19 else digits).decode
+
+
+class _BlankLineCounter(io.RawIOBase):
+    """A stream that passes on another's bytes, in pieces too short to hold more blank lines than the limit."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._line_ends = Counter[bytes]()  # since the last byte that was not blank
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        piece = self._stream.read(min(len(buffer), _MAX_BLANK_LINES // 2))
+        start = piece[: len(piece) - len(piece.lstrip(_BLANK_BYTES))]
+        for mark in (b"\n", b"\r"):
+            self._line_ends[mark] += start.count(mark)
+            if self._line_ends[mark] - 1 > _MAX_BLANK_LINES:  # The first one ends a line that is not blank.
+                raise CalibrantError(_TOO_MANY_BLANK_LINES)
+            if len(start) < len(piece):
+                self._line_ends[mark] = piece.count(mark, len(piece.rstrip(_BLANK_BYTES)))
+        buffer[: len(piece)] = piece
+        return len(piece)
 
 
 @dataclass(frozen=True)
@@ -64,6 +90,12 @@ class InputFile:
                 yield stream
 
     @contextmanager
+    def open_lines_as_bytes(self) -> Iterator[IO[bytes]]:
+        """Yield a stream of its unpacked bytes for a parser of lines. It refuses a huge run of blank ones."""
+        with self.open_bytes() as stream, io.BufferedReader(_BlankLineCounter(stream)) as counted:
+            yield counted
+
+    @contextmanager
     def _open_text(self) -> Iterator[IO[str]]:
         encoding = self.read_options.encoding or "utf-8-sig"
         with self.open_bytes() as stream, io.TextIOWrapper(stream, encoding) as text:
@@ -77,9 +109,7 @@ class InputFile:
                 if not line.isspace():
                     last_nonblank = number
                 elif number - last_nonblank > _MAX_BLANK_LINES:
-                    raise CalibrantError(
-                        f"it has more than the limit of {_MAX_BLANK_LINES:,} blank lines in a row; remove them"
-                    )
+                    raise CalibrantError(_TOO_MANY_BLANK_LINES)
                 if len(line) > MAX_LINE:
                     raise CalibrantError(f"line {number} is past the limit of {MAX_LINE >> 20} Mi characters; split it")
                 if number <= 2:
@@ -165,6 +195,15 @@ class InputFile:
             raise CalibrantError(
                 f"line {error.lineno} is not JSON ({error.msg}); mend it, or write the file again if it was cut short"
             ) from error
+
+
+def take_lines(lines: Iterable[str], characters: int) -> Iterator[str]:
+    """Yield lines until they hold more than this many characters."""
+    for line in lines:
+        yield line
+        characters -= len(line)
+        if characters < 0:
+            return
 
 
 def _refuse_nul(text: str) -> None:

@@ -26,7 +26,6 @@ from calibrant._files.tabular.fields import FieldReader, find_slice_columns
 from calibrant._files.tabular.frames import (
     Frame,
     TableFile,
-    TotalRowCheck,
     is_structured,
     open_table,
     validate_weight_column,
@@ -36,6 +35,7 @@ from calibrant._files.tabular.numbers import NumberParser, is_list, is_text, par
 from calibrant._files.tabular.roles import Roles, to_logprob
 from calibrant._files.tabular.rows import RowReader, describe_unit
 from calibrant._files.tabular.targets import TARGET_ROW, Checklist, load_targets
+from calibrant._files.tabular.total_row import TotalRowCheck
 
 _FIRST_TOKENS = "first tokens with no score"
 _BLANKS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none")
@@ -139,7 +139,7 @@ def _read_scores(table: TableFile, roles: Roles, request: ReadRequest) -> Iterat
         for column in roles.columns
     }
     notes = rows.note_unused_columns()
-    total_row = TotalRowCheck(table.file, rows.left_out)
+    total_row = TotalRowCheck(table, rows.left_out)
 
     def take_origin() -> Origin:
         first_tokens = (f"In {table.file.name}, each document's first token that has no score is left out.",)

@@ -27,7 +27,7 @@ from calibrant._core.parquet import to_numpy
 from calibrant._files import names
 from calibrant._files.tabular.frames import Frame, TableFile
 from calibrant._files.tabular.layout import has_header
-from calibrant._files.tabular.numbers import is_text
+from calibrant._files.tabular.numbers import is_list, is_text
 
 _BUILT_IN_FIELDS = (FILE, POSITION)  # These need no column.
 
@@ -108,6 +108,13 @@ class FieldReader:
         for name in self._slice_request.fields:
             if outcome is not None and match_field(name, table.head.columns) == outcome:
                 raise sliced_by_outcome_error(outcome)
+
+    def list_possible_columns(self) -> list[str]:
+        """Return all the columns that could hold a field, which are those that are not lists.
+
+        Held-out data is read with these whatever is asked for, as its checksum depends on where its batches are cut.
+        """
+        return [name for name, column in self._table.head.columns.items() if not is_list(column)]
 
     def _extract_spare_fields(self, frame: Frame) -> dict[str, pa.Array | Array]:
         """Return the fields in the columns that the file names and that have no other role."""

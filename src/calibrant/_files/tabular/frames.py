@@ -1,8 +1,7 @@
 """Reading any table, whether delimited text, JSON, Parquet or Arrow, as batches of Arrow columns."""
 
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -17,19 +16,18 @@ from calibrant._base import storage
 from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._core.parquet import to_numpy
-from calibrant._files.open.columnar import read_parquet
-from calibrant._files.open.containers import read_arrow
-from calibrant._files.open.streams import InputFile
+from calibrant._files.open.columnar import read_arrow, read_parquet
+from calibrant._files.open.streams import InputFile, take_lines
 from calibrant._files.tabular.layout import QUOTED, SPACES, Layout, is_blank, split_fields
 from calibrant._files.tabular.numbers import BadCellError, NumberParser, is_text, looks_numeric
 from calibrant._files.tabular.records import read_json_columns
 
 _MAX_ROW_BYTES = 4 << 20  # of delimited text
+_LONG_ROW = f"a row is past the limit of {_MAX_ROW_BYTES >> 20} MiB, or a quote is not closed"
+_MEND_ROW = "mend or remove it, and quote text that holds the delimiter"
 _BATCH_LINES = 1 << 14
+_BATCH_CHARACTERS = 4 << 20
 _FORMAT_NAMES = {",": "CSV", ";": "CSV with semicolons", "\t": "TSV", "|": "text with bars"}
-_TOTAL_LABEL = re.compile(
-    r"\W*(grand |sub)?(totals?|sum|summe|gesamt|somme|mean|average|avg|all|overall)\W*", re.IGNORECASE
-)
 
 
 @dataclass(frozen=True)
@@ -124,10 +122,26 @@ class TableFile(NamedTuple):
     decimal: str = "."  # the usual decimal mark in this kind of file
     delimiter: str | None = None  # of delimited text
     joined: JoinedColumns | None = None
+    skipped: set[str] | None = None  # of Parquet and Arrow: the columns that `rest` is to leave unread
 
-    def frames(self) -> Iterator[Frame]:
-        """Return an iterator over all the frames. This can be done only once."""
+    def frames(self, needed: Collection[str] | None = None) -> Iterator[Frame]:
+        """Return an iterator over all the frames, which may lack the columns that are not `needed`.
+
+        This can be done only once.
+        """
+        if needed is not None and self.skipped is not None:
+            kept = {*needed, self.joined.ids} if self.joined else set(needed)
+            self.skipped.update(self.head.columns.keys() - kept)
         return chain([self.head], self.rest)
+
+    def read_last_row(self, frame: Frame) -> dict[str, object]:
+        """Return the cells of a frame's last row. If columns were skipped, that takes another read of the file."""
+        cells = {name: column[-1].as_py() for name, column in frame.columns.items()}
+        if not self.skipped:
+            return cells
+        index = frame.start + (len(frame) - 1 if frame.places is None else int(frame.places[len(frame) - 1]))
+        whole = next(each for each in iterate_frames(_read_columnar(self.file)) if index < each.start + len(each))
+        return {name: column[index - whole.start].as_py() for name, column in whole.columns.items()} | cells
 
 
 def is_structured(file: InputFile) -> bool:
@@ -140,9 +154,10 @@ def open_table(file: InputFile, layout: Layout | None, *, scores: bool) -> Table
 
     `scores` says whether the table holds scores, and not outcomes, which matters only for JSON.
     """
+    skipped: set[str] | None = None if file.kind == "text" else set()
     if layout is None:
         format = {"parquet": "Parquet", "arrow": "Arrow"}.get(file.kind, "JSON")
-        batches = read_json_columns(file, scores=scores) if file.kind == "text" else _read_columnar(file)
+        batches = read_json_columns(file, scores=scores) if skipped is None else _read_columnar(file, skipped)
     elif layout.delimiter in (SPACES, QUOTED):
         format = "text with spaces"
         batches = _read_spaced(file, layout)
@@ -150,7 +165,7 @@ def open_table(file: InputFile, layout: Layout | None, *, scores: bool) -> Table
         format = _FORMAT_NAMES[layout.delimiter] if len(layout.columns) > 1 else "one column"
         batches = _read_delimited(file, layout)
     frames = iterate_frames(batches)
-    table = TableFile(file, format=file.described(format), head=next(frames), rest=frames)
+    table = TableFile(file, format=file.described(format), head=next(frames), rest=frames, skipped=skipped)
     return table if layout is None else table._replace(decimal=layout.decimal, delimiter=layout.delimiter)
 
 
@@ -171,10 +186,10 @@ def iterate_frames(batches: Iterable[dict[str, pa.Array]]) -> Iterator[Frame]:
     yield replace(previous, last=True)
 
 
-def _read_columnar(file: InputFile) -> Iterator[dict[str, pa.Array]]:
+def _read_columnar(file: InputFile, skipped: Collection[str] = ()) -> Iterator[dict[str, pa.Array]]:
     """Yield batches of columns from a Parquet or Arrow file."""
     with storage.report_read_errors(file.name):
-        yield from read_arrow(file.path) if file.kind == "arrow" else read_parquet(file.path)
+        yield from (read_arrow if file.kind == "arrow" else read_parquet)(file.path, skipped)
 
 
 def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array]]:
@@ -203,12 +218,13 @@ def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Ar
     convert_options = pa_csv.ConvertOptions(column_types=dict.fromkeys(layout.columns, pa.string()))
     try:
         with (
-            file.open_bytes() as stream,
+            file.open_lines_as_bytes() as stream,
             pa_csv.open_csv(
                 stream, read_options=read_options, parse_options=parse_options, convert_options=convert_options
             ) as reader,
         ):
             for batch in reader:
+                _refuse_long_row(batch)
                 for column in batch.columns:
                     _refuse_swallowed_rows(column, layout)
                 columns = zip(layout.columns, _drop_blank_rows(batch).columns, strict=True)
@@ -221,10 +237,23 @@ def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Ar
         if uneven_rows:
             why = uneven_rows[0]
         elif "straddl" in str(error):  # A row straddles more than two of Arrow's blocks.
-            why = f"a row is past the limit of {_MAX_ROW_BYTES >> 20} MiB, or a quote is not closed"
+            why = _LONG_ROW
         else:
             why = first_line(error)
-        raise CalibrantError(f"{why}; mend or remove it, and quote text that holds the delimiter") from error
+        raise CalibrantError(f"{why}; {_MEND_ROW}") from error
+
+
+def _refuse_long_row(batch: pa.RecordBatch) -> None:
+    """Refuse a row past the limit. Arrow does so only if it spans three blocks, which depends on where it lies."""
+    ends = [_get_offsets(column) for column in batch.columns]
+    limit = _MAX_ROW_BYTES - (batch.num_columns - 1)
+    if sum(int(offsets[-1] - offsets[0]) for offsets in ends) > limit and np.max(sum(map(np.diff, ends))) > limit:
+        raise CalibrantError(f"{_LONG_ROW}; {_MEND_ROW}")
+
+
+def _get_offsets(column: pa.Array) -> Array:
+    """Return where each cell of a column of text starts in its buffer, and where the last one ends."""
+    return np.frombuffer(column.buffers()[1], np.int32, count=len(column) + 1, offset=4 * column.offset)
 
 
 def _strip_padding(column: pa.Array) -> pa.Array:
@@ -244,10 +273,9 @@ def _drop_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
 def _mask_nonblank(column: pa.Array) -> Array:
     """Return a mask of the cells that hold more than spaces."""
     # Most columns show by the first byte of each cell that none is blank.
-    _, offset_buffer, data_buffer = column.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int32, count=len(column) + 1, offset=4 * column.offset)
+    offsets = _get_offsets(column)
     if (offsets[1:] > offsets[:-1]).all():
-        first_bytes = np.frombuffer(data_buffer, np.uint8).take(offsets[:-1])
+        first_bytes = np.frombuffer(column.buffers()[2], np.uint8).take(offsets[:-1])
         if (first_bytes > ord(" ")).all():
             return np.ones(len(column), bool)
     return to_numpy(pc.and_not(pc.not_equal(column, ""), pc.ascii_is_space(column)))
@@ -299,9 +327,12 @@ def _refuse_swallowed_rows(column: pa.Array, layout: Layout) -> None:
 
 def _read_spaced(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array]]:
     """Yield batches of columns, all as text, from a table whose columns are set apart by spaces."""
-    lines = ((number, line) for number, line in enumerate(file.lines(), 1) if number > layout.skip and line.strip())
+    lines = islice(file.lines(), layout.skip, None)
+    lines_read = layout.skip
     splitter = layout.splitter or partial(split_fields, delimiter=layout.delimiter)
-    while batch := list(islice(lines, _BATCH_LINES)):
+    while taken := list(take_lines(islice(lines, _BATCH_LINES), _BATCH_CHARACTERS)):
+        batch = [(number, line) for number, line in enumerate(taken, lines_read + 1) if line.strip()]
+        lines_read += len(taken)
         rows = [splitter(line) for _, line in batch]
         for (number, line), row in zip(batch, rows, strict=True):
             if len(row) != len(layout.columns):
@@ -309,59 +340,8 @@ def _read_spaced(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Array
                     f"line {number}, {quote(line)}, does not have {len(layout.columns)} fields as the first lines do; "
                     "mend it, or pass --format lines if each line is one text"
                 )
-        columns = map(pa.array, zip(*rows, strict=True))
-        yield dict(zip(layout.columns, columns, strict=True))
-
-
-class TotalRowCheck:
-    """A check on one column of numbers, frame by frame, for a last row that only sums or averages the others."""
-
-    def __init__(self, file: InputFile, left_out: Counter[str]) -> None:
-        self._choice = file.read_options.total_row
-        self._sum = 0.0
-        self._left_out = left_out
-
-    def drop_total_row(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:
-        """Return the frame and `values`, which are its column `name`, without a total row under `--total-row drop`.
-
-        Such a row stays under `--total-row keep`, and is refused if neither is given.
-        """
-        with np.errstate(all="ignore"):
-            sum_above = self._sum + values[:-1].sum()
-            self._sum = sum_above + values[-1]
-        if not frame.last or self._choice == "keep" or not np.isfinite(self._sum):
-            return frame, values
-        if not _ends_with_total(frame, name, values=values, sum_above=sum_above):
-            return frame, values
-        if self._choice is None:
-            why = "is the total or mean of the rows above it; pass --total-row drop, or --total-row keep if it is data"
-            raise frame.refusal(name, len(values) - 1, why)
-        self._left_out["total rows"] += 1
-        return frame.first_rows(len(frame) - 1), values[:-1]
-
-
-def _ends_with_total(frame: Frame, name: str, *, values: Array, sum_above: float) -> bool:
-    """Return whether the last row looks like a total of those above.
-
-    With a label such as "Total" it may be their sum or their mean. Otherwise it must be their sum, and either have a
-    blank cell or, in a single column, follow more than five rows.
-    """
-    rows_above = frame.start + len(values) - 1
-    if rows_above < 2 or not sum_above:
-        return False
-
-    def is_near(expected: float, tolerance: float) -> bool:
-        return bool(abs(values[-1] - expected) <= tolerance * abs(expected))
-
-    other_cells = [column[-1].as_py() for key, column in frame.columns.items() if key != name]
-    if any(isinstance(cell, str) and _TOTAL_LABEL.fullmatch(cell) for cell in other_cells):
-        # A row with such a label may well be rounded.
-        is_mean = is_near(sum_above / rows_above, 2e-3) and values[0] != values[-1]
-        return is_near(sum_above, 2e-3) or bool(is_mean)
-    if not other_cells:
-        return rows_above > 5 and is_near(sum_above, 1e-9)
-    has_blank_cell = any(cell is None or not str(cell).strip() for cell in other_cells)
-    return has_blank_cell and is_near(sum_above, 1e-9)
+        if rows:
+            yield dict(zip(layout.columns, map(pa.array, zip(*rows, strict=True)), strict=True))
 
 
 def validate_weight_column(frame: Frame, name: str, values: Array, *, whole: bool) -> Array:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from calibrant._base.errors import CalibrantError
 from calibrant._files import names
-from calibrant._files.open.containers import refuse_repeated_names
+from calibrant._files.open.columnar import refuse_repeated_names
 from calibrant._files.open.streams import InputFile
 from calibrant._files.tabular.numbers import looks_numeric
 

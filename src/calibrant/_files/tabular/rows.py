@@ -65,9 +65,9 @@ class RowReader:
         ):
             raise restarting_error(numbered)
 
-    def frames(self) -> Iterator[Frame]:
-        """Yield the rows that count, in frames that are not empty."""
-        return filter(len, map(self.select, self._table.frames()))
+    def frames(self, other_columns: Collection[str] = ()) -> Iterator[Frame]:
+        """Yield the rows that count, in frames that are not empty. They have the needed columns and these others."""
+        return filter(len, map(self.select, self._table.frames({*self._needed, *other_columns})))
 
     def select(self, frame: Frame) -> Frame:
         """Return a frame with one row for each score, and without those that a mask leaves out."""

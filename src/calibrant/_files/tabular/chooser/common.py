@@ -120,4 +120,4 @@ def _choose_group(sample: SourceSample, free: list[str], ids: str | None) -> str
 
 
 def _repeats_within_a_file(sample: SourceSample, name: str) -> bool:
-    return any(len(frame.columns[name].unique()) < len(frame) for frame in sample.scan())
+    return any(len(frame.columns[name].unique()) < len(frame) for frame in sample.scan([name]))

@@ -120,7 +120,7 @@ def _match_labels(sample: SourceSample, output: Roles, name: str) -> Roles:
     classes, index = match_names(output, labels, count)
     roles = replace(output, outcomes=name, classes=tuple(classes), class_index=index)
     if len(output.values) == 1 and not sample.is_list(output.values[0]):
-        return roles if labels & index.keys() else _name_two_classes(sample.spread, roles, name)
+        return roles if labels & index.keys() else _name_two_classes(sample.spread(roles.columns), roles, name)
     if not (all(label.isdecimal() for label in labels) or (count == 2 and labels <= {"true", "false"})):
         return roles
     if not labels & {"0", str(count)}:  # Only the rest of the source can show where they count from.
@@ -136,7 +136,7 @@ def _match_labels(sample: SourceSample, output: Roles, name: str) -> Roles:
     first = flag if flag is not None else int(str(count) in labels and "0" not in labels)
     index = {str(at + first): at for at in range(count)} | ({"false": 0, "true": 1} if count == 2 else {})
     roles = replace(roles, class_index=index, first_label=first)
-    if flag is None and len(output.values) > 1 and _fits_another_order(sample.spread, roles):
+    if flag is None and len(output.values) > 1 and _fits_another_order(sample.spread(roles.columns), roles):
         raise CalibrantError(
             f"its labels in {quote(name)} fit the classes in another order than their columns have; write the classes' "
             f"names as labels or, only if {first} does stand for {quote(classes[0])}, pass --labels-from {first}"

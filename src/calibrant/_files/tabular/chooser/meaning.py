@@ -25,7 +25,7 @@ def choose_meaning(sample: SourceSample, name: str) -> Roles | None:
     if truth is None or (predicted is None and (stated == "positive" or is_log)):
         return Roles(values=(name,), kind="positive") if stated == "positive" else None
 
-    sample = sample.spread
+    sample = sample.spread({name, truth, predicted or truth})
     values = np.asarray(sample.numbers(name), float)
     classes = sorted(
         {*sample.labels(truth), *sample.labels(predicted or truth)} - {"", "0.5"},

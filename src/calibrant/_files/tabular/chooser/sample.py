@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -62,14 +62,13 @@ class SourceSample:
     def __len__(self) -> int:
         return sum(map(len, self.frames))
 
-    @cached_property
-    def spread(self) -> "SourceSample":
-        """A sample of rows from all over the source, for what the first rows of a sorted one would not show."""
+    def spread(self, columns: Collection[str]) -> "SourceSample":
+        """Return a sample of some columns from all over the source, as the first rows of a sorted one can mislead."""
         if self.is_whole:
             return self
         kept: list[tuple[Frame, Array]] = []
         n_rows = 0
-        for frame in self.scan():
+        for frame in self.scan(columns):
             kept.append((frame, splitmix64(n_rows + np.arange(len(frame)))))
             n_rows += len(frame)
             limit = np.sort(np.concatenate([keys for _, keys in kept]))[: 2 * _SAMPLED_ROWS][-1]
@@ -83,28 +82,27 @@ class SourceSample:
         sample = copy(self)
         sample.columns = [name for name in self.columns if name not in hidden]
         sample.options = replace(self.options, **options)
-        vars(sample).pop("spread", None)
         return sample
 
-    def _read_later_files(self) -> Iterator[Frame]:
+    def _read_later_files(self, needed: Collection[str] | None = None) -> Iterator[Frame]:
         for path in filter(os.path.isfile, self._later_files):
             # A fault in one of these files is reported when its turn comes to be read.
             with suppress(CalibrantError), open_input(path, self.options) as file:
                 table = self._reopen(file)
                 if table and 2 * len(table.head.columns.keys() & self.columns) > len(self.columns):
-                    for frame in table.frames():
+                    for frame in table.frames(needed):
                         missing = {name: pa.nulls(len(frame)) for name in self.columns if name not in frame.columns}
                         yield replace(frame, columns=frame.columns | missing)
 
-    def scan(self) -> Iterator[Frame]:
-        """Yield all the rows of the source, which reads it again unless the sample is the whole of it."""
+    def scan(self, needed: Collection[str]) -> Iterator[Frame]:
+        """Yield all the rows of the source, which reads these columns again unless the sample is the whole of it."""
         if self.is_whole:
             yield from self.frames
             return
         first = self._reopen(self.first.file)
         assert first is not None
-        yield from first.frames()
-        yield from self._read_later_files()
+        yield from first.frames(needed)
+        yield from self._read_later_files(needed)
 
     def is_list(self, name: str) -> bool:
         return is_list(self.frames[0].columns[name])
@@ -125,7 +123,7 @@ class SourceSample:
 
     def all_labels(self, name: str) -> set[str]:
         """Return the distinct normalised labels of a column in the whole source."""
-        columns = (frame.columns[name] for frame in self.scan())
+        columns = (frame.columns[name] for frame in self.scan([name]))
         return {normalise_label(cell) for column in columns for cell in column.unique().to_pylist()}
 
     def _read_numbers(self, name: str) -> Array | None:
@@ -154,7 +152,7 @@ class SourceSample:
         def is_settled(name: str) -> bool:
             return name in repeating and len(seen[name]) > 1
 
-        for frame in self.scan() if seen else ():
+        for frame in self.scan(seen) if seen else ():
             for name in seen:
                 labels = frame.cast_to_text(name).drop_null()
                 distinct = labels.unique()
@@ -169,7 +167,7 @@ class SourceSample:
     def adds_up_to_one(self, name: str, kind: str | None, base: str | None) -> bool:
         """Return whether a column is a whole distribution over the rows of the source, but for rounding."""
         total = 0.0
-        for frame in self.scan():
+        for frame in self.scan([name]):
             with np.errstate(over="ignore"):
                 total += np.nansum(np.exp(to_logprob(self.parse(frame.columns[name]), kind, base)))
             if total > 2:
