@@ -1,6 +1,7 @@
 """A shared prefix is run once, and a long conversation is written once. Neither changes the scores."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ import tiny
 
 import calibrant as cb
 from calibrant._text import row_tokenizer
-from calibrant._text.prefixes import MIN_PREFIX, group_by_prefix
+from calibrant._text.prefixes import MIN_PREFIX, count_shared, group_by_prefix
 from calibrant._text.rows import Conversation
 from calibrant._text.windows import Window
 
@@ -69,18 +70,20 @@ def test_an_adapter_shares_a_prefix_too(words, questions):
     assert cb.score(model, questions).logprob == pytest.approx(wanted, abs=1e-4) and model.backend.shares_prefixes()
 
 
-def test_llama_cpp_runs_a_prefix_once(peers, chat_models, questions, tmp_path, monkeypatch):
-    pytest.importorskip("llama_cpp")
+def count_decoded(run, monkeypatch):
+    """Have llama.cpp append the length of each of its steps to a list."""
     from calibrant._backends.llama_cpp import LlamaContext
 
-    model, run, decode = (
-        cb.gguf.LanguageModel(tiny.as_gguf(chat_models[0], tmp_path / "m.gguf")),
-        [],
-        LlamaContext._decode,
-    )
+    decode = LlamaContext._decode
     monkeypatch.setattr(
         LlamaContext, "_decode", lambda own, tokens, *rest: run.append(len(tokens)) or decode(own, tokens, *rest)
     )
+
+
+def test_llama_cpp_runs_a_prefix_once(peers, chat_models, questions, tmp_path, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    model, run = cb.gguf.LanguageModel(tiny.as_gguf(chat_models[0], tmp_path / "m.gguf")), []
+    count_decoded(run, monkeypatch)
     alone = np.concatenate([cb.score(model, [row]).logprob for row in questions])
     total = sum(run)
     assert cb.score(model, questions).logprob == pytest.approx(alone, abs=5e-3)
@@ -88,24 +91,66 @@ def test_llama_cpp_runs_a_prefix_once(peers, chat_models, questions, tmp_path, m
 
 
 @given(st.lists(st.lists(st.integers(0, 1), max_size=4), min_size=1, max_size=9), st.integers(0, 100))
-def test_groups_share_what_they_claim_and_save_the_most(paths, overhead):
-    contexts = [np.repeat([2, *path], MIN_PREFIX) for path in paths]
-    windows = [Window(np.append(each, 5), np.array([len(each)]), np.array([5]), at) for at, each in enumerate(contexts)]
-    groups = group_by_prefix(windows, overhead)
-    assert sorted(window.first for group in groups for window in group.windows) == list(range(len(paths)))
+def test_groups_share_what_they_claim_and_save_at_least_what_one_group_would(paths, overhead):
+    windows = make_windows(np.repeat([2, *path], MIN_PREFIX) for path in paths)
+    groups, rest = group_by_prefix(windows, overhead)
+    grouped = [window for group in groups for window in group.windows]
+    assert sorted(window.first for window in grouped + rest) == list(range(len(paths)))
     for shared, members in groups:
         assert len({tuple(window.tokens[:shared]) for window in members}) == 1
         assert all(window.positions[0] >= shared for window in members)
+    common = min(count_shared(windows[0].tokens[:-1], window.tokens[:-1]) for window in windows)
+    assert count_saved(groups, overhead) >= max((len(paths) - 1) * common - overhead, 0)
 
-    def find_most(start):
-        count = sum(path[: len(start)] == start for path in paths)
-        if count < 2:
-            return 0
-        return max(
-            (count - 1) * MIN_PREFIX * (len(start) + 1) - overhead, find_most([*start, 0]) + find_most([*start, 1])
-        )
 
-    assert sum((len(members) - 1) * shared - overhead for shared, members in groups if shared) == find_most([])
+def make_windows(contexts):
+    return [Window(np.append(each, 5), np.array([len(each)]), np.array([5]), at) for at, each in enumerate(contexts)]
+
+
+def count_saved(groups, overhead):
+    prefixes = [np.empty(0), *(group.prefix for group in groups)]
+    new_tokens = sum(len(prefix) - count_shared(before, prefix) for before, prefix in pairwise(prefixes))
+    return sum(len(group.windows) * group.shared - overhead for group in groups) - new_tokens
+
+
+@pytest.mark.parametrize("turn", [10, 100])
+def test_contexts_that_grow_turn_by_turn_cost_in_proportion_to_the_turns(turn, rng):
+    def count_run(turns):
+        history = rng.integers(100, size=turns * turn)
+        windows = make_windows(np.append(history[: number * turn], 50) for number in range(turns))
+        return sum(window.size for window in windows) - count_saved(group_by_prefix(windows, 64)[0], 64)
+
+    assert count_run(1000) < 12 * count_run(100) < 12 * 100 * (2 * turn + 64)
+
+
+@pytest.mark.parametrize("kind", ["llama", "sliding window", "gguf"])
+def test_nested_prefixes_are_each_run_once(kind, words, rng, request, tmp_path, monkeypatch):
+    examples, *questions = (" ".join(sentences(rng, 30))[:size] for size in (400, *[200] * 5))
+    rows = [
+        {"prompt": f"{examples} {question}", "completion": f" {choice[:8]}"}
+        for question in questions
+        for choice in sentences(rng, 4)
+    ]
+    run = []
+    if kind == "gguf":
+        pytest.importorskip("llama_cpp")
+        request.getfixturevalue("peers")
+        model = cb.gguf.LanguageModel(tiny.as_gguf(request.getfixturevalue("chat_models")[0], tmp_path / "m.gguf"))
+        count_decoded(run, monkeypatch)
+    else:
+        options = {"model_type": "llama"} if kind == "llama" else {"model_type": "gemma2", "sliding_window": 24}
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**options, **ATTENDING, head_dim=16)
+        network = transformers.AutoModelForCausalLM.from_config(config).eval()
+        network.get_input_embeddings().register_forward_hook(lambda _, given, __: run.append(given[0].numel()))
+        model = cb.hf.LanguageModel(network, words, start_token=0)
+    alone = np.concatenate([cb.score(model, [row]).logprob for row in rows])
+    total = sum(run)
+    for _ in range(2):  # The first run also checks the cache.
+        run.clear()
+        assert cb.score(model, rows).logprob == pytest.approx(alone, abs=5e-3 if kind == "gguf" else 1e-4)
+    # One level of sharing would leave over a quarter of the tokens, or a third in llama.cpp's steps of 32.
+    assert sum(run) < (0.32 if kind == "gguf" else 0.22) * total
 
 
 def tokenize(model, messages):

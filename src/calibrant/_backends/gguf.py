@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from typing import Literal
@@ -25,9 +25,18 @@ from calibrant._base.arrays import Array
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.options import CacheType, ModelOptions, PathLike, TextProtocol
 from calibrant._core.provenance import ModelSize
-from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint, get_lock
+from calibrant._text.backend import (
+    NOT_UNICODE,
+    Backend,
+    ComputeLogits,
+    Tokens,
+    Vocabulary,
+    WeightsFingerprint,
+    get_lock,
+)
 from calibrant._text.defaults import check_protocol
 from calibrant._text.model import TokenModel
+from calibrant._text.prefixes import count_shared
 
 _ALL_LAYERS = 999  # more than any network has
 _FLOAT_CACHES = ("f32", "f16", "bf16")
@@ -212,11 +221,16 @@ class GgufBackend(Backend):
     def shares_prefixes(self) -> bool:
         return not load_library().llama_model_is_recurrent(self._network.handle)
 
-    def run_prefix(self, prefix: Array) -> Callable[[Array, Array], Iterator[Array]]:
+    def run_prefixes(self, prefixes: list[Array]) -> Iterator[ComputeLogits]:
         assert self._llama_context is not None
-        shared = len(prefix) - len(prefix) % MIN_STEP_TOKENS  # so that its last step is not too short either
-        list(self._llama_context.logits(prefix[:shared], np.zeros(shared, bool), self._llama_context.rewind(0)))
-        return partial(self._run_sequences, shared)
+        previous = np.empty(0, np.int64)
+        for whole_prefix in prefixes:
+            # Lengths are rounded down, so that the last step is not too short either.
+            prefix = whole_prefix[: len(whole_prefix) // MIN_STEP_TOKENS * MIN_STEP_TOKENS]
+            kept = self._llama_context.rewind(count_shared(previous, prefix) // MIN_STEP_TOKENS * MIN_STEP_TOKENS)
+            list(self._llama_context.logits(prefix, np.zeros(len(prefix), bool), kept))
+            previous = prefix
+            yield partial(self._run_sequences, len(prefix))
 
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Array]:
         return self._run_sequences(0, tokens, wanted)

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,19 @@ from calibrant._backends.output_layer import (
     get_input_device,
     unwrap_network,
 )
-from calibrant._backends.prefix_cache import PrefixRunner
+from calibrant._backends.prefix_cache import PrefixRunner, Run
 from calibrant._base.arrays import Array, Logits
 from calibrant._base.errors import CalibrantError
 from calibrant._core.provenance import ModelSize
-from calibrant._text.backend import NOT_UNICODE, Backend, Tokens, Vocabulary, WeightsFingerprint, get_lock
+from calibrant._text.backend import (
+    NOT_UNICODE,
+    Backend,
+    ComputeLogits,
+    Tokens,
+    Vocabulary,
+    WeightsFingerprint,
+    get_lock,
+)
 from calibrant._text.templates import render_template
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_sequence_length", "max_target_positions")
@@ -272,8 +280,11 @@ class TransformersBackend(Backend):
         return 8192 if self.accelerated() and self._output_layer.is_chunked else 1024
 
     def logits(self, tokens: Array, wanted: Array) -> Iterator[Logits]:
+        return self._compute_logits(self._output_layer, tokens, wanted)
+
+    def _compute_logits(self, run: Run, tokens: Array, wanted: Array) -> Iterator[Logits]:
         with explain_failure(self.name):
-            yield from self._output_layer(torch.from_numpy(tokens), torch.from_numpy(wanted))
+            yield from run(torch.from_numpy(tokens), torch.from_numpy(wanted))
 
     @cached_property
     def _prefix_runner(self) -> PrefixRunner:
@@ -282,14 +293,10 @@ class TransformersBackend(Backend):
     def shares_prefixes(self) -> bool:
         return not is_encoder_decoder(self.config) and self._prefix_runner.works
 
-    def run_prefix(self, prefix: Array) -> Callable[[Array, Array], Iterator[Logits]]:
-        run = self._prefix_runner.run(torch.from_numpy(prefix))
-
-        def compute_logits(tokens: Array, wanted: Array) -> Iterator[Logits]:
-            with explain_failure(self.name):
-                yield from run(torch.from_numpy(tokens), torch.from_numpy(wanted))
-
-        return compute_logits
+    def run_prefixes(self, prefixes: list[Array]) -> Iterator[ComputeLogits]:
+        with explain_failure(self.name):
+            for run in self._prefix_runner.run(prefixes):
+                yield partial(self._compute_logits, run)
 
     def decoder(self) -> Callable[[Array], Logits]:
         return self._make_cached_decoder() if self._has_cache else super().decoder()

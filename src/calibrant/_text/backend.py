@@ -7,7 +7,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,6 +16,7 @@ from calibrant._base.arrays import Array, Logits, as_array
 from calibrant._core.provenance import ModelSize
 from calibrant._text.templates import render_template
 
+ComputeLogits: TypeAlias = Callable[[Array, Array], Iterator[Logits]]  # as `Backend.logits` does
 NOT_UNICODE = "a text is not valid Unicode (it holds a lone surrogate); mend it"
 
 
@@ -96,15 +97,16 @@ class Backend(ABC):
         """
 
     def shares_prefixes(self) -> bool:
-        """Return whether `run_prefix` may save any work."""
+        """Return whether `run_prefixes` may save any work."""
         return False
 
-    def run_prefix(self, prefix: Array) -> Callable[[Array, Array], Iterator[Logits]]:
-        """Return a function like `logits`, for sequences that start with these tokens and want none of their logits.
+    def run_prefixes(self, prefixes: list[Array]) -> Iterator[ComputeLogits]:
+        """Yield, for each prefix, a function like `logits` for sequences that start with it and want no logits in it.
 
-        It is valid until the network next runs anything else.
+        What a prefix shares with the one before is not run again. So each function is valid only until the next is
+        asked for, and the network must run nothing else meanwhile.
         """
-        return self.logits
+        return (self.logits for _ in prefixes)
 
     @abstractmethod
     def weights(self) -> WeightsFingerprint:

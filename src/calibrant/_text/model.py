@@ -43,7 +43,7 @@ from calibrant._logits.sampling import apply_temperature
 from calibrant._logits.scoring import score_logits
 from calibrant._logits.sketches import build_reference_distribution
 from calibrant._models.protocols import Progress
-from calibrant._text.backend import Backend, EncoderDecoder
+from calibrant._text.backend import Backend, ComputeLogits, EncoderDecoder
 from calibrant._text.defaults import (
     check_protocol,
     missing_start_token_error,
@@ -349,15 +349,18 @@ class TokenModel:
             if self.start is not None and self.start >= backend.vocabulary().size:  # known only once it is loaded
                 raise missing_start_token_error(backend, self.start)
             runs_alone = backend.batch_matters(longest)
-            groups = [PrefixGroup(0, windows)]
+            batch_size = 1 if runs_alone else self.options.batch_size
             if not runs_alone and backend.shares_prefixes():
-                groups = group_by_prefix(windows, overhead=max(backend.batch_tokens() // 16, MIN_PREFIX))
-            for group in groups:
-                yield from self._run_group(group, 1 if runs_alone else self.options.batch_size)
+                groups, windows = group_by_prefix(windows, overhead=max(backend.batch_tokens() // 16, MIN_PREFIX))
+                runs = backend.run_prefixes([group.prefix for group in groups])
+                for group, run in zip(groups, runs, strict=True):
+                    yield from self._run_group(group, run, batch_size)
+            yield from self._run_group(PrefixGroup(0, windows), backend.logits, batch_size)
 
-    def _run_group(self, group: PrefixGroup, batch_size: int | None) -> Iterator[tuple[Logits, Array, Array]]:
+    def _run_group(
+        self, group: PrefixGroup, run: ComputeLogits, batch_size: int | None
+    ) -> Iterator[tuple[Logits, Array, Array]]:
         backend = self.backend
-        run = backend.run_prefix(group.windows[0].tokens[: group.shared]) if group.shared else backend.logits
         for batch in batch_windows(group.windows, batch_size, backend.batch_tokens(), group.shared):
             if isinstance(backend, EncoderDecoder):
                 chunks = backend.logits_given(batch.prompts, batch.tokens, batch.mask)
