@@ -1,4 +1,4 @@
-"""Rows that share a prefix, and long conversations: python benchmarks/prefixes.py SOURCE...
+"""Rows that share a prefix, and long conversations: python benchmarks/prefixes.py ROUNDS SOURCE...
 
 A source is a chat model, such as hf:HuggingFaceTB/SmolLM2-135M-Instruct or a GGUF file of it.
 """
@@ -20,6 +20,7 @@ REWRITING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}<|im_end|>\n{% endfor %}"
 )
+ROUNDS = int(sys.argv[1])  # after one to warm up, which with 0 is the one that counts
 rng = np.random.default_rng(0)
 
 
@@ -44,8 +45,9 @@ def time_prefixes(model):
     questions = [f"{prompt} {write(60)}" for _ in range(6)]
     choices = [{"prompt": question, "completion": f" {write(4)}"} for question in questions for _ in range(4)]
     jobs = {"shared": shared, "own": own, "choices": choices}
+    cb.score(model, shared[:2])
     times = turns(
-        3,
+        ROUNDS,
         **{name: partial(cb.score, model, rows) for name, rows in jobs.items()},
         own_plainly=partial(score_without_sharing, model, own),
         choices_plainly=partial(score_without_sharing, model, choices),
@@ -65,11 +67,11 @@ def time_turns(label, model, messages, rounds):
 
 with tempfile.TemporaryDirectory() as folder:
     (template := Path(folder, "rewriting.jinja")).write_text(REWRITING)
-    for source in sys.argv[1:]:
+    for source in sys.argv[2:]:
         print(source)
         kind = cb.hf.LanguageModel if source.startswith("hf:") else cb.gguf.LanguageModel
         load = partial(kind, source.removeprefix("hf:"))
         time_prefixes(model := load())
-        time_turns("By default", model, 100, rounds=3)
-        time_turns("A template that rewrites", load(chat_template=template), 100, rounds=3)
+        time_turns("By default", model, 100, rounds=ROUNDS)
+        time_turns("A template that rewrites", load(chat_template=template), 100, rounds=ROUNDS)
         time_turns("In windows of 256", load(window=256), 2000, rounds=0)

@@ -38,7 +38,7 @@ from calibrant._logits.cpu.simd import (
 
 MAX_WIDTH = 104  # Past this, the wide kernel counts slices faster.
 _ROWS = 64  # in a tile, which is as many as `find_below` looks at
-_PIECE = 8  # outcomes, whose slots and words stay in the nearest cache
+_PIECE = 8  # outcomes, whose slots and deficits stay in the nearest cache
 _CACHE_LINE = 64  # bytes
 _TERMS_IN_PARTIAL_SUM = 16  # which is then added to a total in float64
 _BUCKETS = len(AUDIT_EDGES)
@@ -79,7 +79,7 @@ class Tile(NamedTuple):
     terms: Array  # exp(logit - top), and later the probabilities; those of one outcome only, where none are needed
     # shaped (outcomes of a piece, rows)
     slots: Array  # numbered through the histograms of all blocks
-    words: Array  # what each outcome adds to its slot
+    deficits: Array  # in units of `_DEFICIT_UNIT`
     # for each row
     top: Array
     others: Array  # float64: the sum of the terms, less one top term
@@ -92,7 +92,7 @@ class Tile(NamedTuple):
     indices: Array  # into the flattened logits
     surprisals: Array  # float64
     cells: Array
-    addends: Array  # float64: for one outcome in each row its count, then its mass, then that times its surprisal
+    addends: Array  # float64: for each outcome of a piece, its rows' counts, then masses, then masses times surprisals
     histograms: Array  # those of all blocks, end to end
 
 
@@ -109,7 +109,7 @@ def allocate_tile(width: int, dtype: np.dtype[np.generic], blocks: int, *, with_
         logits=allocate(dtype, width, _ROWS),
         terms=allocate(real, width if with_probabilities else 1, _ROWS),
         slots=allocate(np.uint32, _PIECE, _ROWS),
-        words=allocate(np.uint64, _PIECE, _ROWS),
+        deficits=allocate(np.uint32, _PIECE, _ROWS),
         top=allocate(real, _ROWS),
         others=allocate(np.float64, _ROWS),
         offset=allocate(np.float64, _ROWS),
@@ -120,7 +120,7 @@ def allocate_tile(width: int, dtype: np.dtype[np.generic], blocks: int, *, with_
         indices=allocate(np.uint32, width * _ROWS + 1),  # `_list_bits` writes one past the end.
         surprisals=allocate(np.float64, width * _ROWS),
         cells=allocate(np.uint32, width * _ROWS),
-        addends=allocate(np.float64, 3 * _ROWS),
+        addends=allocate(np.float64, _PIECE, 3 * _ROWS),
         histograms=allocate(np.uint64, blocks * _SLOTS),
     )
 
@@ -206,7 +206,7 @@ def _count_in_histograms(tile: Tile, blocks: Array, strata: Array, flat_bucket_s
     List the outcomes that went to spare slots in its `indices`, and return their number.
     """
     use_widest_vectors()
-    top, top_position, first_slot, deficits = tile.top, tile.top_position, tile.first_slot, tile.integers
+    top, top_position, first_slot = tile.top, tile.top_position, tile.first_slot
     for r in range(np.uint64(len(blocks))):
         top_position[r] = tile.offset[r] * (1 / WIDTH) + (_BODY_ORIGIN + _MARGIN)
         first_slot[r] = blocks[r] * _SLOTS
@@ -216,17 +216,15 @@ def _count_in_histograms(tile: Tile, blocks: Array, strata: Array, flat_bucket_s
     for first in range(0, len(tile.logits), _PIECE):
         size = min(_PIECE, len(tile.logits) - first)
         for i in range(size):
-            logits, slots, words = tile.logits[first + i], tile.slots[i], tile.words[i]
+            logits, slots, deficits = tile.logits[first + i], tile.slots[i], tile.deficits[i]
             for r in range(_ROWS):
                 gap = top[r] - decode(logits[r])
                 slot, deficits[r], is_usable = _place(multiply_add(gap, top.dtype.type(1 / WIDTH), top_position[r]))
                 slots[r] = select(is_usable, np.int32(first_slot[r] + slot), np.int32(r))
-            for r in range(_ROWS):  # In the loop above, these wider integers would halve the rows in a vector.
-                words[r] = np.uint64(deficits[r]) + np.uint64(1 << _COUNT_SHIFT)
         for i in range(size):
-            slots, words = tile.slots[i], tile.words[i]
+            slots, deficits = tile.slots[i], tile.deficits[i]
             for r in range(_ROWS):
-                tile.histograms[slots[r]] += words[r]
+                tile.histograms[slots[r]] += np.uint64(deficits[r]) + np.uint64(1 << _COUNT_SHIFT)
             left_over = find_below(slots, _ROWS) & (~np.uint64(0) >> np.uint64(_ROWS - len(blocks)))
             count = _list_bits(left_over, (first + i) * _ROWS, tile.indices, count)
         if len(flat_bucket_sums):
@@ -301,16 +299,19 @@ def _convert_to_probabilities(tile: Tile) -> None:
 def _count_buckets(tile: Tile, first: int, size: int, strata: Array, flat_sums: Array) -> None:
     """Count a piece into its rows' buckets. Outcomes in spare slots add zeros, which saves a branch."""
     use_widest_vectors()
-    addends, first_sum = tile.addends, tile.integers
+    first_sum = tile.integers
     for r in range(np.uint64(len(strata))):
         first_sum[r] = strata[r] * (3 * _BUCKETS)
     for i in range(size):
         logits, probabilities, slots = tile.logits[first + i], tile.terms[first + i], tile.slots[i]
+        addends = tile.addends[i]
         for r in range(_ROWS):
             surprisal = (np.float64(tile.top[r]) - decode(logits[r])) + tile.offset[r]
             addends[r] = select(slots[r] < _ROWS, 0.0, 1.0)
             addends[r + _ROWS] = select(slots[r] < _ROWS, 0.0, np.float64(probabilities[r]))
             addends[r + 2 * _ROWS] = select(slots[r] < _ROWS, 0.0, probabilities[r] * surprisal)
+    for i in range(size):
+        slots, addends = tile.slots[i], tile.addends[i]
         for r in range(np.uint64(len(strata))):
             place = np.uint64(first_sum[r]) + _BUCKET_OF_SLOT[slots[r] % np.uint32(_SLOTS)]
             flat_sums[place + np.uint64(COUNT * _BUCKETS)] += addends[r]
