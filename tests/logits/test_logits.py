@@ -177,3 +177,11 @@ def test_an_outcome_beside_any_edge_is_counted_in_the_cell_where_it_is_observed(
     observed = np.bincount(logprob_to_cell(np.concatenate((first.logprob, second.logprob))), minlength=CELLS)
     assert first.spectra[..., 0].sum(axis=0).tolist() == observed.tolist()
     assert first.bucket_sums[:, 0].sum(axis=0).tolist() == np.add.reduceat(observed, AUDIT_STARTS).tolist()
+
+
+@pytest.mark.parametrize("classes", [10, 200])
+def test_the_rounding_of_float32_gives_no_winner(classes, rng):
+    logits, targets = rng.standard_normal((50_000, classes), np.float32), rng.integers(classes, size=50_000)
+    logits[np.arange(len(targets)), targets] += 8
+    models = {kind: cb.from_logits(logits.astype(kind), targets, spectrum=False) for kind in ("float32", "float64")}
+    assert cb.evaluate(models, losses="log").comparisons[0].winner is None

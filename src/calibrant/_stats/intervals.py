@@ -16,7 +16,7 @@ from calibrant._core.results import Estimate
 _PRIOR_PRECISION = 25.0
 _EVEN_RATIO = 0.95  # documents count as equal in weight if their effective sample size is this share of their number
 _MANY_DF = 250  # from here on a t is nearly a z, and a confidence sequence is past its wide start
-TIE_TOLERANCE = 1e-7  # Differences below this share of the loss itself are rounding error, as from float32.
+TIE_TOLERANCE = 1e-6  # Differences below this share of the loss itself are rounding error, as from float32.
 
 
 @dataclass(frozen=True)
