@@ -14,6 +14,7 @@ from calibrant._files.data import dataset, reading
 from calibrant._files.open import columnar
 from calibrant._files.tabular.roles import DataUse
 from calibrant._logits import rows
+from calibrant._stats.intervals import TIE_TOLERANCE
 
 
 def test_a_pass_for_each_field_gives_what_one_for_all_does(rng, monkeypatch):
@@ -112,6 +113,13 @@ def test_a_total_row_is_found_by_a_label_in_a_column_that_was_skipped(suffix, rn
     assert ["logprob"] in small_batches
 
 
+def test_a_mean_is_found_in_a_batch_of_its_own(rng, tmp_path):
+    values = -rng.random(20)
+    parts = {"logprob": values, "remark": ["r"] * 20}, {"logprob": [values.mean()], "remark": ["Mean"]}
+    feather.write_feather(pa.concat_tables(map(pa.table, parts)), tmp_path / "t.arrow")
+    assert only(cb.run(tmp_path / "t.arrow", document_column="none", total_row="drop")).observations == 20
+
+
 def test_data_has_the_same_checksum_whichever_fields_are_asked_for(rng, tmp_path, small_batches, monkeypatch):
     monkeypatch.setattr(dataset, "_MAX_BYTES_IN_MEMORY", 0)
     table = make_table("lists", rng)[0].select(["notes", "topic", "embedding"]).rename_columns({"notes": "text"})
@@ -152,5 +160,6 @@ def test_the_rows_to_overturn_are_those_that_a_whole_sort_finds(lead, rng):
     gaps = rng.normal(size=50_000)
     gaps += lead - gaps.mean()
     models = {"a": cb.Scores(-10 - gaps), "b": cb.Scores(np.full(len(gaps), -10.0))}
-    wanted = 1 + np.argmax(gaps.sum() - np.cumsum(np.sort(gaps)[::-1]) < 0)
+    mean_gaps_left = (gaps.sum() - np.cumsum(np.sort(gaps)[:0:-1])) / np.arange(len(gaps) - 1, 0, -1)
+    wanted = 1 + np.argmax(mean_gaps_left < -TIE_TOLERANCE * (10 + lead))
     assert cb.evaluate(models, losses="log").comparisons[0].documents_to_overturn == wanted

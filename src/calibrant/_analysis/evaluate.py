@@ -8,7 +8,7 @@ from calibrant._analysis.compare.ranking import rank_models
 from calibrant._analysis.estimator import Estimator
 from calibrant._analysis.metrics import KL
 from calibrant._analysis.models import analyse_model
-from calibrant._analysis.slices import analyse_slices
+from calibrant._analysis.slices import MAX_MODELS_FOR_ALL_PAIRS, analyse_slices
 from calibrant._base import VERSION
 from calibrant._core.results import Result
 
@@ -29,7 +29,10 @@ def analyse(estimator: Estimator) -> Result:
     slices, slice_means = analyse_slices(estimator, models, comparisons, ranking[0])
     if slices and ranking[0].loss == KL.name:  # A slice may show that the models are no copies of their reference.
         first_leader, ranking = ranking[0], rank_models(estimator, models, comparisons, slices)
-        if ranking[0].name != first_leader.name:
+        has_changed = (ranking[0].name, ranking[0].loss) != (first_leader.name, first_leader.loss)
+        if (
+            has_changed and len(models) > MAX_MODELS_FOR_ALL_PAIRS
+        ):  # Slices of fewer models do not depend on the leader.
             slices, slice_means = analyse_slices(estimator, models, comparisons, ranking[0])
     return Result(
         confidence=criteria.evaluation_options.confidence,

@@ -30,7 +30,7 @@ from calibrant._stats.totals import COUNTED_DOCUMENTS
 # is taken to follow from the outcome.
 _MIN_EXPECTED_CROSSINGS = 20
 _MIN_LIKELY_OUTCOMES = 10
-_MAX_MODELS_FOR_ALL_PAIRS = 10
+MAX_MODELS_FOR_ALL_PAIRS = 10
 _NAMES_OF_CORRECTNESS = ("correct", "is_correct", "incorrect", "wrong", "is_wrong", "misclassified")
 
 
@@ -160,12 +160,13 @@ def _analyse_slice(
 
 
 def _choose_compared_models(whole: Estimator, in_slice: Mapping[str, ModelResult], leader: Rank) -> set[str]:
-    """Return the models that a slice sets against all the others. Of many, those are the first and the two leaders.
+    """Return the models that a slice sets against all the others.
 
+    Of many, those are the first, the overall leader, and the slice's best by the ranking's metric and by log loss.
     The level is still that for all pairs, so it allows for the leaders' being chosen by the data.
     """
     names = list(whole.summary.models)
-    if len(names) <= _MAX_MODELS_FOR_ALL_PAIRS:
+    if len(names) <= MAX_MODELS_FOR_ALL_PAIRS:
         return set(names)
     compared = {names[0], leader.name}
     for metric in (whole.criteria.metric_named(leader.loss), LOG_LOSS):

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -64,7 +65,7 @@ class Moments(Mergeable, Generic[K]):
 
     def ratio(self, coefficients: Mapping[K, float], denominator: K) -> Mean:
         """Return the total of a linear combination of columns over the total of another, by the delta method."""
-        indices = [self.names.index(name) for name in (*coefficients, denominator)]
+        indices = [self._index[name] for name in (*coefficients, denominator)]
         scale = self.means[indices[-1]]
         if not scale:
             return Mean(math.nan)
@@ -74,12 +75,16 @@ class Moments(Mergeable, Generic[K]):
             return Mean(value, math.nan)
         gradient = np.append(factors, -value) / scale
         with np.errstate(all="ignore"):
-            sum_of_squares = float(np.maximum(gradient @ self.products[np.ix_(indices, indices)] @ gradient, 0))
+            sum_of_squares = float(np.maximum(gradient @ self.products.take(indices, 0).take(indices, 1) @ gradient, 0))
         return Mean(value, sum_of_squares / self.draws / (self.draws - 1), self.draws - 1)
 
     def total(self, name: K) -> float:
         """Return the sum of a column."""
-        return float(self.means[self.names.index(name)] * self.draws)
+        return float(self.means[self._index[name]] * self.draws)
+
+    @cached_property
+    def _index(self) -> dict[K, int]:
+        return {name: index for index, name in enumerate(self.names)}
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,8 @@ def _cut_into_groups(shared_with_previous: Array, overhead: int) -> list[tuple[i
     that is in none. It ignores what a poorer grouping would leave in the cache, and so may miss the very best.
     """
     count = len(shared_with_previous) - 1  # The last entry is a 0, for what follows the last window.
-    saving, cached = np.zeros((2, count + 1), np.int64)  # tokens saved before each window, and its own in the cache
+    saving = np.zeros(count + 1, np.int64)  # the tokens saved on the windows before each one
+    cached = np.zeros(count + 1, np.int64)  # the tokens at each window's start that the groups before it leave cached
     last_groups = [(0, 0)]  # for each number of windows, the start and the shared tokens of the last group
     for end in range(1, count + 1):
         first = max(end - _MAX_GROUP, 0)

@@ -336,7 +336,8 @@ class RowTokenizer:
     def _tokenize_turn_by_turn(self, row: Conversation) -> MaskedSequence | None:
         """Return one sequence for all the replies in linear time, or None if a turn's tokens depend on its place.
 
-        Each later turn is written after the first alone. Joined, they must have the tokens of the whole conversation.
+        Each later turn is rendered with only the first exchange as its context. Joined, they must have the tokens of
+        the whole conversation.
         """
         trial, check = (replace(self, _counts=copy.deepcopy(self._counts)) for _ in range(2))
         opening, last = row.messages[: row.replies[0] + 1], row.replies[-1]

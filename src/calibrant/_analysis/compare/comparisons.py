@@ -113,7 +113,7 @@ def _compare_raw(estimator: Estimator, a: str, b: str, metric: Metric) -> Compar
             return _withhold(Comparison(a, b, metric.name, "raw", None, None), Reason.MAY_BE_INFINITE, name)
 
     difference = estimator.interval(estimator.level, metric, a, b)
-    value = estimator.mean(metric, a).value
+    value = summary.mean(metric, a).value
     tolerance = _FIT_TOLERANCE if estimator.criteria.evaluation_options.recalibrate else TIE_TOLERANCE
     winner = _favoured(metric.harm(difference), a, b, value if uses_data else 1.0, tolerance)
     comparison = Comparison(a, b, metric.name, "raw", difference, difference, winner)

@@ -12,7 +12,7 @@ from calibrant._base.arrays import Array
 from calibrant._core.results import DocumentDifference
 from calibrant._stats.intervals import TIE_TOLERANCE
 
-_PROBED_VALUES = 4096
+_PROBED_VALUES = 1024
 _FIRST_SHARE_SORTED = 1 / 64
 
 
@@ -93,9 +93,9 @@ def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> i
 def _sort_more_and_more(values: Array) -> Iterator[Array]:
     """Yield the indices of the highest positive values in order: a few at first, which often suffice, and last all."""
     threshold, share = math.inf, _FIRST_SHARE_SORTED if len(values) > _PROBED_VALUES else 1.0
-    probes = values[:: max(len(values) // _PROBED_VALUES, 1)]
+    probes = np.sort(values[:: max(len(values) // _PROBED_VALUES, 1)])[::-1]
     while threshold > 0:
-        threshold = max(np.quantile(probes, 1 - share, method="lower"), 0.0) if share < 1 else 0.0
+        threshold = max(probes[int(share * len(probes))], 0.0) if share < 1 else 0.0
         indices = np.flatnonzero(values > threshold)
         yield indices[np.argsort(-values[indices])]
         share *= 8

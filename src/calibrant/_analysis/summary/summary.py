@@ -247,6 +247,17 @@ class Summary(Mergeable):
 
     def ratio_of_finite_terms(self, numerator: Quantity, denominator: Quantity, a: str, b: str | None = None) -> Mean:
         """Return what `ratio` does, with infinite terms standing as 0."""
+        key = numerator, denominator, a, b
+        if key not in self._ratios:
+            self._ratios[key] = self._estimate_ratio(*key)
+        return self._ratios[key]
+
+    @cached_property
+    def _ratios(self) -> dict[tuple[Quantity, Quantity, str, str | None], Mean]:
+        """The ratios that have been estimated, each of which the comparisons ask for several times."""
+        return {}
+
+    def _estimate_ratio(self, numerator: Quantity, denominator: Quantity, a: str, b: str | None) -> Mean:
         if self.joint is not None:
             signs = {a: 1.0} if b is None else {a: 1.0, b: -1.0}
             mean = self.joint.ratio({(name, numerator): sign for name, sign in signs.items()}, (a, denominator))

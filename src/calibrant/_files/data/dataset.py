@@ -124,7 +124,8 @@ def read_dataset(
         rows += len(batch)
         options_used |= batch.options_used
         source = merge_provenance(source, batch.source)
-        # Checkpoints keep these checksums, so what goes into them never changes.
+        # Checkpoints keep these checksums, so a change to what goes into them, or to the cuts between the batches of
+        # large data, makes unfinished runs refuse to resume.
         content = (batch.outcomes, batch.weights, batch.exact, batch.documents, batch.ids)
         checksum.update(encode_utf8(json.dumps([np.asarray(column).tolist() for column in content], default=str)))
         if batch.sample_weights is not None:

@@ -110,7 +110,7 @@ def read_arrow(path: Path, skipped: Collection[str] = ()) -> Iterator[dict[str, 
             start = 0
             while start < len(batch):
                 used = batch.select([name for name in batch.schema.names if name not in skipped])
-                part = used.slice(start, _count_batch_rows(used.nbytes / len(used)))
+                part = used.slice(start, _count_batch_rows(used.get_total_buffer_size() / len(used)))
                 yield _to_plain_columns(part)
                 start += len(part)
 

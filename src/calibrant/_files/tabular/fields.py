@@ -112,7 +112,8 @@ class FieldReader:
     def list_possible_columns(self) -> list[str]:
         """Return all the columns that could hold a field, which are those that are not lists.
 
-        Held-out data is read with these whatever is asked for, as its checksum depends on where its batches are cut.
+        Held-out data is read with these whatever `--by` asks for, so that this cannot move the cuts between its
+        batches, on which its checksum depends.
         """
         return [name for name, column in self._table.head.columns.items() if not is_list(column)]
 

@@ -20,6 +20,7 @@ class TotalRowCheck:
         self._table = table
         self._choice = table.file.read_options.total_row
         self._sum = 0.0
+        self._first_value: float | None = None
         self._left_out = left_out
 
     def drop_total_row(self, frame: Frame, name: str, values: Array) -> tuple[Frame, Array]:
@@ -27,12 +28,14 @@ class TotalRowCheck:
 
         Such a row stays under `--total-row keep`, and is refused if neither is given.
         """
+        if self._first_value is None:
+            self._first_value = values[0]
         with np.errstate(all="ignore"):
             sum_above = self._sum + values[:-1].sum()
             self._sum = sum_above + values[-1]
         if not frame.last or self._choice == "keep" or not np.isfinite(self._sum):
             return frame, values
-        if not _ends_with_total(self._table, frame, name, values=values, sum_above=sum_above):
+        if not _ends_with_total(self._table, frame, name, values=values, sum_above=sum_above, first=self._first_value):
             return frame, values
         if self._choice is None:
             why = "is the total or mean of the rows above it; pass --total-row drop, or --total-row keep if it is data"
@@ -41,8 +44,10 @@ class TotalRowCheck:
         return frame.first_rows(len(frame) - 1), values[:-1]
 
 
-def _ends_with_total(table: TableFile, frame: Frame, name: str, *, values: Array, sum_above: float) -> bool:
-    """Return whether the last row looks like a total of those above.
+def _ends_with_total(
+    table: TableFile, frame: Frame, name: str, *, values: Array, sum_above: float, first: float
+) -> bool:
+    """Return whether the last row looks like a total of those above, of which `first` is the table's first value.
 
     With a label such as "Total" it may be their sum or their mean. Otherwise it must be their sum, and either have a
     blank cell or, in a single column, follow more than five rows.
@@ -55,7 +60,7 @@ def _ends_with_total(table: TableFile, frame: Frame, name: str, *, values: Array
         return bool(abs(values[-1] - expected) <= tolerance * abs(expected))
 
     # A row with a label may well be rounded.
-    if not is_near(sum_above, 2e-3) and not (is_near(sum_above / rows_above, 2e-3) and values[0] != values[-1]):
+    if not is_near(sum_above, 2e-3) and not (is_near(sum_above / rows_above, 2e-3) and first != values[-1]):
         return False
     other_cells = [cell for key, cell in table.read_last_row(frame).items() if key != name]
     if any(isinstance(cell, str) and _TOTAL_LABEL.fullmatch(cell) for cell in other_cells):

@@ -56,8 +56,8 @@ _CELL_OF_SLOT = logprob_to_cell(
 _BUCKET_OF_SLOT = BUCKET_OF_CELL[_CELL_OF_SLOT].astype(np.uint8)
 # The three slots that an edge of the audit cuts in two.
 _CUT_SLOTS = tuple(np.flatnonzero(np.diff(_CELL_OF_SLOT) == 2).astype(np.int32))
-# float32 can misplace an outcome by half of this many cells of the body. Positions are raised by it, so that all the
-# outcomes that are this near an edge lie at the start of a slot, where one comparison finds them.
+# This is twice the most by which float32 can misplace an outcome, in cells of the body. Positions are raised by it, so
+# that all the outcomes that are this near an edge lie at the start of a slot, where one comparison finds them.
 _MARGIN = 1e-3
 # An outcome's deficit is the share by which its probability falls short of the highest in its cell. A slot holds its
 # count in the high bits, and the sum of its deficits in the low ones. Neither overflows below a count of 2**20.
@@ -76,7 +76,7 @@ class Tile(NamedTuple):
 
     # shaped (outcomes, rows)
     logits: Array  # as they are stored
-    terms: Array  # exp(logit - top), and later the probabilities; those of one outcome only, where none are needed
+    terms: Array  # exp(logit - top), and later the probabilities. Where nothing reads those, it has one row.
     # shaped (outcomes of a piece, rows)
     slots: Array  # numbered through the histograms of all blocks
     deficits: Array  # in units of `_DEFICIT_UNIT`
@@ -86,7 +86,7 @@ class Tile(NamedTuple):
     offset: Array  # float64: the top outcome's surprisal
     top_position: Array
     first_slot: Array  # of its block
-    floats: Array  # for one step's own use, like the next
+    floats: Array  # scratch, as is `integers`
     integers: Array
     # for each outcome that is counted on its own
     indices: Array  # into the flattened logits

@@ -52,7 +52,7 @@ def transpose_square(
 
 @intrinsic
 def find_below(_context: Typing, values: types.Type, limit: types.Type) -> Emitted:
-    """Return a uint64 whose bit i is set if values[i] is below `limit`, for 64 adjacent values of type int32."""
+    """Return a uint64 whose bit i is set if values[i] is below `limit`, for 64 adjacent 32-bit values under 2**31."""
 
     def generate(context: Target, builder: ir.IRBuilder, _: Signature, arguments: list[ir.Value]) -> ir.Value:
         address = context.make_array(values)(context, builder, arguments[0]).data

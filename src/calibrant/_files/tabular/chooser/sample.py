@@ -63,7 +63,10 @@ class SourceSample:
         return sum(map(len, self.frames))
 
     def spread(self, columns: Collection[str]) -> "SourceSample":
-        """Return a sample of some columns from all over the source, as the first rows of a sorted one can mislead."""
+        """Return a sample of some columns from all over the source, as the first rows of a sorted one can mislead.
+
+        Its other columns may be absent or null.
+        """
         if self.is_whole:
             return self
         kept: list[tuple[Frame, Array]] = []
