@@ -1,5 +1,8 @@
 """What keeps memory and work in proportion to a job changes no result."""
 
+import threading
+import time
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,6 +15,7 @@ from calibrant._base.options import ReadOptions
 from calibrant._core.fields import SliceRequest
 from calibrant._files.data import dataset, reading
 from calibrant._files.open import columnar
+from calibrant._files.open.streams import open_input
 from calibrant._files.tabular.roles import DataUse
 from calibrant._logits import rows
 from calibrant._stats.intervals import TIE_TOLERANCE
@@ -118,6 +122,40 @@ def test_a_mean_is_found_in_a_batch_of_its_own(rng, tmp_path):
     parts = {"logprob": values, "remark": ["r"] * 20}, {"logprob": [values.mean()], "remark": ["Mean"]}
     feather.write_feather(pa.concat_tables(map(pa.table, parts)), tmp_path / "t.arrow")
     assert only(cb.run(tmp_path / "t.arrow", document_column="none", total_row="drop")).observations == 20
+
+
+@pytest.mark.parametrize("last_row", ["Total,-13.5", "Mean,-2.25"])
+def test_a_total_of_several_files_is_found_in_the_last(last_row, tmp_path):
+    (tmp_path / "x0.csv").write_text("token,logprob\na,-1\nb,-2\nc,-4\n")
+    (tmp_path / "x1.csv").write_text(f"token,logprob\nd,-1\ne,-3\nf,-2.5\n{last_row}\n")
+    with pytest.raises(cb.CalibrantError, match="--total-row drop"):
+        cb.run(tmp_path / "x*.csv")
+    assert only(cb.run(tmp_path / "x*.csv", total_row="drop")).losses["log"].raw.mean == pytest.approx(2.25)
+
+
+def test_many_sets_of_candidates_are_not_taken_for_copies_by_chance(rng, tmp_path):
+    users, items = np.indices((40_000, 2)).reshape(2, -1)
+    table = pa.table({"user": users, "item": items, "score": rng.normal(size=len(users)), "label": items})
+    pq.write_table(table, tmp_path / "t.parquet")
+    assert only(cb.run(tmp_path / "t.parquet", candidates="user")).documents == 40_000
+
+
+def test_a_failed_read_ends_only_once_the_parser_has_let_go_of_its_stream(tmp_path):
+    (tmp_path / "t.csv").write_text("logprob\n-1\n")
+    read_later = []
+
+    def fail_while_reading_ahead(stream):
+        def read(own):
+            time.sleep(0.3)
+            read_later.append(own.read())
+
+        threading.Thread(target=read, args=[stream]).start()
+        del stream
+        raise ValueError("a bad row")
+
+    with open_input(str(tmp_path / "t.csv"), ReadOptions()) as file, pytest.raises(ValueError, match="a bad row"):
+        list(file.read_with(fail_while_reading_ahead))
+    assert read_later == [b""]
 
 
 def test_data_has_the_same_checksum_whichever_fields_are_asked_for(rng, tmp_path, small_batches, monkeypatch):

@@ -35,6 +35,7 @@ RANK_STATISTICS = (HIGHER, TIED, CONFIDENCE, BRIER)
 OUTSIDE = "outside"  # the probability that is not shown to be on one of the choices
 UNLISTED = "unlisted"  # the most that choices which are not listed can hold of the renormalised probability
 SLACK = "slack"  # by how much the log-probability may be lower than the row says; inf if its outcome is not listed
+CANDIDATES_DIGEST = "candidates"  # the checksum of a set's name and items, which is no checksum of a text
 FILE_COLUMN = "column:"  # followed by the name of a column of numbers in the user's file
 
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrant._analysis.metrics import NATS, WEIGHT, QuantityKind
+from calibrant._analysis.metrics import NATS, WEIGHT, Quantity, QuantityKind
 from calibrant._analysis.summary.summary import ModelSummary, Summary
 from calibrant._base.arrays import Array
+from calibrant._core.columns import CANDIDATES_DIGEST
 from calibrant._stats.intervals import kish_sample_size
 from calibrant._stats.totals import document_ratio
 
@@ -64,6 +65,8 @@ def _number_texts(model: ModelSummary) -> Array | None:
     """
     sums = model.sums
     if sums is None or sums.labels is None or not any(name.kind is QuantityKind.CONTENT for name in sums.names):
+        return None
+    if Quantity(QuantityKind.CONTENT, CANDIDATES_DIGEST) in sums.names:  # Each set has its own name, so none repeats.
         return None
     kinds = (QuantityKind.CONTENT, QuantityKind.BYTES, QuantityKind.WEIGHT)
     contents = np.column_stack([sums[name] for name in sums.names if name.kind in kinds])

@@ -405,7 +405,7 @@ def _read_outcomes(
     name, are_counts = roles.weights, roles.kind in (None, "count")
     # In a count, 1.234 is as likely to have a thousands separator as a decimal mark.
     parser = NumberParser(table.file.read_options.decimal, usual=None if are_counts else table.decimal)
-    total_row = TotalRowCheck(table, rows.left_out)
+    total_row = TotalRowCheck(table, rows)
     for frame in rows.frames(fields.list_possible_columns()):
         weights = None
         if name:

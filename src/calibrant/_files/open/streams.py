@@ -5,24 +5,30 @@ import json
 import shutil
 import sys
 import tempfile
+import threading
+import time
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from calibrant._base import storage
 from calibrant._base.errors import CalibrantError, first_line, quote
 from calibrant._base.options import ReadOptions
 from calibrant._files.open import containers
 
+T = TypeVar("T")
 MAX_LINE = 64 << 20  # characters
 _MAX_JSON = 512 << 20  # characters of a JSON value that spans lines
 _MAX_BLANK_LINES = 2_000_000  # in a row; a spreadsheet has fewer rows than this
 _TOO_MANY_BLANK_LINES = f"it has more than the limit of {_MAX_BLANK_LINES:,} blank lines in a row; remove them"
+_MAX_RELEASE_SECONDS = 2.0
+_CLEANUP_SECONDS = 0.1  # for a parser's thread to free the other Python objects that it holds, of which nothing tells
 _BLANK_BYTES = b" \t\r\n\0"  # In UTF-16 and UTF-32, NUL bytes are part of the others.
 
 # An integer that is longer than any count stays text, as converting it takes quadratic time.
@@ -30,9 +36,13 @@ _decode_json = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digi
 
 
 class _BlankLineCounter(io.RawIOBase):
-    """A stream that passes on another's bytes, in pieces too short to hold more blank lines than the limit."""
+    """A stream that passes on another's bytes, in pieces too short to hold more blank lines than the limit.
+
+    Past the limit it only ends, as it does once it is stopped. So no exception arises in a thread that reads ahead.
+    """
 
     def __init__(self, stream: IO[bytes]) -> None:
+        self.is_past_limit = self.is_stopped = False
         self._stream = stream
         self._line_ends = Counter[bytes]()  # since the last byte that was not blank
 
@@ -40,14 +50,16 @@ class _BlankLineCounter(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        piece = self._stream.read(min(len(buffer), _MAX_BLANK_LINES // 2))
+        piece = b"" if self.is_stopped else self._stream.read(min(len(buffer), _MAX_BLANK_LINES // 2))
         start = piece[: len(piece) - len(piece.lstrip(_BLANK_BYTES))]
         for mark in (b"\n", b"\r"):
             self._line_ends[mark] += start.count(mark)
-            if self._line_ends[mark] - 1 > _MAX_BLANK_LINES:  # The first one ends a line that is not blank.
-                raise CalibrantError(_TOO_MANY_BLANK_LINES)
+            # The first line end is that of a line that is not blank.
+            self.is_past_limit |= self._line_ends[mark] - 1 > _MAX_BLANK_LINES
             if len(start) < len(piece):
                 self._line_ends[mark] = piece.count(mark, len(piece.rstrip(_BLANK_BYTES)))
+        if self.is_past_limit:
+            return 0
         buffer[: len(piece)] = piece
         return len(piece)
 
@@ -89,11 +101,30 @@ class InputFile:
             with self.path.open("rb") as stream:
                 yield stream
 
-    @contextmanager
-    def open_lines_as_bytes(self) -> Iterator[IO[bytes]]:
-        """Yield a stream of its unpacked bytes for a parser of lines. It refuses a huge run of blank ones."""
-        with self.open_bytes() as stream, io.BufferedReader(_BlankLineCounter(stream)) as counted:
-            yield counted
+    def read_with(self, open_reader: Callable[[IO[bytes]], Iterable[T]]) -> Generator[T]:
+        """Yield what a parser of lines makes of the unpacked bytes. Refuse a huge run of blank lines.
+
+        Arrow's parser reads ahead in a thread, which hangs or aborts the process if it calls Python during its exit. So
+        this ends only once the parser has let go of its stream.
+        """
+        released = threading.Event()
+
+        def lend(counter: _BlankLineCounter) -> IO[bytes]:
+            stream = io.BufferedReader(counter)
+            weakref.finalize(stream, released.set)
+            return stream
+
+        with self.open_bytes() as unpacked:
+            counter = _BlankLineCounter(unpacked)
+            try:
+                yield from open_reader(lend(counter))
+            finally:
+                counter.is_stopped = True
+                released.wait(_MAX_RELEASE_SECONDS)
+                if isinstance(sys.exception(), Exception):  # The process may exit at once.
+                    time.sleep(_CLEANUP_SECONDS)
+                if counter.is_past_limit and not isinstance(sys.exception(), GeneratorExit):
+                    raise CalibrantError(_TOO_MANY_BLANK_LINES)
 
     @contextmanager
     def _open_text(self) -> Iterator[IO[str]]:

@@ -13,6 +13,7 @@ from calibrant._base.arrays import Array, factorise, find_runs, hash_labels, log
 from calibrant._base.errors import CalibrantError, quote
 from calibrant._base.merging import merge
 from calibrant._core.class_groups import BINARY_LABELS
+from calibrant._core.columns import CANDIDATES_DIGEST
 from calibrant._core.fields import SliceFields
 from calibrant._core.provenance import Provenance
 from calibrant._core.totals import Origin
@@ -191,7 +192,7 @@ def to_predictions(sets: CandidateSets, request: ReadRequest) -> Iterator[Predic
             f"has more than one {name}; that must describe the whole set, as what goes by the item that came is biased"
         )
         sets.refuse(np.logical_or.reduceat(differs, sets.starts), why)
-    digests = {"candidates": _checksum_items(sets)} if "items" in columns else {}
+    digests = {CANDIDATES_DIGEST: _checksum_items(sets)} if "items" in columns else {}
     origin = rows.origin.merge(_describe(sets))
     for chosen, logits, _ in sets.iterate_blocks():
         first = sets.order[sets.starts[chosen]]

@@ -139,7 +139,7 @@ def _read_scores(table: TableFile, roles: Roles, request: ReadRequest) -> Iterat
         for column in roles.columns
     }
     notes = rows.note_unused_columns()
-    total_row = TotalRowCheck(table, rows.left_out)
+    total_row = TotalRowCheck(table, rows)
 
     def take_origin() -> Origin:
         first_tokens = (f"In {table.file.name}, each document's first token that has no score is left out.",)
@@ -152,6 +152,8 @@ def _read_scores(table: TableFile, roles: Roles, request: ReadRequest) -> Iterat
     for frame, values in _parse_scores(rows, roles, parsers[name]):
         if not roles.is_nested:
             frame, values = total_row.drop_total_row(frame, name, values)
+        if not len(frame):
+            continue
         logprob = _validate_logprob(frame, values, roles)
         if options.zeros == "drop":
             rows.left_out["placeholders"] += int(np.count_nonzero(logprob == 0))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
@@ -216,14 +217,12 @@ def _read_delimited(file: InputFile, layout: Layout) -> Iterator[dict[str, pa.Ar
         invalid_row_handler=handle_uneven_row,
     )
     convert_options = pa_csv.ConvertOptions(column_types=dict.fromkeys(layout.columns, pa.string()))
+    open_reader = partial(
+        pa_csv.open_csv, read_options=read_options, parse_options=parse_options, convert_options=convert_options
+    )
     try:
-        with (
-            file.open_lines_as_bytes() as stream,
-            pa_csv.open_csv(
-                stream, read_options=read_options, parse_options=parse_options, convert_options=convert_options
-            ) as reader,
-        ):
-            for batch in reader:
+        with closing(file.read_with(open_reader)) as batches:
+            for batch in batches:
                 _refuse_long_row(batch)
                 for column in batch.columns:
                     _refuse_swallowed_rows(column, layout)

@@ -48,6 +48,7 @@ class RowReader:
     ) -> None:
         """Take the file's number within its source, and the columns that are needed as `fields` and as `metrics`."""
         self.left_out = Counter[str]()
+        self.file_number = file_number
         self._table = table
         self._roles = roles
         self._prefix = f"{file_number}:" if file_number else ""
