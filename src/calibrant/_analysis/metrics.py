@@ -43,6 +43,8 @@ class QuantityKind(Enum):
     CONTENT = auto()  # a checksum of the documents, the same under any tokenizer
     OUTCOMES = auto()  # a checksum of the outcomes that they were cut into
 
+    __hash__ = object.__hash__  # That of `Enum` is written in Python, and quantities are looked up very often.
+
 
 class Quantity(NamedTuple):
     """One thing that is summed over the rows. The name tells those of one kind apart."""

@@ -106,8 +106,12 @@ class Skew(Mergeable):
 
     @classmethod
     def add_up(cls, parts: Iterable[Skew]) -> Skew:
-        """Return the sums over all the parts' units. On many parts it is far faster than `merge`."""
+        """Return the sums over all the parts' units."""
         return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def merge(self, other: Skew, offset: int = 0) -> Skew:
+        """Add the sums. The general rule is far slower, and each pair of models asks for this in each slice."""
+        return self.add_up((self, other))
 
     def negate(self) -> Skew:
         """Return the sums for the negative of the total."""
