@@ -36,6 +36,20 @@ def test_the_interval_is_that_of_the_formula(rng, rows):
     assert_same(vars(difference(a, b, documents=np.arange(rows))), vars(found), 1e-8)
 
 
+@pytest.mark.parametrize("rows", [101, 10_001])  # All the pairs are summed together, or three at a time.
+def test_a_pair_among_many_has_its_own_interval_and_a_copy_has_none(rng, rows):
+    risks, events = clicks(rng, rows, 0.05)
+    counts = rng.integers(0, 4, rows)
+    scores = {f"m{n}": cb.Scores(binary_logprob(risks * n, events), counts=counts) for n in (0.2, 0.5, 1, 1.2, 1.5)}
+    scores["copy"] = scores["m0.2"]
+    together = cb.evaluate(scores, losses="log")
+    assert len(together.comparisons) == 15
+    for pair in together.comparisons:
+        alone = cb.evaluate({name: scores[name] for name in (pair.a, pair.b)}, losses="log", confidence=1 - 0.05 / 15)
+        assert_same(vars(pair.difference), vars(alone.comparisons[0].difference), 1e-9)
+        assert (pair.difference.low == pair.difference.high) == ((pair.a, pair.b) == ("m0.2", "copy"))
+
+
 def test_counts_stand_for_repeated_rows(rng):
     risks, events = clicks(rng, 200, 0.05)
     a, b, counts = binary_logprob(risks, events), binary_logprob(risks / 2, events), rng.integers(0, 5, 200)

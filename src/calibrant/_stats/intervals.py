@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from scipy import special
@@ -33,9 +34,8 @@ class Mean:
     def allow_jumps(self, jumps: tuple[float, float], denominator: float) -> Mean:
         """Return the estimate with its jumps at least these, down and up, in the total that `denominator` divides."""
         down, up = jumps
-        return replace(
-            self, jump_down=max(down / denominator, self.jump_down), jump_up=max(up / denominator, self.jump_up)
-        )
+        jump_down, jump_up = max(down / denominator, self.jump_down), max(up / denominator, self.jump_up)
+        return Mean(self.value, self.variance, self.df, jump_down, jump_up)
 
     def add_variance(self, variance: float, df: float) -> Mean:
         """Return the estimate with an independent error added, and Welch and Satterthwaite's degrees of freedom."""
@@ -67,7 +67,7 @@ class Level:
             plain = replace(self, design_effect=1.0)
             return plain.critical_value(max(df / self.design_effect, 1)) * math.sqrt(self.design_effect)
         if not self.anytime or math.isinf(df):
-            return float(-special.stdtrit(min(df, 1e15), self.alpha / 2))
+            return _t_critical_value(min(df, 1e15), self.alpha)
         # The t statistic at which the scale-free normal-mixture martingale reaches 1 / alpha
         # (docs/methods.md#stopping-early).
         n = df + 1
@@ -84,7 +84,7 @@ class Level:
 
         The estimate and its ends stay within `bounds`. The ends are NaN if the variance is not finite.
         """
-        value = float(np.clip(mean.value, *bounds))
+        value = float(min(max(mean.value, bounds[0]), bounds[1]))
         if not math.isfinite(value):
             return Estimate(value, value, value)
         if not math.isfinite(mean.variance + mean.jump_down + mean.jump_up):
@@ -94,6 +94,11 @@ class Level:
         low = value - score_reach(half_width, events * mean.jump_down)
         high = value + score_reach(half_width, events * mean.jump_up)
         return Estimate(value, max(low, bounds[0]), min(high, bounds[1]))
+
+
+@lru_cache(1024)  # Every pair of models asks for the same few.
+def _t_critical_value(df: float, alpha: float) -> float:
+    return float(-special.stdtrit(df, alpha / 2))
 
 
 def score_reach(half_width: float, jump_term: float) -> float:

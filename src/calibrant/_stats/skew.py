@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 
 import numpy as np
 
@@ -40,14 +41,20 @@ class CentralMoments(Mergeable):
     @classmethod
     def of(cls, values: Array, counts: Array | None = None) -> CentralMoments:
         """Return the moments of values that each occur `counts` times, or else once."""
-        count = float(len(values) if counts is None else counts.sum())
+        return cls.of_each(values[None], counts)[0]
+
+    @classmethod
+    def of_each(cls, samples: Array, counts: Array | None) -> list[CentralMoments]:
+        """Return the moments of each row of `samples`. All the rows have the same `counts`."""
+        count = float(samples.shape[1] if counts is None else counts.sum())
         if not count:
-            return cls()
+            return [cls()] * len(samples)
         with np.errstate(all="ignore"):
-            mean = float((values.sum() if counts is None else np.einsum("i,i", values, counts)) / count)
-            deviations = values - mean
+            means = (samples.sum(axis=1) if counts is None else np.einsum("ij,j->i", samples, counts)) / count
+            deviations = samples - means[:, None]
             squares = deviations * (deviations if counts is None else deviations * counts)
-            return cls(count, mean, float(squares.sum()), float(np.einsum("i,i", squares, deviations)))
+            sums = means, squares.sum(axis=1), np.einsum("ij,ij->i", squares, deviations)
+        return [cls(count, *moments) for moments in np.array(sums).T.tolist()]
 
     def merge(self, other: CentralMoments, offset: int = 0) -> CentralMoments:
         """Return the moments of both samples, by Pébay's formulas."""
@@ -94,20 +101,27 @@ class Skew(Mergeable):
         return cls(moments.count, moments.squares, moments.cubes, uneven_squares, cubes_by_size)
 
     @classmethod
-    def of_expected_events(cls, expected_counts: Array, jumps: Array) -> Skew:
-        """Return the sums for events that would each add their jump to the total, and are expected so many times."""
+    def of_expected_events(cls, expected_counts: Array, jumps: Array) -> list[Skew]:
+        """Return the sums for events that would each add their jump to a total, and are expected so many times.
+
+        `jumps` is [total, event], and each total gets its own sums.
+        """
         with np.errstate(all="ignore"):
             variances = expected_counts * jumps * jumps
-            return cls(
-                expected_squares=float(variances.sum()),
-                expected_cubes_down=-float(np.einsum("i,i", variances, np.minimum(jumps, 0))),
-                expected_cubes_up=float(np.einsum("i,i", variances, np.maximum(jumps, 0))),
+            sums = (
+                variances.sum(axis=1),
+                -np.einsum("ij,ij->i", variances, np.minimum(jumps, 0)),
+                np.einsum("ij,ij->i", variances, np.maximum(jumps, 0)),
             )
+        return [
+            cls(expected_squares=squares, expected_cubes_down=down, expected_cubes_up=up)
+            for squares, down, up in np.array(sums).T.tolist()
+        ]
 
     @classmethod
     def add_up(cls, parts: Iterable[Skew]) -> Skew:
         """Return the sums over all the parts' units."""
-        return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))
+        return cls(*map(sum, zip(*map(_get_sums, parts), strict=True)))
 
     def merge(self, other: Skew, offset: int = 0) -> Skew:
         """Add the sums. The general rule is far slower, and each pair of models asks for this in each slice."""
@@ -144,3 +158,6 @@ class Skew(Mergeable):
             cubes *= (1 - uneven) * min(1 + _UNDERSTATEMENT * skewness * weight, _MAX_FACTOR)
             cubes += uneven * _UNDERSTATEMENT_BY_SIZE * self.cubes_by_size
         return (max(-cubes, 0) + self.expected_cubes_down) / squares, (max(cubes, 0) + self.expected_cubes_up) / squares
+
+
+_get_sums = attrgetter(*(field.name for field in fields(Skew)))

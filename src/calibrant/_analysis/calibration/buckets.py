@@ -1,6 +1,7 @@
 """The buckets of a calibrated loss: equal observed mass, in the model's own order (docs/methods.md#buckets)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -77,7 +78,7 @@ class Buckets:
         """The part of each cell's surprisal that is kept: none if it is flattened, and all if it is rescaled."""
         return np.where(self.is_flattened[self.cell_bucket], 0.0, self.cell_surprisal)
 
-    @property
+    @cached_property
     def has_unsampled_bucket(self) -> bool:
         """Whether the data reaches a bucket that a sampled spectrum does not."""
         return bool(np.isneginf(self.log_size[self.counts.any(axis=0)]).any())

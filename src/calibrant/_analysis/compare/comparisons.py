@@ -175,10 +175,12 @@ def _compare_recalibrated(estimator: Estimator, raw: Comparison, metric: Metric,
     comparison = replace(raw, basis="calibrated", difference=difference, winner=None)
     if loss.unbounded_below and max(models[a].top_logprob, models[b].top_logprob) > -1:  # q exceeds 1/e
         return _withhold(comparison, Reason.UNSTABLE)
-    better, other = (a, b) if first.value < second.value else (b, a)
+    better = _favoured(difference, a, b, first.value)
+    if better is None:
+        return comparison
+    other = b if better == a else a
     if not _wins_under_every_recalibration(estimator, better, other, metric, loss):
-        leader = _favoured(difference, a, b, first.value)
-        return comparison if leader is None else _withhold(comparison, Reason.NOT_ROBUST, leader)
+        return _withhold(comparison, Reason.NOT_ROBUST, better)
     comparison = replace(comparison, winner=better, better_after_recalibration=better)
     return _withhold(comparison, Reason.WORSE_RAW, better) if raw.winner == other else comparison
 

@@ -75,18 +75,18 @@ def documents_to_overturn(summary: Summary, a: str, b: str, metric: Metric) -> i
         return None
     higher, lower = (a, b) if difference > 0 else (b, a)
     quantities = (metric.numerator, metric.denominator)
-    sums = np.array(
-        [_by_document_or_row(summary, name, quantity) for quantity in quantities for name in (higher, lower)]
-    )
-    counts = np.ones(sums.shape[1]) if summary.rows is None else summary.rows.counts
+    sums = [_by_document_or_row(summary, name, quantity) for quantity in quantities for name in (higher, lower)]
+    counts = np.ones(len(sums[0])) if summary.rows is None else summary.rows.counts
     if np.isfinite(difference):
-        return _fewest_to_reverse(sums, counts)
+        totals = [summary.total(name, quantity) for quantity in quantities for name in (higher, lower)]
+        return _fewest_to_reverse(sums, counts, np.array(totals))
     # Infinite values can be traced to their documents only if they are the observations of probability 0.
     tallies = summary.models[higher].tallies
     if metric.needs_reference or not tallies.plus_infinity[metric.numerator] == tallies.zero_probability > 0:
         return None
     finite = _by_document_or_row(summary, higher, ZEROS) == 0
-    more = _fewest_to_reverse(sums[:, finite], counts[finite]) if finite.any() else None
+    sums = [column[finite] for column in sums]
+    more = _fewest_to_reverse(sums, counts[finite], np.array(sums) @ counts[finite])
     return None if more is None else int(counts[~finite].sum()) + more
 
 
@@ -101,14 +101,13 @@ def _sort_more_and_more(values: Array) -> Iterator[Array]:
         share *= 8
 
 
-def _fewest_to_reverse(sums: Array, counts: Array) -> int | None:
+def _fewest_to_reverse(sums: list[Array], counts: Array, totals: Array) -> int | None:
     """Return how many documents must be removed for the higher of two ratios to become the lower.
 
-    `sums` is [4, document]: the higher model's numerators, the lower one's, and then the denominators of each.
-    `counts` says how many identical draws each document stands for.
+    `sums` has, by document, the higher model's numerators, the lower one's, and then the denominators of each. `counts`
+    says how many identical draws each document stands for, and `totals` has the four totals over all the draws.
     """
-    totals = sums @ counts
-    higher_total, _, higher_size, lower_size = totals
+    higher_total, lower_total, higher_size, lower_size = totals
     if not (higher_size and lower_size):
         return None
     contributions = sums[0] / higher_size - sums[1] / lower_size
@@ -121,10 +120,11 @@ def _fewest_to_reverse(sums: Array, counts: Array) -> int | None:
 
     if is_reversed(totals):
         return 0
-    if abs(contributions @ counts) <= tie:
+    if abs(higher_total / higher_size - lower_total / lower_size) <= tie:
         return None
     for order in _sort_more_and_more(contributions):
-        remaining = totals[:, None] - np.cumsum(sums.take(order, axis=1) * counts[order], axis=1)
+        removed = np.array([column[order] for column in sums])
+        remaining = totals[:, None] - np.cumsum(removed * counts[order], axis=1)
         reverses = is_reversed(remaining)
         if reverses.any():
             break
@@ -135,7 +135,7 @@ def _fewest_to_reverse(sums: Array, counts: Array) -> int | None:
     low, high = 0, int(counts[order[last]])
     while high - low > 1:
         middle = (low + high) // 2
-        if is_reversed(remaining[:, last] + sums[:, order[last]] * (counts[order[last]] - middle)):
+        if is_reversed(remaining[:, last] + removed[:, last] * (counts[order[last]] - middle)):
             high = middle
         else:
             low = middle

@@ -7,9 +7,8 @@ such an outcome is a rare event. So one log-probability tells how often that eve
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,6 +24,7 @@ from calibrant._stats.totals import DocumentSums
 
 LEAST_RISK = 1e-7  # A probability of 1 is taken to be this far from it, which is as near as float32 can tell.
 _NO_RISK = 0.5  # stands for a row that is not likely, as its other outcome would then cost no more
+_STACKED_VALUES = 1 << 15  # few enough to stay in the cache
 
 # A quantity of one model, or of the first of two models minus the second.
 Contrast: TypeAlias = tuple[Quantity, str, str | None]
@@ -107,15 +107,19 @@ def expected_skew_of_documents(
     Models are paired by document and not by row, so each document's likely rows are taken at their mean risk.
     """
     models = [first] if second is None else [first, second]
-    rows = np.maximum.reduce([sums[LIKELY] for sums in models])
-    used = rows > 0
+    likely = [sums[LIKELY] for sums in models]
+    rows = np.maximum(likely[0], likely[-1])
+    used = np.flatnonzero(rows)
     rows = rows[used]
-    risks = [(sums[RISK][used] + _NO_RISK * (rows - sums[LIKELY][used])) / rows for sums in models]
+    risks = [
+        (sums[RISK][used] + _NO_RISK * (rows - own[used])) / rows for sums, own in zip(models, likely, strict=True)
+    ]
     costs = event_cost(loss, risks[0])
     if second is not None:
         costs -= event_cost(loss, risks[1])
     burst = 1 + share_in_bursts * (rows - 1)
-    return Skew.of_expected_events(rows / burst * _rarity_weighted(np.mean(risks, axis=0)), burst * costs)
+    expected_counts = rows / burst * _rarity_weighted((risks[0] + risks[-1]) / 2)
+    return Skew.of_expected_events(expected_counts, (burst * costs)[None])[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,30 +164,43 @@ def summarise_row_tails(
     rows = _find_any_likely(list(risks.values()), length)
     row_risks = {name: model.on_rows(rows, length) for name, model in risks.items()}
     by_numerator = {metric.numerator: metric for metric in metrics}
-    costs = {
-        (quantity, name): event_cost(metric.summed_loss, row_risks[name])
-        for quantity, metric in by_numerator.items()
-        if metric.summed_loss is not None
-        for name in names
-    }
-
     tails: dict[Contrast, RowTails] = {}
-    for a, b in [*((name, None) for name in names), *combinations(names, 2)]:
-        expected_counts = _rarity_weighted(row_risks[a] if b is None else (row_risks[a] + row_risks[b]) / 2)
-        if counts is not None:
-            expected_counts *= counts[rows]
-        for quantity, metric in by_numerator.items():
-            if quantity not in terms[a] or (b is not None and quantity not in terms[b]):
-                continue
-            subtracted = 0.0 if b is None else terms[b][quantity]
-            values = np.asarray(terms[a][quantity])
-            expected = Skew()
-            if (quantity, a) in costs:
-                jumps = costs[quantity, a] if b is None else costs[quantity, a] - costs[quantity, b]
-                expected = Skew.of_expected_events(expected_counts, jumps)
-            sample = None
-            if gated and (metric.needs_reference if b is None else a == names[0]):
-                sample = Sample.of(with_infinities(metric, values, terms[a].get(ZEROS, 0.0)) - subtracted, counts)
-            moments = CentralMoments.of(values if b is None else values - subtracted, counts)
-            tails[quantity, a, b] = RowTails(moments, expected, sample)
+    for quantity, metric in by_numerator.items():
+        values = {name: np.asarray(terms[name][quantity]) for name in names if quantity in terms[name]}
+        costs = None
+        if metric.summed_loss is not None:
+            costs = {name: event_cost(metric.summed_loss, row_risks[name]) for name in values}
+        for a, others in _group_contrasts(list(values), length):
+            expected = [Skew()] * len(others)
+            if costs is not None:
+                mean_risks = (row_risks[a] + np.array([row_risks[a if b is None else b] for b in others])) / 2
+                expected_counts = _rarity_weighted(mean_risks) * (1.0 if counts is None else counts[rows])
+                expected = Skew.of_expected_events(expected_counts, _subtract_each(costs, a, others))
+            moments = CentralMoments.of_each(_subtract_each(values, a, others), counts)
+            for index, b in enumerate(others):
+                sample = None
+                if gated and (metric.needs_reference if b is None else a == names[0]):
+                    totals = with_infinities(metric, values[a], terms[a].get(ZEROS, 0.0))
+                    sample = Sample.of(totals if b is None else totals - values[b], counts)
+                tails[quantity, a, b] = RowTails(moments[index], expected[index], sample)
     return tails
+
+
+def _group_contrasts(names: list[str], length: int) -> Iterator[tuple[str, Sequence[str | None]]]:
+    """Yield each model with groups of the later ones, and with None, which stands for the model alone.
+
+    A group's rows are stacked, so that many models on few rows do not take a NumPy call for each pair.
+    """
+    size = max(_STACKED_VALUES // max(length, 1), 1)
+    for index, a in enumerate(names):
+        others = [None, *names[index + 1 :]]
+        for start in range(0, len(others), size):
+            yield a, others[start : start + size]
+
+
+def _subtract_each(values: Mapping[str, Array], a: str, others: Sequence[str | None]) -> Array:
+    """Return model a's values less those of each other model, by [other, row]. For None nothing is subtracted."""
+    differences = np.empty((len(others), len(values[a])))
+    for difference, b in zip(differences, others, strict=True):
+        np.subtract(values[a], 0.0 if b is None else values[b], out=difference)
+    return differences
