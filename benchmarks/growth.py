@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import feather
-from timing import apart, best, peak_megabytes
+from timing import apart, peak_megabytes, ratios, turns
 
 import calibrant as cb
 from calibrant._base.options import ReadOptions
@@ -31,9 +31,10 @@ def prepare(with_documents, models=3, slices=10, rows=20_000):
 
 def time_growth(with_documents):
     jobs = {"usual": {}, "models": {"models": 30}, "slices": {"slices": 100}, "rows": {"rows": 200_000}}
-    times = best(3, **{name: prepare(with_documents, **sizes) for name, sizes in jobs.items()})
-    grown = ", ".join(f"the {name} {times[name] / times['usual']:.1f}x" for name in ("models", "slices", "rows"))
-    print(f"With{'' if with_documents else 'out'} documents, {times['usual']:.2f} s. Ten times {grown}")
+    times = turns(9, **{name: prepare(with_documents, **sizes) for name, sizes in jobs.items()})
+    print(f"With{'' if with_documents else 'out'} documents, the usual job takes {min(times['usual']):.2f} s")
+    for name in ("models", "slices", "rows"):
+        print(f"Ten times the {name}: {ratios(times, name, 'usual')}")
 
 
 def measure_memory(folder):

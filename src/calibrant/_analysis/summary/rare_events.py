@@ -107,19 +107,17 @@ def expected_skew_of_documents(
     Models are paired by document and not by row, so each document's likely rows are taken at their mean risk.
     """
     models = [first] if second is None else [first, second]
-    likely = [sums[LIKELY] for sums in models]
-    rows = np.maximum(likely[0], likely[-1])
+    rows = np.maximum(first[LIKELY], models[-1][LIKELY])
     used = np.flatnonzero(rows)
     rows = rows[used]
-    risks = [
-        (sums[RISK][used] + _NO_RISK * (rows - own[used])) / rows for sums, own in zip(models, likely, strict=True)
-    ]
-    costs = event_cost(loss, risks[0])
+    likely, summed_risks = (np.array([sums[quantity][used] for sums in models]) for quantity in (LIKELY, RISK))
+    risks = (summed_risks + _NO_RISK * (rows - likely)) / rows
+    costs = event_cost(loss, risks.ravel()).reshape(risks.shape)
     if second is not None:
-        costs -= event_cost(loss, risks[1])
+        costs = costs[:1] - costs[1:]
     burst = 1 + share_in_bursts * (rows - 1)
     expected_counts = rows / burst * _rarity_weighted((risks[0] + risks[-1]) / 2)
-    return Skew.of_expected_events(expected_counts, (burst * costs)[None])[0]
+    return Skew.of_expected_events(expected_counts, burst * costs)[0]
 
 
 @dataclass(frozen=True, eq=False)
