@@ -1,4 +1,6 @@
+import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -185,3 +187,14 @@ def test_the_rounding_of_float32_gives_no_winner(classes, rng):
     logits[np.arange(len(targets)), targets] += 8
     models = {kind: cb.from_logits(logits.astype(kind), targets, spectrum=False) for kind in ("float32", "float64")}
     assert cb.evaluate(models, losses="log").comparisons[0].winner is None
+
+
+@pytest.mark.parametrize("width", [10, 300])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_the_kernels_keep_no_reference_to_the_logits(rng, width, order):
+    logits = np.array(rng.normal(size=(100, width)), np.float32, order=order)
+    cb.from_logits(logits, rng.integers(width, size=100), metrics="accuracy", by_class=True)
+    remembered = weakref.ref(logits)
+    del logits
+    gc.collect()
+    assert remembered() is None

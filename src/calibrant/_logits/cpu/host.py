@@ -161,7 +161,9 @@ def _scan_wide(logits: Logits, rows: Array, targets: Array, groups: RowGroups, r
             if thread and index.n_groups:
                 share_codes[share_codes == share_codes[0]] = index.n_groups + thread - 1
         share_logprob = np.empty(len(share))
-        scratch = wide_kernel.allocate_scratch(width, layout[0].dtype, by_class=len(class_sums) > 0)
+        scratch = wide_kernel.allocate_scratch(
+            width, layout[0].dtype, by_class=len(class_sums) > 0, with_ranks=len(ranks) > 0
+        )
         share_ranks = np.empty_like(ranks[: len(share)])
         outputs = share_logprob, spectra, bucket_sums, class_sums, share_ranks
         wide_kernel.scan(_select_rows(layout, share), targets[share], codes, *outputs, scratch)

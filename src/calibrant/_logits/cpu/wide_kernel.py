@@ -9,6 +9,7 @@ A row's normaliser is a pair (anchor, offset), under which the logit x has the s
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -232,7 +233,7 @@ def _flush_class_sums(sums: Array, totals: Array) -> None:
         sums[i] = 0
 
 
-@compiled
+@partial(compiled, allocates=False)
 def scan(
     layout: tuple[Array, Array, int, Array],
     targets: Array,
@@ -242,7 +243,7 @@ def scan(
     bucket_sums: Array,
     class_sums: Array,
     ranks: Array,
-    scratch: tuple[Array, Array, Array, Array, Array],
+    scratch: tuple[Array, ...],
 ) -> None:
     """Fill `logprob`, and each of the other arrays of `ScanResult` that is not empty. The three tables are added to.
 
@@ -250,14 +251,13 @@ def scan(
     must be adjacent. `scratch` comes from `allocate_scratch`.
     """
     flat, row_starts, stride, buffer = layout
-    spans, histograms, unpacked, words, terms = scratch
+    spans, measures, histograms, unpacked, words, terms = scratch
     span_sums = spans[0]
     shifts = spans[1]
     row_terms = terms[0]
     pending_class_sums = terms[1]
     blocks, strata, pools = groups
     width = len(buffer)
-    measures = np.empty(len(shifts) * MEASURES if len(ranks) else 0)
     pending_adds = 0
     no_stratum = unpacked[:0]
     for r in range(len(row_starts)):
@@ -302,12 +302,12 @@ def scan(
             pending_adds = 0
 
 
-def allocate_scratch(
-    width: int, dtype: np.dtype[np.generic], *, by_class: bool
-) -> tuple[Array, Array, Array, Array, Array]:
+def allocate_scratch(width: int, dtype: np.dtype[np.generic], *, by_class: bool, with_ranks: bool) -> tuple[Array, ...]:
     """Return one thread's working memory for `scan`."""
+    n_spans = -(-width // SPAN)
     return (
-        np.empty((2, -(-width // SPAN))),
+        np.empty((2, n_spans)),
+        np.empty(n_spans * MEASURES if with_ranks else 0),
         np.zeros(LANES * SLOTS, np.uint64),
         np.zeros((2, _CELLS_PER_DECADE)),
         np.empty(PIECE, np.uint32),
