@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 from scipy import stats
-from worlds import corpus, shorter_side
+from worlds import corpus, shorter_side, write_rows
 
 import calibrant as cb
 from calibrant._analysis.summary import summary
@@ -141,6 +141,13 @@ def test_a_lead_that_rests_on_one_outlier_is_said_to(rng, documents, outlier, mo
     text = " ".join(found.to_text(details=True).split())
     assert "Leaving out 1 of the" in text and "would put spiky ahead" in text
     assert "Note: spiky is ahead of steady in raw" in text
+
+
+def test_a_tie_at_zero_is_no_reversal(cli):
+    for name, penalties in (("a", 0), ("b", 4)):
+        write_rows(f"{name}.jsonl", [{"logprob": -1.0, "reward": -float(row < penalties)} for row in range(49)])
+    found = cb.run(["a.jsonl", "b.jsonl"], metrics="column:reward", losses="log").comparisons[1]
+    assert found.difference.mean == pytest.approx(4 / 49) and found.documents_to_overturn is None
 
 
 def test_past_the_limit_it_says_that_they_are_not_counted(monkeypatch):

@@ -111,6 +111,8 @@ def test_a_sharpened_worse_model_does_not_pass_under_an_improper_loss(cli, rng):
 def test_the_older_gates_say_what_they_have_not_shown(cli, rng):
     said = cli("evaluate", *saved(pair(spread(0.1, 0.3, 8))), "--fail-if-worse", "0.01").err
     assert "new is not shown to be worse than base" in said and "so it may be" in said
+    said = gate(pair(spread(-0.1, 0.01, 8)), fail_if_worse="0.01").checks[0].reason
+    assert "That is within the margin, but the data is too little" in said and "may be worse" not in said
     logits, targets, documents = corpus(rng)
     scales = {"true": 1, "sharp": 1.5, "sharper": 2, "flat": 0.5}
     true, sharp, sharper, flat = saved(

@@ -107,6 +107,14 @@ def test_a_trade_off_between_slices_is_the_answer(world):
     assert answer(several) == "a is the best of the 3 in log loss. There is a trade-off: b is better than a on sums."
 
 
+@pytest.mark.parametrize("count", [4, 5])
+def test_a_table_of_slices_says_when_it_leaves_models_out(world, count):
+    blur, score = world
+    result = cb.evaluate({f"m{n}": score(blur(0.2 * n)) for n in range(count)}, by="topic")
+    for text in (result.to_text(), result.to_markdown()):
+        assert ("The first 4 of" in text) == (count == 5)
+
+
 def test_a_language_models_change_is_one_of_perplexity(rng):
     table, texts = rng.normal(size=(128, 128)), ["".join(rng.choice(list("abcdefgh"), 40)) for _ in range(30)]
     tuned = table + 0.5 * np.isin(np.arange(128), list(b"abcdefgh"))

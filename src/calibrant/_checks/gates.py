@@ -193,7 +193,11 @@ def _check_every_slice(rule: Rule, model: str, by: str, scopes: Mapping[str, Sco
     }
     if first := next((labels.pop(0) for labels in shortfalls.values() if labels), None):
         reason = f"where {by} is {first}, {judgements[first].reason}"
-        reason += "".join(f". It {words} in {_list_slices(labels)}" for words, labels in shortfalls.items() if labels)
+        reason += "".join(
+            f". Of the other slices, it {words} in {_list_slices(labels)}"
+            for words, labels in shortfalls.items()
+            if labels
+        )
         is_settled = any(found.passed is False and found.is_settled for found in judgements.values())
         return _Outcome(Check(rule.name, model, judgements[first].passed, reason, by), is_settled)
 

@@ -353,6 +353,8 @@ class FailIfWorse(_PairRule):
         if harm.estimate.low > allowance.amount.high:
             reason += ". That is past the margin, but a gate also allows for rare large gains that the data may lack. "
             reason += self._describe_data_needed(scope, harm, allowance)
+        elif not is_within and harm.estimate.high <= allowance.amount.low:
+            reason += ". That is within the margin, but the data is too little for the stricter test of a gate"
         elif not is_within:
             reason += ", so it may be worse by more than that"
         if not is_within:

@@ -104,7 +104,7 @@ class Skew(Mergeable):
     def of_expected_events(cls, expected_counts: Array, jumps: Array) -> list[Skew]:
         """Return the sums for events that would each add their jump to a total, and are expected so many times.
 
-        `jumps` is [total, event], and each total gets its own sums.
+        `jumps` is [total, event], and `expected_counts` is broadcast to that. Each total gets its own sums.
         """
         with np.errstate(all="ignore"):
             variances = expected_counts * jumps * jumps

@@ -50,7 +50,7 @@ class Moments(Mergeable, Generic[K]):
                     means[i] = (column.sum() if weights is None else np.einsum("i,i", column, weights)) / draws
                     centred[i] = column - means[i]
                     weighted = centred[i] if weights is None else centred[i] * weights
-                    # A matrix product may add each entry in another order, and a copy's would then not cancel exactly.
+                    # Every entry is summed in the same order, so that a model minus its copy has exactly no variance.
                     for j, other in centred.items():
                         products[i, j] = products[j, i] = np.einsum("i,i", weighted, other)
         return cls(tuple(columns), draws, means, products)
@@ -135,11 +135,7 @@ class DocumentSums(Mergeable, Generic[K]):
         return replace(self, grid=replace(self.grid, values=values))
 
     def __getitem__(self, name: K) -> Array:
-        return self._columns[name]
-
-    @cached_property
-    def _columns(self) -> dict[K, Array]:
-        return dict(zip(self.names, self.grid.values[..., 0], strict=True))
+        return self.grid.values[self.names.index(name), :, 0]
 
     @property
     def count(self) -> int:

@@ -111,7 +111,8 @@ def _fewest_to_reverse(sums: list[Array], counts: Array, totals: Array) -> int |
     if not (higher_size and lower_size):
         return None
     contributions = sums[0] / higher_size - sums[1] / lower_size
-    tie = TIE_TOLERANCE * abs(higher_total / higher_size)
+    means = higher_total / higher_size, lower_total / lower_size
+    tie = TIE_TOLERANCE * max(map(abs, means))
 
     def is_reversed(remaining: Array) -> Array:
         higher, lower, higher_left, lower_left = remaining
@@ -120,7 +121,7 @@ def _fewest_to_reverse(sums: list[Array], counts: Array, totals: Array) -> int |
 
     if is_reversed(totals):
         return 0
-    if abs(higher_total / higher_size - lower_total / lower_size) <= tie:
+    if abs(means[0] - means[1]) <= tie:
         return None
     for order in _sort_more_and_more(contributions):
         removed = np.array([column[order] for column in sums])

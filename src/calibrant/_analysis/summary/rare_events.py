@@ -107,7 +107,7 @@ def expected_skew_of_documents(
     Models are paired by document and not by row, so each document's likely rows are taken at their mean risk.
     """
     models = [first] if second is None else [first, second]
-    rows = np.maximum(first[LIKELY], models[-1][LIKELY])
+    rows = np.maximum(first[LIKELY], models[-1][LIKELY])  # A model alone is both the first and the last.
     used = np.flatnonzero(rows)
     rows = rows[used]
     likely, summed_risks = (np.array([sums[quantity][used] for sums in models]) for quantity in (LIKELY, RISK))

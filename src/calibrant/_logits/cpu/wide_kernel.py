@@ -10,7 +10,7 @@ A row's normaliser is a pair (anchor, offset), under which the logit x has the s
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -50,6 +50,7 @@ LINEAR = SQUARE - math.expm1(-WIDTH) / DEFICIT_UNIT
 _MAX_SEARCHED = 10  # Up to this many outcomes outside the body are found by searching a piece from both ends.
 _CELLS_PER_DECADE = 64
 _FLOAT32_ROWS = 64  # This many rows' probabilities are summed in float32 before they are added to the total.
+_Scratch: TypeAlias = tuple[Array, Array, Array, Array, Array, Array]
 
 
 @compiled_helper
@@ -243,7 +244,7 @@ def scan(
     bucket_sums: Array,
     class_sums: Array,
     ranks: Array,
-    scratch: tuple[Array, ...],
+    scratch: _Scratch,
 ) -> None:
     """Fill `logprob`, and each of the other arrays of `ScanResult` that is not empty. The three tables are added to.
 
@@ -302,7 +303,7 @@ def scan(
             pending_adds = 0
 
 
-def allocate_scratch(width: int, dtype: np.dtype[np.generic], *, by_class: bool, with_ranks: bool) -> tuple[Array, ...]:
+def allocate_scratch(width: int, dtype: np.dtype[np.generic], *, by_class: bool, with_ranks: bool) -> _Scratch:
     """Return one thread's working memory for `scan`."""
     n_spans = -(-width // SPAN)
     return (

@@ -199,7 +199,9 @@ def _tabulate_slices(subjects: Subjects, field: FieldSlices) -> list[TextTable]:
     title = sanitise(shorten(field.name, MAX_SLICE_LABEL))
     if len(subjects.ranks) > 1 and not subjects.pair:
         title = f"{'KL' if statistic.metric is KL else statistic.label} by {title}"
-    table = TextTable("", (title, f"{subjects.nouns.observation}s", *header), rows).truncate(_MAX_SLICES)
+    is_partial = len(subjects.ranks) > _MAX_MODEL_COLUMNS
+    caption = f"The first {_MAX_MODEL_COLUMNS} of {len(subjects.ranks)} models" if is_partial else ""
+    table = TextTable(caption, (title, f"{subjects.nouns.observation}s", *header), rows).truncate(_MAX_SLICES)
     # It can do without the counts, and then without a pair's own figures or the last column.
     narrowest = _blank_columns(table, 1, 2, 3) if subjects.pair else _blank_columns(table, 1, len(table.header) - 1)
     return [table, _blank_columns(table, 1), narrowest]

@@ -96,7 +96,8 @@ def _show_sections(console: Console, sections: Sequence[Section]) -> None:
 def _show_screen(console: Console, screen: Screen, *, has_details: bool) -> None:
     console.print(Text(screen.answer, "bold"))
     for table in screen.tables:
-        console.print()
+        if not table.title:  # A title brings its own blank line.
+            console.print()
         show_table(console, table)
     console.print()
     for note in screen.notes:
