@@ -30,9 +30,8 @@ def analyse(estimator: Estimator) -> Result:
     if slices and ranking[0].loss == KL.name:  # A slice may show that the models are no copies of their reference.
         first_leader, ranking = ranking[0], rank_models(estimator, models, comparisons, slices)
         has_changed = (ranking[0].name, ranking[0].loss) != (first_leader.name, first_leader.loss)
-        if (
-            has_changed and len(models) > MAX_MODELS_FOR_ALL_PAIRS
-        ):  # Slices of fewer models do not depend on the leader.
+        slices_depend_on_leader = len(models) > MAX_MODELS_FOR_ALL_PAIRS
+        if has_changed and slices_depend_on_leader:
             slices, slice_means = analyse_slices(estimator, models, comparisons, ranking[0])
     return Result(
         confidence=criteria.evaluation_options.confidence,

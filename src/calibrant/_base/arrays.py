@@ -140,11 +140,12 @@ def is_missing(value: object) -> bool:
 
 def factorise(labels: Array) -> tuple[Array, Array]:
     """Return the distinct labels, and for each entry its index among them."""
-    if labels.dtype.kind in "iu" and labels.size and 0 <= labels.min() <= labels.max() < labels.size:
-        occurs = np.zeros(labels.size, bool)  # Small integers need no sort.
-        occurs[labels] = True
-        distinct = np.flatnonzero(occurs)
-        return distinct.astype(labels.dtype), (np.cumsum(occurs[: distinct[-1] + 1]) - 1)[labels]
+    if labels.dtype.kind in "iu" and labels.size and labels.min() >= 0:
+        bound = int(labels.max()) + 1
+        if bound <= 8 * labels.size:  # A table of every possible label is then faster than a sort.
+            occurs = np.zeros(bound, bool)
+            occurs[labels] = True
+            return np.flatnonzero(occurs).astype(labels.dtype), (np.cumsum(occurs) - 1)[labels]
     if labels.dtype != object:
         return np.unique(labels, return_inverse=True)
     index = {label: code for code, label in enumerate(dict.fromkeys(labels))}

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from calibrant._base.arrays import Array, Column, Logits, as_array, find_runs, is_tensor, log
+from calibrant._base.arrays import Array, Column, Logits, as_array, factorise, find_runs, is_tensor, log
 from calibrant._base.errors import CalibrantError, first_line
 from calibrant._core.breakdown import Breakdown, assign_pools, make_bucket_grid, make_class_masses
 from calibrant._core.columns import BRIER, RANK_STATISTICS, Columns
@@ -123,17 +123,9 @@ def _stratify(blocks: GroupIndex, slices: Mapping[str, CodedField]) -> GroupInde
     """Return a group for each combination of a block and the fields' values that occurs, numbered block by block."""
     strata = blocks
     for values, codes in slices.values():
-        strata = _renumber(strata.codes * len(values) + codes, strata.n_groups * len(values))
+        combinations, stratum_codes = factorise(strata.codes * len(values) + codes)
+        strata = GroupIndex(stratum_codes, len(combinations))
     return strata
-
-
-def _renumber(codes: Array, bound: int) -> GroupIndex:
-    """Return codes that are below `bound` numbered again, in the same order but without gaps."""
-    if bound > 8 * len(codes):  # Sort, where a table of every possible code would be mostly empty.
-        distinct, dense_codes = np.unique(codes, return_inverse=True)
-        return GroupIndex(dense_codes, len(distinct))
-    ranks = np.cumsum(np.bincount(codes, minlength=bound) > 0)
-    return GroupIndex(ranks[codes] - 1, int(ranks[-1]))
 
 
 def _sum_strata_by_slice(
